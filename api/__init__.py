@@ -1,0 +1,85 @@
+"""Recurrent-network primitives with oneDNN's programming model.
+
+The names here are the public API. The subpackages are private.
+"""
+
+from rnnl.descriptors.attr import PrimitiveAttr
+from rnnl.descriptors.constructors import (
+    augru_backward_desc,
+    augru_forward_desc,
+    gru_backward_desc,
+    gru_forward_desc,
+    lbr_augru_backward_desc,
+    lbr_augru_forward_desc,
+    lbr_gru_backward_desc,
+    lbr_gru_forward_desc,
+    lstm_backward_desc,
+    lstm_forward_desc,
+    vanilla_rnn_backward_desc,
+    vanilla_rnn_forward_desc,
+)
+from rnnl.descriptors.enums import (
+    Activation,
+    CellKind,
+    DataType,
+    Direction,
+    EngineKind,
+    FormatKind,
+    FormatTag,
+    PropKind,
+    Query,
+    RnnFlags,
+    ScratchpadMode,
+)
+from rnnl.descriptors.errors import Error, InvalidArguments, Unimplemented
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
+from rnnl.descriptors.rnn_desc import RnnDesc
+from rnnl.engines.engine import Engine, Stream
+from rnnl.engines.memory import Memory
+from rnnl.primitives.cache import get_primitive_cache_capacity, set_primitive_cache_capacity
+from rnnl.primitives.primitive import Primitive
+from rnnl.primitives.primitive_desc import PrimitiveDesc
+from rnnl.primitives.reorder import reorder
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RUNTIME_DIM",
+    "Activation",
+    "CellKind",
+    "DataType",
+    "Direction",
+    "Engine",
+    "EngineKind",
+    "Error",
+    "FormatKind",
+    "FormatTag",
+    "InvalidArguments",
+    "Memory",
+    "MemoryDesc",
+    "Primitive",
+    "PrimitiveAttr",
+    "PrimitiveDesc",
+    "PropKind",
+    "Query",
+    "RnnDesc",
+    "RnnFlags",
+    "ScratchpadMode",
+    "Stream",
+    "Unimplemented",
+    "augru_backward_desc",
+    "augru_forward_desc",
+    "get_primitive_cache_capacity",
+    "gru_backward_desc",
+    "gru_forward_desc",
+    "lbr_augru_backward_desc",
+    "lbr_augru_forward_desc",
+    "lbr_gru_backward_desc",
+    "lbr_gru_forward_desc",
+    "lstm_backward_desc",
+    "lstm_forward_desc",
+    "reorder",
+    "set_primitive_cache_capacity",
+    "vanilla_rnn_backward_desc",
+    "vanilla_rnn_forward_desc",
+]

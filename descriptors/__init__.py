@@ -1,0 +1,1 @@
+"""Frozen values that describe a problem. Nothing here computes or compiles."""

@@ -1,0 +1,111 @@
+"""PrimitiveAttr, the one mutable descriptor, and the frozen copy that a primitive descriptor keeps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rnnl.descriptors.enums import ScratchpadMode
+from rnnl.descriptors.errors import finite, integer, mismatch
+
+
+class DataQparams(NamedTuple):
+    scale: float
+    shift: float
+
+
+class WeightsQparams(NamedTuple):
+    mask: int
+    scales: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Attributes:
+    data_qparams: DataQparams | None = None
+    weights_qparams: WeightsQparams | None = None
+    projection_qparams: WeightsQparams | None = None
+    scratchpad_mode: ScratchpadMode = ScratchpadMode.library
+    checkpoint_interval: int = 0
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(self.data_qparams or self.weights_qparams or self.projection_qparams)
+
+
+class PrimitiveAttr:
+    """Options of a primitive that are not part of its operation. A getter gives the neutral value until it is set."""
+
+    def __init__(self) -> None:
+        self._values = Attributes()
+
+    def set_rnn_data_qparams(self, scale: float, shift: float) -> None:
+        """Integer data and states stand for real values as ``round(value * scale + shift)``."""
+        (scale,) = _scales("scale", finite("scale", scale))
+        self._values = replace(self._values, data_qparams=DataQparams(scale, finite("shift", shift)))
+
+    def get_rnn_data_qparams(self) -> tuple[float, float]:
+        return self._values.data_qparams or DataQparams(1.0, 0.0)
+
+    def set_rnn_weights_qparams(self, mask: int, scales: ArrayLike) -> None:
+        """One scale for weights_layer and weights_iter (mask 0), or one for each gate and channel (24, or 3)."""
+        self._values = replace(self._values, weights_qparams=_weights_qparams(mask, scales))
+
+    def get_rnn_weights_qparams(self) -> tuple[int, tuple[float, ...]]:
+        return self._values.weights_qparams or WeightsQparams(0, (1.0,))
+
+    def set_rnn_weights_projection_qparams(self, mask: int, scales: ArrayLike) -> None:
+        """One scale for weights_projection (mask 0), or one for each output channel (8)."""
+        self._values = replace(self._values, projection_qparams=_weights_qparams(mask, scales))
+
+    def get_rnn_weights_projection_qparams(self) -> tuple[int, tuple[float, ...]]:
+        return self._values.projection_qparams or WeightsQparams(0, (1.0,))
+
+    def set_scratchpad_mode(self, mode: ScratchpadMode | str) -> None:
+        """With ``user``, the caller passes the working memory as the argument ``scratchpad``."""
+        self._values = replace(self._values, scratchpad_mode=ScratchpadMode(mode))
+
+    def get_scratchpad_mode(self) -> ScratchpadMode:
+        return self._values.scratchpad_mode
+
+    def set_checkpoint_interval(self, steps: int) -> None:
+        """In training, keep only the states of every so many steps and compute the rest again. 0 keeps everything."""
+        self._values = replace(self._values, checkpoint_interval=integer("steps", steps))
+
+    def get_checkpoint_interval(self) -> int:
+        return self._values.checkpoint_interval
+
+    def __eq__(self, other: object) -> bool:
+        return self._values == other._values if isinstance(other, PrimitiveAttr) else NotImplemented
+
+    def __repr__(self) -> str:
+        values = ((field.name, getattr(self._values, field.name), field.default) for field in fields(Attributes))
+        return f"PrimitiveAttr({', '.join(f'{name}={value!r}' for name, value, default in values if value != default)})"
+
+
+def frozen(attr: PrimitiveAttr) -> Attributes:
+    return attr._values
+
+
+def thawed(values: Attributes) -> PrimitiveAttr:
+    attr = PrimitiveAttr()
+    attr._values = values
+    return attr
+
+
+def _weights_qparams(mask: int, scales: ArrayLike) -> WeightsQparams:
+    return WeightsQparams(integer("mask", mask), _scales("scales", scales))
+
+
+def _scales(name: str, values: ArrayLike) -> tuple[float, ...]:
+    try:
+        scales = np.asarray(values, np.float64).ravel()
+    except (TypeError, ValueError, OverflowError):
+        raise mismatch(name, "numbers", repr(values)) from None
+    limits = np.finfo(np.float32)
+    bad = scales[~((scales >= limits.tiny) & (scales <= limits.max))]
+    if bad.size or not scales.size:
+        raise mismatch(name, "positive, finite f32 values", bad[0] if bad.size else "none")
+    return tuple(scales.tolist())

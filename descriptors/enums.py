@@ -1,0 +1,120 @@
+"""The enumerations. Each member equals its string, and a wrong string is answered with the right ones."""
+
+import re
+from enum import StrEnum, auto
+from typing import Self
+
+from rnnl.descriptors.errors import mismatch
+
+
+class Choice(StrEnum):
+    @classmethod
+    def _missing_(cls, value: object) -> Self:
+        if isinstance(value, str) and value in cls.__members__:  # an alias
+            return cls[value]
+        argument = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
+        raise mismatch(argument, "one of " + ", ".join(cls.__members__), repr(value))
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class DataType(Choice):
+    f32 = auto()
+    bf16 = auto()
+    f16 = auto()
+    s32 = auto()
+    s8 = auto()
+    u8 = auto()
+
+    @property
+    def itemsize(self) -> int:
+        return _ITEM_SIZES[self]
+
+
+_ITEM_SIZES = {"f32": 4, "bf16": 2, "f16": 2, "s32": 4, "s8": 1, "u8": 1}
+
+
+class FormatTag(Choice):
+    """The order of the axes in memory, outermost first."""
+
+    any = auto()
+    x = auto()
+    tn = auto()
+    nt = auto()
+    tnc = auto()
+    ntc = auto()
+    ldnc = auto()
+    ldigo = auto()
+    ldgoi = auto()
+    ldgo = auto()
+    ldio = auto()
+    ldoi = auto()
+
+
+class FormatKind(Choice):
+    undef = auto()
+    any = auto()
+    blocked = auto()
+    rnn_packed = auto()
+
+
+class PropKind(Choice):
+    forward_inference = auto()
+    forward_training = auto()
+    backward = auto()
+
+
+class Direction(Choice):
+    left2right = auto()
+    right2left = auto()
+    bidirectional_concat = auto()
+    bidirectional_sum = auto()
+    unidirectional_left2right = "left2right"
+    unidirectional_right2left = "right2left"
+
+
+class CellKind(Choice):
+    vanilla_rnn = auto()
+    lstm = auto()
+    gru = auto()
+    lbr_gru = auto()
+    augru = auto()
+    lbr_augru = auto()
+
+
+class Activation(Choice):
+    relu = auto()
+    tanh = auto()
+    logistic = auto()
+
+
+class RnnFlags(Choice):
+    diff_weights_overwrite = auto()
+    masked_output_repeat = auto()
+
+
+class ScratchpadMode(Choice):
+    library = auto()
+    user = auto()
+
+
+class EngineKind(Choice):
+    cpu = auto()
+    gpu = auto()
+
+
+class Query(Choice):
+    src_md = auto()
+    weights_md = auto()
+    dst_md = auto()
+    diff_src_md = auto()
+    diff_weights_md = auto()
+    diff_dst_md = auto()
+    workspace_md = auto()
+    scratchpad_md = auto()
+    impl_info = auto()
+    prop_kind = auto()
+    cell_kind = auto()
+    direction = auto()
+    memory_consumption = auto()

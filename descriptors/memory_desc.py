@@ -1,0 +1,202 @@
+"""MemoryDesc: the dims, type and layout of one tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from rnnl.descriptors.enums import DataType, FormatKind, FormatTag
+from rnnl.descriptors.errors import InvalidArguments, integer, mismatch
+
+MAX_BYTES = 2**63 - 1
+MAX_RANK = 12
+
+
+class _RuntimeDim(int):
+    def __repr__(self) -> str:
+        return "RUNTIME_DIM"
+
+    def __reduce__(self) -> str:
+        return "RUNTIME_DIM"
+
+
+RUNTIME_DIM: int = _RuntimeDim(-(2**63))
+"""Stands for a T or an N that is known only at each call."""
+
+_LOGICAL_ORDER = {"nt": "tn", "ntc": "tnc", "ldgoi": "ldigo", "ldoi": "ldio"}
+
+
+class Packing(Hashable, Protocol):
+    """A layout that an engine chose for its own use."""
+
+    def size(self, dims: tuple[int, ...], data_type: DataType) -> int: ...
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class MemoryDesc:
+    """Describes a tensor. ``dims`` are in logical order whatever the layout, and ``strides`` count elements.
+
+    ``MemoryDesc()`` is the zero descriptor, which stands for an absent tensor.
+    """
+
+    dims: tuple[int, ...]
+    data_type: DataType | None
+    format_kind: FormatKind
+    strides: tuple[int, ...] | None
+    _tag: FormatTag | None
+    _packing: Packing | None
+    _identity: Hashable
+    _size: int | None
+
+    def __init__(
+        self,
+        dims: Iterable[int] = (),
+        data_type: DataType | str | None = None,
+        format_tag: FormatTag | str = "any",
+        *,
+        strides: Iterable[int] | None = None,
+    ) -> None:
+        shape, tag = _integers("dims", dims), FormatTag(format_tag)
+        kind = DataType(data_type) if shape or data_type is not None else None  # type: ignore[arg-type]
+        if strides is not None:
+            self._set(shape, kind, FormatKind.blocked, _checked_strides(shape, tag, strides))
+        elif tag != "any":
+            self._set(shape, kind, FormatKind.blocked, _dense_strides(shape, tag), tag)
+        elif shape:
+            self._set(shape, kind, FormatKind.any)
+        else:
+            self._set((), None, FormatKind.undef)
+
+    def _set(
+        self,
+        dims: tuple[int, ...],
+        data_type: DataType | None,
+        format_kind: FormatKind,
+        strides: tuple[int, ...] | None = None,
+        tag: FormatTag | None = None,
+        packing: Packing | None = None,
+    ) -> None:
+        significant = strides and tuple(stride for dim, stride in zip(dims, strides) if dim != 1)
+        vars(self).update(
+            dims=dims,
+            data_type=data_type,
+            format_kind=format_kind,
+            strides=strides,
+            _tag=tag,
+            _packing=packing,
+            _identity=(dims, data_type, significant, packing),
+            _size=_size(dims, data_type, strides, packing) if data_type else 0,
+        )
+
+    @property
+    def size(self) -> int:
+        """The bytes from the first element to the end of the last; 0 for format ``any``."""
+        if self._size is None:
+            raise InvalidArguments(f"{self} has no size: use pd.arg_desc(name, steps=T, batch=N) for the concrete one")
+        return self._size
+
+    def __bool__(self) -> bool:
+        return bool(self.dims)
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity == other._identity if isinstance(other, MemoryDesc) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        if not self:
+            return "MemoryDesc()"
+        layout = (
+            f"strides={self.strides}" if self.strides and not self._tag else repr(self._packing or layout_name(self))
+        )
+        return f"MemoryDesc({self.dims}, {self.data_type!r}, {layout})"
+
+
+def type_of(desc: MemoryDesc) -> DataType:
+    assert desc.data_type, "the zero descriptor has no type"
+    return desc.data_type
+
+
+def byte_strides(desc: MemoryDesc) -> tuple[int, ...]:
+    """The strides in bytes, with 0 for the axes along which there is nowhere to go."""
+    assert desc.strides, "only a plain descriptor has strides"
+    itemsize = type_of(desc).itemsize if desc.size else 0
+    return tuple([stride * itemsize if dim > 1 else 0 for dim, stride in zip(desc.dims, desc.strides)])
+
+
+def layout_name(desc: MemoryDesc) -> str:
+    return str(desc._tag or ("strided" if desc.strides else desc.format_kind))
+
+
+def packing_of(desc: MemoryDesc) -> Packing | None:
+    return desc._packing
+
+
+def packed(desc: MemoryDesc, packing: Packing) -> MemoryDesc:
+    """The same tensor in a packed layout."""
+    result = MemoryDesc()
+    result._set(desc.dims, desc.data_type, FormatKind.rnn_packed, packing=packing)
+    return result
+
+
+def with_dims(desc: MemoryDesc, dims: Iterable[int]) -> MemoryDesc:
+    """A descriptor with runtime dims, made concrete."""
+    return MemoryDesc(dims, desc.data_type, desc._tag or "any")
+
+
+def _integers(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        items = list(values) if len(values) <= MAX_RANK and not isinstance(values, str | bytes) else None
+    except TypeError:
+        items = None
+    if items is None:
+        raise mismatch(name, f"a sequence of at most {MAX_RANK} integers", repr(values))
+    return tuple(
+        [
+            RUNTIME_DIM if isinstance(item, int) and item == RUNTIME_DIM else integer(f"{name}[{axis}]", item)
+            for axis, item in enumerate(items)
+        ]
+    )
+
+
+def _checked_strides(dims: tuple[int, ...], tag: FormatTag, strides: Iterable[int]) -> tuple[int, ...]:
+    result = _integers("strides", strides)
+    if tag != "any":
+        raise mismatch("strides", "either a format tag or strides", f"both {tag!r} and {result}")
+    if RUNTIME_DIM in dims or RUNTIME_DIM in result:
+        raise mismatch("strides", "a format tag with RUNTIME_DIM", f"strides {result}")
+    if len(result) != len(dims) or not dims:
+        raise mismatch("strides", f"one for each of the dims {dims}", result)
+    return result
+
+
+def _dense_strides(dims: tuple[int, ...], tag: FormatTag) -> tuple[int, ...]:
+    if len(tag) != len(dims):
+        raise mismatch("dims", f"{len(tag)} of them for format tag {tag!r}", dims)
+    logical = _LOGICAL_ORDER.get(tag, tag)
+    strides, stride = [0] * len(dims), 1
+    for letter in reversed(tag):
+        axis = logical.index(letter)
+        strides[axis] = stride
+        stride = RUNTIME_DIM if RUNTIME_DIM in (stride, dims[axis]) else stride * max(dims[axis], 1)
+    return tuple(strides)
+
+
+def _size(
+    dims: tuple[int, ...], data_type: DataType, strides: tuple[int, ...] | None, packing: Packing | None
+) -> int | None:
+    if RUNTIME_DIM in dims:
+        size = None
+    elif packing:
+        size = packing.size(dims, data_type)
+    elif strides and all(dims):
+        size = (1 + sum([(dim - 1) * stride for dim, stride in zip(dims, strides)])) * data_type.itemsize
+    else:
+        size = 0
+    largest = max(size or 0, math.prod([dim for dim in dims if dim > 0]) * data_type.itemsize)
+    if largest > MAX_BYTES:
+        raise mismatch("dims", f"a tensor of at most {MAX_BYTES} bytes", f"{dims}, which overflows with {largest}")
+    return size

@@ -1,0 +1,111 @@
+"""RnnDesc: one recurrent operation, checked and independent of any engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from rnnl.descriptors import rules
+from rnnl.descriptors.enums import Activation, CellKind, Direction, PropKind, RnnFlags
+from rnnl.descriptors.errors import InvalidArguments, finite, instance
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
+from rnnl.descriptors.tensors import Sizes
+
+Flags = RnnFlags | str | Iterable[RnnFlags | str] | None
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class RnnDesc:
+    """What ``<cell>_forward_desc`` and ``<cell>_backward_desc`` return."""
+
+    cell_kind: CellKind
+    prop_kind: PropKind
+    direction: Direction
+    flags: frozenset[RnnFlags]
+    activation: Activation | None
+    alpha: float
+    beta: float
+    _tensors: tuple[tuple[str, MemoryDesc], ...]
+    _sizes: Sizes = field(compare=False)
+
+    def __init__(
+        self,
+        cell_kind: CellKind | str,
+        prop_kind: PropKind | str,
+        direction: Direction | str,
+        tensors: Mapping[str, MemoryDesc | None],
+        flags: Flags = None,
+        activation: Activation | str | None = None,
+        alpha: float = 0.0,
+        beta: float = 0.0,
+    ) -> None:
+        cell, prop, direction = CellKind(cell_kind), PropKind(prop_kind), Direction(direction)
+        present = _present_tensors(cell, prop, tensors)
+        rules.check_presence(cell, prop == "backward", present)
+        if isinstance(flags, str) or not isinstance(flags, Iterable):
+            flags = [] if flags is None else [flags]
+        vars(self).update(
+            cell_kind=cell,
+            prop_kind=prop,
+            direction=direction,
+            flags=frozenset(map(RnnFlags, flags)),
+            activation=Activation(activation) if cell == "vanilla_rnn" else None,  # type: ignore[arg-type]
+            alpha=finite("alpha", alpha),
+            beta=finite("beta", beta),
+            _tensors=tuple(present.items()),
+            _sizes=rules.checked_sizes(cell, direction, present),
+        )
+
+    @property
+    def tensors(self) -> dict[str, MemoryDesc]:
+        """The descriptors of the tensors that are present, by name."""
+        return dict(self._tensors)
+
+    def __repr__(self) -> str:
+        words = [repr(word) for word in (self.prop_kind, self.activation, self.direction) if word]
+        words += [f"{name}={desc}" for name, desc in self._tensors]
+        options = {"flags": sorted(self.flags), "alpha": self.alpha, "beta": self.beta}
+        words += [f"{name}={value}" for name, value in options.items() if value]
+        return f"{self.cell_kind}_{self.prop_kind.partition('_')[0]}_desc({', '.join(words)})"
+
+
+def sizes_of(desc: RnnDesc) -> Sizes:
+    return desc._sizes
+
+
+def is_output(desc: RnnDesc, name: str) -> bool:
+    """Whether an execution writes this argument."""
+    if desc.prop_kind == "backward":
+        return name == "scratchpad" or (name.startswith("diff_") and not name.startswith("diff_dst"))
+    return name.startswith("dst") or name in ("workspace", "scratchpad")
+
+
+def problem_string(desc: RnnDesc, sizes: Sizes | None = None) -> str:
+    """The problem in one word: ``lstm:forward_inference:left2right:f32:l1t50mb8_slc80_sic256_dhc256_dic256``."""
+    s = sizes or desc._sizes
+    steps, batch = ("*" if dim == RUNTIME_DIM else dim for dim in (s.steps, s.batch))
+    activation = f"relu({desc.alpha})" if desc.activation == "relu" and desc.alpha else desc.activation
+    extras = [
+        name for name in ("weights_peephole", "weights_projection", "seq_lengths", "mask") if name in desc.tensors
+    ]
+    words = [
+        desc.cell_kind,
+        activation,
+        desc.prop_kind,
+        desc.direction,
+        desc.tensors["src_layer"].data_type,
+        f"l{s.layers}t{steps}mb{batch}_slc{s.input}_sic{s.initial}_dhc{s.hidden}_dic{s.state}",
+        *extras,
+        *sorted(desc.flags),
+    ]
+    return ":".join(word for word in words if word)
+
+
+def _present_tensors(cell: CellKind, prop: PropKind, tensors: Mapping[str, MemoryDesc | None]) -> dict[str, MemoryDesc]:
+    present = {name: desc for name, desc in tensors.items() if desc is not None and instance(name, desc, MemoryDesc)}
+    names = rules.tensor_names(cell, prop == "backward")
+    known = rules.tensor_names(CellKind.lstm, True) + rules.tensor_names(CellKind.augru, True)
+    for name in tensors:
+        if name not in (names if name in present else known):  # code that serves all cells may pass None for the rest
+            raise InvalidArguments(f"{name}: not a tensor of {cell} {prop}; expected one of {', '.join(names)}")
+    return {name: present[name] for name in names if name in present}

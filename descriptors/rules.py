@@ -1,0 +1,84 @@
+"""The rules that the tensors of an RNN descriptor must meet together."""
+
+from collections.abc import Mapping
+
+from rnnl.descriptors.enums import CellKind, Direction
+from rnnl.descriptors.errors import InvalidArguments, mismatch
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
+from rnnl.descriptors.tensors import CELLS, SYMBOLS, TENSORS, VALIDITY, Sizes, kind_of
+
+Tensors = Mapping[str, MemoryDesc]
+
+
+def tensor_names(cell: CellKind, backward: bool) -> list[str]:
+    """All that a descriptor of this kind may hold, in the order of the arguments."""
+    names = [name for name in TENSORS if name in CELLS[cell].required + CELLS[cell].optional]
+    return names + [f"diff_{name}" for name in names if backward and name not in VALIDITY]
+
+
+def check_presence(cell: CellKind, backward: bool, tensors: Tensors) -> None:
+    for name in CELLS[cell].required:
+        if name not in tensors:
+            raise mismatch(name, f"a MemoryDesc, as {cell} requires it", "none")
+    pairs = [("src_iter", "src_iter_c"), ("dst_iter", "dst_iter_c")] if cell == "lstm" else []
+    pairs += [(name, f"diff_{name}") for name in TENSORS if backward and name not in VALIDITY]
+    for first, second in pairs:
+        if (first in tensors) != (second in tensors):
+            given, missing = (first, second) if first in tensors else (second, first)
+            raise mismatch(missing, f"a MemoryDesc, as it goes together with {given}", "none")
+    if all(name in tensors for name in VALIDITY):
+        raise mismatch("seq_lengths and mask", "at most one of them", "both")
+    for name, data_type in VALIDITY.items():
+        if name in tensors and tensors[name].data_type != data_type:
+            raise mismatch(name, f"data type {data_type}", tensors[name].data_type)
+
+
+def checked_sizes(cell: CellKind, direction: Direction, tensors: Tensors) -> Sizes:
+    for name, desc in tensors.items():
+        _check_axes(name, desc.dims)
+    steps, batch, channels = tensors["src_layer"].dims
+    layers, *_, hidden = tensors["weights_layer"].dims
+    state = tensors["weights_projection"].dims[-1] if "weights_projection" in tensors else hidden
+    # One step never feeds its h back, so the initial one may be of another width, unless the cell mixes it in.
+    free_initial = steps in (0, 1) and cell in ("vanilla_rnn", "lstm")
+    sizes = Sizes(
+        steps=steps,
+        batch=batch,
+        layers=layers,
+        directions=2 if direction.startswith("bidirectional") else 1,
+        gates=CELLS[cell].gates,
+        bias_rows=CELLS[cell].bias_rows,
+        input=channels,
+        initial=tensors["weights_iter"].dims[2] if free_initial else state,
+        hidden=hidden,
+        state=state,
+        output=2 * state if direction == "bidirectional_concat" else state,
+    )
+    for name in sorted(tensors, key=lambda name: not name.startswith("weights")):  # the rest depends on the weights
+        if tensors[name].dims != sizes.dims(name):
+            expected = f"dims {_symbols(name)} = {sizes.dims(name)} for a {direction} {cell}"
+            raise mismatch(name, f"{expected} with src_layer {tensors['src_layer'].dims}", tensors[name].dims)
+    if layers > 1 and channels != state:
+        raise mismatch("src_layer", f"SLC = DIC = {state}, as {layers} layers share one weights_layer shape", channels)
+    if steps == 0 and sizes.initial != state:
+        raise mismatch("weights_iter", f"SIC = DIC = {state}, as T = 0 hands the initial state on", sizes.initial)
+    if "attention" in tensors and layers != 1:
+        raise mismatch("weights_layer", f"L = 1 for {cell}", f"{layers} layers")
+    if "attention" in tensors and direction != "left2right":
+        raise mismatch("direction", f"left2right for {cell}", direction)
+    return sizes
+
+
+def _symbols(name: str) -> str:
+    return f"({', '.join(SYMBOLS.get(str(axis), str(axis)) for axis in kind_of(name).axes)})"
+
+
+def _check_axes(name: str, dims: tuple[int, ...]) -> None:
+    axes = kind_of(name).axes
+    if len(dims) != len(axes):
+        raise mismatch(name, f"{len(axes)} dims {_symbols(name)}", dims)
+    if any(dim < 1 for axis, dim in zip(axes, dims) if axis not in ("steps", "batch")):
+        raise InvalidArguments(
+            f"{name}: expected positive dims {_symbols(name)}, of which only T and N may be 0 or {RUNTIME_DIM!r}, "
+            f"got {dims}"
+        )

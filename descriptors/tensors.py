@@ -1,0 +1,78 @@
+"""The tables of tensors and gates: which cell takes what, and along which axes."""
+
+from typing import NamedTuple
+
+from rnnl.descriptors.enums import CellKind
+
+
+class TensorKind(NamedTuple):
+    axes: tuple[str | int, ...]  # fields of Sizes, or fixed numbers
+    plain_tag: str
+
+
+TENSORS = {
+    "src_layer": TensorKind(("steps", "batch", "input"), "tnc"),
+    "src_iter": TensorKind(("layers", "directions", "batch", "initial"), "ldnc"),
+    "src_iter_c": TensorKind(("layers", "directions", "batch", "hidden"), "ldnc"),
+    "attention": TensorKind(("steps", "batch", 1), "tnc"),
+    "seq_lengths": TensorKind(("batch",), "x"),
+    "mask": TensorKind(("steps", "batch"), "tn"),
+    "weights_layer": TensorKind(("layers", "directions", "input", "gates", "hidden"), "ldigo"),
+    "weights_iter": TensorKind(("layers", "directions", "initial", "gates", "hidden"), "ldigo"),
+    "weights_peephole": TensorKind(("layers", "directions", 3, "hidden"), "ldgo"),
+    "weights_projection": TensorKind(("layers", "directions", "hidden", "state"), "ldio"),
+    "bias": TensorKind(("layers", "directions", "bias_rows", "hidden"), "ldgo"),
+    "dst_layer": TensorKind(("steps", "batch", "output"), "tnc"),
+    "dst_iter": TensorKind(("layers", "directions", "batch", "state"), "ldnc"),
+    "dst_iter_c": TensorKind(("layers", "directions", "batch", "hidden"), "ldnc"),
+}
+MATRICES = ("weights_layer", "weights_iter", "weights_projection")
+PARAMETERS = (*MATRICES, "weights_peephole", "bias")
+VALIDITY = {"seq_lengths": "s32", "mask": "u8"}  # with their only types; they have no gradient
+
+
+def kind_of(name: str) -> TensorKind:
+    return TENSORS[name.removeprefix("diff_")]
+
+
+class CellTraits(NamedTuple):
+    gates: int
+    bias_rows: int
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+
+
+_REQUIRED = ("src_layer", "weights_layer", "weights_iter", "dst_layer")
+_OPTIONAL = ("src_iter", "bias", "dst_iter", *VALIDITY)
+_LSTM_OPTIONAL = (*_OPTIONAL, "src_iter_c", "dst_iter_c", "weights_peephole", "weights_projection")
+
+CELLS = {
+    CellKind.vanilla_rnn: CellTraits(1, 1, _REQUIRED, _OPTIONAL),
+    CellKind.lstm: CellTraits(4, 4, _REQUIRED, _LSTM_OPTIONAL),
+    CellKind.gru: CellTraits(3, 3, _REQUIRED, _OPTIONAL),
+    CellKind.lbr_gru: CellTraits(3, 4, _REQUIRED, _OPTIONAL),
+    CellKind.augru: CellTraits(3, 3, (*_REQUIRED, "attention"), _OPTIONAL),
+    CellKind.lbr_augru: CellTraits(3, 4, (*_REQUIRED, "attention"), _OPTIONAL),
+}
+
+
+class Sizes(NamedTuple):
+    """Every dimension of a problem; ``SYMBOLS`` has oneDNN's names for them."""
+
+    steps: int
+    batch: int
+    layers: int
+    directions: int
+    gates: int
+    bias_rows: int
+    input: int
+    initial: int  # channels of the initial h
+    hidden: int  # channels of a gate, and of c
+    state: int  # channels of the h that a step makes
+    output: int
+
+    def dims(self, name: str) -> tuple[int, ...]:
+        return tuple([getattr(self, axis) if isinstance(axis, str) else axis for axis in kind_of(name).axes])
+
+
+SYMBOLS = dict(zip(Sizes._fields, ("T", "N", "L", "D", "G", "bias rows", "SLC", "SIC", "DHC", "DIC", "DLC")))

@@ -1,0 +1,1 @@
+"""Engines, their memory, the cells, and the back ends that run them."""

@@ -1,0 +1,69 @@
+"""Host bytes as NumPy arrays: allocated, or borrowed from another library without a copy."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnl.descriptors.enums import DataType
+from rnnl.descriptors.errors import InvalidArguments, OutOfMemory, Unimplemented, mismatch
+from rnnl.engines import machine
+
+Array = NDArray[Any]
+
+CACHE_LINE = 64
+HUGE_PAGE = 2 << 20
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "f32": np.dtype(np.float32),
+    "f16": np.dtype(np.float16),
+    "s32": np.dtype(np.int32),
+    "s8": np.dtype(np.int8),
+    "u8": np.dtype(np.uint8),
+}
+
+
+def dtype_of(data_type: DataType) -> np.dtype[Any]:
+    if data_type not in _DTYPES:
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise Unimplemented("bf16 arrays need the package ml_dtypes: pip install ml_dtypes") from None
+        _DTYPES[data_type] = np.dtype(ml_dtypes.bfloat16)
+    return _DTYPES[data_type]
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def allocate(name: str, size: int) -> Array:
+    """Zeroed bytes on a cache line. Large ones lie on huge pages, which spread evenly over a core's L2."""
+    if size > machine.memory_bytes():
+        raise OutOfMemory(f"{name}: cannot allocate {size} bytes; the machine has {machine.memory_bytes()}")
+    alignment = HUGE_PAGE if size >= HUGE_PAGE // 8 else CACHE_LINE
+    try:
+        # NumPy asks for huge pages from 4 MiB on. The slack is never touched, so it costs addresses only.
+        raw = np.zeros(size + 2 * alignment, np.uint8)
+    except MemoryError:
+        raise OutOfMemory(f"{name}: cannot allocate {size} bytes") from None
+    start = -address_of(raw) % alignment
+    return raw[start : start + size]
+
+
+def borrow(name: str, data: Any) -> Array:
+    """An array over the very bytes of ``data``."""
+    if isinstance(data, np.ndarray):
+        if isinstance(data, np.ma.MaskedArray):
+            raise mismatch(name, "a plain array", "a masked array, whose mask would be ignored")
+        return data.view(np.ndarray)  # ours, so that a later change of the caller's shape does not reach it
+    try:
+        if hasattr(data, "__dlpack__"):
+            return np.from_dlpack(data)
+        if not hasattr(data, "__cuda_array_interface__"):
+            return np.asarray(memoryview(data))
+    except TypeError:
+        raise mismatch(name, "an array (DLPack or the buffer protocol)", type(data).__name__) from None
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise InvalidArguments(f"{name}: cannot use the memory of this {type(data).__name__}: {error}") from None
+    raise mismatch(name, "host memory for a CPU engine", "a CUDA array")

@@ -1,0 +1,9 @@
+"""Each engine's implementations, best first."""
+
+from rnnl.engines import reference
+from rnnl.engines.engine import Engine
+from rnnl.engines.plan import Implementation
+
+
+def implementations(engine: Engine) -> tuple[Implementation, ...]:
+    return (reference.IMPLEMENTATION,)

@@ -1,0 +1,65 @@
+"""What the operating system says about this process's share of the machine."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Caches(NamedTuple):
+    """Bytes of data cache that one core can use. The defaults stand in where the system does not say."""
+
+    l1: int = 32 << 10
+    l2: int = 1 << 20
+    l3: int = 16 << 20
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The physical cores that this process may run on, or fewer if a container's CPU quota is lower."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    # Two hardware threads of one core share its vector units, so the second adds only waiting.
+    cores = {_read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    return max(1, min([len(cores), *_quotas(root)]))
+
+
+@functools.cache
+def caches() -> Caches:
+    found = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        name, size = f"l{_read(folder / 'level')}", _read(folder / "size").removesuffix("K")
+        if name in Caches._fields and _read(folder / "type") != "Instruction" and size.isdigit() and int(size):
+            found[name] = int(size) << 10
+    return Caches(**found)
+
+
+@functools.cache
+def memory_bytes() -> int:
+    """Memory and swap together: the most that one buffer could ever fill."""
+    swap = [line.split()[1] for line in _read(Path("/proc/meminfo")).splitlines() if line.startswith("SwapTotal")]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + 1024 * sum(map(int, swap))
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """The CPU quota, in cores, of each control group above this process (versions 1 and 2)."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            text = _read(folder / "cpu.max") or " ".join(_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period"))
+            with contextlib.suppress(ValueError, ZeroDivisionError):  # "max", or no such file
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield math.floor(quota / period)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except (OSError, ValueError):
+        return ""

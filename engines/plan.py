@@ -1,0 +1,50 @@
+"""What an implementation hands to a primitive descriptor."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+from rnnl.descriptors.attr import Attributes
+from rnnl.descriptors.memory_desc import MemoryDesc
+from rnnl.descriptors.rnn_desc import RnnDesc
+from rnnl.descriptors.tensors import Sizes, kind_of
+from rnnl.engines.engine import Engine, Stream
+from rnnl.engines.memory import Memory
+
+Run = Callable[[], None]
+
+
+class Executor(Protocol):
+    """The working state of one call at a time. It keeps none of the caller's buffers alive; a ``Run`` does."""
+
+    def bind(self, stream: Stream, memories: Mapping[str, Memory], sizes: Sizes) -> Run:
+        """A function that runs on these checked arguments, valid until the next ``bind``."""
+
+
+class Plan(ABC):
+    """How one implementation would run one problem. Making it compiles nothing."""
+
+    name: str
+    layouts: dict[str, MemoryDesc]  # every tensor of the descriptor, with format `any` resolved
+    tape_format: str  # what forward leaves in the workspace and backward needs there; empty for nothing
+
+    @abstractmethod
+    def scratchpad_size(self, sizes: Sizes) -> int: ...
+
+    @abstractmethod
+    def workspace_size(self, sizes: Sizes) -> int: ...
+
+    @abstractmethod
+    def compile(self) -> Callable[[], Executor]:
+        """Compile or load the kernels, and return a maker of executors."""
+
+
+class Implementation(NamedTuple):
+    name: str
+    plan: Callable[[RnnDesc, Attributes, Engine], Plan | str]  # or the reason for declining
+
+
+def plain_layout(name: str, desc: MemoryDesc) -> MemoryDesc:
+    return MemoryDesc(desc.dims, desc.data_type, kind_of(name).plain_tag) if desc.format_kind == "any" else desc

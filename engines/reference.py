@@ -1,0 +1,178 @@
+"""The last implementation in the list: the cells on float64 NumPy arrays, one step at a time.
+
+It is slow, and exists to be compared with. Backward runs forward again, so its workspace is the stamp alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from rnnl.descriptors.attr import Attributes
+from rnnl.descriptors.rnn_desc import RnnDesc, is_output
+from rnnl.descriptors.tensors import PARAMETERS, TENSORS, VALIDITY, Sizes
+from rnnl.engines import strips
+from rnnl.engines.buffers import Array
+from rnnl.engines.cells import Inputs, Result, Stage, stages_of
+from rnnl.engines.contents import STAMP_BYTES, Contents
+from rnnl.engines.engine import Engine, Stream
+from rnnl.engines.memory import Memory, array_of
+from rnnl.engines.plan import Executor, Implementation, Plan, Run, plain_layout
+from rnnl.engines.support import objection
+
+
+class _NumpyMath:
+    def logistic(self, x: Array) -> Any:
+        return 1 / (1 + np.exp(-x))
+
+    def tanh(self, x: Array) -> Any:
+        return np.tanh(x)
+
+    def where_positive(self, x: Array, then: Array, otherwise: Array) -> Any:
+        return np.where(x > 0, then, otherwise)
+
+
+class _Layer:
+    """One layer of one direction. ``t`` has every tensor and gradient, zeros where absent."""
+
+    def __init__(self, desc: RnnDesc, t: Mapping[str, Array], valid: Array, layer: int, direction: int) -> None:
+        self._desc, self._stages, self._valid = desc, stages_of(desc), valid
+        self._t = {
+            name: array[layer, direction] if TENSORS[name.removeprefix("diff_")].axes[0] == "layers" else array
+            for name, array in t.items()
+        }
+        for name in ("weights_projection", "diff_weights_projection"):
+            self._t[name] = self._t[name][:, None]
+        self.times = range(len(valid))[:: -1 if direction or desc.direction == "right2left" else 1]
+        self._history: list[tuple[int, Array, list[tuple[Array, Result]]]] = []
+
+    def forward(self, x: Array) -> Array:
+        t = self._t
+        h, c = t["src_iter"].copy(), t["src_iter_c"].copy()
+        y = np.zeros((*x.shape[:2], t["dst_iter"].shape[1]))
+        for time in self.times:
+            rows = self._valid[time]
+            operand, trail = h[rows], []
+            inputs = Inputs((), operand, c[rows], t["weights_peephole"], t["attention"][time, rows], self._desc.alpha)
+            for stage in self._stages:
+                result = stage(_NumpyMath(), inputs._replace(z=self._sums(stage, x[time, rows], operand)))
+                trail.append((operand, result))
+                operand, inputs = result.out, inputs._replace(c=result.c) if stage.writes_c else inputs
+            if h.shape != y.shape[1:]:  # the single step whose initial state has another width
+                h = np.zeros(y.shape[1:])
+            y[time, rows], h[rows], c[rows] = operand, operand, inputs.c
+            if self._desc.prop_kind == "backward":
+                self._history.append((time, x[time, rows], trail))
+        t["dst_iter"][...], t["dst_iter_c"][...] = h, c
+        return y
+
+    def backward(self, dy: Array) -> Array:
+        t = self._t
+        dh, dc = t["diff_dst_iter"].copy(), t["diff_dst_iter_c"].copy()
+        dx = np.zeros((*dy.shape[:2], len(t["weights_layer"])))
+        for time, x, trail in reversed(self._history):
+            rows = self._valid[time]
+            d_out, d_c, direct = dh[rows] + dy[time, rows], dc[rows], 0
+            for stage, (operand, result) in zip(self._stages[::-1], trail[::-1]):
+                d = result.pullback(d_out, d_c)
+                d_out = np.zeros_like(operand)
+                for (input_gate, recurrent_gate, bias_row), dz in zip(stage.sums, d.z):
+                    if input_gate is not None:
+                        dx[time, rows] += dz @ t["weights_layer"][:, input_gate].T
+                        t["diff_weights_layer"][:, input_gate] += x.T @ dz
+                    if recurrent_gate is not None:
+                        d_out += dz @ t[stage.matrix][:, recurrent_gate].T
+                        t[f"diff_{stage.matrix}"][:, recurrent_gate] += operand.T @ dz
+                    if bias_row is not None:
+                        t["diff_bias"][bias_row] += dz.sum(0)
+                if stage.peephole:
+                    t["diff_weights_peephole"] += np.sum(d.peephole, 1)
+                if stage.attention:
+                    t["diff_attention"][time, rows] = d.attention.sum(1, keepdims=True)
+                direct, d_c = direct + d.h if stage.reads_h else direct, d.c if stage.reads_c else d_c
+            if dh.shape != t["src_iter"].shape:
+                dh = np.zeros(t["src_iter"].shape)
+            dh[rows], dc[rows] = d_out + direct, d_c
+        t["diff_src_iter"][...], t["diff_src_iter_c"][...] = dh, dc
+        return dx
+
+    def _sums(self, stage: Stage, x: Array, operand: Array) -> list[Array]:
+        t = self._t
+        return [
+            (0 if input_gate is None else x @ t["weights_layer"][:, input_gate])
+            + (0 if recurrent_gate is None else operand @ t[stage.matrix][:, recurrent_gate])
+            + (0 if bias_row is None else t["bias"][bias_row])
+            for input_gate, recurrent_gate, bias_row in stage.sums
+        ]
+
+
+def _compute(desc: RnnDesc, sizes: Sizes, t: Mapping[str, Array], valid: Array) -> None:
+    for direction in range(sizes.directions):
+        layers = [_Layer(desc, t, valid, layer, direction) for layer in range(sizes.layers)]
+        y = t["src_layer"]
+        for layer in layers:
+            y = layer.forward(y)
+        times = layers[0].times
+        repeats = list(pairwise(times)) if "masked_output_repeat" in desc.flags else []
+        for before, time in repeats:
+            y[time, ~valid[time]] = y[before, ~valid[time]]
+        first = direction * sizes.state if desc.direction == "bidirectional_concat" else 0
+        t["dst_layer"][..., first : first + sizes.state] += y
+        if desc.prop_kind == "backward":
+            dy = t["diff_dst_layer"][..., first : first + sizes.state].copy()
+            for before, time in reversed(repeats):
+                dy[before, ~valid[time]] += dy[time, ~valid[time]]
+            for layer in reversed(layers):
+                dy = layer.backward(dy)
+            t["diff_src_layer"][...] += dy
+
+
+class _ReferencePlan(Plan):
+    name = "cpu:ref"
+    tape_format = ""
+
+    def __init__(self, desc: RnnDesc, attr: Attributes) -> None:
+        self._desc, self._attr = desc, attr
+        self.layouts = {name: plain_layout(name, tensor) for name, tensor in desc.tensors.items()}
+
+    def scratchpad_size(self, sizes: Sizes) -> int:
+        return 0
+
+    def workspace_size(self, sizes: Sizes) -> int:
+        return STAMP_BYTES
+
+    def compile(self) -> Callable[[], Executor]:
+        return lambda: self
+
+    def bind(self, stream: Stream, memories: Mapping[str, Memory], sizes: Sizes) -> Run:
+        contents = Contents(self._desc, self._attr, self.tape_format, sizes)
+        return contents.guard(memories, lambda validity: self._run(memories, sizes, validity))
+
+    def _run(self, memories: Mapping[str, Memory], sizes: Sizes, validity: Array | None) -> None:
+        desc = self._desc
+        names = [prefix + name for name in TENSORS if name not in VALIDITY for prefix in ("", "diff_")]
+        t = {name: np.zeros(sizes.dims(name)) for name in names}
+        accumulated = [] if "diff_weights_overwrite" in desc.flags else [f"diff_{name}" for name in PARAMETERS]
+        present = [name for name in names if name in memories]
+        if validity is None:
+            validity = np.full(sizes.batch, sizes.steps)
+        valid = validity if validity.ndim == 2 else np.arange(sizes.steps)[:, None] < validity
+        with np.errstate(all="ignore"):
+            for name in present:
+                if name in accumulated or not (is_output(desc, name) or name.startswith("dst")):
+                    array, layout = array_of(memories[name]), memories[name].desc
+                    t[name][...] = array if layout.strides else strips.unpack(array, layout)
+            _compute(desc, sizes, t, valid)
+            for name in present:
+                if is_output(desc, name):
+                    array_of(memories[name])[...] = t[name]
+
+
+def _plan(desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
+    return objection(desc, attr) or _ReferencePlan(desc, attr)
+
+
+IMPLEMENTATION = Implementation(_ReferencePlan.name, _plan)

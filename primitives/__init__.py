@@ -1,0 +1,1 @@
+"""Primitive descriptors, primitives and reorders: choosing, checking and running, with no arithmetic."""

@@ -1,0 +1,95 @@
+"""Checks of an execution's arguments. Kernels work on raw addresses, so whatever passes here must be safe."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rnnl.descriptors.errors import InvalidArguments, mismatch
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
+from rnnl.descriptors.rnn_desc import is_output, sizes_of
+from rnnl.descriptors.tensors import Sizes
+from rnnl.engines import buffers
+from rnnl.engines.memory import Memory, address_of, array_of, wrap
+from rnnl.primitives import overlap
+from rnnl.primitives.primitive_desc import PrimitiveDesc
+
+_IN_PLACE = ({"src_iter", "dst_iter"}, {"src_iter_c", "dst_iter_c"})
+_OPAQUE = ("workspace", "scratchpad")
+
+
+class Signature:
+    """What one primitive expects."""
+
+    def __init__(self, pd: PrimitiveDesc) -> None:
+        self._pd = pd
+        self._names = frozenset(pd.args)
+        self._outputs = frozenset(name for name in pd.args if is_output(pd.desc, name))
+        self._in_place = _IN_PLACE if pd.desc.prop_kind == "forward_inference" else ()
+        self._latest: tuple[Sizes, dict[str, MemoryDesc]] | None = None
+
+    def check(self, args: Mapping[str, object]) -> tuple[dict[str, Memory], Sizes]:
+        """The arguments as Memory objects, and the sizes of this call."""
+        if not isinstance(args, Mapping):
+            raise mismatch("args", "a mapping from names to Memory objects or arrays", type(args).__name__)
+        if args.keys() != self._names:
+            args = self._without_absent(args)
+        sizes = self._sizes(args["src_layer"])
+        latest = self._latest
+        fresh = latest is None or latest[0] != sizes
+        if latest is None or fresh:
+            latest = sizes, {name: self._pd._layout(name, sizes) for name in self._pd.args}
+        memories = {name: self._memory(name, desc, args[name]) for name, desc in latest[1].items()}
+        for name in self._outputs:
+            overlap.check_writable(name, array_of(memories[name]), check_strides=fresh)
+        self._latest = latest
+        self._check_apart(memories)
+        return memories, sizes
+
+    def _without_absent(self, args: Mapping[str, object]) -> Mapping[str, object]:
+        given = {name: value for name, value in args.items() if not self._stands_for_absent(name, value)}
+        problems = [f"{name} is missing" for name in self._pd.args if name not in given]
+        problems += [f"{name} is unknown" for name in given if name not in self._names]
+        if problems:
+            raise InvalidArguments(f"args: {', '.join(problems)}; expected exactly {', '.join(self._pd.args)}")
+        return given
+
+    def _stands_for_absent(self, name: str, value: object) -> bool:
+        empty = value is None or (isinstance(value, Memory) and not value.desc)
+        return empty and not self._pd.arg_desc(name)
+
+    def _sizes(self, source: object) -> Sizes:
+        sizes = sizes_of(self._pd.desc)
+        if RUNTIME_DIM not in sizes:
+            return sizes
+        dims = source.desc.dims if isinstance(source, Memory) else buffers.borrow("src_layer", source).shape
+        expected = sizes.dims("src_layer")
+        if len(dims) != 3 or any(want not in (RUNTIME_DIM, have) for want, have in zip(expected, dims)):
+            raise mismatch("src_layer", f"dims {expected}, which give this call's T and N", dims)
+        return Sizes(dims[0], dims[1], *sizes[2:])
+
+    def _memory(self, name: str, desc: MemoryDesc, value: object) -> Memory:
+        if not isinstance(value, Memory):
+            return wrap(name, desc, self._pd.engine, value)
+        have = value.desc
+        if have is desc or have == desc:
+            return value
+        if name in _OPAQUE and have.data_type == "u8" and len(have.dims) == 1:  # a larger one will do
+            return wrap(name, desc, self._pd.engine, array_of(value))
+        if (have.dims, have.data_type) == (desc.dims, desc.data_type) and 0 in desc.dims:
+            return wrap(name, desc, self._pd.engine, array_of(value))
+        raise mismatch(name, desc, f"{have}{'; reorder it first' if have.dims == desc.dims else ''}")
+
+    def _check_apart(self, memories: dict[str, Memory]) -> None:
+        spans = sorted([(address_of(memory), memory.desc.size, name) for name, memory in memories.items()])
+        for position, (start, size, name) in enumerate(spans):
+            for other_start, _, other in spans[position + 1 :]:
+                if other_start >= start + size:
+                    break
+                if name not in self._outputs and other not in self._outputs:
+                    continue
+                first, second = memories[name], memories[other]
+                if start == other_start and {name, other} in self._in_place and first.desc == second.desc:
+                    continue
+                if overlap.share_a_byte(array_of(first), array_of(second)):
+                    output, rest = (name, other) if name in self._outputs else (other, name)
+                    raise mismatch(output, "an output with bytes of its own", f"one that overlaps {rest}")

@@ -1,0 +1,30 @@
+"""Whether strided arrays share bytes, exactly, so that interleaved views of one buffer pass."""
+
+import numpy as np
+
+from rnnl.descriptors.errors import mismatch
+from rnnl.engines.buffers import Array
+
+_MAX_WORK = 1_000_000  # the question is NP-hard, and no input may hang
+
+
+def share_a_byte(first: Array, second: Array) -> bool:
+    try:
+        return np.shares_memory(first, second, _MAX_WORK)  # type: ignore[arg-type]
+    except (np.exceptions.TooHardError, OverflowError):
+        return True
+
+
+def check_writable(name: str, array: Array, check_strides: bool = True) -> None:
+    if not array.flags.writeable:
+        raise mismatch(name, "a writable output", "a read-only buffer")
+    if check_strides and _overlaps_itself(array):
+        raise mismatch(name, "an output whose elements do not overlap", f"byte strides {array.strides}")
+
+
+def _overlaps_itself(array: Array) -> bool:
+    if array.flags.c_contiguous:
+        return False
+    # Two indices that collide first differ along some axis, and still collide when shifted to 0 up to that axis.
+    tails = (array[(0,) * axis] for axis in range(array.ndim))
+    return any(share_a_byte(tail[:1], tail[1:]) for tail in tails)

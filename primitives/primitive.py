@@ -1,0 +1,82 @@
+"""Primitive: a compiled primitive descriptor, ready to execute."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+
+from rnnl.descriptors.errors import instance
+from rnnl.descriptors.rnn_desc import problem_string
+from rnnl.descriptors.tensors import Sizes
+from rnnl.engines.engine import Stream
+from rnnl.engines.memory import Memory
+from rnnl.engines.plan import Executor, Run
+from rnnl.primitives import verbose
+from rnnl.primitives.arguments import Signature
+from rnnl.primitives.primitive_desc import PrimitiveDesc
+
+
+class Primitive:
+    """Compiles the kernels of ``pd``, or loads them from the cache. Any number of threads may execute it at once."""
+
+    def __init__(self, pd: PrimitiveDesc) -> None:
+        start = time.perf_counter()
+        self._pd = instance("pd", pd, PrimitiveDesc)
+        self._signature = Signature(pd)
+        self._new_executor = pd._plan.compile()
+        if verbose.level():
+            verbose.report("create:kernels", pd.impl_info, problem_string(pd.desc), time.perf_counter() - start)
+
+    @property
+    def pd(self) -> PrimitiveDesc:
+        return self._pd
+
+    def execute(self, stream: Stream, args: Mapping[str, object]) -> None:
+        """Check ``args``, which maps each of ``pd.args`` to a Memory or an array, and run."""
+        instance("stream", stream, Stream)
+        memories, sizes = self._signature.check(args)
+        idle = self._pd._idle
+        try:
+            executor = idle.pop()
+        except IndexError:
+            executor = self._new_executor()
+        self._bind(executor, stream, memories, sizes)()
+        idle.append(executor)
+
+    def bind(self, stream: Stream, args: Mapping[str, object]) -> Callable[[], None]:
+        """Check ``args`` once, and return a function that runs on those buffers and keeps them alive."""
+        instance("stream", stream, Stream)
+        memories, sizes = self._signature.check(args)
+
+        def another() -> Run:
+            return self._bind(self._new_executor(), stream, memories, sizes)
+
+        # Callers that meet each take working state of their own. A lock would do too, until a fork stranded it.
+        idle = [another()]
+
+        def bound() -> None:
+            try:
+                run = idle.pop()
+            except IndexError:
+                run = another()
+            run()
+            idle.append(run)
+
+        return bound
+
+    def __repr__(self) -> str:
+        return f"<Primitive {self._pd.impl_info} {problem_string(self._pd.desc)}>"
+
+    def _bind(self, executor: Executor, stream: Stream, memories: Mapping[str, Memory], sizes: Sizes) -> Run:
+        run = executor.bind(stream, memories, sizes)
+        if not verbose.level():
+            return run
+        name, problem = self._pd.impl_info, problem_string(self._pd.desc, sizes)
+
+        def timed() -> None:
+            start = time.perf_counter()
+            run()
+            stream.wait()
+            verbose.report("exec", name, problem, time.perf_counter() - start)
+
+        return timed

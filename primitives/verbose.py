@@ -1,0 +1,16 @@
+"""The lines that RNNL_VERBOSE asks for, on standard error."""
+
+import os
+import sys
+
+
+def level() -> int:
+    text = os.environ.get("RNNL_VERBOSE", "").strip()
+    return int(text) if text.isdecimal() else 0
+
+
+def report(event: str, implementation: str, problem: str, outcome: float | str) -> None:
+    """``outcome`` is the seconds taken, or a reason."""
+    text = outcome if isinstance(outcome, str) else f"{outcome * 1e3:.4f} ms"
+    if sys.stderr:
+        sys.stderr.write(f"rnnl_verbose,{event},{implementation},{problem},{text}\n")
