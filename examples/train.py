@@ -114,7 +114,8 @@ class Classifier:
         self.tensor("seq_lengths")[:] = batch.lengths
         self.run_forward()
         self.stream.wait()
-        return np.add.reduce(self.tensor("dst_iter")[0] @ self.params["head"])
+        logits: Array = (self.tensor("dst_iter")[0] @ self.params["head"]).sum(axis=0)  # over the directions
+        return logits
 
     def gradients(self, batch: Words) -> tuple[float, dict[str, Array]]:
         """The mean cross-entropy, and its gradient for each parameter."""
