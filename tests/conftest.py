@@ -1,0 +1,49 @@
+"""The fixtures. This folder is on sys.path, so tests at any depth can import ``helpers``."""
+
+import functools
+import os
+
+import pytest
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the oracle's idle BLAS threads would spin beside the kernels
+
+from helpers import harness
+
+import rnnl
+
+host_isas = functools.cache(harness.host_isas)
+
+
+def pytest_generate_tests(metafunc):
+    if "isa" in metafunc.fixturenames:
+        metafunc.parametrize("isa", host_isas(), indirect=True)
+
+
+@pytest.fixture
+def isa(request, monkeypatch):
+    """Each tuned instruction set of the host in turn, such as "avx2", with RNNL_MAX_CPU_ISA set to it."""
+    if request.param != harness.REFERENCE:
+        monkeypatch.setenv("RNNL_MAX_CPU_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def best_isa():
+    """For tests of what all instruction sets share."""
+    return host_isas()[0]
+
+
+@pytest.fixture
+def engine():
+    return rnnl.Engine("cpu", threads=2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(request, tmp_path_factory):
+    """Compiled kernels go into pytest's cache instead of the user's, unless RNNL_CACHE_DIR names a folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not os.environ.get("RNNL_CACHE_DIR"):
+            cache = getattr(request.config, "cache", None)
+            folder = cache.mkdir("kernels") if cache else tmp_path_factory.mktemp("kernels")
+            patch.setenv("RNNL_CACHE_DIR", str(folder))
+        yield

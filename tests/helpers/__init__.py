@@ -1,0 +1,1 @@
+"""What the tests share. It uses rnnl's public API only, and none of rnnl's mathematics."""

@@ -1,0 +1,108 @@
+"""The tests' own float64 equations for every cell, and their gradients by way of the tape."""
+
+import numpy as np
+
+from helpers.problems import VALIDITY
+from helpers.tape import Var, assemble, backpropagate, dot, logistic, tanh, value_of, where
+
+
+def _vanilla(p, w, x, h, c, a):
+    z = w.sum(0, x, h)
+    if p.activation == "relu":
+        return where(value_of(z) > 0, z, p.alpha * z), c
+    return {"tanh": tanh, "logistic": logistic}[p.activation](z), c
+
+
+def _lstm(p, w, x, h, c, a):
+    def peep(row, seen):
+        return w.peephole[row] * seen if p.peephole else 0.0
+
+    i = logistic(w.sum(0, x, h) + peep(0, c))
+    f = logistic(w.sum(1, x, h) + peep(1, c))
+    c = f * c + i * tanh(w.sum(2, x, h))
+    h = logistic(w.sum(3, x, h) + peep(2, c)) * tanh(c)
+    return dot(h, w.projection) if p.projection else h, c
+
+
+def _gru(p, w, x, h, c, a):
+    u, r = logistic(w.sum(0, x, h)), logistic(w.sum(1, x, h))
+    if p.cell.startswith("lbr"):
+        n = tanh(dot(x, w.layer[2]) + w.bias[2] + r * (dot(h, w.iter[2]) + w.bias[3]))
+    else:
+        n = tanh(w.sum(2, x, r * h))
+    if p.cell.endswith("augru"):
+        u = (1 - a) * u
+    return u * h + (1 - u) * n, c
+
+
+class _Weights:
+    """Those of one layer and direction, gate by gate."""
+
+    def __init__(self, p, tensors, layer, d):
+        self.layer = [tensors["weights_layer"][layer, d, :, gate] for gate in range(p.gates)]
+        self.iter = [tensors["weights_iter"][layer, d, :, gate] for gate in range(p.gates)]
+        self.bias = [tensors["bias"][layer, d, row] if p.bias else 0.0 for row in range(p.bias_rows)]
+        self.peephole = tensors["weights_peephole"][layer, d] if p.peephole else None
+        self.projection = tensors["weights_projection"][layer, d] if p.projection else None
+
+    def sum(self, gate, x, h):
+        return dot(x, self.layer[gate]) + dot(h, self.iter[gate]) + self.bias[gate]
+
+
+def _network(p, tensors, valid):
+    step = {"vanilla_rnn": _vanilla, "lstm": _lstm}.get(p.cell, _gru)
+    dims, valid = p.dims(), valid[..., None]
+    source = where(valid, tensors["src_layer"], 0.0)
+    attention = where(valid, tensors.get("attention", np.zeros(valid.shape)), 0.0)
+    pieces = {"dst_layer": [], "dst_iter": [], "dst_iter_c": []}
+    for d in range(p.directions):
+        times = range(p.steps)[:: -1 if d == 1 or p.direction == "right2left" else 1]
+        sequence = {t: source[t] for t in times}
+        for layer in range(p.layers):
+            w = _Weights(p, tensors, layer, d)
+            h = tensors["src_iter"][layer, d] if p.src_iter else np.zeros((p.batch, p.initial or p.state))
+            c = tensors["src_iter_c"][layer, d] if "src_iter_c" in tensors else np.zeros((p.batch, p.hidden))
+            for t in times:
+                new_h, new_c = step(p, w, sequence[t], h, c, attention[t])
+                h, c = where(valid[t], new_h, h), where(valid[t], new_c, c)
+                sequence[t] = where(valid[t], new_h, 0.0)
+            pieces["dst_iter"].append(((layer, d), h))
+            pieces["dst_iter_c"].append(((layer, d), c))
+        first = d * p.state if p.direction == "bidirectional_concat" else 0
+        y = 0.0
+        for t in times:
+            y = where(valid[t], sequence[t], y) if p.repeat else sequence[t]
+            pieces["dst_layer"].append((np.s_[t, :, first : first + p.state], y))
+    return {name: assemble(dims[name], parts) for name, parts in pieces.items() if name in dims}
+
+
+def _float64(problem, data):
+    return {name: np.asarray(data[name], np.float64) for name in problem.inputs() if name not in VALIDITY}
+
+
+def forward(problem, data):
+    """The outputs that the problem has, by name."""
+    with np.errstate(all="ignore"):
+        return _network(problem, _float64(problem, data), problem.valid(data))
+
+
+def train(problem, data):
+    """The outputs, and ``diff_<input>``: the gradient of the sum of ``output * diff_<output>``."""
+    inputs = {name: Var(value) for name, value in _float64(problem, data).items()}
+    with np.errstate(all="ignore"):
+        outputs = _network(problem, inputs, problem.valid(data))
+        backpropagate([(value, data[f"diff_{name}"].astype(np.float64)) for name, value in outputs.items()])
+    results = {name: value_of(value) for name, value in outputs.items()}
+    for name, var in inputs.items():
+        results[f"diff_{name}"] = np.zeros(var.value.shape) if var.grad is None else var.grad
+    return results
+
+
+def slope(problem, data, name, direction, step=1e-6):
+    """The derivative of the same sum as input ``name`` moves along ``direction``, by central differences."""
+
+    def loss(distance):
+        outputs = forward(problem, data | {name: data[name].astype(np.float64) + distance * direction})
+        return sum(np.nansum(value * data[f"diff_{output}"]) for output, value in outputs.items())
+
+    return (loss(step) - loss(-step)) / (2 * step)
