@@ -140,6 +140,20 @@ class Stage:
     def recurrent_gates(self) -> tuple[int, ...]:
         return tuple(term.recurrent_gate for term in self.sums if term.recurrent_gate is not None)
 
+    @property
+    def input_gates_differ(self) -> bool:
+        """Whether some recurrent product has a gradient that no input product shares."""
+        return any(term.input_gate != term.recurrent_gate for term in self.sums)
+
+    @property
+    def taped_planes(self) -> int:
+        """How many values of each unit the pullback needs kept: the sums, then c."""
+        return 0 if self.linear else len(self.sums) + self.reads_c
+
+    def __repr__(self) -> str:
+        """The same in every process, as it names compiled code."""
+        return repr(vars(self) | {"function": self.function.__name__})
+
     def __call__(self, math: Math, inputs: Inputs) -> Result:
         return self.function(math, self, inputs)
 

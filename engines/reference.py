@@ -56,7 +56,8 @@ class _Layer:
         for time in self.times:
             rows = self._valid[time]
             operand, trail = h[rows], []
-            inputs = Inputs((), operand, c[rows], t["weights_peephole"], t["attention"][time, rows], self._desc.alpha)
+            peephole, attention = list(t["weights_peephole"]), t["attention"][time, rows]
+            inputs = Inputs((), operand, c[rows], peephole, attention, self._desc.alpha)
             for stage in self._stages:
                 result = stage(_NumpyMath(), inputs._replace(z=self._sums(stage, x[time, rows], operand)))
                 trail.append((operand, result))
@@ -99,7 +100,7 @@ class _Layer:
         t["diff_src_iter"][...], t["diff_src_iter_c"][...] = dh, dc
         return dx
 
-    def _sums(self, stage: Stage, x: Array, operand: Array) -> list[Array]:
+    def _sums(self, stage: Stage, x: Array, operand: Array) -> list[Any]:
         t = self._t
         return [
             (0 if input_gate is None else x @ t["weights_layer"][:, input_gate])

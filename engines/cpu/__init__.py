@@ -1,1 +1,4 @@
-"""The tuned CPU back end."""
+"""The tuned CPU back end.
+
+``codegen`` emits the vector kernels, ``loops`` has the Numba code that calls them, and the modules here plan a call.
+"""

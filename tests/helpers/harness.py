@@ -86,8 +86,7 @@ def candidates(pd):
 def host_isas():
     """The tuned instruction sets of this host, best first. Nothing is compiled."""
     first = rnnl.PrimitiveDesc(describe(Problem("lstm")), rnnl.Engine("cpu"))
-    tuned = [pd.impl_info.removeprefix("cpu:") for pd in candidates(first) if REFERENCE not in pd.impl_info]
-    return tuned or [REFERENCE]
+    return [pd.impl_info.removeprefix("cpu:") for pd in candidates(first) if REFERENCE not in pd.impl_info]
 
 
 def primitive_desc(problem, prop, setup, hint=None):

@@ -1,0 +1,162 @@
+"""A stage of a cell over some rows and blocks of units, forward or backward, around the function in ``cells``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rnnl.engines.cells import Inputs, Stage
+from rnnl.engines.cpu import records
+from rnnl.engines.cpu.codegen.activations import VectorMath
+from rnnl.engines.cpu.codegen.emit import F32, I32, I64, VOID, Function, Value, Variable, suffix, vector
+from rnnl.engines.cpu.records import BLOCK, Job, Tape
+from rnnl.engines.strips import WIDTH
+
+_BLOCK = vector(F32, WIDTH)
+
+
+class _Kernel:
+    """What both passes share. Every address that they are given points at the first row and the first block."""
+
+    def __init__(self, stages: Sequence[Stage], index: int, signature: str) -> None:
+        self.stage, self.last = stages[index], index == len(stages) - 1
+        self.bias_rows = sum(term.bias_row is not None for stage in stages for term in stage.sums)
+        self.f = Function("pii" + signature)
+        self.job, self.rows, self.units, *self.arguments = self.f.arguments
+        self.pitch = self.field(Job.pitch)
+        self.tape_plane = self.field(Job.tape, Tape.by_plane)
+        self.alpha = self.field(Job.alpha, kind=F32).splat(WIDTH)
+
+    def field(self, *path: Any, kind: Any = I64) -> Value:
+        offset: int = sum(step.offset for step in path)
+        return (self.job + offset).load(kind)
+
+    @contextmanager
+    def blocks(self) -> Iterator[Value]:
+        """Gives each block's offset within a row of a buffer."""
+        with self.f.loop(0, self.units, WIDTH) as unit:
+            left = self.units - unit
+            self.whole = left > WIDTH - 1
+            lanes = self.f.constant(vector(I32, WIDTH), range(WIDTH))
+            self.real_lanes = lanes < self.whole.select(left.like(WIDTH), left).cast("trunc", I32).splat(WIDTH)
+            yield unit * records.F32
+
+    def parameter(self, parameters: Value, row: int) -> Value:
+        return (parameters + self.pitch * row).load(_BLOCK)
+
+    def inputs(self, z: list[Value], h: Value, c: Value | None, parameters: Value, attention: Value) -> Inputs:
+        stage = self.stage
+        peephole = [self.parameter(parameters, self.bias_rows + row) for row in range(3 * stage.peephole)]
+        old = h.load(_BLOCK) if stage.reads_h else None
+        return Inputs(z, old, c, peephole, attention.load(F32).splat(WIDTH) if stage.attention else None, self.alpha)
+
+    # The tape has no padding, so the last block of a row goes through masked loads and stores, which are slow.
+
+    def record(self, tape: Value, values: Sequence[Value]) -> None:
+        targets = [tape + self.tape_plane * plane for plane in range(len(values))]
+        with self.f.either(self.whole) as (whole, partial):
+            with whole:
+                for target, value in zip(targets, values):
+                    target.store(value)
+            with partial:
+                for target, value in zip(targets, values):
+                    name = f"llvm.masked.store.{suffix(_BLOCK)}.p0"
+                    self.f.call(name, VOID, value, target, self.f.constant(I32, 1), self.real_lanes)
+
+    def recall(self, tape: Value, count: int) -> list[Value]:
+        zero = self.f.constant(_BLOCK, 0)
+        sources = [(Variable(zero), tape + self.tape_plane * plane) for plane in range(count)]
+        with self.f.either(self.whole) as (whole, partial):
+            with whole:
+                for variable, source in sources:
+                    variable.value = source.load(_BLOCK)
+            with partial:
+                for variable, source in sources:
+                    name = f"llvm.masked.load.{suffix(_BLOCK)}.p0"
+                    variable.value = self.f.call(name, _BLOCK, source, self.f.constant(I32, 1), self.real_lanes, zero)
+        return [variable.value for variable, _ in sources]
+
+
+def emit_forward(stages: Sequence[Stage], index: int, taped: bool) -> str:
+    """cell(job, rows, units, zx, zx_row, zh, parameters, h, c, out, attention, tape, tape_h, tape_row)"""
+    k = _Kernel(stages, index, "pippppppppi")
+    zx, zx_row, zh, parameters, h, c, out, attention, tape, tape_h, tape_row = k.arguments
+    stage = k.stage
+    with k.blocks() as block, k.f.loop(0, k.rows) as row:
+        here, z = row * k.pitch + block, []
+        for input_gate, recurrent_gate, bias_row in stage.sums:
+            terms = [] if bias_row is None else [k.parameter(parameters + block, bias_row)]
+            if input_gate is not None:
+                strip = block * len(stage.input_gates) + stage.input_gates.index(input_gate) * BLOCK
+                terms.append((zx + row * zx_row + strip).load(_BLOCK))
+            if recurrent_gate is not None:
+                strip = block * len(stage.recurrent_gates) + stage.recurrent_gates.index(recurrent_gate) * BLOCK
+                terms.append((zh + strip * k.rows + row * BLOCK).load(_BLOCK))
+            z.append(sum(terms[1:], terms[0]))
+        old_c = [(c + here).load(_BLOCK)] * stage.reads_c
+        if taped and stage.taped_planes:
+            k.record(tape + row * tape_row + block, z + old_c)
+        inputs = k.inputs(z, h + here, next(iter(old_c), None), parameters + block, attention + row * records.F32)
+        result = stage(VectorMath(), inputs)
+        if stage.writes_c:
+            (c + here).store(result.c)
+        (out + here).store(result.out)
+        if taped and k.last:
+            k.record(tape_h + row * tape_row + block, [result.out])
+    return k.f.source()
+
+
+def emit_backward(stages: Sequence[Stage], index: int) -> str:
+    """cell(job, rows, units, tape, tape_row, parameters, h, attention, middle,
+    incoming, dh, dc, dz, dz_recurrent, dz_row, dz_gate, dparameters, dattention)
+
+    The gradient of the stage's output is ``incoming``, plus ``dh`` for the last stage.
+    """
+    k = _Kernel(stages, index, "pipppp" + "pppppiipp")
+    tape, tape_row, parameters, h, attention, middle, *gradients = k.arguments
+    incoming, dh, dc, dz, dz_recurrent, dz_row, dz_gate, dparameters, dattention = gradients
+    stage, f = k.stage, k.f
+    biased = {term.bias_row: position for position, term in enumerate(stage.sums) if term.bias_row is not None}
+    with k.blocks() as block:
+        totals = {
+            row: Variable(f.constant(_BLOCK, 0))
+            for row in (*biased, *range(k.bias_rows, k.bias_rows + 3 * stage.peephole))
+        }
+        with f.loop(0, k.rows) as row:
+            here, count = row * k.pitch + block, len(stage.sums)
+            kept = k.recall(tape + row * tape_row + block, stage.taped_planes) or [f.constant(_BLOCK, 0)] * count
+            old_c = kept[count] if stage.reads_c else None
+            inputs = k.inputs(kept[:count], h + here, old_c, parameters + block, attention + row * records.F32)
+            result = stage(VectorMath(), inputs)
+            d_out = (incoming + here).load(_BLOCK)
+            if k.last:
+                d_out += (dh + here).load(_BLOCK)
+            else:
+                (middle + here).store(result.out)
+            d = result.pullback(d_out, (dc + here).load(_BLOCK) if stage.writes_c else None)
+            if stage.reads_h:
+                (dh + here).store(d.h if k.last else d.h + (dh + here).load(_BLOCK))
+            if stage.reads_c:
+                (dc + here).store(d.c)
+            for (input_gate, recurrent_gate, _), value in zip(stage.sums, d.z):
+                value = k.real_lanes.select(value, 0)  # the products run over the padding too
+                if input_gate is not None:
+                    (dz + row * dz_row + dz_gate * stage.input_gates.index(input_gate) + block).store(value)
+                if recurrent_gate is not None and stage.input_gates_differ:
+                    gate = stage.recurrent_gates.index(recurrent_gate)
+                    (dz_recurrent + row * dz_row + dz_gate * gate + block).store(value)
+            for total, value in zip(
+                totals.values(), [d.z[position] for position in biased.values()] + list(d.peephole)
+            ):
+                total.value += value
+            if stage.attention:
+                lanes = k.real_lanes.select(d.attention, 0)
+                while lanes.type.count > 1:
+                    half = lanes.type.count // 2
+                    lanes = lanes.shuffle(range(half)) + lanes.shuffle(range(half, 2 * half))
+                (dattention + row * k.pitch + block / WIDTH).store(lanes)
+        for parameter_row, total in totals.items():
+            target = dparameters + k.pitch * parameter_row + block
+            target.store(target.load(_BLOCK) + total.value)
+    return f.source()

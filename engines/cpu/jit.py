@@ -1,0 +1,133 @@
+"""From LLVM IR to an address that can be called, by way of a cache of object files.
+
+A cache file is a SHA-256 of its key and its code, then the code. The key covers these sources, the target and
+LLVM's version, so a file that is stale, truncated or foreign is never run: it is compiled again.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+ENTRY = "entry"  # the function that a module exports
+
+# A fork waits for the compiler, whose own locks would otherwise stay held in the child.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_addresses: dict[str, int] = {}
+
+
+def load(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
+    """The address of a kernel. ``name`` says everything that ``emit`` depends on, besides the sources."""
+    known = f"{name} {features}"
+    if known not in _addresses:
+        with _lock:
+            if known not in _addresses:
+                _addresses[known] = _link(known, features, emit)
+    return _addresses[known]
+
+
+def host_features() -> frozenset[str]:
+    with _lock:
+        try:
+            return frozenset(name for name, present in _llvm().get_host_cpu_features().items() if present)
+        except RuntimeError:  # LLVM cannot tell on every system
+            return frozenset()
+
+
+def assembly(source: str, features: Sequence[str], triple: str | None = None) -> str:
+    """What ``load`` would compile, as text. The host need not be able to run it."""
+    with _lock:
+        machine = _machine(features, triple)
+        return str(machine.emit_assembly(_optimized(source, machine, ENTRY)))
+
+
+def cache_folder() -> Path | None:
+    if chosen := os.environ.get("RNNL_CACHE_DIR"):
+        return Path(chosen)
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return base / "rnnl" if base.is_absolute() else None
+
+
+def _link(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
+    llvm = _llvm()
+    key = hashlib.sha256(f"{name} {_sources()} {llvm.get_process_triple()} {llvm.llvm_version_info}".encode()).digest()
+    symbol, folder = f"rnnl_{key.hex()[:32]}", cache_folder()
+    code = folder and _read(folder / symbol, key)
+    if not code:
+        machine = _machine(features)
+        code = machine.emit_object(_optimized(emit(), machine, symbol))
+        if folder:
+            _write(folder / symbol, hashlib.sha256(key + code).digest() + code)
+    linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(()), use_lmm=True)
+    linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+    linker.finalize_object()
+    address = int(linker.get_function_address(symbol))
+    linker.detach()  # the code must outlive the pool's threads, which outlive the interpreter
+    return address
+
+
+def _read(path: Path, key: bytes) -> bytes | None:
+    try:
+        data = path.read_bytes() if path.is_file() else b""
+    except OSError:
+        return None
+    return data[32:] if data[:32] == hashlib.sha256(key + data[32:]).digest() else None
+
+
+def _write(path: Path, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # without a writable folder, every process compiles for itself
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(data)
+            draft.replace(path)
+
+
+@functools.cache
+def _sources() -> str:
+    engines = Path(__file__).parent.parent
+    files = sorted([*engines.glob("*.py"), *engines.glob("cpu/**/*.py")]) or sorted(engines.glob("**/*.pyc"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+@functools.cache
+def _llvm() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    return binding
+
+
+def _machine(features: Sequence[str], triple: str | None = None) -> Any:
+    """A target with these features alone: given the host's, an AVX2 kernel could use AVX-512's registers."""
+    target = _llvm().Target.from_triple(triple or _llvm().get_process_triple())
+    names = ",".join(f"+{feature}" for feature in features)
+    return target.create_target_machine(features=names, opt=3, reloc="pic", codemodel="small")
+
+
+def _optimized(source: str, machine: Any, symbol: str) -> Any:
+    llvm = _llvm()
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    for value in (*module.functions, *module.global_variables):
+        if value.name == ENTRY:
+            value.name = symbol
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    # The linker would abort the process over a symbol that it cannot find.
+    foreign = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
+    assert not foreign, f"a kernel must stand alone, but this one calls {foreign}"
+    return module

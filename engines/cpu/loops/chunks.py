@@ -1,0 +1,164 @@
+"""A chunk is some steps of some rows of one direction. Here: where its slots lie, and their ways in and out.
+
+Step j of a row is its j-th valid time, counted in the direction's order, so a mask is no more than lengths and a
+table of times. The slots of a chunk are numbered step by step, without gaps: padding is never computed.
+"""
+
+from typing import NamedTuple
+
+from rnnl.engines.cpu.loops.native import call, native, read
+from rnnl.engines.cpu.records import F32, Job, Tensor
+
+
+class Chunk(NamedTuple):
+    direction: int
+    lane: int
+    scratch: int
+    first_rank: int
+    rank_step: int
+    rows: int
+    number: int
+    first_step: int
+
+
+@native
+def chunk_of(job: Job, team: int, sweep: int, number: int) -> Chunk:
+    direction, lane = (1, team - job.lanes) if team >= job.lanes else (0, team)
+    first = sweep * job.lanes * job.rows
+    if job.schedule.rows:  # dealt in turn, so that each lane gets rows of every length
+        first, step = first + lane, job.lanes
+        rows = (job.batch - first + step - 1) // step
+    else:
+        first, step = first + lane * job.rows, 1
+        rows = job.batch - first
+    scratch = job.scratch + team * job.by_team
+    return Chunk(direction, lane, scratch, first, step, max(0, min(rows, job.rows)), number, number * job.chunk)
+
+
+@native
+def length_of(job: Job, chunk: Chunk, row: int) -> int:
+    if not job.schedule.rows:
+        return job.steps
+    return read(job.schedule.lengths + (chunk.first_rank + row * chunk.rank_step) * 8)
+
+
+@native
+def locate(job: Job, chunk: Chunk, step: int) -> tuple[int, int, int]:
+    """For a step of the chunk: its first slot, the rows that run it, and the rows that ran the one before."""
+    if not job.schedule.rows:
+        left = job.steps - chunk.first_step
+        return min(step, left) * chunk.rows, chunk.rows * (step < left), chunk.rows * (step <= left)
+    slot = running = ran = 0
+    for row in range(chunk.rows):
+        left = max(0, length_of(job, chunk, row) - chunk.first_step)
+        slot += min(step, left)
+        running += step < left
+        ran += step <= left
+    return slot, running, ran
+
+
+@native
+def row_address(job: Job, chunk: Chunk, tensor: Tensor, outer: int, row: int) -> int:
+    rank = chunk.first_rank + row * chunk.rank_step
+    index = read(job.schedule.rows + rank * 8) if job.schedule.rows else rank
+    return tensor.address + outer * tensor.by_outer + chunk.direction * tensor.by_direction + index * tensor.by_row
+
+
+@native
+def tape_address(job: Job, chunk: Chunk, layer: int, step: int) -> tuple[int, int]:
+    """Where the tape has the first row of a step of the chunk, and the stride of its rows."""
+    tape = job.tape
+    address = tape.address + layer * tape.by_layer + step * tape.by_step
+    if tape.local:
+        return address + chunk.scratch, tape.by_row
+    address += chunk.direction * tape.by_direction + chunk.first_step * tape.by_step + chunk.first_rank * tape.by_row
+    return address, chunk.rank_step * tape.by_row
+
+
+@native
+def load_state(job: Job, chunk: Chunk, tensor: Tensor, offset: int, layer: int, row: int, to: int, width: int) -> None:
+    source = row_address(job, chunk, tensor, layer, row) + offset
+    call(tensor.move, to, 0, F32, source, 0, tensor.by_channel, 1, width, 0)
+
+
+@native
+def store_state(job: Job, chunk: Chunk, tensor: Tensor, offset: int, layer: int, row: int, of: int, width: int) -> None:
+    if tensor.address:
+        target = row_address(job, chunk, tensor, layer, row) + offset
+        call(tensor.move, target, 0, tensor.by_channel, of, 0, F32, 1, width, 0)
+
+
+@native
+def load_parameters(job: Job, chunk: Chunk, layer: int, first: int, count: int) -> None:
+    """The bias and the peepholes of ``count`` units."""
+    to = chunk.scratch + job.parameters + first * F32
+    for tensor, rows in ((job.bias, job.bias_rows), (job.peephole, job.peephole_rows)):
+        if rows:
+            source = tensor.address + layer * tensor.by_outer + chunk.direction * tensor.by_direction
+            source += first * tensor.by_channel
+            call(tensor.move, to, job.pitch, F32, source, tensor.by_row, tensor.by_channel, rows, count, 0)
+            to += rows * job.pitch
+
+
+@native
+def _position(job: Job, chunk: Chunk, row: int, step: int) -> int:
+    """How many times, valid or not, the direction passes before this step of the row; T for a step after its last."""
+    length = length_of(job, chunk, row)
+    if step >= length:
+        return job.steps
+    backwards = job.reversed + chunk.direction
+    time = length - 1 - step if backwards else step
+    if job.schedule.times:
+        start = read(job.schedule.starts + (chunk.first_rank + row * chunk.rank_step) * 8)
+        time = read(job.schedule.times + (start + time) * 8)
+    return job.steps - 1 - time if backwards else time
+
+
+LOAD, LOAD_WITH_GAPS, STORE, STORE_INTO_GAPS = range(4)
+
+
+@native
+def move_slots(
+    job: Job, chunk: Chunk, task: int, tensor: Tensor, buffer: int, pitch: int, width: int, how: int
+) -> None:
+    """Move a task's part of the chunk's slots between a (T, N, C) tensor and a buffer.
+
+    A slot's gap is the invalid times that follow it. A store fills the gaps with zeros, or with copies for
+    STORE_INTO_GAPS; LOAD_WITH_GAPS is the transpose of that, and adds them up.
+    """
+    slots = locate(job, chunk, job.chunk)[0]
+    first, last = slots * task // job.tasks, slots * (task + 1) // job.tasks
+    backwards = job.reversed + chunk.direction
+    origin, by_position = (job.steps - 1, -tensor.by_outer) if backwards else (0, tensor.by_outer)
+    move, by_channel = tensor.move, tensor.by_channel
+    if how >= STORE and chunk.number == 0 and job.schedule.rows:
+        for row in range(task, chunk.rows, job.tasks):
+            there = row_address(job, chunk, tensor, origin, row)
+            call(move, there, by_position, by_channel, job.zeros, 0, F32, _position(job, chunk, row, 0), width, 0)
+    slot, running, step = 0, chunk.rows, chunk.first_step
+    while slot < last:
+        while length_of(job, chunk, running - 1) <= step:
+            running -= 1
+        for row in range(max(0, first - slot), min(running, last - slot)):
+            position = _position(job, chunk, row, step)
+            gap = _position(job, chunk, row, step + 1) - position - 1 if how != LOAD else 0
+            here = buffer + (slot + row) * pitch
+            there = row_address(job, chunk, tensor, origin, row) + position * by_position
+            if how >= STORE:
+                call(move, there, 0, by_channel, here, 0, F32, 1, width, 0)
+                if gap:
+                    filler = here if how == STORE_INTO_GAPS else job.zeros
+                    call(move, there + by_position, by_position, by_channel, filler, 0, F32, gap, width, 0)
+            else:
+                call(move, here, 0, F32, there, 0, by_channel, 1, width, 0)
+                if gap:
+                    call(move, here, 0, F32, there + by_position, by_position, by_channel, gap, width, 1)
+        slot += running
+        step += 1
+
+
+@native
+def blocks_of(job: Job, task: int, units: int) -> tuple[int, int]:
+    """The first of a task's blocks of units, and the one after its last."""
+    blocks = (units + 15) // 16
+    return blocks * task // job.tasks, blocks * (task + 1) // job.tasks

@@ -1,0 +1,156 @@
+"""The forward time loop, as a function from a phase's number to its work.
+
+A team sweeps over its rows chunk by chunk. Before each chunk, and after the last, one phase exchanges data with
+the caller's tensors. Then every layer runs the chunk, with a phase for each stage of each step.
+"""
+
+from rnnl.engines.cpu.loops.chunks import (
+    LOAD,
+    STORE,
+    STORE_INTO_GAPS,
+    Chunk,
+    blocks_of,
+    chunk_of,
+    length_of,
+    load_parameters,
+    load_state,
+    locate,
+    move_slots,
+    store_state,
+    tape_address,
+)
+from rnnl.engines.cpu.loops.native import call, native
+from rnnl.engines.cpu.loops.product import hand_over, multiply
+from rnnl.engines.cpu.records import BLOCK, F32, Job
+from rnnl.engines.strips import WIDTH
+
+
+@native
+def start_chunk(job: Job, chunk: Chunk, task: int, restores: bool) -> None:
+    """Fetch the inputs, and the states if they come from outside: the initial ones, or a checkpoint's."""
+    move_slots(job, chunk, task, job.src_layer, chunk.scratch + job.x, job.x_pitch, job.input, LOAD)
+    if job.attention.address:
+        move_slots(job, chunk, task, job.attention, chunk.scratch + job.attention_column, F32, 1, LOAD)
+    if chunk.number > 0 and not restores and not job.saved_h.address:
+        return
+    checkpoint = chunk.number * job.by_checkpoint
+    for layer in range(job.layers):
+        for row in range(chunk.rows * task // job.tasks, chunk.rows * (task + 1) // job.tasks):
+            place = chunk.scratch + (layer * job.rows + row) * job.pitch
+            h, c, length = place + job.h, place + job.c, length_of(job, chunk, row)
+            if chunk.number == 0:
+                load_state(job, chunk, job.src_iter, 0, layer, row, h, job.initial)
+                load_state(job, chunk, job.src_iter_c, 0, layer, row, c, job.hidden * job.has_c)
+                if length == 0 and job.initial != job.state:  # a state of another width cannot be handed on
+                    call(job.copy, h, 0, F32, job.zeros, 0, F32, 1, job.state, 0)
+            elif length > chunk.first_step and restores:
+                load_state(job, chunk, job.saved_h, checkpoint, layer, row, h, job.state)
+                load_state(job, chunk, job.saved_c, checkpoint, layer, row, c, job.hidden * job.has_c)
+            elif length > chunk.first_step:
+                store_state(job, chunk, job.saved_h, checkpoint, layer, row, h, job.state)
+                store_state(job, chunk, job.saved_c, checkpoint, layer, row, c, job.hidden * job.has_c)
+
+
+@native
+def _finish_chunk(job: Job, chunk: Chunk, task: int) -> None:
+    """Deliver the outputs, and keep each row's last h as its state."""
+    by_layer = job.chunk * job.rows * job.pitch
+    y, output = chunk.scratch + job.y, job.dst_layer_reverse if chunk.direction else job.dst_layer
+    how = STORE_INTO_GAPS if job.repeats else STORE
+    move_slots(job, chunk, task, output, y + (job.layers - 1) * by_layer, job.pitch, job.state, how)
+    located = slot = 0
+    for row in range(chunk.rows * task // job.tasks, chunk.rows * (task + 1) // job.tasks):
+        steps = min(job.chunk, length_of(job, chunk, row) - chunk.first_step)
+        if steps > 0 and steps != located:
+            located, slot = steps, locate(job, chunk, steps - 1)[0]
+        for layer in range(job.layers):
+            place = chunk.scratch + (layer * job.rows + row) * job.pitch
+            h = y + layer * by_layer + (slot + row) * job.pitch if steps > 0 else place + job.h
+            if chunk.number == job.schedule.chunks - 1:
+                store_state(job, chunk, job.dst_iter, 0, layer, row, h, job.state)
+                store_state(job, chunk, job.dst_iter_c, 0, layer, row, place + job.c, job.hidden)
+            elif steps > 0:
+                call(job.copy, place + job.h, 0, F32, h, 0, F32, 1, job.state, 0)
+
+
+@native
+def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
+    """One stage of one step of one layer, for a task's blocks of units. ``phase`` counts from the chunk's first."""
+    second = phase & (job.stages - 1)
+    layer, step = divmod(phase >> (job.stages - 1), job.chunk)
+    stage = job.second_stage if second else job.first_stage
+    slot, rows, rows_before = locate(job, chunk, step)
+    # Odd steps walk the weights backwards, so they begin with what is still in the cache.
+    backwards = step & 1
+    if backwards and job.parts > 1:
+        task += job.parts - 1 - 2 * (task % job.parts)
+    first, last = blocks_of(job, task, stage.units)
+    if rows == 0 or first == last:
+        return
+    scratch, pitch, by_layer = chunk.scratch, job.pitch, job.chunk * job.rows * job.pitch
+    y, zx = scratch + job.y + layer * by_layer, scratch + stage.zx
+    w, u = stage.input, stage.recurrent
+    u_address = u.address + layer * u.by_layer + chunk.direction * u.by_direction
+    if step == 0 and w.gates:
+        if not second:
+            load_parameters(job, chunk, layer, first * WIDTH, min(last * WIDTH, stage.units) - first * WIDTH)
+        x, x_pitch = (y - by_layer, pitch) if layer else (scratch + job.x, job.x_pitch)
+        w_address = w.address + layer * w.by_layer + chunk.direction * w.by_direction + first * w.gates * w.by_strip
+        slots, strips = locate(job, chunk, job.chunk)[0], (last - first) * w.gates
+        to, next_b = zx + first * w.gates * BLOCK, u_address + first * u.gates * u.by_strip
+        multiply(
+            job.tiles, slots, strips, w.depth, x, x_pitch, w_address, w.by_strip, to, stage.zx_row, BLOCK, False, next_b
+        )
+
+    state = scratch + layer * job.rows * pitch
+    h = y + (slot - rows_before) * pitch if step else state + job.h
+    operand = scratch + job.middle if second else h
+    out = y + slot * pitch if second == job.stages - 1 else scratch + job.middle
+    if job.tasks > job.parts:
+        hand_over(rows, operand, pitch, out + first * BLOCK, pitch, (last - first) * BLOCK)
+    zh = scratch + job.zh + first * u.gates * job.rows * BLOCK
+    tape, tape_row = tape_address(job, chunk, layer, step)
+    by_group = stage.group * u.gates * u.by_strip
+    groups = (last - first + stage.group - 1) // stage.group
+    for turn in range(groups):
+        block = first + (groups - 1 - turn if backwards else turn) * stage.group
+        end, at = min(block + stage.group, last), block * BLOCK
+        b = u_address + block * u.gates * u.by_strip
+        next_b = b - by_group if backwards else b + (end - block) * u.gates * u.by_strip
+        strips = (end - block) * u.gates
+        multiply(
+            job.tiles, rows, strips, u.depth, operand, pitch, b, u.by_strip, zh, BLOCK, rows * BLOCK, False, next_b
+        )
+        call(
+            stage.cell,
+            job,
+            rows,
+            min(end * WIDTH, stage.units) - block * WIDTH,
+            zx + slot * stage.zx_row + at * w.gates,
+            stage.zx_row,
+            zh,
+            scratch + job.parameters + at,
+            h + at,
+            state + job.c + at,
+            out + at,
+            scratch + job.attention_column + slot * F32,
+            tape + stage.tape + at,
+            tape + job.tape.h + at,
+            tape_row,
+        )
+
+
+@native
+def enter(job: Job, team: int, phase: int, task: int) -> int:
+    by_chunk = 1 + job.layers * job.chunk * job.stages
+    sweep, phase = divmod(phase, job.schedule.chunks * by_chunk + 1)
+    number, phase = divmod(phase, by_chunk)
+    chunk = chunk_of(job, team, sweep, number)
+    if phase:
+        run_step(job, chunk, phase - 1, task)
+        return 0
+    if number > 0:
+        _finish_chunk(job, chunk_of(job, team, sweep, number - 1), task)
+    if number < job.schedule.chunks:
+        start_chunk(job, chunk, task, False)
+    return 0

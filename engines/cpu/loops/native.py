@@ -1,0 +1,164 @@
+"""Numba on raw addresses: the decorator, the few operations that Python lacks, and the way out to LLVM IR."""
+
+from __future__ import annotations
+
+import ctypes
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.core.registry import CPUDispatcher
+from numba.extending import intrinsic
+
+from rnnl.engines.cpu import jit
+from rnnl.engines.cpu.isa import X86
+
+F = TypeVar("F", bound=Callable[..., Any])
+R = TypeVar("R")
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_OPTIONS = {
+    "nopython": True,
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+
+
+def _numba_type(annotation: Any) -> Any:
+    if annotation in (int, bool):
+        return types.int64 if annotation is int else types.boolean
+    if issubclass(annotation, ctypes.Structure):
+        return from_dtype(np.dtype(annotation))
+    return types.NamedUniTuple(types.int64, len(annotation._fields), annotation)
+
+
+def native(function: F) -> F:
+    """Compile now, once, for the annotated arguments: integers, records and named tuples of integers."""
+    hints = typing.get_type_hints(function)
+    dispatcher = CPUDispatcher(function, targetoptions=_OPTIONS)  # unlike njit, it ignores NUMBA_DISABLE_JIT
+    dispatcher.compile(tuple(_numba_type(hint) for name, hint in hints.items() if name != "return"))
+    dispatcher.disable_compile()
+    return cast(F, dispatcher)
+
+
+def export(function: Any) -> str:
+    """The IR of a native function and all that it calls, with an entry point that C can call."""
+    (compiled,) = function.overloads.values()
+    arguments = ", ".join(
+        f"{'i64' if kind == types.int64 else 'ptr'} %a{position}"
+        for position, kind in enumerate(compiled.signature.args)
+    )
+    return f"""{compiled.library.get_llvm_str()}
+        define i64 @{jit.ENTRY}({arguments}) {{
+            %result = alloca i64
+            %exception = alloca ptr
+            call i32 @"{compiled.fndesc.mangled_name}"(ptr %result, ptr %exception, {arguments})
+            %value = load i64, ptr %result
+            ret i64 %value
+        }}"""
+
+
+def _operation(count: int, emit: Callable[..., Any]) -> Callable[..., int]:
+    """An intrinsic on ``count`` integers, or on any number if that is negative. It gives 0 if ``emit`` gives None."""
+
+    def typer(context: Any, *arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            items = [builder.extract_value(values[0], position) for position in range(len(arguments))]
+            words = [_word(builder, item) for item in items]
+            return emit(builder, *words) or _I64(0)
+
+        packed = types.StarArgTuple.from_types([types.unliteral(argument) for argument in arguments])
+        return (types.int64(packed), generate) if count in (-1, len(arguments)) else None
+
+    return cast(Callable[..., int], intrinsic(typer))
+
+
+def _word(builder: Any, value: Any) -> Any:
+    return builder.ptrtoint(value, _I64) if isinstance(value.type, ir.PointerType) else builder.zext(value, _I64)
+
+
+def _at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _I64.as_pointer())
+
+
+def _call(builder: Any, address: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(_I64, [_I64] * len(arguments))
+    return builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+
+def _llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), arguments)
+
+
+def _stack(builder: Any, kind: Any) -> Any:
+    with builder.goto_entry_block():
+        return builder.alloca(kind)
+
+
+def _publish(builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(value, _at(builder, address), "release", 8)
+
+
+def _swap(builder: Any, address: Any, old: Any, new: Any) -> Any:
+    return builder.zext(builder.extract_value(builder.cmpxchg(_at(builder, address), old, new, "seq_cst"), 1), _I64)
+
+
+def _pause(builder: Any) -> None:
+    if X86:
+        _llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+def _prefetch(builder: Any, address: Any, writing: int = 0) -> None:
+    pointer = builder.inttoptr(address, ir.PointerType())
+    if writing and X86:  # LLVM's baseline lacks it, yet every x86-64 runs it or ignores it
+        builder.asm(ir.FunctionType(ir.VoidType(), [_I64]), "prefetchw ($0)", "r", [address], side_effect=True)
+    else:
+        _llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(writing), _I32(3), _I32(1))
+
+
+def _set_float_mode(builder: Any, mode: Any) -> Any:
+    if not X86:
+        old = _llvm(builder, "llvm.aarch64.get.fpcr", _I64)
+        _llvm(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
+        return old
+    slot = _stack(builder, _I32)
+    _llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+    old = builder.zext(builder.load(slot), _I64)
+    builder.store(builder.trunc(mode, _I32), slot)
+    _llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+    return old
+
+
+FLUSH_DENORMALS = 0x9FC0 if X86 else 1 << 24  # and round to nearest, with every exception masked
+
+call = _operation(-1, _call)  # a C function at an address; a record passes as its address
+address_of = _operation(1, lambda builder, address: address)
+read = _operation(1, lambda builder, address: builder.load(_at(builder, address)))
+observe = _operation(1, lambda builder, address: builder.load_atomic(_at(builder, address), "acquire", 8))
+publish = _operation(2, _publish)
+compare_and_swap = _operation(3, _swap)
+increment = _operation(1, lambda builder, address: builder.atomic_rmw("add", _at(builder, address), _I64(1), "release"))
+prefetch = _operation(1, _prefetch)
+prefetch_to_write = _operation(1, lambda builder, address: _prefetch(builder, address, 1))
+pause = _operation(0, _pause)
+set_float_mode = _operation(1, _set_float_mode)  # gives the old one
+two_words = _operation(0, lambda builder: builder.ptrtoint(_stack(builder, ir.ArrayType(_I64, 2)), _I64))
+
+
+def record_at(kind: type[R]) -> Callable[[int], R]:
+    """An intrinsic that reads an address as a record of this kind."""
+    record = _numba_type(kind)
+
+    def typer(context: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.inttoptr(values[0], context.get_value_type(record))
+
+        return record(types.int64), generate
+
+    return cast(Callable[[int], R], intrinsic(typer))

@@ -1,0 +1,166 @@
+"""How threads share a launch.
+
+Threads claim tasks by compare-and-swap, their own share first, so whoever is there can finish the whole launch and
+nobody waits for a thread that has not started. A task's result never depends on who ran it.
+"""
+
+from rnnl.engines.cpu.loops.native import (
+    FLUSH_DENORMALS,
+    address_of,
+    call,
+    compare_and_swap,
+    increment,
+    native,
+    observe,
+    pause,
+    publish,
+    read,
+    record_at,
+    set_float_mode,
+    two_words,
+)
+from rnnl.engines.cpu.records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, Launch, Pool
+
+# The words of a share. Others watch DONE all the time, and touch CLAIMED only to steal.
+_CLAIMED, _DONE, _ATTENDED = 0, LINE_PAIR, LINE_PAIR + 8
+# A mailbox holds one of these, or a posted seat (the launch's address * _SEATS + the thread's number), or minus the
+# seat while its worker runs. The lock that the worker sleeps on follows.
+_IDLE, _ASLEEP = 0, 1
+_SEATS = 1024
+
+_SLICE = 200_000_000  # nanoseconds between returns to Python, which then sees Ctrl-C
+_LINGER = 100_000  # nanoseconds for which an idle worker spins before it sleeps
+_PATIENCE = 64  # turns of waiting before a steal
+_POLITENESS = 2048  # turns of waiting before the core is offered to others
+
+_launch_at = record_at(Launch)
+_pool_at = record_at(Pool)
+
+
+@native
+def _now(pool: Pool) -> int:
+    time = two_words()
+    call(pool.clock, pool.clock_id, time)
+    return read(time) * 1_000_000_000 + read(time + 8)
+
+
+@native
+def _serve_team(launch: Launch, team: int, own: int) -> bool:
+    """Run phases until the team is finished. False if the deadline came first."""
+    pool, shares, parts = _pool_at(launch.pool), launch.shares, launch.parts
+    board = launch.board + team * shares * SHARE_BYTES
+    attended = board + own * SHARE_BYTES + _ATTENDED
+    if not compare_and_swap(attended, 0, 1) and parts == 1:
+        return True  # two threads taking turns on one share would only move its data back and forth
+    countdown = launch.tasks_between_clocks
+    # Whoever finished a task of a phase had seen the end of the one before.
+    for phase in range(max(0, observe(board + own * SHARE_BYTES + _DONE) - 1) // parts, launch.phases):
+        end = (phase + 1) * parts
+        if not observe(attended):
+            publish(attended, 1)
+        for distance in range(shares + 1):  # the own share comes first, and last in case a thief has part of it
+            index = own + distance - (shares if own + distance >= shares else 0)
+            share, waited = board + index * SHARE_BYTES, 0
+            while observe(share + _DONE) < end:
+                stealing = index != own and observe(share + _ATTENDED) != 0
+                ticket = end if stealing and waited < _PATIENCE else observe(share + _CLAIMED)
+                if ticket >= end:
+                    if distance == 0:
+                        break
+                    waited += 1
+                    pause()
+                    if waited > _POLITENESS:
+                        call(pool.give_way)
+                elif compare_and_swap(share + _CLAIMED, ticket, ticket + 1):
+                    if stealing and ticket == end - parts:
+                        publish(share + _ATTENDED, 0)  # its thread is not running: do not wait for it again
+                    call(launch.task, launch.job, team, phase, index * parts + ticket - (end - parts))
+                    if parts == 1:
+                        publish(share + _DONE, end)  # a plain store does not wait for the task's own to land
+                    else:
+                        increment(share + _DONE)
+                    countdown -= 1
+                    if countdown == 0:
+                        if _now(pool) > launch.deadline:
+                            return False
+                        countdown = launch.tasks_between_clocks
+    return True
+
+
+@native
+def _serve(launch: Launch, thread: int) -> None:
+    mode = set_float_mode(FLUSH_DENORMALS)
+    crews = launch.threads // launch.shares
+    first = thread // launch.shares * launch.teams // crews
+    for turn in range(launch.teams):
+        if not _serve_team(launch, (first + turn) % launch.teams, thread % launch.shares):
+            break
+    set_float_mode(mode)
+
+
+@native
+def _work(pool: Pool, mailbox: int) -> None:
+    while True:
+        bedtime = _now(pool) + _LINGER
+        seat, turns = observe(mailbox), 0
+        while seat == _IDLE and (turns % 32 != 31 or _now(pool) < bedtime):
+            pause()
+            seat, turns = observe(mailbox), turns + 1
+        if seat == _IDLE:
+            if compare_and_swap(mailbox, _IDLE, _ASLEEP):
+                call(pool.acquire, read(mailbox + 8), 1)
+        elif compare_and_swap(mailbox, seat, -seat):
+            _serve(_launch_at(seat // _SEATS), seat % _SEATS)
+            publish(mailbox, _IDLE)
+
+
+@native
+def _run(launch: Launch, resume: int) -> int:
+    pool, seats = _pool_at(launch.pool), address_of(launch) * _SEATS
+    board_end = launch.board + launch.teams * launch.shares * SHARE_BYTES
+    for share in range(launch.board, board_end, SHARE_BYTES):
+        publish(share + _ATTENDED, 0)
+        if not resume:
+            publish(share + _CLAIMED, 0)
+            publish(share + _DONE, 0)
+    start = _now(pool)
+    launch.deadline = start + _SLICE
+
+    # Waking a thread costs more than a short call saves, unless more calls are coming.
+    wakes = launch.long or start - pool.last_call < _LINGER
+    thread, asked = 1, 0
+    while thread < launch.threads and asked < pool.workers:
+        mailbox = pool.mailboxes + asked * MAILBOX_BYTES
+        asked += 1
+        if compare_and_swap(mailbox, _IDLE, seats + thread):
+            thread += 1
+        elif wakes and compare_and_swap(mailbox, _ASLEEP, seats + thread):
+            call(pool.release, read(mailbox + 8))
+            thread += 1
+
+    _serve(launch, 0)
+
+    for mailbox in range(pool.mailboxes, pool.mailboxes + asked * MAILBOX_BYTES, MAILBOX_BYTES):
+        seat, waited = observe(mailbox), 0
+        while abs(seat) // _SEATS == seats // _SEATS and not (seat > 0 and compare_and_swap(mailbox, seat, _IDLE)):
+            waited += 1
+            pause()
+            if waited > _POLITENESS:
+                call(pool.give_way)
+            seat = observe(mailbox)
+    if launch.threads > 1:
+        pool.last_call = _now(pool)
+    for share in range(launch.board, board_end, SHARE_BYTES):
+        if observe(share + _DONE) < launch.phases * launch.parts:
+            return 1
+    return 0
+
+
+@native
+def enter(address: int, role: int) -> int:
+    """With role 0, start the Launch at ``address``; with 1, resume it. Both give 1 if it is unfinished, and return
+    only when no other thread works on it. Any other role is a mailbox of the Pool at ``address``, to serve for ever.
+    """
+    if role > 1:
+        _work(_pool_at(address), role)
+    return _run(_launch_at(address), role)

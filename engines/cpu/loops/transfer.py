@@ -1,0 +1,45 @@
+"""Strided copies and sums of whole tensors: packing weights before a pass, and merging results after it."""
+
+import ctypes
+
+from rnnl.engines.cpu.loops.native import call, native, record_at
+from rnnl.engines.cpu.records import Axis, Transfer
+
+_AXIS_BYTES = ctypes.sizeof(Axis)
+_axis_at = record_at(Axis)
+_transfer_at = record_at(Transfer)
+
+
+@native
+def enter(address: int, team: int, phase: int, task: int) -> int:
+    """Each task takes its fraction of every transfer in the list."""
+    while address:
+        transfer = _transfer_at(address)
+        address, rows, columns = transfer.following, transfer.rows, transfer.columns
+        outer_end = transfer.outer + transfer.outer_count * _AXIS_BYTES
+        items = bands = (rows.count + transfer.band - 1) // transfer.band
+        for place in range(transfer.outer, outer_end, _AXIS_BYTES):
+            items *= _axis_at(place).count
+        for item in range(items * task // transfer.tasks, items * (task + 1) // transfer.tasks):
+            rest, band = divmod(item, bands)
+            row = band * transfer.band
+            dst, src = transfer.dst + row * rows.by_dst, transfer.src + row * rows.by_src
+            for place in range(transfer.outer, outer_end, _AXIS_BYTES):
+                axis = _axis_at(place)
+                rest, index = divmod(rest, axis.count)
+                dst += index * axis.by_dst
+                src += index * axis.by_src
+            for copy in range(transfer.copies):
+                call(
+                    transfer.move,
+                    dst,
+                    rows.by_dst,
+                    columns.by_dst,
+                    src + copy * transfer.by_copy,
+                    rows.by_src,
+                    columns.by_src,
+                    min(transfer.band, rows.count - row),
+                    columns.count,
+                    transfer.adds or copy,
+                )
+    return 0

@@ -1,0 +1,130 @@
+"""A program is the launches of one call for one T and N, with the places where the call's addresses go."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from rnnl.engines import buffers
+from rnnl.engines.cpu import pool
+from rnnl.engines.cpu.partition import Spread, spread_transfer
+from rnnl.engines.cpu.records import F32, SHARE_BYTES, Axis, Launch, Record, Transfer
+from rnnl.engines.strips import View
+
+SCRATCHPAD = "scratchpad"
+ZEROS = "zeros"  # one more name beside the arguments': a row of zeros, which absent inputs point at
+
+_PAGE = 4096
+_BAND_BYTES = 256 << 10
+_CLOCK_NANOSECONDS = 20e3
+
+
+class Place(NamedTuple):
+    """An offset into an argument."""
+
+    name: str
+    offset: int = 0
+
+    def shifted(self, distance: int) -> Place:
+        return Place(self.name, self.offset + distance)
+
+
+class Copy(NamedTuple):
+    """dst = the sum of ``copies`` tensors from ``src`` on, plus dst itself if ``adds``. The views have one shape."""
+
+    dst: Place
+    dst_view: View
+    src: Place
+    src_view: View
+    adds: bool = False
+    copies: int = 1
+    by_copy: int = 0
+
+
+class Arena:
+    """Hands out offsets."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, size: int) -> int:
+        offset = self.size
+        self.size += -(-size // buffers.CACHE_LINE) * buffers.CACHE_LINE
+        return offset
+
+    def take_pages(self, size: int) -> int:
+        """Pages of its own, as a prefetcher that ran into another thread's would take its lines away."""
+        self.size += -self.size % _PAGE
+        return self.take(size)
+
+
+class Program:
+    def __init__(self) -> None:
+        self.scratch = Arena()
+        self._links: list[tuple[Record, str, str, int]] = []
+        self._launches: list[tuple[Launch, object]] = []
+
+    def link(self, record: Record, field: str, place: Place) -> None:
+        self._links.append((record, field, *place))
+
+    def point_at(self, addresses: Mapping[str, int]) -> None:
+        for record, field, name, offset in self._links:
+            setattr(record, field, addresses[name] + offset)
+
+    def launch(self, task: int, job: Record, spread: Spread, *referents: object) -> Launch:
+        """``referents`` are kept alive with the job."""
+        launch = Launch(task, ctypes.addressof(job), spread.teams, 1, spread.shares, spread.parts, spread.threads)
+        launch.long = spread.worth_waking
+        launch.tasks_between_clocks = math.ceil(_CLOCK_NANOSECONDS / max(spread.task_nanoseconds, 100))
+        self._launches.append((launch, (job, referents)))
+        return launch
+
+    def transfer(self, task: int, move: int, copies: Sequence[Copy], threads: int) -> None:
+        """One launch for all of ``copies``, which must not overlap."""
+        copies = [copy for copy in copies if all(copy.dst_view.shape) and copy.copies]
+        if not copies:
+            return
+        spread = spread_transfer(sum(math.prod(copy.dst_view.shape) * F32 * copy.copies for copy in copies), threads)
+        records: list[Transfer] = []
+        referents = []
+        for copy in copies:
+            columns, rows, *outer = _loop_order(copy)
+            axes = (Axis * len(outer))(*outer)
+            record = Transfer(
+                following=ctypes.addressof(records[-1]) if records else 0,
+                tasks=spread.shares * spread.parts,
+                move=move,
+                adds=copy.adds,
+                copies=copy.copies,
+                by_copy=copy.by_copy,
+                columns=columns,
+                rows=rows,
+                band=max(1, _BAND_BYTES // (columns.count * F32 * 8)) * 8 if not outer else rows.count,
+                outer=ctypes.addressof(axes),
+                outer_count=len(outer),
+            )
+            self.link(record, "dst", copy.dst.shifted(copy.dst_view.offset))
+            self.link(record, "src", copy.src.shifted(copy.src_view.offset))
+            records.append(record)
+            referents.append(axes)
+        self.launch(task, records[-1], spread, records, referents)
+
+    def runners(self) -> list[Callable[[], None]]:
+        """One function for each launch, in order. The boards are ours, so no user's scratchpad can derail them."""
+        sizes = [launch.teams * launch.shares * SHARE_BYTES for launch, _ in self._launches]
+        self._boards = buffers.allocate("the threads' counters", sum(sizes))
+        address = buffers.address_of(self._boards)
+        for (launch, _), size in zip(self._launches, sizes):
+            launch.board, address = address, address + size
+        return [pool.runner(launch) for launch, _ in self._launches]
+
+
+def _loop_order(copy: Copy) -> list[Axis]:
+    """The axes, innermost first: the destination's densest, then the source's if that is another."""
+    triples = zip(copy.dst_view.shape, copy.dst_view.strides, copy.src_view.strides)
+    axes = sorted((Axis(*triple) for triple in triples if triple[0] > 1), key=lambda axis: axis.by_dst)
+    if len(axes) > 2 and axes[0].by_src != F32:
+        axes.insert(1, axes.pop(min(range(1, len(axes)), key=lambda position: axes[position].by_src)))
+    return axes + [Axis(1, 0, 0)] * (2 - len(axes))

@@ -1,0 +1,285 @@
+"""The records that Python fills and compiled code reads. Addresses and strides count bytes.
+
+A *slot* is one valid step of one row. A *buffer* is an offset into a team's part of the scratchpad; it holds rows
+of f32, padded to whole blocks of 16.
+"""
+
+import ctypes
+from typing import Any, TypeVar
+
+from rnnl.engines.strips import WIDTH
+
+F32 = 4
+BLOCK = WIDTH * F32  # the bytes of a block of units
+TURN = 2  # the steps of k in one turn of a tile's loop
+
+Record = ctypes.Structure
+R = TypeVar("R", bound=type[Record])
+
+
+def record(cls: R) -> R:
+    types: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
+    cls._fields_ = [(name, types.get(kind, kind)) for name, kind in cls.__annotations__.items()]
+    return cls
+
+
+@record
+class Tensor(Record):
+    """A caller's tensor. ``outer`` is the time or the layer, and ``row`` the batch row or the gate."""
+
+    address: int  # 0 for an absent output; an absent input points at zeros
+    by_outer: int
+    by_direction: int
+    by_row: int
+    by_channel: int
+    move: int  # the kernel that copies between it and a buffer
+
+
+@record
+class Matrix(Record):
+    """One section of packed weights."""
+
+    address: int
+    by_layer: int
+    by_direction: int
+    by_strip: int
+    gates: int
+    depth: int
+
+
+@record
+class Tiles(Record):
+    """The tiles of one instruction set, and how a product is cut up for them."""
+
+    table: int  # for each number of rows: the most strips, then the kernel for each number of strips
+    max_rows: int
+    max_depth: int
+    operand_bytes: int  # how much of the left operand stays in the cache
+
+
+@record
+class Stage(Record):
+    cell: int
+    units: int
+    group: int  # how many blocks of units go through the product before the cell takes them
+    input: Matrix
+    recurrent: Matrix
+    zx: int  # buffer: the input products of a chunk
+    zx_row: int
+    tape: int  # where this stage's part of a slot's tape begins
+
+
+@record
+class Tape(Record):
+    """What training keeps of each slot: the arguments of every stage, and the new h."""
+
+    address: int
+    local: int  # if set, ``address`` is a buffer that holds one chunk of one team
+    by_layer: int
+    by_direction: int
+    by_step: int
+    by_row: int
+    by_plane: int
+    h: int
+
+
+@record
+class Schedule(Record):
+    """The valid steps of each row. Rows are *ranked* longest first, so those still running are always a prefix."""
+
+    rows: int  # table by rank; 0 if every step is valid
+    lengths: int  # table by rank
+    starts: int  # table by rank, into ``times``
+    times: int  # the valid times of each row, in order; 0 without a mask
+    chunks: int
+
+
+@record
+class Job(Record):
+    """A forward pass."""
+
+    steps: int
+    batch: int
+    layers: int
+    input: int
+    initial: int
+    hidden: int
+    state: int
+    reversed: int  # the first direction runs right to left
+    repeats: int  # an invalid step repeats the last output
+    alpha: float
+    schedule: Schedule
+
+    lanes: int
+    rows: int
+    chunk: int
+    parts: int
+    tasks: int  # of each phase
+    tiles: Tiles
+    stages: int
+    first_stage: Stage
+    second_stage: Stage
+
+    src_layer: Tensor
+    src_iter: Tensor
+    src_iter_c: Tensor
+    attention: Tensor
+    bias: Tensor
+    peephole: Tensor
+    dst_layer: Tensor
+    dst_layer_reverse: Tensor  # of the second direction
+    dst_iter: Tensor
+    dst_iter_c: Tensor
+    tape: Tape
+    saved_h: Tensor  # checkpoints: the states before each chunk
+    saved_c: Tensor
+    by_checkpoint: int
+    has_c: int
+    bias_rows: int
+    peephole_rows: int
+    zeros: int
+    copy: int  # the kernel that copies between buffers
+
+    scratch: int
+    by_team: int
+    pitch: int  # the row stride of every buffer of states
+    x_pitch: int
+    x: int  # [slots]
+    y: int  # [layers][slots]
+    h: int  # [layers][rows]: the state before the chunk
+    c: int  # [layers][rows]
+    middle: int  # [rows]: what the first of two stages makes
+    zh: int  # [strips][rows][16]: recurrent products on their way to the cell
+    parameters: int  # [bias rows, then peephole rows]
+    attention_column: int  # [slots][1]
+
+
+@record
+class Gradient(Record):
+    """Where the gradient of one matrix, as (L, D, I, G, O), is summed. O is contiguous and has whole blocks."""
+
+    address: int
+    by_layer: int
+    by_direction: int
+    by_input: int
+    by_gate: int
+    adds: int  # what it holds at the start counts
+
+
+@record
+class Gradients(Record):
+    """The first lane may sum straight into the caller's tensor; each other one has a copy, added in at the end."""
+
+    first: Gradient
+    others: Gradient
+    by_lane: int
+
+
+@record
+class BackwardStage(Record):
+    cell: int
+    group: int
+    gates: int
+    input: Matrix  # transposed, as is the next
+    recurrent: Matrix
+    diff_input: Gradients
+    diff_recurrent: Gradients
+    dz: int  # [slots][gates][units]: the gradients of the input products
+    dz_recurrent: int  # those of the recurrent products: the same buffer, unless the cell tells the two apart
+    dz_row: int
+    dz_strips: int  # [blocks][slots][16]: one gate of either, packed
+
+
+@record
+class BackwardJob(Record):
+    forward: Job
+    first_stage: BackwardStage
+    second_stage: BackwardStage
+    mixes_h: int  # the cell hands gradient to the previous h directly, besides through the product
+
+    diff_src_layer: Tensor
+    diff_src_layer_reverse: Tensor
+    diff_src_iter: Tensor
+    diff_src_iter_c: Tensor
+    diff_attention: Tensor
+    diff_dst_layer: Tensor
+    diff_dst_iter: Tensor
+    diff_dst_iter_c: Tensor
+
+    dx: int  # [slots]
+    dy: int  # [slots]: of the current layer's output, then of that of the layer below
+    dh: int  # [layers][rows]
+    dc: int  # [layers][rows]
+    dmiddle: int  # [rows]
+    dparameters: int  # [layers][bias rows, then peephole rows]
+    dattention: int  # [slots][blocks]
+    h_before: int  # [slots]
+    middle: int  # [slots]
+    transposed_pitch: int
+    x_transposed: int  # [channels][slots], as are the next two
+    h_transposed: int
+    middle_transposed: int
+
+
+@record
+class Axis(Record):
+    count: int
+    by_dst: int
+    by_src: int
+
+
+@record
+class Transfer(Record):
+    """dst = the sum of some copies of src, for strided tensors of up to eight axes."""
+
+    following: int  # the next transfer of the launch, or 0
+    tasks: int
+    move: int
+    dst: int
+    src: int
+    adds: int
+    copies: int
+    by_copy: int
+    columns: Axis
+    rows: Axis
+    band: int  # rows that are moved at a time
+    outer: int  # an array of Axis, innermost first
+    outer_count: int
+
+
+@record
+class Launch(Record):
+    """Work for the pool: independent teams, each of which runs phases in order.
+
+    A phase has ``shares * parts`` independent tasks. A share belongs to one thread, unless that one falls behind.
+    """
+
+    task: int  # task(job, team, phase, share * parts + part)
+    job: int
+    teams: int
+    phases: int
+    shares: int
+    parts: int
+    threads: int
+    long: int  # it is worth waking threads for
+    tasks_between_clocks: int
+    board: int  # a Share for each share of each team
+    deadline: int
+    pool: int
+
+
+@record
+class Pool(Record):
+    mailboxes: int
+    workers: int
+    last_call: int
+    clock: int  # the C functions clock_gettime, sched_yield, PyThread_acquire_lock and PyThread_release_lock
+    clock_id: int
+    give_way: int
+    acquire: int
+    release: int
+
+
+LINE_PAIR = 128  # cores fetch cache lines in pairs, so words that different threads write lie this far apart
+SHARE_BYTES = 2 * LINE_PAIR
+MAILBOX_BYTES = LINE_PAIR

@@ -1,0 +1,21 @@
+"""From the lengths or the mask of one run to the tables that the time loop reads."""
+
+import numpy as np
+
+from rnnl.engines.buffers import Array, address_of
+from rnnl.engines.cpu.records import Schedule
+
+
+def fill(schedule: Schedule, validity: Array) -> tuple[Array, int]:
+    """Point ``schedule`` at new tables. Gives those, which the caller must keep alive, and the longest length."""
+    masked = validity.ndim == 2
+    lengths = np.count_nonzero(validity, axis=0) if masked else validity
+    rows = np.argsort(-lengths, kind="stable")
+    columns = [rows, lengths[rows]]
+    if masked:
+        columns += [(np.cumsum(lengths) - lengths)[rows], np.nonzero(validity.T)[1]]
+    tables = np.concatenate(columns, dtype=np.int64)
+    address, size = address_of(tables), len(rows) * tables.itemsize
+    schedule.rows, schedule.lengths, schedule.starts = address, address + size, address + 2 * size
+    schedule.times = address + 3 * size if masked else 0
+    return tables, int(columns[1][0]) if len(rows) else 0

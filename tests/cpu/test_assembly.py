@@ -1,0 +1,68 @@
+"""What the compiler makes of the kernels, for every instruction set, whether or not this host can run it."""
+
+import re
+
+import pytest
+from helpers import harness, problems
+from llvmlite import binding
+
+from rnnl.engines.cells import stages_of
+from rnnl.engines.cpu import isa as sets
+from rnnl.engines.cpu import jit
+from rnnl.engines.cpu.codegen import moves, pointwise, tiles
+
+X86 = "x86_64-unknown-linux-gnu"
+STAGES = stages_of(harness.describe(problems.make("peephole")))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def all_targets():
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+
+
+def inner_loops(text):
+    """The instructions of the unrolled loop of each tile, by its rows and strips."""
+    found = {}
+    for rows, strips, body in re.findall(r"^tile_(\d)x(\d):(.*?)^\.Lfunc_end", text, re.M | re.S):
+        loops = [match[2] for match in re.finditer(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", body, re.M)]
+        found[int(rows), int(strips)] = max(loops, key=len)
+    return found
+
+
+@pytest.mark.parametrize(("record", "register"), [(sets.AVX2, "ymm"), (sets.AVX512, "zmm")], ids=["avx2", "avx512"])
+def test_tiles_are_full_width_fmas_without_spills(record, register):
+    loops = inner_loops(jit.assembly(tiles.emit(record), record.features, X86))
+    assert (record.tile_rows, record.tile_strips(record.tile_rows)) in loops
+    for (rows, strips), loop in loops.items():
+        assert len(re.findall(rf"vfmadd\w+ps\t.*%{register}\d+$", loop, re.M)) >= 2 * rows * strips * 16 // record.lanes
+        assert not re.search(r"mm\d+, -?\d*\(%rsp\)", loop), (rows, strips)
+
+
+@pytest.mark.parametrize(
+    ("record", "forbidden"),
+    [(sets.AVX2, r"zmm|%k\d|mm(1[6-9]|[23]\d)"), (sets.GENERIC, r"[yz]mm|\tv")],
+    ids=["avx2", "generic"],
+)
+def test_a_set_uses_nothing_of_a_later_one(record, forbidden):
+    sources = [
+        tiles.emit(record),
+        moves.emit(record),
+        pointwise.emit_forward(STAGES, 0, True),
+        pointwise.emit_backward(STAGES, 0),
+    ]
+    for source in sources:
+        text = jit.assembly(source, record.features, X86)
+        assert "xmm" in text or "ymm" in text
+        assert not re.search(forbidden, text)
+
+
+def test_avx512_cells_use_whole_registers():
+    text = jit.assembly(pointwise.emit_forward(STAGES, 0, False), sets.AVX512.features, X86)
+    assert len(re.findall(r"vdivps\t.*zmm", text)) == 5
+
+
+def test_the_generic_record_compiles_for_arm():
+    neon = sets.Isa("generic", 4, 24, ())
+    assert "fmla\tv" in jit.assembly(tiles.emit(neon), (), "aarch64-unknown-linux-gnu")
+    assert "fdiv\tv" in jit.assembly(pointwise.emit_backward(STAGES, 0), (), "aarch64-unknown-linux-gnu")

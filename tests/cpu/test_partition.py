@@ -1,0 +1,37 @@
+"""The division of a pass among threads, on machines larger than ours."""
+
+import numpy as np
+import pytest
+
+from rnnl.descriptors.tensors import Sizes
+from rnnl.engines.cpu.partition import Machine, Work, partition
+from rnnl.engines.machine import Caches
+
+
+def lstm(steps, batch, hidden, directions=1, backward=False):
+    return Work(Sizes(steps, batch, 1, directions, 4, 4, *[hidden] * 5), 1, backward, 0)
+
+
+def machine(threads):
+    return Machine(threads, 16, Caches(48 << 10, 1 << 20, 32 << 20))
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_every_row_has_a_place_and_no_thread_is_invented(seed):
+    rng = np.random.default_rng(seed)
+    steps, batch, hidden = (int(2 ** rng.uniform(0, 12)) - low for low in (1, 1, 0))
+    threads = int(rng.integers(1, 129))
+    result = partition(lstm(steps, batch, hidden, 1 + seed % 2, seed % 3 == 0), machine(threads))
+    assert result.lanes * result.rows * result.sweeps >= batch
+    assert 1 <= result.chunk <= max(steps, 1)
+    assert result.spread.shares <= result.spread.threads <= threads
+    assert result.spread.threads % result.spread.shares == 0
+
+
+def test_a_tiny_problem_stays_on_one_thread():
+    assert partition(lstm(30, 1, 32), machine(64)).spread.threads == 1
+
+
+def test_small_weights_are_divided_by_rows_and_large_ones_by_units():
+    assert partition(lstm(100, 256, 64), machine(8)).spread.shares == 1
+    assert partition(lstm(100, 1, 1024), machine(8)).spread.shares == 8
