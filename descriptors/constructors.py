@@ -1,10 +1,10 @@
 """The functions that make an RnnDesc: a forward and a backward one for each cell."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
+from rnnl.descriptors.cell_options import option_names
 from rnnl.descriptors.enums import Activation, CellKind, Direction, PropKind
 from rnnl.descriptors.errors import mismatch
-from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import Flags, RnnDesc
 from rnnl.descriptors.rules import tensor_names
 
@@ -16,7 +16,7 @@ class _Constructor(Protocol):
         direction: Direction | str,
         *,
         flags: Flags = None,
-        **tensors: MemoryDesc | None,
+        **keywords: Any,
     ) -> RnnDesc: ...
 
 
@@ -28,9 +28,7 @@ class _VanillaConstructor(Protocol):
         direction: Direction | str,
         *,
         flags: Flags = None,
-        alpha: float = 0.0,
-        beta: float = 0.0,
-        **tensors: MemoryDesc | None,
+        **keywords: Any,
     ) -> RnnDesc: ...
 
 
@@ -43,17 +41,17 @@ def _checked_prop(prop_kind: PropKind | str, side: str) -> PropKind:
 
 def _name(function: object, cell: CellKind, side: str) -> None:
     name = f"{cell}_{side}_desc"
-    keywords = ", ".join(tensor_names(cell, side == "backward"))
-    manual = f"Describe the {side} pass of {cell}. Each tensor is a MemoryDesc, by keyword:\n\n{keywords}."
+    tensors, options = ", ".join(tensor_names(cell, side == "backward")), ", ".join(option_names(cell))
+    manual = f"Describe the {side} pass of {cell}.\n\nTensors, each a MemoryDesc: {tensors}.\n\nOptions: {options}."
     for attribute, value in (("__name__", name), ("__qualname__", name), ("__doc__", manual)):
         setattr(function, attribute, value)
 
 
 def _constructor(cell: CellKind, side: str) -> _Constructor:
     def describe(
-        prop_kind: PropKind | str, direction: Direction | str, *, flags: Flags = None, **tensors: MemoryDesc | None
+        prop_kind: PropKind | str, direction: Direction | str, *, flags: Flags = None, **keywords: Any
     ) -> RnnDesc:
-        return RnnDesc(cell, _checked_prop(prop_kind, side), direction, tensors, flags)
+        return RnnDesc(cell, _checked_prop(prop_kind, side), direction, keywords, flags)
 
     _name(describe, cell, side)
     return describe
@@ -66,12 +64,10 @@ def _vanilla_constructor(side: str) -> _VanillaConstructor:
         direction: Direction | str,
         *,
         flags: Flags = None,
-        alpha: float = 0.0,
-        beta: float = 0.0,
-        **tensors: MemoryDesc | None,
+        **keywords: Any,
     ) -> RnnDesc:
         prop = _checked_prop(prop_kind, side)
-        return RnnDesc(CellKind.vanilla_rnn, prop, direction, tensors, flags, activation, alpha, beta)
+        return RnnDesc(CellKind.vanilla_rnn, prop, direction, keywords | {"activation": Activation(activation)}, flags)
 
     _name(describe, CellKind.vanilla_rnn, side)
     return describe

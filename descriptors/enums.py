@@ -87,6 +87,9 @@ class Activation(Choice):
     relu = auto()
     tanh = auto()
     logistic = auto()
+    hard_sigmoid = auto()  # clip(x / 5 + 1/2, 0, 1), as in Keras 2 and ONNX
+    hard_sigmoid6 = auto()  # clip(x / 6 + 1/2, 0, 1), as in Keras 3 and PyTorch
+    identity = auto()
 
 
 class RnnFlags(Choice):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from rnnl.descriptors import rules
-from rnnl.descriptors.enums import Activation, CellKind, Direction, PropKind, RnnFlags
-from rnnl.descriptors.errors import InvalidArguments, finite, instance
+from rnnl.descriptors.cell_options import CellOptions, checked_options
+from rnnl.descriptors.enums import CellKind, Direction, PropKind, RnnFlags
+from rnnl.descriptors.errors import InvalidArguments, instance
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.tensors import Sizes
 
@@ -22,9 +24,7 @@ class RnnDesc:
     prop_kind: PropKind
     direction: Direction
     flags: frozenset[RnnFlags]
-    activation: Activation | None
-    alpha: float
-    beta: float
+    options: CellOptions
     _tensors: tuple[tuple[str, MemoryDesc], ...]
     _sizes: Sizes = field(compare=False)
 
@@ -33,12 +33,11 @@ class RnnDesc:
         cell_kind: CellKind | str,
         prop_kind: PropKind | str,
         direction: Direction | str,
-        tensors: Mapping[str, MemoryDesc | None],
+        keywords: Mapping[str, Any],
         flags: Flags = None,
-        activation: Activation | str | None = None,
-        alpha: float = 0.0,
-        beta: float = 0.0,
     ) -> None:
+        options = {name: value for name, value in keywords.items() if name in CellOptions._fields}
+        tensors = {name: value for name, value in keywords.items() if name not in options}
         cell, prop, direction = CellKind(cell_kind), PropKind(prop_kind), Direction(direction)
         present = _present_tensors(cell, prop, tensors)
         rules.check_presence(cell, prop == "backward", present)
@@ -49,9 +48,7 @@ class RnnDesc:
             prop_kind=prop,
             direction=direction,
             flags=frozenset(map(RnnFlags, flags)),
-            activation=Activation(activation) if cell == "vanilla_rnn" else None,  # type: ignore[arg-type]
-            alpha=finite("alpha", alpha),
-            beta=finite("beta", beta),
+            options=checked_options(cell, "weights_projection" in present, options),
             _tensors=tuple(present.items()),
             _sizes=rules.checked_sizes(cell, direction, present),
         )
@@ -62,10 +59,11 @@ class RnnDesc:
         return dict(self._tensors)
 
     def __repr__(self) -> str:
-        words = [repr(word) for word in (self.prop_kind, self.activation, self.direction) if word]
+        options = self.options.changed() | ({"flags": sorted(self.flags)} if self.flags else {})
+        activation = options.pop("activation", "tanh") if self.cell_kind == "vanilla_rnn" else None
+        words = [repr(word) for word in (self.prop_kind, activation, self.direction) if word]
         words += [f"{name}={desc}" for name, desc in self._tensors]
-        options = {"flags": sorted(self.flags), "alpha": self.alpha, "beta": self.beta}
-        words += [f"{name}={value}" for name, value in options.items() if value]
+        words += [f"{name}={value!r}" for name, value in options.items()]
         return f"{self.cell_kind}_{self.prop_kind.partition('_')[0]}_desc({', '.join(words)})"
 
 
@@ -84,18 +82,17 @@ def problem_string(desc: RnnDesc, sizes: Sizes | None = None) -> str:
     """The problem in one word: ``lstm:forward_inference:left2right:f32:l1t50mb8_slc80_sic256_dhc256_dic256``."""
     s = sizes or desc._sizes
     steps, batch = ("*" if dim == RUNTIME_DIM else dim for dim in (s.steps, s.batch))
-    activation = f"relu({desc.alpha})" if desc.activation == "relu" and desc.alpha else desc.activation
     extras = [
         name for name in ("weights_peephole", "weights_projection", "seq_lengths", "mask") if name in desc.tensors
     ]
     words = [
         desc.cell_kind,
-        activation,
         desc.prop_kind,
         desc.direction,
         desc.tensors["src_layer"].data_type,
         f"l{s.layers}t{steps}mb{batch}_slc{s.input}_sic{s.initial}_dhc{s.hidden}_dic{s.state}",
         *extras,
+        *(f"{name}={value}" for name, value in desc.options.changed().items()),
         *sorted(desc.flags),
     ]
     return ":".join(word for word in words if word)

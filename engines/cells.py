@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from rnnl.descriptors.enums import Activation
 from rnnl.descriptors.rnn_desc import RnnDesc
+from rnnl.descriptors.tensors import Sizes
 
 Value = Any  # anything with + - * among its own kind and with floats
 
@@ -20,7 +22,17 @@ Value = Any  # anything with + - * among its own kind and with floats
 class Math(Protocol):
     def logistic(self, x: Value) -> Value: ...
     def tanh(self, x: Value) -> Value: ...
+    def clamp(self, x: Value, low: Value, high: Value) -> Value: ...
     def where_positive(self, x: Value, then: Value, otherwise: Value) -> Value: ...
+
+
+class Constants(NamedTuple):
+    """The numbers among a descriptor's options. Kernels read them at run time, so a new value compiles nothing."""
+
+    alpha: Value = None
+    clip: Value = None
+    cell_clip: Value = None
+    proj_clip: Value = None
 
 
 class Inputs(NamedTuple):
@@ -29,7 +41,7 @@ class Inputs(NamedTuple):
     c: Value = None  # the LSTM's c, or the update gate on its way between the stages of a plain GRU
     peephole: Sequence[Value] = ()
     attention: Value = None
-    alpha: Value = None
+    constants: Constants = Constants()
 
 
 class Result(NamedTuple):
@@ -38,34 +50,60 @@ class Result(NamedTuple):
     pullback: Callable[[Value, Value], Inputs]  # from the gradients of out and c to those of the inputs
 
 
+Pullback = Callable[[Value], Value]
+
+
+def _clipped(m: Math, z: Value, limit: Value, clips: bool) -> tuple[Value, Pullback]:
+    if not clips:
+        return z, lambda d: d
+    return m.clamp(z, 0 - limit, limit), lambda d: m.where_positive(z - limit, 0, m.where_positive(0 - z - limit, 0, d))
+
+
+def _activated(m: Math, kind: Activation, z: Value, alpha: Value) -> tuple[Value, Pullback]:
+    if kind == "logistic":
+        y = m.logistic(z)
+        return y, lambda d: d * y * (1 - y)
+    if kind == "tanh":
+        y = m.tanh(z)
+        return y, lambda d: d * (1 - y * y)
+    if kind == "relu":
+        below = m.where_positive(alpha * alpha, alpha * z, 0)  # a slope of 0 must not turn -inf into NaN
+        return m.where_positive(0 - z, below, z), lambda d: m.where_positive(z, d, alpha * d)
+    if kind == "identity":
+        return z, lambda d: d
+    slope = 1 / 5 if kind == "hard_sigmoid" else 1 / 6
+    y = m.clamp(z * slope + 0.5, 0, 1)
+    return y, lambda d: m.where_positive(y * (1 - y), d * slope, 0)
+
+
+def _gate(m: Math, stage: Stage, kind: Activation, z: Value, constants: Constants) -> tuple[Value, Pullback]:
+    z, unclip = _clipped(m, z, constants.clip, stage.clips_gates)
+    y, back = _activated(m, kind, z, constants.alpha)
+    return y, lambda d: unclip(back(d))
+
+
 def _vanilla(m: Math, stage: Stage, x: Inputs) -> Result:
-    (z,) = x.z
-    if stage.activation == "relu":
-        # Not alpha * z: with a slope of 0, that would turn -inf into NaN.
-        h = m.where_positive(0 - z, m.where_positive(x.alpha * x.alpha, x.alpha * z, 0), z)
-        return Result(h, None, lambda dh, _: Inputs([m.where_positive(z, dh, x.alpha * dh)]))
-    if stage.activation == "tanh":
-        h = m.tanh(z)
-        return Result(h, None, lambda dh, _: Inputs([dh * (1 - h * h)]))
-    h = m.logistic(z)
-    return Result(h, None, lambda dh, _: Inputs([dh * h * (1 - h)]))
+    h, back = _gate(m, stage, stage.activation, x.z[0], x.constants)
+    return Result(h, None, lambda dh, _: Inputs([back(dh)]))
 
 
 def _lstm(m: Math, stage: Stage, x: Inputs) -> Result:
     def peep(term: Value, gate: int, seen: Value) -> Value:
         return term + x.peephole[gate] * seen if stage.peephole else term
 
-    i, f = m.logistic(peep(x.z[0], 0, x.c)), m.logistic(peep(x.z[1], 1, x.c))
-    candidate = m.tanh(x.z[2])
-    c = f * x.c + i * candidate
-    o, squashed = m.logistic(peep(x.z[3], 2, c)), m.tanh(c)
+    i, back_i = _gate(m, stage, stage.gate_activation, peep(x.z[0], 0, x.c), x.constants)
+    f, back_f = _gate(m, stage, stage.gate_activation, peep(x.z[1], 1, x.c), x.constants)
+    candidate, back_candidate = _gate(m, stage, stage.activation, x.z[2], x.constants)
+    c, unclip = _clipped(m, f * x.c + i * candidate, x.constants.cell_clip, stage.clips_state)
+    o, back_o = _gate(m, stage, stage.gate_activation, peep(x.z[3], 2, c), x.constants)
+    squashed, back_squashed = _activated(m, stage.output_activation, c, x.constants.alpha)
 
     def pullback(dh: Value, dc: Value) -> Inputs:
-        do = dh * squashed * o * (1 - o)
-        dc = peep(dc + dh * o * (1 - squashed * squashed), 2, do)
-        di, df = dc * candidate * i * (1 - i), dc * x.c * f * (1 - f)
+        do = back_o(dh * squashed)
+        dc = unclip(peep(dc + back_squashed(dh * o), 2, do))
+        di, df = back_i(dc * candidate), back_f(dc * x.c)
         return Inputs(
-            [di, df, dc * i * (1 - candidate * candidate), do],
+            [di, df, back_candidate(dc * i), do],
             c=peep(peep(dc * f, 0, di), 1, df),
             peephole=[di * x.c, df * x.c, do * c] if stage.peephole else (),
         )
@@ -74,23 +112,24 @@ def _lstm(m: Math, stage: Stage, x: Inputs) -> Result:
 
 
 def _projection(m: Math, stage: Stage, x: Inputs) -> Result:
-    return Result(x.z[0], None, lambda dh, _: Inputs([dh]))
+    h, unclip = _clipped(m, x.z[0], x.constants.proj_clip, stage.clips_state)
+    return Result(h, None, lambda dh, _: Inputs([unclip(dh)]))
 
 
 def _gru_gates(m: Math, stage: Stage, x: Inputs) -> Result:
     """The update gate, and the reset gate applied to ``x.h``."""
-    u, r = m.logistic(x.z[0]), m.logistic(x.z[1])
-    return Result(r * x.h, u, lambda d, du: Inputs([du * u * (1 - u), d * x.h * r * (1 - r)], h=d * r))
+    (u, back_u), (r, back_r) = (_gate(m, stage, stage.gate_activation, z, x.constants) for z in x.z)
+    return Result(r * x.h, u, lambda d, du: Inputs([back_u(du), back_r(d * x.h)], h=d * r))
 
 
 def _gru_blend(m: Math, stage: Stage, x: Inputs) -> Result:
     """The candidate, blended with the old state by the update gate ``x.c``."""
-    n = m.tanh(x.z[0])
+    n, back_n = _gate(m, stage, stage.activation, x.z[0], x.constants)
     u = (1 - x.attention) * x.c if stage.attention else x.c
 
     def pullback(dh: Value, _: Value) -> Inputs:
         du = dh * (x.h - n)
-        gradients = Inputs([dh * (1 - u) * (1 - n * n)], h=dh * u, c=du)
+        gradients = Inputs([back_n(dh * (1 - u))], h=dh * u, c=du)
         return gradients._replace(c=du * (1 - x.attention), attention=0 - du * x.c) if stage.attention else gradients
 
     return Result(u * x.h + (1 - u) * n, None, pullback)
@@ -98,7 +137,7 @@ def _gru_blend(m: Math, stage: Stage, x: Inputs) -> Result:
 
 def _lbr_gru(m: Math, stage: Stage, x: Inputs) -> Result:
     """Both stages of a GRU at once: the reset gate acts on the recurrent product instead of on h."""
-    gates = _gru_gates(m, stage, Inputs(x.z[:2], h=x.z[3]))
+    gates = _gru_gates(m, stage, x._replace(z=x.z[:2], h=x.z[3]))
     blend = _gru_blend(m, stage, x._replace(z=[x.z[2] + gates.out], c=gates.c))
 
     def pullback(dh: Value, _: Value) -> Inputs:
@@ -127,10 +166,16 @@ class Stage:
     reads_h: bool = False
     reads_c: bool = False
     writes_c: bool = False
-    linear: bool = False  # its pullback needs nothing from the forward pass
     peephole: bool = False
     attention: bool = False
-    activation: Activation | None = None
+    activation: Activation = Activation.tanh
+    gate_activation: Activation = Activation.logistic
+    output_activation: Activation = Activation.tanh
+    clips_gates: bool = False
+    clips_state: bool = False  # the LSTM's c, or the projected h
+
+    def units(self, sizes: Sizes) -> int:
+        return sizes.state if self.matrix == "weights_projection" else sizes.hidden
 
     @property
     def input_gates(self) -> tuple[int, ...]:
@@ -148,7 +193,8 @@ class Stage:
     @property
     def taped_planes(self) -> int:
         """How many values of each unit the pullback needs kept: the sums, then c."""
-        return 0 if self.linear else len(self.sums) + self.reads_c
+        linear = self.matrix == "weights_projection" and not self.clips_state
+        return 0 if linear else len(self.sums) + self.reads_c
 
     def __repr__(self) -> str:
         """The same in every process, as it names compiled code."""
@@ -158,21 +204,33 @@ class Stage:
         return self.function(math, self, inputs)
 
 
+def constants_of(desc: RnnDesc) -> Constants:
+    return Constants(*(getattr(desc.options, name) or 0.0 for name in Constants._fields))
+
+
 def stages_of(desc: RnnDesc) -> tuple[Stage, ...]:
     def gates(*numbers: int) -> tuple[Sum, ...]:
         return tuple(Sum(gate, gate, gate) for gate in numbers)
 
-    tensors = desc.tensors
-    attention = "attention" in tensors
+    tensors, options = desc.tensors, desc.options
+    attention, peephole = "attention" in tensors, "weights_peephole" in tensors
+    stage = partial(
+        Stage,
+        activation=options.activation,
+        gate_activation=options.gate_activation,
+        output_activation=options.output_activation,
+        clips_gates=bool(options.clip),
+    )
     if desc.cell_kind == "vanilla_rnn":
-        return (Stage(_vanilla, gates(0), activation=desc.activation),)
+        return (stage(_vanilla, gates(0)),)
     if desc.cell_kind == "lstm":
-        lstm = Stage(_lstm, gates(0, 1, 2, 3), reads_c=True, writes_c=True, peephole="weights_peephole" in tensors)
-        projection = Stage(_projection, (Sum(None, 0, None),), "weights_projection", linear=True)
+        clips_c, clips_h = bool(options.cell_clip), bool(options.proj_clip)
+        lstm = stage(_lstm, gates(0, 1, 2, 3), reads_c=True, writes_c=True, peephole=peephole, clips_state=clips_c)
+        projection = Stage(_projection, (Sum(None, 0, None),), "weights_projection", clips_state=clips_h)
         return (lstm, projection) if "weights_projection" in tensors else (lstm,)
     if desc.cell_kind in ("gru", "augru"):
         return (
-            Stage(_gru_gates, gates(0, 1), reads_h=True, writes_c=True),
-            Stage(_gru_blend, gates(2), reads_h=True, reads_c=True, attention=attention),
+            stage(_gru_gates, gates(0, 1), reads_h=True, writes_c=True),
+            stage(_gru_blend, gates(2), reads_h=True, reads_c=True, attention=attention),
         )
-    return (Stage(_lbr_gru, (*gates(0, 1), Sum(2, None, 2), Sum(None, 2, 3)), reads_h=True, attention=attention),)
+    return (stage(_lbr_gru, (*gates(0, 1), Sum(2, None, 2), Sum(None, 2, 3)), reads_h=True, attention=attention),)

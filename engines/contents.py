@@ -83,7 +83,7 @@ def problem_identity(desc: RnnDesc) -> tuple[object, ...]:
     """What a forward and a backward descriptor must share, besides their sizes."""
     tensors = desc.tensors
     parts = ("weights_peephole" in tensors, "weights_projection" in tensors, tensors["src_layer"].data_type)
-    return desc.cell_kind, desc.direction, desc.activation, desc.alpha if desc.activation == "relu" else 0, *parts
+    return desc.cell_kind, desc.direction, desc.options._replace(beta=0.0), *parts
 
 
 def _digest(data: bytes) -> bytes:

@@ -16,7 +16,7 @@ from rnnl.descriptors.rnn_desc import RnnDesc, is_output
 from rnnl.descriptors.tensors import PARAMETERS, TENSORS, VALIDITY, Sizes
 from rnnl.engines import strips
 from rnnl.engines.buffers import Array
-from rnnl.engines.cells import Inputs, Result, Stage, stages_of
+from rnnl.engines.cells import Inputs, Result, Stage, constants_of, stages_of
 from rnnl.engines.contents import STAMP_BYTES, Contents
 from rnnl.engines.engine import Engine, Stream
 from rnnl.engines.memory import Memory, array_of
@@ -30,6 +30,9 @@ class _NumpyMath:
 
     def tanh(self, x: Array) -> Any:
         return np.tanh(x)
+
+    def clamp(self, x: Array, low: float, high: float) -> Any:
+        return np.clip(x, low, high)
 
     def where_positive(self, x: Array, then: Array, otherwise: Array) -> Any:
         return np.where(x > 0, then, otherwise)
@@ -57,7 +60,7 @@ class _Layer:
             rows = self._valid[time]
             operand, trail = h[rows], []
             peephole, attention = list(t["weights_peephole"]), t["attention"][time, rows]
-            inputs = Inputs((), operand, c[rows], peephole, attention, self._desc.alpha)
+            inputs = Inputs((), operand, c[rows], peephole, attention, constants_of(self._desc))
             for stage in self._stages:
                 result = stage(_NumpyMath(), inputs._replace(z=self._sums(stage, x[time, rows], operand)))
                 trail.append((operand, result))

@@ -10,7 +10,7 @@ from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, 
 from rnnl.descriptors.rnn_desc import RnnDesc, is_output
 from rnnl.descriptors.tensors import MATRICES, Sizes, kind_of
 from rnnl.engines import strips
-from rnnl.engines.cells import Stage
+from rnnl.engines.cells import Stage, constants_of
 from rnnl.engines.contents import STAMP_BYTES
 from rnnl.engines.cpu import records
 from rnnl.engines.cpu.isa import MAX_TILE_STRIPS, Isa
@@ -54,7 +54,7 @@ def interval_of(problem: Problem) -> int:
 
 
 def tape_floats(problem: Problem, sizes: Sizes) -> int:
-    return sizes.state + sum(stage.taped_planes for stage in problem.stages) * sizes.hidden
+    return sizes.state + sum(stage.taped_planes * stage.units(sizes) for stage in problem.stages)
 
 
 def checkpoint_floats(problem: Problem, sizes: Sizes) -> int:
@@ -210,7 +210,8 @@ class ForwardJob:
         job.steps, job.batch, job.layers = s.steps, s.batch, s.layers
         job.input, job.initial, job.hidden, job.state = s.input, s.initial, s.hidden, s.state
         job.reversed, job.repeats = desc.direction == "right2left", "masked_output_repeat" in desc.flags
-        job.alpha, job.has_c = desc.alpha, desc.cell_kind == "lstm"
+        job.alpha, job.clip, job.cell_clip, job.proj_clip = constants_of(desc)
+        job.has_c = desc.cell_kind == "lstm"
         job.bias_rows, job.peephole_rows = s.bias_rows, 3 * ("weights_peephole" in layouts)
         job.lanes, job.rows, _, job.chunk, spread = self.partition
         job.parts, job.tasks, job.stages = spread.parts, spread.shares * spread.parts, len(stages)
@@ -228,9 +229,9 @@ class ForwardJob:
         job.parameters = self.team.take((job.bias_rows + job.peephole_rows) * job.pitch)
         job.tape.by_plane = s.hidden * F32
         for stage, record in zip(stages, self.stage_records()):
-            record.units = s.state if stage.matrix == "weights_projection" else s.hidden
+            record.units = stage.units(s)
             record.tape = job.tape.h
-            job.tape.h += stage.taped_planes * job.tape.by_plane
+            job.tape.h += stage.taped_planes * record.units * F32
         if desc.prop_kind != "forward_inference":
             self._describe_workspace()
 

@@ -18,8 +18,8 @@ R = TypeVar("R", bound=type[Record])
 
 
 def record(cls: R) -> R:
-    types: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
-    cls._fields_ = [(name, types.get(kind, kind)) for name, kind in cls.__annotations__.items()]
+    types: dict[Any, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
+    cls._fields_ = [(name, types.get(kind) or kind) for name, kind in cls.__annotations__.items()]
     return cls
 
 
@@ -107,7 +107,10 @@ class Job(Record):
     state: int
     reversed: int  # the first direction runs right to left
     repeats: int  # an invalid step repeats the last output
-    alpha: float
+    alpha: float  # this and the next three are the cells' Constants
+    clip: float
+    cell_clip: float
+    proj_clip: float
     schedule: Schedule
 
     lanes: int

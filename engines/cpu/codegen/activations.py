@@ -35,5 +35,8 @@ class VectorMath:
         expm1 = (scale * fraction) * polynomial + (scale - 1)
         return expm1 / (expm1 + 2)
 
-    def where_positive(self, x: Value, then: Value, otherwise: Value | float) -> Value:
-        return (x > 0).select(then, otherwise)
+    def clamp(self, x: Value, low: Value | float, high: Value | float) -> Value:
+        return x.clamp(low, high)
+
+    def where_positive(self, x: Value, then: Value | float, otherwise: Value | float) -> Value:
+        return (x > 0).select(x.like(then), otherwise)

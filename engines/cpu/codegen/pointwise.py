@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rnnl.engines.cells import Inputs, Stage
+from rnnl.engines.cells import Constants, Inputs, Stage
 from rnnl.engines.cpu import records
 from rnnl.engines.cpu.codegen.activations import VectorMath
 from rnnl.engines.cpu.codegen.emit import F32, I32, I64, VOID, Function, Value, Variable, suffix, vector
@@ -26,7 +26,7 @@ class _Kernel:
         self.job, self.rows, self.units, *self.arguments = self.f.arguments
         self.pitch = self.field(Job.pitch)
         self.tape_plane = self.field(Job.tape, Tape.by_plane)
-        self.alpha = self.field(Job.alpha, kind=F32).splat(WIDTH)
+        self.constants = Constants(*(self.field(getattr(Job, n), kind=F32).splat(WIDTH) for n in Constants._fields))
 
     def field(self, *path: Any, kind: Any = I64) -> Value:
         offset: int = sum(step.offset for step in path)
@@ -49,7 +49,9 @@ class _Kernel:
         stage = self.stage
         peephole = [self.parameter(parameters, self.bias_rows + row) for row in range(3 * stage.peephole)]
         old = h.load(_BLOCK) if stage.reads_h else None
-        return Inputs(z, old, c, peephole, attention.load(F32).splat(WIDTH) if stage.attention else None, self.alpha)
+        return Inputs(
+            z, old, c, peephole, attention.load(F32).splat(WIDTH) if stage.attention else None, self.constants
+        )
 
     # The tape has no padding, so the last block of a row goes through masked loads and stores, which are slow.
 

@@ -1,0 +1,52 @@
+"""The activations and the clips of a cell."""
+
+from typing import Any, NamedTuple
+
+from rnnl.descriptors.enums import Activation, CellKind
+from rnnl.descriptors.errors import InvalidArguments, finite, mismatch
+
+
+class CellOptions(NamedTuple):
+    activation: Activation = Activation.tanh  # of the candidate, or of the vanilla cell
+    gate_activation: Activation = Activation.logistic
+    output_activation: Activation = Activation.tanh  # of the LSTM's c
+    alpha: float = 0.0  # the slope of relu below 0
+    beta: float = 0.0  # nothing reads it
+    clip: float | None = None  # of the argument of each gate and of the candidate
+    cell_clip: float | None = None
+    proj_clip: float | None = None
+
+    def changed(self) -> dict[str, Any]:
+        """The keywords that give these options."""
+        defaults = CellOptions(output_activation=self.activation)
+        return {name: value for name, value, default in zip(self._fields, self, defaults) if value != default}
+
+
+def option_names(cell: CellKind) -> tuple[str, ...]:
+    if cell == "lstm":
+        return tuple(name for name in CellOptions._fields if name != "beta")
+    return ("activation", "alpha", "clip", "beta" if cell == "vanilla_rnn" else "gate_activation")
+
+
+def checked_options(cell: CellKind, projects: bool, given: dict[str, Any]) -> CellOptions:
+    """``None`` stands for the default."""
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if value is None:
+            continue
+        if name not in option_names(cell):
+            raise InvalidArguments(f"{name}: not an option of {cell}; expected one of {', '.join(option_names(cell))}")
+        values[name] = _activation(name, value) if name.endswith("activation") else finite(name, value)
+        if name.endswith("clip") and values[name] <= 0:
+            raise mismatch(name, "a positive number, or None for no clipping", value)
+    if "proj_clip" in values and not projects:
+        raise mismatch("proj_clip", "None, as there is no weights_projection", values["proj_clip"])
+    values.setdefault("output_activation", values.get("activation", Activation.tanh))
+    return CellOptions(**values)
+
+
+def _activation(name: str, value: Any) -> Activation:
+    try:
+        return Activation(value)
+    except InvalidArguments:
+        raise mismatch(name, "one of " + ", ".join(Activation), repr(value)) from None

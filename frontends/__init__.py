@@ -1,0 +1,1 @@
+"""Faces for models and frameworks. They run on the primitives, and import a framework only when used."""
