@@ -36,6 +36,11 @@ from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.engines.engine import Engine, Stream
 from rnnl.engines.memory import Memory
+from rnnl.frontends.models.keras_import import from_keras
+from rnnl.frontends.models.model import Model, load
+from rnnl.frontends.models.onnx_import import from_onnx
+from rnnl.frontends.models.quantizer import quantize
+from rnnl.frontends.models.torch_import import from_torch
 from rnnl.primitives.cache import get_primitive_cache_capacity, set_primitive_cache_capacity
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
@@ -57,6 +62,7 @@ __all__ = [
     "InvalidArguments",
     "Memory",
     "MemoryDesc",
+    "Model",
     "Primitive",
     "PrimitiveAttr",
     "PrimitiveDesc",
@@ -69,6 +75,9 @@ __all__ = [
     "Unimplemented",
     "augru_backward_desc",
     "augru_forward_desc",
+    "from_keras",
+    "from_onnx",
+    "from_torch",
     "get_primitive_cache_capacity",
     "gru_backward_desc",
     "gru_forward_desc",
@@ -76,8 +85,10 @@ __all__ = [
     "lbr_augru_forward_desc",
     "lbr_gru_backward_desc",
     "lbr_gru_forward_desc",
+    "load",
     "lstm_backward_desc",
     "lstm_forward_desc",
+    "quantize",
     "reorder",
     "set_primitive_cache_capacity",
     "vanilla_rnn_backward_desc",

@@ -1,0 +1,121 @@
+"""An ONNX back end for the RNN, LSTM and GRU operators. Their weights may be inputs of the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rnnl.descriptors.errors import InvalidArguments, Unimplemented, mismatch
+from rnnl.engines.buffers import Array
+from rnnl.engines.engine import Engine
+from rnnl.frontends.models.model import Model
+from rnnl.frontends.models.onnx_graph import RESHAPING, Graph, Node
+from rnnl.frontends.models.onnx_node import INPUTS, OPERATORS, WEIGHTS, is_batch_first, layer_of
+from rnnl.frontends.models.state import real_array
+from rnnl.frontends.packages import require
+
+if not TYPE_CHECKING:
+    require("onnx", "rnnl.frontends.onnx")
+
+import onnx
+from onnx.backend import base
+
+__all__ = ["Backend"]
+
+# What exporters put around and between recurrent nodes. ONNX's own evaluator runs these.
+_GLUE = (*RESHAPING, "Constant", "ConstantOfShape", "Shape", "Gather", "Slice", "Split", "Concat", "Expand", "Cast")
+_KINDS = {"CPU": "cpu", "CUDA": "gpu"}
+
+
+class Backend(base.Backend):
+    """Runs graphs of recurrent nodes and of the operators that rearrange their tensors."""
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        kind, _, index = device.partition(":")
+        return kind in _KINDS and (index or "0").isdecimal() and int(index or 0) < Engine.count(_KINDS[kind])
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        return cls.supports_device(device) and not _foreign(Graph(model))
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
+        if not cls.supports_device(device):
+            raise Unimplemented(f"device: there is no {device}; expected CPU, or CUDA where rnnl has a GPU engine")
+        graph = Graph(model)
+        if foreign := _foreign(graph):
+            raise Unimplemented(f"this back end has no {', '.join(foreign)}; rnnl.from_onnx imports the recurrent part")
+        kind, _, index = device.partition(":")
+        return _Prepared(graph, Engine(_KINDS[kind], int(index or 0)))
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        ends = ([onnx.helper.make_empty_tensor_value_info(n) for n in names if n] for names in (node.input, node.output))
+        return cls.prepare(onnx.helper.make_model(onnx.helper.make_graph([node], "node", *ends)), device).run(inputs)  # type: ignore[arg-type]
+
+
+def _foreign(graph: Graph) -> list[str]:
+    return sorted({node.op for node in graph.nodes} - {*OPERATORS, *_GLUE})
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, graph: Graph, engine: Engine) -> None:
+        self._graph, self._engine = graph, engine
+        proto = graph.model.graph
+        self._constants = {tensor.name: graph.array(tensor) for tensor in proto.initializer}
+        self._inputs = [value.name for value in proto.input if value.name not in self._constants]
+        self._outputs = [value.name for value in proto.output]
+        self._results = base.namedtupledict("Outputs", self._outputs)
+        self._models: dict[int, Model] = {}  # of the nodes whose weights are constant, so packed once
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """``inputs`` are in the graph's order, or in a mapping by name."""
+        if not isinstance(inputs, Mapping):
+            inputs = inputs if isinstance(inputs, Sequence) else [inputs]
+            if len(inputs) != len(self._inputs):
+                raise mismatch("inputs", f"one for each of {self._inputs}", len(inputs))
+            inputs = dict(zip(self._inputs, inputs))
+        if inputs.keys() != set(self._inputs):
+            raise mismatch("inputs", self._inputs, list(inputs))
+        values = self._constants | {name: real_array(name, value) for name, value in inputs.items()}
+        for node in self._graph.nodes:
+            if unknown := [name for name in node.proto.input if name and name not in values]:
+                raise InvalidArguments(f"{node.name}: nothing before it makes its input {unknown[0]}")
+            arguments = [values[name] if name else None for name in node.proto.input]
+            run = self._recurrent if node.op in OPERATORS else self._graph.evaluate
+            values.update(zip(node.proto.output, run(node, arguments)))
+        return tuple.__new__(self._results, [values[name] for name in self._outputs])
+
+    def _recurrent(self, node: Node, arguments: Sequence[Array | None]) -> list[Array]:
+        given = {name: value for name, value in zip(INPUTS, arguments) if value is not None}
+        x, batch_first = given["X"], is_batch_first(node)
+        if x.dtype == np.float64:
+            raise Unimplemented(f"{node.name}: X is double, and rnnl computes in float")
+        if x.ndim != 3:
+            raise mismatch(f"X of {node.name}", "3 dims", x.shape)
+        model = self._model(node, given)
+        layer, batch = model.layers[0], x.shape[0 if batch_first else 1]
+        zeros = np.zeros((layer.directions, batch, layer.state_sizes[0]), np.float32)
+        states = [
+            zeros if name not in given else given[name].swapaxes(0, 1) if batch_first else given[name]
+            for name in ("initial_h", "initial_c")
+        ]
+        has_c = layer.cell == "lstm"
+        y, last = model(x, states if has_c else states[0], lengths=given.get("sequence_lens"), batch_first=batch_first)
+        y, finals = y.reshape(*y.shape[:2], layer.directions, zeros.shape[2]), last if has_c else [last]
+        results = [y, *(state.swapaxes(0, 1) for state in finals)] if batch_first else [y.swapaxes(1, 2), *finals]
+        return [np.ascontiguousarray(result, x.dtype) for result in results]
+
+    def _model(self, node: Node, given: Mapping[str, Array]) -> Model:
+        if id(node) in self._models:
+            return self._models[id(node)]
+        weights = {name: given[name] for name in WEIGHTS if name in given}
+        model = Model([layer_of(node, weights)], self._engine)
+        if all(self._graph.is_constant(node, INPUTS.index(name)) for name in weights):
+            self._models[id(node)] = model
+        return model

@@ -1,0 +1,18 @@
+"""The optional packages, imported on first use."""
+
+import importlib
+from typing import Any
+
+from rnnl.descriptors.errors import Error
+
+
+class MissingPackage(Error, ImportError):
+    """An optional package is not installed."""
+
+
+def require(package: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        reason = "is not installed" if error.name == package else f"does not load ({error})"
+        raise MissingPackage(f"{purpose} needs {package}, which {reason}: pip install {package}") from None
