@@ -6,10 +6,11 @@ from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from rnnl.descriptors.enums import ScratchpadMode
-from rnnl.descriptors.errors import finite, integer, mismatch
+from rnnl.descriptors.enums import FpmathMode, ScratchpadMode
+from rnnl.descriptors.errors import finite, integer
+from rnnl.descriptors.scales import Scales
 
 
 class DataQparams(NamedTuple):
@@ -22,16 +23,24 @@ class WeightsQparams(NamedTuple):
     scales: tuple[float, ...]
 
 
+class DynamicQparams(NamedTuple):
+    weights_layer: Scales | None
+    weights_iter: Scales
+    weights_projection: Scales | None
+
+
 @dataclass(frozen=True)
 class Attributes:
     data_qparams: DataQparams | None = None
     weights_qparams: WeightsQparams | None = None
     projection_qparams: WeightsQparams | None = None
+    dynamic_qparams: DynamicQparams | None = None
+    fpmath_mode: FpmathMode = FpmathMode.strict
     scratchpad_mode: ScratchpadMode = ScratchpadMode.library
     checkpoint_interval: int = 0
 
     @property
-    def quantizes(self) -> bool:
+    def has_static_qparams(self) -> bool:
         return bool(self.data_qparams or self.weights_qparams or self.projection_qparams)
 
 
@@ -62,6 +71,35 @@ class PrimitiveAttr:
 
     def get_rnn_weights_projection_qparams(self) -> tuple[int, tuple[float, ...]]:
         return self._values.projection_qparams or WeightsQparams(0, (1.0,))
+
+    def set_rnn_dynamic_qparams(
+        self,
+        *,
+        weights_iter: ArrayLike,
+        weights_layer: ArrayLike | None = None,
+        weights_projection: ArrayLike | None = None,
+    ) -> None:
+        """Accurate int8: f32 data, quantized row by row inside the kernel, and s8 matrices with these scales.
+
+        Each is shaped like its matrix without the input axis: (L, D, G, DHC), or (L, D, DIC). Without scales,
+        weights_layer is f32, and so is the input product.
+        """
+        layer = None if weights_layer is None else Scales.of("weights_layer", weights_layer)
+        projection = None if weights_projection is None else Scales.of("weights_projection", weights_projection)
+        scales = DynamicQparams(layer, Scales.of("weights_iter", weights_iter), projection)
+        self._values = replace(self._values, dynamic_qparams=scales)
+
+    def get_rnn_dynamic_qparams(self) -> dict[str, NDArray[np.float32]]:
+        """The scales that were given, by keyword."""
+        given = zip(DynamicQparams._fields, self._values.dynamic_qparams or ())
+        return {name: scales.array for name, scales in given if scales}
+
+    def set_fpmath_mode(self, mode: FpmathMode | str) -> None:
+        """Let an f32 primitive use faster, less exact products."""
+        self._values = replace(self._values, fpmath_mode=FpmathMode(mode))
+
+    def get_fpmath_mode(self) -> FpmathMode:
+        return self._values.fpmath_mode
 
     def set_scratchpad_mode(self, mode: ScratchpadMode | str) -> None:
         """With ``user``, the caller passes the working memory as the argument ``scratchpad``."""
@@ -100,12 +138,5 @@ def _weights_qparams(mask: int, scales: ArrayLike) -> WeightsQparams:
 
 
 def _scales(name: str, values: ArrayLike) -> tuple[float, ...]:
-    try:
-        scales = np.asarray(values, np.float64).ravel()
-    except (TypeError, ValueError, OverflowError):
-        raise mismatch(name, "numbers", repr(values)) from None
-    limits = np.finfo(np.float32)
-    bad = scales[~((scales >= limits.tiny) & (scales <= limits.max))]
-    if bad.size or not scales.size:
-        raise mismatch(name, "positive, finite f32 values", bad[0] if bad.size else "none")
-    return tuple(scales.tolist())
+    Scales.of(name, values)
+    return tuple(np.asarray(values, np.float64).ravel().tolist())

@@ -102,6 +102,16 @@ class ScratchpadMode(Choice):
     user = auto()
 
 
+class FpmathMode(Choice):
+    """The least exact type to which the operands of an f32 product may be rounded."""
+
+    strict = auto()
+    bf16 = auto()
+    f16 = auto()
+    tf32 = auto()
+    any = auto()
+
+
 class EngineKind(Choice):
     cpu = auto()
     gpu = auto()

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from rnnl.descriptors.enums import DataType, FormatKind, FormatTag
 from rnnl.descriptors.errors import InvalidArguments, integer, mismatch
+from rnnl.descriptors.scales import Scales
 
 MAX_BYTES = 2**63 - 1
 MAX_RANK = 12
@@ -30,6 +31,9 @@ _LOGICAL_ORDER = {"nt": "tn", "ntc": "tnc", "ldgoi": "ldigo", "ldoi": "ldio"}
 
 class Packing(Hashable, Protocol):
     """A layout that an engine chose for its own use."""
+
+    @property
+    def scales(self) -> Scales | None: ...
 
     def size(self, dims: tuple[int, ...], data_type: DataType) -> int: ...
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import InvalidArguments, OutOfMemory, Unimplemented, mismatch
-from rnnl.engines import machine
+from rnnl.descriptors.errors import InvalidArguments, OutOfMemory, mismatch
+from rnnl.engines import dlpack, machine
 
 Array = NDArray[Any]
 
@@ -25,10 +25,8 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 def dtype_of(data_type: DataType) -> np.dtype[Any]:
     if data_type not in _DTYPES:
-        try:
-            import ml_dtypes
-        except ImportError:
-            raise Unimplemented("bf16 arrays need the package ml_dtypes: pip install ml_dtypes") from None
+        import ml_dtypes
+
         _DTYPES[data_type] = np.dtype(ml_dtypes.bfloat16)
     return _DTYPES[data_type]
 
@@ -59,7 +57,8 @@ def borrow(name: str, data: Any) -> Array:
         return data.view(np.ndarray)  # ours, so that a later change of the caller's shape does not reach it
     try:
         if hasattr(data, "__dlpack__"):
-            return np.from_dlpack(data)
+            array, is_bf16 = dlpack.take(data)
+            return array.view(dtype_of(DataType.bf16)) if is_bf16 else array
         if not hasattr(data, "__cuda_array_interface__"):
             return np.asarray(memoryview(data))
     except TypeError:

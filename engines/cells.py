@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from rnnl.descriptors.enums import Activation
+from rnnl.descriptors.attr import Attributes
+from rnnl.descriptors.enums import Activation, DataType
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Sizes
+from rnnl.engines.precision import RANGES, data_qparams, state_type
 
 Value = Any  # anything with + - * among its own kind and with floats
 
@@ -22,6 +24,9 @@ Value = Any  # anything with + - * among its own kind and with floats
 class Math(Protocol):
     def logistic(self, x: Value) -> Value: ...
     def tanh(self, x: Value) -> Value: ...
+    def round_to(self, x: Value, data_type: DataType) -> Value:
+        """The nearest bf16 or f16 value, ties to even; for u8 or s8 the nearest whole number, given one in range."""
+
     def clamp(self, x: Value, low: Value, high: Value) -> Value: ...
     def where_positive(self, x: Value, then: Value, otherwise: Value) -> Value: ...
 
@@ -33,6 +38,9 @@ class Constants(NamedTuple):
     clip: Value = None
     cell_clip: Value = None
     proj_clip: Value = None
+    scale: Value = None  # of integer states, as are the next two
+    inverse_scale: Value = None
+    shift: Value = None
 
 
 class Inputs(NamedTuple):
@@ -171,6 +179,7 @@ class Stage:
     activation: Activation = Activation.tanh
     gate_activation: Activation = Activation.logistic
     output_activation: Activation = Activation.tanh
+    state_type: DataType = DataType.f32  # h and the output hold its values: for u8 and s8, the integers themselves
     clips_gates: bool = False
     clips_state: bool = False  # the LSTM's c, or the projected h
 
@@ -201,11 +210,19 @@ class Stage:
         return repr(vars(self) | {"function": self.function.__name__})
 
     def __call__(self, math: Math, inputs: Inputs) -> Result:
-        return self.function(math, self, inputs)
+        """The function, within the rounding of its type, through which gradients pass unchanged."""
+        constants, limits = inputs.constants, RANGES.get(self.state_type)
+        if limits and self.reads_h:
+            inputs = inputs._replace(h=(inputs.h - constants.shift) * constants.inverse_scale)
+        result = self.function(math, self, inputs)
+        out = math.clamp(result.out * constants.scale + constants.shift, *limits) if limits else result.out
+        return result if self.state_type == "f32" else result._replace(out=math.round_to(out, self.state_type))
 
 
-def constants_of(desc: RnnDesc) -> Constants:
-    return Constants(*(getattr(desc.options, name) or 0.0 for name in Constants._fields))
+def constants_of(desc: RnnDesc, attr: Attributes) -> Constants:
+    options, (scale, shift) = desc.options, data_qparams(attr)
+    clips = (limit or 0.0 for limit in (options.clip, options.cell_clip, options.proj_clip))
+    return Constants._make((options.alpha, *clips, scale, 1 / scale, shift))
 
 
 def stages_of(desc: RnnDesc) -> tuple[Stage, ...]:
@@ -219,6 +236,7 @@ def stages_of(desc: RnnDesc) -> tuple[Stage, ...]:
         activation=options.activation,
         gate_activation=options.gate_activation,
         output_activation=options.output_activation,
+        state_type=state_type(desc),
         clips_gates=bool(options.clip),
     )
     if desc.cell_kind == "vanilla_rnn":
@@ -226,7 +244,7 @@ def stages_of(desc: RnnDesc) -> tuple[Stage, ...]:
     if desc.cell_kind == "lstm":
         clips_c, clips_h = bool(options.cell_clip), bool(options.proj_clip)
         lstm = stage(_lstm, gates(0, 1, 2, 3), reads_c=True, writes_c=True, peephole=peephole, clips_state=clips_c)
-        projection = Stage(_projection, (Sum(None, 0, None),), "weights_projection", clips_state=clips_h)
+        projection = stage(_projection, (Sum(None, 0, None),), "weights_projection", clips_state=clips_h)
         return (lstm, projection) if "weights_projection" in tensors else (lstm,)
     if desc.cell_kind in ("gru", "augru"):
         return (

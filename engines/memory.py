@@ -8,7 +8,7 @@ import numpy as np
 
 from rnnl.descriptors.errors import InvalidArguments, instance, mismatch
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, type_of, with_dims
-from rnnl.engines import buffers
+from rnnl.engines import buffers, dlpack
 from rnnl.engines.buffers import Array
 from rnnl.engines.engine import Engine
 
@@ -57,7 +57,7 @@ class Memory:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return dlpack.give(self.numpy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()

@@ -48,3 +48,7 @@ class Implementation(NamedTuple):
 
 def plain_layout(name: str, desc: MemoryDesc) -> MemoryDesc:
     return MemoryDesc(desc.dims, desc.data_type, kind_of(name).plain_tag) if desc.format_kind == "any" else desc
+
+
+def repack_advice(name: str) -> str:
+    return f"{name} is packed for another cell, pass, kernel or scales: describe it as 'any' or plain, and reorder"

@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 
 from rnnl.descriptors.attr import Attributes
+from rnnl.descriptors.enums import DataType
+from rnnl.descriptors.memory_desc import packing_of
 from rnnl.descriptors.rnn_desc import RnnDesc, is_output
-from rnnl.descriptors.tensors import PARAMETERS, TENSORS, VALIDITY, Sizes
-from rnnl.engines import strips
-from rnnl.engines.buffers import Array
+from rnnl.descriptors.tensors import MATRICES, PARAMETERS, TENSORS, VALIDITY, Sizes
+from rnnl.engines import precision, strips
+from rnnl.engines.buffers import Array, dtype_of
 from rnnl.engines.cells import Inputs, Result, Stage, constants_of, stages_of
 from rnnl.engines.contents import STAMP_BYTES, Contents
 from rnnl.engines.engine import Engine, Stream
 from rnnl.engines.memory import Memory, array_of
-from rnnl.engines.plan import Executor, Implementation, Plan, Run, plain_layout
-from rnnl.engines.support import objection
+from rnnl.engines.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
 
 
 class _NumpyMath:
@@ -31,6 +32,9 @@ class _NumpyMath:
     def tanh(self, x: Array) -> Any:
         return np.tanh(x)
 
+    def round_to(self, x: Array, data_type: DataType) -> Any:
+        return np.rint(x) if data_type in precision.RANGES else x.astype(dtype_of(data_type)).astype(np.float64)
+
     def clamp(self, x: Array, low: float, high: float) -> Any:
         return np.clip(x, low, high)
 
@@ -39,10 +43,16 @@ class _NumpyMath:
 
 
 class _Layer:
-    """One layer of one direction. ``t`` has every tensor and gradient, zeros where absent."""
+    """One layer of one direction. ``t`` has every tensor and gradient, zeros where absent.
 
-    def __init__(self, desc: RnnDesc, t: Mapping[str, Array], valid: Array, layer: int, direction: int) -> None:
+    Matrices hold real values, and static int8 data the integers.
+    """
+
+    def __init__(
+        self, desc: RnnDesc, attr: Attributes, t: Mapping[str, Array], valid: Array, layer: int, direction: int
+    ) -> None:
         self._desc, self._stages, self._valid = desc, stages_of(desc), valid
+        self._attr, self._constants = attr, constants_of(desc, attr)
         self._t = {
             name: array[layer, direction] if TENSORS[name.removeprefix("diff_")].axes[0] == "layers" else array
             for name, array in t.items()
@@ -55,18 +65,18 @@ class _Layer:
     def forward(self, x: Array) -> Array:
         t = self._t
         h, c = t["src_iter"].copy(), t["src_iter_c"].copy()
-        y = np.zeros((*x.shape[:2], t["dst_iter"].shape[1]))
+        y = np.full((*x.shape[:2], t["dst_iter"].shape[1]), precision.zero_state(self._desc, self._attr))
         for time in self.times:
             rows = self._valid[time]
             operand, trail = h[rows], []
             peephole, attention = list(t["weights_peephole"]), t["attention"][time, rows]
-            inputs = Inputs((), operand, c[rows], peephole, attention, constants_of(self._desc))
+            inputs = Inputs((), operand, c[rows], peephole, attention, self._constants)
             for stage in self._stages:
                 result = stage(_NumpyMath(), inputs._replace(z=self._sums(stage, x[time, rows], operand)))
                 trail.append((operand, result))
                 operand, inputs = result.out, inputs._replace(c=result.c) if stage.writes_c else inputs
             if h.shape != y.shape[1:]:  # the single step whose initial state has another width
-                h = np.zeros(y.shape[1:])
+                h = y[time].copy()
             y[time, rows], h[rows], c[rows] = operand, operand, inputs.c
             if self._desc.prop_kind == "backward":
                 self._history.append((time, x[time, rows], trail))
@@ -104,7 +114,7 @@ class _Layer:
         return dx
 
     def _sums(self, stage: Stage, x: Array, operand: Array) -> list[Any]:
-        t = self._t
+        t, x, operand = self._t, self._as_multiplied(x, "weights_layer"), self._as_multiplied(operand, stage.matrix)
         return [
             (0 if input_gate is None else x @ t["weights_layer"][:, input_gate])
             + (0 if recurrent_gate is None else operand @ t[stage.matrix][:, recurrent_gate])
@@ -112,10 +122,19 @@ class _Layer:
             for input_gate, recurrent_gate, bias_row in stage.sums
         ]
 
+    def _as_multiplied(self, rows: Array, matrix: str) -> Any:
+        scheme = precision.scheme_of(self._desc, self._attr)
+        if scheme == "static":
+            return (rows - self._constants.shift) * self._constants.inverse_scale
+        if scheme == "dynamic" and precision.matrix_has_scales(self._attr, matrix):
+            step = np.abs(rows).max(1, keepdims=True, initial=precision.SMALLEST_PEAK) / 127
+            return np.rint(rows / step) * step
+        return rows
 
-def _compute(desc: RnnDesc, sizes: Sizes, t: Mapping[str, Array], valid: Array) -> None:
+
+def _compute(desc: RnnDesc, attr: Attributes, sizes: Sizes, t: Mapping[str, Array], valid: Array) -> None:
     for direction in range(sizes.directions):
-        layers = [_Layer(desc, t, valid, layer, direction) for layer in range(sizes.layers)]
+        layers = [_Layer(desc, attr, t, valid, layer, direction) for layer in range(sizes.layers)]
         y = t["src_layer"]
         for layer in layers:
             y = layer.forward(y)
@@ -169,14 +188,43 @@ class _ReferencePlan(Plan):
                 if name in accumulated or not (is_output(desc, name) or name.startswith("dst")):
                     array, layout = array_of(memories[name]), memories[name].desc
                     t[name][...] = array if layout.strides else strips.unpack(array, layout)
-            _compute(desc, sizes, t, valid)
+            self._decode(t)
+            _compute(desc, self._attr, sizes, t, valid)
             for name in present:
                 if is_output(desc, name):
-                    array_of(memories[name])[...] = t[name]
+                    array_of(memories[name])[...] = self._encoded(name, t[name])
+
+    def _decode(self, t: dict[str, Array]) -> None:
+        desc, attr, tensors = self._desc, self._attr, self._desc.tensors
+        for name in MATRICES:
+            if name in tensors and tensors[name].data_type == "s8":
+                t[name] /= precision.matrix_scales(attr, name, t[name].shape).array
+        if precision.scheme_of(desc, attr) == "static" and (
+            "src_iter" not in tensors or tensors["src_iter"].data_type == "f32"
+        ):
+            t["src_iter"][...] = precision.quantize(
+                t["src_iter"], *precision.data_qparams(attr), precision.state_type(desc)
+            )
+
+    def _encoded(self, name: str, values: Array) -> Array:
+        desc, (scale, shift) = self._desc, precision.data_qparams(self._attr)
+        if precision.scheme_of(desc, self._attr) != "static" or name not in precision.STATES:
+            return values
+        values = np.clip(values, *precision.RANGES[precision.state_type(desc)])
+        terms = 2 if name == "dst_layer" and desc.direction == "bidirectional_sum" else 1
+        return precision.dequantize(values, scale, terms * shift) if desc.tensors[name].data_type == "f32" else values
 
 
 def _plan(desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
-    return objection(desc, attr) or _ReferencePlan(desc, attr)
+    if reason := precision.objection(desc, attr):
+        return reason
+    for name, tensor in desc.tensors.items():
+        if packing := packing_of(tensor):
+            types = (tensor.data_type, "bf16" if precision.allows_bf16_products(desc, attr) else None)
+            ours = name in MATRICES and isinstance(packing, strips.Strips) and packing.weave.stored in types
+            if not ours or packing != strips.strips_for(desc, attr, name, strips.strips_of(tensor).weave):
+                return repack_advice(name)
+    return _ReferencePlan(desc, attr)
 
 
 IMPLEMENTATION = Implementation(_ReferencePlan.name, _plan)

@@ -6,14 +6,14 @@ import time
 
 import numpy as np
 
-from rnnl.descriptors.attr import PrimitiveAttr, frozen
-from rnnl.descriptors.errors import Unimplemented, instance, mismatch
+from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen
+from rnnl.descriptors.errors import instance, mismatch
 from rnnl.descriptors.tensors import TENSORS
 from rnnl.engines import buffers, convert
 from rnnl.engines.buffers import Array
 from rnnl.engines.engine import Stream
 from rnnl.engines.memory import Memory, array_of
-from rnnl.primitives import overlap, verbose
+from rnnl.primitives import overlap, quantizing, verbose
 
 
 def reorder(
@@ -21,7 +21,8 @@ def reorder(
 ) -> Memory:
     """Copy ``src``, a Memory or an array indexed by the logical dims, into ``dst``, and return ``dst``.
 
-    Conversions to an integer type round to even and saturate.
+    Conversions to an integer type round to even and saturate. Between floats and u8 or s8, packed weights apply their
+    own scales, and any other tensor those that ``attr`` gives to the tensor named ``arg``.
     """
     start = time.perf_counter()
     instance("dst", dst, Memory)
@@ -29,15 +30,16 @@ def reorder(
         instance("stream", stream, Stream)
     if arg is not None and (not isinstance(arg, str) or arg.removeprefix("diff_") not in TENSORS):
         raise mismatch("arg", "one of " + ", ".join(TENSORS), repr(arg))
-    if attr is not None and frozen(instance("attr", attr, PrimitiveAttr)).quantizes:
-        raise Unimplemented("attr: no reorder quantizes, as no primitive of this release takes int8")
+    attributes = Attributes() if attr is None else frozen(instance("attr", attr, PrimitiveAttr))
     source = src if isinstance(src, Memory) else _numbers(src)
     dims = source.desc.dims if isinstance(source, Memory) else source.shape
     if dims != dst.desc.dims:
         raise mismatch("src", f"the logical dims of dst, {dst.desc.dims}", dims)
     overlap.check_writable("dst", array_of(dst))
     if dst.desc:
-        convert.store(convert.load(source) if isinstance(source, Memory) else source, dst)
+        values, layout = (convert.load(source), source.desc) if isinstance(source, Memory) else (source, None)
+        with np.errstate(all="ignore"):
+            convert.store(quantizing.rescaled(values, layout, dst.desc, attributes, arg), dst)
     if verbose.level():
         verbose.report(
             "exec", f"{dst.engine.kind}:reorder", str(dst.desc).replace(", ", " "), time.perf_counter() - start

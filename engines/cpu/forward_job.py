@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packed, with_dims
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packed, type_of, with_dims
 from rnnl.descriptors.rnn_desc import RnnDesc, is_output
 from rnnl.descriptors.tensors import MATRICES, Sizes, kind_of
 from rnnl.engines import strips
@@ -196,21 +196,24 @@ class ForwardJob:
         """Plain weights may change between calls, so each call packs them into the scratchpad."""
         layout = self.problem.layouts[name]
         if layout.format_kind == "rnn_packed":
-            return Place(name), strips.sections(layout)
-        target = packed(layout, strips.strips_for(self.problem.desc, self.problem.attr, name))
+            return Place(name), strips.strips_of(layout).views(layout.dims)
+        target = packed(
+            layout, strips.strips_for(self.problem.desc, self.problem.attr, name, strips.Weave(type_of(layout)))
+        )
         place = Place(SCRATCHPAD, self.program.scratch.take(target.size))
         for here, there in strips.pieces(target, byte_strides(layout)):
-            zeros = View(0, here.shape, (0, 0, 0, 0, 0, F32))
+            zeros = View(0, here.shape, (0, 0, 0, 0, 0, F32, 0))
             self.before.append(Copy(place, here, Place(name if there else ZEROS), there or zeros))
-        return place, strips.sections(target)
+        return place, strips.strips_of(target).views(layout.dims)
 
     def _describe(self) -> None:
         """What both passes need."""
-        job, s, (desc, _, layouts, stages, isa, machine) = self.job, self.sizes, self.problem
+        job, s, (desc, attr, layouts, stages, isa, machine) = self.job, self.sizes, self.problem
         job.steps, job.batch, job.layers = s.steps, s.batch, s.layers
         job.input, job.initial, job.hidden, job.state = s.input, s.initial, s.hidden, s.state
         job.reversed, job.repeats = desc.direction == "right2left", "masked_output_repeat" in desc.flags
-        job.alpha, job.clip, job.cell_clip, job.proj_clip = constants_of(desc)
+        for name, value in constants_of(desc, attr)._asdict().items():
+            setattr(job, name, value)
         job.has_c = desc.cell_kind == "lstm"
         job.bias_rows, job.peephole_rows = s.bias_rows, 3 * ("weights_peephole" in layouts)
         job.lanes, job.rows, _, job.chunk, spread = self.partition

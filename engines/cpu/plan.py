@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.memory_desc import packed
+from rnnl.descriptors.enums import DataType
+from rnnl.descriptors.memory_desc import packed, packing_of
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import MATRICES, Sizes
 from rnnl.engines import buffers, machine
@@ -22,9 +23,9 @@ from rnnl.engines.cpu.partition import Machine
 from rnnl.engines.cpu.program import SCRATCHPAD, ZEROS
 from rnnl.engines.engine import Engine, Stream
 from rnnl.engines.memory import Memory, address_of
-from rnnl.engines.plan import Executor, Implementation, Plan, Run, plain_layout
-from rnnl.engines.strips import strips_for
-from rnnl.engines.support import objection
+from rnnl.engines.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
+from rnnl.engines.precision import objection
+from rnnl.engines.strips import Weave, strips_for
 
 _KEPT_SHAPES = 16
 
@@ -34,6 +35,13 @@ def implementations() -> list[Implementation]:
 
 
 def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
+    for name, tensor in desc.tensors.items():
+        if name in MATRICES and tensor.data_type != "f32":
+            return objection(desc, attr) or "it takes f32 only"
+        if packing_of(tensor) and (
+            name not in MATRICES or packing_of(tensor) != strips_for(desc, attr, name, Weave(DataType.f32))
+        ):
+            return repack_advice(name)
     return objection(desc, attr) or CpuPlan(isa, desc, attr, engine.threads)
 
 
@@ -43,7 +51,7 @@ class CpuPlan(Plan):
     def __init__(self, isa: Isa, desc: RnnDesc, attr: Attributes, threads: int) -> None:
         self.name = f"cpu:{isa.name}"
         self.layouts = {
-            name: packed(tensor, strips_for(desc, attr, name))
+            name: packed(tensor, strips_for(desc, attr, name, Weave(DataType.f32)))
             if name in MATRICES and tensor.format_kind == "any"
             else plain_layout(name, tensor)
             for name, tensor in desc.tensors.items()

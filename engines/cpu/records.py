@@ -107,10 +107,13 @@ class Job(Record):
     state: int
     reversed: int  # the first direction runs right to left
     repeats: int  # an invalid step repeats the last output
-    alpha: float  # this and the next three are the cells' Constants
+    alpha: float  # this and the next six are the cells' Constants
     clip: float
     cell_clip: float
     proj_clip: float
+    scale: float
+    inverse_scale: float
+    shift: float
     schedule: Schedule
 
     lanes: int

@@ -6,6 +6,7 @@ let NaN through.
 
 import math
 
+from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.emit import F32, I32, Value
 
 # Adding this leaves a rounded exponent, with its bias, in the low bits.
@@ -34,6 +35,9 @@ class VectorMath:
         scale, fraction, polynomial = _exponential(x.clamp(-10.0, 10.0), 2)
         expm1 = (scale * fraction) * polynomial + (scale - 1)
         return expm1 / (expm1 + 2)
+
+    def round_to(self, x: Value, data_type: str) -> Value:
+        return formats.rounded(x, data_type)
 
     def clamp(self, x: Value, low: Value | float, high: Value | float) -> Value:
         return x.clamp(low, high)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from rnnl.engines.cpu import jit
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32, PTR, VOID = ir.FloatType(), ir.PointerType(), ir.VoidType()
+F16, F32, PTR, VOID = ir.HalfType(), ir.FloatType(), ir.PointerType(), ir.VoidType()
 
 Type = Any
 
@@ -169,7 +169,8 @@ class Variable:
 class Function:
     """A function under construction. ``signature`` has a ``p`` for each pointer and an ``i`` for each integer."""
 
-    def __init__(self, signature: str, module: Any = None, name: str = jit.ENTRY) -> None:
+    def __init__(self, signature: str, module: Any = None, name: str = jit.ENTRY, converts_f16: bool = False) -> None:
+        self.converts_f16 = converts_f16  # without an instruction for it, LLVM would call a library that we lack
         self.module = module or ir.Module()
         kind = ir.FunctionType(VOID, [PTR if letter == "p" else I64 for letter in signature])
         self.raw = ir.Function(self.module, kind, name)

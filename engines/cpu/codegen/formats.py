@@ -1,0 +1,67 @@
+"""Conversions between vectors of f32 and the other types, in portable IR unless the target has an instruction."""
+
+from rnnl.engines.cpu.codegen.emit import F16, F32, I8, I16, I32, Value
+from rnnl.engines.precision import RANGES
+
+ELEMENTS = {"f32": F32, "bf16": I16, "f16": I16, "u8": I8, "s8": I8}
+_WHOLE = 1.5 * 2**23  # adding this rounds to a whole number, and leaves that in the low bits
+_HIGH_HALF = -0x10000
+
+
+def rounded(x: Value, data_type: str) -> Value:
+    """The nearest value of the type, ties to even, as f32. For an integer type ``x`` must be in range."""
+    if data_type in RANGES:
+        return (x.rounded() + _WHOLE) - _WHOLE
+    if data_type == "bf16":
+        return (_bf16_bits(x) & _HIGH_HALF).cast("bitcast", F32)
+    return widened(narrowed(x, data_type), data_type)
+
+
+def low_bits(x: Value) -> Value:
+    """The nearest whole numbers, correct in their low 16 bits."""
+    return (x.rounded() + _WHOLE).cast("bitcast", I32)
+
+
+def narrowed(x: Value, data_type: str) -> Value:
+    """The stored form. Integers saturate."""
+    if data_type in RANGES:
+        return low_bits(x.clamp(*RANGES[data_type])).cast("trunc", I8)
+    if data_type == "bf16":
+        return (_bf16_bits(x) >> 16).cast("trunc", I16)
+    if data_type == "f16":
+        return x.cast("fptrunc", F16).cast("bitcast", I16) if x.function.converts_f16 else _f16_bits(x)
+    return x
+
+
+def widened(stored: Value, data_type: str) -> Value:
+    if data_type in RANGES:
+        return stored.cast("zext" if data_type == "u8" else "sext", I32).cast("sitofp", F32)
+    if data_type == "bf16":
+        return (stored.cast("zext", I32) << 16).cast("bitcast", F32)
+    if data_type == "f16":
+        return stored.cast("bitcast", F16).cast("fpext", F32) if stored.function.converts_f16 else _f16_value(stored)
+    return stored
+
+
+def _bf16_bits(x: Value) -> Value:
+    """In the high half. Rounding could carry a NaN's bits over into infinity or zero, so NaN is set apart."""
+    bits = x.cast("bitcast", I32)
+    return x.equals(x).select(bits + ((bits >> 16) & 1) + 0x7FFF, 0x7FC00000)
+
+
+def _f16_bits(x: Value) -> Value:
+    bits = x.cast("bitcast", I32)
+    size = bits & 0x7FFFFFFF
+    normal = (size - ((127 - 15) << 23) + ((size >> 13) & 1) + 0xFFF) >> 13
+    tiny = (size.cast("bitcast", F32) + 0.5).cast("bitcast", I32) - (126 << 23)  # 0.5's last place is f16's
+    finite = (size < (127 - 14) << 23).select(tiny, normal)
+    half = (size < (127 + 16) << 23).select(finite, (size > 0xFF << 23).select(size.like(0x7E00), 0x7C00))
+    return (half | ((bits >> 16) & 0x8000)).cast("trunc", I16)
+
+
+def _f16_value(stored: Value) -> Value:
+    half = stored.cast("zext", I32)
+    size = half & 0x7FFF
+    normal = (size << 13) + (size > 0x7BFF).select(size.like((255 - 31) << 23), (127 - 15) << 23)
+    tiny = (size.cast("sitofp", F32) * 2.0**-24).cast("bitcast", I32)
+    return ((size < 0x400).select(tiny, normal) | ((half & 0x8000) << 16)).cast("bitcast", F32)
