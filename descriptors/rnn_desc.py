@@ -82,9 +82,11 @@ def problem_string(desc: RnnDesc, sizes: Sizes | None = None) -> str:
     """The problem in one word: ``lstm:forward_inference:left2right:f32:l1t50mb8_slc80_sic256_dhc256_dic256``."""
     s = sizes or desc._sizes
     steps, batch = ("*" if dim == RUNTIME_DIM else dim for dim in (s.steps, s.batch))
-    extras = [
+    extras: list[str] = [
         name for name in ("weights_peephole", "weights_projection", "seq_lengths", "mask") if name in desc.tensors
     ]
+    if desc.tensors["src_layer"].data_type == "f32":  # accurate int8
+        extras += [f"s8_{name}" for name, tensor in desc.tensors.items() if tensor.data_type == "s8"]
     words = [
         desc.cell_kind,
         desc.prop_kind,

@@ -55,7 +55,9 @@ class Backend(base.Backend):
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
-        ends = ([onnx.helper.make_empty_tensor_value_info(n) for n in names if n] for names in (node.input, node.output))
+        ends = (
+            [onnx.helper.make_empty_tensor_value_info(n) for n in names if n] for names in (node.input, node.output)
+        )
         return cls.prepare(onnx.helper.make_model(onnx.helper.make_graph([node], "node", *ends)), device).run(inputs)  # type: ignore[arg-type]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import optional
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 OPTIONS = {"pronounce.py": ["--list"], "train.py": ["--steps", "200"]}
@@ -85,6 +86,9 @@ def float64_pronunciations(words):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
 def test_example_runs(output, name):
+    if name == "speakers.py":
+        optional.package_file("resemblyzer", "resemblyzer/pretrained.pt")
+        optional.speech_folder()
     assert output(name).strip()
 
 
@@ -118,6 +122,14 @@ def test_train_beats_its_baseline(output):
     text = output("train.py")
     assert number(text, "baseline") > 25
     assert number(text, "accuracy") > number(text, "baseline") + 20
+
+
+def test_speakers_tells_voices_apart_in_f32_and_int8(output):
+    optional.package_file("resemblyzer", "resemblyzer/pretrained.pt")
+    optional.speech_folder()
+    text = output("speakers.py")
+    for precision in ("f32", "int8"):
+        assert number(text, f"{precision} same speaker") > number(text, f"{precision} different speakers") + 0.1
 
 
 def test_pronounce_matches_float64(output):

@@ -14,6 +14,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rnnl.engines.machine import cache_folder
+
 ENTRY = "entry"  # the function that a module exports
 
 # A fork waits for the compiler, whose own locks would otherwise stay held in the child.
@@ -45,13 +47,6 @@ def assembly(source: str, features: Sequence[str], triple: str | None = None) ->
     with _lock:
         machine = _machine(features, triple)
         return str(machine.emit_assembly(_optimized(source, machine, ENTRY)))
-
-
-def cache_folder() -> Path | None:
-    if chosen := os.environ.get("RNNL_CACHE_DIR"):
-        return Path(chosen)
-    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return base / "rnnl" if base.is_absolute() else None
 
 
 def _link(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:

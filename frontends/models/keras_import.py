@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rnnl.descriptors.errors import InvalidArguments, Unimplemented, mismatch
+from rnnl.engines.buffers import Array
 from rnnl.frontends.models.layer import Layer, merged_bias, owned
 from rnnl.frontends.models.model import EngineLike, Model
 
@@ -43,7 +44,9 @@ def from_keras(layer: Any, *, engine: EngineLike = None) -> Model:
     shapes = [{name: array.shape for name, array in side.weights.items()} for side in (forward, backward)]
     alike = forward.cell == backward.cell and shapes[0] == shapes[1]
     if deeper or _ or not alike or (layer.merge_mode == "sum" and forward.options != backward.options):
-        raise Unimplemented("Bidirectional of unlike or stacked cells: import its forward_layer and backward_layer apart")
+        raise Unimplemented(
+            "Bidirectional of unlike or stacked cells: import its forward_layer and backward_layer apart"
+        )
     both = Layer(
         forward.cell,
         "bidirectional_sum" if layer.merge_mode == "sum" else "bidirectional_concat",
@@ -84,7 +87,7 @@ def _layer(rnn: Any, cell: Any) -> Layer:
     if len(arrays) != 2 + bool(cell.use_bias):
         raise Unimplemented(f"cell {type(cell).__name__} has weights beyond kernel, recurrent_kernel and bias")
     kernel, recurrent = (owned(array).reshape(1, len(array), -1, cell.units) for array in arrays[:2])
-    weights = {"weights_layer": kernel, "weights_iter": recurrent}
+    weights: dict[str, Array] = {"weights_layer": kernel, "weights_iter": recurrent}
     if cell.use_bias and kind == "lbr_gru":
         weights["bias"] = merged_bias(kind, arrays[2][:1], arrays[2][1:], [0, 1, 2])
     elif cell.use_bias:

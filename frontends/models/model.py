@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -43,7 +44,11 @@ class Model:
     """
 
     def __init__(
-        self, layers: Sequence[Layer], engine: EngineLike = None, finish: str | None = None, report: Report | None = None
+        self,
+        layers: Sequence[Layer],
+        engine: EngineLike = None,
+        finish: str | None = None,
+        report: Report | None = None,
     ) -> None:
         self._layers, self._finish, self._report = tuple(layers), finish, report
         self._engine = _engine(engine)
@@ -188,7 +193,7 @@ def _engine(engine: EngineLike) -> Engine:
 def _check_stack(layers: Sequence[Layer], finish: str | None) -> None:
     if not layers or not all(isinstance(layer, Layer) for layer in layers):
         raise InvalidArguments("a Model is made by from_torch, from_onnx, from_keras, quantize or load")
-    for position, (before, layer) in enumerate(zip(layers, layers[1:]), start=1):
+    for position, (before, layer) in enumerate(itertools.pairwise(layers), start=1):
         if layer.input_size != before.output_size:
             raise mismatch(f"layer {position}", f"{before.output_size} input channels", layer.input_size)
     if finish not in (None, "reverse", *(_FINISHES if layers[-1].direction == "bidirectional_concat" else ())):

@@ -89,12 +89,16 @@ class Graph:
                 if maker.op.startswith(_RANDOM) or _subgraphs(maker.proto):
                     yield None
                 elif through_shapes or maker.op not in ("Shape", "Size"):
-                    pending += [(maker.scope, name) for name in maker.proto.input[: 1 if maker.op == "CastLike" else None]]
+                    pending += [
+                        (maker.scope, name) for name in maker.proto.input[: 1 if maker.op == "CastLike" else None]
+                    ]
 
     def is_constant(self, node: Node, position: int, through_shapes: bool = True) -> bool:
         return all(maker is not None for maker in self.ancestors(node, position, through_shapes))
 
-    def value(self, node: Node, position: int, known: Mapping[str, Array] | None = None, any_size: bool = False) -> Array:
+    def value(
+        self, node: Node, position: int, known: Mapping[str, Array] | None = None, any_size: bool = False
+    ) -> Array:
         """An input's value. With ``any_size``, one that is repeated to a size known at run time comes unrepeated."""
         try:
             return self._value(node.scope, node.input(position), dict(known or {}), any_size)
@@ -114,7 +118,11 @@ class Graph:
         if any_size and maker.op == "ConstantOfShape" and not self.is_constant(maker, 0):
             fill = maker.attributes().get("value")
             return np.zeros(()) if fill is None else self.array(fill).reshape(())
-        if any_size and maker.op in _MOVING and not all(self.is_constant(maker, n) for n in range(len(maker.proto.input))):
+        if (
+            any_size
+            and maker.op in _MOVING
+            and not all(self.is_constant(maker, n) for n in range(len(maker.proto.input)))
+        ):
             data = self._value(maker.scope, maker.input(0), known, any_size)
             if data.size and (data == data.flat[0]).all():
                 return np.asarray(data.flat[0])
@@ -132,7 +140,9 @@ class Graph:
         helper = self._onnx.helper
         ends = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (feeds, node.proto.output))
         opsets = {"" if it.domain == "ai.onnx" else it.domain: it.version for it in self.model.opset_import}
-        evaluator = require("onnx.reference", "ONNX").ReferenceEvaluator(helper.make_graph([node.proto], "", *ends), opsets)
+        evaluator = require("onnx.reference", "ONNX").ReferenceEvaluator(
+            helper.make_graph([node.proto], "", *ends), opsets
+        )
         return [np.asarray(value) for value in evaluator.run(None, feeds)]
 
     def array(self, tensor: Any) -> Array:

@@ -95,7 +95,7 @@ def _check_lengths(graph: Graph, node: Node) -> None:
 
 def _fixed_sizes(graph: Graph, node: Node) -> tuple[int, int]:
     """T and N, each 0 unless the file fixes it."""
-    first, second, *_ = *graph.shapes.get(node.input(_X), ()), 0, 0
+    first, second, *_ = *graph.shapes.get(node.input(_X), []), 0, 0
     return (second, first) if is_batch_first(node) else (first, second)
 
 

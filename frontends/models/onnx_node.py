@@ -13,8 +13,8 @@ from rnnl.frontends.models.layer import Layer, gates_of, merged_bias, owned
 from rnnl.frontends.models.onnx_graph import Node
 
 QUANTIZED = "com.microsoft.DynamicQuantizeLSTM"
-INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-INPUTS += ("W_scale", "W_zero_point", "R_scale", "R_zero_point")  # of the quantized operator
+_QPARAMS = ("W_scale", "W_zero_point", "R_scale", "R_zero_point")  # of the quantized operator
+INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P", *_QPARAMS)
 WEIGHTS = tuple(name for name in INPUTS if name[0] in "WRBP")
 
 
@@ -65,7 +65,8 @@ def layer_of(node: Node, inputs: Mapping[str, Array]) -> Layer:
         else:
             weights[name] = gates_of(owned(inputs[key]), take)
     if "B" in inputs:
-        weights["bias"] = merged_bias(cell, *np.split(inputs["B"], 2, axis=1), take=take)  # type: ignore[misc]
+        input_side, recurrent_side = np.split(inputs["B"], 2, axis=1)
+        weights["bias"] = merged_bias(cell, input_side, recurrent_side, take)
     if "P" in inputs:
         weights["weights_peephole"] = owned(inputs["P"].reshape(count, 3, -1)[:, [0, 2, 1]])
     if cell == "lstm" and attributes.get("input_forget"):
@@ -74,7 +75,7 @@ def layer_of(node: Node, inputs: Mapping[str, Array]) -> Layer:
 
 
 def _with_steps(layer: Layer, steps: Mapping[str, Array]) -> Layer:
-    """Matrices of whole numbers of ``steps``: in s8 if they fit, and otherwise as the f32 values that they stand for."""
+    """Matrices of whole numbers of ``steps``: in s8 if they fit, or else as the f32 values that they stand for."""
     if not steps:
         return layer
     weights = dict(layer.weights)
@@ -100,13 +101,20 @@ def _couple_gates(
 
 def _check_shapes(node: Node, inputs: Mapping[str, Array], count: int, gates: int, hidden: int | None) -> None:
     quantized = node.op == QUANTIZED
-    for name in ("W", "R", *(INPUTS[8:] if quantized else ())):
+    for name in ("W", "R", *(_QPARAMS if quantized else ())):
         if name not in inputs or (len(name) == 1 and inputs[name].ndim != 3):
-            raise mismatch(f"{name} of {node.name}", "a tensor of that operator", getattr(inputs.get(name), "shape", None))
+            raise mismatch(
+                f"{name} of {node.name}", "a tensor of that operator", getattr(inputs.get(name), "shape", None)
+            )
     channels, state = (inputs[name].shape[1 if quantized else 2] for name in "WR")
     hidden = hidden or state
     rows = gates * hidden
-    shapes = {"W": (count, rows, channels), "R": (count, rows, hidden), "B": (count, 2 * rows), "P": (count, 3 * hidden)}
+    shapes = {
+        "W": (count, rows, channels),
+        "R": (count, rows, hidden),
+        "B": (count, 2 * rows),
+        "P": (count, 3 * hidden),
+    }
     if quantized:
         shapes |= {"W": (count, channels, rows), "R": (count, hidden, rows)}
     for name, array in inputs.items():
@@ -132,7 +140,7 @@ def _options(node: Node, attributes: Mapping[str, Any], count: int) -> tuple[dic
             raise Unimplemented(f"{node.name}: LeakyRelu and Relu must have one slope in a cell, not {sorted(slopes)}")
         usual = defaults | {"output_activation": chosen["activation"][0]}
         options: dict[str, Any] = {name: kind for name, (kind, _) in chosen.items() if kind != usual[name]}
-        options |= {"alpha": slope for slope in slopes if slope}
+        options |= {"alpha": slopes.pop()} if any(slopes) else {}
         # Some exporters write "no clip" as the largest float.
         options |= {"clip": attributes["clip"]} if attributes.get("clip", np.inf) < 3e38 else {}
         sides.append(options)

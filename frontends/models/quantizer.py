@@ -23,7 +23,7 @@ _FLOAT, _FLOAT_INPUT, _INT8 = _LEVELS = range(3)
 def quantize(model: Model, samples: Iterable[ArrayLike], *, max_error: float = 0.05) -> Model:
     """An int8 model that takes and gives f32, with those products left in f32 that ``max_error`` calls for.
 
-    ``samples`` are typical inputs, each (T, N, C). ``max_error`` bounds the relative L2 error of ``y`` over all of them.
+    ``samples`` are typical inputs, each (T, N, C). ``max_error`` bounds the relative L2 error of ``y`` over them all.
     """
     from tqdm import tqdm
 
@@ -38,7 +38,7 @@ def quantize(model: Model, samples: Iterable[ArrayLike], *, max_error: float = 0
     with tqdm(desc="quantize", total=0, unit="run", delay=1, leave=False, disable=None) as bar:
 
         def progress(planned: int, done: int) -> None:
-            bar.total += planned
+            bar.total = (bar.total or 0) + planned
             bar.update(done)
 
         search = _Search(model.astype("f32"), inputs, progress)
@@ -79,7 +79,9 @@ class _Search:
         progress(len(inputs), 0)
         self._wanted = list(self._outputs(base, inputs))
         if not all(np.isfinite(y).all() for y in self._wanted) or not any(y.any() for y in self._wanted):
-            raise InvalidArguments("samples: the model's outputs on them are all zero or not finite, so none is typical")
+            raise InvalidArguments(
+                "samples: the model's outputs on them are all zero or not finite, so none is typical"
+            )
         self._errors: dict[Choice, float] = {(_FLOAT,) * len(base.layers): 0.0}
 
     def best(self, bound: float) -> Choice:

@@ -23,5 +23,7 @@ class Report(NamedTuple):
         rows = [["layer", *(_PRODUCTS[name] for name in names), "error"]]
         for position, layer in enumerate(self.layers):
             rows.append([str(position), *(layer.precision.get(name, "-") for name in names), f"{layer.error:.2%}"])
-        summary = f"error {self.error:.2%} (at most {self.max_error:.2%}), {self.int8_share:.1%} of multiplications in int8"
+        summary = (
+            f"error {self.error:.2%} (at most {self.max_error:.2%}), {self.int8_share:.1%} of multiplications in int8"
+        )
         return "\n".join([*("".join(f"{cell:<12}" for cell in row).rstrip() for row in rows), summary])

@@ -81,7 +81,9 @@ class StateLayout:
             array.fill(0)
         for position, rows, values in self._stored:
             if values.shape[1] not in (1, batch := arrays[position].shape[1]):
-                raise mismatch("x", f"N = {values.shape[1]}, as in the stored initial state, or a state", f"N = {batch}")
+                raise mismatch(
+                    "x", f"N = {values.shape[1]}, as in the stored initial state, or a state", f"N = {batch}"
+                )
             arrays[position][rows] = values
 
 

@@ -1,0 +1,124 @@
+"""The commands about this machine's kernels: which there are, how fast they run, and compiling them ahead of time."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from rnnl.descriptors.enums import CellKind, EngineKind
+from rnnl.descriptors.errors import Error, InvalidArguments
+from rnnl.descriptors.rnn_desc import problem_string
+from rnnl.engines.engine import Engine
+from rnnl.engines.machine import cache_folder
+from rnnl.frontends.command import problems
+from rnnl.frontends.command.models import engine_of, open_model
+from rnnl.frontends.models.block import Variant
+from rnnl.frontends.models.model import Model
+from rnnl.primitives.primitive import Primitive
+from rnnl.primitives.primitive_desc import PrimitiveDesc
+
+_INTEGERS = ("u8", "s8", "int8")
+_ANY_SIZES = "l1t2mb2_slc16_sic16_dhc16_dic16"  # sizes compile nothing
+
+
+def info(options: Namespace) -> None:
+    """Show the engines, instruction sets, threads and kernel cache."""
+    rows: dict[str, object] = {"version": options.version}
+    rows["engines"] = ", ".join(f"{Engine.count(kind)} {kind}" for kind in EngineKind)
+    rows["threads"] = Engine("cpu").threads
+    for kind, data_type in itertools.product(filter(Engine.count, EngineKind), problems.TYPES):
+        try:
+            pd = problems.parse(f"lstm:forward_inference:left2right:{data_type}:{_ANY_SIZES}").describe(Engine(kind))
+            rows[f"{kind} {data_type}"] = ", ".join(_implementations(pd))
+        except NotImplementedError:
+            rows[f"{kind} {data_type}"] = "none"
+    rows["cache"] = _cache_summary()
+    rows |= {name: value for name, value in sorted(os.environ.items()) if name.startswith("RNNL_")}
+    print(*(f"{name}: {value}" for name, value in rows.items()), sep="\n")
+
+
+def _implementations(pd: PrimitiveDesc | None) -> Iterator[str]:
+    while pd:
+        yield pd.impl_info
+        pd = pd.next_impl()
+
+
+def _cache_summary() -> str:
+    if (folder := cache_folder()) is None:
+        return "none; set RNNL_CACHE_DIR"
+    sizes = [path.stat().st_size for path in folder.glob("*") if path.is_file()]
+    return f"{folder}, {len(sizes)} files, {sum(sizes) / 1e6:.1f} MB"
+
+
+def _is_problem(subject: str) -> bool:
+    return problems.looks_like_problem(subject) and not os.path.exists(subject)
+
+
+def bench(options: Namespace) -> None:
+    """Time a model, or a problem string from a verbose line."""
+    call: Callable[[], object]
+    if _is_problem(options.subject):
+        pd, call = problems.parse(options.subject, options.steps, options.batch).bound(engine_of(options))
+        print(f"problem: {problem_string(pd.desc)}\nimpl_info: {pd.impl_info}")
+    else:
+        model = open_model(options.subject, options)
+        shape = options.steps or problems.DEFAULT_STEPS, options.batch or problems.DEFAULT_BATCH, model.input_size
+        if np.prod(shape, dtype=float) > 2**48:
+            raise InvalidArguments(f"an input of shape {shape} is too large")
+        call = partial(model, np.random.default_rng(0).standard_normal(shape, np.float32))
+        print(f"{model}\ninput: {shape}\nimpl_info: {', '.join(model.impl_info)}")
+    for _ in range(2):  # a Model binds a shape when it comes again
+        call()
+    times: list[float] = []
+    end = time.perf_counter() + options.seconds
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    median, best = statistics.median(times) * 1e3, min(times) * 1e3
+    print(f"time: {median:.4f} ms, the median of {len(times)} calls; best {best:.4f} ms")
+
+
+def warm(options: Namespace) -> None:
+    """Compile kernels into the cache ahead of time, as when building a container."""
+    from tqdm import tqdm
+
+    _check_writable(cache_folder())
+    subjects, engine = list(options.subjects), engine_of(options)
+    if not subjects or options.cells or options.passes or options.dtypes:
+        table = options.cells or CellKind, options.passes or ["forward_inference"], options.dtypes or ["f32"]
+        wanted = [it for it in itertools.product(*table) if it[1] == "forward_inference" or it[2] not in _INTEGERS]
+        if not wanted:
+            raise InvalidArguments("nothing to compile, as int8 is for inference only")
+        for cell, prop_kind, data_type in wanted:
+            problem = f"{cell}:{prop_kind}:left2right:{data_type}:{_ANY_SIZES}"
+            subjects += [problem, *[problem.replace(":int8", ":f32") + ":s8_weights_iter"] * (data_type == "int8")]
+    chosen = [problems.parse(it) if _is_problem(it) else open_model(it, options) for it in subjects]
+    for subject in tqdm(chosen, desc="warm", unit="problem", leave=False, disable=None):
+        if isinstance(subject, Model):
+            for block, validity in itertools.product(itertools.chain(*subject._stages), (None, "seq_lengths", "mask")):
+                block.prepared(Variant(validity))
+        else:
+            for plain in (False, True):
+                Primitive(subject.describe(engine, plain=plain))
+    print(f"cache: {_cache_summary()}")
+
+
+def _check_writable(folder: Path | None) -> None:
+    """The library runs uncached without a word, which here would defeat the purpose."""
+    if folder is None:
+        raise Error("there is no folder for the cache: set RNNL_CACHE_DIR")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise Error(f"cannot write to the cache {folder} ({error.strerror}): set RNNL_CACHE_DIR") from None

@@ -1,0 +1,114 @@
+"""The commands that work on model files."""
+
+from __future__ import annotations
+
+import io
+import os
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from rnnl.descriptors.errors import Error, InvalidArguments
+from rnnl.engines.buffers import Array
+from rnnl.engines.engine import Engine
+from rnnl.frontends.models import files, onnx_import, quantizer, storage, torch_import
+from rnnl.frontends.models.layer import Layer
+from rnnl.frontends.models.model import Model, load
+from rnnl.frontends.models.onnx_graph import Graph
+
+_CHOOSERS = {"node": "ONNX", "prefix": "PyTorch", "nonlinearity": "PyTorch"}
+
+
+def inspect(options: Namespace) -> None:
+    """List the recurrent layers of a file."""
+    path, kind = options.model, _format_of(options.model)
+    found: dict[str, Callable[[], list[Layer]]]
+    if kind == "rnnl":
+        model = load(path)
+        print(model, *[model.report] * bool(model.report), sep="\n")
+        return
+    if kind == "ONNX":
+        graph = Graph(path)
+        found = {
+            f"--node {it[-1].name!r}": partial(onnx_import.layers_of, graph, it) for it in onnx_import.chains(graph)
+        }
+    else:
+        modules = torch_import.candidates(path).items()
+        found = {f"--prefix {name!r}": partial(torch_import.layers_of, name, *it) for name, it in modules}
+    for option, layers in found.items():
+        try:
+            lines = [f"{position}: {layer}" for position, layer in enumerate(layers())]
+        except Error as error:
+            lines = [f"cannot be imported: {error}"]
+        print(option, *lines, sep="\n  ")
+
+
+def convert(options: Namespace) -> None:
+    """Save a file's recurrent layers in rnnl's format."""
+    _check_output(options.output, options.model)
+    model = open_model(options.model, options)
+    model = model.astype(options.dtype) if options.dtype else model
+    model.save(options.output)
+    print(model)
+
+
+def quantize(options: Namespace) -> None:
+    """Make an int8 model that stays within an error bound on the samples."""
+    _check_output(options.output, options.model, *options.samples)
+    model = open_model(options.model, options)
+    model = quantizer.quantize(model, map(_read_array, options.samples), max_error=options.max_error)
+    model.save(options.output)
+    print(model.report)
+
+
+def run(options: Namespace) -> None:
+    """Run a model on a .npy file."""
+    _check_output(options.output, options.model, options.input, options.lengths, options.mask)
+    x, lengths, mask = (path and _read_array(path) for path in (options.input, options.lengths, options.mask))
+    y, _ = open_model(options.model, options)(x, lengths=lengths, mask=mask, batch_first=options.batch_first)
+    data = io.BytesIO()
+    np.save(data, y.astype(np.float32, copy=False))
+    files.write_atomically(options.output, data.getvalue())
+
+
+def engine_of(options: Namespace) -> Engine:
+    return Engine(options.engine, threads=options.threads)
+
+
+def open_model(path: str, options: Namespace) -> Model:
+    kind, engine = _format_of(path), engine_of(options)
+    for name, owner in _CHOOSERS.items():
+        if getattr(options, name) is not None and kind != owner:
+            raise InvalidArguments(f"--{name} is for {owner} files, and {path} is one of {kind}")
+    if kind == "ONNX":
+        return onnx_import.from_onnx(path, node=options.node, engine=engine)
+    if kind == "PyTorch":
+        return torch_import.from_torch(path, prefix=options.prefix, nonlinearity=options.nonlinearity, engine=engine)
+    return load(path, engine=engine)
+
+
+def _format_of(path: str) -> str:
+    """By its contents, whatever its name."""
+    file = files.regular_file("model", path)
+    if file.suffix in (".keras", ".h5"):
+        raise InvalidArguments(f"{path} is a Keras file: load it with Keras, and give a layer to rnnl.from_keras")
+    if (metadata := files.safetensors_metadata(file)) is not None:
+        return "rnnl" if storage.KEY in metadata else "PyTorch"
+    with file.open("rb") as stream:
+        return "PyTorch" if stream.read(2).startswith((b"PK", b"\x80")) else "ONNX"  # a zip archive, or a pickle
+
+
+def _check_output(output: str, *inputs: str | None) -> None:
+    for path in inputs:
+        if path and os.path.exists(output) and os.path.samefile(output, path):
+            raise InvalidArguments(f"the output would replace the input {path}")
+
+
+def _read_array(path: str) -> Array:
+    with files.regular_file("input", path).open("rb") as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except Exception as error:  # NumPy parses the header as Python, and passes on what that raises
+            raise InvalidArguments(f"{path} is not a whole .npy file of numbers: {error}") from None

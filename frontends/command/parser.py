@@ -1,0 +1,114 @@
+"""The command line's arguments, and its exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from rnnl.descriptors.enums import CellKind, EngineKind, PropKind
+from rnnl.descriptors.errors import Error
+from rnnl.frontends.command import kernels, models
+from rnnl.frontends.command.problems import TYPES
+
+FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+_MODEL = "a file of rnnl, ONNX or PyTorch (a checkpoint, or safetensors)"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(MISUSED, f"{self.prog}: {_one_line(message)}; see {self.prog} --help\n")
+
+
+def execute(arguments: Sequence[str], version: str) -> int:
+    options = _parser(version).parse_args(arguments)
+    try:
+        options.action(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains when it exits
+        return PIPE_CLOSED
+    except (Error, OSError, MemoryError) as error:
+        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+        print(f"rnnl {options.command}: {_one_line(named or str(error) or 'out of memory')}", file=sys.stderr)
+        return FAILED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return 0
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _amount(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number from 0 on, got {text!r}")
+
+
+def _parser(version: str) -> _Parser:
+    parser = _Parser(prog="rnnl", description="Inspect, convert, quantize, run and time recurrent networks.")
+    parser.add_argument("--version", action="version", version=f"rnnl {version}")
+    parser.set_defaults(version=version, engine="cpu", threads=None)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    source, engine = _Parser(add_help=False), _Parser(add_help=False)
+    source.add_argument("--node", help="in an ONNX file with several candidates, a node of the one wanted")
+    source.add_argument("--prefix", help="in a PyTorch file with several candidates, the name of the one wanted")
+    source.add_argument("--nonlinearity", choices=["tanh", "relu"], help="of a plain RNN in a PyTorch file (tanh)")
+    engine.add_argument("--engine", choices=list(map(str, EngineKind)), default="cpu")
+    engine.add_argument("--threads", type=_count, help="the most that a call may use (the usable cores)")
+
+    def command(action: Callable[[argparse.Namespace], None], *parents: _Parser) -> argparse.ArgumentParser:
+        sub = commands.add_parser(action.__name__, help=action.__doc__, description=action.__doc__, parents=parents)
+        sub.set_defaults(action=action)
+        return sub
+
+    command(kernels.info)
+
+    command(models.inspect).add_argument("model", help=_MODEL)
+
+    sub = command(models.convert, source)
+    sub.add_argument("model", help=_MODEL)
+    sub.add_argument("output", help="the safetensors file to write")
+    sub.add_argument("--dtype", choices=["f32", "bf16", "f16"], help="cast the model")
+
+    sub = command(models.quantize, source, engine)
+    sub.add_argument("model", help=_MODEL)
+    sub.add_argument("output", help="the safetensors file to write")
+    sub.add_argument("--samples", nargs="+", required=True, metavar="X.npy", help="typical inputs, each (T, N, C)")
+    sub.add_argument("--max-error", type=_amount, default=0.05, help="the bound on y's relative L2 error (0.05)")
+
+    sub = command(models.run, source, engine)
+    sub.add_argument("model", help=_MODEL)
+    sub.add_argument("input", help="a .npy file of shape (T, N, C)")
+    sub.add_argument("output", help="the .npy file to write: f32, of shape (T, N, D*H)")
+    sub.add_argument("--lengths", metavar="FILE.npy", help="integers of shape (N,)")
+    sub.add_argument("--mask", metavar="FILE.npy", help="of shape (T, N); nonzero is valid")
+    sub.add_argument("--batch-first", action="store_true", help="swap T and N in the input, the output and the mask")
+
+    sub = command(kernels.bench, source, engine)
+    sub.add_argument("subject", help=f"{_MODEL}; or a problem string, or a whole line, of RNNL_VERBOSE=1")
+    sub.add_argument("--steps", type=_count, help="T (the problem's own, or 100)")
+    sub.add_argument("--batch", type=_count, help="N (the problem's own, or 1)")
+    sub.add_argument("--seconds", type=_amount, default=1.0, help="how long to measure (1)")
+
+    sub = command(kernels.warm, source, engine)
+    sub.add_argument("subjects", nargs="*", help="models or problem strings, in place of the table of cells")
+    sub.add_argument("--cells", nargs="+", choices=list(map(str, CellKind)), help="all by default")
+    sub.add_argument("--passes", nargs="+", choices=list(map(str, PropKind)), help="forward_inference by default")
+    sub.add_argument("--dtypes", nargs="+", choices=TYPES, help="f32 by default; int8 is the mode of quantize")
+    return parser
