@@ -18,11 +18,19 @@ import numpy as np
 from contenders import Case, Prepared, Tensors
 from race import Worker, race
 
+
+class Quiet(Case):
+    """resemblyzer takes mel power, which is small; on input near 1 it amplifies rounding errors until all disagree."""
+
+    def tensors(self) -> Tensors:
+        return {name: tensor / 100 for name, tensor in super().tensors().items()}
+
+
 CASES = [
     Case("silero-step", "silero-vad", "lstm", "left2right", 1, 1, 1, 128, 128, 0),
     Case("silero-16s", "silero-vad", "lstm", "left2right", 1, 512, 1, 128, 128, 0),
-    Case("resemblyzer-b1", "resemblyzer", "lstm", "left2right", 3, 160, 1, 40, 256, 0),
-    Case("resemblyzer-b16", "resemblyzer", "lstm", "left2right", 3, 160, 16, 40, 256, 0),
+    Quiet("resemblyzer-b1", "resemblyzer", "lstm", "left2right", 3, 160, 1, 40, 256, 0),
+    Quiet("resemblyzer-b16", "resemblyzer", "lstm", "left2right", 3, 160, 16, 40, 256, 0),
     Case("g2p-encode-b1", "g2p-en", "lbr_gru", "left2right", 1, 9, 1, 256, 256, 0),
     Case("g2p-encode-b64", "g2p-en", "lbr_gru", "left2right", 1, 16, 64, 256, 256, 1),
     Case("g2p-decode-b1", "g2p-en", "lbr_gru", "left2right", 1, 1, 1, 256, 256, 0),
@@ -105,7 +113,9 @@ def onnxruntime(case: Case, mode: str, threads: int) -> Prepared:
     from onnx import TensorProto, helper, numpy_helper
 
     weights, (x, states) = state_dict(case), inputs(case)
-    op, order, extra = ("LSTM", [0, 3, 1, 2], {}) if case.cell == "lstm" else ("GRU", [1, 0, 2], {"linear_before_reset": 1})
+    op, order, extra = (
+        ("LSTM", [0, 3, 1, 2], {}) if case.cell == "lstm" else ("GRU", [1, 0, 2], {"linear_before_reset": 1})
+    )
     feeds = {"x0": x} | ({"lengths": case.lengths()} if case.ragged else {})
     constants, nodes, finals = {"axis": np.array([1])}, [], []
     for i in range(case.layers):
@@ -118,9 +128,14 @@ def onnxruntime(case: Case, mode: str, threads: int) -> Prepared:
         given = [f"x{i}", f"w{i}", f"r{i}", f"b{i}", "lengths" * case.ragged, *own]
         nodes.append(helper.make_node(op, given, [f"y{i}", *finals[-len(own) :]], hidden_size=case.hidden, **extra))
         nodes += [helper.make_node("Squeeze", [f"y{i}", "axis"], [f"x{i + 1}"])] * (i + 1 < case.layers)
-    ins = [helper.make_tensor_value_info(n, TensorProto.INT32 if a.ndim == 1 else TensorProto.FLOAT, a.shape) for n, a in feeds.items()]
+    ins = [
+        helper.make_tensor_value_info(n, TensorProto.INT32 if a.ndim == 1 else TensorProto.FLOAT, a.shape)
+        for n, a in feeds.items()
+    ]
     outs = [helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in (f"y{case.layers - 1}", *finals)]
-    graph = helper.make_graph(nodes, case.name, ins, outs, [numpy_helper.from_array(a, n) for n, a in constants.items()])
+    graph = helper.make_graph(
+        nodes, case.name, ins, outs, [numpy_helper.from_array(a, n) for n, a in constants.items()]
+    )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
     options = lib.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3

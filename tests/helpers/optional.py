@@ -9,7 +9,9 @@ import pytest
 
 
 def _missing(what):
-    (pytest.fail if os.environ.get("RNNL_TEST_ALL") else pytest.skip)(f"needs {what}, which scripts/setup-heavy installs")
+    (pytest.fail if os.environ.get("RNNL_TEST_ALL") else pytest.skip)(
+        f"needs {what}, which scripts/setup-heavy installs"
+    )
 
 
 def package_file(package, name=""):

@@ -1,0 +1,256 @@
+"""from_onnx and the back end, against ONNX Runtime and ONNX's own tests."""
+
+import io
+import unittest
+import warnings
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from stacks import assert_close, assert_same_bits, distance, like, module, noise, torch_results
+
+import rnnl
+from rnnl.frontends.models import call
+from rnnl.frontends.onnx import Backend
+
+T, N, C, H = 5, 3, 4, 6
+X = noise(T, N, C)
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+def graph(nodes, inputs, outputs, constants, opset=17):
+    ins = [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), None) for n, a in inputs.items()]
+    outs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
+    tensors = [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()]
+    opsets = [helper.make_opsetid("", opset)]
+    return helper.make_model(helper.make_graph(nodes, "test", ins, outs, tensors), opset_imports=opsets, ir_version=8)
+
+
+def recurrent(op, name="", x="x", channels=C, hidden=H, extra=(), **attributes):
+    """A node, and its weights."""
+    d, rows = 2 if attributes.get("direction") == "bidirectional" else 1, GATES[op] * hidden
+    shapes = {"w": (d, rows, channels), "r": (d, rows, hidden), "b": (d, 2 * rows), "p": (d, 3 * hidden)}
+    weights = {name + key: noise(*shape, seed=seed) / 3 for seed, (key, shape) in enumerate(shapes.items())}
+    inputs = [x, *list(weights)[:3], *[*extra, "", "", ""][: 3 if op == "LSTM" else 2], *[name + "p"] * (op == "LSTM")]
+    outputs = [name + key for key in ("y", "y_h", "y_c")[: 2 + (op == "LSTM")]]
+    return helper.make_node(op, inputs, outputs, name or None, hidden_size=hidden, **attributes), weights
+
+
+def single(op="LSTM", **attributes):
+    node, weights = recurrent(op, **attributes)
+    return graph([node], {"x": X}, node.output, weights)
+
+
+def runtime(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def concatenated(y, *states):
+    return y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1), *states
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("RNN", {}),
+        ("RNN", {"activations": ["LeakyRelu"], "activation_alpha": [0.3], "clip": 0.8}),
+        ("GRU", {}),
+        ("GRU", {"linear_before_reset": 1}),
+        ("GRU", {"clip": 0.4}),
+        ("GRU", {"linear_before_reset": 1, "clip": 0.4, "activations": ["HardSigmoid", "Relu"]}),
+        ("LSTM", {}),
+        ("LSTM", {"clip": 0.4, "input_forget": 1}),
+        ("LSTM", {"activations": ["HardSigmoid", "Relu", "Tanh"], "input_forget": 1}),
+        (
+            "LSTM",
+            {
+                "activations": ["HardSigmoid", "Tanh", "Affine"],
+                "activation_alpha": [1 / 6, 1.0],
+                "activation_beta": [0.5, 0.0],
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_attributes_in_both_layouts(op, attributes, direction):
+    d = 1 + (direction == "bidirectional")
+    attributes = {key: value * d if isinstance(value, list) else value for key, value in attributes.items()}
+    states = {name: noise(d, N, H, seed=seed) for seed, name in enumerate("hc"[: 1 + (op == "LSTM")])}
+    feeds = {"x": X, "lengths": np.array([2, 5, 3], np.int32), **states}
+
+    def model(layout):
+        node, weights = recurrent(op, extra=list(feeds)[1:], direction=direction, layout=layout, **attributes)
+        return graph([node], feeds, node.output, weights)
+
+    y, *last = want = runtime(model(0), feeds)
+    state = tuple(states.values()) if op == "LSTM" else states["h"]
+    for layout in (0, 1):
+        assert_close(rnnl.from_onnx(model(layout))(X, state, lengths=feeds["lengths"]), concatenated(*want))
+    assert_close(Backend.run_model(model(0), feeds), want)
+    turned = [array.swapaxes(0, 1) if array.ndim == 3 else array for array in feeds.values()]
+    assert_close(Backend.run_model(model(1), turned), [y.transpose(2, 0, 1, 3), *(s.swapaxes(0, 1) for s in last)])
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_chain_of_unlike_nodes_with_unlike_directions(in_place, monkeypatch, tmp_path):
+    monkeypatch.setattr(call, "uses_host_memory", lambda stream: in_place)
+    functions = ["Sigmoid", "Tanh", "Tanh", "Sigmoid", "Relu", "Sigmoid"]
+    first, a = recurrent("LSTM", "a", direction="bidirectional", activations=functions)
+    second, b = recurrent("RNN", "b", "joined", 2 * H, 5, direction="bidirectional", activations=["Tanh", "Relu"])
+    turn = helper.make_node("Transpose", ["ay"], ["turned"], perm=[0, 2, 1, 3])
+    nodes = [first, turn, helper.make_node("Reshape", ["turned", "shape"], ["joined"]), second]
+    source = graph(nodes, {"x": X}, ["by", "ay_h", "ay_c", "by_h"], a | b | {"shape": [0, 0, -1]})
+    model = rnnl.from_onnx(source)
+    for x in (X, -X, 2 * X):
+        y, ((h, c), last) = model(x)
+        assert_close((y, h, c, last), concatenated(*runtime(source, {"x": x})))
+    y, state = model(X.swapaxes(0, 1), like(model(X)[1]), batch_first=True)
+    model.save(tmp_path / "model")
+    assert_close((y.swapaxes(0, 1), state), rnnl.load(tmp_path / "model")(X, like(state)), 1e-6)
+    assert_close(Backend.run_model(source, [X]), runtime(source, {"x": X}))
+
+
+@pytest.mark.parametrize("between", ["Relu", "Transpose"])
+def test_nodes_with_anything_else_between_are_two_candidates(between):
+    (first, a), (second, b) = recurrent("GRU", "a"), recurrent("GRU", "b", "changed", H)
+    change = helper.make_node(between, ["squeezed"], ["changed"], **{"perm": [1, 0, 2]} if between != "Relu" else {})
+    nodes = [first, helper.make_node("Squeeze", ["ay", "axis"], ["squeezed"]), change, second]
+    source = graph(nodes, {"x": X}, ["ay", "ay_h"], a | b | {"axis": [1]})
+    for node in (None, "c"):
+        with pytest.raises(rnnl.InvalidArguments, match=r"node: .* candidates 'a', 'b'"):
+            rnnl.from_onnx(source, node=node)
+    assert_close(rnnl.from_onnx(source, node="a")(X), concatenated(*runtime(source, {"x": X})))
+
+
+def exported(net, x, **options):
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(net, (torch.tensor(x),), file, dynamo=False, input_names=["x"], **options)
+    return onnx.load_from_string(file.getvalue())
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic_axes": {"x": [0, 1]}, "do_constant_folding": False}], ids=str)
+@pytest.mark.parametrize(("kind", "bidirectional"), [("LSTM", True), ("GRU", False), ("RNN", True)])
+def test_a_stack_that_pytorch_exported_takes_any_size(kind, bidirectional, options):
+    rnn, x = module(kind, C, H, 3, bidirectional=bidirectional), noise(7, 2, C)
+    assert_close(rnnl.from_onnx(exported(rnn, X, **options))(x), torch_results(rnn, x))
+
+
+class LearnedStart(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.start = module("GRU", C, H, 2), torch.nn.Parameter(torch.tensor(noise(2, 1, H)))
+
+    def forward(self, x):
+        return self.rnn(x, self.start.repeat(1, x.shape[1], 1))
+
+
+def test_a_learned_initial_state_is_the_default(tmp_path):
+    net, x = LearnedStart(), noise(7, 2, C)
+    rnnl.from_onnx(exported(net, X, dynamic_axes={"x": [0, 1]})).save(tmp_path / "model")
+    model = rnnl.load(tmp_path / "model")
+    assert_close(model(x), net(torch.tensor(x)))
+    assert_close(model(x, np.zeros((2, 2, H))), torch_results(net.rnn, x))
+
+
+def test_a_stored_state_for_each_row_fixes_the_batch():
+    node, weights = recurrent("GRU", extra=["", "h"])
+    source = graph([node], {"x": X}, node.output, weights | {"h": noise(1, N, H)})
+    assert_close(rnnl.from_onnx(source)(X), concatenated(*runtime(source, {"x": X})))
+    with pytest.raises(rnnl.InvalidArguments, match="N = 3, as in the stored initial state"):
+        rnnl.from_onnx(source)(X[:, :2])
+
+
+def test_external_data_and_no_hidden_size(tmp_path):
+    source = single()
+    want = concatenated(*runtime(source, {"x": X}))
+    del source.graph.node[0].attribute[:]
+    onnx.save(source, tmp_path / "m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    assert_close(rnnl.from_onnx(tmp_path / "m.onnx")(X), want)
+    with pytest.raises(rnnl.InvalidArguments, match="pass the model's path"):
+        rnnl.from_onnx(onnx.load(tmp_path / "m.onnx", load_external_data=False))
+    (tmp_path / "data").unlink()
+    with pytest.raises(rnnl.InvalidArguments, match="cannot read the tensor w"):
+        rnnl.from_onnx(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(("per_channel", "zero"), [(False, 0), (True, 0), (True, 90)])
+def test_what_onnx_runtime_has_quantized(tmp_path, per_channel, zero):
+    from onnxruntime.quantization import quantize_dynamic
+
+    rnn = module("LSTM", C, 16, 2, bidirectional=True)
+    # Without VNNI, ONNX Runtime's sums saturate on weights of the full range.
+    quantize_dynamic(exported(rnn, X), tmp_path / "m.onnx", per_channel=per_channel, reduce_range=True)
+    source = onnx.load(tmp_path / "m.onnx")
+    assert sum(node.op_type == "DynamicQuantizeLSTM" for node in source.graph.node) == 2
+    for tensor in source.graph.initializer:
+        if zero and tensor.data_type == TensorProto.INT8:  # u8, with weights beyond the reach of s8
+            values = numpy_helper.to_array(tensor).astype(int) + zero
+            values = np.where(values > zero + 60, 255, values)
+            tensor.CopyFrom(numpy_helper.from_array(values.astype(np.uint8), tensor.name))
+    model = rnnl.from_onnx(source)
+    assert ("int8" in repr(model)) == (not zero)
+    assert distance(model(X), runtime(source, {"x": X})) < 0.01
+
+
+def test_what_cannot_run_exactly_is_refused_by_name():
+    node, weights = recurrent("GRU", extra=["lengths"])
+    body = graph([], {}, [], {}).graph
+    for source, kind, message in [
+        (single("RNN", activations=["Softsign"]), rnnl.Unimplemented, "activation Softsign"),
+        (single("RNN", activations=["HardSigmoid"], activation_alpha=[0.3]), rnnl.Unimplemented, "alpha 0.3"),
+        (single("GRU", activations=["LeakyRelu", "Relu"]), rnnl.Unimplemented, "one slope"),
+        (single(activations=["Tanh"] * 3, input_forget=1), rnnl.Unimplemented, "input_forget"),
+        (single(novelty=1), rnnl.Unimplemented, "attribute novelty"),
+        (single(activations=["Tanh"]), rnnl.InvalidArguments, "3 names"),
+        (single(direction="sideways"), rnnl.InvalidArguments, "direction"),
+        (graph([node], {"x": X}, [], weights | {"lengths": [1, 2, 3]}), rnnl.Unimplemented, "sequence_lens"),
+        (graph([node], {"x": X}, [], weights | {"b": noise(1, 5)}), rnnl.InvalidArguments, r"B of y: .*\(1, 36\)"),
+        (graph([node], {"x": X} | weights, [], {}), rnnl.Unimplemented, "W of y is known only at run time"),
+        (graph([helper.make_node("Loop", [], [], body=body)], {}, [], {}), rnnl.Error, "into a Loop, import the"),
+        (__file__, rnnl.InvalidArguments, "not an ONNX model"),
+        (b"bytes", rnnl.InvalidArguments, "ModelProto or a path"),
+    ]:
+        with pytest.raises(kind, match=message):
+            rnnl.from_onnx(source)
+
+
+def test_onnx_backend_tests():
+    with warnings.catch_warnings(action="ignore"):
+        from onnx.backend.test import BackendTest
+
+        suite = BackendTest(Backend, __name__).include(r"^test_(simple_rnn|rnn|lstm|gru)_.*_cpu$").test_suite
+    tests, result = list(suite), unittest.TestResult()
+    suite.run(result)
+    assert not result.errors + result.failures
+    assert len(tests) - len(result.skipped) >= 18
+
+
+def test_the_back_end_reads_its_weights_at_each_run():
+    node, weights = recurrent("LSTM")
+    source = graph([node], {"x": X} | weights, node.output, {})
+    prepared = Backend.prepare(source)
+    for sign in (1, -1):
+        feeds = {"x": X} | {name: sign * array for name, array in weights.items()}
+        assert_close(prepared.run(feeds), runtime(source, feeds))
+    assert_same_bits(Backend.run_node(node, list(feeds.values())), prepared.run(feeds))
+    assert_same_bits(prepared.run(feeds)["y_h"], prepared.run(feeds)[1])
+    with pytest.raises(rnnl.InvalidArguments, match="inputs: expected one for each"):
+        prepared.run([X])
+    with pytest.raises(rnnl.Unimplemented, match="double"):
+        prepared.run(feeds | {"x": np.float64(X)})
+
+
+def test_the_back_end_refuses_other_operators_and_devices():
+    source = graph([helper.make_node("Relu", ["x"], ["y"])], {"x": X}, ["y"], {})
+    assert Backend.is_compatible(single())
+    assert not Backend.is_compatible(source)
+    assert not Backend.supports_device("TPU")
+    with pytest.raises(rnnl.Unimplemented, match="no Relu"):
+        Backend.prepare(source)
