@@ -15,6 +15,7 @@ class CellOptions(NamedTuple):
     clip: float | None = None  # of the argument of each gate and of the candidate
     cell_clip: float | None = None
     proj_clip: float | None = None
+    reset_gate_first: bool = False  # a GRU's gates are ordered r, u, n, as in PyTorch and cuDNN
 
     def changed(self) -> dict[str, Any]:
         """The keywords that give these options."""
@@ -24,8 +25,13 @@ class CellOptions(NamedTuple):
 
 def option_names(cell: CellKind) -> tuple[str, ...]:
     if cell == "lstm":
-        return tuple(name for name in CellOptions._fields if name != "beta")
-    return ("activation", "alpha", "clip", "beta" if cell == "vanilla_rnn" else "gate_activation")
+        return tuple(name for name in CellOptions._fields if name not in ("beta", "reset_gate_first"))
+    return (
+        "activation",
+        "alpha",
+        "clip",
+        *(["beta"] if cell == "vanilla_rnn" else ["gate_activation", "reset_gate_first"]),
+    )
 
 
 def checked_options(cell: CellKind, projects: bool, given: dict[str, Any]) -> CellOptions:
@@ -36,7 +42,12 @@ def checked_options(cell: CellKind, projects: bool, given: dict[str, Any]) -> Ce
             continue
         if name not in option_names(cell):
             raise InvalidArguments(f"{name}: not an option of {cell}; expected one of {', '.join(option_names(cell))}")
-        values[name] = _activation(name, value) if name.endswith("activation") else finite(name, value)
+        if name == "reset_gate_first":
+            if not isinstance(value, bool):
+                raise mismatch(name, "True or False", repr(value))
+            values[name] = value
+        else:
+            values[name] = _activation(name, value) if name.endswith("activation") else finite(name, value)
         if name.endswith("clip") and values[name] <= 0:
             raise mismatch(name, "a positive number, or None for no clipping", value)
     if "proj_clip" in values and not projects:

@@ -188,11 +188,11 @@ class Stage:
 
     @property
     def input_gates(self) -> tuple[int, ...]:
-        return tuple(term.input_gate for term in self.sums if term.input_gate is not None)
+        return tuple(sorted(term.input_gate for term in self.sums if term.input_gate is not None))
 
     @property
     def recurrent_gates(self) -> tuple[int, ...]:
-        return tuple(term.recurrent_gate for term in self.sums if term.recurrent_gate is not None)
+        return tuple(sorted(term.recurrent_gate for term in self.sums if term.recurrent_gate is not None))
 
     @property
     def input_gates_differ(self) -> bool:
@@ -246,9 +246,11 @@ def stages_of(desc: RnnDesc) -> tuple[Stage, ...]:
         lstm = stage(_lstm, gates(0, 1, 2, 3), reads_c=True, writes_c=True, peephole=peephole, clips_state=clips_c)
         projection = stage(_projection, (Sum(None, 0, None),), "weights_projection", clips_state=clips_h)
         return (lstm, projection) if "weights_projection" in tensors else (lstm,)
+    update_and_reset = gates(1, 0) if options.reset_gate_first else gates(0, 1)
     if desc.cell_kind in ("gru", "augru"):
         return (
-            stage(_gru_gates, gates(0, 1), reads_h=True, writes_c=True),
+            stage(_gru_gates, update_and_reset, reads_h=True, writes_c=True),
             stage(_gru_blend, gates(2), reads_h=True, reads_c=True, attention=attention),
         )
-    return (stage(_lbr_gru, (*gates(0, 1), Sum(2, None, 2), Sum(None, 2, 3)), reads_h=True, attention=attention),)
+    sums = (*update_and_reset, Sum(2, None, 2), Sum(None, 2, 3))
+    return (stage(_lbr_gru, sums, reads_h=True, attention=attention),)

@@ -115,7 +115,7 @@ def matrix_scales(attr: Attributes, name: str, dims: Sequence[int]) -> Scales:
         raise Unimplemented(f"the scales of {name} have mask {mask}; expected 0, or {per_channel[0]} for one a channel")
     if len(values) != count:
         raise mismatch(f"the scales of {name}", f"a count of {count} for mask {mask}", len(values))
-    return Scales((1, 1, 1, *channels) if mask else (1,) * len(dims), np.float32(values).tobytes())
+    return Scales((1, 1, 1, *channels) if mask else (1,) * len(dims), np.array(values, np.float32).tobytes())
 
 
 def quantize(values: Array, scale: Array | float, shift: float, data_type: str) -> Array:

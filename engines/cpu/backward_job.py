@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rnnl.descriptors.enums import DataType
 from rnnl.engines.cpu import records
+from rnnl.engines.cpu.dots import dot_for
 from rnnl.engines.cpu.forward_job import ForwardJob, pitch
 from rnnl.engines.cpu.program import SCRATCHPAD, Copy, Place
-from rnnl.engines.cpu.records import BLOCK, F32, Gradients, Job
+from rnnl.engines.cpu.records import BLOCK, F32, Gradients, Job, Matrix
 from rnnl.engines.strips import WIDTH, Section, View, blocks, dense_strides, with_gate_axis
 
 _TENSORS = ("src_layer", "src_iter", "src_iter_c", "attention", "dst_layer", "dst_iter", "dst_iter_c")
@@ -36,7 +38,7 @@ class BackwardJob(ForwardJob):
         for name in _TENSORS:
             self.tensor(getattr(back, f"diff_{name}"), f"diff_{name}")
         if s.directions == 2:
-            self.summand(back.diff_src_layer_reverse, "diff_src_layer")
+            self.summand(back.diff_src_layer, back.diff_src_layer_reverse, "diff_src_layer")
         back.mixes_h = any(stage.reads_h for stage in self.problem.stages)
 
         middles = job.stages - 1
@@ -51,22 +53,31 @@ class BackwardJob(ForwardJob):
         back.middle_transposed = take(middles * blocks(s.hidden) * by_block)
 
         targets = {name: self._targets(f"diff_{name}") for name in self.weights}
-        for stage, record, forward, cell in zip(
-            self.problem.stages,
-            (back.first_stage, back.second_stage),
-            self.stage_records(),
-            self.kernels.backward_cells,
-        ):
-            record.cell, record.gates = cell, len(stage.recurrent_gates)
-            self.matrix(record.input, "weights_layer", Section(stage.input_gates, True))
-            self.matrix(record.recurrent, stage.matrix, Section(stage.recurrent_gates, True))
-            self._gradients(record.diff_input, *targets["weights_layer"], stage.input_gates)
-            self._gradients(record.diff_recurrent, *targets[stage.matrix], stage.recurrent_gates)
-            record.dz_row = pitch(record.gates * blocks(forward.units) * WIDTH)
+        # Where the hardware multiplies no faster in a narrow type, dz might as well keep its precision.
+        dot = self.problem.dots["weights_iter"]
+        dot = dot if dot.operand == "bf16" else dot_for(self.problem.isa, DataType.f32)
+        back.pack_dz = self.kernels.move("pairs" if dot.operand == "bf16" else "f32")
+        back.dz_multiple = dot.weave.depth_multiple
+        for index, (stage, record) in enumerate(zip(self.problem.stages, (back.first_stage, back.second_stage))):
+            record.cell, record.gates = (
+                self.kernels.backward_cell(self.problem.stages, index),
+                len(stage.recurrent_gates),
+            )
+            self.matrix(record.input, "weights_layer", Section(stage.input_gates, True), slots)
+            self.matrix(record.recurrent, stage.matrix, Section(stage.recurrent_gates, True), job.rows)
+            record.dz_gate = blocks(stage.units(s)) * BLOCK
+            record.dz_row = pitch(record.gates * record.dz_gate // F32)
             record.dz = record.dz_recurrent = take(slots * record.dz_row)
             if stage.input_gates_differ:
                 record.dz_recurrent = take(slots * record.dz_row)
-            record.dz_strips = take(blocks(forward.units) * by_block)
+            dz = Matrix(take(blocks(stage.units(s)) * by_block), by_strip=by_block, depth=slots)
+            for gradients, name, gates in (
+                (record.diff_input, "weights_layer", stage.input_gates),
+                (record.diff_recurrent, stage.matrix, stage.recurrent_gates),
+            ):
+                gradients.dz = dz
+                self.tiles(gradients.dz, dot, s.dims(name)[2])
+                self._gradients(gradients, *targets[name], gates)
         # A stage's pullback follows the product of the stage that reads its output.
         back.first_stage.group = self.group((back.second_stage if middles else back.first_stage).recurrent)
         back.second_stage.group = self.group(back.first_stage.recurrent)
@@ -78,20 +89,23 @@ class BackwardJob(ForwardJob):
             if name in self.problem.layouts:
                 view = self.view(name)
                 sums = View(self._back.dparameters + row * job.pitch, view.shape, strides)
-                self.after.append(Copy(Place(name), view, self.teams, sums, self._accumulates, job.lanes, job.by_team))
+                move = self.kernels.move(self.side(name))
+                self.after.append(
+                    Copy(Place(name), view, self.teams, sums, move, self._accumulates, job.lanes, job.by_team)
+                )
 
     def _targets(self, name: str) -> tuple[_Target, _Target, int]:
         """Where the first lane and the second sum a matrix's gradient, and the distance on to the next."""
         _, dims, strides = self.view(name)
         shape, strides = with_gate_axis(dims, 1), with_gate_axis(strides, 0)
-        direct = strides[-1] == F32 and shape[-1] % WIDTH == 0
+        direct = self.side(name) == "f32" and strides[-1] == F32 and shape[-1] % WIDTH == 0
         by_gate = blocks(shape[-1]) * BLOCK
         by_lane, *outer = dense_strides((1, *shape[:3]), pitch(shape[3] * by_gate // F32))
         copies, ours = self.job.lanes - direct, (*outer, by_gate, F32)
         place = Place(SCRATCHPAD, self.program.scratch.take(copies * by_lane))
-        adds = direct or self._accumulates
+        move, adds = self.kernels.move(self.side(name)), direct or self._accumulates
         self.after.append(
-            Copy(Place(name), View(0, shape, strides), place, View(0, shape, ours), adds, copies, by_lane)
+            Copy(Place(name), View(0, shape, strides), place, View(0, shape, ours), move, adds, copies, by_lane)
         )
         if direct:
             return _Target(Place(name), strides, self._accumulates), _Target(place, ours, False), by_lane

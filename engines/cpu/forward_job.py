@@ -3,45 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
-from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packed, type_of, with_dims
-from rnnl.descriptors.rnn_desc import RnnDesc, is_output
-from rnnl.descriptors.tensors import MATRICES, Sizes, kind_of
-from rnnl.engines import strips
-from rnnl.engines.cells import Stage, constants_of
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, with_dims
+from rnnl.descriptors.rnn_desc import is_output
+from rnnl.descriptors.tensors import Sizes, kind_of
+from rnnl.engines import precision, strips
+from rnnl.engines.cells import constants_of
 from rnnl.engines.contents import STAMP_BYTES
-from rnnl.engines.cpu import records
-from rnnl.engines.cpu.isa import MAX_TILE_STRIPS, Isa
-from rnnl.engines.cpu.partition import Machine, Partition, Work, divide_up, partition
-from rnnl.engines.cpu.program import SCRATCHPAD, ZEROS, Arena, Copy, Place, Program
-from rnnl.engines.cpu.records import BLOCK, F32, Job, Matrix, Tensor
-from rnnl.engines.strips import Section, View, blocks, dense_strides
+from rnnl.engines.cpu import packing, records
+from rnnl.engines.cpu.dots import ROW_HEADER, Dot
+from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
+from rnnl.engines.cpu.kernels import Kernels
+from rnnl.engines.cpu.partition import Partition, Work, divide_up, partition
+from rnnl.engines.cpu.problem import Problem
+from rnnl.engines.cpu.program import FILLER, SCRATCHPAD, ZEROS, Arena, Copy, Place, Program
+from rnnl.engines.cpu.records import BLOCK, F32, Job, Matrix, Quantizer, Tensor
+from rnnl.engines.strips import Section, View, blocks, dense_strides, round_up
 
 _GROUP_WEIGHT_BYTES = 64 << 10  # a small part of L2, so that walking the groups backwards finds most of it useful
-
-
-class Problem(NamedTuple):
-    """All that a plan knows before T and N."""
-
-    desc: RnnDesc
-    attr: Attributes
-    layouts: dict[str, MemoryDesc]
-    stages: tuple[Stage, ...]
-    isa: Isa
-    machine: Machine
-
-
-class Kernels(NamedTuple):
-    """Addresses of compiled code. A job that is only measured has none."""
-
-    loop: int = 0
-    transfer: int = 0
-    tiles: int = 0
-    move: int = 0
-    forward_cells: tuple[int, ...] = (0, 0)
-    backward_cells: tuple[int, ...] = (0, 0)
 
 
 def pitch(floats: int) -> int:
@@ -49,39 +28,22 @@ def pitch(floats: int) -> int:
     return (blocks(floats) | 1) * BLOCK
 
 
-def interval_of(problem: Problem) -> int:
-    return 0 if problem.desc.prop_kind == "forward_inference" else problem.attr.checkpoint_interval
-
-
-def tape_floats(problem: Problem, sizes: Sizes) -> int:
-    return sizes.state + sum(stage.taped_planes * stage.units(sizes) for stage in problem.stages)
-
-
-def checkpoint_floats(problem: Problem, sizes: Sizes) -> int:
-    return sizes.state + sizes.hidden * (problem.desc.cell_kind == "lstm")
-
-
-def workspace_size(problem: Problem, sizes: Sizes) -> int:
-    """The stamp, then the tape as (L, D, T, N, ·), or the states at each checkpoint as (checkpoints, L, D, N, ·)."""
-    if interval := interval_of(problem):
-        floats = max(0, divide_up(sizes.steps, interval) - 1) * checkpoint_floats(problem, sizes)
-    else:
-        floats = sizes.steps * tape_floats(problem, sizes)
-    return STAMP_BYTES + sizes.layers * sizes.directions * sizes.batch * floats * F32
-
-
 class ForwardJob:
     """Builds the program of a forward pass. The backward one adds to it."""
 
     def __init__(self, problem: Problem, sizes: Sizes, kernels: Kernels) -> None:
         self.problem, self.sizes, self.kernels = problem, sizes, kernels
-        work = Work(sizes, len(problem.stages), problem.desc.prop_kind == "backward", interval_of(problem))
+        dot, backward = problem.dots["weights_iter"], problem.desc.prop_kind == "backward"
+        work = Work(sizes, len(problem.stages), backward, problem.interval, dot.weave.stored.itemsize, dot.speed)
         self.partition: Partition = partition(work, problem.machine)
         self.slots = self.partition.rows * self.partition.chunk
-        self.program, self.team = Program(), Arena()
+        self.program, self.team, self._private = Program(), Arena(), Arena()
+        limits = precision.RANGES.get(problem.stages[0].state_type)
+        self._quantizer = Quantizer(*precision.data_qparams(problem.attr), *limits) if limits else None
+        self.plain_integers: dict[str, int] = {}  # s8 matrices that the caller is to pack, and where in the scratchpad
         self.before: list[Copy] = []
         self.after: list[Copy] = []
-        self.weights = {name: self._packed(name) for name in MATRICES if name in problem.layouts}
+        self.weights = {name: self._packed(name) for name in problem.packed}
         root, self.job = self.new_records()
         self._describe()
         self.fill()
@@ -90,10 +52,14 @@ class ForwardJob:
         self.job.by_team = self.team.take_pages(0)
         self.teams = Place(SCRATCHPAD, program.scratch.take_pages(self.partition.spread.teams * self.job.by_team))
         program.link(self.job, "scratch", self.teams)
+        self.job.by_thread = self._private.take_pages(0)
+        private = program.scratch.take_pages(self.partition.spread.threads * self.job.by_thread)
+        program.link(self.job, "private", Place(SCRATCHPAD, private))
         self.collect()
-        program.transfer(kernels.transfer, kernels.move, self.before, threads)
-        self._launch = program.launch(kernels.loop, root, self.partition.spread)
-        program.transfer(kernels.transfer, kernels.move, self.after, threads)
+        program.transfer(kernels, self.before, threads)
+        self._launch = program.launch(kernels.loop("backward" if backward else "forward"), root, self.partition.spread)
+        self._launch.finish = kernels.release(problem.isa)
+        program.transfer(kernels, self.after, threads)
         self.set_longest(sizes.steps if sizes.batch else 0)
 
     def set_longest(self, steps: int) -> None:
@@ -116,7 +82,7 @@ class ForwardJob:
         self.tensor(job.dst_iter_c, "dst_iter_c")
         self.tensor(job.dst_layer, "dst_layer")
         if self.problem.desc.direction == "bidirectional_sum":
-            self.summand(job.dst_layer_reverse, "dst_layer")
+            self.summand(job.dst_layer, job.dst_layer_reverse, "dst_layer")
         else:
             self.tensor(job.dst_layer_reverse, "dst_layer")
 
@@ -130,10 +96,11 @@ class ForwardJob:
         job.h, job.c = take(s.layers * rows * job.pitch), take(s.layers * rows * job.pitch)
         job.middle = take(rows * job.pitch * (job.stages - 1))
         job.zh = take(blocks(max(s.hidden, s.state)) * s.gates * rows * BLOCK)
-        for stage, record, cell in zip(self.problem.stages, self.stage_records(), self.kernels.forward_cells):
-            record.cell = cell
-            self.matrix(record.input, "weights_layer", Section(stage.input_gates, False))
-            self.matrix(record.recurrent, stage.matrix, Section(stage.recurrent_gates, False))
+        taped = bool(job.tape.by_row)
+        for index, (stage, record) in enumerate(zip(self.problem.stages, self.stage_records())):
+            record.cell = self.kernels.forward_cell(self.problem.stages, index, taped)
+            self.matrix(record.input, "weights_layer", Section(stage.input_gates, False), self.slots)
+            self.matrix(record.recurrent, stage.matrix, Section(stage.recurrent_gates, False), rows)
             record.group = self.group(record.recurrent)
             record.zx_row = pitch(blocks(record.units) * strips.WIDTH * record.input.gates)
             record.zx = take(self.slots * record.zx_row)
@@ -158,10 +125,17 @@ class ForwardJob:
         layout = self.layout(name)
         return View(0, layout.dims, byte_strides(layout))
 
+    def side(self, name: str) -> str:
+        """A tensor's type, as a move knows it. An absent one is zeros of f32."""
+        data_type = self.problem.layouts[name].data_type if name in self.problem.layouts else "f32"
+        return "real" if self._quantizer and name in precision.STATES and data_type == "f32" else str(data_type)
+
     def tensor(self, record: Tensor, name: str) -> None:
-        record.move, record.by_channel = self.kernels.move, F32
+        side, output = self.side(name), is_output(self.problem.desc, name)
+        record.move = self.kernels.move(dst=side) if output else self.kernels.move(src=side)
+        record.quantizer, record.by_channel = self._quantizer or Quantizer(), F32
         if name not in self.problem.layouts:
-            if not is_output(self.problem.desc, name) and name != "attention":
+            if not output and name != "attention":
                 self.program.link(record, "address", Place(ZEROS))
             return
         strides = self.view(name).strides
@@ -172,43 +146,61 @@ class ForwardJob:
             record.by_direction = self.sizes.state * strides[-1]
         self.program.link(record, "address", Place(name))
 
-    def summand(self, record: Tensor, name: str) -> None:
+    def summand(self, first: Tensor, second: Tensor, name: str) -> None:
         """The second direction's part of an output goes to the scratchpad, and is added to the first's at the end."""
-        view = self.view(name)
+        view, side = self.view(name), self.side(name)
         strides = dense_strides(view.shape, F32)
         place = Place(SCRATCHPAD, self.program.scratch.take(math.prod(view.shape) * F32))
-        record.move, (record.by_outer, record.by_row, record.by_channel) = self.kernels.move, strides
-        self.program.link(record, "address", place)
-        self.after.append(Copy(Place(name), view, place, View(0, view.shape, strides), adds=True))
+        second.move, (second.by_outer, second.by_row, second.by_channel) = self.kernels.move(), strides
+        self.program.link(second, "address", place)
+        if side == "real":  # the integers are summed, and their shifts with them
+            first.move = self.kernels.move()
+            first.quantizer.shift *= 2
+        parts = View(0, view.shape, strides)
+        self.after.append(
+            Copy(Place(name), view, place, parts, self.kernels.move(side), True, quantizer=first.quantizer)
+        )
 
-    def matrix(self, record: Matrix, name: str, section: Section) -> None:
+    def matrix(self, record: Matrix, name: str, section: Section, rows: int) -> None:
+        """``rows`` is the most that its left operand has."""
         if section.gates:
-            place, views = self.weights[name]
-            offset, shape, strides = views[section]
+            layout = self.problem.packed[name]
+            offset, shape, strides = strips.strips_of(layout).views(layout.dims)[section]
             record.by_layer, record.by_direction = strides[:2]
             if section.transposed:  # the gates lie one after another within a strip
-                record.by_strip, record.gates, record.depth = strides[2], 1, shape[3] * shape[4]
+                record.by_strip, record.gates, record.depth = strides[2], 1, shape[3] * shape[4] * shape[6]
             else:
-                record.by_strip, record.gates, record.depth = strides[3], shape[3], shape[4]
-            self.program.link(record, "address", place.shifted(offset))
+                record.by_strip, record.gates, record.depth = strides[3], shape[3], layout.dims[2]
+            self.program.link(record, "address", self.weights[name].shifted(offset))
+            self.tiles(record, self.problem.dots[name], rows)
 
-    def _packed(self, name: str) -> tuple[Place, dict[Section, View]]:
-        """Plain weights may change between calls, so each call packs them into the scratchpad."""
-        layout = self.problem.layouts[name]
-        if layout.format_kind == "rnn_packed":
-            return Place(name), strips.strips_of(layout).views(layout.dims)
-        target = packed(
-            layout, strips.strips_for(self.problem.desc, self.problem.attr, name, strips.Weave(type_of(layout)))
-        )
+    def tiles(self, record: Matrix, dot: Dot, rows: int) -> None:
+        # L2 holds the left operand in one half, and the current strips and the next in a quarter.
+        l2, size = self.problem.machine.caches.l2, dot.weave.stored.itemsize
+        max_depth = max(64, l2 // 8 // (dot.strips(dot.max_rows) * strips.WIDTH * size))
+        if dot.weave.stored == "s8":  # in one slice, so that the sums stay exact
+            max_depth = precision.MAX_INT8_DEPTH
+        table = self.kernels.tile_table(dot)
+        record.tiles = records.Tiles(table, dot.max_rows, dot.row_multiple, max_depth, l2 // 2, dot.operand_size, size)
+        if dot.operand != "f32":
+            record.convert = self.kernels.convert(dot, self.problem.stages[0].state_type)
+            record.operand_pitch = dot.operand_pitch(record.depth)
+            record.operand = self._private.take(round_up(rows, dot.row_multiple) * record.operand_pitch) + ROW_HEADER
+
+    def _packed(self, name: str) -> Place:
+        layout, target = self.problem.layouts[name], self.problem.packed[name]
+        if layout == target:
+            return Place(name)
         place = Place(SCRATCHPAD, self.program.scratch.take(target.size))
-        for here, there in strips.pieces(target, byte_strides(layout)):
-            zeros = View(0, here.shape, (0, 0, 0, 0, 0, F32, 0))
-            self.before.append(Copy(place, here, Place(name if there else ZEROS), there or zeros))
-        return place, strips.strips_of(target).views(layout.dims)
+        if layout.data_type == "s8":
+            self.plain_integers[name] = place.offset
+        else:
+            self.before += packing.copies(self.kernels, layout, Place(name), target, place)
+        return place
 
     def _describe(self) -> None:
         """What both passes need."""
-        job, s, (desc, attr, layouts, stages, isa, machine) = self.job, self.sizes, self.problem
+        job, s, (desc, attr, layouts, _, _, stages, *_) = self.job, self.sizes, self.problem
         job.steps, job.batch, job.layers = s.steps, s.batch, s.layers
         job.input, job.initial, job.hidden, job.state = s.input, s.initial, s.hidden, s.state
         job.reversed, job.repeats = desc.direction == "right2left", "masked_output_repeat" in desc.flags
@@ -218,10 +210,8 @@ class ForwardJob:
         job.bias_rows, job.peephole_rows = s.bias_rows, 3 * ("weights_peephole" in layouts)
         job.lanes, job.rows, _, job.chunk, spread = self.partition
         job.parts, job.tasks, job.stages = spread.parts, spread.shares * spread.parts, len(stages)
-        # L2 holds the left operand in one half, and the current strips and the next in a quarter.
-        max_depth = max(64, machine.caches.l2 // 8 // (isa.tile_strips(isa.tile_rows) * BLOCK))
-        job.tiles = records.Tiles(self.kernels.tiles, isa.tile_rows, max_depth, machine.caches.l2 // 2)
-        job.copy = self.kernels.move
+        job.copy = self.kernels.move()
+        self.program.link(job, "filler", Place(FILLER))
         self.program.link(job, "zeros", Place(ZEROS))
         for name in ("src_layer", "src_iter", "src_iter_c", "attention", "bias"):
             self.tensor(getattr(job, name), name)
@@ -240,13 +230,13 @@ class ForwardJob:
 
     def _describe_workspace(self) -> None:
         job, tape, s, body = self.job, self.job.tape, self.sizes, Place("workspace", STAMP_BYTES)
-        floats = tape_floats(self.problem, s)
-        if not interval_of(self.problem):
+        floats = self.problem.tape_floats(s)
+        if not self.problem.interval:
             shape = (s.layers, s.directions, s.steps, s.batch, floats)
             tape.by_layer, tape.by_direction, tape.by_step, tape.by_row, _ = dense_strides(shape, F32)
             self.program.link(tape, "address", body)
             return
-        shape = (1, s.layers, s.directions, s.batch, checkpoint_floats(self.problem, s))
+        shape = (1, s.layers, s.directions, s.batch, self.problem.checkpoint_floats(s))
         job.by_checkpoint, *strides = dense_strides(shape, F32)
         for record, offset in ((job.saved_h, 0), (job.saved_c, s.state * F32)):
             record.move, (record.by_outer, record.by_direction, record.by_row, record.by_channel) = job.copy, strides

@@ -1,44 +1,72 @@
 """The addresses of the compiled parts. Each is compiled apart, on first use, and records join them."""
 
+from __future__ import annotations
+
 import ctypes
+import functools
 import importlib
-from collections.abc import Sequence
 from typing import Any
 
 from rnnl.engines.cells import Stage
 from rnnl.engines.cpu import jit
-from rnnl.engines.cpu.isa import MAX_TILE_ROWS, MAX_TILE_STRIPS, Isa
+from rnnl.engines.cpu.dots import Dot
+from rnnl.engines.cpu.isa import Isa
+from rnnl.engines.cpu.records import TABLE_LINE
 
-_tables: dict[int, ctypes.Array[ctypes.c_int64]] = {}
+_tables: dict[int, ctypes.Array[ctypes.c_char]] = {}
 
 
 def _module(name: str) -> Any:
     return importlib.import_module(f"rnnl.engines.cpu.{name}")
 
 
+@functools.cache
 def loop(name: str) -> int:
     """The function ``enter`` of a module in ``loops``."""
     return jit.load(f"loop {name}", (), lambda: _module("loops.native").export(_module(f"loops.{name}").enter))
 
 
-def tile_table(isa: Isa) -> int:
-    fill = jit.load(f"tiles {isa}", isa.features, lambda: _module("codegen.tiles").emit(isa))
-    if fill not in _tables:
-        table = (ctypes.c_int64 * ((MAX_TILE_ROWS + 1) * (MAX_TILE_STRIPS + 1)))()
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(fill)(table)
-        _tables.setdefault(fill, table)
-    return ctypes.addressof(_tables[fill])
+@functools.cache
+def emitted(isa: Isa, emitter: str, *arguments: object) -> int:
+    """The kernel that a function in ``codegen``, such as ``moves.emit``, emits for these arguments."""
+    module, function = emitter.split(".")
+    return jit.load(
+        f"{emitter}{arguments}", isa.features, lambda: getattr(_module(f"codegen.{module}"), function)(*arguments)
+    )
 
 
-def move(isa: Isa) -> int:
-    return jit.load(f"move {isa}", isa.features, lambda: _module("codegen.moves").emit(isa))
+class Kernels:
+    """Those of one instruction set. With ``loads`` off every address is 0, for a job that is only measured."""
 
+    def __init__(self, isa: Isa, loads: bool) -> None:
+        self._isa, self._loads = isa.vectors, loads
 
-def forward_cell(isa: Isa, stages: Sequence[Stage], index: int, taped: bool) -> int:
-    name = f"forward cell {stages} {index} {taped}"
-    return jit.load(name, isa.features, lambda: _module("codegen.pointwise").emit_forward(stages, index, taped))
+    def loop(self, name: str) -> int:
+        return loop(name) if self._loads else 0
 
+    def move(self, dst: str = "f32", src: str = "f32") -> int:
+        return self._emitted(self._isa, "moves.emit", self._isa, str(dst), str(src))
 
-def backward_cell(isa: Isa, stages: Sequence[Stage], index: int) -> int:
-    name = f"backward cell {stages} {index}"
-    return jit.load(name, isa.features, lambda: _module("codegen.pointwise").emit_backward(stages, index))
+    def forward_cell(self, stages: tuple[Stage, ...], index: int, taped: bool) -> int:
+        return self._emitted(self._isa, "pointwise.emit_forward", self._isa, stages, index, taped)
+
+    def backward_cell(self, stages: tuple[Stage, ...], index: int) -> int:
+        return self._emitted(self._isa, "pointwise.emit_backward", self._isa, stages, index)
+
+    def convert(self, dot: Dot, state_type: str) -> int:
+        held = state_type if state_type in ("u8", "s8") else "f32"
+        return 0 if dot.operand == "f32" else self._emitted(dot.isa, "operands.emit", dot, str(held))
+
+    def release(self, isa: Isa) -> int:
+        return self._emitted(isa, "operands.emit_release") if isa.amx else 0
+
+    def tile_table(self, dot: Dot) -> int:
+        fill = self._emitted(dot.isa, "tiles.emit", dot)
+        if fill and fill not in _tables:
+            table = ctypes.create_string_buffer((dot.max_rows + 1) * TABLE_LINE)
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(fill)(table)
+            _tables.setdefault(fill, table)
+        return ctypes.addressof(_tables[fill]) if fill else 0
+
+    def _emitted(self, isa: Isa, emitter: str, *arguments: object) -> int:
+        return emitted(isa, emitter, *arguments) if self._loads else 0

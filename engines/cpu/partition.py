@@ -38,6 +38,8 @@ class Work(NamedTuple):
     stages: int
     backward: bool
     interval: int  # the steps between checkpoints, or 0
+    weight_size: int = F32
+    speed: int = 1  # of its products, against f32's
 
 
 class Spread(NamedTuple):
@@ -102,23 +104,22 @@ def _estimate(work: Work, machine: Machine, lanes: int, shares: int, crews: int)
     fmas = _VECTOR_FMAS * machine.lanes
 
     def product(rows: int, depth: int, working_set: int) -> float:
-        size = columns * depth * F32
+        size = columns * depth * work.weight_size
         near = min(1.0, 0.9 * caches.l2 / working_set)
         far = _L3_BYTES if working_set * shares <= caches.l3 else _MEMORY_BYTES
-        computing, reading = rows * columns * depth / fmas, size * (near / _L2_BYTES + (1 - near) / far)
+        computing, reading = rows * columns * depth / fmas / work.speed, size * (near / _L2_BYTES + (1 - near) / far)
         return max(computing, reading) + 0.25 * min(computing, reading)  # they overlap, but never wholly
 
-    all_weights = s.layers * columns * (s.input + s.initial) * F32
+    all_weights = s.layers * columns * (s.input + s.initial) * work.weight_size
     waiting = _BARRIER * math.log2(shares) + rows * s.state * F32 * (1 - 1 / shares) / _NEIGHBOUR_BYTES
-    step = product(rows, s.initial, all_weights if chunk == 1 else columns * s.initial * F32)
+    step = product(rows, s.initial, all_weights if chunk == 1 else columns * s.initial * work.weight_size)
     step += rows * columns * _CELL_FMAS / fmas + work.stages * (_PHASE + waiting)
     inputs = product(rows * chunk, s.input, all_weights)
     if work.backward:
         inputs += product(rows * chunk, s.input + s.initial, all_weights)
     teams = s.directions * lanes
-    total = divide_up(teams, crews) * sweeps * s.layers * steps * (step + inputs / chunk) + _START * (
-        shares * crews > 1
-    )
+    total = divide_up(teams, crews) * sweeps * s.layers * steps * (step + inputs / chunk)
+    total += _START * (shares * crews > 1)
     if work.backward:  # every further lane sums the weights' gradients into a copy of its own
         total += (lanes - 1) * s.directions * all_weights * 3 / crews / _MEMORY_BYTES
 

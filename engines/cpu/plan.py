@@ -5,27 +5,30 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from functools import partial
 
+import numpy as np
+
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.memory_desc import packed, packing_of
-from rnnl.descriptors.rnn_desc import RnnDesc
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, packed, packing_of, type_of
+from rnnl.descriptors.rnn_desc import RnnDesc, sizes_of
 from rnnl.descriptors.tensors import MATRICES, Sizes
-from rnnl.engines import buffers, machine
+from rnnl.engines import buffers, machine, precision, strips
 from rnnl.engines.buffers import CACHE_LINE, Array
 from rnnl.engines.cells import stages_of
 from rnnl.engines.contents import Contents
 from rnnl.engines.cpu import isa as instruction_sets
-from rnnl.engines.cpu import kernels, pool, schedule
+from rnnl.engines.cpu import pool, schedule
 from rnnl.engines.cpu.backward_job import BackwardJob
-from rnnl.engines.cpu.forward_job import ForwardJob, Kernels, Problem, interval_of, pitch, workspace_size
+from rnnl.engines.cpu.dots import dot_for
+from rnnl.engines.cpu.forward_job import ForwardJob, pitch
 from rnnl.engines.cpu.isa import Isa
+from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Machine
-from rnnl.engines.cpu.program import SCRATCHPAD, ZEROS
+from rnnl.engines.cpu.problem import Problem
+from rnnl.engines.cpu.program import FILLER, SCRATCHPAD, ZEROS
 from rnnl.engines.engine import Engine, Stream
-from rnnl.engines.memory import Memory, address_of
+from rnnl.engines.memory import Memory, address_of, array_of
 from rnnl.engines.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
-from rnnl.engines.precision import objection
-from rnnl.engines.strips import Weave, strips_for
 
 _KEPT_SHAPES = 16
 
@@ -35,65 +38,48 @@ def implementations() -> list[Implementation]:
 
 
 def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
+    if reason := precision.objection(desc, attr):
+        return reason
+    layouts, matrices, dots = {}, {}, {}
     for name, tensor in desc.tensors.items():
-        if name in MATRICES and tensor.data_type != "f32":
-            return objection(desc, attr) or "it takes f32 only"
-        if packing_of(tensor) and (
-            name not in MATRICES or packing_of(tensor) != strips_for(desc, attr, name, Weave(DataType.f32))
-        ):
+        if name in MATRICES:
+            stored = DataType.bf16 if precision.allows_bf16_products(desc, attr) else type_of(tensor)
+            dots[name] = dot_for(isa, stored)
+            matrices[name] = packed(tensor, strips.strips_for(desc, attr, name, dots[name].weave))
+        if packing_of(tensor) and tensor != matrices.get(name):
             return repack_advice(name)
-    return objection(desc, attr) or CpuPlan(isa, desc, attr, engine.threads)
+        layouts[name] = matrices[name] if name in MATRICES and not tensor.strides else plain_layout(name, tensor)
+    if dots["weights_iter"].isa.name != isa.name:
+        return f"it adds no instruction for {dots['weights_iter'].weave.stored} products"
+    if isa.amx and not instruction_sets.amx_is_granted():
+        return "the operating system refuses AMX"
+    host = Machine(engine.threads, isa.lanes, machine.caches())
+    return CpuPlan(Problem(desc, attr, layouts, matrices, dots, stages_of(desc), isa, host))
 
 
 class CpuPlan(Plan):
     tape_format = "cpu"
 
-    def __init__(self, isa: Isa, desc: RnnDesc, attr: Attributes, threads: int) -> None:
-        self.name = f"cpu:{isa.name}"
-        self.layouts = {
-            name: packed(tensor, strips_for(desc, attr, name, Weave(DataType.f32)))
-            if name in MATRICES and tensor.format_kind == "any"
-            else plain_layout(name, tensor)
-            for name, tensor in desc.tensors.items()
-        }
-        host = Machine(threads, isa.lanes, machine.caches())
-        self.problem = Problem(desc, attr, self.layouts, stages_of(desc), isa, host)
-        self._kernels = Kernels()
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.name, self.layouts = problem, f"cpu:{problem.isa.name}", problem.layouts
+        self._compiled = False
 
-    def job(self, sizes: Sizes) -> ForwardJob:
+    def job(self, sizes: Sizes, loads: bool = True) -> ForwardJob:
         kind = BackwardJob if self.problem.desc.prop_kind == "backward" else ForwardJob
-        return kind(self.problem, sizes, self._kernels)
+        return kind(self.problem, sizes, Kernels(self.problem.isa, loads))
 
     def scratchpad_size(self, sizes: Sizes) -> int:
-        return self.job(sizes).program.scratch.size + CACHE_LINE  # room to align it
+        return self.job(sizes, loads=False).program.scratch.size + CACHE_LINE  # room to align it
 
     def workspace_size(self, sizes: Sizes) -> int:
-        return workspace_size(self.problem, sizes)
+        return self.problem.workspace_size(sizes)
 
     def compile(self) -> Callable[[], Executor]:
-        if not self._kernels.loop:
+        if not self._compiled:  # laying a job out loads its kernels, and all sizes have the same ones
             pool.workers()
-            self._kernels = self._load_kernels()
+            self.job(Sizes._make(1 if size == RUNTIME_DIM else size for size in sizes_of(self.problem.desc)))
+            self._compiled = True
         return partial(_Executor, self)
-
-    def _load_kernels(self) -> Kernels:
-        desc, _, layouts, stages, isa, _ = self.problem
-        backward, checkpoints = desc.prop_kind == "backward", bool(interval_of(self.problem))
-        taped = checkpoints if backward else desc.prop_kind == "forward_training" and not checkpoints
-        indices = range(len(stages))
-        transfers = (
-            backward
-            or desc.direction == "bidirectional_sum"
-            or any(layouts[n].strides for n in MATRICES if n in layouts)
-        )
-        return Kernels(
-            loop=kernels.loop("backward" if backward else "forward"),
-            transfer=kernels.loop("transfer") if transfers else 0,
-            tiles=kernels.tile_table(isa),
-            move=kernels.move(isa),
-            forward_cells=tuple(kernels.forward_cell(isa, stages, i, taped) for i in indices if taped or not backward),
-            backward_cells=tuple(kernels.backward_cell(isa, stages, i) for i in indices if backward),
-        )
 
 
 class _Call:
@@ -128,14 +114,26 @@ class _Executor:
             call.job.program.point_at(addresses)
             call.addresses = addresses
 
+        unpacked = [self._packer(name, offset, memories) for name, offset in call.job.plain_integers.items()]
+
         def work(validity: Array | None, alive: object = (self, memories)) -> None:
+            for pack in unpacked:
+                pack()
             call.run(validity)
 
         return call.contents.guard(memories, work)
 
+    def _packer(self, name: str, offset: int, memories: Mapping[str, Memory]) -> Run:
+        """Plain s8 weights need their compensation too, which is the work of a reorder."""
+        scratchpad = array_of(memories[SCRATCHPAD]) if SCRATCHPAD in memories else self._own[SCRATCHPAD]
+        target = scratchpad[-buffers.address_of(scratchpad) % CACHE_LINE + offset :]
+        return partial(strips.pack, array_of(memories[name]), self._plan.problem.packed[name], target)
+
     def _prepare(self, sizes: Sizes, owns_scratchpad: bool) -> _Call:
         call = _Call(self._plan, sizes)
-        self._reserve(ZEROS, pitch(max(sizes.input, sizes.initial, sizes.hidden, sizes.state)))
+        for name, value in ((ZEROS, 0), (FILLER, precision.zero_state(*self._plan.problem[:2]))):
+            self._reserve(name, pitch(max(sizes.input, sizes.initial, sizes.hidden, sizes.state)))
+            self._own[name].view(np.float32)[:] = value
         if owns_scratchpad:
             self._reserve(SCRATCHPAD, call.job.program.scratch.size)
         if len(self._calls) == _KEPT_SHAPES:

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from rnnl.engines import buffers
 from rnnl.engines.cpu import pool
+from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Spread, spread_transfer
-from rnnl.engines.cpu.records import F32, SHARE_BYTES, Axis, Launch, Record, Transfer
+from rnnl.engines.cpu.records import F32, SHARE_BYTES, Axis, Launch, Quantizer, Record, Transfer
 from rnnl.engines.strips import View
 
 SCRATCHPAD = "scratchpad"
-ZEROS = "zeros"  # one more name beside the arguments': a row of zeros, which absent inputs point at
+# Two more names beside the arguments': a row of zeros, which absent inputs point at, and one of the states' zero.
+ZEROS, FILLER = "zeros", "filler"
 
 _PAGE = 4096
 _BAND_BYTES = 256 << 10
@@ -38,9 +40,12 @@ class Copy(NamedTuple):
     dst_view: View
     src: Place
     src_view: View
+    move: int
     adds: bool = False
     copies: int = 1
     by_copy: int = 0
+    quantizer: Quantizer | None = None
+    keeps_order: bool = False  # the last two axes are the kernel's rows and columns, whatever their strides
 
 
 class Arena:
@@ -81,7 +86,7 @@ class Program:
         self._launches.append((launch, (job, referents)))
         return launch
 
-    def transfer(self, task: int, move: int, copies: Sequence[Copy], threads: int) -> None:
+    def transfer(self, kernels: Kernels, copies: Sequence[Copy], threads: int) -> None:
         """One launch for all of ``copies``, which must not overlap."""
         copies = [copy for copy in copies if all(copy.dst_view.shape) and copy.copies]
         if not copies:
@@ -95,7 +100,8 @@ class Program:
             record = Transfer(
                 following=ctypes.addressof(records[-1]) if records else 0,
                 tasks=spread.shares * spread.parts,
-                move=move,
+                move=copy.move,
+                quantizer=copy.quantizer or Quantizer(),
                 adds=copy.adds,
                 copies=copy.copies,
                 by_copy=copy.by_copy,
@@ -109,7 +115,7 @@ class Program:
             self.link(record, "src", copy.src.shifted(copy.src_view.offset))
             records.append(record)
             referents.append(axes)
-        self.launch(task, records[-1], spread, records, referents)
+        self.launch(kernels.loop("transfer"), records[-1], spread, records, referents)
 
     def runners(self) -> list[Callable[[], None]]:
         """One function for each launch, in order. The boards are ours, so no user's scratchpad can derail them."""
@@ -124,7 +130,9 @@ class Program:
 def _loop_order(copy: Copy) -> list[Axis]:
     """The axes, innermost first: the destination's densest, then the source's if that is another."""
     triples = zip(copy.dst_view.shape, copy.dst_view.strides, copy.src_view.strides)
+    if copy.keeps_order:
+        return [Axis(*triple) for triple in triples][::-1]
     axes = sorted((Axis(*triple) for triple in triples if triple[0] > 1), key=lambda axis: axis.by_dst)
-    if len(axes) > 2 and axes[0].by_src != F32:
+    if len(axes) > 2 and axes[0].by_src > F32:
         axes.insert(1, axes.pop(min(range(1, len(axes)), key=lambda position: axes[position].by_src)))
     return axes + [Axis(1, 0, 0)] * (2 - len(axes))

@@ -11,7 +11,8 @@ from rnnl.engines.strips import WIDTH
 
 F32 = 4
 BLOCK = WIDTH * F32  # the bytes of a block of units
-TURN = 2  # the steps of k in one turn of a tile's loop
+TURN_BYTES = 128  # how much of each strip one turn of a tile's loop reads
+TABLE_LINE = 40  # of a table of tiles: the most strips, then the kernels for one to four
 
 Record = ctypes.Structure
 R = TypeVar("R", bound=type[Record])
@@ -23,16 +24,43 @@ def record(cls: R) -> R:
     return cls
 
 
+def offset_of(*path: Any) -> int:
+    """Of a field, or of a field of a field."""
+    return sum(int(field.offset) for field in path)
+
+
+@record
+class Quantizer(Record):
+    scale: float
+    shift: float
+    low: float
+    high: float
+
+
 @record
 class Tensor(Record):
     """A caller's tensor. ``outer`` is the time or the layer, and ``row`` the batch row or the gate."""
 
+    quantizer: Quantizer  # first, so that the tensor can stand for it
     address: int  # 0 for an absent output; an absent input points at zeros
     by_outer: int
     by_direction: int
     by_row: int
     by_channel: int
     move: int  # the kernel that copies between it and a buffer
+
+
+@record
+class Tiles(Record):
+    """The tiles of one dot, and how a product is cut up for them."""
+
+    table: int  # a line for each number of rows
+    max_rows: int
+    row_multiple: int
+    max_depth: int
+    cached_bytes: int  # how much of the left operand stays in the cache
+    operand_size: int
+    weight_size: int
 
 
 @record
@@ -45,16 +73,10 @@ class Matrix(Record):
     by_strip: int
     gates: int
     depth: int
-
-
-@record
-class Tiles(Record):
-    """The tiles of one instruction set, and how a product is cut up for them."""
-
-    table: int  # for each number of rows: the most strips, then the kernel for each number of strips
-    max_rows: int
-    max_depth: int
-    operand_bytes: int  # how much of the left operand stays in the cache
+    tiles: Tiles
+    convert: int  # the kernel that prepares its left operand, or 0
+    operand: int  # where, in a thread's own memory
+    operand_pitch: int
 
 
 @record
@@ -121,7 +143,6 @@ class Job(Record):
     chunk: int
     parts: int
     tasks: int  # of each phase
-    tiles: Tiles
     stages: int
     first_stage: Stage
     second_stage: Stage
@@ -144,10 +165,13 @@ class Job(Record):
     bias_rows: int
     peephole_rows: int
     zeros: int
+    filler: int  # a row of what stands for 0 among the states
     copy: int  # the kernel that copies between buffers
 
     scratch: int
     by_team: int
+    private: int  # each thread's own part of the scratchpad, for converted operands
+    by_thread: int
     pitch: int  # the row stride of every buffer of states
     x_pitch: int
     x: int  # [slots]
@@ -179,6 +203,7 @@ class Gradients(Record):
     first: Gradient
     others: Gradient
     by_lane: int
+    dz: Matrix  # one gate of it at a time, packed into the buffer at ``address``
 
 
 @record
@@ -193,7 +218,7 @@ class BackwardStage(Record):
     dz: int  # [slots][gates][units]: the gradients of the input products
     dz_recurrent: int  # those of the recurrent products: the same buffer, unless the cell tells the two apart
     dz_row: int
-    dz_strips: int  # [blocks][slots][16]: one gate of either, packed
+    dz_gate: int
 
 
 @record
@@ -201,6 +226,8 @@ class BackwardJob(Record):
     forward: Job
     first_stage: BackwardStage
     second_stage: BackwardStage
+    pack_dz: int  # the kernel for that
+    dz_multiple: int  # the depth that it is padded to; above 1, it is in pairs
     mixes_h: int  # the cell hands gradient to the previous h directly, besides through the product
 
     diff_src_layer: Tensor
@@ -238,6 +265,7 @@ class Axis(Record):
 class Transfer(Record):
     """dst = the sum of some copies of src, for strided tensors of up to eight axes."""
 
+    quantizer: Quantizer
     following: int  # the next transfer of the launch, or 0
     tasks: int
     move: int
@@ -260,7 +288,7 @@ class Launch(Record):
     A phase has ``shares * parts`` independent tasks. A share belongs to one thread, unless that one falls behind.
     """
 
-    task: int  # task(job, team, phase, share * parts + part)
+    task: int  # task(job, team, phase, share * parts + part, thread, whether its last task was of this phase)
     job: int
     teams: int
     phases: int
@@ -269,6 +297,7 @@ class Launch(Record):
     threads: int
     long: int  # it is worth waking threads for
     tasks_between_clocks: int
+    finish: int  # what each thread calls as it leaves, or 0
     board: int  # a Share for each share of each team
     deadline: int
     pool: int

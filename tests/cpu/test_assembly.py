@@ -6,10 +6,12 @@ import pytest
 from helpers import harness, problems
 from llvmlite import binding
 
+from rnnl import DataType
 from rnnl.engines.cells import stages_of
 from rnnl.engines.cpu import isa as sets
 from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.codegen import moves, pointwise, tiles
+from rnnl.engines.cpu.dots import dot_for
 
 X86 = "x86_64-unknown-linux-gnu"
 STAGES = stages_of(harness.describe(problems.make("peephole")))
@@ -32,7 +34,7 @@ def inner_loops(text):
 
 @pytest.mark.parametrize(("record", "register"), [(sets.AVX2, "ymm"), (sets.AVX512, "zmm")], ids=["avx2", "avx512"])
 def test_tiles_are_full_width_fmas_without_spills(record, register):
-    loops = inner_loops(jit.assembly(tiles.emit(record), record.features, X86))
+    loops = inner_loops(jit.assembly(tiles.emit(dot_for(record, DataType.f32)), record.features, X86))
     assert (record.tile_rows, record.tile_strips(record.tile_rows)) in loops
     for (rows, strips), loop in loops.items():
         assert len(re.findall(rf"vfmadd\w+ps\t.*%{register}\d+$", loop, re.M)) >= 2 * rows * strips * 16 // record.lanes
@@ -46,10 +48,10 @@ def test_tiles_are_full_width_fmas_without_spills(record, register):
 )
 def test_a_set_uses_nothing_of_a_later_one(record, forbidden):
     sources = [
-        tiles.emit(record),
+        tiles.emit(dot_for(record, DataType.f32)),
         moves.emit(record),
-        pointwise.emit_forward(STAGES, 0, True),
-        pointwise.emit_backward(STAGES, 0),
+        pointwise.emit_forward(record, STAGES, 0, True),
+        pointwise.emit_backward(record, STAGES, 0),
     ]
     for source in sources:
         text = jit.assembly(source, record.features, X86)
@@ -58,11 +60,11 @@ def test_a_set_uses_nothing_of_a_later_one(record, forbidden):
 
 
 def test_avx512_cells_use_whole_registers():
-    text = jit.assembly(pointwise.emit_forward(STAGES, 0, False), sets.AVX512.features, X86)
+    text = jit.assembly(pointwise.emit_forward(sets.AVX512, STAGES, 0, False), sets.AVX512.features, X86)
     assert len(re.findall(r"vdivps\t.*zmm", text)) == 5
 
 
 def test_the_generic_record_compiles_for_arm():
     neon = sets.Isa("generic", 4, 24, ())
-    assert "fmla\tv" in jit.assembly(tiles.emit(neon), (), "aarch64-unknown-linux-gnu")
-    assert "fdiv\tv" in jit.assembly(pointwise.emit_backward(STAGES, 0), (), "aarch64-unknown-linux-gnu")
+    assert "fmla\tv" in jit.assembly(tiles.emit(dot_for(neon, DataType.f32)), (), "aarch64-unknown-linux-gnu")
+    assert "fdiv\tv" in jit.assembly(pointwise.emit_backward(neon, STAGES, 0), (), "aarch64-unknown-linux-gnu")

@@ -181,6 +181,13 @@ class Function:
         self.builder.position_at_end(body)
         self.arguments = [Value(self, argument) for argument in self.raw.args]
 
+    def stack(self, size: int) -> Value:
+        with self.builder.goto_entry_block():
+            place = self.builder.alloca(ir.ArrayType(I8, size))
+        place.align = 64
+        place.type = PTR
+        return Value(self, place)
+
     def finish(self) -> None:
         self.builder.ret_void()
 

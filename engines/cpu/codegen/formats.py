@@ -1,5 +1,6 @@
 """Conversions between vectors of f32 and the other types, in portable IR unless the target has an instruction."""
 
+from rnnl.descriptors.enums import DataType
 from rnnl.engines.cpu.codegen.emit import F16, F32, I8, I16, I32, Value
 from rnnl.engines.precision import RANGES
 
@@ -17,9 +18,13 @@ def rounded(x: Value, data_type: str) -> Value:
     return widened(narrowed(x, data_type), data_type)
 
 
-def low_bits(x: Value) -> Value:
-    """The nearest whole numbers, correct in their low 16 bits."""
-    return (x.rounded() + _WHOLE).cast("bitcast", I32)
+def size(data_type: str) -> int:
+    return DataType(data_type).itemsize
+
+
+def low_bits(x: Value, plus: int = 0) -> Value:
+    """The nearest whole numbers, plus an even one, correct in their low 16 bits."""
+    return (x.rounded() + (_WHOLE + plus)).cast("bitcast", I32)
 
 
 def narrowed(x: Value, data_type: str) -> Value:

@@ -1,42 +1,53 @@
-"""The kernel that copies a strided matrix, or adds it to another.
+"""The kernels that copy a strided matrix, or add it to another, converting its type.
 
-    move(dst, dst_row, dst_column, src, src_row, src_column, rows, columns, adds)
+    move(dst, dst_row, dst_column, src, src_row, src_column, rows, columns, adds, quantizer)
 
-It gathers inputs, scatters outputs, packs weights and transposes.
+They gather inputs, scatter outputs, pack weights and transpose. Each side is a data type, or one of
+
+* ``real``: f32 values whose counterparts on the other side are the integers of the quantizer. Adding to such a
+  destination takes it to hold integers until then.
+* ``pairs``, a destination: two bf16 in a word, the second from half a row further on in the source.
 """
 
 from __future__ import annotations
 
-from rnnl.engines.cpu.codegen.emit import F32, Function, Value, vector
+from rnnl.engines.cpu.codegen import formats
+from rnnl.engines.cpu.codegen.emit import F32, I32, Function, Value, vector
 from rnnl.engines.cpu.isa import Isa
+from rnnl.engines.cpu.records import Quantizer, offset_of
 
 
-def emit(isa: Isa) -> str:
-    f = Function("piipiiiii")
-    with f.either(f.arguments[-1] > 0) as (adding, copying):
+def emit(isa: Isa, dst: str = "f32", src: str = "f32") -> str:
+    f = Function("piipiiiiip", converts_f16="f16c" in isa.features)
+    with f.either(f.arguments[8] > 0) as (adding, copying):
         with adding:
-            _Move(f, isa, adds=True).emit()
+            if dst != "pairs":
+                _Move(f, isa, dst, src, adds=True).emit()
         with copying:
-            _Move(f, isa, adds=False).emit()
+            _Move(f, isa, dst, src, adds=False).emit()
     return f.source()
 
 
 class _Move:
-    def __init__(self, f: Function, isa: Isa, adds: bool) -> None:
+    def __init__(self, f: Function, isa: Isa, dst: str, src: str, adds: bool) -> None:
         self._f, self._adds, self._square = f, adds, min(isa.lanes, 8)
         self._dst, self._dst_row, self._dst_column, self._src, self._src_row, self._src_column = f.arguments[:6]
-        self._rows, self._columns = f.arguments[6:8]
+        self._rows, self._columns, _, self._quantizer = f.arguments[6:]
+        self._dst_side, self._src_side = dst, src
+        self._dst_type, self._src_type = ("f32" if side in ("real", "pairs") else side for side in (dst, src))
 
     def emit(self) -> None:
-        f, dense = self._f, self._dst_column.equals(4)
-        with f.either(dense & self._src_column.equals(4)) as (straight, other):
+        f, src_size = self._f, formats.size(self._src_type)
+        dense = self._dst_column.equals(formats.size(self._dst_type))
+        with f.either(dense & self._src_column.equals(src_size)) as (straight, other):
             with straight:
                 self._straight()
             with other:
-                whole = (dense & self._src_row.equals(4)).select(self._rows & -self._square, 0)
-                whole_columns = self._columns & -self._square
-                with f.loop(0, whole, self._square) as row, f.loop(0, whole_columns, self._square) as column:
-                    self._transpose(row, column)
+                whole, whole_columns = self._rows.like(0), self._columns & -self._square
+                if self._dst_side != "pairs":
+                    whole = (dense & self._src_row.equals(src_size)).select(self._rows & -self._square, 0)
+                    with f.loop(0, whole, self._square) as row, f.loop(0, whole_columns, self._square) as column:
+                        self._transpose(row, column)
                 with (
                     f.loop(0, self._rows) as row,
                     f.loop((row < whole).select(whole_columns, 0), self._columns) as column,
@@ -67,8 +78,32 @@ class _Move:
             self._put(row + offset, column, line)
 
     def _get(self, row: Value, column: Value, lanes: int) -> Value:
-        return (self._src + row * self._src_row + column * self._src_column).load(vector(F32, lanes))
+        source = self._src + row * self._src_row + column * self._src_column
+        value = _load(source, self._src_type, lanes)
+        if self._src_side == "real":
+            scale, shift, low, high = self._qparams(lanes)
+            return formats.rounded(((value * scale).rounded() + shift).clamp(low, high), "u8")
+        if self._dst_side == "pairs":
+            halves = value, _load(source + (self._src_row >> 1), self._src_type, lanes)
+            if self._src_type != "bf16":
+                halves = formats.rounded(halves[0], "bf16"), formats.rounded(halves[1], "bf16")
+            first, second = (half.cast("bitcast", I32) for half in halves)
+            return (second | (first >> 16) & 0xFFFF).cast("bitcast", F32)
+        return value
 
     def _put(self, row: Value, column: Value, value: Value) -> None:
-        target = self._dst + row * self._dst_row + column * self._dst_column
-        target.store(value + target.load(value.type) if self._adds else value)
+        target, lanes = self._dst + row * self._dst_row + column * self._dst_column, value.type.count
+        if self._adds:
+            value += _load(target, self._dst_type, lanes)
+        if self._dst_side == "real":
+            scale, shift, low, high = self._qparams(lanes)
+            value = (value.clamp(low, high) - shift) / scale
+        target.store(formats.narrowed(value, self._dst_type))
+
+    def _qparams(self, lanes: int) -> list[Value]:
+        fields = (Quantizer.scale, Quantizer.shift, Quantizer.low, Quantizer.high)
+        return [(self._quantizer + offset_of(field)).load(F32).splat(lanes) for field in fields]
+
+
+def _load(address: Value, data_type: str, lanes: int) -> Value:
+    return formats.widened(address.load(vector(formats.ELEMENTS[data_type], lanes)), data_type)

@@ -10,6 +10,7 @@ from rnnl.engines.cells import Constants, Inputs, Stage
 from rnnl.engines.cpu import records
 from rnnl.engines.cpu.codegen.activations import VectorMath
 from rnnl.engines.cpu.codegen.emit import F32, I32, I64, VOID, Function, Value, Variable, suffix, vector
+from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.records import BLOCK, Job, Tape
 from rnnl.engines.strips import WIDTH
 
@@ -19,18 +20,17 @@ _BLOCK = vector(F32, WIDTH)
 class _Kernel:
     """What both passes share. Every address that they are given points at the first row and the first block."""
 
-    def __init__(self, stages: Sequence[Stage], index: int, signature: str) -> None:
+    def __init__(self, isa: Isa, stages: Sequence[Stage], index: int, signature: str) -> None:
         self.stage, self.last = stages[index], index == len(stages) - 1
         self.bias_rows = sum(term.bias_row is not None for stage in stages for term in stage.sums)
-        self.f = Function("pii" + signature)
+        self.f = Function("pii" + signature, converts_f16="f16c" in isa.features)
         self.job, self.rows, self.units, *self.arguments = self.f.arguments
         self.pitch = self.field(Job.pitch)
         self.tape_plane = self.field(Job.tape, Tape.by_plane)
         self.constants = Constants(*(self.field(getattr(Job, n), kind=F32).splat(WIDTH) for n in Constants._fields))
 
     def field(self, *path: Any, kind: Any = I64) -> Value:
-        offset: int = sum(step.offset for step in path)
-        return (self.job + offset).load(kind)
+        return (self.job + records.offset_of(*path)).load(kind)
 
     @contextmanager
     def blocks(self) -> Iterator[Value]:
@@ -80,9 +80,9 @@ class _Kernel:
         return [variable.value for variable, _ in sources]
 
 
-def emit_forward(stages: Sequence[Stage], index: int, taped: bool) -> str:
+def emit_forward(isa: Isa, stages: Sequence[Stage], index: int, taped: bool) -> str:
     """cell(job, rows, units, zx, zx_row, zh, parameters, h, c, out, attention, tape, tape_h, tape_row)"""
-    k = _Kernel(stages, index, "pippppppppi")
+    k = _Kernel(isa, stages, index, "pippppppppi")
     zx, zx_row, zh, parameters, h, c, out, attention, tape, tape_h, tape_row = k.arguments
     stage = k.stage
     with k.blocks() as block, k.f.loop(0, k.rows) as row:
@@ -109,13 +109,13 @@ def emit_forward(stages: Sequence[Stage], index: int, taped: bool) -> str:
     return k.f.source()
 
 
-def emit_backward(stages: Sequence[Stage], index: int) -> str:
+def emit_backward(isa: Isa, stages: Sequence[Stage], index: int) -> str:
     """cell(job, rows, units, tape, tape_row, parameters, h, attention, middle,
     incoming, dh, dc, dz, dz_recurrent, dz_row, dz_gate, dparameters, dattention)
 
     The gradient of the stage's output is ``incoming``, plus ``dh`` for the last stage.
     """
-    k = _Kernel(stages, index, "pipppp" + "pppppiipp")
+    k = _Kernel(isa, stages, index, "pipppp" + "pppppiipp")
     tape, tape_row, parameters, h, attention, middle, *gradients = k.arguments
     incoming, dh, dc, dz, dz_recurrent, dz_row, dz_gate, dparameters, dattention = gradients
     stage, f = k.stage, k.f

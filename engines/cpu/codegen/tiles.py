@@ -1,68 +1,177 @@
 """The register tiles: C = A·B, or C += A·B, for a few rows of A and a few strips of B.
 
-    tile(a, a_row, b, b_strip, depth, c, c_row, c_strip, adds, ahead, ahead_step)
+    tile(a, a_row, b, b_strip, depth, c, c_row, c_strip, adds, ahead, ahead_step, rows)
 
-A's rows are contiguous. Each element of C is summed in the order of k, so a result does not depend on the tile
-that made it. While it works, a tile prefetches strips from ``ahead`` on, ``ahead_step`` bytes for each turn.
+A's rows are contiguous. Each element of C is summed in the order of k, so a result does not depend on the vector
+tile that made it. While it works, a tile prefetches strips from ``ahead`` on, ``ahead_step`` bytes for each turn.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 from llvmlite import ir
 
-from rnnl.engines.cpu.codegen.emit import F32, I64, Function, Value, Variable, vector
-from rnnl.engines.cpu.isa import MAX_TILE_STRIPS, Isa
-from rnnl.engines.cpu.records import BLOCK, TURN
+from rnnl.engines.cpu.codegen import formats, x86
+from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, I64, Function, Value, Variable, vector
+from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, AMX_ROWS, ROW_HEADER, Dot
+from rnnl.engines.cpu.records import BLOCK, TABLE_LINE, TURN_BYTES
 from rnnl.engines.strips import WIDTH
 
+Column = tuple[int, int]  # a strip, and a register's first lane within it
 
-def emit(isa: Isa) -> str:
+
+def emit(dot: Dot) -> str:
     """A function that fills the table of ``Tiles`` at its argument."""
     filler = Function("p")
     (table,) = filler.arguments
-    for rows in range(1, isa.tile_rows + 1):
-        line = table + rows * (MAX_TILE_STRIPS + 1) * 8
-        line.store(filler.constant(I64, isa.tile_strips(rows)))
-        for strips in range(1, isa.tile_strips(rows) + 1):
-            (line + strips * 8).store(Value(filler, _tile(filler.module, isa, rows, strips).raw))
+
+    @functools.cache
+    def tile(rows: int, strips: int, kind: type[_Tile]) -> Value:
+        return Value(filler, kind(filler.module, dot, rows, strips).f.raw)
+
+    for rows in range(1, dot.max_rows + 1):
+        matrix_unit = dot.isa.amx and rows >= AMX_FEWEST_ROWS
+        (table + rows * TABLE_LINE).store(filler.constant(I64, dot.strips(rows)))
+        for strips in range(1, dot.strips(rows) + 1):
+            kernel = tile(rows + -rows % AMX_ROWS, strips, _AmxTile) if matrix_unit else tile(rows, strips, _VectorTile)
+            (table + rows * TABLE_LINE + strips * 8).store(kernel)
     return filler.source()
 
 
-def _tile(module: ir.Module, isa: Isa, rows: int, strips: int) -> Function:
-    f = Function("pipiipiiipi", module, f"tile_{rows}x{strips}")
-    a, a_row, b, b_strip, depth, c, c_row, c_strip, adds, ahead, ahead_step = f.arguments
-    kind = vector(F32, isa.lanes)
-    columns = [(strip, lane * 4) for strip in range(strips) for lane in range(0, WIDTH, isa.lanes)]
-    sums = {(row, column): Variable(f.constant(kind, 0)) for row in range(rows) for column in columns}
-    a_rows = [(a + a_row * row).pinned() for row in range(rows)]
-    b_strips = [(b + b_strip * strip).pinned() for strip in range(strips)]
+class _Tile:
+    def __init__(self, module: ir.Module, dot: Dot, rows: int, strips: int) -> None:
+        self.f = f = Function("pipiipiiipii", module, f"tile_{rows}x{strips}", "f16c" in dot.isa.features)
+        self.a, self.a_row, b, self.b_strip, depth, self.c, self.c_row, self.c_strip, self.adds, *rest = f.arguments
+        ahead, self.ahead_step, self.real_rows = rest
+        self.dot, self.rows, self.lanes, self.cursor = dot, rows, dot.isa.lanes, Variable(ahead)
+        self.strips = [(b + self.b_strip * strip).pinned() for strip in range(strips)]
+        self.columns = [(strip, lane) for strip in range(strips) for lane in range(0, WIDTH, self.lanes)]
+        self.by_k = WIDTH * dot.weave.stored.itemsize
+        self.sum_type = vector(I32 if dot.weave.stored == "s8" else F32, self.lanes)
+        self.padded_depth = (depth + (dot.weave.depth_multiple - 1)) & -dot.weave.depth_multiple
+        self.emit(depth)
+        f.finish()
 
-    def multiply(k: Value, extra: int) -> None:
-        # Whichever side is smaller waits in registers, and the other passes through one.
+    def emit(self, depth: Value) -> None:
+        raise NotImplementedError
+
+    def prefetch(self) -> None:
+        for strip in range(len(self.strips)):
+            (self.cursor.value + self.b_strip * strip).prefetch(2)
+        self.cursor.value += self.ahead_step
+
+    def deliver(self, sums: dict[tuple[Value | int, Column], Value]) -> None:
+        targets = [self.c + self.c_row * row + self.c_strip * strip + lane * 4 for row, (strip, lane) in sums]
+        if self.dot.weave.stored == "s8":  # never in slices, nor backward, so there is nothing to add to
+            for target, ((row, column), total) in zip(targets, sums.items()):
+                target.store(self._dequantized(total, row, column))
+            return
+        results = [Variable(total) for total in sums.values()]
+        with self.f.when(self.adds > 0):
+            for target, result in zip(targets, results):
+                result.value += target.load(self.sum_type)
+        for target, result in zip(targets, results):
+            target.store(result.value)
+
+    def _dequantized(self, total: Value, row: Value | int, column: Column) -> Value:
+        header = self.a + self.a_row * row + -ROW_HEADER
+        row_scale, offset = ((header + place).load(F32).splat(self.lanes) for place in (0, 4))
+        footer = self.strips[column[0]] + self.padded_depth * self.by_k + column[1] * 4
+        column_sums, column_scales = footer.load(self.sum_type), (footer + BLOCK).load(row_scale.type)
+        if self.dot.operand == "u8":  # it is 128 above the centred integer
+            total -= column_sums << 7
+        real = total.cast("sitofp", F32) + offset * column_sums.cast("sitofp", F32)
+        return real * (column_scales * row_scale)
+
+
+class _VectorTile(_Tile):
+    def emit(self, depth: Value) -> None:
+        f, group = self.f, self.dot.weave.group
+        self.sums = {(r, c): Variable(f.constant(self.sum_type, 0)) for r in range(self.rows) for c in self.columns}
+        self.a_rows = [(self.a + self.a_row * row).pinned() for row in range(self.rows)]
+        # An f32 operand has no padding, so it is taken one k at a time, even against pairs.
+        step, stop = (1, depth) if self.dot.operand == "f32" else (group, self.padded_depth)
+        turn = TURN_BYTES // self.by_k
+        whole, grouped = stop & -turn, stop & -group
+        with f.loop(0, whole, turn) as k:
+            for extra in range(0, turn, step):
+                self._multiply(k, extra)
+            if self.rows > 2:  # fewer never share their strips with another tile
+                self.prefetch()
+        with f.loop(whole, grouped, group) as k:
+            for extra in range(0, group, step):
+                self._multiply(k, extra)
+        if step < group:
+            with f.when(grouped < stop):
+                self._multiply(grouped, 0)
+        self.deliver({key: total.value for key, total in self.sums.items()})
+
+    def _multiply(self, k: Value, extra: int) -> None:
+        size, product = self.dot.operand_size, self._product()
         left: dict[int, Value] = {}
-        right: dict[tuple[int, int], Value] = {}
-        for row, column in sums if rows > len(columns) else sorted(sums, key=lambda key: key[1]):
+        right: dict[Column, Value] = {}
+        # Whichever side is smaller waits in registers, and the other passes through one.
+        for row, column in self.sums if self.rows > len(self.columns) else sorted(self.sums, key=lambda key: key[1]):
             if column not in right:
-                right[column] = (b_strips[column[0]] + k * BLOCK + (extra * BLOCK + column[1])).load(kind)
+                right[column] = self._weights(self.strips[column[0]] + k * self.by_k, extra, column[1])
             if row not in left:
-                left[row] = (a_rows[row] + k * 4 + extra * 4).load(F32).splat(isa.lanes)
-            sums[row, column].value += left[row] * right[column]
+                word = F32 if self.dot.operand == "f32" else I32
+                left[row] = (self.a_rows[row] + k * size + extra * size).load(word).splat(self.lanes)
+            self.sums[row, column].value = product(self.sums[row, column].value, left[row], right[column])
 
-    whole, cursor = depth & -TURN, Variable(ahead)
-    with f.loop(0, whole, TURN) as k:
-        for extra in range(TURN):
-            multiply(k, extra)
-        for strip in range(strips if rows > 2 else 0):  # so few rows never share their strips with another tile
-            (cursor.value + b_strip * strip).prefetch(2)
-        cursor.value += ahead_step
-    with f.loop(whole, depth) as k:
-        multiply(k, 0)
+    def _weights(self, rows: Value, extra: int, lane: int) -> Value:
+        stored, group, _ = self.dot.weave
+        place = rows + (extra // group * group * self.by_k + lane * group * stored.itemsize)
+        if self.dot.operand == "s16":
+            return place.load(vector(I8, 2 * self.lanes)).cast("sext", I16)
+        if group == 1:
+            return formats.widened(place.load(vector(formats.ELEMENTS[stored], self.lanes)), stored)
+        words = place.load(vector(I32, self.lanes))
+        if self.dot.operand == "f32":  # a bf16 is the high half of an f32
+            return (words & -0x10000 if extra % 2 else words << 16).cast("bitcast", F32)
+        return words
 
-    targets = {(row, column): c + c_row * row + c_strip * column[0] + column[1] for row, column in sums}
-    with f.when(adds > 0):
-        for key, target in targets.items():
-            sums[key].value += target.load(kind)
-    for key, target in targets.items():
-        target.store(sums[key].value)
-    f.finish()
-    return f
+    def _product(self) -> Callable[[Value, Value, Value], Value]:
+        if self.dot.operand == "f32":
+            return lambda total, left, right: total + left * right
+        if self.dot.operand == "s16":
+            return x86.dot_s16 if self.dot.isa.features else _portable_dot_s16
+        return x86.dot_bf16 if self.dot.operand == "bf16" else x86.dot_u8_s8
+
+
+def _portable_dot_s16(total: Value, left: Value, right: Value) -> Value:
+    products = left.bits_as(right.type).cast("sext", I32) * right.cast("sext", I32)
+    even, odd = (products.shuffle(range(first, products.type.count, 2)) for first in (0, 1))
+    return total + (even + odd)
+
+
+class _AmxTile(_Tile):
+    """One or two matrix registers high. It multiplies whole ones, and delivers only the rows that are real."""
+
+    def emit(self, depth: Value) -> None:
+        f, unit = self.f, x86.MatrixUnit(self.f)
+        heights, line = range(self.rows // AMX_ROWS), depth.like(BLOCK)
+        sums = {(high, strip): high * len(self.strips) + strip for high in heights for strip in range(len(self.strips))}
+        first_left, first_right = 4, 4 + len(heights)
+        for register in sums.values():
+            unit.zero(register)
+        with f.loop(0, self.padded_depth, self.dot.weave.depth_multiple) as k:
+            for strip, address in enumerate(self.strips):
+                right = first_right + strip % (x86.MATRIX_REGISTERS - first_right)
+                unit.load(right, address + k * self.by_k, line)
+                for high in heights:
+                    if strip == 0:
+                        rows = self.a + self.a_row * (high * AMX_ROWS)
+                        unit.load(first_left + high, rows + k * self.dot.operand_size, self.a_row)
+                    unit.multiply(self.dot.operand, sums[high, strip], first_left + high, right)
+            if self.rows > AMX_ROWS:
+                for _ in range(AMX_ROWS * BLOCK // TURN_BYTES):
+                    self.prefetch()
+        spill = f.stack(len(self.strips) * self.rows * BLOCK)
+        for (high, strip), register in sums.items():
+            unit.store(register, spill + (strip * self.rows + high * AMX_ROWS) * BLOCK, line)
+        with f.loop(0, self.real_rows) as row:
+            places = {column: spill + (row + column[0] * self.rows) * BLOCK for column in self.columns}
+            self.deliver({(row, column): place.load(self.sum_type) for column, place in places.items()})

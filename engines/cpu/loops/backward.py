@@ -11,6 +11,7 @@ from rnnl.engines.cpu.loops.chunks import (
     STORE,
     Chunk,
     blocks_of,
+    blocks_of_step,
     chunk_of,
     length_of,
     load_parameters,
@@ -18,12 +19,13 @@ from rnnl.engines.cpu.loops.chunks import (
     locate,
     move_slots,
     store_state,
+    strips_at,
     tape_address,
 )
 from rnnl.engines.cpu.loops.forward import run_step, start_chunk
 from rnnl.engines.cpu.loops.native import call, native
-from rnnl.engines.cpu.loops.product import multiply
-from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob, Gradients, Job, Matrix
+from rnnl.engines.cpu.loops.product import Operand, hand_over, multiply, prepared
+from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob, Gradients, Matrix
 from rnnl.engines.strips import WIDTH
 
 
@@ -73,25 +75,11 @@ def _fetch(back: BackwardJob, chunk: Chunk, layer: int, task: int, opening: bool
 
 @native
 def _pull(
-    job: Job,
-    chunk: Chunk,
-    matrix: Matrix,
-    layer: int,
-    first: int,
-    last: int,
-    rows: int,
-    dz: int,
-    dz_row: int,
-    to: int,
-    to_row: int,
-    adds: bool,
+    chunk: Chunk, w: Matrix, layer: int, dz: Operand, first: int, last: int, to: int, pitch: int, adds: bool
 ) -> None:
     """dz·Wᵀ, for some blocks of W's inputs."""
-    b = matrix.address + layer * matrix.by_layer + chunk.direction * matrix.by_direction + first * matrix.by_strip
-    to, next_b = to + first * BLOCK, b + (last - first) * matrix.by_strip
-    multiply(
-        job.tiles, rows, last - first, matrix.depth, dz, dz_row, b, matrix.by_strip, to, to_row, BLOCK, adds, next_b
-    )
+    b, next_b = strips_at(chunk, w, layer, first), strips_at(chunk, w, layer, last)
+    multiply(w, dz, last - first, b, next_b, to + first * BLOCK, pitch, BLOCK, adds)
 
 
 @native
@@ -102,12 +90,9 @@ def _run_step(back: BackwardJob, chunk: Chunk, layer: int, phase: int, task: int
     final, step = second == job.stages - 1, job.chunk - 1 - (phase >> (job.stages - 1))
     stage, shape = (back.second_stage, job.second_stage) if second else (back.first_stage, job.first_stage)
     slot, rows, _ = locate(job, chunk, step)
-    backwards = step & 1
-    if backwards and job.parts > 1:
-        task += job.parts - 1 - 2 * (task % job.parts)
-    first, last = blocks_of(job, task, shape.units)
-    if rows == 0 or first == last:
+    if rows == 0:
         return
+    first, last = blocks_of_step(job, task, step, shape.units)
     scratch, pitch = chunk.scratch, job.pitch
     state = scratch + layer * job.rows * pitch
     if final:  # its output went into the next step
@@ -115,14 +100,18 @@ def _run_step(back: BackwardJob, chunk: Chunk, layer: int, phase: int, task: int
         source_rows = locate(job, chunk, step + 1)[1] if step + 1 < job.chunk else 0
     else:
         source, source_slot, source_rows, to = back.second_stage, slot, rows, scratch + back.dmiddle
-    dz, adds = scratch + source.dz_recurrent + source_slot * source.dz_row, final and back.mixes_h != 0
+    u = source.recurrent
+    dz = Operand(scratch + source.dz_recurrent + source_slot * source.dz_row, source.dz_row, source_rows, u.depth)
+    if job.tasks > job.parts:
+        hand_over(dz, 0, BLOCK, 0)
+    dz = prepared(job, u, chunk.thread, chunk.again, dz)
     tape, tape_row = tape_address(job, chunk, layer, step)
     totals = scratch + back.dparameters + layer * (job.bias_rows + job.peephole_rows) * pitch
     groups = (last - first + stage.group - 1) // stage.group
     for turn in range(groups):
-        block = first + (groups - 1 - turn if backwards else turn) * stage.group
+        block = first + (groups - 1 - turn if step & 1 else turn) * stage.group
         end, at = min(block + stage.group, last), block * BLOCK
-        _pull(job, chunk, source.recurrent, layer, block, end, source_rows, dz, source.dz_row, to, pitch, adds)
+        _pull(chunk, u, layer, dz, block, end, to, pitch, final and back.mixes_h != 0)
         here, dz_at = scratch + slot * pitch + at, scratch + slot * stage.dz_row + at
         call(
             stage.cell,
@@ -141,7 +130,7 @@ def _run_step(back: BackwardJob, chunk: Chunk, layer: int, phase: int, task: int
             dz_at + stage.dz,
             dz_at + stage.dz_recurrent,
             stage.dz_row,
-            (shape.units + WIDTH - 1) // WIDTH * BLOCK,
+            stage.dz_gate,
             totals + at,
             scratch + back.dattention + slot * pitch + block * F32,
         )
@@ -153,16 +142,16 @@ def _pull_inputs(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None
     job, early, late = back.forward, back.first_stage, back.second_stage
     scratch, pitch, slots = chunk.scratch, job.pitch, locate(job, chunk, job.chunk)[0]
     first, last = blocks_of(job, task, job.initial)
-    dh, rows = scratch + back.dh + layer * job.rows * pitch, locate(job, chunk, 0)[1]
-    dz = scratch + early.dz_recurrent
-    _pull(job, chunk, early.recurrent, layer, first, last, rows, dz, early.dz_row, dh, pitch, back.mixes_h != 0)
+    u, dh = early.recurrent, scratch + back.dh + layer * job.rows * pitch
+    dz = Operand(scratch + early.dz_recurrent, early.dz_row, locate(job, chunk, 0)[1], u.depth)
+    _pull(chunk, u, layer, prepared(job, u, chunk.thread, chunk.again, dz), first, last, dh, pitch, back.mixes_h != 0)
     first, last = blocks_of(job, task, job.input)
     dx, dx_pitch = (scratch + back.dy, pitch) if layer else (scratch + back.dx, job.x_pitch)
     for stage, adds in ((early, False), (late, True)):
-        if stage.input.gates:
-            _pull(
-                job, chunk, stage.input, layer, first, last, slots, scratch + stage.dz, stage.dz_row, dx, dx_pitch, adds
-            )
+        w = stage.input
+        if w.gates:
+            dz = prepared(job, w, chunk.thread, chunk.again, Operand(scratch + stage.dz, stage.dz_row, slots, w.depth))
+            _pull(chunk, w, layer, dz, first, last, dx, dx_pitch, adds)
     for source, source_pitch, target, width in (
         (job.x, job.x_pitch, back.x_transposed, job.input),
         (back.h_before, pitch, back.h_transposed, job.initial),
@@ -178,90 +167,53 @@ def _pull_inputs(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None
 
 
 @native
+def _pack_dz(back: BackwardJob, to: int, dz: int, dz_row: int, slots: int) -> None:
+    """One block of one gate, as a strip."""
+    job = back.forward
+    if back.dz_multiple == 1:
+        call(back.pack_dz, to, BLOCK, F32, dz, dz_row, F32, slots, WIDTH, 0)
+        return
+    pairs, padded = slots // 2, ((slots + back.dz_multiple - 1) & -back.dz_multiple) // 2
+    call(back.pack_dz, to, BLOCK, F32, dz, 2 * dz_row, F32, pairs, WIDTH, 0)
+    call(job.copy, to + pairs * BLOCK, BLOCK, F32, job.zeros, 0, F32, padded - pairs, WIDTH, 0)
+    if slots & 1:  # the last row is paired with the zeros
+        last = dz + (slots - 1) * dz_row
+        call(back.pack_dz, to + pairs * BLOCK, BLOCK, F32, last, 2 * (job.zeros - last), F32, 1, WIDTH, 0)
+
+
+@native
 def _sum_gradient(
-    back: BackwardJob,
-    chunk: Chunk,
-    gradients: Gradients,
-    layer: int,
-    gate: int,
-    first: int,
-    last: int,
-    slots: int,
-    strips: int,
-    operand: int,
-    inputs: int,
-    opening: bool,
+    chunk: Chunk, of: Gradients, layer: int, gate: int, a: Operand, first: int, last: int, opening: bool
 ) -> None:
-    """operandᵀ·dz for one gate, whose dz is in the task's strips."""
-    target = gradients.others if chunk.lane else gradients.first
+    """operandᵀ·dz for one gate, whose dz is packed."""
+    target = of.others if chunk.lane else of.first
     to = target.address + layer * target.by_layer + chunk.direction * target.by_direction + gate * target.by_gate
-    to += max(0, chunk.lane - 1) * gradients.by_lane + first * BLOCK
-    adds, pitch = target.adds != 0 or not opening, back.transposed_pitch
-    a, b = chunk.scratch + operand, strips + first * WIDTH * pitch
-    if slots or not adds:
-        multiply(
-            back.forward.tiles,
-            inputs,
-            last - first,
-            slots,
-            a,
-            pitch,
-            b,
-            WIDTH * pitch,
-            to,
-            target.by_input,
-            BLOCK,
-            adds,
-            b,
-        )
+    to += max(0, chunk.lane - 1) * of.by_lane + first * BLOCK
+    adds, b = target.adds != 0 or not opening, chunk.scratch + of.dz.address + first * of.dz.by_strip
+    if a.depth or not adds:
+        multiply(of.dz, a, last - first, b, b, to, target.by_input, BLOCK, adds)
 
 
 @native
 def _sum_weights(back: BackwardJob, chunk: Chunk, layer: int, task: int, opening: bool) -> None:
-    job = back.forward
-    slots, by_strip = locate(job, chunk, job.chunk)[0], WIDTH * back.transposed_pitch
+    job, scratch = back.forward, chunk.scratch
+    slots = locate(job, chunk, job.chunk)[0]
     for second in range(job.stages):
         stage, shape = (back.second_stage, job.second_stage) if second else (back.first_stage, job.first_stage)
+        dw, du = stage.diff_input, stage.diff_recurrent
         operand, inputs = (back.middle_transposed, job.hidden) if second else (back.h_transposed, job.initial)
+        h = Operand(scratch + operand, back.transposed_pitch, inputs, slots)
+        x = Operand(scratch + back.x_transposed, back.transposed_pitch, job.input * stage.input.gates, slots)
+        h, x = prepared(job, du.dz, chunk.thread, chunk.again, h), prepared(job, dw.dz, chunk.thread, chunk.again, x)
         first, last = blocks_of(job, task, shape.units)
-        strips, by_gate = chunk.scratch + stage.dz_strips, (shape.units + WIDTH - 1) // WIDTH * BLOCK
         for gate in range(stage.gates):
             for recurrent in range(0 if stage.input.gates else 1, 2):
                 if not recurrent or stage.dz_recurrent != stage.dz:
-                    dz = chunk.scratch + (stage.dz_recurrent if recurrent else stage.dz) + gate * by_gate
+                    dz = scratch + (stage.dz_recurrent if recurrent else stage.dz) + gate * stage.dz_gate
                     for block in range(first, last):
-                        to = strips + block * by_strip
-                        call(job.copy, to, BLOCK, F32, dz + block * BLOCK, stage.dz_row, F32, slots, WIDTH, 0)
-                if recurrent:
-                    _sum_gradient(
-                        back,
-                        chunk,
-                        stage.diff_recurrent,
-                        layer,
-                        gate,
-                        first,
-                        last,
-                        slots,
-                        strips,
-                        operand,
-                        inputs,
-                        opening,
-                    )
-                else:
-                    _sum_gradient(
-                        back,
-                        chunk,
-                        stage.diff_input,
-                        layer,
-                        gate,
-                        first,
-                        last,
-                        slots,
-                        strips,
-                        back.x_transposed,
-                        job.input,
-                        opening,
-                    )
+                        strip = scratch + du.dz.address + block * du.dz.by_strip
+                        _pack_dz(back, strip, dz + block * BLOCK, stage.dz_row, slots)
+                _sum_gradient(chunk, du if recurrent else dw, layer, gate, h if recurrent else x, first, last, opening)
 
 
 @native
@@ -280,13 +232,13 @@ def _deliver(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None:
 
 
 @native
-def enter(back: BackwardJob, team: int, phase: int, task: int) -> int:
+def enter(back: BackwardJob, team: int, phase: int, task: int, thread: int, again: int) -> int:
     job = back.forward
     step_phases = job.chunk * job.stages
     replay_phases = 1 + job.layers * step_phases if job.tape.local else 0
     turn, phase = divmod(phase, replay_phases + job.layers * (step_phases + 3))
     sweep, remaining = divmod(turn, job.schedule.chunks)
-    chunk = chunk_of(job, team, sweep, job.schedule.chunks - 1 - remaining)
+    chunk = chunk_of(job, team, sweep, job.schedule.chunks - 1 - remaining, thread, again)
     if phase < replay_phases:
         if phase:
             run_step(job, chunk, phase - 1, task)

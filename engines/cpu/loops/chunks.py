@@ -7,7 +7,7 @@ table of times. The slots of a chunk are numbered step by step, without gaps: pa
 from typing import NamedTuple
 
 from rnnl.engines.cpu.loops.native import call, native, read
-from rnnl.engines.cpu.records import F32, Job, Tensor
+from rnnl.engines.cpu.records import F32, Job, Matrix, Tensor
 
 
 class Chunk(NamedTuple):
@@ -19,10 +19,12 @@ class Chunk(NamedTuple):
     rows: int
     number: int
     first_step: int
+    thread: int
+    again: int  # this thread's last task was of the same phase
 
 
 @native
-def chunk_of(job: Job, team: int, sweep: int, number: int) -> Chunk:
+def chunk_of(job: Job, team: int, sweep: int, number: int, thread: int, again: int) -> Chunk:
     direction, lane = (1, team - job.lanes) if team >= job.lanes else (0, team)
     first = sweep * job.lanes * job.rows
     if job.schedule.rows:  # dealt in turn, so that each lane gets rows of every length
@@ -32,7 +34,8 @@ def chunk_of(job: Job, team: int, sweep: int, number: int) -> Chunk:
         first, step = first + lane * job.rows, 1
         rows = job.batch - first
     scratch = job.scratch + team * job.by_team
-    return Chunk(direction, lane, scratch, first, step, max(0, min(rows, job.rows)), number, number * job.chunk)
+    rows = max(0, min(rows, job.rows))
+    return Chunk(direction, lane, scratch, first, step, rows, number, number * job.chunk, thread, again)
 
 
 @native
@@ -78,14 +81,14 @@ def tape_address(job: Job, chunk: Chunk, layer: int, step: int) -> tuple[int, in
 @native
 def load_state(job: Job, chunk: Chunk, tensor: Tensor, offset: int, layer: int, row: int, to: int, width: int) -> None:
     source = row_address(job, chunk, tensor, layer, row) + offset
-    call(tensor.move, to, 0, F32, source, 0, tensor.by_channel, 1, width, 0)
+    call(tensor.move, to, 0, F32, source, 0, tensor.by_channel, 1, width, 0, tensor)
 
 
 @native
 def store_state(job: Job, chunk: Chunk, tensor: Tensor, offset: int, layer: int, row: int, of: int, width: int) -> None:
     if tensor.address:
         target = row_address(job, chunk, tensor, layer, row) + offset
-        call(tensor.move, target, 0, tensor.by_channel, of, 0, F32, 1, width, 0)
+        call(tensor.move, target, 0, tensor.by_channel, of, 0, F32, 1, width, 0, tensor)
 
 
 @native
@@ -96,7 +99,7 @@ def load_parameters(job: Job, chunk: Chunk, layer: int, first: int, count: int) 
         if rows:
             source = tensor.address + layer * tensor.by_outer + chunk.direction * tensor.by_direction
             source += first * tensor.by_channel
-            call(tensor.move, to, job.pitch, F32, source, tensor.by_row, tensor.by_channel, rows, count, 0)
+            call(tensor.move, to, job.pitch, F32, source, tensor.by_row, tensor.by_channel, rows, count, 0, tensor)
             to += rows * job.pitch
 
 
@@ -134,7 +137,19 @@ def move_slots(
     if how >= STORE and chunk.number == 0 and job.schedule.rows:
         for row in range(task, chunk.rows, job.tasks):
             there = row_address(job, chunk, tensor, origin, row)
-            call(move, there, by_position, by_channel, job.zeros, 0, F32, _position(job, chunk, row, 0), width, 0)
+            call(
+                move,
+                there,
+                by_position,
+                by_channel,
+                job.filler,
+                0,
+                F32,
+                _position(job, chunk, row, 0),
+                width,
+                0,
+                tensor,
+            )
     slot, running, step = 0, chunk.rows, chunk.first_step
     while slot < last:
         while length_of(job, chunk, running - 1) <= step:
@@ -145,14 +160,14 @@ def move_slots(
             here = buffer + (slot + row) * pitch
             there = row_address(job, chunk, tensor, origin, row) + position * by_position
             if how >= STORE:
-                call(move, there, 0, by_channel, here, 0, F32, 1, width, 0)
+                call(move, there, 0, by_channel, here, 0, F32, 1, width, 0, tensor)
                 if gap:
-                    filler = here if how == STORE_INTO_GAPS else job.zeros
-                    call(move, there + by_position, by_position, by_channel, filler, 0, F32, gap, width, 0)
+                    filler = here if how == STORE_INTO_GAPS else job.filler
+                    call(move, there + by_position, by_position, by_channel, filler, 0, F32, gap, width, 0, tensor)
             else:
-                call(move, here, 0, F32, there, 0, by_channel, 1, width, 0)
+                call(move, here, 0, F32, there, 0, by_channel, 1, width, 0, tensor)
                 if gap:
-                    call(move, here, 0, F32, there + by_position, by_position, by_channel, gap, width, 1)
+                    call(move, here, 0, F32, there + by_position, by_position, by_channel, gap, width, 1, tensor)
         slot += running
         step += 1
 
@@ -162,3 +177,17 @@ def blocks_of(job: Job, task: int, units: int) -> tuple[int, int]:
     """The first of a task's blocks of units, and the one after its last."""
     blocks = (units + 15) // 16
     return blocks * task // job.tasks, blocks * (task + 1) // job.tasks
+
+
+@native
+def blocks_of_step(job: Job, task: int, step: int, units: int) -> tuple[int, int]:
+    """Odd steps walk a share's weights backwards, so they begin with what is still in the cache."""
+    if step & 1 and job.parts > 1:
+        task += job.parts - 1 - 2 * (task % job.parts)
+    return blocks_of(job, task, units)
+
+
+@native
+def strips_at(chunk: Chunk, matrix: Matrix, layer: int, block: int) -> int:
+    stack = layer * matrix.by_layer + chunk.direction * matrix.by_direction
+    return matrix.address + stack + block * matrix.gates * matrix.by_strip

@@ -9,7 +9,7 @@ from rnnl.engines.cpu.loops.chunks import (
     STORE,
     STORE_INTO_GAPS,
     Chunk,
-    blocks_of,
+    blocks_of_step,
     chunk_of,
     length_of,
     load_parameters,
@@ -17,10 +17,11 @@ from rnnl.engines.cpu.loops.chunks import (
     locate,
     move_slots,
     store_state,
+    strips_at,
     tape_address,
 )
 from rnnl.engines.cpu.loops.native import call, native
-from rnnl.engines.cpu.loops.product import hand_over, multiply
+from rnnl.engines.cpu.loops.product import Operand, hand_over, multiply, prepared
 from rnnl.engines.cpu.records import BLOCK, F32, Job
 from rnnl.engines.strips import WIDTH
 
@@ -42,7 +43,7 @@ def start_chunk(job: Job, chunk: Chunk, task: int, restores: bool) -> None:
                 load_state(job, chunk, job.src_iter, 0, layer, row, h, job.initial)
                 load_state(job, chunk, job.src_iter_c, 0, layer, row, c, job.hidden * job.has_c)
                 if length == 0 and job.initial != job.state:  # a state of another width cannot be handed on
-                    call(job.copy, h, 0, F32, job.zeros, 0, F32, 1, job.state, 0)
+                    call(job.copy, h, 0, F32, job.filler, 0, F32, 1, job.state, 0)
             elif length > chunk.first_step and restores:
                 load_state(job, chunk, job.saved_h, checkpoint, layer, row, h, job.state)
                 load_state(job, chunk, job.saved_c, checkpoint, layer, row, c, job.hidden * job.has_c)
@@ -80,47 +81,38 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
     layer, step = divmod(phase >> (job.stages - 1), job.chunk)
     stage = job.second_stage if second else job.first_stage
     slot, rows, rows_before = locate(job, chunk, step)
-    # Odd steps walk the weights backwards, so they begin with what is still in the cache.
-    backwards = step & 1
-    if backwards and job.parts > 1:
-        task += job.parts - 1 - 2 * (task % job.parts)
-    first, last = blocks_of(job, task, stage.units)
-    if rows == 0 or first == last:
+    if rows == 0:
         return
+    first, last = blocks_of_step(job, task, step, stage.units)
     scratch, pitch, by_layer = chunk.scratch, job.pitch, job.chunk * job.rows * job.pitch
-    y, zx = scratch + job.y + layer * by_layer, scratch + stage.zx
-    w, u = stage.input, stage.recurrent
-    u_address = u.address + layer * u.by_layer + chunk.direction * u.by_direction
+    y, zx, w, u = scratch + job.y + layer * by_layer, scratch + stage.zx, stage.input, stage.recurrent
     if step == 0 and w.gates:
-        if not second:
+        if first < last and not second:
             load_parameters(job, chunk, layer, first * WIDTH, min(last * WIDTH, stage.units) - first * WIDTH)
-        x, x_pitch = (y - by_layer, pitch) if layer else (scratch + job.x, job.x_pitch)
-        w_address = w.address + layer * w.by_layer + chunk.direction * w.by_direction + first * w.gates * w.by_strip
-        slots, strips = locate(job, chunk, job.chunk)[0], (last - first) * w.gates
-        to, next_b = zx + first * w.gates * BLOCK, u_address + first * u.gates * u.by_strip
-        multiply(
-            job.tiles, slots, strips, w.depth, x, x_pitch, w_address, w.by_strip, to, stage.zx_row, BLOCK, False, next_b
-        )
+        source, source_pitch = (y - by_layer, pitch) if layer else (scratch + job.x, job.x_pitch)
+        x = Operand(source, source_pitch, locate(job, chunk, job.chunk)[0], w.depth)
+        x = prepared(job, w, chunk.thread, chunk.again, x)
+        b, next_b = strips_at(chunk, w, layer, first), strips_at(chunk, u, layer, first)
+        multiply(w, x, (last - first) * w.gates, b, next_b, zx + first * w.gates * BLOCK, stage.zx_row, BLOCK, False)
 
     state = scratch + layer * job.rows * pitch
     h = y + (slot - rows_before) * pitch if step else state + job.h
-    operand = scratch + job.middle if second else h
+    operand = Operand(scratch + job.middle if second else h, pitch, rows, u.depth)
     out = y + slot * pitch if second == job.stages - 1 else scratch + job.middle
     if job.tasks > job.parts:
-        hand_over(rows, operand, pitch, out + first * BLOCK, pitch, (last - first) * BLOCK)
+        hand_over(operand, out + first * BLOCK, pitch, (last - first) * BLOCK)
+    operand = prepared(job, u, chunk.thread, chunk.again, operand)
     zh = scratch + job.zh + first * u.gates * job.rows * BLOCK
     tape, tape_row = tape_address(job, chunk, layer, step)
-    by_group = stage.group * u.gates * u.by_strip
     groups = (last - first + stage.group - 1) // stage.group
     for turn in range(groups):
-        block = first + (groups - 1 - turn if backwards else turn) * stage.group
+        block = first + (groups - 1 - turn if step & 1 else turn) * stage.group
         end, at = min(block + stage.group, last), block * BLOCK
-        b = u_address + block * u.gates * u.by_strip
-        next_b = b - by_group if backwards else b + (end - block) * u.gates * u.by_strip
-        strips = (end - block) * u.gates
-        multiply(
-            job.tiles, rows, strips, u.depth, operand, pitch, b, u.by_strip, zh, BLOCK, rows * BLOCK, False, next_b
+        b, next_b = (
+            strips_at(chunk, u, layer, block),
+            strips_at(chunk, u, layer, block - stage.group if step & 1 else end),
         )
+        multiply(u, operand, (end - block) * u.gates, b, next_b, zh, BLOCK, rows * BLOCK, False)
         call(
             stage.cell,
             job,
@@ -141,16 +133,16 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
 
 
 @native
-def enter(job: Job, team: int, phase: int, task: int) -> int:
+def enter(job: Job, team: int, phase: int, task: int, thread: int, again: int) -> int:
     by_chunk = 1 + job.layers * job.chunk * job.stages
     sweep, phase = divmod(phase, job.schedule.chunks * by_chunk + 1)
     number, phase = divmod(phase, by_chunk)
-    chunk = chunk_of(job, team, sweep, number)
+    chunk = chunk_of(job, team, sweep, number, thread, again)
     if phase:
         run_step(job, chunk, phase - 1, task)
         return 0
     if number > 0:
-        _finish_chunk(job, chunk_of(job, team, sweep, number - 1), task)
+        _finish_chunk(job, chunk_of(job, team, sweep, number - 1, thread, again), task)
     if number < job.schedule.chunks:
         start_chunk(job, chunk, task, False)
     return 0

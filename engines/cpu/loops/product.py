@@ -1,74 +1,89 @@
 """A matrix product, cut into tiles."""
 
-from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
+from typing import NamedTuple
+
 from rnnl.engines.cpu.loops.native import call, native, prefetch, prefetch_to_write, read
-from rnnl.engines.cpu.records import BLOCK, F32, TURN, Tiles
+from rnnl.engines.cpu.records import BLOCK, TABLE_LINE, TURN_BYTES, Job, Matrix
+from rnnl.engines.strips import WIDTH
 
 _HANDOVER_BYTES = 8192
 
 
+class Operand(NamedTuple):
+    address: int
+    pitch: int
+    rows: int
+    depth: int
+
+
 @native
-def hand_over(rows: int, operand: int, operand_row: int, result: int, result_row: int, result_bytes: int) -> None:
+def hand_over(a: Operand, result: int, result_row: int, result_bytes: int) -> None:
     """Ask at once for the lines that other threads last touched; in a small step, each would stall it in turn."""
-    if rows * operand_row <= _HANDOVER_BYTES:
-        for line in range(operand, operand + rows * operand_row - BLOCK, BLOCK):
+    if a.rows * a.pitch <= _HANDOVER_BYTES:
+        for line in range(a.address, a.address + a.rows * a.pitch, BLOCK):
             prefetch(line)
-        for row in range(result, result + rows * result_row, result_row):
+        for row in range(result, result + a.rows * result_row, result_row):
             for line in range(row, row + result_bytes, BLOCK):
                 prefetch_to_write(line)
 
 
 @native
+def prepared(job: Job, matrix: Matrix, thread: int, again: int, rows: Operand) -> Operand:
+    """Rows of a buffer as the matrix's tiles take them. ``again`` says that this thread has just converted them."""
+    if not matrix.convert:
+        return rows
+    address = job.private + thread * job.by_thread + matrix.operand
+    if not again:
+        call(matrix.convert, address, matrix.operand_pitch, rows.address, rows.pitch, rows.rows, rows.depth, job)
+    return Operand(address, matrix.operand_pitch, rows.rows, rows.depth)
+
+
+@native
 def multiply(
-    tiles: Tiles,
-    rows: int,
-    strips: int,
-    depth: int,
-    a: int,
-    a_row: int,
-    b: int,
-    b_strip: int,
-    c: int,
-    c_row: int,
-    c_strip: int,
-    adds: bool,
-    next_b: int,
+    matrix: Matrix, a: Operand, strips: int, b: int, next_b: int, c: int, c_row: int, c_strip: int, adds: bool
 ) -> None:
     """C = A·B, or C += A·B. The strips at ``next_b``, which the caller wants next, are prefetched at the end."""
+    rows, depth, tiles, b_strip = a.rows, a.depth, matrix.tiles, matrix.by_strip
     if rows == 0 or strips == 0:
         return
-    slices = (depth - 1) // tiles.max_depth + 1 if depth > tiles.max_depth else 1
-    slice_depth = ((depth + slices - 1) // slices + 15) & -16
-    # Rows are dealt evenly over the tiles, as a last tile of one or two rows would be slow.
-    row_tiles = (rows + tiles.max_rows - 1) // tiles.max_rows
-    height, taller = divmod(rows, row_tiles)
-    line = (MAX_TILE_STRIPS + 1) * 8
-    kernels = tiles.table + height * line
-    widest = read(kernels + line if taller else kernels)
-    bands = 1 + rows * slice_depth * F32 // tiles.operand_bytes if row_tiles > 1 else 1
-    band_tiles = (row_tiles + bands - 1) // bands
+    slices, slice_depth, by_k = 1, depth, WIDTH * tiles.weight_size
+    if depth > tiles.max_depth:
+        slices = (depth - 1) // tiles.max_depth + 1
+        slice_depth = ((depth + slices - 1) // slices + 31) & -32
+        slices = (depth - 1) // slice_depth + 1
+    row_tiles = band_tiles = 1
+    height, taller, ahead_step = rows, 0, 0
+    if rows > tiles.max_rows:  # dealt evenly over the tiles, as a last tile of one or two rows would be slow
+        row_tiles = (rows - 1) // tiles.max_rows + 1
+        height, taller = divmod((rows - 1) // tiles.row_multiple + 1, row_tiles)
+        height *= tiles.row_multiple
+        bands = 1 + rows * slice_depth * tiles.operand_size // tiles.cached_bytes
+        band_tiles = (row_tiles - 1) // bands + 1
+        ahead_step = min(
+            BLOCK, TURN_BYTES // band_tiles
+        )  # the tiles that share strips each prefetch a part of the next
+    widest = read(tiles.table + (height + tiles.row_multiple * (taller > 0)) * TABLE_LINE)
     for piece in range(slices):
         k = piece * slice_depth
         count = min(slice_depth, depth - k)
         for first_tile in range(0, row_tiles, band_tiles):
             last_tile = min(first_tile + band_tiles, row_tiles)
-            # The tiles that share some strips each prefetch a part of the next ones.
-            ahead_step = min(BLOCK, TURN * BLOCK // (last_tile - first_tile))
             for strip in range(0, strips, widest):
                 width = min(widest, strips - strip)
-                here = b + strip * b_strip + k * BLOCK
+                here = b + strip * b_strip + k * by_k
                 if strip + widest < strips:
                     ahead = here + widest * b_strip
                 elif last_tile < row_tiles:
-                    ahead = b + k * BLOCK
+                    ahead = b + k * by_k
                 else:
-                    ahead = b + (k + slice_depth) * BLOCK if piece + 1 < slices else next_b
+                    ahead = b + (k + slice_depth) * by_k if piece + 1 < slices else next_b
                 for tile in range(first_tile, last_tile):
-                    row = tile * height + min(tile, taller)
+                    row = tile * height + min(tile, taller) * tiles.row_multiple
+                    tile_rows = min(height + tiles.row_multiple * (tile < taller), rows - row)
                     call(
-                        read(kernels + (line if tile < taller else 0) + width * 8),
-                        a + row * a_row + k * F32,
-                        a_row,
+                        read(tiles.table + tile_rows * TABLE_LINE + width * 8),
+                        a.address + row * a.pitch + k * tiles.operand_size,
+                        a.pitch,
                         here,
                         b_strip,
                         count,
@@ -76,7 +91,8 @@ def multiply(
                         c_row,
                         c_strip,
                         adds or piece > 0,
-                        ahead if row_tiles > 1 else here,
-                        ahead_step if row_tiles > 1 else 0,
+                        ahead if ahead_step else here,
+                        ahead_step,
+                        tile_rows,
                     )
-                    ahead += count // TURN * ahead_step
+                    ahead += count * by_k // TURN_BYTES * ahead_step

@@ -45,9 +45,10 @@ def _now(pool: Pool) -> int:
 
 
 @native
-def _serve_team(launch: Launch, team: int, own: int) -> bool:
+def _serve_team(launch: Launch, team: int, thread: int) -> bool:
     """Run phases until the team is finished. False if the deadline came first."""
     pool, shares, parts = _pool_at(launch.pool), launch.shares, launch.parts
+    own = thread % shares
     board = launch.board + team * shares * SHARE_BYTES
     attended = board + own * SHARE_BYTES + _ATTENDED
     if not compare_and_swap(attended, 0, 1) and parts == 1:
@@ -55,7 +56,7 @@ def _serve_team(launch: Launch, team: int, own: int) -> bool:
     countdown = launch.tasks_between_clocks
     # Whoever finished a task of a phase had seen the end of the one before.
     for phase in range(max(0, observe(board + own * SHARE_BYTES + _DONE) - 1) // parts, launch.phases):
-        end = (phase + 1) * parts
+        end, again = (phase + 1) * parts, 0
         if not observe(attended):
             publish(attended, 1)
         for distance in range(shares + 1):  # the own share comes first, and last in case a thief has part of it
@@ -74,7 +75,8 @@ def _serve_team(launch: Launch, team: int, own: int) -> bool:
                 elif compare_and_swap(share + _CLAIMED, ticket, ticket + 1):
                     if stealing and ticket == end - parts:
                         publish(share + _ATTENDED, 0)  # its thread is not running: do not wait for it again
-                    call(launch.task, launch.job, team, phase, index * parts + ticket - (end - parts))
+                    call(launch.task, launch.job, team, phase, index * parts + ticket - (end - parts), thread, again)
+                    again = 1
                     if parts == 1:
                         publish(share + _DONE, end)  # a plain store does not wait for the task's own to land
                     else:
@@ -93,8 +95,10 @@ def _serve(launch: Launch, thread: int) -> None:
     crews = launch.threads // launch.shares
     first = thread // launch.shares * launch.teams // crews
     for turn in range(launch.teams):
-        if not _serve_team(launch, (first + turn) % launch.teams, thread % launch.shares):
+        if not _serve_team(launch, (first + turn) % launch.teams, thread):
             break
+    if launch.finish:
+        call(launch.finish)
     set_float_mode(mode)
 
 

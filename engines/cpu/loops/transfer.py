@@ -11,7 +11,7 @@ _transfer_at = record_at(Transfer)
 
 
 @native
-def enter(address: int, team: int, phase: int, task: int) -> int:
+def enter(address: int, team: int, phase: int, task: int, thread: int, again: int) -> int:
     """Each task takes its fraction of every transfer in the list."""
     while address:
         transfer = _transfer_at(address)
@@ -41,5 +41,6 @@ def enter(address: int, team: int, phase: int, task: int) -> int:
                     min(transfer.band, rows.count - row),
                     columns.count,
                     transfer.adds or copy,
+                    transfer,
                 )
     return 0

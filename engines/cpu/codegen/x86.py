@@ -1,0 +1,70 @@
+"""Every x86 instruction that a kernel names. The tests replace the newer ones on hosts that lack them."""
+
+from llvmlite import ir
+
+from rnnl.engines.cpu.codegen.emit import I8, VOID, Function, Value, vector
+from rnnl.engines.cpu.dots import AMX_ROWS
+from rnnl.engines.cpu.records import BLOCK
+
+MATRIX_REGISTERS = 8
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+def dot_s16(total: Value, left: Value, right: Value) -> Value:
+    name = "llvm.x86.avx2.pmadd.wd" if total.type.count == 8 else "llvm.x86.avx512.pmaddw.d.512"
+    return total + total.function.call(name, total.type, left.bits_as(right.type), right)
+
+
+def dot_u8_s8(total: Value, left: Value, right: Value) -> Value:
+    lanes = total.type.count
+    operands = (side.bits_as(vector(I8, 4 * lanes)) for side in (left, right))
+    return total.function.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, total, *operands)
+
+
+def dot_bf16(total: Value, left: Value, right: Value) -> Value:
+    operands = (side.bits_as(vector(_BFloat(), 32)) for side in (left, right))
+    return total.function.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *operands)
+
+
+class MatrixUnit:
+    """AMX. Each of its registers is 16 rows of 64 bytes."""
+
+    def __init__(self, f: Function) -> None:
+        self._f = f
+
+    def configure(self) -> None:
+        """Other libraries load their own shapes, so every product begins with this."""
+        unused = [0] * (16 - MATRIX_REGISTERS)
+        shapes = [1] + [0] * 15 + [BLOCK, 0] * MATRIX_REGISTERS + unused * 2 + [AMX_ROWS] * MATRIX_REGISTERS + unused
+        place = self._f.stack(len(shapes))
+        place.store(self._f.constant(vector(I8, len(shapes)), shapes))
+        self._run("ldtilecfg", place)
+
+    def release(self) -> None:
+        self._run("tilerelease")
+
+    def zero(self, register: int) -> None:
+        self._run("tilezero", register)
+
+    def load(self, register: int, address: Value, stride: Value) -> None:
+        self._run("tileloadd64", register, address, stride)
+
+    def store(self, register: int, address: Value, stride: Value) -> None:
+        self._run("tilestored64", register, address, stride)
+
+    def multiply(self, operand: str, total: int, left: int, right: int) -> None:
+        self._run("tdpbusd" if operand == "u8" else "tdpbf16ps", total, left, right)
+
+    def _run(self, name: str, *arguments: Value | int) -> None:
+        values = (item if isinstance(item, Value) else self._f.constant(I8, item) for item in arguments)
+        self._f.call(f"llvm.x86.{name}", VOID, *values)

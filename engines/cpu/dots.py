@@ -1,0 +1,67 @@
+"""How an instruction set multiplies by a matrix of one type.
+
+To the time loop every product is the same: rows of f32 go in, and rows of f32 come out. A dot that needs its left
+operand in another form has it converted first, and an int8 one scales its exact sums on their way out.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rnnl.descriptors.enums import DataType
+from rnnl.engines.cpu.isa import AVX512_VNNI, MAX_TILE_STRIPS, Isa
+from rnnl.engines.cpu.records import BLOCK
+from rnnl.engines.strips import Weave, round_up
+
+AMX_ROWS = 16
+AMX_FEWEST_ROWS = 4  # below this, vector tiles keep up with the reading of the weights, and start sooner
+ROW_HEADER = BLOCK  # a quantized row follows its scale, and what to add to its centred integers, both as f32
+
+_OPERAND_SIZES = {"f32": 4, "bf16": 2, "s16": 2, "u8": 1}
+
+
+@dataclass(frozen=True)
+class Dot:
+    isa: Isa
+    weave: Weave
+    operand: Literal["f32", "bf16", "s16", "u8"]
+    speed: int  # about how many times as fast as f32 it multiplies
+
+    @property
+    def operand_size(self) -> int:
+        return _OPERAND_SIZES[self.operand]
+
+    @property
+    def max_rows(self) -> int:
+        return 2 * AMX_ROWS if self.isa.amx else self.isa.tile_rows
+
+    @property
+    def row_multiple(self) -> int:
+        return AMX_ROWS if self.isa.amx else 1
+
+    def strips(self, rows: int) -> int:
+        if self.isa.amx:
+            return 2 if rows > AMX_ROWS else MAX_TILE_STRIPS
+        return self.isa.tile_strips(rows)
+
+    def operand_pitch(self, depth: int) -> int:
+        """The row stride of a converted operand: an odd number of cache lines, as for every buffer."""
+        size = ROW_HEADER + round_up(depth, max(16, self.weave.depth_multiple)) * self.operand_size
+        return (round_up(size, BLOCK) // BLOCK | 1) * BLOCK
+
+
+def dot_for(isa: Isa, stored: DataType) -> Dot:
+    """Its ``isa`` is the given one only if that has instructions of its own for the type."""
+    if stored == "s8":
+        if isa.amx:
+            return Dot(isa, Weave(stored, 4, 64), "u8", 12)
+        if isa.vnni:
+            return Dot(AVX512_VNNI if isa.bf16 else isa, Weave(stored, 4, 4), "u8", 4)
+        # vpmaddubsw would be quicker, but its sums saturate.
+        return Dot(isa, Weave(stored, 2, 2), "s16", 2)
+    if stored == "bf16":
+        if isa.amx:
+            return Dot(isa, Weave(stored, 2, 32), "bf16", 6)
+        return Dot(isa, Weave(stored, 2, 2), "bf16", 2) if isa.bf16 else Dot(isa.vectors, Weave(stored, 2, 2), "f32", 1)
+    return Dot(isa.vectors, Weave(stored), "f32", 1)

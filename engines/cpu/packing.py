@@ -1,0 +1,29 @@
+"""The copies that pack a plain matrix of floats. Plain weights may change between calls, so every call makes them."""
+
+from collections.abc import Iterator
+
+from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, type_of
+from rnnl.engines import strips
+from rnnl.engines.cpu.kernels import Kernels
+from rnnl.engines.cpu.program import ZEROS, Copy, Place
+from rnnl.engines.cpu.records import F32
+from rnnl.engines.strips import View
+
+
+def copies(kernels: Kernels, plain: MemoryDesc, source: Place, packed: MemoryDesc, target: Place) -> Iterator[Copy]:
+    stored, have = strips.strips_of(packed).weave.stored, type_of(plain)
+    for here, there in strips.pieces(packed, byte_strides(plain)):
+        pairs = here.shape[-1] == 2
+        if there is None:
+            zeros = View(0, here.shape, (0, 0, 0, 0, 0, F32, 0))
+            yield _copy(target, here, Place(ZEROS), zeros, kernels.move("f32" if pairs else stored))
+        elif pairs and (have, there.strides[-1]) != (stored, stored.itemsize):
+            yield _copy(target, here, source, there, kernels.move("pairs", have))._replace(keeps_order=True)
+        else:  # a pair that already lies together moves like an f32
+            yield _copy(target, here, source, there, kernels.move() if pairs else kernels.move(stored, have))
+
+
+def _copy(target: Place, here: View, source: Place, there: View, move: int) -> Copy:
+    """The last axis, which runs within a word, is the kernel's business."""
+    dst_view, src_view = (View(offset, shape[:-1], strides[:-1]) for offset, shape, strides in (here, there))
+    return Copy(target, dst_view, source, src_view, move)
