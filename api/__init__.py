@@ -37,6 +37,7 @@ from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.engines.engine import Engine, Stream
 from rnnl.engines.memory import Memory
 from rnnl.primitives.cache import get_primitive_cache_capacity, set_primitive_cache_capacity
+from rnnl.primitives.dropout import dropout
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 from rnnl.primitives.reorder import reorder
@@ -69,6 +70,7 @@ __all__ = [
     "Unimplemented",
     "augru_backward_desc",
     "augru_forward_desc",
+    "dropout",
     "get_primitive_cache_capacity",
     "gru_backward_desc",
     "gru_forward_desc",

@@ -1,0 +1,124 @@
+"""The dropout kernel, a task for the pool.
+
+It walks the logical indices a chunk at a time: first the chunk's random words, then the rows that cross it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from rnnl.descriptors.enums import DataType
+from rnnl.engines.cpu.codegen.emit import F32, I16, I32, I64, PTR, Function, Value, Variable, vector
+from rnnl.engines.cpu.dropout import CHUNK, Job
+from rnnl.engines.cpu.isa import Isa
+from rnnl.engines.cpu.records import Axis
+from rnnl.engines.dropout import WORDS, philox
+
+_WORD_BYTES = 4
+
+
+class _Bits(Value):
+    """Integers that also have ^."""
+
+    def _new(self, raw: Any) -> Value:
+        return _Bits(self.function, raw)
+
+    def __xor__(self, other: Value) -> Value:
+        return self._apply("xor", "", other)
+
+
+def emit(isa: Isa, data_type: DataType) -> str:
+    f = Function("piii")
+    _Dropout(f, isa.lanes, data_type).emit()
+    return f.source()
+
+
+class _Dropout:
+    def __init__(self, f: Function, lanes: int, data_type: DataType) -> None:
+        self._f, self._lanes, self._type = f, lanes, data_type
+        job, _, _, self._task = f.arguments
+        self._job = {name: (job + getattr(Job, name).offset).load(I64) for name, *_ in Job._fields_}
+        self._axes = job + Job.axes.offset
+        with f.builder.goto_entry_block():
+            self._keeps = Value(f, f.builder.alloca(I32, CHUNK))
+        self._keeps = self._keeps.cast("ptrtoint", I64).cast("inttoptr", PTR)  # llvmlite would hold it to its type
+
+    def emit(self) -> None:
+        f, job = self._f, self._job
+        first = self._task * job["by_task"]
+        last = f.intrinsic("smin", first + job["by_task"], job["elements"])
+        columns, by_dst, by_src = self._axis(0)
+        dense = by_dst.equals(self._type.itemsize) & by_src.equals(self._type.itemsize)
+        with f.loop(first, last, CHUNK) as start:
+            stop = f.intrinsic("smin", start + CHUNK, last)
+            self._draw(start, stop - start)
+            with f.loop(start / columns, (stop - 1) / columns + 1) as row:
+                dst, src = self._row_addresses(row)
+                base = row * columns
+                low, high = f.intrinsic("smax", start, base) - base, f.intrinsic("smin", stop - base, columns)
+                middle = dense.select(low + ((high - low) & -self._lanes), low)
+                for begin, end, lanes in ((low, middle, self._lanes), (middle, high, 1)):
+                    with f.loop(begin, end, lanes) as column:
+                        self._apply(dst + column * by_dst, src + column * by_src, base + column - start, lanes)
+
+    def _axis(self, index: Value | int) -> list[Value]:
+        axis = self._axes + index * ctypes.sizeof(Axis)
+        return [(axis + getattr(Axis, name).offset).load(I64) for name in ("count", "by_dst", "by_src")]
+
+    def _row_addresses(self, row: Value) -> list[Value]:
+        rest, dst, src = Variable(row), Variable(self._job["dst"]), Variable(self._job["src"])
+        with self._f.loop(1, self._job["rank"]) as number:
+            count, by_dst, by_src = self._axis(number)
+            index = rest.value - rest.value / count * count
+            rest.value, dst.value, src.value = (
+                rest.value / count,
+                dst.value + index * by_dst,
+                src.value + index * by_src,
+            )
+        return [address.value.cast("inttoptr", PTR) for address in (dst, src)]
+
+    def _draw(self, start: Value, count: Value) -> None:
+        """Leave all ones for each element that is kept, and 0 for the others."""
+        f, lanes = self._f, self._lanes
+        seed, offset, threshold = (self._job[name].splat(lanes) for name in ("seed", "offset", "threshold"))
+        with f.loop(0, count, WORDS * lanes) as position:
+            blocks = ((start + position) / WORDS).splat(lanes) + f.constant(vector(I64, lanes), range(lanes))
+            words = philox(*(_Bits(f, value.raw) for value in (blocks, seed, offset)))
+            a, b, c, d = ((word > threshold - 1).cast("sext", I32) for word in words)
+            both = range(2 * lanes)
+            order = [word * lanes + block for block in range(lanes) for word in range(WORDS)]
+            (self._keeps + position * _WORD_BYTES).store(a.shuffle(both, b).shuffle(order, c.shuffle(both, d)))
+
+    def _apply(self, dst: Value, src: Value, position: Value, lanes: int) -> None:
+        scale = self._job["scale_bits"].cast("trunc", I32).bits_as(F32).splat(lanes)
+        keeps = (self._keeps + position * _WORD_BYTES).load(vector(I32, lanes))
+        _store(dst, (keeps < 0).select(_load(src, self._type, lanes) * scale, 0), self._type)
+
+
+def _load(address: Value, data_type: DataType, lanes: int) -> Value:
+    reals = vector(F32, lanes)
+    if data_type == "f32":
+        return address.load(reals)
+    bits = address.load(vector(I16, lanes)).cast("zext", I32)
+    if data_type == "bf16":
+        return (bits << 16).bits_as(reals)
+    size = bits & 0x7FFF
+    small = (size.cast("sitofp", F32) * 2.0**-24).bits_as(bits.type)
+    large = (size << 13) + (size < 0x7C00).select(size.like(112 << 23), 224 << 23)
+    return ((size < 0x400).select(small, large) | ((bits & 0x8000) << 16)).bits_as(reals)
+
+
+def _store(address: Value, value: Value, data_type: DataType) -> None:
+    if data_type == "f32":
+        return address.store(value)
+    bits = value.bits_as(vector(I32, value.type.count))
+    size = bits & 0x7FFFFFFF
+    if data_type == "bf16":
+        short = (size + 0x7FFF + ((size >> 16) & 1)) >> 16
+    else:
+        small = (size.bits_as(value.type) + 0.5).bits_as(bits.type) - 0x3F000000
+        large = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
+        short = (size < 113 << 23).select(small, (large < 0x7C00).select(large, 0x7C00))
+    short = (size > 0x7F800000).select(size.like(0x7FFF), short) | ((bits >> 16) & 0x8000)
+    address.store(short.cast("trunc", I16))

@@ -1,0 +1,62 @@
+"""Dropout on the pool's threads."""
+
+import ctypes
+import importlib
+import math
+
+import numpy as np
+
+from rnnl.descriptors.memory_desc import MAX_RANK, MemoryDesc, byte_strides, type_of
+from rnnl.engines.cpu import isa as instruction_sets
+from rnnl.engines.cpu import jit
+from rnnl.engines.cpu.partition import divide_up, spread_transfer
+from rnnl.engines.cpu.program import Program
+from rnnl.engines.cpu.records import F32, Axis, Record
+from rnnl.engines.dropout import Draw
+from rnnl.engines.engine import Stream
+from rnnl.engines.memory import Memory, address_of
+
+CHUNK = 512  # elements whose words are drawn at a time
+
+_NUMBERS = ("dst", "src", "elements", "by_task", "seed", "offset", "threshold", "scale_bits", "rank")
+
+
+class Job(Record):
+    _fields_ = (*((name, ctypes.c_int64) for name in _NUMBERS), ("axes", Axis * MAX_RANK))  # innermost first
+
+
+def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
+    isa, data_type = instruction_sets.allowed()[0], type_of(dst.desc)
+    task = jit.load(
+        f"dropout {isa} {data_type}",
+        isa.features,
+        lambda: importlib.import_module("rnnl.engines.cpu.codegen.dropout").emit(isa, data_type),
+    )
+    elements, axes = math.prod(dst.desc.dims), _merged_axes(dst.desc, src.desc)
+    spread = spread_transfer(elements * F32, stream.engine.threads)
+    job = Job(
+        dst=address_of(dst),
+        src=address_of(src),
+        elements=elements,
+        by_task=divide_up(elements, spread.shares * spread.parts * CHUNK) * CHUNK,
+        seed=draw.seed,
+        offset=draw.offset,
+        threshold=draw.threshold,
+        scale_bits=int(np.float32(draw.scale).view(np.int32)),
+        rank=len(axes),
+        axes=tuple(axes),
+    )
+    program = Program()
+    program.launch(task, job, spread)
+    program.runners()[0]()
+
+
+def _merged_axes(dst: MemoryDesc, src: MemoryDesc) -> list[Axis]:
+    """The logical axes from the last on, with neighbours joined wherever both tensors allow it."""
+    axes: list[Axis] = []
+    for count, by_dst, by_src in reversed(list(zip(dst.dims, byte_strides(dst), byte_strides(src)))):
+        if axes and (by_dst, by_src) == (axes[-1].count * axes[-1].by_dst, axes[-1].count * axes[-1].by_src):
+            axes[-1].count *= count
+        elif count > 1:
+            axes.append(Axis(count, by_dst, by_src))
+    return axes or [Axis(1, 0, 0)]

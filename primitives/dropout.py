@@ -1,0 +1,62 @@
+"""dropout: zero a random share of a tensor's elements, the same ones for the same seed and offset."""
+
+from __future__ import annotations
+
+import importlib
+import time
+
+import numpy as np
+
+from rnnl.descriptors.errors import finite, instance, integer, mismatch
+from rnnl.engines.dropout import Draw
+from rnnl.engines.engine import Stream
+from rnnl.engines.memory import Memory, address_of, array_of, wrap
+from rnnl.primitives import overlap, verbose
+
+# Each module has run(stream, src, dst, draw), for checked Memory objects that are not empty.
+_KERNELS = {
+    "cpu": "rnnl.engines.cpu.dropout",
+}
+
+
+def dropout(
+    src: object, dst: Memory, rate: float, *, seed: int, offset: int = 0, stream: Stream | None = None
+) -> Memory:
+    """Copy ``src`` into ``dst``, zeroing each element with probability ``rate`` and dividing the rest by ``1 - rate``.
+
+    ``src`` is a Memory with the dims and the type (f32, bf16 or f16) of ``dst``, ``dst`` itself, or an array that fits
+    its descriptor. Whether an element is kept depends on ``seed``, ``offset`` (both unsigned 64-bit integers), ``rate``
+    and its logical index alone, so the same call on a gradient is the backward pass. Returns ``dst``; without a
+    stream, it is complete.
+    """
+    start, draw = time.perf_counter(), _draw(rate, seed, offset)
+    desc, engine = instance("dst", dst, Memory).desc, dst.engine
+    queue = Stream(engine) if stream is None else instance("stream", stream, Stream)
+    if desc.data_type not in ("f32", "bf16", "f16") or not desc.strides:
+        raise mismatch("dst", "plain memory of f32, bf16 or f16", desc)
+    source = src if isinstance(src, Memory) else wrap("src", desc, engine, src)
+    if (source.desc.dims, source.desc.data_type) != (desc.dims, desc.data_type) or not source.desc.strides:
+        raise mismatch("src", f"plain memory with the dims and the type of dst, {desc}", source.desc)
+    for name, other in (("src", source.engine), ("stream", queue.engine)):
+        if (other.kind, other.index) != (engine.kind, engine.index):
+            raise mismatch(name, f"the device of dst, {engine}", other)
+    overlap.check_writable("dst", array_of(dst))
+    in_place = address_of(source) == address_of(dst) and source.desc == desc
+    if not in_place and overlap.share_a_byte(array_of(source), array_of(dst)):
+        raise mismatch("dst", "src itself, or bytes of its own", "memory that overlaps src")
+    if desc.size:
+        importlib.import_module(_KERNELS[engine.kind]).run(queue, source, dst, draw)
+    if stream is None:
+        queue.wait()
+    if verbose.level():
+        verbose.report("exec", f"{engine.kind}:dropout", str(desc).replace(", ", " "), time.perf_counter() - start)
+    return dst
+
+
+def _draw(rate: float, seed: int, offset: int) -> Draw:
+    rate = finite("rate", rate)
+    if not 0 <= rate <= 1:
+        raise mismatch("rate", "a probability from 0 to 1", rate)
+    seed, offset = integer("seed", seed, 0, 2**64 - 1), integer("offset", offset, 0, 2**64 - 1)
+    scale = float(np.float32(1 / (1 - rate))) if rate < 1 else 0.0
+    return Draw(seed - (seed >> 63 << 64), offset - (offset >> 63 << 64), round(rate * 2**32), scale)
