@@ -8,7 +8,7 @@ import numpy as np
 import rnnl
 from helpers import oracle
 from helpers.layouts import LAYOUTS, Guarded, memory_desc
-from helpers.problems import PARAMETERS, Problem
+from helpers.problems import OPTIONS, PARAMETERS, Problem
 
 REFERENCE = "ref"
 THREADS = (1, 2, 3, 7, 64)
@@ -70,9 +70,10 @@ def describe(problem, prop="forward_inference", setup=None, **changes):
     flags = ["masked_output_repeat"] if problem.repeat else []
     flags += ["diff_weights_overwrite"] if setup and setup.overwrite and prop == "backward" else []
     keywords = tensor_descs(problem, prop, setup) | {"flags": flags}
+    keywords |= {name: getattr(problem, name) for name in OPTIONS if getattr(problem, name)}
     constructor = getattr(rnnl, f"{problem.cell}_{prop.partition('_')[0]}_desc")
     if problem.cell == "vanilla_rnn":
-        return constructor(prop, problem.activation, problem.direction, **keywords | {"alpha": problem.alpha} | changes)
+        return constructor(prop, keywords.pop("activation", None), problem.direction, **keywords | changes)
     return constructor(prop, problem.direction, **keywords | changes)
 
 

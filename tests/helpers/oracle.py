@@ -6,30 +6,51 @@ from helpers.problems import VALIDITY
 from helpers.tape import Var, assemble, backpropagate, dot, logistic, tanh, value_of, where
 
 
+def _clamp(z, low, high):
+    return where(value_of(z) < low, low, where(value_of(z) > high, high, z))
+
+
+def _clip(z, limit):
+    return _clamp(z, -limit, limit) if limit else z
+
+
+def _apply(p, name, z):
+    if name == "relu":
+        return where(value_of(z) > 0, z, p.alpha * z)
+    if name.startswith("hard_sigmoid"):
+        return _clamp(z * (0.2 if name == "hard_sigmoid" else 1 / 6) + 0.5, 0.0, 1.0)
+    return {"tanh": tanh, "logistic": logistic, "identity": lambda z: z}[name](z)
+
+
+def _gate(p, z):
+    return _apply(p, p.gate_activation or "logistic", _clip(z, p.clip))
+
+
+def _candidate(p, z):
+    return _apply(p, p.activation or "tanh", _clip(z, p.clip))
+
+
 def _vanilla(p, w, x, h, c, a):
-    z = w.sum(0, x, h)
-    if p.activation == "relu":
-        return where(value_of(z) > 0, z, p.alpha * z), c
-    return {"tanh": tanh, "logistic": logistic}[p.activation](z), c
+    return _candidate(p, w.sum(0, x, h)), c
 
 
 def _lstm(p, w, x, h, c, a):
     def peep(row, seen):
         return w.peephole[row] * seen if p.peephole else 0.0
 
-    i = logistic(w.sum(0, x, h) + peep(0, c))
-    f = logistic(w.sum(1, x, h) + peep(1, c))
-    c = f * c + i * tanh(w.sum(2, x, h))
-    h = logistic(w.sum(3, x, h) + peep(2, c)) * tanh(c)
-    return dot(h, w.projection) if p.projection else h, c
+    i = _gate(p, w.sum(0, x, h) + peep(0, c))
+    f = _gate(p, w.sum(1, x, h) + peep(1, c))
+    c = _clip(f * c + i * _candidate(p, w.sum(2, x, h)), p.cell_clip)
+    h = _gate(p, w.sum(3, x, h) + peep(2, c)) * _apply(p, p.output_activation or p.activation or "tanh", c)
+    return _clip(dot(h, w.projection), p.proj_clip) if p.projection else h, c
 
 
 def _gru(p, w, x, h, c, a):
-    u, r = logistic(w.sum(0, x, h)), logistic(w.sum(1, x, h))
+    u, r = _gate(p, w.sum(0, x, h)), _gate(p, w.sum(1, x, h))
     if p.cell.startswith("lbr"):
-        n = tanh(dot(x, w.layer[2]) + w.bias[2] + r * (dot(h, w.iter[2]) + w.bias[3]))
+        n = _candidate(p, dot(x, w.layer[2]) + w.bias[2] + r * (dot(h, w.iter[2]) + w.bias[3]))
     else:
-        n = tanh(w.sum(2, x, r * h))
+        n = _candidate(p, w.sum(2, x, r * h))
     if p.cell.endswith("augru"):
         u = (1 - a) * u
     return u * h + (1 - u) * n, c

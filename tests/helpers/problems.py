@@ -8,6 +8,7 @@ VALIDITY = {"seq_lengths": "s32", "mask": "u8"}
 PARAMETERS = ("weights_layer", "weights_iter", "weights_peephole", "weights_projection", "bias")
 DIRECTIONS = ("left2right", "right2left", "bidirectional_concat", "bidirectional_sum")
 CELLS = ("vanilla_rnn", "lstm", "gru", "lbr_gru", "augru", "lbr_augru")
+OPTIONS = ("activation", "gate_activation", "output_activation", "alpha", "clip", "cell_clip", "proj_clip")
 
 # Every distinct cell function. `make` gives a projection its width.
 VARIANTS = {
@@ -44,6 +45,11 @@ class Problem:
     validity: str | None = None  # "seq_lengths" or "mask"
     repeat: bool = False
     activation: str | None = None
+    gate_activation: str | None = None
+    output_activation: str | None = None
+    clip: float | None = None
+    cell_clip: float | None = None
+    proj_clip: float | None = None
     alpha: float = 0.0
     data_type: str = "f32"
     seed: int = 0

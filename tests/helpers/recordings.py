@@ -13,9 +13,7 @@ F32 = ("onednn/f32_*", "tf/bidir_*", "tf/keras2_*", "tf/keras3_*")
 
 
 def find(patterns):
-    """The recordings that a primitive can express: it has neither hard sigmoids nor clips."""
-    paths = sorted(path for pattern in patterns for path in ROOT.glob(f"{pattern}.npz"))
-    return [path for path in paths if not path.stem.endswith(("_hard_sigmoid", "_clips"))]
+    return sorted(path for pattern in patterns for path in ROOT.glob(f"{pattern}.npz"))
 
 
 def load(path):
@@ -37,6 +35,7 @@ def _problem(meta, options, arrays):
     projection = arrays["weights_projection"].shape[-1] if "weights_projection" in arrays else 0
     # Keras repeats the last output at a masked step, but its Bidirectional wrapper writes zeros.
     zeros = options.get("zero_output_for_mask") or meta["direction"].startswith("bidirectional")
+    gates = options.get("recurrent_activation")
     return Problem(
         meta["cell"],
         meta["direction"],
@@ -54,6 +53,9 @@ def _problem(meta, options, arrays):
         validity=next((name for name in ("seq_lengths", "mask") if name in arrays), None),
         repeat=meta["kind"] == "keras_layer" and not zeros,
         activation=options.get("activation", "tanh") if meta["cell"] == "vanilla_rnn" else None,
+        gate_activation="hard_sigmoid6" if gates == "hard_sigmoid" and meta["system"].startswith("Keras 3") else gates,
+        cell_clip=options.get("cell_clip"),
+        proj_clip=options.get("proj_clip"),
         alpha=options.get("alpha", 0.0),
         data_type=meta.get("dtype", "f32"),
     )
