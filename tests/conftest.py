@@ -17,6 +17,9 @@ host_isas = functools.cache(harness.host_isas)
 def pytest_generate_tests(metafunc):
     if "isa" in metafunc.fixturenames:
         metafunc.parametrize("isa", host_isas(), indirect=True)
+    for name, data_type in (("int8_isa", "u8"), ("bf16_isa", "bf16")):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, host_isas(data_type))
 
 
 @pytest.fixture

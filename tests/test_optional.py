@@ -1,9 +1,11 @@
 """Absent tensors behave as explicit zeros."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from helpers import harness
 from helpers.harness import assert_close, check, infer, train
 from helpers.problems import DIRECTIONS, VARIANTS, make
 
@@ -27,3 +29,17 @@ def test_absent_tensors_are_zeros(isa, variant, absent):
 def test_nothing_optional_but_the_padding(isa, variant, validity):
     bare = dict.fromkeys(ABSENT["all"], False)
     check(make(variant, "bidirectional_concat", batch=6, layers=2, validity=validity, **bare), isa)
+
+
+@pytest.mark.parametrize("cell", ["gru", "lbr_gru", "lbr_augru"])
+def test_reset_gate_first_is_the_same_cell_with_two_gates_swapped(cell, best_isa, monkeypatch):
+    problem = make(cell, validity="mask")
+    data, expected = problem.data(), harness.train(problem, best_isa)
+
+    def swapped(tensors):
+        names = tensors.keys() & {f"{p}{n}" for p in ("", "diff_") for n in ("weights_layer", "weights_iter", "bias")}
+        return tensors | {name: tensors[name][..., [1, 0, *range(2, tensors[name].shape[-2])], :] for name in names}
+
+    monkeypatch.setattr(harness, "describe", functools.partial(harness.describe, reset_gate_first=True))
+    for isa in (best_isa, harness.REFERENCE):
+        harness.assert_close(swapped(harness.train(problem, isa, swapped(data))), expected)

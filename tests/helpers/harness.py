@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import rnnl
-from helpers import oracle
+from helpers import formats, oracle
 from helpers.layouts import LAYOUTS, Guarded, memory_desc
 from helpers.problems import OPTIONS, PARAMETERS, Problem
 
@@ -14,7 +14,7 @@ REFERENCE = "ref"
 THREADS = (1, 2, 3, 7, 64)
 WEIGHT_GRADIENTS = tuple(f"diff_{name}" for name in PARAMETERS)
 # Of outputs and of gradients, as a share of a tensor's largest element or of 1, whichever is more.
-TOLERANCES = {"f32": (1e-5, 5e-5)}
+TOLERANCES = {"f32": (1e-5, 5e-5), "bf16": (2e-2, 3e-2), "f16": (3e-3, 4e-3)}
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Setup:
     checkpoint: int = 0
     user_scratchpad: bool = True
     overwrite: bool = False
+    fpmath: str = "strict"
     seed: int = 0
 
     def placement(self, name, prop):
@@ -84,15 +85,17 @@ def candidates(pd):
         pd = pd.next_impl()
 
 
-def host_isas():
-    """The tuned instruction sets of this host, best first. Nothing is compiled."""
-    first = rnnl.PrimitiveDesc(describe(Problem("lstm")), rnnl.Engine("cpu"))
+def host_isas(data_type="f32"):
+    """The instruction sets of this host that have tiles of their own for a type, best first. Nothing is compiled."""
+    probe = Problem("lstm", data_type=data_type)
+    first = rnnl.PrimitiveDesc(describe(probe), rnnl.Engine("cpu"))
     return [pd.impl_info.removeprefix("cpu:") for pd in candidates(first) if REFERENCE not in pd.impl_info]
 
 
 def primitive_desc(problem, prop, setup, hint=None):
     """The primitive descriptor of exactly the implementation that ``setup`` names."""
-    attr = rnnl.PrimitiveAttr()
+    attr = formats.attributes(problem)
+    attr.set_fpmath_mode(setup.fpmath)
     attr.set_scratchpad_mode("user" if setup.user_scratchpad else "library")
     if prop != "forward_inference" and hint is None:
         attr.set_checkpoint_interval(setup.checkpoint)
@@ -122,7 +125,7 @@ class Pass:
         """Arguments without guards, for large problems: the inputs filled from ``data``, the rest zeroed."""
         args = {name: rnnl.Memory(desc, self.pd.engine) for name, desc in self.arg_descs(data).items()}
         for name in args.keys() & data.keys() - set(self.results):
-            rnnl.reorder(data[name], args[name])
+            rnnl.reorder(data[name], args[name], attr=self.pd.attr, arg=name)
         return args
 
     def prepare(self, data, workspace=None):
@@ -142,13 +145,13 @@ class Call:
             if name in WEIGHT_GRADIENTS and not owner.setup.overwrite:
                 buffer.memory.numpy()[...] = 0
             elif name not in self._written and name != "workspace":
-                rnnl.reorder(data[name], buffer.memory)
+                rnnl.reorder(data[name], buffer.memory, attr=owner.pd.attr, arg=name)
         self.args = {name: buffer.memory for name, buffer in self.buffers.items()}
 
     def write(self, data):
         """Change inputs in place."""
         for name in data.keys() & self.args.keys() - self._written:
-            rnnl.reorder(data[name], self.args[name])
+            rnnl.reorder(data[name], self.args[name], attr=self.owner.pd.attr, arg=name)
 
     def bind(self):
         return self.owner.primitive.bind(self.owner.stream, self.args)
@@ -228,9 +231,29 @@ def assert_close(results, expected, context="", data_type="f32"):
         want = expected[name]
         assert value.shape == want.shape, f"{name} of {context}"
         limit = TOLERANCES[data_type][name.startswith("diff_")] * max(1.0, np.abs(want).max(initial=0))
+        value = value.astype(np.float64)
         with np.errstate(invalid="ignore"):
             wrong = ~(np.abs(value - want) <= limit) | ~np.isfinite(value)
         assert not wrong.any(), _report(name, wrong, value, want, context)
+
+
+def check_int8(problem, isa, data=None, **options):
+    """Compare inference with the oracle, and return its results.
+
+    A last-bit difference can move a rounding by one step, which then spreads along its row. So every element must be
+    within a few steps, and most rows must agree as closely as f32 would.
+    """
+    data = data or problem.data()
+    results, expected = infer(problem, isa, data, **options), oracle.forward(problem, data)
+    step = 1 / formats.qparams(problem).scale if problem.data_type in formats.STATIC else 1 / 127
+    for name, value in results.items():
+        want, context = expected[name], f"{problem} on {isa} with {options}"
+        unit = 1 if value.dtype.kind in "iu" else step * max(1, np.abs(want).max(initial=0))
+        error = np.abs(value - want) / unit
+        assert (error <= 3.01).all(), _report(name, ~(error <= 3.01), value, want, context)
+        inexact = (error > 2e-3).swapaxes(0, -2).reshape(problem.batch, -1).any(1) if error.size else error
+        assert inexact.sum() <= 1 + problem.batch // 3, _report(name, error > 2e-3, value, want, context)
+    return results
 
 
 def assert_identical(results, expected, context=""):

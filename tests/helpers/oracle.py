@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from helpers.formats import Format
 from helpers.problems import VALIDITY
 from helpers.tape import Var, assemble, backpropagate, dot, logistic, tanh, value_of, where
 
@@ -42,15 +43,16 @@ def _lstm(p, w, x, h, c, a):
     f = _gate(p, w.sum(1, x, h) + peep(1, c))
     c = _clip(f * c + i * _candidate(p, w.sum(2, x, h)), p.cell_clip)
     h = _gate(p, w.sum(3, x, h) + peep(2, c)) * _apply(p, p.output_activation or p.activation or "tanh", c)
-    return _clip(dot(h, w.projection), p.proj_clip) if p.projection else h, c
+    return _clip(w.dot(w.format.kept(h), "weights_projection", w.projection), p.proj_clip) if p.projection else h, c
 
 
 def _gru(p, w, x, h, c, a):
     u, r = _gate(p, w.sum(0, x, h)), _gate(p, w.sum(1, x, h))
     if p.cell.startswith("lbr"):
-        n = _candidate(p, dot(x, w.layer[2]) + w.bias[2] + r * (dot(h, w.iter[2]) + w.bias[3]))
+        recurrent = w.dot(h, "weights_iter", w.iter[2]) + w.bias[3]
+        n = _candidate(p, w.dot(x, "weights_layer", w.layer[2]) + w.bias[2] + r * recurrent)
     else:
-        n = _candidate(p, w.sum(2, x, r * h))
+        n = _candidate(p, w.sum(2, x, w.format.kept(r * h)))
     if p.cell.endswith("augru"):
         u = (1 - a) * u
     return u * h + (1 - u) * n, c
@@ -60,19 +62,26 @@ class _Weights:
     """Those of one layer and direction, gate by gate."""
 
     def __init__(self, p, tensors, layer, d):
+        self.format = Format(p)
         self.layer = [tensors["weights_layer"][layer, d, :, gate] for gate in range(p.gates)]
         self.iter = [tensors["weights_iter"][layer, d, :, gate] for gate in range(p.gates)]
         self.bias = [tensors["bias"][layer, d, row] if p.bias else 0.0 for row in range(p.bias_rows)]
         self.peephole = tensors["weights_peephole"][layer, d] if p.peephole else None
         self.projection = tensors["weights_projection"][layer, d] if p.projection else None
 
+    def dot(self, rows, name, matrix):
+        return dot(self.format.operand(name, rows), matrix)
+
     def sum(self, gate, x, h):
-        return dot(x, self.layer[gate]) + dot(h, self.iter[gate]) + self.bias[gate]
+        inputs = self.dot(x, "weights_layer", self.layer[gate])
+        return inputs + self.dot(h, "weights_iter", self.iter[gate]) + self.bias[gate]
 
 
 def _network(p, tensors, valid):
     step = {"vanilla_rnn": _vanilla, "lstm": _lstm}.get(p.cell, _gru)
     dims, valid = p.dims(), valid[..., None]
+    kept = Format(p).kept
+    zero = kept(0.0)
     source = where(valid, tensors["src_layer"], 0.0)
     attention = where(valid, tensors.get("attention", np.zeros(valid.shape)), 0.0)
     pieces = {"dst_layer": [], "dst_iter": [], "dst_iter_c": []}
@@ -81,24 +90,27 @@ def _network(p, tensors, valid):
         sequence = {t: source[t] for t in times}
         for layer in range(p.layers):
             w = _Weights(p, tensors, layer, d)
-            h = tensors["src_iter"][layer, d] if p.src_iter else np.zeros((p.batch, p.initial or p.state))
+            h = tensors["src_iter"][layer, d] if p.src_iter else np.full((p.batch, p.initial or p.state), zero)
             c = tensors["src_iter_c"][layer, d] if "src_iter_c" in tensors else np.zeros((p.batch, p.hidden))
             for t in times:
                 new_h, new_c = step(p, w, sequence[t], h, c, attention[t])
+                new_h = kept(new_h)
                 h, c = where(valid[t], new_h, h), where(valid[t], new_c, c)
-                sequence[t] = where(valid[t], new_h, 0.0)
+                sequence[t] = where(valid[t], new_h, zero)
             pieces["dst_iter"].append(((layer, d), h))
             pieces["dst_iter_c"].append(((layer, d), c))
         first = d * p.state if p.direction == "bidirectional_concat" else 0
-        y = 0.0
+        y = zero
         for t in times:
             y = where(valid[t], sequence[t], y) if p.repeat else sequence[t]
             pieces["dst_layer"].append((np.s_[t, :, first : first + p.state], y))
-    return {name: assemble(dims[name], parts) for name, parts in pieces.items() if name in dims}
+    outputs = {name: assemble(dims[name], parts) for name, parts in pieces.items() if name in dims}
+    return {name: Format(p).result(name, value) for name, value in outputs.items()}
 
 
 def _float64(problem, data):
-    return {name: np.asarray(data[name], np.float64) for name in problem.inputs() if name not in VALIDITY}
+    stored = Format(problem).stored
+    return {name: stored(name, data[name]) for name in problem.inputs() if name not in VALIDITY}
 
 
 def forward(problem, data):
@@ -109,10 +121,11 @@ def forward(problem, data):
 
 def train(problem, data):
     """The outputs, and ``diff_<input>``: the gradient of the sum of ``output * diff_<output>``."""
+    stored = Format(problem).stored
     inputs = {name: Var(value) for name, value in _float64(problem, data).items()}
     with np.errstate(all="ignore"):
         outputs = _network(problem, inputs, problem.valid(data))
-        backpropagate([(value, data[f"diff_{name}"].astype(np.float64)) for name, value in outputs.items()])
+        backpropagate([(value, stored(f"diff_{name}", data[f"diff_{name}"])) for name, value in outputs.items()])
     results = {name: value_of(value) for name, value in outputs.items()}
     for name, var in inputs.items():
         results[f"diff_{name}"] = np.zeros(var.value.shape) if var.grad is None else var.grad

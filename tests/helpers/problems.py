@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
+from helpers import formats
+
 VALIDITY = {"seq_lengths": "s32", "mask": "u8"}
 PARAMETERS = ("weights_layer", "weights_iter", "weights_peephole", "weights_projection", "bias")
 DIRECTIONS = ("left2right", "right2left", "bidirectional_concat", "bidirectional_sum")
@@ -51,7 +53,9 @@ class Problem:
     cell_clip: float | None = None
     proj_clip: float | None = None
     alpha: float = 0.0
-    data_type: str = "f32"
+    data_type: str = "f32"  # see formats
+    other_type: tuple = ()  # tensors that are f32 in spite of int8, or bf16 or f16 though they need not be
+    qparams: formats.Qparams | None = None
     seed: int = 0
 
     def __repr__(self):
@@ -107,7 +111,7 @@ class Problem:
         return [f"diff_{name}" for name in self.inputs() if name not in VALIDITY]
 
     def type_of(self, name):
-        return VALIDITY.get(name, self.data_type)
+        return VALIDITY.get(name) or formats.type_of(self, name)
 
     def valid(self, data):
         """Which steps count, as (T, N) booleans."""

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from helpers.formats import STATES, Qparams
+from helpers.harness import infer, train
 from helpers.problems import Problem
 
 ROOT = Path(os.environ.get("RNNL_GOLDEN") or Path(__file__).parents[1] / "data")
+BF16, INT8 = ("onednn/bf16_*",), ("onednn/int8_*",)
 F32 = ("onednn/f32_*", "tf/bidir_*", "tf/keras2_*", "tf/keras3_*")
 
 
@@ -25,8 +28,27 @@ def load(path):
     if meta["kind"] != "rnn":
         _from_tensorflow(meta, arrays)
     problem = _problem(meta, options, arrays)
-    data = {name: arrays[name] for name in problem.inputs() + [f"diff_{name}" for name in problem.outputs()]}
+    names = problem.inputs() + [f"diff_{name}" for name in problem.outputs()]
+    data = {name: arrays[name] for name in names if name in arrays}
     return problem, data, {name: arrays[name] for name in problem.outputs() + problem.gradients() if name in arrays}
+
+
+def check_int8(path, isa, **options):
+    """Integers exactly, and floats within 1e-4."""
+    problem, data, recorded = load(path)
+    for name, value in infer(problem, isa, data, **options).items():
+        assert value.dtype == recorded[name].dtype
+        np.testing.assert_allclose(value.astype(np.float64), recorded[name], 0, 1e-4, equal_nan=False, err_msg=name)
+
+
+def check_bf16(path, isa, **options):
+    problem, data, recorded = load(path)
+    for results in (infer(problem, isa, data, **options), train(problem, isa, data, **options)):
+        for name, value in results.items():
+            limit = 0.05 * np.abs(recorded[name]).max() if name.startswith("diff_") else 2e-2
+            np.testing.assert_allclose(
+                value.astype(np.float64), recorded[name], 0, limit, equal_nan=False, err_msg=name
+            )
 
 
 def _problem(meta, options, arrays):
@@ -57,8 +79,23 @@ def _problem(meta, options, arrays):
         cell_clip=options.get("cell_clip"),
         proj_clip=options.get("proj_clip"),
         alpha=options.get("alpha", 0.0),
-        data_type=meta.get("dtype", "f32"),
+        **_int8(options, arrays) if meta.get("dtype") == "int8" else {"data_type": meta.get("dtype", "f32")},
     )
+
+
+def _int8(options, arrays):
+    def scales(name, mask, shape):
+        return arrays[name].reshape(shape if options[mask] else ())
+
+    shared = scales("weights_scales", "weights_mask", arrays["weights_iter"].shape[3:])
+    weights = {"weights_layer": shared, "weights_iter": shared}
+    if "weights_projection" in arrays:
+        weights["weights_projection"] = scales("weights_projection_scales", "weights_projection_mask", -1)
+    return {
+        "data_type": "u8",
+        "other_type": tuple(name for name in STATES if name in arrays and arrays[name].dtype == np.float32),
+        "qparams": Qparams(options["data_scale"], options["data_shift"], weights),
+    }
 
 
 def _from_tensorflow(meta, arrays):

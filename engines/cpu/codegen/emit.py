@@ -134,6 +134,12 @@ class Value:
         """The same address, in a register of its own: LLVM would rather derive it from another in every turn."""
         return self._new(self._build.asm(ir.FunctionType(PTR, [PTR]), "", "=r,0", [self.raw], side_effect=False))
 
+    def in_order(self) -> Value:
+        """The same vector, made before whatever is emitted next. Left to itself, LLVM regroups sums of integers
+        until they no longer fit the registers."""
+        kind = ir.FunctionType(self.type, [self.type])
+        return self._new(self._build.asm(kind, "", "=v,0", [self.raw], side_effect=True))
+
     def load(self, kind: Type) -> Value:
         """Callers' buffers may have any alignment, so none is assumed."""
         return self._new(self._build.load(self.raw, typ=kind, align=1))
@@ -187,6 +193,9 @@ class Function:
         place.align = 64
         place.type = PTR
         return Value(self, place)
+
+    def forget_memory(self) -> None:
+        self.builder.asm(ir.FunctionType(VOID, []), "", "~{memory}", [], side_effect=True)
 
     def finish(self) -> None:
         self.builder.ret_void()

@@ -22,7 +22,7 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 def dot_s16(total: Value, left: Value, right: Value) -> Value:
     name = "llvm.x86.avx2.pmadd.wd" if total.type.count == 8 else "llvm.x86.avx512.pmaddw.d.512"
-    return total + total.function.call(name, total.type, left.bits_as(right.type), right)
+    return (total + total.function.call(name, total.type, left.bits_as(right.type), right)).in_order()
 
 
 def dot_u8_s8(total: Value, left: Value, right: Value) -> Value:
