@@ -7,6 +7,7 @@ LLVM's version, so a file that is stale, truncated or foreign is never run: it i
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import tempfile
 import threading
@@ -20,6 +21,7 @@ ENTRY = "entry"  # the function that a module exports
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _addresses: dict[str, int] = {}
+_libraries = itertools.count()
 
 
 def load(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
@@ -64,12 +66,19 @@ def _link(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
         code = machine.emit_object(_optimized(emit(), machine, symbol))
         if folder:
             _write(folder / symbol, hashlib.sha256(key + code).digest() + code)
-    linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(()), use_lmm=True)
-    linker.add_object_file(llvm.ObjectFileRef.from_data(code))
-    linker.finalize_object()
-    address = int(linker.get_function_address(symbol))
-    linker.detach()  # the code must outlive the pool's threads, which outlive the interpreter
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
+    library = builder.link(_linker(), f"kernel {next(_libraries)}")
+    address = int(library[symbol])
+    library.detach()  # the code must outlive the pool's threads, which outlive the interpreter
     return address
+
+
+@functools.cache
+def _linker() -> Any:
+    """JITLink keeps an object's sections together. MCJIT either scatters them or, at some sizes, aborts."""
+    linker = _llvm().create_lljit_compiler(use_jit_link=True)
+    linker._owned = True  # never to be disposed of, for the same reason
+    return linker
 
 
 def _read(path: Path, key: bytes) -> bytes | None:
@@ -127,7 +136,7 @@ def _optimized(source: str, machine: Any, symbol: str) -> Any:
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    # The linker would abort the process over a symbol that it cannot find.
+    # Cached code runs in processes that never load Numba, so it cannot call Numba's helpers.
     foreign = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
     assert not foreign, f"a kernel must stand alone, but this one calls {foreign}"
     return module

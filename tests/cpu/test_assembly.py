@@ -26,9 +26,9 @@ def all_targets():
 def inner_loops(text):
     """The instructions of the unrolled loop of each tile, by its rows and strips."""
     found = {}
-    for rows, strips, body in re.findall(r"^tile_(\d)x(\d):(.*?)^\.Lfunc_end", text, re.M | re.S):
+    for rows, strips, body in re.findall(r"^tile_(\d+)x(\d):(.*?)^\.Lfunc_end", text, re.M | re.S):
         loops = [match[2] for match in re.finditer(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", body, re.M)]
-        found[int(rows), int(strips)] = max(loops, key=len)
+        found[int(rows), int(strips)] = max(loops, key=lambda loop: ("prefetch" in loop, len(loop)))
     return found
 
 
@@ -68,3 +68,27 @@ def test_the_generic_record_compiles_for_arm():
     neon = sets.Isa("generic", 4, 24, ())
     assert "fmla\tv" in jit.assembly(tiles.emit(dot_for(neon, DataType.f32)), (), "aarch64-unknown-linux-gnu")
     assert "fdiv\tv" in jit.assembly(pointwise.emit_backward(neon, STAGES, 0), (), "aarch64-unknown-linux-gnu")
+
+
+@pytest.mark.parametrize(
+    ("record", "data_type", "instruction"),
+    [
+        (sets.AVX2, "s8", r"vpmaddwd\t.*ymm"),
+        (sets.AVX2, "bf16", r"vfmadd\w+\t.*ymm"),
+        (sets.AVX2, "f16", r"vcvtph2ps\t.*ymm"),
+        (sets.AVX2_VNNI, "s8", r"\{vex\}\tvpdpbusd\t.*ymm"),
+        (sets.AVX512, "s8", r"vpmaddwd\t.*zmm"),
+        (sets.AVX512_VNNI, "s8", r"vpdpbusd\t.*zmm"),
+        (sets.AVX512_BF16, "bf16", r"vdpbf16ps\t.*zmm"),
+        (sets.AMX, "s8", r"tdpbusd\t"),
+        (sets.AMX, "bf16", r"tdpbf16ps\t"),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_narrow_tiles_use_their_instruction_without_spills(record, data_type, instruction):
+    dot = dot_for(record, DataType(data_type))
+    text = jit.assembly(tiles.emit(dot), record.features, X86)
+    loop = inner_loops(text)[dot.max_rows, dot.strips(dot.max_rows)]
+    assert re.search(instruction, loop)
+    assert not re.search(r"mm\d+, -?\d*\(%rsp\)", loop)
+    assert record.lanes == 16 or not re.search(r"zmm|%k\d|mm(1[6-9]|[23]\d)", text)

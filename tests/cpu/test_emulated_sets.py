@@ -1,0 +1,82 @@
+"""The tiles and layouts of AVX-512, VNNI and AMX, on any host."""
+
+import pytest
+from helpers import emulation, harness, recordings
+from helpers.problems import make
+
+import rnnl
+from rnnl.engines.cpu import isa as sets
+
+INT8 = ("amx", "avx512_vnni", "avx512", "avx2_vnni")
+BF16 = ("amx", "avx512_bf16", "avx512")
+SHAPES = [(1, 70), (3, 15), (4, 64), (7, 129), (16, 33), (17, 65), (32, 31), (35, 100), (70, 48)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def every_set():
+    capacity = rnnl.get_primitive_cache_capacity()
+    rnnl.set_primitive_cache_capacity(0)  # plans are found by name, and the stand-ins have the real names
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RNNL_MAX_CPU_ISA", raising=False)
+        emulation.install(patch)
+        yield
+    rnnl.set_primitive_cache_capacity(capacity)
+
+
+def test_each_type_lists_only_the_sets_that_add_to_it():
+    assert harness.host_isas("f32")[0] == harness.host_isas("f16")[0] == "avx512"
+    assert tuple(harness.host_isas("u8")[:4]) == INT8
+    assert tuple(harness.host_isas("bf16")[:3]) == BF16
+
+
+def test_a_cap_or_a_refusal_of_amx_gives_the_next_set(monkeypatch):
+    monkeypatch.setattr(sets, "amx_is_granted", lambda: False)
+    assert harness.host_isas("u8")[0] == "avx512_vnni"
+    monkeypatch.setenv("RNNL_MAX_CPU_ISA", "avx2_vnni")
+    assert harness.host_isas("u8")[0] == "avx2_vnni"
+
+
+@pytest.mark.parametrize("name", INT8)
+def test_golden_int8_on_a_stand_in(name):
+    for path in recordings.find(recordings.INT8):
+        recordings.check_int8(path, name)
+
+
+@pytest.mark.parametrize("name", BF16)
+def test_golden_bf16_on_a_stand_in(name):
+    for path in recordings.find(recordings.BF16):
+        recordings.check_bf16(path, name)
+
+
+def test_golden_f32_on_a_stand_in():
+    for path in recordings.find(recordings.F32):
+        problem, data, recorded = recordings.load(path)
+        harness.assert_close(harness.train(problem, "avx512", data), recorded, path.stem)
+
+
+@pytest.mark.parametrize(("batch", "width"), SHAPES)
+@pytest.mark.parametrize("data_type", ["u8", "s8", "rows", "rows+f32"])
+def test_int8_has_the_same_bits_on_every_set(data_type, batch, width):
+    problem = make("gru", steps=3, batch=batch, input=width + 2, hidden=width, validity="mask", data_type=data_type)
+    first, *others = (harness.check_int8(problem, name, threads=3) for name in INT8)
+    for results in others:
+        harness.assert_identical(results, first)
+
+
+@pytest.mark.parametrize(("batch", "width"), SHAPES)
+@pytest.mark.parametrize(
+    ("name", "data_type"), [*((name, "bf16") for name in BF16), ("avx512", "f32"), ("avx512", "f16")]
+)
+def test_floats_around_the_edges_of_tiles(name, data_type, batch, width):
+    variant = ("projection", "lbr_gru")[batch % 2]
+    problem = make(
+        variant, steps=3, batch=batch, input=width + 2, hidden=width, validity="seq_lengths", data_type=data_type
+    )
+    harness.check(problem, name, layout="mixed", threads=1 + batch % 3, checkpoint=2 * (width % 2))
+
+
+@pytest.mark.parametrize("name", BF16)
+def test_fpmath_on_a_stand_in(name):
+    problem = make("lbr_gru", batch=20, input=41, hidden=35)
+    expected = harness.train(problem, "avx512")
+    harness.assert_close(harness.train(problem, name, fpmath="any", layout="plain"), expected, name, "bf16")

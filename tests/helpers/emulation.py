@@ -1,0 +1,86 @@
+"""Stand-ins for instruction sets that a host may lack: the same records and kernels, with each new instruction
+written out in portable IR from its definition in Intel's manual."""
+
+import dataclasses
+
+from rnnl.engines.cpu import dots, isa
+from rnnl.engines.cpu.codegen import x86
+from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, Variable, vector
+
+
+def _dot(total, left, right, count):
+    """Each lane of ``total`` gains the sum of ``count`` neighbouring products."""
+    products = left * right
+    for first in range(count):
+        total = total + products.shuffle(range(first, products.type.count, count))
+    return total
+
+
+def _elements(words, element, extension):
+    return words.bits_as(vector(element, words.type.count * words.type.element.width // element.width)).cast(
+        extension, I32
+    )
+
+
+def dot_s16(total, left, right):
+    return _dot(total, _elements(left, I16, "sext"), _elements(right, I16, "sext"), 2)
+
+
+def dot_u8_s8(total, left, right):
+    return _dot(total, _elements(left, I8, "zext"), _elements(right, I8, "sext"), 4)
+
+
+def dot_bf16(total, left, right):
+    return _dot(total, *((_elements(side, I16, "zext") << 16).cast("bitcast", F32) for side in (left, right)), 2)
+
+
+class MatrixUnit:
+    def __init__(self, f):
+        self._f, self._registers = f, [f.stack(1024) for _ in range(8)]
+
+    def configure(self):
+        pass
+
+    release = configure
+
+    def _rows(self):
+        return self._f.loop(0, self._f.arguments[1].like(16))
+
+    def zero(self, register):
+        with self._rows() as row:
+            (self._registers[register] + row * 64).store(self._f.constant(vector(I32, 16), 0))
+
+    def load(self, register, address, stride):
+        with self._rows() as row:
+            (self._registers[register] + row * 64).store((address + row * stride).load(vector(I32, 16)))
+
+    def store(self, register, address, stride):
+        with self._rows() as row:
+            (address + row * stride).store((self._registers[register] + row * 64).load(vector(I32, 16)))
+
+    def multiply(self, operand, total, left, right):
+        assert len({total, left, right}) == 3
+        dot, element = (dot_u8_s8, I32) if operand == "u8" else (dot_bf16, F32)
+        with self._rows() as row:
+            place = self._registers[total] + row * 64
+            sums = Variable(place.load(vector(element, 16)))
+            with self._rows() as k:
+                a = (self._registers[left] + row * 64 + k * 4).load(I32).splat(16)
+                sums.value = dot(sums.value, a, (self._registers[right] + k * 64).load(vector(I32, 16)))
+            place.store(sums.value)
+
+
+def install(monkeypatch):
+    """Make every instruction set available."""
+    host = isa.AVX2 if isa.AVX2 in isa.on_host() else isa.GENERIC
+
+    def stand_in(record):
+        return record and dataclasses.replace(record, features=host.features, extends=stand_in(record.extends))
+
+    # The real AVX2 and generic sets are left out, or their kernels would be cached with the replacements inside.
+    records = tuple(stand_in(record) for record in isa.ALL if record not in (isa.AVX2, isa.GENERIC))
+    monkeypatch.setattr(dots, "AVX512_VNNI", stand_in(isa.AVX512_VNNI))
+    monkeypatch.setattr(isa, "on_host", lambda: records)
+    monkeypatch.setattr(isa, "amx_is_granted", lambda: True)
+    for replacement in (dot_s16, dot_u8_s8, dot_bf16, MatrixUnit):
+        monkeypatch.setattr(x86, replacement.__name__, replacement)
