@@ -43,6 +43,7 @@ from rnnl.frontends.models.onnx_import import from_onnx
 from rnnl.frontends.models.quantizer import quantize
 from rnnl.frontends.models.torch_import import from_torch
 from rnnl.primitives.cache import get_primitive_cache_capacity, set_primitive_cache_capacity
+from rnnl.primitives.dropout import dropout
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 from rnnl.primitives.reorder import reorder
@@ -77,6 +78,7 @@ __all__ = [
     "Unimplemented",
     "augru_backward_desc",
     "augru_forward_desc",
+    "dropout",
     "from_keras",
     "from_onnx",
     "from_torch",

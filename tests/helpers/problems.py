@@ -4,10 +4,13 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
+from helpers import formats
+
 VALIDITY = {"seq_lengths": "s32", "mask": "u8"}
 PARAMETERS = ("weights_layer", "weights_iter", "weights_peephole", "weights_projection", "bias")
 DIRECTIONS = ("left2right", "right2left", "bidirectional_concat", "bidirectional_sum")
 CELLS = ("vanilla_rnn", "lstm", "gru", "lbr_gru", "augru", "lbr_augru")
+OPTIONS = ("activation", "gate_activation", "output_activation", "alpha", "clip", "cell_clip", "proj_clip")
 
 # Every distinct cell function. `make` gives a projection its width.
 VARIANTS = {
@@ -44,8 +47,15 @@ class Problem:
     validity: str | None = None  # "seq_lengths" or "mask"
     repeat: bool = False
     activation: str | None = None
+    gate_activation: str | None = None
+    output_activation: str | None = None
+    clip: float | None = None
+    cell_clip: float | None = None
+    proj_clip: float | None = None
     alpha: float = 0.0
-    data_type: str = "f32"
+    data_type: str = "f32"  # see formats
+    other_type: tuple = ()  # tensors that are f32 in spite of int8, or bf16 or f16 though they need not be
+    qparams: formats.Qparams | None = None
     seed: int = 0
 
     def __repr__(self):
@@ -101,7 +111,7 @@ class Problem:
         return [f"diff_{name}" for name in self.inputs() if name not in VALIDITY]
 
     def type_of(self, name):
-        return VALIDITY.get(name, self.data_type)
+        return VALIDITY.get(name) or formats.type_of(self, name)
 
     def valid(self, data):
         """Which steps count, as (T, N) booleans."""
