@@ -34,19 +34,25 @@ OPERATORS = {
 }
 _DIRECTIONS = {b"forward": "left2right", b"reverse": "right2left", b"bidirectional": "bidirectional_concat"}
 _PLAIN = {"sigmoid": "logistic", "tanh": "tanh", "relu": "relu"}
-_ATTRIBUTES = {"activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "layout"}
-_ATTRIBUTES |= {"input_forget", "linear_before_reset", "output_sequence"}
+_ATTRIBUTES = {"activation_alpha": "FLOATS", "activation_beta": "FLOATS", "activations": "STRINGS"}
+_ATTRIBUTES |= {"clip": "FLOAT", "direction": "STRING"}
+_ATTRIBUTES |= dict.fromkeys(("hidden_size", "layout", "input_forget", "linear_before_reset", "output_sequence"), "INT")
 
 
 def is_batch_first(node: Node) -> bool:
-    return bool(node.attributes().get("layout"))
+    return any(it.name == "layout" and it.i for it in node.proto.attribute)
 
 
 def layer_of(node: Node, inputs: Mapping[str, Array]) -> Layer:
     """``inputs`` has those of ``WEIGHTS`` that the node was given."""
+    for it in node.proto.attribute:
+        if it.name not in _ATTRIBUTES:
+            raise Unimplemented(f"{node.name}: rnnl does not know the attribute {it.name}")
+        if (kind := it.AttributeType.Name(it.type)) != _ATTRIBUTES[it.name] or it.ref_attr_name:
+            raise mismatch(
+                f"{it.name} of {node.name}", f"a value of type {_ATTRIBUTES[it.name]}", it.ref_attr_name or kind
+            )
     attributes, (cell, take, _) = node.attributes(), OPERATORS[node.op]
-    if unknown := attributes.keys() - _ATTRIBUTES:
-        raise Unimplemented(f"{node.name}: rnnl does not know the attribute {min(unknown)}")
     direction = _DIRECTIONS.get(attributes.get("direction", b"forward"))
     if direction is None:
         raise mismatch(f"direction of {node.name}", "forward, reverse or bidirectional", attributes["direction"])

@@ -65,7 +65,8 @@ class StateLayout:
             for count, entry in zip(self._counts, _entries("state", state, len(self._counts), "one for each layer")):
                 given += (entry,) if count == 1 else _entries("state", entry, 2, "a pair (h, c) for an LSTM layer")
         for part, array, values in zip(self._parts, arrays, given):
-            values = real_array(part.name, values)
+            if type(values) is not np.ndarray or values.dtype is not part.dtype:  # a carried state needs no check
+                values = real_array(part.name, values)
             if values.shape != array.shape:
                 raise mismatch(part.name, f"shape (L·D, N, channels) = {array.shape}", values.shape)
             array[...] = values

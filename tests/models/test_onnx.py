@@ -209,6 +209,7 @@ def test_what_cannot_run_exactly_is_refused_by_name():
         (single(activations=["Tanh"] * 3, input_forget=1), rnnl.Unimplemented, "input_forget"),
         (single(novelty=1), rnnl.Unimplemented, "attribute novelty"),
         (single(activations=["Tanh"]), rnnl.InvalidArguments, "3 names"),
+        (single(clip="wide"), rnnl.InvalidArguments, "clip of y: expected a value of type FLOAT, got STRING"),
         (single(direction="sideways"), rnnl.InvalidArguments, "direction"),
         (graph([node], {"x": X}, [], weights | {"lengths": [1, 2, 3]}), rnnl.Unimplemented, "sequence_lens"),
         (graph([node], {"x": X}, [], weights | {"b": noise(1, 5)}), rnnl.InvalidArguments, r"B of y: .*\(1, 36\)"),
