@@ -170,3 +170,14 @@ def test_help(tmp_path, name):
     result = python(EXAMPLES / name, "--help", cwd=tmp_path)
     assert result.returncode == 0
     assert OPTIONS[name][0] in result.stdout
+
+
+def test_int8_keeps_the_accuracy_in_a_third_of_the_bytes(output):
+    rows = re.findall(r"^(\w[\w ]*?) +([\d.]+)% +([\d.]+)% +([\d.]+) MB +[\d,]+ +(.*)", output("int8.py"), re.MULTILINE)
+    (_, f32_exact, _, f32_size, _), *quantized = rows
+    assert [row[0] for row in quantized] == ["dynamic int8", "static int8"]
+    for _, exact, same, size, impl_info in quantized:
+        assert float(exact) > float(f32_exact) - 1.5
+        assert float(same) > 94
+        assert float(size) < float(f32_size) / 3
+        assert "ref" not in impl_info
