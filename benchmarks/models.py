@@ -11,6 +11,7 @@ import argparse
 import os
 import statistics
 import sys
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
@@ -18,19 +19,11 @@ import numpy as np
 from contenders import Case, Prepared, Tensors
 from race import Worker, race
 
-
-class Quiet(Case):
-    """resemblyzer takes mel power, which is small; on input near 1 it amplifies rounding errors until all disagree."""
-
-    def tensors(self) -> Tensors:
-        return {name: tensor / 100 for name, tensor in super().tensors().items()}
-
-
 CASES = [
     Case("silero-step", "silero-vad", "lstm", "left2right", 1, 1, 1, 128, 128, 0),
     Case("silero-16s", "silero-vad", "lstm", "left2right", 1, 512, 1, 128, 128, 0),
-    Quiet("resemblyzer-b1", "resemblyzer", "lstm", "left2right", 3, 160, 1, 40, 256, 0),
-    Quiet("resemblyzer-b16", "resemblyzer", "lstm", "left2right", 3, 160, 16, 40, 256, 0),
+    Case("resemblyzer-b1", "resemblyzer", "lstm", "left2right", 3, 160, 1, 40, 256, 0),
+    Case("resemblyzer-b16", "resemblyzer", "lstm", "left2right", 3, 160, 16, 40, 256, 0),
     Case("g2p-encode-b1", "g2p-en", "lbr_gru", "left2right", 1, 9, 1, 256, 256, 0),
     Case("g2p-encode-b64", "g2p-en", "lbr_gru", "left2right", 1, 16, 64, 256, 256, 1),
     Case("g2p-decode-b1", "g2p-en", "lbr_gru", "left2right", 1, 1, 1, 256, 256, 0),
@@ -66,6 +59,11 @@ def inputs(case: Case) -> tuple[Any, list[Any]]:
     return t["src_layer"], [t[name][:, 0].copy() for name in ("src_iter", "src_iter_c") if name in t]
 
 
+def feeder(x: Any) -> Callable[[Any], object]:
+    """Makes the input positive, like mel power: on negative values resemblyzer amplifies rounding errors."""
+    return lambda new: np.copyto(x, 1 + new)
+
+
 def rnnl(case: Case, mode: str, threads: int) -> Prepared:
     import rnnl as lib
 
@@ -77,7 +75,7 @@ def rnnl(case: Case, mode: str, threads: int) -> Prepared:
         y, last = model(x, state, lengths=lengths)
         return {"y": y, "state": np.reshape(last, (len(states), *states[0].shape))}
 
-    return Prepared(lambda: model(x, state, lengths=lengths), lambda new: np.copyto(x, new), results)
+    return Prepared(lambda: model(x, state, lengths=lengths), feeder(x), results)
 
 
 def torch(case: Case, mode: str, threads: int) -> Prepared:
@@ -104,7 +102,7 @@ def torch(case: Case, mode: str, threads: int) -> Prepared:
         final = np.reshape([it.numpy() for it in (last if case.cell == "lstm" else [last])], (-1, *states[0].shape))
         return {"y": final[0] if y is None else y.numpy(), "state": final}
 
-    return Prepared(run, lambda new: np.copyto(x, new), results)
+    return Prepared(run, feeder(x), results)
 
 
 def onnxruntime(case: Case, mode: str, threads: int) -> Prepared:
@@ -145,7 +143,7 @@ def onnxruntime(case: Case, mode: str, threads: int) -> Prepared:
         y, *last = session.run(None, feeds)
         return {"y": y[:, 0], "state": np.reshape(last, (case.layers, len(states), case.batch, -1)).swapaxes(0, 1)}
 
-    return Prepared(lambda: session.run(None, feeds), lambda new: np.copyto(x, new), results)
+    return Prepared(lambda: session.run(None, feeds), feeder(x), results)
 
 
 def main() -> None:
