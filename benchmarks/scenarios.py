@@ -1,0 +1,208 @@
+"""How rnnl behaves in a real process: each scenario is one figure, mostly a ratio within this run, with its bound."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import rnnl
+
+Run = Callable[[], object]
+
+
+class Figure(NamedTuple):
+    what: str
+    value: float
+    most: float
+
+
+class Lstm:
+    """A bound LSTM with as many inputs as units: inference, or with ``train`` forward and backward."""
+
+    def __init__(
+        self,
+        steps: int,
+        batch: int,
+        hidden: int,
+        *,
+        train: bool = False,
+        lengths: Any = None,
+        interval: int = 0,
+        threads: int | None = None,
+        fill: dict[str, Any] | None = None,
+    ) -> None:
+        engine, attr, rng = rnnl.Engine("cpu", threads=threads), rnnl.PrimitiveAttr(), np.random.default_rng(0)
+        attr.set_checkpoint_interval(interval)
+        data, weights = (
+            rnnl.MemoryDesc((steps, batch, hidden), "f32"),
+            rnnl.MemoryDesc((1, 1, hidden, 4, hidden), "f32"),
+        )
+        tensors = {"src_layer": data, "weights_layer": weights, "weights_iter": weights, "dst_layer": data}
+        diffs = {f"diff_{name}": desc for name, desc in tensors.items()}
+        values = {name: rng.uniform(-1, 1, desc.dims).astype(np.float32) for name, desc in tensors.items()}
+        values |= {name: values[name] / hidden**0.5 for name in ("weights_layer", "weights_iter")}
+        values |= {"diff_dst_layer": values["dst_layer"], "seq_lengths": lengths} | (fill or {})
+        if lengths is not None:
+            tensors["seq_lengths"] = rnnl.MemoryDesc((batch,), "s32")
+        prop = "forward_training" if train else "forward_inference"
+        pds = [rnnl.PrimitiveDesc(rnnl.lstm_forward_desc(prop, "left2right", **tensors), engine, attr)]
+        if train:
+            desc = rnnl.lstm_backward_desc("backward", "left2right", **tensors, **diffs, flags="diff_weights_overwrite")
+            pds.append(rnnl.PrimitiveDesc(desc, engine, hint=pds[0]))
+        self.args: dict[str, rnnl.Memory] = {}
+        self.passes = []
+        for pd in pds:
+            for name in pd.args:
+                if name not in self.args or self.args[name].desc != pd.arg_desc(name):
+                    self.args[name] = memory = rnnl.Memory(pd.arg_desc(name), engine)
+                    if name in values:
+                        rnnl.reorder(np.broadcast_to(values[name], memory.desc.dims), memory)
+            self.passes.append(
+                rnnl.Primitive(pd).bind(rnnl.Stream(engine), {name: self.args[name] for name in pd.args})
+            )
+        self.working_bytes = pds[0].query("workspace_md").size + sum(pd.query("memory_consumption") for pd in pds)
+
+    def __call__(self) -> None:
+        for run in self.passes:
+            run()
+
+
+def mean_seconds(run: Run, duration: float) -> float:
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < duration:
+        run()
+        calls += 1
+    return (time.perf_counter() - start) / calls
+
+
+def ratio(subject: Run, baseline: Run, duration: float = 0.05, rounds: int = 5) -> float:
+    """They take turns, and each is given its best."""
+    turns = [(mean_seconds(subject, duration), mean_seconds(baseline, duration)) for _ in range(rounds)]
+    return min(first for first, _ in turns) / min(second for _, second in turns)
+
+
+def ragged() -> Iterator[Figure]:
+    lengths = np.random.default_rng(0).integers(1, 1001, 32)
+    short, full = Lstm(1000, 32, 128, train=True, lengths=lengths), Lstm(1000, 32, 128, train=True)
+    for index, name in enumerate(("forward", "backward")):
+        yield Figure(f"lengths in 1..T over the full batch, {name}", ratio(short.passes[index], full.passes[index]), 1)
+
+
+def checkpointing() -> Iterator[Figure]:
+    lean, full = Lstm(4000, 16, 256, train=True, interval=32), Lstm(4000, 16, 256, train=True)
+    sizes = f"{lean.working_bytes / 1e6:.0f} of {full.working_bytes / 1e6:.0f} MB"
+    yield Figure(f"checkpoints every 32 steps, memory ({sizes})", lean.working_bytes / full.working_bytes, 0.1)
+    yield Figure("checkpoints every 32 steps, time", ratio(lean, full, rounds=3), 1.5)
+
+
+def growth() -> Iterator[Figure]:
+    base = Lstm(100, 16, 256)
+    for axis, larger in (("T", Lstm(1000, 16, 256)), ("N", Lstm(100, 160, 256))):
+        yield Figure(f"time for 10 times the {axis}", ratio(larger, base), 11)
+        yield Figure(f"scratchpad for 10 times the {axis}", larger.working_bytes / base.working_bytes, 10)
+
+
+def threads() -> Iterator[Figure]:
+    yield Figure("N 1, H 32, T 30: default threads over one", ratio(Lstm(30, 1, 32), Lstm(30, 1, 32, threads=1)), 1.05)
+    step, in_calls, start = Lstm(1, 1, 512), 0.0, time.process_time()
+    for _ in range(40):
+        in_calls += mean_seconds(step, 0)
+        time.sleep(0.05)
+    yield Figure("20 steps a second: CPU time over time in calls", (time.process_time() - start) / in_calls, 3)
+
+
+def denormals() -> Iterator[Figure]:
+    def saturated(x: float) -> Lstm:
+        return Lstm(50, 4, 1024, fill={"weights_layer": -0.1, "weights_iter": -0.1, "src_layer": x})
+
+    shut = ratio(saturated(0.1), saturated(-0.1))
+    yield Figure("gates shut and wide open, slower over faster", max(shut, 1 / shut), 1.5)
+    last_only = np.zeros((2000, 1, 1))
+    last_only[-1] = 1
+    fading, steady = Lstm(2000, 4, 128, train=True, fill={"diff_dst_layer": last_only}), Lstm(2000, 4, 128, train=True)
+    yield Figure("vanishing gradients over steady ones", ratio(fading, steady), 1.5)
+
+
+def contention() -> Iterator[Figure]:
+    cores = os.sched_getaffinity(0)
+    shapes = ((1, 1, 256), (200, 1, 256), (50, 32, 256))
+    pairs = {shape: (Lstm(*shape, threads=max(2, len(cores))), Lstm(*shape, threads=1)) for shape in shapes}
+
+    def compare(condition: str) -> Iterator[Figure]:
+        for shape, pair in pairs.items():
+            yield Figure(f"{condition}, (T, N, H) = {shape}: all threads over one", ratio(*pair, 0.4, 3), 2)
+
+    def confine(allowed: set[int]) -> None:
+        for thread in threading.enumerate():
+            os.sched_setaffinity(thread.native_id or 0, allowed)
+
+    for each_core in (1, 3):
+        hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(each_core * len(cores))]
+        try:
+            yield from compare(f"{each_core} busy process(es) a core")
+        finally:
+            for hog in hogs:
+                hog.kill()
+                hog.wait()
+    confine({min(cores)})
+    yield from compare("confined to one core")
+    confine(cores)
+
+
+def interrupt() -> Iterator[Figure]:
+    long_call = Lstm(20_000, 1, 4096)
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    start = time.perf_counter()
+    try:
+        long_call()
+    except KeyboardInterrupt:
+        yield Figure("seconds from Ctrl-C to KeyboardInterrupt", time.perf_counter() - start - 0.5, 1)
+
+
+def startup() -> Iterator[Figure]:
+    example = str(Path(__file__).parents[1] / "examples" / "first_lstm.py")
+    with tempfile.TemporaryDirectory() as cache:
+
+        def process(*arguments: str) -> Run:
+            environment = os.environ | {"RNNL_CACHE_DIR": cache}
+            return lambda: subprocess.run(
+                [sys.executable, *arguments], env=environment, check=True, capture_output=True
+            )
+
+        for what, run, tries, most in (
+            ("import rnnl", process("-c", "import rnnl"), 3, 0.6),
+            ("a first LSTM, empty cache", process(example), 1, 10),
+            ("a first LSTM, warm cache", process(example), 3, 1.5),
+        ):
+            yield Figure(f"seconds for a whole process: {what}", min(mean_seconds(run, 0) for _ in range(tries)), most)
+
+
+SCENARIOS = {f.__name__: f for f in (ragged, checkpointing, growth, threads, denormals, contention, interrupt, startup)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", metavar="SCENARIO", help=f"of {', '.join(SCENARIOS)}; all by default")
+    chosen, missed = parser.parse_args().only or SCENARIOS, False
+    if unknown := set(chosen) - set(SCENARIOS):
+        parser.error(f"no such scenario: {', '.join(unknown)}")
+    for name in chosen:
+        for what, value, most in SCENARIOS[name]():
+            missed |= value > most
+            print(f"{what:<76} {value:6.2f}  at most {most:<4} {'MISSED' * (value > most)}", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
