@@ -31,6 +31,7 @@ class Contents:
         tensors = desc.tensors
         self._validity = next((name for name in VALIDITY if name in tensors), None)
         self._needs_tape = bool(tape_format)
+        self.is_idle = desc.prop_kind == "forward_inference" and not self._validity  # there is nothing to check
         if desc.prop_kind != "forward_inference":
             repeats = bool(self._validity) and "masked_output_repeat" in desc.flags
             problem = (problem_identity(desc), sizes, repeats, attr.checkpoint_interval)

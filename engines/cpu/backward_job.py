@@ -8,9 +8,10 @@ from rnnl.descriptors.enums import DataType
 from rnnl.engines.cpu import records
 from rnnl.engines.cpu.dots import dot_for
 from rnnl.engines.cpu.forward_job import ForwardJob, pitch
+from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
 from rnnl.engines.cpu.program import SCRATCHPAD, Copy, Place
 from rnnl.engines.cpu.records import BLOCK, F32, Gradients, Job, Matrix
-from rnnl.engines.strips import WIDTH, Section, View, blocks, dense_strides, with_gate_axis
+from rnnl.engines.strips import WIDTH, Section, View, blocks, dense_strides, round_up, with_gate_axis
 
 _TENSORS = ("src_layer", "src_iter", "src_iter_c", "attention", "dst_layer", "dst_iter", "dst_iter_c")
 
@@ -57,6 +58,10 @@ class BackwardJob(ForwardJob):
         dot = self.problem.dots["weights_iter"]
         dot = dot if dot.operand == "bf16" else dot_for(self.problem.isa, DataType.f32)
         back.pack_dz = self.kernels.move("pairs" if dot.operand == "bf16" else "f32")
+        back.dz_blocks = round_up(
+            self.problem.machine.caches.l2 // int(__import__("os").environ.get("DZ", 4)) // (slots * BLOCK) or 1,
+            MAX_TILE_STRIPS,
+        )
         back.dz_multiple = dot.weave.depth_multiple
         for index, (stage, record) in enumerate(zip(self.problem.stages, (back.first_stage, back.second_stage))):
             record.cell, record.gates = (
@@ -77,6 +82,8 @@ class BackwardJob(ForwardJob):
             ):
                 gradients.dz = dz
                 self.tiles(gradients.dz, dot, s.dims(name)[2])
+                # Here it is dz that stays in the cache, and the gradient is written row by row, as prefetchers like.
+                gradients.dz.tiles.cached_bytes = int(__import__("os").environ.get("DW", 1))
                 self._gradients(gradients, *targets[name], gates)
         # A stage's pullback follows the product of the stage that reads its output.
         back.first_stage.group = self.group((back.second_stage if middles else back.first_stage).recurrent)

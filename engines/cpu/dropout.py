@@ -48,7 +48,7 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
     )
     program = Program()
     program.launch(task, job, spread)
-    program.runners()[0]()
+    program.runner()()
 
 
 def _merged_axes(dst: MemoryDesc, src: MemoryDesc) -> list[Axis]:

@@ -89,14 +89,11 @@ class _Call:
         self.job = plan.job(sizes)
         self.contents = Contents(plan.problem.desc, plan.problem.attr, plan.tape_format, sizes)
         self.addresses: dict[str, int] = {}
-        self._runners = self.job.program.runners()
+        self.run = self.job.program.runner()
 
-    def run(self, validity: Array | None) -> None:
-        if validity is not None:
-            self._tables, longest = schedule.fill(self.job.job.schedule, validity)
-            self.job.set_longest(longest)
-        for runner in self._runners:
-            runner()
+    def follow(self, validity: Array) -> None:
+        self._tables, longest = schedule.fill(self.job.job.schedule, validity)
+        self.job.set_longest(longest)
 
 
 class _Executor:
@@ -116,10 +113,16 @@ class _Executor:
 
         unpacked = [self._packer(name, offset, memories) for name, offset in call.job.plain_integers.items()]
 
-        def work(validity: Array | None, alive: object = (self, memories)) -> None:
+        alive = self, memories
+        if not unpacked and call.contents.is_idle:  # a single step is short enough for each Python call to count
+            return partial(call.run, alive)
+
+        def work(validity: Array | None, alive: object = alive) -> None:
             for pack in unpacked:
                 pack()
-            call.run(validity)
+            if validity is not None:
+                call.follow(validity)
+            call.run()
 
         return call.contents.guard(memories, work)
 

@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rnnl.engines.cpu import kernels
 from rnnl.engines.cpu.records import MAILBOX_BYTES, Launch, Pool
@@ -63,16 +63,19 @@ def workers() -> _Workers:
     return _pools.get("only") or _pools.setdefault("only", _Workers())  # atomic, so that racing callers agree
 
 
-def runner(launch: Launch) -> Callable[[], None]:
-    """A function that runs the launch to its end, without the GIL."""
-    pool, address, threads = workers(), ctypes.addressof(launch), launch.threads
-    launch.pool, enter = ctypes.addressof(pool.record), pool.enter
+def runner(launches: Sequence[Launch], *referents: object) -> Callable[..., None]:
+    """A function that runs the launches in order, without the GIL, and keeps ``referents`` alive."""
+    pool, threads = workers(), max(launch.threads for launch in launches)
+    addresses, enter = [ctypes.addressof(launch) for launch in launches], pool.enter
+    for launch in launches:
+        launch.pool = ctypes.addressof(pool.record)
 
-    def run() -> None:
+    def run(callers_referents: object = None, alive: object = referents) -> None:
         if pool.threads < threads:
             pool.hire(threads)
-        resume = enter(address, 0)
-        while resume:  # Python handles signals here, while no thread touches the buffers
-            resume = enter(address, resume)
+        for address in addresses:
+            resume = enter(address, 0)
+            while resume:  # Python handles signals here, while no thread touches the buffers
+                resume = enter(address, resume)
 
     return run

@@ -117,14 +117,15 @@ class Program:
             referents.append(axes)
         self.launch(kernels.loop("transfer"), records[-1], spread, records, referents)
 
-    def runners(self) -> list[Callable[[], None]]:
-        """One function for each launch, in order. The boards are ours, so no user's scratchpad can derail them."""
-        sizes = [launch.teams * launch.shares * SHARE_BYTES for launch, _ in self._launches]
-        self._boards = buffers.allocate("the threads' counters", sum(sizes))
-        address = buffers.address_of(self._boards)
-        for (launch, _), size in zip(self._launches, sizes):
+    def runner(self) -> Callable[..., None]:
+        """The boards are ours, not in the scratchpad, so that nothing a user writes there can derail the threads."""
+        launches = [launch for launch, _ in self._launches]
+        sizes = [launch.teams * launch.shares * SHARE_BYTES for launch in launches]
+        boards = buffers.allocate("the threads' counters", sum(sizes))
+        address = buffers.address_of(boards)
+        for launch, size in zip(launches, sizes):
             launch.board, address = address, address + size
-        return [pool.runner(launch) for launch, _ in self._launches]
+        return pool.runner(launches, self, boards)
 
 
 def _loop_order(copy: Copy) -> list[Axis]:

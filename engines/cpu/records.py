@@ -228,6 +228,7 @@ class BackwardJob(Record):
     second_stage: BackwardStage
     pack_dz: int  # the kernel for that
     dz_multiple: int  # the depth that it is padded to; above 1, it is in pairs
+    dz_blocks: int  # how many are packed at a time
     mixes_h: int  # the cell hands gradient to the previous h directly, besides through the product
 
     diff_src_layer: Tensor

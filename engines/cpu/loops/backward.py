@@ -18,6 +18,7 @@ from rnnl.engines.cpu.loops.chunks import (
     load_state,
     locate,
     move_slots,
+    part_of,
     store_state,
     strips_at,
     tape_address,
@@ -41,7 +42,7 @@ def _fetch(back: BackwardJob, chunk: Chunk, layer: int, task: int, opening: bool
         move_slots(job, chunk, task, job.src_layer, scratch + job.x, job.x_pitch, job.input, LOAD)
     if job.attention.address:
         move_slots(job, chunk, task, job.attention, scratch + job.attention_column, F32, 1, LOAD)
-    for step in range(job.chunk * task // job.tasks, job.chunk * (task + 1) // job.tasks):
+    for step in range(*part_of(job, task, job.chunk)):
         slot, rows, _ = locate(job, chunk, step)
         h = scratch + back.h_before + slot * pitch
         if layer > 0:
@@ -58,7 +59,7 @@ def _fetch(back: BackwardJob, chunk: Chunk, layer: int, task: int, opening: bool
                     job, chunk, tensor, chunk.number * job.by_checkpoint, layer, row, h + row * pitch, job.initial
                 )
     if chunk.number == job.schedule.chunks - 1:
-        for row in range(chunk.rows * task // job.tasks, chunk.rows * (task + 1) // job.tasks):
+        for row in range(*part_of(job, task, chunk.rows)):
             place = scratch + (layer * job.rows + row) * pitch
             load_state(job, chunk, back.diff_dst_iter, 0, layer, row, place + back.dh, job.state)
             load_state(job, chunk, back.diff_dst_iter_c, 0, layer, row, place + back.dc, job.hidden * job.has_c)
@@ -161,7 +162,7 @@ def _pull_inputs(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None
         to, of = scratch + target + first * WIDTH * back.transposed_pitch, scratch + source + first * BLOCK
         call(job.copy, to, back.transposed_pitch, F32, of, F32, source_pitch, (last - first) * WIDTH, slots, 0)
     if back.diff_attention.address:
-        first, last = slots * task // job.tasks, slots * (task + 1) // job.tasks
+        first, last = part_of(job, task, slots)
         sums, others = scratch + back.dattention + first * pitch, (job.hidden - 1) // WIDTH
         call(job.copy, sums, pitch, 0, sums + F32, pitch, F32, last - first, others, 1)
 
@@ -183,15 +184,15 @@ def _pack_dz(back: BackwardJob, to: int, dz: int, dz_row: int, slots: int) -> No
 
 @native
 def _sum_gradient(
-    chunk: Chunk, of: Gradients, layer: int, gate: int, a: Operand, first: int, last: int, opening: bool
+    chunk: Chunk, of: Gradients, layer: int, gate: int, a: Operand, dz: int, first: int, last: int, opening: bool
 ) -> None:
     """operandᵀ·dz for one gate, whose dz is packed."""
     target = of.others if chunk.lane else of.first
     to = target.address + layer * target.by_layer + chunk.direction * target.by_direction + gate * target.by_gate
     to += max(0, chunk.lane - 1) * of.by_lane + first * BLOCK
-    adds, b = target.adds != 0 or not opening, chunk.scratch + of.dz.address + first * of.dz.by_strip
+    adds = target.adds != 0 or not opening
     if a.depth or not adds:
-        multiply(of.dz, a, last - first, b, b, to, target.by_input, BLOCK, adds)
+        multiply(of.dz, a, last - first, dz, dz, to, target.by_input, BLOCK, adds)
 
 
 @native
@@ -205,15 +206,19 @@ def _sum_weights(back: BackwardJob, chunk: Chunk, layer: int, task: int, opening
         h = Operand(scratch + operand, back.transposed_pitch, inputs, slots)
         x = Operand(scratch + back.x_transposed, back.transposed_pitch, job.input * stage.input.gates, slots)
         h, x = prepared(job, du.dz, chunk.thread, chunk.again, h), prepared(job, dw.dz, chunk.thread, chunk.again, x)
-        first, last = blocks_of(job, task, shape.units)
-        for gate in range(stage.gates):
-            for recurrent in range(0 if stage.input.gates else 1, 2):
-                if not recurrent or stage.dz_recurrent != stage.dz:
-                    dz = scratch + (stage.dz_recurrent if recurrent else stage.dz) + gate * stage.dz_gate
-                    for block in range(first, last):
-                        strip = scratch + du.dz.address + block * du.dz.by_strip
-                        _pack_dz(back, strip, dz + block * BLOCK, stage.dz_row, slots)
-                _sum_gradient(chunk, du if recurrent else dw, layer, gate, h if recurrent else x, first, last, opening)
+        start, stop = blocks_of(job, task, shape.units)
+        for first in range(start, stop, back.dz_blocks):
+            last, packed = min(first + back.dz_blocks, stop), scratch + du.dz.address + start * du.dz.by_strip
+            for gate in range(stage.gates):
+                for recurrent in range(0 if stage.input.gates else 1, 2):
+                    if not recurrent or stage.dz_recurrent != stage.dz:
+                        dz = scratch + (stage.dz_recurrent if recurrent else stage.dz) + gate * stage.dz_gate
+                        for block in range(first, last):
+                            _pack_dz(
+                                back, packed + (block - first) * du.dz.by_strip, dz + block * BLOCK, stage.dz_row, slots
+                            )
+                    of, a = (du, h) if recurrent else (dw, x)
+                    _sum_gradient(chunk, of, layer, gate, a, packed, first, last, opening)
 
 
 @native
@@ -225,7 +230,7 @@ def _deliver(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None:
     if back.diff_attention.address:
         move_slots(job, chunk, task, back.diff_attention, scratch + back.dattention, job.pitch, 1, STORE)
     if chunk.number == 0:
-        for row in range(chunk.rows * task // job.tasks, chunk.rows * (task + 1) // job.tasks):
+        for row in range(*part_of(job, task, chunk.rows)):
             place = scratch + (layer * job.rows + row) * job.pitch
             store_state(job, chunk, back.diff_src_iter, 0, layer, row, place + back.dh, job.initial)
             store_state(job, chunk, back.diff_src_iter_c, 0, layer, row, place + back.dc, job.hidden)

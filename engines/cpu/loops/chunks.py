@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rnnl.engines.cpu.loops.native import call, native, read
 from rnnl.engines.cpu.records import F32, Job, Matrix, Tensor
+from rnnl.engines.strips import WIDTH
 
 
 class Chunk(NamedTuple):
@@ -36,6 +37,12 @@ def chunk_of(job: Job, team: int, sweep: int, number: int, thread: int, again: i
     scratch = job.scratch + team * job.by_team
     rows = max(0, min(rows, job.rows))
     return Chunk(direction, lane, scratch, first, step, rows, number, number * job.chunk, thread, again)
+
+
+@native
+def part_of(job: Job, task: int, count: int) -> tuple[int, int]:
+    """A task's range among ``count`` things. A single one goes to the caller's thread, which has the data at hand."""
+    return (count * task + job.tasks - 1) // job.tasks, (count * (task + 1) + job.tasks - 1) // job.tasks
 
 
 @native
@@ -130,7 +137,7 @@ def move_slots(
     STORE_INTO_GAPS; LOAD_WITH_GAPS is the transpose of that, and adds them up.
     """
     slots = locate(job, chunk, job.chunk)[0]
-    first, last = slots * task // job.tasks, slots * (task + 1) // job.tasks
+    first, last = part_of(job, task, slots)
     backwards = job.reversed + chunk.direction
     origin, by_position = (job.steps - 1, -tensor.by_outer) if backwards else (0, tensor.by_outer)
     move, by_channel = tensor.move, tensor.by_channel
@@ -175,8 +182,7 @@ def move_slots(
 @native
 def blocks_of(job: Job, task: int, units: int) -> tuple[int, int]:
     """The first of a task's blocks of units, and the one after its last."""
-    blocks = (units + 15) // 16
-    return blocks * task // job.tasks, blocks * (task + 1) // job.tasks
+    return part_of(job, task, (units + WIDTH - 1) // WIDTH)
 
 
 @native

@@ -16,6 +16,7 @@ from rnnl.engines.cpu.loops.chunks import (
     load_state,
     locate,
     move_slots,
+    part_of,
     store_state,
     strips_at,
     tape_address,
@@ -36,7 +37,7 @@ def start_chunk(job: Job, chunk: Chunk, task: int, restores: bool) -> None:
         return
     checkpoint = chunk.number * job.by_checkpoint
     for layer in range(job.layers):
-        for row in range(chunk.rows * task // job.tasks, chunk.rows * (task + 1) // job.tasks):
+        for row in range(*part_of(job, task, chunk.rows)):
             place = chunk.scratch + (layer * job.rows + row) * job.pitch
             h, c, length = place + job.h, place + job.c, length_of(job, chunk, row)
             if chunk.number == 0:
@@ -60,7 +61,7 @@ def _finish_chunk(job: Job, chunk: Chunk, task: int) -> None:
     how = STORE_INTO_GAPS if job.repeats else STORE
     move_slots(job, chunk, task, output, y + (job.layers - 1) * by_layer, job.pitch, job.state, how)
     located = slot = 0
-    for row in range(chunk.rows * task // job.tasks, chunk.rows * (task + 1) // job.tasks):
+    for row in range(*part_of(job, task, chunk.rows)):
         steps = min(job.chunk, length_of(job, chunk, row) - chunk.first_step)
         if steps > 0 and steps != located:
             located, slot = steps, locate(job, chunk, steps - 1)[0]
