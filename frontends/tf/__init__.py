@@ -1,0 +1,37 @@
+"""TensorFlow's recurrent operations on NumPy arrays, with its argument names, order and defaults."""
+
+from rnnl.descriptors.errors import InvalidArguments as InvalidArgumentError
+from rnnl.frontends.tf._backend import rnn
+from rnnl.frontends.tf._builtin_cells import BasicLSTMCell, BasicRNNCell, GRUCell, LSTMCell, LSTMStateTuple
+from rnnl.frontends.tf._cells import MultiRNNCell, RNNCell
+from rnnl.frontends.tf._cudnn import cudnn_rnn_backprop_v3, cudnn_rnn_v3
+from rnnl.frontends.tf._cudnn_params import (
+    cudnn_rnn_canonical_to_params,
+    cudnn_rnn_params_size,
+    cudnn_rnn_params_to_canonical,
+)
+from rnnl.frontends.tf._dynamic import bidirectional_dynamic_rnn, dynamic_rnn
+from rnnl.frontends.tf._tensor_array import TensorArray, tensor_array_grad
+from rnnl.frontends.tf._vjp import vjp
+
+__all__ = [
+    "BasicLSTMCell",
+    "BasicRNNCell",
+    "GRUCell",
+    "InvalidArgumentError",
+    "LSTMCell",
+    "LSTMStateTuple",
+    "MultiRNNCell",
+    "RNNCell",
+    "TensorArray",
+    "bidirectional_dynamic_rnn",
+    "cudnn_rnn_backprop_v3",
+    "cudnn_rnn_canonical_to_params",
+    "cudnn_rnn_params_size",
+    "cudnn_rnn_params_to_canonical",
+    "cudnn_rnn_v3",
+    "dynamic_rnn",
+    "rnn",
+    "tensor_array_grad",
+    "vjp",
+]

@@ -1,0 +1,80 @@
+"""Callers' values as checked NumPy arrays, and new arrays for results."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from rnnl.descriptors.errors import InvalidArguments, mismatch
+from rnnl.engines.buffers import CACHE_LINE, Array, address_of
+
+DType = np.dtype[Any]
+
+F32 = np.dtype(np.float32)
+DATA_TYPES = {F32: "f32", np.dtype(np.float16): "f16", np.dtype(ml_dtypes.bfloat16): "bf16"}
+
+
+def as_dtype(name: str, value: Any) -> DType:
+    """From anything that NumPy takes, or from a ``tf.DType``."""
+    try:
+        if value is not None:
+            return np.dtype(getattr(value, "as_numpy_dtype", value))  # type: ignore[no-any-return]
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(f"{name}: expected a data type, got {value!r}")
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype in DATA_TYPES
+
+
+def working_type(name: str, dtype: DType) -> DType:
+    """The type in which the primitives run data of this one."""
+    if dtype not in DATA_TYPES and dtype != np.float64:
+        raise mismatch(name, "float32, float16, bfloat16 or float64", dtype)
+    return dtype if dtype in DATA_TYPES else F32
+
+
+def tensor(name: str, value: Any, dtype: DType | None = None, shape: tuple[int, ...] | None = None) -> Array:
+    """As in TensorFlow, Python's numbers take the type that is wanted, or float32, and arrays must have it."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArguments(f"{name}: cannot make an array of this {type(value).__name__}: {error}") from None
+    if array.dtype.kind not in "biufc" and array.dtype not in DATA_TYPES:
+        raise mismatch(name, "an array of numbers", type(value).__name__)
+    if not hasattr(value, "dtype"):
+        if dtype is None:
+            array = array.astype(F32) if array.dtype == np.float64 else array
+        elif np.can_cast(array.dtype, F32 if is_float(dtype) else dtype, "same_kind") or not array.size:
+            array = array.astype(dtype)
+    if dtype is not None and array.dtype != dtype:
+        raise mismatch(name, f"type {dtype}", array.dtype)
+    if shape is not None and array.shape != shape:
+        raise mismatch(name, f"shape {shape}", array.shape)
+    return array
+
+
+def checked_lengths(name: str, value: Any, steps: int, rows: int, wrong_type: type[Exception]) -> Array | None:
+    """A private int32 copy, or None if no sequence is shorter than T."""
+    lengths = tensor(name, value, shape=(rows,))
+    if rows and lengths.dtype.kind not in "iu":
+        raise wrong_type(f"{name}: expected int32 or int64, got {lengths.dtype}")
+    shortest = lengths.min() if rows else steps
+    if shortest < 0 or (rows and lengths.max() > steps):
+        row = int(np.argmax((lengths < 0) | (lengths > steps)))
+        raise mismatch(name, f"lengths from 0 to T = {steps}", f"{lengths[row]} in row {row}")
+    return lengths.astype(np.int32) if shortest < steps else None
+
+
+def swap_unless(time_major: bool, array: Array) -> Array:
+    """Between the caller's order of the first two axes and ours, either way."""
+    return array if time_major else array.swapaxes(0, 1)
+
+
+def empty(shape: Sequence[int], dtype: Any) -> Array:
+    """On a cache line, so that no vector of a kernel straddles two."""
+    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room, -address_of(room) % CACHE_LINE)

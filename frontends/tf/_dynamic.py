@@ -1,0 +1,161 @@
+"""dynamic_rnn and bidirectional_dynamic_rnn: built-in cells go to the primitives, and others to the general loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rnnl.descriptors.errors import mismatch
+from rnnl.engines.buffers import Array
+from rnnl.engines.engine import Engine
+from rnnl.frontends.tf import _nest as nest
+from rnnl.frontends.tf._arrays import checked_lengths
+from rnnl.frontends.tf._builtin_cells import BuiltinCell
+from rnnl.frontends.tf._cells import MultiRNNCell, checked_cell, initial_state_of, is_unchanged, zeros
+from rnnl.frontends.tf._layer import Batch, checked_engine
+from rnnl.frontends.tf._loop import Applied, apply_step, in_order, scan, sequences
+from rnnl.frontends.tf._nest import Nest
+from rnnl.frontends.tf._sweep import sweep
+
+
+def dynamic_rnn(
+    cell: Any,
+    inputs: Nest,
+    sequence_length: Any = None,
+    initial_state: Nest = None,
+    dtype: Any = None,
+    parallel_iterations: int | None = None,
+    swap_memory: bool = False,
+    time_major: bool = False,
+    scope: Any = None,
+    *,
+    engine: Engine | str | None = None,
+) -> tuple[Nest, Nest]:
+    """``tf.compat.v1.nn.dynamic_rnn``: returns ``(outputs, state)``."""
+    return run_dynamic(("",), False, **locals())[0]
+
+
+def bidirectional_dynamic_rnn(
+    cell_fw: Any,
+    cell_bw: Any,
+    inputs: Nest,
+    sequence_length: Any = None,
+    initial_state_fw: Nest = None,
+    initial_state_bw: Nest = None,
+    dtype: Any = None,
+    parallel_iterations: int | None = None,
+    swap_memory: bool = False,
+    time_major: bool = False,
+    scope: Any = None,
+    *,
+    engine: Engine | str | None = None,
+) -> tuple[tuple[Nest, Nest], tuple[Nest, Nest]]:
+    """``tf.compat.v1.nn.bidirectional_dynamic_rnn``: returns ``((output_fw, output_bw), (state_fw, state_bw))``."""
+    return run_dynamic(("_fw", "_bw"), False, **locals())[0]
+
+
+def run_dynamic(
+    sides: tuple[str, ...],
+    training: bool,
+    inputs: Nest,
+    sequence_length: Any,
+    dtype: Any,
+    swap_memory: bool,
+    time_major: bool,
+    engine: Engine | str | None,
+    **others: Any,
+) -> tuple[tuple[Nest, Nest], Callable[[Nest], dict[str, Nest]]]:
+    """``sides`` are the endings of the names of the arguments that each direction has for itself."""
+    cells = [checked_cell(f"cell{side}", others[f"cell{side}"]) for side in sides]
+    x, steps, rows = sequences(inputs, time_major)
+    lengths = None
+    if sequence_length is not None:
+        lengths = checked_lengths("sequence_length", sequence_length, steps, rows, TypeError)
+    names = [f"initial_state{side}" for side in sides]
+    states = [_initial_state(name, others[name], cell, rows, dtype) for name, cell in zip(names, cells)]
+    # About the square root of T, and a power of two, so that few primitives serve every T.
+    interval = 1 << steps.bit_length() // 2 if training and swap_memory else 0
+    batch = Batch(steps, rows, lengths, bool(time_major), checked_engine(engine), interval)
+    if len(cells) == 2 and _run_together(*cells):
+        outputs, finals, back = sweep(cells, "bidirectional_concat", x, states, batch, training)
+    else:
+        outputs, finals, back = _apart(cells, x, states, batch, training)
+    outputs = in_order(time_major, outputs)
+
+    def gradients(d_result: Nest) -> dict[str, Nest]:
+        d_outputs, d_finals = d_result if len(cells) == 2 else ([part] for part in d_result)
+        dx, d_states, d_weights = back(in_order(time_major, d_outputs), d_finals)
+        by_cell = {f"cell{side}": gradient for side, gradient in zip(sides, d_weights)}
+        return by_cell | {"inputs": in_order(time_major, dx)} | dict(zip(names, d_states))
+
+    return (tuple(outputs), tuple(finals)) if len(cells) == 2 else (outputs[0], finals[0]), gradients
+
+
+def _initial_state(name: str, given: Nest, cell: Any, rows: int, dtype: Any) -> Nest:
+    if given is None and dtype is None:
+        raise mismatch("dtype", f"a data type, as there is no {name}", None)
+    state = nest.arrays(name, initial_state_of(cell, rows, dtype) if given is None else given)
+    for leaf in nest.flatten(state):
+        if leaf.ndim and len(leaf) != rows:
+            raise mismatch(name, f"arrays of N = {rows} rows", f"shape {leaf.shape}")
+    return state
+
+
+def _run_together(first: Any, second: Any) -> bool:
+    """In one primitive the directions run side by side. That copies the weights, as the order of gates does anyway."""
+    if not all(isinstance(cell, BuiltinCell) and is_unchanged(cell) for cell in (first, second)):
+        return False
+    return bool(first._cell.kind != "vanilla_rnn" and (first._cell, first._shapes(0)) == (second._cell, second._shapes(0)))
+
+
+def _apart(cells: list[Any], x: Nest, states: list[Nest], batch: Batch, training: bool) -> Applied:
+    sides = [_run(batch, training, d == 1, cell, x, state) for d, (cell, state) in enumerate(zip(cells, states))]
+
+    def pullback(d_outputs: Nest, d_states: Nest) -> tuple[Nest, Nest, Nest]:
+        dx, d_initial, d_weights = zip(*(side.pullback(dy, ds) for side, dy, ds in zip(sides, d_outputs, d_states)))
+        return dx[0] if len(dx) == 1 else nest.map_leaves(np.add, *dx), d_initial, d_weights
+
+    return Applied([side.output for side in sides], [side.state for side in sides], pullback)
+
+
+def _run(batch: Batch, training: bool, backwards: bool, cell: Any, x: Nest, state: Nest) -> Applied:
+    """One cell over all the steps. A stack goes layer by layer, so that its built-in cells run as primitives."""
+    if isinstance(cell, MultiRNNCell) and is_unchanged(cell):
+        return cell._chain(partial(_run, batch, training, backwards), x, state)
+    if not (isinstance(cell, BuiltinCell) and is_unchanged(cell)):
+        return _in_the_loop(batch, training, backwards, cell, x, state)
+    (y,), (final,), back = sweep([cell], "right2left" if backwards else "left2right", x, [state], batch, training)
+
+    def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
+        dx, (d_initial,), (d_weights,) = back([dy], [d_state])
+        return dx, d_initial, d_weights
+
+    return Applied(y, final, pullback)
+
+
+def _in_the_loop(batch: Batch, training: bool, backwards: bool, cell: Any, x: Nest, state: Nest) -> Applied:
+    if not batch.steps:
+        dtype = nest.flatten((state, x))[0].dtype
+        empty, dx = zeros(cell.output_size, (0, batch.rows), dtype), nest.map_leaves(np.zeros_like, x)
+        return Applied(empty, nest.map_leaves(np.copy, state), lambda _, d_state: (dx, d_state, None))
+    times, lengths = np.arange(batch.steps)[:, None], batch.steps if batch.lengths is None else batch.lengths
+    valid = times < lengths
+
+    def mirrored(leaf: Array) -> Array:
+        return leaf[np.where(valid, lengths - 1 - times, times), np.arange(batch.rows)]
+
+    def turned(arrays: Nest) -> Nest:
+        """Each row's own steps in reverse, which is its own inverse and its own derivative."""
+        return nest.map_leaves(mirrored, arrays) if backwards else arrays
+
+    step = partial(apply_step, cell, training=training)
+    y, final, back = scan(step, turned(x), state, None if batch.lengths is None else valid, False)
+
+    def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
+        dx, d_initial, d_weights = back(turned(dy), d_state)
+        return turned(dx), d_initial, d_weights
+
+    return Applied(turned(y), final, pullback)

@@ -1,0 +1,215 @@
+"""TensorArray and its gradient accumulators, with the rules of TensorFlow's graph mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rnnl.descriptors.errors import InvalidArguments, integer, mismatch
+from rnnl.engines.buffers import Array
+from rnnl.frontends.tf._arrays import DType, as_dtype, tensor
+
+_MAX_SIZE = 2**31 - 1
+
+Shape = tuple[int | None, ...] | None
+
+
+class TensorArray:
+    """A list of arrays, each written once. It keeps copies, and an operation that fails changes nothing."""
+
+    def __init__(
+        self,
+        dtype: Any,
+        size: int = 0,
+        *,
+        dynamic_size: bool = False,
+        clear_after_read: bool = True,
+        element_shape: Iterable[int | None] | None = None,
+        identical_element_shapes: bool = False,
+    ) -> None:
+        self._dtype, self._size = as_dtype("dtype", dtype), integer("size", size, 0, _MAX_SIZE)
+        self._grows, self._clears = bool(dynamic_size), bool(clear_after_read)
+        self._element_shape, self._identical = _checked_shape(element_shape), bool(identical_element_shapes)
+        self._values: dict[int, Array] = {}
+        self._shapes: dict[int, tuple[int, ...]] = {}  # they outlast the values
+        self._read: set[int] = set()
+        self._accumulates = False
+        self._accumulators: dict[str, TensorArray] = {}
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def dynamic_size(self) -> bool:
+        return self._grows
+
+    @property
+    def element_shape(self) -> Shape:
+        return self._element_shape
+
+    @property
+    def handle(self) -> Self:
+        return self
+
+    @property
+    def flow(self) -> np.float32:
+        """A scalar whose value means nothing: the order of the calls does what it does in a graph."""
+        return np.float32(0)
+
+    def size(self, name: str | None = None) -> int:
+        return self._size
+
+    def write(self, index: int, value: Any, name: str | None = None) -> Self:
+        return self._store([integer("index", index, 0, _MAX_SIZE - 1)], [tensor("value", value, self._dtype)])
+
+    def read(self, index: int, name: str | None = None) -> Array:
+        return self._load([integer("index", index, 0, _MAX_SIZE - 1)], lambda values: values[0].copy())
+
+    def scatter(self, indices: Any, value: Any, name: str | None = None) -> Self:
+        positions, rows = _counts("indices", indices), self._rows(value)
+        if len(rows) != len(positions):
+            raise mismatch("value", f"a row for each of the {len(positions)} indices", f"shape {rows.shape}")
+        return self._store(positions, rows)
+
+    def gather(self, indices: Any, name: str | None = None) -> Array:
+        return self._load(_counts("indices", indices), self._stacked)
+
+    def unstack(self, value: Any, name: str | None = None) -> Self:
+        rows = self._rows(value)
+        return self._store(range(len(rows)), rows)
+
+    def stack(self, name: str | None = None) -> Array:
+        return self._load(range(self._size), self._stacked)
+
+    def split(self, value: Any, lengths: Any, name: str | None = None) -> Self:
+        """Write consecutive runs of the rows of ``value`` to all the slots."""
+        counts, rows = _counts("lengths", lengths), self._rows(value)
+        if sum(counts) != len(rows):
+            raise mismatch("lengths", f"a sum of {len(rows)}, the rows of value", sum(counts))
+        if len(counts) < self._size:
+            raise mismatch("lengths", f"one for each of the {self._size} slots", len(counts))
+        return self._store(range(len(counts)), np.split(rows, np.cumsum(counts[:-1], dtype=int)))
+
+    def concat(self, name: str | None = None) -> Array:
+        """All the elements, joined along their first axis."""
+        return self._load(range(self._size), self._joined)
+
+    def grad(self, source: str, flow: Any = None, name: str | None = None) -> TensorArray:
+        """The accumulator for ``source``, whose writes add up. From now on this array does not grow."""
+        if not isinstance(source, str):
+            raise TypeError(f"source: expected a string, got {type(source).__name__}")
+        if self._accumulates:
+            raise InvalidArguments("handle: a gradient accumulator has no accumulator of its own")
+        self._grows = False
+        if source not in self._accumulators:
+            made = TensorArray(self._dtype, self._size, element_shape=self._element_shape)
+            made._accumulates, made._identical, made._shapes = True, self._identical, self._shapes.copy()
+            self._accumulators.setdefault(source, made)
+        return self._accumulators[source]
+
+    def __repr__(self) -> str:
+        return f"<TensorArray of {self._size} {self._dtype} elements of shape {self._element_shape}>"
+
+    def _rows(self, value: Any) -> Array:
+        array = tensor("value", value, self._dtype)
+        if not array.ndim:
+            raise mismatch("value", "at least one axis", "a scalar")
+        return array
+
+    def _store(self, indices: Sequence[int], values: Iterable[Array]) -> Self:
+        pending: dict[int, Array] = {}
+        element_shape = self._element_shape
+        for index, value in zip(indices, values):
+            if index >= self._size and not self._grows:
+                raise mismatch("index", f"less than {self._size}, the size of an array that does not grow", index)
+            if index in self._read:
+                raise InvalidArguments(f"index: cannot write slot {index}, as it has been read")
+            earlier = pending.get(index, self._values.get(index))
+            if earlier is not None and not self._accumulates:
+                raise InvalidArguments(f"index: cannot write slot {index}, as it has been written")
+            for shape in (element_shape, self._shapes.get(index) if earlier is None else earlier.shape):
+                if not _fits(value.shape, shape):
+                    raise mismatch("value", f"shape {shape} in slot {index}", value.shape)
+            element_shape = value.shape if self._identical else element_shape
+            pending[index] = np.array(value) if earlier is None else np.asarray(earlier + value)
+        self._values |= pending
+        self._shapes |= {index: value.shape for index, value in pending.items()}
+        self._element_shape, self._size = element_shape, max(self._size, max(pending, default=-1) + 1)
+        return self
+
+    def _load(self, indices: Sequence[int], combine: Callable[[list[Array]], Array]) -> Array:
+        values, seen = [], {}
+        for index in indices:
+            if index >= self._size and not (self._accumulates and self._known_shape() is not None):
+                raise mismatch("index", f"less than the size, {self._size}", index)
+            if self._clears and (index in self._read or index in seen):
+                raise InvalidArguments(f"index: cannot read slot {index} twice, as it is cleared after a read")
+            values.append(self._values[index] if index in self._values else self._zeros(index))
+            seen[index] = values[-1].shape
+        result = combine(values)
+        self._read.update(seen)
+        self._shapes |= seen
+        self._size = max(self._size, max(seen, default=-1) + 1)
+        for index in seen if self._clears else ():
+            self._values.pop(index, None)
+        return result
+
+    def _known_shape(self) -> Any:
+        return None if self._element_shape is None or None in self._element_shape else self._element_shape
+
+    def _zeros(self, index: int) -> Array:
+        shape = self._shapes.get(index, self._known_shape())
+        if shape is None:
+            raise InvalidArguments(f"index: slot {index} is unwritten, and element_shape is not fully known")
+        return np.zeros(shape, self._dtype)
+
+    def _stacked(self, values: list[Array]) -> Array:
+        shapes = {value.shape for value in values} or {self._known_shape()}
+        if None in shapes:
+            raise InvalidArguments("cannot stack no elements, as element_shape is not fully known")
+        if len(shapes) > 1:
+            raise InvalidArguments(f"cannot stack elements of the shapes {sorted(shapes)}")
+        return np.stack(values) if values else np.zeros((0, *shapes.pop()), self._dtype)
+
+    def _joined(self, values: list[Array]) -> Array:
+        shapes: set[Any] = {value.shape for value in values} or {self._element_shape}
+        tails = {shape[1:] if shape else (None,) for shape in shapes}
+        tail = tails.pop()
+        if tails or None in tail:
+            raise InvalidArguments(f"cannot concatenate elements of the shapes {list(shapes)} along their first axis")
+        return np.concatenate(values) if values else np.zeros((0, *tail), self._dtype)
+
+
+def tensor_array_grad(
+    handle: TensorArray, flow_in: Any, source: str, name: str | None = None
+) -> tuple[TensorArray, Any]:
+    """``tf.raw_ops.TensorArrayGradV3``: the accumulator of this array and source, and the flow."""
+    if not isinstance(handle, TensorArray):
+        raise TypeError(f"handle: expected a TensorArray, got {type(handle).__name__}")
+    flow = np.float32(tensor("flow_in", flow_in, shape=())[()])
+    return handle.grad(source), flow
+
+
+def _counts(name: str, value: Any) -> list[int]:
+    array = tensor(name, value)
+    if array.ndim != 1:
+        raise mismatch(name, "a vector", f"shape {array.shape}")
+    return [integer(name, item, 0, _MAX_SIZE - 1) for item in array.tolist()]
+
+
+def _checked_shape(shape: Any) -> Shape:
+    if shape is None:
+        return None
+    if not isinstance(shape, Iterable):
+        raise TypeError(f"element_shape: expected a sequence of sizes or None, got {shape!r}")
+    dims = [-1 if dim is None else integer("element_shape", dim, -1) for dim in shape]
+    return tuple([None if dim < 0 else dim for dim in dims])
+
+
+def _fits(shape: tuple[int, ...], pattern: Shape) -> bool:
+    if pattern is None:
+        return True
+    return len(shape) == len(pattern) and all(want in (None, have) for have, want in zip(shape, pattern))
