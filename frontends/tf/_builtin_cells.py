@@ -143,7 +143,12 @@ class GRUCell(BuiltinCell):
 
     def _shapes(self, rows: int) -> dict[str, tuple[int, ...]]:
         h = self._units
-        return {"gates/kernel": (rows, 2 * h), "gates/bias": (2 * h,), "candidate/kernel": (rows, h), "candidate/bias": (h,)}
+        return {
+            "gates/kernel": (rows, 2 * h),
+            "gates/bias": (2 * h,),
+            "candidate/kernel": (rows, h),
+            "candidate/bias": (h,),
+        }
 
     def _blocks(self, variables: Mapping[str, Array]) -> Blocks:
         return {

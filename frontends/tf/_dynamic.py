@@ -108,7 +108,9 @@ def _run_together(first: Any, second: Any) -> bool:
     """In one primitive the directions run side by side. That copies the weights, as the order of gates does anyway."""
     if not all(isinstance(cell, BuiltinCell) and is_unchanged(cell) for cell in (first, second)):
         return False
-    return bool(first._cell.kind != "vanilla_rnn" and (first._cell, first._shapes(0)) == (second._cell, second._shapes(0)))
+    return bool(
+        first._cell.kind != "vanilla_rnn" and (first._cell, first._shapes(0)) == (second._cell, second._shapes(0))
+    )
 
 
 def _apart(cells: list[Any], x: Nest, states: list[Nest], batch: Batch, training: bool) -> Applied:

@@ -1,0 +1,121 @@
+"""TensorArray and tensor_array_grad."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from helpers.tf_checks import assert_near, each_recording, read
+
+from rnnl.frontends import tf
+
+ROWS = np.arange(12, dtype=np.float32).reshape(6, 2)
+
+
+def perform(step, named, arrays):
+    op = step["op"]
+    if op == "new":
+        return tf.TensorArray(np.float32, **{key: value for key, value in step.items() if key not in ("op", "as")})
+    array = named[step["on"]]
+    if op == "grad":
+        return tf.tensor_array_grad(array, array.flow, step["source"])[0]
+    where = [step[key] for key in ("index", "indices") if key in step]
+    return getattr(array, op)(*where, *([arrays[step["value"]]] if "value" in step else []))
+
+
+def refuses(array, action, cause=None):
+    before = pickle.dumps(array)
+    with pytest.raises(tf.InvalidArgumentError, match=cause):
+        action()
+    assert pickle.dumps(array) == before
+
+
+@each_recording("ta_*")
+def test_recorded_scripts(path):
+    (meta, arrays), named = read(path), {}
+    for step in meta["script"]:
+        if "error" in step:
+            refuses(named, lambda step=step: perform(step, named, arrays))
+            continue
+        result = perform(step, named, arrays)
+        if "as" in step:
+            named[step["as"]] = result
+        if "out" in step:
+            assert_near(np.asarray(result), arrays[step["out"]], 1e-6)
+    if meta["options"]["gradients"]:
+        accumulator = named["a"].grad("gradients")
+        for step in reversed(meta["script"][1:]):
+            mirror = getattr(
+                accumulator, {"read": "write", "write": "read", "gather": "scatter"}.get(step["op"], "gather")
+            )
+            where = step.get("index", step.get("indices"))
+            if "out" in step:
+                mirror(where, arrays[f"diff_{step['out']}"])
+            else:
+                assert_near(mirror(where), arrays[f"diff_{step['value']}"], 1e-6)
+
+
+def test_stack_and_concat_undo_unstack_and_split():
+    assert_near(tf.TensorArray(np.float32, dynamic_size=True).unstack(ROWS).stack(), ROWS, 0)
+    array = tf.TensorArray("float32", 3, clear_after_read=False, element_shape=[None, 2]).split(ROWS, [2, 0, 4])
+    assert_near([array.read(1), array.read(2), array.concat()], [ROWS[:0], ROWS[2:], ROWS], 0)
+    assert_near(
+        array.grad("g").split(ROWS, [2, 0, 4]).write(0, ROWS[:2]).concat(), ROWS * [[2], [2], [1], [1], [1], [1]]
+    )
+
+
+def test_no_elements():
+    array = tf.TensorArray(np.float32, element_shape=(4, 2))
+    assert (array.stack().shape, array.concat().shape, array.split(ROWS[:0], []).size()) == ((0, 4, 2), (0, 2), 0)
+    unknown = tf.TensorArray(np.float32)
+    refuses(unknown, unknown.stack, "element_shape")
+    refuses(unknown, unknown.concat, "concatenate")
+
+
+def test_values_are_copied_both_ways():
+    value = ROWS.copy()
+    array = tf.TensorArray(np.float32, 1, clear_after_read=False)
+    assert array.write(0, value) is array
+    array.grad("g").write(0, value).write(0, value)
+    value[...] = array.read(0)[...] = -1
+    assert_near([array.read(0), array.grad("g").read(0)], [ROWS, 2 * ROWS], 0)
+
+
+def test_python_numbers_take_the_type():
+    array = tf.TensorArray(np.float16, 2).write(0, 1).write(np.int32(1), 2.5)
+    assert array.stack().dtype == np.float16
+    integers = tf.TensorArray(np.int32, 1)
+    refuses(integers, lambda: integers.write(0, 2.5), "int32")
+
+
+def test_an_operation_that_fails_midway_changes_nothing():
+    array = tf.TensorArray(np.float32, 4, dynamic_size=True).write(1, ROWS).write(2, ROWS[0])
+    for action, cause in [
+        (lambda: array.scatter([0, 9, 1], ROWS[:3]), "has been written"),
+        (lambda: array.scatter([0, 0], ROWS[:2]), "has been written"),
+        (lambda: array.scatter([0, 3], ROWS), "a row for each"),
+        (lambda: array.scatter([[0]], ROWS[:1]), "vector"),
+        (lambda: array.gather([1, 1]), "twice"),
+        (lambda: array.gather([1, 2]), "shapes"),
+        (lambda: array.gather([1, 0]), "unwritten"),
+        (lambda: array.gather([0.5]), "integer"),
+        (lambda: array.write(0, ROWS.astype(float)), "float32"),
+        (lambda: array.unstack(1.0), "axis"),
+        (lambda: array.split(ROWS, [1, 1, 1, 1]), "sum"),
+        (lambda: array.split(ROWS, [3, 3]), "4 slots"),
+    ]:
+        refuses(array, action, cause)
+    accumulator = copy.deepcopy(array).grad("g").write(1, ROWS)
+    refuses(accumulator, lambda: accumulator.scatter([1, 2], np.stack([ROWS, ROWS])), "slot 2")
+
+
+def test_the_flow_passes_through_and_bad_calls_lock_nothing():
+    array = tf.TensorArray(np.float32, dynamic_size=True)
+    for arguments in ((array, array.flow, 3), ("array", 0.0, "g")):
+        with pytest.raises(TypeError):
+            tf.tensor_array_grad(*arguments)
+    refuses(array, lambda: tf.tensor_array_grad(array, [0.0], "g"), "flow_in")
+    assert array.dynamic_size
+    assert tf.tensor_array_grad(array, 2.0, "g") == (array.grad("g"), 2)
+    assert array.flow.dtype == np.float32
+    assert not array.dynamic_size
