@@ -120,6 +120,12 @@ def test_train_beats_its_baseline(output):
     assert number(text, "accuracy") > number(text, "baseline") + 20
 
 
+def test_cudnn_training_learns_to_add(output):
+    text = output("cudnn_training.py")
+    assert number(text, "baseline") == pytest.approx(1 / 6, abs=0.03)  # the variance of a sum of two uniform numbers
+    assert number(text, "error") < number(text, "baseline") / 10
+
+
 def test_pronounce_matches_float64(output):
     words, sounds = pronunciations(output("pronounce.py"))
     assert len(set(words)) == 1000

@@ -1,7 +1,9 @@
 """dynamic_rnn and bidirectional_dynamic_rnn, with built-in cells and with a user's."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -326,3 +328,10 @@ def test_bad_cells():
 def test_import_loads_no_framework():
     code = "import sys, rnnl.frontends.tf; sys.exit(bool({'tensorflow', 'keras', 'torch'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_manuals_examples_run():
+    text, names = (Path(__file__).parents[2] / "docs/tensorflow.md").read_text("utf-8"), {}
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, names)
+    assert_near(names["d_rate"], np.full(3, 2 * (1 + 2 * 0.5 + 3 * 0.5**2)))

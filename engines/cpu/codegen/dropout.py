@@ -9,7 +9,8 @@ import ctypes
 from typing import Any
 
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.cpu.codegen.emit import F32, I16, I32, I64, PTR, Function, Value, Variable, vector
+from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, Function, Value, Variable, vector
+from rnnl.engines.cpu.codegen.formats import ELEMENTS, narrowed, widened
 from rnnl.engines.cpu.dropout import CHUNK, Job
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.records import Axis
@@ -29,7 +30,7 @@ class _Bits(Value):
 
 
 def emit(isa: Isa, data_type: DataType) -> str:
-    f = Function("piii")
+    f = Function("piii", converts_f16="f16c" in isa.features)
     _Dropout(f, isa.lanes, data_type).emit()
     return f.source()
 
@@ -93,32 +94,5 @@ class _Dropout:
     def _apply(self, dst: Value, src: Value, position: Value, lanes: int) -> None:
         scale = self._job["scale_bits"].cast("trunc", I32).bits_as(F32).splat(lanes)
         keeps = (self._keeps + position * _WORD_BYTES).load(vector(I32, lanes))
-        _store(dst, (keeps < 0).select(_load(src, self._type, lanes) * scale, 0), self._type)
-
-
-def _load(address: Value, data_type: DataType, lanes: int) -> Value:
-    reals = vector(F32, lanes)
-    if data_type == "f32":
-        return address.load(reals)
-    bits = address.load(vector(I16, lanes)).cast("zext", I32)
-    if data_type == "bf16":
-        return (bits << 16).bits_as(reals)
-    size = bits & 0x7FFF
-    small = (size.cast("sitofp", F32) * 2.0**-24).bits_as(bits.type)
-    large = (size << 13) + (size < 0x7C00).select(size.like(112 << 23), 224 << 23)
-    return ((size < 0x400).select(small, large) | ((bits & 0x8000) << 16)).bits_as(reals)
-
-
-def _store(address: Value, value: Value, data_type: DataType) -> None:
-    if data_type == "f32":
-        return address.store(value)
-    bits = value.bits_as(vector(I32, value.type.count))
-    size = bits & 0x7FFFFFFF
-    if data_type == "bf16":
-        short = (size + 0x7FFF + ((size >> 16) & 1)) >> 16
-    else:
-        small = (size.bits_as(value.type) + 0.5).bits_as(bits.type) - 0x3F000000
-        large = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
-        short = (size < 113 << 23).select(small, (large < 0x7C00).select(large, 0x7C00))
-    short = (size > 0x7F800000).select(size.like(0x7FFF), short) | ((bits >> 16) & 0x8000)
-    address.store(short.cast("trunc", I16))
+        values = widened(src.load(vector(ELEMENTS[self._type], lanes)), self._type)
+        dst.store(narrowed((keeps < 0).select(values * scale, 0), self._type))
