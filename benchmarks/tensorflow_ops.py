@@ -157,9 +157,8 @@ def main() -> None:
             for mode in ("f32", "train") if options.mode == "both" else [options.mode]:
                 base, ours = compare(face, problem, mode == "train", max(options.rounds, 1))
                 worst = max(worst, ours / base)
-                print(
-                    f"{case.name:<20} {face.__name__:<9} {mode:<5} {base * 1e3:9.2f} {ours * 1e3:9.2f} {ours / base:6.2f}"
-                )
+                times = f"{base * 1e3:9.2f} {ours * 1e3:9.2f} {ours / base:6.2f}"
+                print(f"{case.name:<20} {face.__name__:<9} {mode:<5} {times}", flush=True)
     print(f"worst ratio: {worst:.2f}")
     if worst > options.bound:
         sys.exit(f"that is above the bound of {options.bound}")

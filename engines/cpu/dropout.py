@@ -1,14 +1,13 @@
 """Dropout on the pool's threads."""
 
 import ctypes
-import importlib
 import math
 
 import numpy as np
 
 from rnnl.descriptors.memory_desc import MAX_RANK, MemoryDesc, byte_strides, type_of
 from rnnl.engines.cpu import isa as instruction_sets
-from rnnl.engines.cpu import jit
+from rnnl.engines.cpu import kernels
 from rnnl.engines.cpu.partition import divide_up, spread_transfer
 from rnnl.engines.cpu.program import Program
 from rnnl.engines.cpu.records import F32, Axis, Record
@@ -26,12 +25,8 @@ class Job(Record):
 
 
 def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
-    isa, data_type = instruction_sets.allowed()[0], type_of(dst.desc)
-    task = jit.load(
-        f"dropout {isa} {data_type}",
-        isa.features,
-        lambda: importlib.import_module("rnnl.engines.cpu.codegen.dropout").emit(isa, data_type),
-    )
+    isa = instruction_sets.allowed()[0].vectors
+    task = kernels.emitted(isa, "dropout.emit", isa, type_of(dst.desc))
     elements, axes = math.prod(dst.desc.dims), _merged_axes(dst.desc, src.desc)
     spread = spread_transfer(elements * F32, stream.engine.threads)
     job = Job(

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnl.descriptors.cell_options import checked_options
+from rnnl.descriptors.enums import CellKind
 from rnnl.descriptors.errors import finite, integer, mismatch
 from rnnl.engines.buffers import Array
 from rnnl.frontends.tf import _nest as nest
@@ -17,7 +19,7 @@ from rnnl.frontends.tf._cells import SteppedCell, split_state
 from rnnl.frontends.tf._layer import Batch, Cell, checked_engine
 from rnnl.frontends.tf._loop import Applied
 from rnnl.frontends.tf._nest import Nest
-from rnnl.frontends.tf._sweep import Blocks, sweep
+from rnnl.frontends.tf._sweep import LSTM_ORDER, Blocks, sweep
 
 Initializer = Callable[..., Any] | None
 Weights = Mapping[str, Any] | None
@@ -183,7 +185,7 @@ class LSTMCell(BuiltinCell):
     ) -> None:
         self._projection = 0 if num_proj is None else integer("num_proj", num_proj)
         clips = {"cell_clip": cell_clip, "proj_clip": proj_clip if self._projection else None}
-        options = tuple((option, finite(option, clip)) for option, clip in clips.items() if clip is not None)
+        options = tuple(checked_options(CellKind.lstm, True, clips).changed().items())
         super().__init__(Cell("lstm", activation_options(activation) + options), num_units, weights, initializer, None)
         self._peepholes = ["w_i_diag", "w_f_diag", "w_o_diag"] if use_peepholes else []
         self._forget_bias, self._state_is_tuple = finite("forget_bias", forget_bias), bool(state_is_tuple)
@@ -197,7 +199,7 @@ class LSTMCell(BuiltinCell):
         return shapes | ({"projection/kernel": (h, self._projection)} if self._projection else {})
 
     def _blocks(self, variables: Mapping[str, Array]) -> Blocks:
-        blocks = {name: _gates(variables[name], self._units, 0, 2, 1, 3) for name in ("kernel", "bias")}
+        blocks = {name: _gates(variables[name], self._units, *LSTM_ORDER) for name in ("kernel", "bias")}
         if self._peepholes:
             blocks["weights_peephole"] = [variables[name] for name in self._peepholes]
         if self._projection:

@@ -25,7 +25,7 @@ class RNNCell:
     state_size: Nest
     output_size: Nest
 
-    def __init__(self, trainable: bool = True, name: str | None = None, dtype: Any = None) -> None:
+    def __init__(self, trainable: bool = True, name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
         """The arguments are TensorFlow's, and have no effect."""
 
     def __call__(self, inputs: Nest, state: Nest, scope: Any = None) -> tuple[Nest, Nest]:

@@ -19,6 +19,8 @@ from rnnl.frontends.tf._nest import Nest
 # "kernel" is weights_layer on top of weights_iter.
 Blocks = dict[str, list[Array]]
 
+LSTM_ORDER = (0, 2, 1, 3)  # TensorFlow has the candidate second; the exchange is its own inverse
+
 
 class Variables(Protocol):
     """What a sweep needs of a cell."""
@@ -44,7 +46,7 @@ def sweep(
     dtype, channels, width = working_type("inputs", x.dtype), x.shape[2], first.output_size
     src = [x, *_stacked_states(cells, states, batch.rows, x.dtype)]
     variables = [cell._variables(channels, x.dtype) for cell in cells]
-    weights = _gathered([cell._blocks(own) for cell, own in zip(cells, variables)], dtype)
+    weights = _gathered(cells, variables, dtype)
     if first._cell.kind == "lstm":
         weights["bias"][:, 1] += np.array([[cell._forget_bias] for cell in cells], F32)
     layer = Layer(first._cell, direction, _tensors(weights, channels), batch)
@@ -81,16 +83,19 @@ def _stacked_states(cells: Sequence[Variables], states: Sequence[Nest], rows: in
     return [np.stack(arrays) if len(arrays) > 1 else arrays[0][None] for arrays in checked]
 
 
-def _gathered(directions: Sequence[Blocks], dtype: DType) -> dict[str, Array]:
+def _gathered(cells: Sequence[Variables], variables: Sequence[Mapping[str, Array]], dtype: DType) -> dict[str, Array]:
     """Matrices as (D, rows, G, H) and vectors as (D, G, H). A matrix that is one block is not copied."""
-    result = {}
+    result, directions = {}, [cell._blocks(own) for cell, own in zip(cells, variables)]
     for name, (block, *others) in directions[0].items():
         if block.ndim == 2 and not others and len(directions) == 1:
             result[name] = block.astype(dtype, copy=False)[None, :, None]
             continue
         shape = (len(directions), *block.shape[:-1], 1 + len(others), block.shape[-1])
         result[name] = empty(shape, dtype if block.ndim == 2 else F32)
-        for target, blocks in zip(result[name], directions):
+        for target, blocks, own in zip(result[name], directions, variables):
+            if name == "kernel" and cells[0]._cell.kind == "lstm":
+                _exchange(own[name], target)
+                continue
             for gate, source in enumerate(blocks[name]):
                 target[..., gate, :] = source
     return result
@@ -102,9 +107,18 @@ def _scattered(cell: Variables, variables: Mapping[str, Array], sums: Mapping[st
         return {name: sums[name][d, ..., 0, :].astype(like.dtype, copy=False) for name, like in variables.items()}
     gradients = {name: np.empty(like.shape, like.dtype) for name, like in variables.items()}
     for name, blocks in cell._blocks(gradients).items():
+        if name == "kernel" and cell._cell.kind == "lstm":
+            _exchange(sums[name][d], gradients[name])
+            continue
         for gate, target in enumerate(blocks):
             target[...] = sums[name][d, ..., gate, :]
     return gradients
+
+
+def _exchange(kernel: Array, into: Array) -> None:
+    """One pass over an LSTM's rows is quicker than one for each gate. With "clip", NumPy does not buffer the result."""
+    shape = len(kernel), len(LSTM_ORDER), -1
+    np.take(kernel.astype(into.dtype, copy=False).reshape(shape), LSTM_ORDER, 1, into.reshape(shape), "clip")
 
 
 def _tensors(gathered: Mapping[str, Array], channels: int) -> dict[str, Array]:

@@ -18,6 +18,15 @@ DIRECTIONS = ("unidirectional", "bidirectional")
 GATES = {"rnn_relu": 1, "rnn_tanh": 1, "lstm": 4, "gru": 3}
 
 
+@pytest.fixture(autouse=True, scope="module")
+def one_torch_thread():
+    """Its idle threads would spin beside the kernels."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 class Case:
     """Seeded arguments, with NaN in the padding. ``layers`` holds a PyTorch module for each layer."""
 

@@ -303,7 +303,6 @@ def test_other_types(dtype, tolerance):
         ({"initial_state_bw": [np.zeros((4, 2), "f4")] * 2}, ValueError, "state: .*1 arrays"),
         ({"cell_fw": tf.GRUCell(2, weights={"kernel": 0})}, ValueError, "weights: .*gates/kernel"),
         ({"cell_fw": tf.BasicRNNCell(2, weights={"kernel": np.ones((2, 5)), "bias": 0})}, ValueError, "kernel"),
-        ({"cell_fw": tf.LSTMCell(2, cell_clip=-1)}, ValueError, "cell_clip"),
     ],
 )
 def test_bad_arguments(changes, error, cause):
@@ -316,6 +315,7 @@ def test_bad_arguments(changes, error, cause):
 def test_bad_cells():
     for make, error in [
         (lambda: tf.GRUCell(0), ValueError),
+        (lambda: tf.LSTMCell(2, cell_clip=-1), ValueError),
         (lambda: tf.GRUCell(2, weights=[]), TypeError),
         (lambda: tf.MultiRNNCell([]), ValueError),
         (lambda: tf.MultiRNNCell(tf.GRUCell(2)), TypeError),
