@@ -42,13 +42,6 @@ def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + 1024 * sum(map(int, swap))
 
 
-def cache_folder() -> Path | None:
-    if chosen := os.environ.get("RNNL_CACHE_DIR"):
-        return Path(chosen)
-    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return base / "rnnl" if base.is_absolute() else None
-
-
 def _quotas(root: Path) -> Iterator[int]:
     """The CPU quota, in cores, of each control group above this process (versions 1 and 2)."""
     for line in _read(root / "proc/self/cgroup").splitlines():

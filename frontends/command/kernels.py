@@ -17,8 +17,8 @@ import numpy as np
 from rnnl.descriptors.enums import CellKind, EngineKind
 from rnnl.descriptors.errors import Error, InvalidArguments
 from rnnl.descriptors.rnn_desc import problem_string
+from rnnl.engines.cache_files import cache_folder
 from rnnl.engines.engine import Engine
-from rnnl.engines.machine import cache_folder
 from rnnl.frontends.command import problems
 from rnnl.frontends.command.models import engine_of, open_model
 from rnnl.frontends.models.block import Variant
