@@ -1,0 +1,14 @@
+"""``torch.nn.RNN``, ``LSTM`` and ``GRU`` on rnnl's primitives."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        'rnnl.frontends.torch needs PyTorch: pip install torch, or pip install ".[torch]" in a clone', name="torch"
+    ) from None
+
+from rnnl.frontends.torch.modules import GRU, LSTM, RNN, convert
+
+__all__ = ["GRU", "LSTM", "RNN", "convert"]

@@ -1,0 +1,81 @@
+"""A drop-in module beside torch.nn's in float64, which is the oracle here."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+
+import rnnl.frontends.torch as ours
+
+KINDS = {
+    "tanh": ("RNN", {}),
+    "relu": ("RNN", {"nonlinearity": "relu"}),
+    "lstm": ("LSTM", {}),
+    "projection": ("LSTM", {"proj_size": 3}),
+    "gru": ("GRU", {}),
+}
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
+
+
+def twins(kind, inputs=5, hidden=7, dtype=torch.float32, **options):
+    name, more = KINDS[kind]
+    module = getattr(ours, name)(inputs, hidden, **more, **options, dtype=dtype)
+    oracle = getattr(nn, name)(inputs, hidden, **more, **options, dtype=torch.float64)
+    oracle.load_state_dict(module.state_dict())
+    return module, oracle
+
+
+def random_states(module, *batch):
+    rows = module.num_layers * (1 + module.bidirectional)
+    widths = [module.proj_size or module.hidden_size, module.hidden_size][: 1 + (module.mode == "LSTM")]
+    return [torch.randn(rows, *batch, width) for width in widths]
+
+
+def call(module, x, states=(), lengths=None):
+    """The output, packed if there are lengths, and the final states, as one list."""
+    if lengths is not None:
+        x = pack_padded_sequence(x, lengths, module.batch_first, enforce_sorted=lengths == sorted(lengths)[::-1])
+    y, final = module(x, (tuple(states) if module.mode == "LSTM" else states[0]) if states else None)
+    assert isinstance(y, PackedSequence) == (lengths is not None)
+    if lengths is not None:
+        assert all(a is b or torch.equal(a, b) for a, b in zip(y[1:], x[1:]))
+    return [y if lengths is None else y.data, *(final if module.mode == "LSTM" else [final])]
+
+
+def results(module, x, states=(), lengths=None, loss=None):
+    """The outputs, then the gradients of the input, the states and the parameters."""
+    dtype = next(module.parameters()).dtype
+    x, *states = leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in (x, *states)]
+    outputs = call(module, x, states, lengths)
+    total = (loss or wavy_loss)(outputs)
+    return [*outputs, *torch.autograd.grad(total, [*leaves, *module.parameters()], materialize_grads=True)]
+
+
+def wavy_loss(outputs):
+    return sum((y * torch.arange(y.numel()).sin().view(y.shape).bfloat16().to(y.dtype)).sum() for y in outputs)
+
+
+def assert_close(found, expected, dtype=torch.float32):
+    assert len(found) == len(expected)
+    for position, (have, want) in enumerate(zip(found, expected)):
+        assert (have.shape, have.dtype) == (want.shape, dtype), position
+        error = float((have.double() - want).detach().norm() / max(want.detach().norm(), 0.1))
+        assert error <= TOLERANCE[dtype], (position, want.shape)
+
+
+def assert_same(found, expected):
+    assert len(found) == len(expected)
+    assert all(map(torch.equal, found, expected))
+
+
+def check(module, oracle, x, states=(), lengths=None, loss=None):
+    """Training, inference and frozen inference, against the oracle."""
+    dtype = next(module.parameters()).dtype
+    x, *states = [tensor.to(dtype) for tensor in (x, *states)]
+    expected = results(oracle, x, states, lengths, loss)
+    assert_close(results(module, x, states, lengths, loss), expected, dtype)
+    with torch.no_grad():
+        for each in (module, copy.deepcopy(module).freeze()):
+            outputs = call(each, x, states, lengths)
+            assert_close(outputs, expected[: 2 + (module.mode == "LSTM")], dtype)
