@@ -1,7 +1,7 @@
 """Times the drop-in modules beside torch.nn's on the race's shapes, wrappers included, and checks that they agree.
 
 Three races (see race.py): inference, inference after freeze(), and a training step. torch.nn has no GRU that resets
-before the product, so those shapes run with its own GRU. Other arguments, such as case names or --rounds, go to race.py.
+before the product, so those shapes run with its own. Other arguments, such as case names or --rounds, go to race.py.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import torch
@@ -15,14 +16,15 @@ from rnnl.descriptors.errors import InvalidArguments, instance, mismatch
 from rnnl.frontends.torch import passes, weights
 from rnnl.frontends.torch.padding import Padding
 from rnnl.frontends.torch.plans import Plan, Problem, Stack, forward_plan
+from rnnl.frontends.torch.replay import Replay
 from rnnl.frontends.torch.tensors import DATA_TYPES
-from rnnl.frontends.torch.weights import Packed
+from rnnl.frontends.torch.weights import Source
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
 class _Recurrent(nn.RNNBase):
-    _packed: dict[str, list[Packed]] | None = None  # by layout; None unless frozen
+    _packed: dict[str, list[Source]] | None = None  # by layout; None unless frozen
 
     @property
     def frozen(self) -> bool:
@@ -34,15 +36,15 @@ class _Recurrent(nn.RNNBase):
         if _is_native(like):
             plan = forward_plan(_problem(stack, like.new_empty(1, 1, stack.input), None, []), "forward_inference", True)
             packed[plan.packing] = self._pack(plan, stack, like, False)
-        self._packed = packed
+        self._keep(packed)
         return self
 
     def unfreeze(self) -> Self:
         """Read the parameters afresh on every call again."""
-        self._packed = None
+        self._keep(None)
         return self
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Any, hx: Any = None) -> Any:
         is_packed = isinstance(input, PackedSequence)
         x = input.data if is_packed else instance("input", input, Tensor)
@@ -102,10 +104,10 @@ class _Recurrent(nn.RNNBase):
             plan = forward_plan(problem, "forward_inference", True)
             if plan.packing not in packed:
                 packed[plan.packing] = self._pack(plan, stack, x, casts)
-            return passes.forward(problem, plan, x, lengths, initial, packed[plan.packing])
+            return self._replay.infer(problem, plan, x, lengths, initial, packed[plan.packing])
         parameters = self._checked_parameters(stack, x, casts)
         if not drops:
-            return _run_live(stack, x, lengths, initial, parameters)
+            return self._run_live(stack, x, lengths, initial, parameters)
 
         finals, count, rows = [], len(parameters) // stack.layers, stack.directions
         for layer in range(stack.layers):
@@ -114,12 +116,26 @@ class _Recurrent(nn.RNNBase):
                 x = padding.pad(dropped) if padding else dropped
             one = stack._replace(input=stack.input_of(layer), layers=1)
             states = [state[layer * rows : (layer + 1) * rows] for state in initial]
-            x, *final = _run_live(one, x, lengths, states, parameters[layer * count : (layer + 1) * count])
+            x, *final = self._run_live(one, x, lengths, states, parameters[layer * count : (layer + 1) * count])
             finals.append(final)
         return x, *map(torch.cat, zip(*finals))
 
+    def _run_live(
+        self, stack: Stack, x: Tensor, lengths: Tensor | None, initial: list[Tensor], parameters: list[Tensor]
+    ) -> Sequence[Tensor]:
+        problem = _problem(stack, x, lengths, initial)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*parameters, x, *initial)):
+            given = *initial, *parameters
+            return passes.Recurrence.apply(problem, x, lengths, *given)  # type: ignore[no-any-return, no-untyped-call]
+        plan = forward_plan(problem, "forward_inference", False)
+        return self._replay.infer(problem, plan, x, lengths, initial, weights.from_parameters(stack, parameters))
+
     def _records(self, *inputs: Tensor) -> bool:
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *self._current_parameters()))
+        return torch.is_grad_enabled() and any(each.requires_grad for each in (*inputs, *self._current_parameters()))
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay()
 
     def _stack(self) -> Stack:
         sizes = self.input_size, self.hidden_size, self.proj_size, self.num_layers, 1 + self.bidirectional
@@ -140,13 +156,15 @@ class _Recurrent(nn.RNNBase):
             _check(name, parameter, shape, like)
         return parameters
 
-    def _pack(self, plan: Plan, stack: Stack, like: Tensor, casts: bool) -> list[Packed]:
+    def _pack(self, plan: Plan, stack: Stack, like: Tensor, casts: bool) -> list[Source]:
         with torch.no_grad():
             return weights.pack(plan, weights.from_parameters(stack, self._checked_parameters(stack, like, casts)))
 
+    def _keep(self, packed: dict[str, list[Source]] | None) -> None:
+        self._packed, self._replay = packed, Replay()
+
     def _repack_later(self) -> None:
-        if self._packed:
-            self._packed = {}
+        self._keep({} if self.frozen else None)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._repack_later()
@@ -159,6 +177,7 @@ class _Recurrent(nn.RNNBase):
     def __getstate__(self) -> dict[str, Any]:
         """Packed weights belong to one machine. A copy stays frozen, and packs its own."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("_replay", None)
         return state | {"_packed": {} if self.frozen else None}
 
 
@@ -228,13 +247,3 @@ def _problem(stack: Stack, x: Tensor, lengths: Tensor | None, initial: list[Tens
     steps, batch, _ = x.shape
     threads = torch.get_num_threads()
     return Problem(stack, x.dtype, x.device, threads, steps, batch, x.stride(), bool(initial), lengths is not None)
-
-
-def _run_live(
-    stack: Stack, x: Tensor, lengths: Tensor | None, initial: list[Tensor], parameters: list[Tensor]
-) -> Sequence[Tensor]:
-    problem = _problem(stack, x, lengths, initial)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*parameters, x, *initial)):
-        results: Sequence[Tensor] = passes.Recurrence.apply(problem, x, lengths, *initial, *parameters)
-        return results
-    return passes.infer(problem, x, lengths, initial, parameters)

@@ -40,7 +40,7 @@ class Padding:
         return self._move(padded.view(self.steps * self.batch, -1), False)
 
     def _move(self, matrix: Tensor, pads: bool) -> Tensor:
-        moved: Tensor = _Move.apply(matrix, self._rows, self.steps * self.batch, pads)
+        moved: Tensor = _Move.apply(matrix, self._rows, self.steps * self.batch, pads)  # type: ignore[no-untyped-call]
         return moved
 
 
@@ -54,6 +54,6 @@ class _Move(torch.autograd.Function):
         return tensors.scatter_rows(matrix, rows, count) if pads else tensors.gather_rows(matrix, rows)
 
     @staticmethod
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Move.apply(gradient, *ctx.reverse), None, None, None
+        return _Move.apply(gradient, *ctx.reverse), None, None, None  # type: ignore[no-untyped-call]

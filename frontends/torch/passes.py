@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rnnl.descriptors.errors import Unimplemented
-from rnnl.engines.memory import Memory
+from rnnl.engines.engine import Stream
 from rnnl.frontends.torch import tensors, weights
-from rnnl.frontends.torch.plans import Plan, Problem, backward_plan, forward_plan
-from rnnl.frontends.torch.weights import Packed, Weights
+from rnnl.frontends.torch.plans import Pass, Plan, Problem, backward_plan, forward_plan
+from rnnl.frontends.torch.weights import Source, Weights
 
 _INITIAL, _FINAL = ("src_iter", "src_iter_c"), ("dst_iter", "dst_iter_c")
 
 
-def infer(
-    problem: Problem, x: Tensor, lengths: Tensor | None, initial: Sequence[Tensor], parameters: Sequence[Tensor]
-) -> tuple[Tensor, ...]:
-    """The output and the final states."""
-    plan = forward_plan(problem, "forward_inference", False)
-    sources = [(each, None) for each in weights.from_parameters(problem.stack, parameters)]
-    return forward(problem, plan, x, lengths, initial, sources)
+def _execute(each: Pass, stream: Stream, given: Weights, source: Source) -> None:
+    each.primitive.execute(stream, each.args(given, source.packed))
 
 
 def forward(
@@ -32,10 +27,10 @@ def forward(
     x: Tensor,
     lengths: Tensor | None,
     initial: Sequence[Tensor],
-    sources: Sequence[Packed | tuple[Weights, dict[str, Memory] | None]],
-    tape: list[Weights] | None = None,
+    sources: Sequence[Source],
+    run: Callable[[Pass, Stream, Weights, Source], None] = _execute,
 ) -> tuple[Tensor, ...]:
-    """``sources`` has the weights of each pass. ``tape`` receives the arguments that each was given."""
+    """The output and the final states. ``run`` is given each pass in turn, with its tensors."""
     stack, stream = problem.stack, tensors.stream_for(plan.engine)
     rows = stack.layers * stack.directions
     final = [x.new_empty((rows, problem.batch, stack.state))]
@@ -46,37 +41,41 @@ def forward(
     if lengths is not None:
         given["seq_lengths"] = lengths
     y = x
-    for each, (plain, packed) in zip(plan.passes, sources):
+    for each, source in zip(plan.passes, sources):
         if not each.part.direction:
             given["src_layer"] = y
             given["dst_layer"] = y = x.new_empty((problem.steps, problem.batch, stack.directions * stack.state))
-        given.update(plain)
-        if tape is not None:
-            given["workspace"] = tensors.workspace(each.workspace_size, x)
-            tape.append({name: tensor for name, tensor in given.items() if name != "scratchpad"})
-        each.run(stream, given, packed)
+        given.update(source.plain)
+        run(each, stream, given, source)
     return y, *final
 
 
 class Recurrence(torch.autograd.Function):
-    """``infer``, with gradients. The tensors after ``lengths`` are the initial states, if any, and the parameters."""
+    """``forward``, with gradients. The tensors after ``lengths`` are the initial states, if any, and the parameters."""
 
     @staticmethod
     def forward(ctx: Any, problem: Problem, x: Tensor, lengths: Tensor | None, *rest: Tensor) -> tuple[Tensor, ...]:
         count = problem.has_state * (1 + (problem.stack.mode == "LSTM"))
-        rows = weights.from_parameters(problem.stack, rest[count:])
-        plan, tape = forward_plan(problem, "forward_training", False), list[Weights]()
-        outputs = forward(problem, plan, x, lengths, rest[:count], [(row, None) for row in rows], tape)
-        if tensors.on_host(x):  # no CPU kernel reads them again, so the caller may free them or change them in place
-            tape = [{name: tensor for name, tensor in kept.items() if not name.startswith("dst")} for kept in tape]
-        ctx.problem, ctx.names, ctx.weight_names = problem, [list(kept) for kept in tape], list(rows[0])
-        # Detached, so that assigning to a tensor's .data cannot change what backward finds there.
-        ctx.save_for_backward(*[tensor.detach() for kept in tape for tensor in kept.values()])
+        sources = weights.from_parameters(problem.stack, rest[count:])
+        # No CPU kernel reads an output again, so the caller may free it or change it in place.
+        unsaved = ("scratchpad", "dst_layer", *_FINAL) if tensors.on_host(x) else ("scratchpad",)
+        tape: list[Weights] = []
+
+        def record(each: Pass, stream: Stream, given: Weights, source: Source) -> None:
+            given["workspace"] = tensors.workspace(each.workspace_size, x)
+            _execute(each, stream, given, source)
+            # Detached, so that assigning to a tensor's .data cannot change what backward finds there.
+            tape.append({name: tensor.detach() for name, tensor in given.items() if name not in unsaved})
+
+        plan = forward_plan(problem, "forward_training", False)
+        outputs = forward(problem, plan, x, lengths, rest[:count], sources, record)
+        ctx.problem, ctx.names, ctx.weight_names = problem, [list(kept) for kept in tape], list(sources[0].plain)
+        ctx.save_for_backward(*[tensor for kept in tape for tensor in kept.values()])
         ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, dy: Tensor | None, *dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise Unimplemented("second-order gradients (create_graph=True) need torch.nn's RNN, LSTM or GRU")
@@ -116,7 +115,7 @@ def _backward(
         starts_layer = each.part.direction == stack.directions - 1
         if starts_layer:
             given["diff_dst_layer"], dx = dx, part
-        each.run(stream, given)
+        each.primitive.execute(stream, each.args(given, {}))
         if not starts_layer:
             tensors.add_to(dx, part)
         dparameters[:0] = weights.to_parameters(stack, gradients)

@@ -14,7 +14,7 @@ from rnnl.descriptors.enums import CellKind
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import CELLS, MATRICES
-from rnnl.engines.engine import Engine, Stream
+from rnnl.engines.engine import Engine
 from rnnl.engines.memory import Memory
 from rnnl.frontends.torch import tensors
 from rnnl.frontends.torch.tensors import DATA_TYPES, Slot
@@ -91,16 +91,15 @@ class Pass:
         self.scratchpad_size = descs["scratchpad"].size
         self.workspace_size = descs["workspace"].size if "workspace" in descs else 0
 
-    def run(self, stream: Stream, given: Mapping[str, Tensor], packed: Mapping[str, Memory] | None = None) -> None:
-        args = {slot.name: slot.memory(given[slot.name]) for slot in self._slots}
-        if packed:
-            args.update(packed)
-        self.primitive.execute(stream, args)
+    def args(self, given: Mapping[str, Tensor], packed: dict[str, Memory]) -> dict[str, Memory]:
+        return {slot.name: slot.memory(given[slot.name]) for slot in self._slots} | packed
 
 
 class Plan:
-    def __init__(self, engine: Engine, passes: list[Pass]) -> None:
-        self.engine, self.passes = engine, passes
+    def __init__(self, problem: Problem, engine: Engine, passes: list[Pass]) -> None:
+        self.engine, self.passes, stack = engine, passes, problem.stack
+        widest = max(stack.input, stack.directions * stack.hidden)
+        self.largest_tensor = max(problem.steps, stack.layers) * problem.batch * widest  # a bound, in elements
         self.scratchpad_size = max(each.scratchpad_size for each in passes)
         self.packing = repr([(engine.kind, engine.index, each.packed) for each in passes])
 
@@ -111,7 +110,7 @@ def forward_plan(problem: Problem, prop_kind: str, frozen: bool) -> Plan:
     for part in _parts(problem.stack, frozen):
         desc = _describe(problem, part, prop_kind, _layouts(problem, part, frozen))
         passes.append(Pass(problem, part, _primitive(desc, engine, None)))
-    return Plan(engine, passes)
+    return Plan(problem, engine, passes)
 
 
 @lru_cache(maxsize=_KEPT)
@@ -129,7 +128,7 @@ def backward_plan(problem: Problem, strides: tuple[int, ...], has_final: bool) -
             layouts["diff_dst_layer"] = MemoryDesc(y.dims, y.data_type, strides=strides)
         desc = _describe(problem, each.part, "backward", layouts)
         passes.append(Pass(problem, each.part, _primitive(desc, forward.engine, each.primitive.pd)))
-    return Plan(forward.engine, passes[::-1])
+    return Plan(problem, forward.engine, passes[::-1])
 
 
 @lru_cache(maxsize=_KEPT)

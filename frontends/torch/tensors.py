@@ -16,15 +16,15 @@ from torch import Tensor
 
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.errors import mismatch
-from rnnl.descriptors.memory_desc import MemoryDesc
+from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, type_of
 from rnnl.engines import buffers
 from rnnl.engines.buffers import CACHE_LINE, Array
 from rnnl.engines.engine import Engine, Stream
-from rnnl.engines.memory import Memory
+from rnnl.engines.memory import Memory, wrap
 
 DATA_TYPES = {torch.float32: DataType.f32, torch.bfloat16: DataType.bf16, torch.float16: DataType.f16}
 
-_SERIAL_ELEMENTS = 32768  # PyTorch keeps an element-wise operation of up to so many on one thread
+SERIAL_ELEMENTS = 32768  # PyTorch keeps an element-wise operation of up to so many on one thread
 _HUGE_PAGES_FROM = 4 << 20  # NumPy asks for them; PyTorch does not, and takes a fault every 4 KiB
 
 _thread = threading.local()
@@ -49,22 +49,21 @@ class Slot:
 
     def __init__(self, name: str, desc: MemoryDesc, engine: Engine, offset: int = 0) -> None:
         self.name, self.desc, self.engine, self.offset = name, desc, engine, offset
+        self.dtype, self.strides = buffers.dtype_of(type_of(desc)), byte_strides(desc)
 
     def memory(self, tensor: Tensor) -> Memory:
         """Valid while ``tensor`` lives, whose shape, strides and type the caller has checked."""
         if on_host(tensor):
             return _memory_at(self, tensor.data_ptr())
-        view = tensor.detach().as_strided(self.desc.dims, self.desc.strides or (), tensor.storage_offset() + self.offset)
-        return Memory(self.desc, self.engine, view)
+        desc, start = self.desc, tensor.storage_offset() + self.offset
+        return Memory(desc, self.engine, tensor.detach().as_strided(desc.dims, desc.strides or (), start))
 
 
 @lru_cache(maxsize=4096)
 def _memory_at(slot: Slot, address: int) -> Memory:
     """Owns nothing. Parameters stay put and the allocator repeats itself, so most calls wrap nothing anew."""
-    data_type = slot.desc.data_type
-    assert data_type
-    start = _checked(slot.name, address) + slot.offset * data_type.itemsize
-    return Memory(slot.desc, slot.engine, _bytes_at(start, slot.desc.size))
+    flat = _bytes_at(_checked(slot.name, address) + slot.offset * slot.dtype.itemsize, slot.desc.size)
+    return wrap(slot.name, slot.desc, slot.engine, np.ndarray(slot.desc.dims, slot.dtype, flat, 0, slot.strides))
 
 
 def _checked(name: str, address: int) -> int:
@@ -79,12 +78,8 @@ def _bytes_at(address: int, size: int) -> Array:
 
 
 def _rows(tensor: Tensor, count: int) -> Array:
-    """A contiguous tensor as rows of bytes. ``numpy()`` knows no bf16, and would forbid resizing the tensor for good."""
+    """A contiguous tensor as rows of bytes. ``numpy()`` knows no bf16, and forbids resizing the tensor for good."""
     return _bytes_at(_checked("tensor", tensor.data_ptr()), tensor.nbytes).reshape(count, -1)
-
-
-def _is_large(tensor: Tensor) -> bool:
-    return tensor.numel() > _SERIAL_ELEMENTS and on_host(tensor)
 
 
 def scratchpad(size: int, like: Tensor) -> Tensor:
@@ -105,7 +100,7 @@ def workspace(size: int, like: Tensor) -> Tensor:
 
 
 def add_to(total: Tensor, part: Tensor) -> None:
-    if _is_large(total) and total.dtype == torch.float32:
+    if on_host(total) and total.numel() > SERIAL_ELEMENTS and total.dtype == torch.float32:
         sums = _rows(total, 1).view(np.float32)
         with np.errstate(all="ignore"):
             sums += _rows(part, 1).view(np.float32)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,11 +20,11 @@ from rnnl.primitives.reorder import reorder
 Weights = dict[str, Tensor]  # by the primitive's names
 
 
-class Packed(NamedTuple):
-    """What one pass of a frozen module reads."""
+class Source(NamedTuple):
+    """The weights of one pass."""
 
     plain: Weights
-    matrices: dict[str, Memory]
+    packed: dict[str, Memory]  # the matrices, if the module is frozen
 
 
 @lru_cache(maxsize=256)
@@ -36,10 +36,10 @@ def parameter_shapes(stack: Stack) -> list[tuple[int, ...]]:
     return [shape for shapes in layers for shape in shapes * stack.directions]
 
 
-def from_parameters(stack: Stack, parameters: Sequence[Tensor]) -> list[Weights]:
+def from_parameters(stack: Stack, parameters: Sequence[Tensor]) -> list[Source]:
     """For each layer and direction. Gradients must not be recorded."""
     count = 2 + 2 * stack.bias + bool(stack.projection)
-    return [_weights(stack, parameters[start : start + count]) for start in range(0, len(parameters), count)]
+    return [Source(_weights(stack, parameters[i : i + count]), {}) for i in range(0, len(parameters), count)]
 
 
 def _weights(stack: Stack, parameters: Sequence[Tensor]) -> Weights:
@@ -78,11 +78,11 @@ def to_parameters(stack: Stack, gradients: Weights) -> list[Tensor]:
     return result
 
 
-def pack(plan: Plan, weights: Sequence[Mapping[str, Tensor]]) -> list[Packed]:
+def pack(plan: Plan, sources: Sequence[Source]) -> list[Source]:
     """A copy of the weights for each pass of the plan."""
     result, stream = [], tensors.stream_for(plan.engine)
     for each in plan.passes:
-        rows = weights[each.row : each.row + each.part.layers * each.part.directions]
+        rows = [source.plain for source in sources[each.row : each.row + each.part.layers * each.part.directions]]
         stacked = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
         matrices = {}
         for name, desc in each.packed.items():
@@ -90,6 +90,6 @@ def pack(plan: Plan, weights: Sequence[Mapping[str, Tensor]]) -> list[Packed]:
             source = stacked.pop(name)
             memory = Slot(name, plain, plan.engine).memory(source)
             matrices[name] = reorder(memory, Memory(desc, plan.engine), stream=stream)
-        result.append(Packed(stacked, matrices))
+        result.append(Source(stacked, matrices))
     stream.wait()  # later calls may come on other streams
     return result

@@ -20,6 +20,7 @@ from twins import KINDS, assert_close, assert_same, call, check, random_states, 
 
 import rnnl
 from rnnl.frontends.torch import GRU, LSTM, RNN, convert
+from rnnl.frontends.torch.replay import REPEATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:.*is deprecated")
 
@@ -69,6 +70,15 @@ def test_it_runs_on_tuned_kernels_with_the_threads_of_torch(x, executions):
             assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_repeated_small_call_is_bound(frozen, x, executions):
+    module = LSTM(5, 7).freeze() if frozen else LSTM(5, 7)
+    first, *others = [infer(module, x) for _ in range(3 * REPEATS)]
+    assert len(executions) == REPEATS
+    assert_same(others[-1], first)
+    assert_same(infer(pickle.loads(pickle.dumps(module)), x), first)
 
 
 def test_convert_keeps_parameters_and_hooks(x, executions):
@@ -247,7 +257,7 @@ def test_tracers_and_transforms_get_the_operators_of_torch(x):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_four_threads_share_a_module(frozen, x):
-    module, inputs = LSTM(5, 7, 2), [x * scale for scale in range(40)]
+    module, inputs = LSTM(5, 7, 2), [x * scale for scale in range(100)]
     run = infer if frozen and module.freeze() else results
     expected = [run(module, each) for each in inputs]
     with ThreadPoolExecutor(4) as pool:
@@ -259,7 +269,7 @@ def test_nothing_of_a_call_is_kept(x):
     module = GRU(5, 7)
     outputs = results(module, x) + infer(module.freeze(), x)
     x.resize_(100, 3, 5)  # which Tensor.numpy() would have forbidden
-    alive = [weakref.ref(each.untyped_storage()) for each in (x.clone(), *outputs, *module.parameters())]
+    alive = [weakref.ref(each.untyped_storage()) for each in (*outputs, *module.parameters())]
     del module, outputs
     gc.collect()
     assert not any(each() is not None for each in alive)

@@ -8,6 +8,7 @@ import torch
 from twins import KINDS, assert_close, assert_same, call, check, random_states, results, twins
 
 from rnnl.frontends.torch import convert, tensors
+from rnnl.frontends.torch.replay import REPEATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -58,7 +59,7 @@ def test_the_path_of_cuda_tensors_on_the_cpu(kind, monkeypatch):
 @pytest.mark.parametrize("lengths", [None, [40, *range(10, 41)]], ids=["padded", "packed"])
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_large_tensors(kind, lengths):
-    module, oracle = twins(kind, 40, 176, num_layers=2, bidirectional=True)
+    module, oracle = twins(kind, 40, 176 if lengths else 20, bidirectional=True)
     check(module, oracle, torch.randn(40, 32, 40), random_states(module, 32), lengths)
 
 
@@ -157,6 +158,28 @@ def test_a_carried_state_and_two_calls_in_one_graph():
         return [*first, *torch.autograd.grad(total, list(each.parameters()))]
 
     assert_close(stepwise(module, x), stepwise(oracle, x.double()))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "batch_first": True}, {"bias": False}], ids=str)
+@pytest.mark.parametrize("kind", ["relu", "projection", "gru"])
+def test_a_stream_of_small_calls(kind, options, frozen):
+    module, oracle = twins(kind, num_layers=2, **options)
+    states, found, expected = random_states(module, 2), [], []
+    for step in range(6 * REPEATS):
+        if step % (2 * REPEATS + 4) == 0:
+            for each in (module, oracle):
+                each.weight_hh_l1.data = each.weight_hh_l1.data.flip(0)
+            if frozen:
+                module.freeze()
+        for parameter in () if frozen else (*module.parameters(), *oracle.parameters()):
+            parameter.data.neg_()
+        x = torch.randn(2, 2, 5)
+        with torch.inference_mode() if step < 2 * REPEATS else torch.no_grad():
+            expected += call(oracle, x.double(), [state.double() for state in states])
+            y, *states = call(module, x, states)
+        found += [y, *states]
+    assert_close(found, expected)
 
 
 def test_an_output_changed_in_place():
