@@ -27,6 +27,7 @@ CELL_KINDS = {
     "LSTM": CellKind.lstm,
     "GRU": CellKind.lbr_gru,
 }
+_CELL_OPTIONS: dict[str, dict[str, object]] = {"RNN_RELU": {"activation": "relu"}, "GRU": {"reset_gate_first": True}}
 
 _KEPT = 256  # of plans, and of primitives. Neither owns a scratchpad or a tensor.
 
@@ -179,6 +180,6 @@ def _layouts(problem: Problem, part: Part, frozen: bool) -> dict[str, MemoryDesc
 def _describe(problem: Problem, part: Part, prop_kind: str, layouts: Mapping[str, MemoryDesc]) -> RnnDesc:
     mode = problem.stack.mode
     direction = "bidirectional_concat" if part.directions == 2 else ("left2right", "right2left")[part.direction]
-    keywords = {**layouts, "activation": "relu" if mode == "RNN_RELU" else "tanh"}
+    keywords = {**layouts, **_CELL_OPTIONS.get(mode, {})}
     flags = "diff_weights_overwrite" if prop_kind == "backward" else None
     return RnnDesc(CELL_KINDS[mode], prop_kind, direction, keywords, flags)

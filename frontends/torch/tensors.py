@@ -108,18 +108,6 @@ def add_to(total: Tensor, part: Tensor) -> None:
         total.add_(part)
 
 
-def swap_gates(tensor: Tensor, gates: int) -> Tensor:
-    """A copy of a contiguous tensor, with the first two of its ``gates`` blocks exchanged."""
-    result = torch.empty_like(tensor)
-    order = [1, 0, *range(2, gates)]
-    if on_host(tensor):
-        _rows(tensor, gates).take(order, 0, _rows(result, gates), "clip")
-    else:
-        blocks = tensor.detach().chunk(gates)
-        torch.cat([blocks[gate] for gate in order], out=result)
-    return result
-
-
 def gather_rows(tensor: Tensor, rows: Tensor) -> Tensor:
     """``tensor[rows]``, for a contiguous matrix."""
     if not on_host(tensor):

@@ -53,19 +53,11 @@ def _weights(stack: Stack, parameters: Sequence[Tensor]) -> Weights:
             start = 2 * stack.hidden
             bias = torch.cat((bias[:start], first[start:], second[start:]))
         weights["bias"] = bias
-    return _in_other_order(stack, weights)
-
-
-def _in_other_order(stack: Stack, weights: Weights) -> Weights:
-    """PyTorch has a GRU's reset gate first and the primitive its update gate. No stride expresses that."""
-    if stack.mode != "GRU":
-        return weights
-    return {name: tensors.swap_gates(tensor, 4 if name == "bias" else 3) for name, tensor in weights.items()}
+    return weights
 
 
 def to_parameters(stack: Stack, gradients: Weights) -> list[Tensor]:
     """The gradients of the parameters of one layer and direction."""
-    gradients = _in_other_order(stack, gradients)
     result = [gradients["weights_layer"], gradients["weights_iter"]]
     if stack.bias:
         bias, hidden = gradients["bias"].to(result[0].dtype), stack.hidden

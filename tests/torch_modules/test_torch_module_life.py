@@ -73,8 +73,9 @@ def test_it_runs_on_tuned_kernels_with_the_threads_of_torch(x, executions):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_repeated_small_call_is_bound(frozen, x, executions):
-    module = LSTM(5, 7).freeze() if frozen else LSTM(5, 7)
+@pytest.mark.parametrize("kind", [LSTM, GRU])
+def test_a_repeated_small_call_is_bound(kind, frozen, x, executions):
+    module = kind(5, 7).freeze() if frozen else kind(5, 7)
     first, *others = [infer(module, x) for _ in range(3 * REPEATS)]
     assert len(executions) == REPEATS
     assert_same(others[-1], first)
