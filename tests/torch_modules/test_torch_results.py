@@ -22,6 +22,15 @@ def seed_and_poison():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine the oracle's OpenMP threads wait for each other at every small operation."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def check_random(kind, seed, dtype=torch.float32):
     rng = random.Random(f"{kind}{seed}")
     options = {name: rng.random() < 0.5 for name in ("bidirectional", "batch_first")}
@@ -59,6 +68,7 @@ def test_the_path_of_cuda_tensors_on_the_cpu(kind, monkeypatch):
 @pytest.mark.parametrize("lengths", [None, [40, *range(10, 41)]], ids=["padded", "packed"])
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_large_tensors(kind, lengths):
+    torch.set_num_threads(2)
     module, oracle = twins(kind, 40, 176 if lengths else 20, bidirectional=True)
     check(module, oracle, torch.randn(40, 32, 40), random_states(module, 32), lengths)
 
