@@ -53,7 +53,7 @@ class BackwardJob(ForwardJob):
         back.x_transposed, back.h_transposed = take(blocks(s.input) * by_block), take(blocks(s.initial) * by_block)
         back.middle_transposed = take(middles * blocks(s.hidden) * by_block)
 
-        targets = {name: self._targets(f"diff_{name}") for name in self.weights}
+        targets = {name: self._targets(f"diff_{name}") for name in self.problem.packed}
         # Where the hardware multiplies no faster in a narrow type, dz might as well keep its precision.
         dot = self.problem.dots["weights_iter"]
         dot = dot if dot.operand == "bf16" else dot_for(self.problem.isa, DataType.f32)

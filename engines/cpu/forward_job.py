@@ -17,8 +17,8 @@ from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Partition, Work, divide_up, partition
 from rnnl.engines.cpu.problem import Problem
 from rnnl.engines.cpu.program import FILLER, SCRATCHPAD, ZEROS, Arena, Copy, Place, Program
-from rnnl.engines.cpu.records import BLOCK, F32, Job, Matrix, Quantizer, Tensor
-from rnnl.engines.strips import Section, View, blocks, dense_strides, round_up
+from rnnl.engines.cpu.records import BLOCK, F32, Job, Matrix, Plain, Quantizer, Tensor
+from rnnl.engines.strips import Section, View, blocks, dense_strides, round_up, with_gate_axis
 
 _GROUP_WEIGHT_BYTES = 64 << 10  # a small part of L2, so that walking the groups backwards finds most of it useful
 
@@ -43,7 +43,7 @@ class ForwardJob:
         self.plain_integers: dict[str, int] = {}  # s8 matrices that the caller is to pack, and where in the scratchpad
         self.before: list[Copy] = []
         self.after: list[Copy] = []
-        self.weights = {name: self._packed(name) for name in problem.packed}
+        self.weights = {name: self._packed(name) for name in problem.packed if not self._is_read_once(name)}
         root, self.job = self.new_records()
         self._describe()
         self.fill()
@@ -171,7 +171,10 @@ class ForwardJob:
                 record.by_strip, record.gates, record.depth = strides[2], 1, shape[3] * shape[4] * shape[6]
             else:
                 record.by_strip, record.gates, record.depth = strides[3], shape[3], layout.dims[2]
-            self.program.link(record, "address", self.weights[name].shifted(offset))
+            if name in self.weights:
+                self.program.link(record, "address", self.weights[name].shifted(offset))
+            else:
+                self._read_plain(record, name, section)
             self.tiles(record, self.problem.dots[name], rows)
 
     def tiles(self, record: Matrix, dot: Dot, rows: int) -> None:
@@ -186,6 +189,27 @@ class ForwardJob:
             record.convert = self.kernels.convert(dot, self.problem.stages[0].state_type)
             record.operand_pitch = dot.operand_pitch(record.depth)
             record.operand = self._private.take(round_up(rows, dot.row_multiple) * record.operand_pitch) + ROW_HEADER
+
+    def _is_read_once(self, name: str) -> bool:
+        """Then to pack the whole of a plain matrix first would only send it through memory twice more."""
+        layout, split = self.problem.layouts[name], self.partition
+        if not layout.strides or self.problem.dots[name].weave.stored != "f32":
+            return False
+        self.kernels.loop("transfer")  # so that no other T or N has anything to compile
+        steps_at_once = split.chunk if name == "weights_layer" else 1
+        return self.sizes.steps <= steps_at_once and split.lanes * split.sweeps == 1
+
+    def _read_plain(self, record: Matrix, name: str, section: Section) -> None:
+        _, dims, strides = self.view(name)
+        _, _, inputs, _, units = with_gate_axis(dims, 1)
+        record.by_layer, record.by_direction, by_input, by_gate, by_unit = with_gate_axis(strides, 0)
+        group, gates = self.group(record), len(section.gates)
+        buffer = self._private.take(group * record.gates * record.by_strip)
+        if section.transposed:
+            record.plain = Plain(group, buffer, gates, units, record.depth // gates, inputs, by_gate, by_unit, by_input)
+        else:
+            record.plain = Plain(group, buffer, gates, inputs, inputs, units, by_gate, by_input, by_unit)
+        self.program.link(record, "address", Place(name, section.gates[0] * by_gate))
 
     def _packed(self, name: str) -> Place:
         layout, target = self.problem.layouts[name], self.problem.packed[name]

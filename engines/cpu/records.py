@@ -64,8 +64,23 @@ class Tiles(Record):
 
 
 @record
+class Plain(Record):
+    """Plain f32 weights that a call reads only once. A thread packs a few blocks at a time, into its own cache."""
+
+    blocks: int  # at a time; 0 if the weights are packed already
+    buffer: int  # in the thread's own memory
+    gates: int
+    rows: int  # of each gate
+    padded_rows: int
+    columns: int
+    by_gate: int
+    by_row: int
+    by_column: int
+
+
+@record
 class Matrix(Record):
-    """One section of packed weights."""
+    """One section of packed weights. If they are ``plain``, the first three fields are those of the plain tensor."""
 
     address: int
     by_layer: int
@@ -73,6 +88,7 @@ class Matrix(Record):
     by_strip: int
     gates: int
     depth: int
+    plain: Plain
     tiles: Tiles
     convert: int  # the kernel that prepares its left operand, or 0
     operand: int  # where, in a thread's own memory

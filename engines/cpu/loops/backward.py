@@ -20,13 +20,12 @@ from rnnl.engines.cpu.loops.chunks import (
     move_slots,
     part_of,
     store_state,
-    strips_at,
     tape_address,
 )
 from rnnl.engines.cpu.loops.forward import run_step, start_chunk
 from rnnl.engines.cpu.loops.native import call, native
-from rnnl.engines.cpu.loops.product import Operand, hand_over, multiply, prepared
-from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob, Gradients, Matrix
+from rnnl.engines.cpu.loops.product import Operand, Result, hand_over, multiply, multiply_blocks, prepared
+from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob, Gradients
 from rnnl.engines.strips import WIDTH
 
 
@@ -75,15 +74,6 @@ def _fetch(back: BackwardJob, chunk: Chunk, layer: int, task: int, opening: bool
 
 
 @native
-def _pull(
-    chunk: Chunk, w: Matrix, layer: int, dz: Operand, first: int, last: int, to: int, pitch: int, adds: bool
-) -> None:
-    """dz·Wᵀ, for some blocks of W's inputs."""
-    b, next_b = strips_at(chunk, w, layer, first), strips_at(chunk, w, layer, last)
-    multiply(w, dz, last - first, b, next_b, to + first * BLOCK, pitch, BLOCK, adds)
-
-
-@native
 def _run_step(back: BackwardJob, chunk: Chunk, layer: int, phase: int, task: int) -> None:
     """The pullback of one stage of one step, after the product that completes its output's gradient."""
     job = back.forward
@@ -112,7 +102,7 @@ def _run_step(back: BackwardJob, chunk: Chunk, layer: int, phase: int, task: int
     for turn in range(groups):
         block = first + (groups - 1 - turn if step & 1 else turn) * stage.group
         end, at = min(block + stage.group, last), block * BLOCK
-        _pull(chunk, u, layer, dz, block, end, to, pitch, final and back.mixes_h != 0)
+        multiply_blocks(job, chunk, u, layer, dz, block, end, end, Result(to + at, pitch, BLOCK, final * back.mixes_h))
         here, dz_at = scratch + slot * pitch + at, scratch + slot * stage.dz_row + at
         call(
             stage.cell,
@@ -145,14 +135,17 @@ def _pull_inputs(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None
     first, last = blocks_of(job, task, job.initial)
     u, dh = early.recurrent, scratch + back.dh + layer * job.rows * pitch
     dz = Operand(scratch + early.dz_recurrent, early.dz_row, locate(job, chunk, 0)[1], u.depth)
-    _pull(chunk, u, layer, prepared(job, u, chunk.thread, chunk.again, dz), first, last, dh, pitch, back.mixes_h != 0)
+    dz = prepared(job, u, chunk.thread, chunk.again, dz)
+    multiply_blocks(job, chunk, u, layer, dz, first, last, last, Result(dh + first * BLOCK, pitch, BLOCK, back.mixes_h))
     first, last = blocks_of(job, task, job.input)
     dx, dx_pitch = (scratch + back.dy, pitch) if layer else (scratch + back.dx, job.x_pitch)
-    for stage, adds in ((early, False), (late, True)):
+    for stage, adds in ((early, 0), (late, 1)):
         w = stage.input
         if w.gates:
             dz = prepared(job, w, chunk.thread, chunk.again, Operand(scratch + stage.dz, stage.dz_row, slots, w.depth))
-            _pull(chunk, w, layer, dz, first, last, dx, dx_pitch, adds)
+            multiply_blocks(
+                job, chunk, w, layer, dz, first, last, last, Result(dx + first * BLOCK, dx_pitch, BLOCK, adds)
+            )
     for source, source_pitch, target, width in (
         (job.x, job.x_pitch, back.x_transposed, job.input),
         (back.h_before, pitch, back.h_transposed, job.initial),
@@ -190,9 +183,9 @@ def _sum_gradient(
     target = of.others if chunk.lane else of.first
     to = target.address + layer * target.by_layer + chunk.direction * target.by_direction + gate * target.by_gate
     to += max(0, chunk.lane - 1) * of.by_lane + first * BLOCK
-    adds = target.adds != 0 or not opening
+    adds = 1 if target.adds or not opening else 0
     if a.depth or not adds:
-        multiply(of.dz, a, last - first, dz, dz, to, target.by_input, BLOCK, adds)
+        multiply(of.dz, a, last - first, dz, dz, Result(to, target.by_input, BLOCK, adds))
 
 
 @native

@@ -7,7 +7,7 @@ table of times. The slots of a chunk are numbered step by step, without gaps: pa
 from typing import NamedTuple
 
 from rnnl.engines.cpu.loops.native import call, native, read
-from rnnl.engines.cpu.records import F32, Job, Matrix, Tensor
+from rnnl.engines.cpu.records import F32, Job, Tensor
 from rnnl.engines.strips import WIDTH
 
 
@@ -191,9 +191,3 @@ def blocks_of_step(job: Job, task: int, step: int, units: int) -> tuple[int, int
     if step & 1 and job.parts > 1:
         task += job.parts - 1 - 2 * (task % job.parts)
     return blocks_of(job, task, units)
-
-
-@native
-def strips_at(chunk: Chunk, matrix: Matrix, layer: int, block: int) -> int:
-    stack = layer * matrix.by_layer + chunk.direction * matrix.by_direction
-    return matrix.address + stack + block * matrix.gates * matrix.by_strip

@@ -18,11 +18,10 @@ from rnnl.engines.cpu.loops.chunks import (
     move_slots,
     part_of,
     store_state,
-    strips_at,
     tape_address,
 )
 from rnnl.engines.cpu.loops.native import call, native
-from rnnl.engines.cpu.loops.product import Operand, hand_over, multiply, prepared
+from rnnl.engines.cpu.loops.product import Operand, Result, hand_over, multiply_blocks, prepared
 from rnnl.engines.cpu.records import BLOCK, F32, Job
 from rnnl.engines.strips import WIDTH
 
@@ -93,8 +92,9 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
         source, source_pitch = (y - by_layer, pitch) if layer else (scratch + job.x, job.x_pitch)
         x = Operand(source, source_pitch, locate(job, chunk, job.chunk)[0], w.depth)
         x = prepared(job, w, chunk.thread, chunk.again, x)
-        b, next_b = strips_at(chunk, w, layer, first), strips_at(chunk, u, layer, first)
-        multiply(w, x, (last - first) * w.gates, b, next_b, zx + first * w.gates * BLOCK, stage.zx_row, BLOCK, False)
+        multiply_blocks(
+            job, chunk, w, layer, x, first, last, last, Result(zx + first * w.gates * BLOCK, stage.zx_row, BLOCK, 0)
+        )
 
     state = scratch + layer * job.rows * pitch
     h = y + (slot - rows_before) * pitch if step else state + job.h
@@ -109,11 +109,8 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
     for turn in range(groups):
         block = first + (groups - 1 - turn if step & 1 else turn) * stage.group
         end, at = min(block + stage.group, last), block * BLOCK
-        b, next_b = (
-            strips_at(chunk, u, layer, block),
-            strips_at(chunk, u, layer, block - stage.group if step & 1 else end),
-        )
-        multiply(u, operand, (end - block) * u.gates, b, next_b, zh, BLOCK, rows * BLOCK, False)
+        then = block - stage.group if step & 1 else end
+        multiply_blocks(job, chunk, u, layer, operand, block, end, then, Result(zh, BLOCK, rows * BLOCK, 0))
         call(
             stage.cell,
             job,

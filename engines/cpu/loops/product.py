@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from rnnl.engines.cpu.loops.chunks import Chunk
 from rnnl.engines.cpu.loops.native import call, native, prefetch, prefetch_to_write, read
-from rnnl.engines.cpu.records import BLOCK, TABLE_LINE, TURN_BYTES, Job, Matrix
+from rnnl.engines.cpu.records import BLOCK, F32, TABLE_LINE, TURN_BYTES, Job, Matrix
 from rnnl.engines.strips import WIDTH
 
 _HANDOVER_BYTES = 8192
@@ -14,6 +15,13 @@ class Operand(NamedTuple):
     pitch: int
     rows: int
     depth: int
+
+
+class Result(NamedTuple):
+    address: int
+    pitch: int
+    by_strip: int
+    adds: int
 
 
 @native
@@ -39,9 +47,7 @@ def prepared(job: Job, matrix: Matrix, thread: int, again: int, rows: Operand) -
 
 
 @native
-def multiply(
-    matrix: Matrix, a: Operand, strips: int, b: int, next_b: int, c: int, c_row: int, c_strip: int, adds: bool
-) -> None:
+def multiply(matrix: Matrix, a: Operand, strips: int, b: int, next_b: int, c: Result) -> None:
     """C = A·B, or C += A·B. The strips at ``next_b``, which the caller wants next, are prefetched at the end."""
     rows, depth, tiles, b_strip = a.rows, a.depth, matrix.tiles, matrix.by_strip
     if rows == 0 or strips == 0:
@@ -87,12 +93,52 @@ def multiply(
                         here,
                         b_strip,
                         count,
-                        c + row * c_row + strip * c_strip,
-                        c_row,
-                        c_strip,
-                        adds or piece > 0,
+                        c.address + row * c.pitch + strip * c.by_strip,
+                        c.pitch,
+                        c.by_strip,
+                        c.adds != 0 or piece > 0,
                         ahead if ahead_step else here,
                         ahead_step,
                         tile_rows,
                     )
                     ahead += count * by_k // TURN_BYTES * ahead_step
+
+
+@native
+def multiply_blocks(
+    job: Job, chunk: Chunk, w: Matrix, layer: int, a: Operand, first: int, last: int, then: int, c: Result
+) -> None:
+    """The product with some blocks of a layer's weights. The caller wants those from ``then`` on next."""
+    b, plain, by_block = (
+        w.address + layer * w.by_layer + chunk.direction * w.by_direction,
+        w.plain,
+        w.gates * w.by_strip,
+    )
+    if not plain.blocks:
+        multiply(w, a, (last - first) * w.gates, b + first * by_block, b + then * by_block, c)
+        return
+    strips = job.private + chunk.thread * job.by_thread + plain.buffer
+    for start in range(first, last if a.rows else first, plain.blocks):
+        count, to = min(plain.blocks, last - start), strips
+        for column in range(start * WIDTH, (start + count) * WIDTH, WIDTH):
+            for gate in range(plain.gates):
+                source, columns = (
+                    b + gate * plain.by_gate + column * plain.by_column,
+                    min(WIDTH, plain.columns - column),
+                )
+                call(job.copy, to, BLOCK, F32, source, plain.by_row, plain.by_column, plain.rows, columns, 0)
+                call(
+                    job.copy,
+                    to + plain.rows * BLOCK,
+                    BLOCK,
+                    F32,
+                    job.zeros,
+                    0,
+                    F32,
+                    plain.padded_rows - plain.rows,
+                    WIDTH,
+                    0,
+                )
+                to += plain.padded_rows * BLOCK
+        part = Result(c.address + (start - first) * w.gates * c.by_strip, c.pitch, c.by_strip, c.adds)
+        multiply(w, a, count * w.gates, strips, strips, part)
