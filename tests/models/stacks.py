@@ -1,5 +1,7 @@
 """What the tests of Model share: seeded PyTorch modules, their results, and a comparison."""
 
+import contextlib
+
 import numpy as np
 import torch
 
@@ -30,9 +32,20 @@ def tensors(state):
     return tuple(map(torch.tensor, state)) if isinstance(state, tuple) else torch.tensor(state)
 
 
+@contextlib.contextmanager
+def _one_thread():
+    """On a busy machine, PyTorch's threads wait for each other at every step."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def torch_results(rnn, x, state=None, lengths=None):
     x, state = torch.tensor(x), None if state is None else tensors(state)
-    with torch.no_grad():
+    with torch.no_grad(), _one_thread():
         if lengths is None:
             return rnn(x, state)
         y, last = rnn(torch.nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False), state)
