@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Set
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Protocol
 
 from rnnl.descriptors.enums import DataType, FormatKind, FormatTag
@@ -153,14 +154,14 @@ def with_dims(desc: MemoryDesc, dims: Iterable[int]) -> MemoryDesc:
 
 def _integers(name: str, values: Any) -> tuple[int, ...]:
     try:
-        items = list(values) if len(values) <= MAX_RANK and not isinstance(values, str | bytes) else None
-    except TypeError:
+        items = list(values) if len(values) <= MAX_RANK and not isinstance(values, str | bytes | Set) else None
+    except (TypeError, OverflowError):
         items = None
     if items is None:
         raise mismatch(name, f"a sequence of at most {MAX_RANK} integers", repr(values))
     return tuple(
         [
-            RUNTIME_DIM if isinstance(item, int) and item == RUNTIME_DIM else integer(f"{name}[{axis}]", item)
+            RUNTIME_DIM if isinstance(item, Integral) and item == RUNTIME_DIM else integer(f"{name}[{axis}]", item)
             for axis, item in enumerate(items)
         ]
     )

@@ -19,8 +19,8 @@ class Scales:
     @classmethod
     def of(cls, name: str, values: ArrayLike) -> Scales:
         try:
-            scales = np.asarray(values, np.float64)
-        except (TypeError, ValueError, OverflowError):
+            scales = np.asarray(values).astype(np.float64, casting="same_kind")
+        except (TypeError, ValueError, MemoryError):
             raise mismatch(name, "numbers", repr(values)) from None
         smallest = np.finfo(np.float32).tiny  # so that the inverse is a normal number too
         bad = scales[~((scales >= smallest) & (scales <= 1 / smallest))]

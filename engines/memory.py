@@ -115,8 +115,10 @@ def _from_flat(name: str, desc: MemoryDesc, array: Array) -> Array:
         raise _misfit(name, desc, array)
     # Numbers of another type are a mistake, not a buffer, unless the bytes are opaque anyway.
     opaque = not desc.strides or (desc.data_type == "u8" and len(desc.dims) == 1 and array.shape != desc.dims)
-    if array.dtype.hasobject or not (array.itemsize == 1 or opaque or _has_type(desc, array)):
+    if array.dtype.hasobject or not (array.dtype.char in "bBcS" or opaque or _has_type(desc, array)):
         raise _misfit(name, desc, array)
+    if array.itemsize > 1 and not opaque and array.shape != desc.dims and name == "seq_lengths":
+        raise _misfit(name, desc, array)  # those of another batch, far more likely than a buffer with room to spare
     if array.nbytes < desc.size:
         raise mismatch(name, f"at least {desc.size} bytes for {desc}", f"{array.nbytes} bytes, of shape {array.shape}")
     flat = array.view(np.uint8)[: desc.size]

@@ -5,6 +5,7 @@ It is slow, and exists to be compared with. Backward runs forward again, so its 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
@@ -17,7 +18,7 @@ from rnnl.descriptors.memory_desc import packing_of
 from rnnl.descriptors.rnn_desc import RnnDesc, is_output
 from rnnl.descriptors.tensors import MATRICES, PARAMETERS, TENSORS, VALIDITY, Sizes
 from rnnl.engines import precision, strips
-from rnnl.engines.buffers import Array, dtype_of
+from rnnl.engines.buffers import Array, allocate, dtype_of
 from rnnl.engines.cells import Inputs, Result, Stage, constants_of, stages_of
 from rnnl.engines.contents import STAMP_BYTES, Contents
 from rnnl.engines.engine import Engine, Stream
@@ -177,12 +178,17 @@ class _ReferencePlan(Plan):
     def _run(self, memories: Mapping[str, Memory], sizes: Sizes, validity: Array | None) -> None:
         desc = self._desc
         names = [prefix + name for name in TENSORS if name not in VALIDITY for prefix in ("", "diff_")]
-        t = {name: np.zeros(sizes.dims(name)) for name in names}
+        sizes_in_bytes = {name: 8 * math.prod(sizes.dims(name)) for name in names}
+        t = {
+            name: allocate(name, size).view(np.float64).reshape(sizes.dims(name))
+            for name, size in sizes_in_bytes.items()
+        }
         accumulated = [] if "diff_weights_overwrite" in desc.flags else [f"diff_{name}" for name in PARAMETERS]
         present = [name for name in names if name in memories]
         if validity is None:
             validity = np.full(sizes.batch, sizes.steps)
-        valid = validity if validity.ndim == 2 else np.arange(sizes.steps)[:, None] < validity
+        times = np.arange(sizes.steps if sizes.batch else 0)
+        valid = validity[: len(times)] if validity.ndim == 2 else times[:, None] < validity
         with np.errstate(all="ignore"):
             for name in present:
                 if name in accumulated or not (is_output(desc, name) or name.startswith("dst")):

@@ -64,6 +64,9 @@ class Primitive:
 
         return bound
 
+    def __deepcopy__(self, memo: object) -> Primitive:
+        return self
+
     def __repr__(self) -> str:
         return f"<Primitive {self._pd.impl_info} {problem_string(self._pd.desc)}>"
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import time
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen, thawed
 from rnnl.descriptors.enums import Query
@@ -102,8 +101,17 @@ class PrimitiveDesc:
 
     def next_impl(self) -> PrimitiveDesc | None:
         """The primitive descriptor of the next implementation that takes the problem, if there is one."""
-        following = copy.copy(self)
+        following = PrimitiveDesc.__new__(PrimitiveDesc)
+        vars(following).update(vars(self))
         return following if following._choose(self._position + 1) is None else None
+
+    def __deepcopy__(self, memo: object = None) -> PrimitiveDesc:
+        return self  # it never changes, and its working state is full of addresses
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a PrimitiveDesc or a Primitive belongs to one process: pickle pd.desc and pd.attr instead")
 
     def __repr__(self) -> str:
         return f"<PrimitiveDesc {self.impl_info} {problem_string(self._desc)}>"

@@ -26,8 +26,10 @@ class _Qparams(NamedTuple):
 
 def rescaled(values: Array, src: MemoryDesc | None, dst: MemoryDesc, attr: Attributes, arg: str | None) -> Array:
     """``values``, quantized or dequantized as the way from ``src`` (None for an array) to ``dst`` asks."""
+    if arg and (attr.has_static_qparams or attr.dynamic_qparams) and len(kind_of(arg).axes) != len(dst.dims):
+        raise mismatch("arg", f"the name of a tensor of dims {dst.dims}", arg)
     have, want = _own(src, attr, arg), _own(dst, attr, arg)
-    from_integers, to_integers = values.dtype.kind in "iu", dst.data_type in precision.RANGES
+    from_integers, to_integers = values.dtype in _INTEGERS, dst.data_type in precision.RANGES
     if have and want and not have.equals(want):
         values, from_integers = precision.dequantize(values, *have), False
     if to_integers and not from_integers:

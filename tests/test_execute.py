@@ -1,15 +1,17 @@
 """The arguments of execute and bind: what is accepted, and what is refused before any byte is written."""
 
+import copy
 import gc
+import pickle
 import re
 import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import oracle
+from helpers import harness, oracle
 from helpers.harness import Pass, Setup, assert_close, describe, inference_call, training_calls
-from helpers.problems import make
+from helpers.problems import Problem, make
 
 import rnnl
 from rnnl import InvalidArguments, MemoryDesc
@@ -239,3 +241,27 @@ def test_bound_functions_of_one_primitive_are_independent(isa):
     for i in (0, 1, 0):
         assert_close(calls[i].run(functions[i]), oracle.forward(problems[i], problems[i].data()))
         assert_close(calls[1 - i].run(), oracle.forward(problems[1 - i], problems[1 - i].data()))
+
+
+def test_a_deep_copy_of_a_used_primitive_runs_on_its_own_arguments(best_isa):
+    problem = Problem("lstm")
+    first = harness.inference_call(problem, best_isa, user_scratchpad=False)
+    expected = first.run()
+    first.owner.primitive = copy.deepcopy(first.owner.primitive)
+    harness.assert_identical(first.owner.prepare(problem.data()).run(), expected)
+    with pytest.raises(TypeError, match="one process"):
+        pickle.dumps(first.owner.primitive)
+
+
+def test_lengths_of_a_larger_batch_are_refused(best_isa):
+    call = harness.inference_call(Problem("gru", validity="seq_lengths"), best_isa)
+    assert "seq_lengths" in call.refusal(seq_lengths=np.ones(5, np.int32))
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(0, 2**40), (2**40, 0)])
+def test_an_empty_problem_is_done_at_once_however_large_its_other_dim(steps, batch, best_isa):
+    problem = Problem("gru", steps=steps, batch=batch, src_iter=False, dst_iter=False)
+    run = harness.Pass(problem, "forward_inference", harness.Setup(best_isa))
+    args = {name: rnnl.Memory(run.pd.arg_desc(name), run.pd.engine) for name in run.pd.args}
+    run.primitive.execute(run.stream, args)
+    assert args["dst_layer"].numpy().shape == (steps, batch, problem.hidden)

@@ -61,3 +61,13 @@ def test_arg_is_needed_only_where_tensors_of_one_rank_and_type_differ(engine):
     with pytest.raises(rnnl.InvalidArguments, match="scales for bias"):
         rnnl.reorder(values, plain(engine, values.shape, "s8"), attr=attr, arg="bias")
     assert rnnl.reorder(values, plain(engine, values.shape, "u8"), attr=attr).numpy().any()
+
+
+def test_wide_integers_are_real_values(engine):
+    attr = rnnl.PrimitiveAttr()
+    attr.set_rnn_data_qparams(10, 100)
+    assert rnnl.reorder([[[1, 0, 2]]], plain(engine, (1, 1, 3), "u8"), attr=attr).numpy().tolist() == [
+        [[110, 100, 120]]
+    ]
+    with pytest.raises(rnnl.InvalidArguments, match="arg"):
+        rnnl.reorder([[[1, 0, 2]]], plain(engine, (1, 1, 3), "u8"), attr=attr, arg="src_iter")

@@ -34,7 +34,16 @@ class ForwardJob:
     def __init__(self, problem: Problem, sizes: Sizes, kernels: Kernels) -> None:
         self.problem, self.sizes, self.kernels = problem, sizes, kernels
         dot, backward = problem.dots["weights_iter"], problem.desc.prop_kind == "backward"
-        work = Work(sizes, len(problem.stages), backward, problem.interval, dot.weave.stored.itemsize, dot.speed)
+        # Without steps, rows matter only if their states are to be handed on.
+        self._batch = sizes.batch if sizes.steps or problem.layouts.keys() & {"dst_iter", "diff_src_iter"} else 0
+        work = Work(
+            sizes._replace(batch=self._batch),
+            len(problem.stages),
+            backward,
+            problem.interval,
+            dot.weave.stored.itemsize,
+            dot.speed,
+        )
         self.partition: Partition = partition(work, problem.machine)
         self.slots = self.partition.rows * self.partition.chunk
         self.program, self.team, self._private = Program(), Arena(), Arena()
@@ -225,7 +234,7 @@ class ForwardJob:
     def _describe(self) -> None:
         """What both passes need."""
         job, s, (desc, attr, layouts, _, _, stages, *_) = self.job, self.sizes, self.problem
-        job.steps, job.batch, job.layers = s.steps, s.batch, s.layers
+        job.steps, job.batch, job.layers = s.steps, self._batch, s.layers
         job.input, job.initial, job.hidden, job.state = s.input, s.initial, s.hidden, s.state
         job.reversed, job.repeats = desc.direction == "right2left", "masked_output_repeat" in desc.flags
         for name, value in constants_of(desc, attr)._asdict().items():
