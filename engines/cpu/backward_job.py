@@ -59,7 +59,7 @@ class BackwardJob(ForwardJob):
         dot = dot if dot.operand == "bf16" else dot_for(self.problem.isa, DataType.f32)
         back.pack_dz = self.kernels.move("pairs" if dot.operand == "bf16" else "f32")
         back.dz_blocks = round_up(
-            self.problem.machine.caches.l2 // int(__import__("os").environ.get("DZ", 4)) // (slots * BLOCK) or 1,
+            self.problem.machine.caches.l2 // 4 // (slots * BLOCK) or 1,
             MAX_TILE_STRIPS,
         )
         back.dz_multiple = dot.weave.depth_multiple
@@ -83,7 +83,7 @@ class BackwardJob(ForwardJob):
                 gradients.dz = dz
                 self.tiles(gradients.dz, dot, s.dims(name)[2])
                 # Here it is dz that stays in the cache, and the gradient is written row by row, as prefetchers like.
-                gradients.dz.tiles.cached_bytes = int(__import__("os").environ.get("DW", 1))
+                gradients.dz.tiles.cached_bytes = 1
                 self._gradients(gradients, *targets[name], gates)
         # A stage's pullback follows the product of the stage that reads its output.
         back.first_stage.group = self.group((back.second_stage if middles else back.first_stage).recurrent)
