@@ -1,0 +1,69 @@
+"""From a traced kernel to PTX, by way of numba.cuda and a cache on disk. It needs no driver."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from rnnl.descriptors.errors import Unimplemented
+from rnnl.engines import cache_files
+from rnnl.engines.cuda.kernels.trace import ENTRY, Kernel
+from rnnl.engines.driver import INSTALL_ADVICE, Device
+
+
+class Recipe(NamedTuple):
+    """A function that traces a kernel and returns the threads of its block, with what it takes besides the Kernel."""
+
+    trace: Callable[..., int]
+    options: tuple[Hashable, ...] = ()
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    threads: int
+
+
+def architecture(capability: tuple[int, int]) -> int:
+    """The driver translates this PTX for any later GPU."""
+    return 90 if capability >= (9, 0) else 80
+
+
+@functools.cache
+def loaded(device: Device, recipe: Recipe) -> tuple[Any, int]:
+    """The device's function, and the threads of its block."""
+    ptx, threads = compiled(recipe, architecture(device.capability))
+    return device.load(ptx, ENTRY), threads
+
+
+def compiled(recipe: Recipe, sm: int) -> Compiled:
+    k = Kernel()
+    threads = recipe.trace(k, *recipe.options)
+    k.builder.ret_void()
+    key = hashlib.sha256(f"{k.module} {threads} {sm} {_toolchain()}".encode()).digest()
+    code = cache_files.cached(f"rnnl_{key.hex()[:32]}.ptx", key, lambda: _to_ptx(k, threads, sm))
+    return Compiled(code.decode(), threads)
+
+
+def _to_ptx(k: Kernel, threads: int, sm: int) -> bytes:
+    from numba.cuda.cudadrv import nvvm
+
+    k.module.triple, k.module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
+    nvvm.add_ir_version(k.module)
+    nvvm.set_cuda_kernel(k.function)
+    nvvm.set_launch_bounds(k.function, threads)
+    return bytes(nvvm.compile_ir(str(k.module), arch=f"compute_{sm}", opt=3)).rstrip(b"\0")
+
+
+@functools.cache
+def _toolchain() -> str:
+    """Names the build of NVVM, as PTX from a later one may be too new for the driver."""
+    from cuda import pathfinder
+
+    try:
+        path = pathfinder.load_nvidia_dynamic_lib("nvvm").abs_path
+    except RuntimeError:
+        raise Unimplemented(f"the GPU kernels need NVIDIA's compiler library, NVVM: {INSTALL_ADVICE}") from None
+    return f"{os.path.basename(path)} {os.path.getsize(path)}" if path else ""

@@ -1,0 +1,87 @@
+"""The kernel that moves tensors: between layouts and types, into padding, and into and out of the fragment order.
+
+One launch does many copies, one for each row of the grid. Types are read at run time, as every thread of a block
+takes the same branch.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rnnl.engines.cuda.kernels import records
+from rnnl.engines.cuda.kernels.intrinsics import load_number, product, store_number
+from rnnl.engines.cuda.kernels.records import TYPES, View
+from rnnl.engines.cuda.kernels.trace import F32, I8, Kernel, Value, Variable
+from rnnl.engines.cuda.tensor import Tensor
+
+THREADS = 128
+AS_IS, QUANTIZE, DEQUANTIZE = range(3)
+
+
+class CopyJob(NamedTuple):
+    """The tensors have five axes, of which the last two are rows and columns."""
+
+    dst: Tensor
+    src: Tensor
+    by_term: Tensor  # its first stride leads from one term of a sum to the next
+    levels: Tensor  # an element is copied if its level is at least ``least``
+    tasks: int  # a task is a column of a band of rows
+    second: int
+    third: int
+    bands: int
+    band: int
+    rows: int
+    columns: int
+    src_rows: int  # beyond these, dst gets ``fill``
+    src_columns: int
+    terms: int
+    least: int
+    adds: int
+    conversion: int
+    fill: float
+    scale: float
+    shift: float
+
+
+def copy(k: Kernel) -> int:
+    block, position, _ = k.block()
+    job = records.read(k, CopyJob, position)
+    with k.loop(block * THREADS + k.thread, job.tasks, k.special("nctaid.x") * THREADS) as task:
+        digits = []
+        for count in (job.columns, job.bands, job.third, job.second):
+            task, digits = task // count, [task % count, *digits]
+        *outer, band, column = task, *digits
+        with k.loop(band * job.band, (band * job.band + job.band).at_most(job.rows)) as row:
+            value = Variable(job.fill)
+            wanted = Variable((row < job.src_rows) & (column < job.src_columns))
+            with k.when(wanted.value & (job.least > 0)):
+                wanted.value = k.load(job.levels[(*outer, row, column)], I8) >= job.least
+            with k.when(wanted.value):
+                source = _element(job.src, outer, row, column)
+                with k.loop(0, job.terms) as term:
+                    number = _load(k, job.src, source + term * job.by_term.strides[0])
+                    value.value = (term > 0).select(value.value + number, number)
+            with k.when(job.conversion.equals(QUANTIZE)):
+                value.value = product(value.value, job.scale) + job.shift
+            with k.when(job.conversion.equals(DEQUANTIZE)):
+                value.value = (value.value - job.shift) / job.scale
+            target = _element(job.dst, outer, row, column)
+            with k.when(job.adds > 0):
+                value.value += _load(k, job.dst, target)
+            for code, data_type in enumerate(TYPES):
+                with k.when(job.dst.type.equals(code)):
+                    store_number(target, data_type, value.value)
+    return THREADS
+
+
+def _element(view: View, outer: list[Value], row: Value, column: Value) -> Value:
+    chunk = column >> view.chunk_bits
+    return view.row(*outer, row) + chunk * view.by_chunk + (column - (chunk << view.chunk_bits)) * view.strides[-1]
+
+
+def _load(k: Kernel, view: View, address: Value) -> Value:
+    number = Variable(k.constant(F32, 0))
+    for code, data_type in enumerate(TYPES):
+        with k.when(view.type.equals(code)):
+            number.value = load_number(address, data_type)
+    return number.value

@@ -1,0 +1,71 @@
+"""The kernel that reads what the host cannot: the lengths or the mask, and the workspace's stamp."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rnnl.engines.cuda.kernels import records
+from rnnl.engines.cuda.kernels.trace import I8, I32, I64, Kernel, Variable
+from rnnl.engines.cuda.tensor import Tensor
+
+THREADS = 128
+BEFORE, BETWEEN, VALID = range(3)  # a step's level: before a row's first valid step, invalid after it, or valid
+NEITHER, LENGTHS, MASK = range(3)
+IGNORE, WRITE, COMPARE = range(3)
+BAD_LENGTH, BAD_STAMP = 1, 2  # in the status, whose other words tell more
+STAMP_WORDS = 4  # of 8 bytes; the last one digests the valid steps
+
+
+class ScheduleJob(NamedTuple):
+    validity: Tensor  # (N,) or (T, N)
+    levels: Tensor  # (D, T, N), in each direction's own order
+    stamp: Tensor  # the workspace's
+    expected: Tensor  # all its words but the last
+    status: Tensor
+    kind: int
+    stamping: int
+    steps: int
+    batch: int
+    directions: int
+    first_reversed: int  # the first direction that runs right to left
+
+
+def schedule(k: Kernel) -> int:
+    job = records.read(k, ScheduleJob)
+    digest, bad_row = Variable(k.constant(I32, 0)), Variable(job.batch)
+    with k.loop(k.thread, (job.kind > NEITHER).select(job.directions * job.batch, 0), THREADS) as task:
+        direction, row = task // job.batch, task % job.batch
+        length, level = Variable(job.steps), Variable(k.constant(I32, BEFORE))
+        with k.when(job.kind.equals(LENGTHS)):
+            length.value = k.load(job.validity[row,], I32)
+            bad_row.value = ((length.value < 0) | (length.value > job.steps)).select(row, job.batch).at_most(bad_row.value)
+        with k.loop(0, job.steps) as step:
+            time = (direction >= job.first_reversed).select(job.steps - 1 - step, step)
+            valid = Variable(time < length.value)
+            with k.when(job.kind.equals(MASK)):
+                valid.value = k.load(job.validity[time, row], I8, constant=True).differs(0)
+            level.value = valid.value.select(level.value.like(VALID), level.value.at_most(BETWEEN))
+            k.store(job.levels[direction, step, row], level.value.cast("trunc", I8))
+            mixed = (time * job.batch + row + 1) * 0x2545F491
+            digest.value += valid.value.select((mixed ^ (mixed >> 15)) * 0x6C8E9CF5, 0)
+
+    findings = k.shared(THREADS * 8)
+    k.store(findings(k.thread * 8), digest.value)
+    k.store(findings(k.thread * 8 + 4), bad_row.value)
+    k.barrier()
+    with k.when(k.thread.equals(0)):
+        with k.loop(1, (job.directions * job.batch).at_most(THREADS)) as thread:
+            digest.value += k.load(findings(thread * 8), I32)
+            bad_row.value = bad_row.value.at_most(k.load(findings(thread * 8 + 4), I32))
+        for word in reversed(range(STAMP_WORDS)):  # so that the first difference is the one reported
+            with k.when(job.stamping > IGNORE):
+                last = word == STAMP_WORDS - 1
+                expected = digest.value.cast("zext", I64) if last else k.load(job.expected[8 * word,], I64)
+                with k.when(job.stamping.equals(WRITE)):
+                    k.store(job.stamp[8 * word,], expected)
+                with k.when(k.load(job.stamp[8 * word,], I64).differs(expected)):
+                    k.store_words(job.status.address, [k.constant(I32, n) for n in (BAD_STAMP, word, 0, 0)])
+        with k.when(bad_row.value < job.batch):
+            found = k.load(job.validity[bad_row.value,], I32)
+            k.store_words(job.status.address, [found.like(BAD_LENGTH), found, bad_row.value, job.steps])
+    return THREADS
