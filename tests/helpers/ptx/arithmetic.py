@@ -1,6 +1,7 @@
-"""What each instruction between registers computes. An opcode is compiled when it is first met, and serves all kernels."""
+"""What each instruction between registers computes. An opcode is compiled when first met, for all kernels."""
 
 import functools
+import math
 import operator
 import re
 
@@ -189,6 +190,11 @@ class _Instruction:
         logic = self.take(*_LOGIC)
         return [_LOGIC[logic](x, self.raw(2, "pred")) if logic else x for x in (holds, ~holds)]
 
+    def op_testp(self):
+        nan, infinite = self.source(0).is_nan(), self.source(0).call("fabs").compare("==", math.inf)
+        tests = {"notanumber": nan, "number": ~nan, "infinite": infinite, "finite": ~(nan | infinite)}
+        return tests[self.take(*tests)]
+
     def op_set(self):
         holds = self.op_setp()[0]
         return holds.to("f32") if self.kinds[0] == "f32" else holds.view("s1").to("s32")
@@ -277,6 +283,19 @@ class _Instruction:
         return {"all": every, "any": ~none, "uni": every | none, "ballot": votes}[
             self.take("all", "any", "uni", "ballot")
         ]
+
+    def op_redux(self):
+        self.take("sync")
+        self.name, values, members = self.take("add", "min", "max", *_LOGIC), self.source(0), self.raw(1, "u32")
+        total, lane = values, members.like(list(range(32)))
+        for distance in range(1, 32):
+            others = values.new(
+                values.builder.shuffle_vector(
+                    values.value, values.value, lane.like([i ^ distance for i in range(32)]).value
+                )
+            )
+            total = total.unless((members >> (lane ^ distance) & 1).compare("!=", 0), self.integer(total, others))
+        return total
 
     def op_shfl(self):
         self.take("sync")

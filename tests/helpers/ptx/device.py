@@ -32,7 +32,7 @@ def _coordinates(index, shape):
 
 
 class Device:
-    step_limit = 20_000_000  # instructions in loops, summed over the warps of one block
+    step_limit = 100_000_000  # instructions in loops, summed over the warps of one block
 
     def __init__(self):
         self._lock = threading.RLock()
@@ -90,7 +90,7 @@ class Device:
     def launch(self, kernel, grid, block, shared_bytes, params):
         grid, block = tuple(map(operator.index, grid)), tuple(map(operator.index, block))
         _check_limits(kernel, grid, block, shared_bytes, params)
-        threads, registers = math.prod(block), _registers(kernel, grid, block, params)
+        threads, registers = math.prod(block), _registers(kernel, grid, block, shared_bytes, params)
         with self._lock:
             self._segments[: m.FIRST_GLOBAL] = 0
             self._map(m.LOCAL_SEGMENT, 0, kernel.local_bytes, threads)
@@ -117,7 +117,7 @@ class Device:
         if fault <= m.IN_FLIGHT:
             what += f" at {state[m.ADDRESS]:#x}"
         who = f"block {_coordinates(state[m.BLOCK], grid)}, thread {_coordinates(state[m.THREAD], block)}"
-        return f"{what}: {kernel.lines[state[m.PC]]}, {who} of {kernel.name}"
+        return f"{what}: {kernel.lines[state[m.PC]]}, {who} of {kernel.name[:60]}"
 
 
 def _check_limits(kernel, grid, block, shared_bytes, params):
@@ -137,7 +137,7 @@ def _check_limits(kernel, grid, block, shared_bytes, params):
             raise Fault(f"illegal launch of {kernel.name}: {what}")
 
 
-def _registers(kernel, grid, block, params):
+def _registers(kernel, grid, block, shared_bytes, params):
     """The register files of a block's warps. They begin with machine.SPECIAL."""
     position, lane = _thread_registers(block)
     spare = np.empty(len(lane) * kernel.registers.size + 64, np.uint8)
@@ -145,6 +145,7 @@ def _registers(kernel, grid, block, params):
     files[:] = kernel.registers
     special = files.view(np.uint32).reshape(len(lane), -1, 32)
     special[:, 3:9], special[:, 9:12], special[:, 12:14] = position, np.array(grid)[:, None], lane
+    special[:, 14] = shared_bytes
     words = []
     for (kind, _), value in zip(kernel.params, params):
         if kind[0] == "f":

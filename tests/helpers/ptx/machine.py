@@ -12,7 +12,8 @@ COMPUTE, BRANCH, INDEXED_BRANCH, EXIT, TRAP, BARRIER, WARP_BARRIER, MMA = range(
 LOAD, STORE, ATOMIC, LOAD_MATRIX, COPY, COMMIT, WAIT = range(8, 15)
 NO_REGISTER = -1
 WHOLE_WARP = 0xFFFFFFFF
-SPECIAL = [f"%{name}.{axis}" for name in ("ctaid", "tid", "ntid", "nctaid") for axis in "xyz"] + ["%laneid", "%warpid"]
+SPECIAL = [f"%{name}.{axis}" for name in ("ctaid", "tid", "ntid", "nctaid") for axis in "xyz"]
+SPECIAL += ["%laneid", "%warpid", "%dynamic_smem_size"]
 
 # The operands of a memory instruction. Its registers are given as offset + 1 where they have 8 bytes a lane.
 SPACE, BASE, OFFSET, SIZE, COUNT, VARIANT, VALUES = range(OPERANDS, OPERANDS + 7)

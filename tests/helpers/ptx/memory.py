@@ -1,7 +1,7 @@
 """Loads, stores, atomics and asynchronous copies, each checked for bounds, alignment and races.
 
-Every word of memory has a shadow cell of two stamps, its last writer's and its readers'. A stamp is the clock, some flags
-and the thread. A word that is accessed in parts is split into four cells, which lie before the shadow's origin.
+Every word of memory has a shadow cell of two stamps, its last writer's and its readers'. A stamp is the clock, some
+flags and the thread. A word that is accessed in parts is split into four cells, which lie before the shadow's origin.
 """
 
 import numpy as np

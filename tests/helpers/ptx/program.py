@@ -192,6 +192,8 @@ class Program:
             self._emit(m.WARP_BARRIER, members=flat[0])
         elif re.fullmatch(r"bar(rier)?(\.cta)?\.sync(\.aligned)?", opcode) and len(flat) == 1:
             self._emit(m.BARRIER)
+        elif name in ("membar", "prefetch") or re.fullmatch(r"fence\.(sc|acq_rel)\.\w+", opcode):
+            self._compute("mov.u32", [self._operand("_")], [self._operand("0")])  # orders nothing between threads
         elif name == "mma":
             self._mma(opcode, *groups)
         elif opcode.startswith("cp.async."):

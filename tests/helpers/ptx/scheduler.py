@@ -1,6 +1,6 @@
 """Runs a grid: block by block, and within a block each warp in turn up to the next barrier.
 
-The lanes of a warp that are furthest behind run first, so diverged lanes meet again at the first instruction they share.
+The lanes of a warp that are furthest behind run first, so diverged lanes meet at the first instruction they share.
 """
 
 import hashlib
@@ -73,8 +73,9 @@ def _run_warp(state, code, registers, counters, first_thread):
                     return m.PARTIAL_WARP
             return m.OK
         waiting, unmatched = waiting & ~lanes, unmatched & ~lanes
+        fresh = True
         while pc < ahead and lanes:
-            at = code + pc * m.ROW * 8
+            at, gathered, fresh = code + pc * m.ROW * 8, fresh, False
             row, active = i64(at), lanes
             kind = row[m.KIND]
             if row[m.GUARD] != m.NO_REGISTER:
@@ -83,7 +84,8 @@ def _run_warp(state, code, registers, counters, first_thread):
                 pc += 1
                 continue
             if row[m.MEMBERS] != m.NO_REGISTER and _members(row, registers, lanes) != lanes:
-                waiting, unmatched = waiting | lanes, unmatched | lanes
+                if gathered:  # or else the missing lanes may be waiting right here
+                    waiting, unmatched = waiting | lanes, unmatched | lanes
                 break
             if kind == m.COMPUTE:
                 _compute(row[m.TARGET], registers, at + m.OPERANDS * 8, active)
