@@ -130,9 +130,16 @@ class Operands:
 
     def put(self, i, lanes):
         integer = lanes.view(f"u{lanes.bits}") if lanes.kind[0] == "f" else lanes
-        merged = self.get(i, self.storage[i]).unless(self.active, integer.to(self.storage[i])).value
+        value, b = integer.to(self.storage[i]), self.builder
+        with b.if_else(b.icmp_signed("==", b.bitcast(self.active.value, I32), I32(-1)), likely=True) as (whole, part):
+            with whole:  # a masked store would stall the next instruction's load
+                self._store(i, value.value)
+            with part:
+                self._store(i, self.get(i, self.storage[i]).unless(self.active, value).value)
+
+    def _store(self, i, value):
         self.builder.store(
-            self.builder.bitcast(merged, I32) if self.storage[i] == "pred" else merged, self._pointer(i), 4
+            self.builder.bitcast(value, I32) if self.storage[i] == "pred" else value, self._pointer(i), 4
         )
 
 

@@ -5,6 +5,7 @@ flags and the thread. A word that is accessed in parts is split into four cells,
 """
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from . import machine as m
 from .machine import i64, inlined, native, u8, u16, u32
@@ -154,10 +155,48 @@ def _poke(host, size, value):
 
 
 @native
+def _load_words(state, row, registers, first_thread, active):
+    """The common load, faster: aligned whole words of one segment, last written before the latest barrier.
+
+    Returns the lanes that need the general path, which also finds the faults.
+    """
+    base, displacement, count, space = row[m.BASE], row[m.OFFSET], row[m.COUNT], row[m.SPACE]
+    times = state[m.CLOCK], state[m.LAUNCH_TIME], state[m.BLOCK_TIME], state[m.BARRIER_TIME], state[m.WARP_TIME]
+    shared, first_lane = space == m.SHARED, trailing_zeros(active)
+    shift, keep = (20, 0xFFFFFFFF) if shared else (32, -1)
+    number = ((_get(registers, base, first_lane) + displacement) & keep) >> shift
+    if not (m.FIRST_SHARED <= number < m.FIRST_GLOBAL if shared else m.FIRST_GLOBAL <= number < state[m.SEGMENT_COUNT]):
+        return active
+    segment = i64(state[m.SEGMENTS] + number * m.SEGMENT_ROW * 8)
+    data, start, last, shadow = segment[m.DATA], segment[m.START], segment[m.END] - 4 * count, segment[m.SHADOW]
+    oldest, newest = (times[m.BLOCK_TIME], times[m.BARRIER_TIME]) if shared else (0, times[m.LAUNCH_TIME])
+    crowded = times[m.CLOCK] | SEVERAL_WARPS
+    for lane in range(first_lane, 32):
+        if active >> lane & 1:
+            offset = ((_get(registers, base, lane) + displacement) & keep) - (number << shift)
+            if offset < start or offset > last or offset & (4 * count - 1):
+                return active >> lane << lane
+            cells = i64(shadow + 4 * offset)
+            for i in range(count):
+                writer, readers = cells[2 * i], cells[2 * i + 1]
+                if not oldest <= writer < newest or writer & PENDING:
+                    return active >> lane << lane
+                if readers < crowded:
+                    cells[2 * i + 1] = _joined(times, readers, first_thread + lane)
+            for i in range(count):
+                u32(registers + row[m.VALUES + i])[lane] = u32(data + offset)[i]
+    return 0
+
+
+@native
 def load_or_store(state, row, registers, first_thread, active):
     """VARIANT says whether the type is signed."""
     size, count, space, base, offset = row[m.SIZE], row[m.COUNT], row[m.SPACE], row[m.BASE], row[m.OFFSET]
     mode = READ if row[m.KIND] == m.LOAD else WRITE
+    if mode == READ and size == 4 and not row[m.VALUES] & 1:
+        active = _load_words(state, row, registers, first_thread, active)
+        if not active:
+            return m.OK
     for lane in range(32):
         if active >> lane & 1:
             address = _get(registers, base, lane) + offset
