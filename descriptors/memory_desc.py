@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from rnnl.descriptors.enums import DataType, FormatKind, FormatTag
 from rnnl.descriptors.errors import InvalidArguments, integer, mismatch
@@ -31,6 +31,8 @@ _LOGICAL_ORDER = {"nt": "tn", "ntc": "tnc", "ldgoi": "ldigo", "ldoi": "ldio"}
 
 class Packing(Hashable, Protocol):
     """A layout that an engine chose for its own use."""
+
+    engine: ClassVar[str]
 
     @property
     def scales(self) -> Scales | None: ...

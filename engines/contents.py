@@ -20,7 +20,13 @@ from rnnl.engines.plan import Run
 
 STAMP_BYTES = 64  # at the head of a workspace; a whole cache line, so that what follows stays aligned
 _MAGIC = b"rnnl.ws1"
-_PROBLEM, _TAPE, _STEPS = slice(8, 16), slice(16, 24), slice(24, 32)
+_WORD, _TAPE_WORD = 8, 2
+_CAUSES = (  # of a difference in each word of the stamp
+    "one that no forward pass has filled",
+    "one filled for another cell, direction, dims, flags or checkpoint interval",
+    "one filled by another implementation; give the forward descriptor as the hint",
+    "one filled for other seq_lengths or another mask",
+)
 
 
 class Contents:
@@ -32,15 +38,13 @@ class Contents:
         self._validity = next((name for name in VALIDITY if name in tensors), None)
         self._needs_tape = bool(tape_format)
         if desc.prop_kind != "forward_inference":
-            repeats = bool(self._validity) and "masked_output_repeat" in desc.flags
-            problem = (problem_identity(desc), sizes, repeats, attr.checkpoint_interval)
-            self._stamp = _MAGIC + _digest(repr(problem).encode()) + _digest(tape_format.encode())
+            self._stamp = stamp_of(desc, attr, tape_format, sizes)
 
     def guard(self, memories: Mapping[str, Memory], work: Callable[[Array | None], None]) -> Run:
         validity = array_of(memories[self._validity]) if self._validity else None
         if self._prop_kind == "forward_inference":
             return (lambda: work(None)) if validity is None else (lambda: work(self._read(validity)))
-        head = array_of(memories["workspace"])[: _STEPS.stop].data
+        head = array_of(memories["workspace"])[: len(_CAUSES) * _WORD].data
 
         def train() -> None:
             valid = None if validity is None else self._read(validity)
@@ -62,21 +66,29 @@ class Contents:
         lengths = validity.astype(np.int64)
         if lengths.size and lengths.view(np.uint64).max() > self._steps:  # negative ones are huge as unsigned
             row = int(np.argmax((lengths < 0) | (lengths > self._steps)))
-            raise mismatch("seq_lengths", f"lengths from 0 to T = {self._steps}", f"{lengths[row]} in row {row}")
+            raise bad_length(lengths[row], row, self._steps)
         return lengths
 
     def _check(self, found: bytes, stamp: bytes) -> None:
-        if not found.startswith(_MAGIC):
-            cause = "one that no forward pass has filled"
-        elif found[_PROBLEM] != stamp[_PROBLEM]:
-            cause = "one filled for another cell, direction, dims, flags or checkpoint interval"
-        elif found[_STEPS] != stamp[_STEPS]:
-            cause = "one filled for other seq_lengths or another mask"
-        elif found[_TAPE] != stamp[_TAPE] and self._needs_tape:
-            cause = "one filled by another implementation; give the forward descriptor as the hint"
-        else:
-            return
-        raise InvalidArguments(f"workspace: expected one filled by forward_training of this problem, got {cause}")
+        for word in range(len(_CAUSES)):
+            part = slice(word * _WORD, (word + 1) * _WORD)
+            if found[part] != stamp[part] and (word != _TAPE_WORD or self._needs_tape):
+                raise stale_workspace(word)
+
+
+def stamp_of(desc: RnnDesc, attr: Attributes, tape_format: str, sizes: Sizes) -> bytes:
+    """All the words of a stamp but the last, which digests the lengths or the mask."""
+    repeats = bool(desc.tensors.keys() & VALIDITY) and "masked_output_repeat" in desc.flags
+    problem = (problem_identity(desc), sizes, repeats, attr.checkpoint_interval)
+    return _MAGIC + _digest(repr(problem).encode()) + _digest(tape_format.encode())
+
+
+def stale_workspace(word: int) -> InvalidArguments:
+    return mismatch("workspace", "one filled by forward_training of this problem", _CAUSES[word])
+
+
+def bad_length(length: int, row: int, steps: int) -> InvalidArguments:
+    return mismatch("seq_lengths", f"lengths from 0 to T = {steps}", f"{length} in row {row}")
 
 
 def problem_identity(desc: RnnDesc) -> tuple[object, ...]:

@@ -1,17 +1,20 @@
-"""bf16 through DLPack, which NumPy refuses: the capsule travels as uint16, with its type code changed on the way."""
+"""What NumPy refuses of DLPack, bf16 and device memory, passes for uint16 and host memory in the capsule."""
 
 from __future__ import annotations
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+CPU, CUDA = 1, 2
+
 _UINT, _BFLOAT = 1, 4
-# Where a capsule of each name holds its DLTensor, and where that holds the type's code, bits and lanes.
+# Where a capsule of each name holds its DLTensor, and where that holds its device and its type.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-_TYPE_OFFSET = 20
+_DEVICE_OFFSET, _TYPE_OFFSET = 8, 20
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -19,11 +22,15 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _recode(capsule: object, old: int, new: int) -> bool:
+def _pair(capsule: object, offset: int, kind: Any) -> Any:
     name = _capsule_name(capsule)
     if name not in _TENSOR_OFFSETS:
-        return False
-    kind = (ctypes.c_uint8 * 2).from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name] + _TYPE_OFFSET)
+        raise BufferError("its DLPack capsule is of an unknown kind")
+    return (kind * 2).from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name] + offset)
+
+
+def _recode(capsule: object, old: int, new: int) -> bool:
+    kind = _pair(capsule, _TYPE_OFFSET, ctypes.c_uint8)
     if list(kind) != [old, 16]:
         return False
     kind[0] = new
@@ -47,6 +54,28 @@ def take(source: Any) -> tuple[NDArray[Any], bool]:
     except (BufferError, RuntimeError):
         relay: Any = _Relay(source)
         return np.from_dlpack(relay), relay.recoded
+
+
+def take_from_device(source: Any, stream: int) -> tuple[NDArray[Any], bool]:
+    """As ``take``, of an array that the host must not read. Its library makes ``stream`` wait for it."""
+    try:
+        capsule = source.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:
+        capsule = source.__dlpack__(stream=stream)
+    place, recoded = _pair(capsule, _DEVICE_OFFSET, ctypes.c_int32), _recode(capsule, _BFLOAT, _UINT)
+    true, place[:] = place[:], [CPU, 0]
+    try:
+        disguised: Any = SimpleNamespace(__dlpack__=lambda **_: capsule)
+        array = np.from_dlpack(disguised)
+    finally:
+        place[:] = true
+    return array, recoded
+
+
+def give_from_device(array: NDArray[Any], index: int, max_version: tuple[int, int] | None) -> object:
+    capsule = give(array, max_version=max_version)
+    _pair(capsule, _DEVICE_OFFSET, ctypes.c_int32)[:] = [CUDA, index]
+    return capsule
 
 
 def give(array: NDArray[Any], **options: Any) -> object:

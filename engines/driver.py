@@ -90,6 +90,10 @@ class Device:
         image = np.frombuffer(ptx.encode() + b"\0", np.uint8)
         return self._do("cuModuleGetFunction", self._do("cuModuleLoadData", image.ctypes.data), entry.encode())
 
+    def launch(self, launch: Launch, stream: int) -> None:
+        function, grid, threads, *values = launch
+        self._do("cuLaunchKernel", function, *grid, threads, 1, 1, 0, stream, (tuple(values), _PARAMETERS), 0)
+
     def new_graph(self, launches: Sequence[Launch]) -> Any:
         """The launches, each after the one before. It is built node by node: any thread could spoil a capture."""
         graph = self._do("cuGraphCreate", 0)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from rnnl.descriptors.enums import EngineKind
 from rnnl.descriptors.errors import Unimplemented, instance, integer, mismatch
-from rnnl.engines import machine
+from rnnl.engines import driver, machine
+from rnnl.engines.device_queue import Queue
 
 MAX_THREADS = 1024
+OLDEST_GPU = (8, 0)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -23,33 +26,72 @@ class Engine:
     def __init__(self, kind: EngineKind | str, index: int = 0, *, threads: int | None = None) -> None:
         kind = EngineKind(kind)
         if not self.count(kind):
-            raise Unimplemented(f"no {kind} engine: this release of rnnl has no GPU kernels; use Engine('cpu')")
+            raise Unimplemented(f"no gpu engine: {driver.census()}")
         vars(self).update(
             kind=kind,
             index=integer("index", index, 0, self.count(kind) - 1),
             threads=_default_threads() if threads is None else integer("threads", threads, 1, MAX_THREADS),
         )
+        if kind == "gpu" and (found := driver.device(self.index).capability) < OLDEST_GPU:
+            raise Unimplemented(f"GPU {index} has compute capability {found}, and the kernels need {OLDEST_GPU}")
 
     @staticmethod
     def count(kind: EngineKind | str) -> int:
         """How many devices of this kind there are."""
-        return int(EngineKind(kind) == "cpu")
+        found = 1 if EngineKind(kind) == "cpu" else driver.census()
+        return found if isinstance(found, int) else 0
 
     def __repr__(self) -> str:
         return f"Engine({self.kind!r}, {self.index}, threads={self.threads})"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class Stream:
-    """A queue of work on an engine. A CPU stream runs each piece at once."""
+    """A queue of work on an engine. A CPU stream runs each piece at once; a GPU stream is asynchronous and in order.
+
+    ``handle`` is a CUDA stream to use instead of a new one: its address, or an object with ``__cuda_stream__`` or
+    ``cuda_stream``.
+    """
 
     engine: Engine
+    _queue: Queue | None
+    _owner: object
 
-    def __post_init__(self) -> None:
-        instance("engine", self.engine, Engine)
+    def __init__(self, engine: Engine, *, handle: object = None) -> None:
+        queue = None
+        if instance("engine", engine, Engine).kind == "gpu":
+            queue = Queue(driver.device(engine.index), None if handle is None else _stream_address(handle))
+        elif handle is not None:
+            raise mismatch("handle", "None for a CPU engine", repr(handle))
+        vars(self).update(engine=engine, _queue=queue, _owner=handle)
+
+    @property
+    def handle(self) -> int | None:
+        """The address of the CUDA stream, or None on the CPU."""
+        return self._queue.handle if self._queue else None
 
     def wait(self) -> None:
-        """Return when all the work given to this stream is done."""
+        """Return when all the work given to this stream is done. On a GPU, raise if it met bad contents."""
+        if self._queue:
+            self._queue.wait()
+
+    def __repr__(self) -> str:
+        return f"Stream({self.engine})"
+
+
+def same_device(first: Engine, second: Engine) -> bool:
+    return first.kind == second.kind and first.index == second.index
+
+
+def queue_of(stream: Stream) -> Queue:
+    assert stream._queue, "only a GPU stream has a queue"
+    return stream._queue
+
+
+def _stream_address(handle: Any) -> int:
+    if protocol := getattr(handle, "__cuda_stream__", None):
+        handle = (protocol() if callable(protocol) else protocol)[1]
+    return integer("handle", getattr(handle, "cuda_stream", handle))
 
 
 def _default_threads() -> int:

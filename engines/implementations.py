@@ -7,4 +7,8 @@ from rnnl.engines.plan import Implementation
 
 
 def implementations(engine: Engine) -> tuple[Implementation, ...]:
+    if engine.kind == "gpu":
+        from rnnl.engines.cuda import plan  # only now, as it imports llvmlite
+
+        return plan.IMPLEMENTATIONS
     return (*cpu.implementations(), reference.IMPLEMENTATION)

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rnnl.descriptors.errors import InvalidArguments, instance, mismatch
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, type_of, with_dims
-from rnnl.engines import buffers, dlpack
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packing_of, type_of, with_dims
+from rnnl.engines import buffers, device_buffers, dlpack, driver
 from rnnl.engines.buffers import Array
 from rnnl.engines.engine import Engine
 
@@ -27,16 +27,23 @@ class Memory:
         instance("engine", engine, Engine)
         if desc.format_kind == "any":
             raise mismatch("desc", "a resolved layout, such as pd.arg_desc(name)", desc)
-        if data is None:
+        if (packing := packing_of(desc)) and packing.engine != engine.kind:
+            raise mismatch("engine", f"a {packing.engine} engine for {desc}", engine)
+        if data is None and engine.kind == "gpu":
+            data = device_buffers.allocate(driver.device(engine.index), "desc", desc.size)
+        elif data is None:
             data = buffers.allocate("desc", desc.size)
         self._adopt("data", desc, engine, data)
 
     def _adopt(self, name: str, desc: MemoryDesc, engine: Engine, data: object) -> None:
-        array = buffers.borrow(name, data)
+        array = borrow(name, engine, data)
         if RUNTIME_DIM in desc.dims:
             desc = _concrete(name, desc, array)
         self._desc, self._engine = desc, engine
         self._array = array if _is_logical_view(desc, array) else _from_flat(name, desc, array)
+        if engine.kind == "gpu":
+            alignment = self._array.itemsize if desc.strides else device_buffers.ALIGNMENT
+            self._array = device_buffers.aligned(name, self._array, alignment)
         self._address = buffers.address_of(self._array)
 
     @property
@@ -48,19 +55,40 @@ class Memory:
         return self._engine
 
     def numpy(self) -> Array:
-        """A view of the bytes, indexed by the logical dims."""
+        """The values, indexed by the logical dims: a view on the CPU, and from a GPU a copy, once it is idle."""
+        if self._engine.kind == "cpu":
+            return self._plain().view()
+        device = driver.device(self._engine.index)
+        device.synchronize()
+        return device_buffers.download(device, self._plain(), driver.LEGACY_STREAM)
+
+    def _plain(self) -> Array:
         if self._desc.format_kind == "rnn_packed":
             raise InvalidArguments(f"{self._desc} is packed and has no array view: reorder it into a plain Memory")
-        return self._array.view()
+        return self._array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False and self._engine.kind == "gpu":
+            raise InvalidArguments("GPU memory becomes a NumPy array only by a copy")
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return dlpack.give(self.numpy(), **options)
+        if self._engine.kind == "cpu":
+            return dlpack.give(self.numpy(), **options)
+        if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
+            raise BufferError("GPU memory is exported only in place; memory.numpy() and reorder() make copies")
+        if options.get("stream") != -1:  # which asks for no synchronization
+            driver.device(self._engine.index).synchronize()
+        return dlpack.give_from_device(self._plain(), self._engine.index, options.get("max_version"))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._array.__dlpack_device__()
+        return (dlpack.CUDA, self._engine.index) if self._engine.kind == "gpu" else (dlpack.CPU, 0)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._engine.kind == "cpu" or not self._desc.strides:
+            raise AttributeError("only plain memory on a GPU has __cuda_array_interface__")
+        return device_buffers.interface_of(self._array)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Memory cannot be pickled or copied: store memory.numpy(), or reorder it into a new one")
@@ -76,8 +104,14 @@ def wrap(name: str, desc: MemoryDesc, engine: Engine, data: object) -> Memory:
     return memory
 
 
+def borrow(name: str, engine: Engine, data: object) -> Array:
+    if engine.kind == "cpu":
+        return buffers.borrow(name, data)
+    return device_buffers.borrow(driver.device(engine.index), name, data)
+
+
 def array_of(memory: Memory) -> Array:
-    """The logical view, or the flat bytes of packed memory."""
+    """The logical view, or the flat bytes of packed memory. On a GPU it only describes them: reading it would crash."""
     return memory._array
 
 

@@ -19,7 +19,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -77,6 +77,8 @@ class Weave(NamedTuple):
 
 @dataclass(frozen=True)
 class Strips:
+    engine: ClassVar[str] = "cpu"
+
     sections: tuple[Section, ...]
     weave: Weave
     scales: Scales | None

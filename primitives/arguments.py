@@ -8,8 +8,8 @@ from rnnl.descriptors.errors import InvalidArguments, mismatch
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import is_output, sizes_of
 from rnnl.descriptors.tensors import Sizes
-from rnnl.engines import buffers
-from rnnl.engines.memory import Memory, address_of, array_of, wrap
+from rnnl.engines.engine import same_device
+from rnnl.engines.memory import Memory, address_of, array_of, borrow, wrap
 from rnnl.primitives import overlap
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
@@ -21,7 +21,7 @@ class Signature:
     """What one primitive expects."""
 
     def __init__(self, pd: PrimitiveDesc) -> None:
-        self._pd = pd
+        self._pd, self._engine = pd, pd.engine
         self._names = frozenset(pd.args)
         self._outputs = frozenset(name for name in pd.args if is_output(pd.desc, name))
         self._in_place = _IN_PLACE if pd.desc.prop_kind == "forward_inference" else ()
@@ -61,7 +61,7 @@ class Signature:
         sizes = sizes_of(self._pd.desc)
         if RUNTIME_DIM not in sizes:
             return sizes
-        dims = source.desc.dims if isinstance(source, Memory) else buffers.borrow("src_layer", source).shape
+        dims = source.desc.dims if isinstance(source, Memory) else borrow("src_layer", self._engine, source).shape
         expected = sizes.dims("src_layer")
         if len(dims) != 3 or any(want not in (RUNTIME_DIM, have) for want, have in zip(expected, dims)):
             raise mismatch("src_layer", f"dims {expected}, which give this call's T and N", dims)
@@ -69,14 +69,16 @@ class Signature:
 
     def _memory(self, name: str, desc: MemoryDesc, value: object) -> Memory:
         if not isinstance(value, Memory):
-            return wrap(name, desc, self._pd.engine, value)
+            return wrap(name, desc, self._engine, value)
+        if value._engine is not self._engine and not same_device(value._engine, self._engine):
+            raise mismatch(name, f"memory on {self._engine}", f"memory on {value.engine}; reorder it first")
         have = value.desc
         if have is desc or have == desc:
             return value
         if name in _OPAQUE and have.data_type == "u8" and len(have.dims) == 1:  # a larger one will do
-            return wrap(name, desc, self._pd.engine, array_of(value))
+            return wrap(name, desc, self._engine, array_of(value))
         if (have.dims, have.data_type) == (desc.dims, desc.data_type) and 0 in desc.dims:
-            return wrap(name, desc, self._pd.engine, array_of(value))
+            return wrap(name, desc, self._engine, array_of(value))
         raise mismatch(name, desc, f"{have}{'; reorder it first' if have.dims == desc.dims else ''}")
 
     def _check_apart(self, memories: dict[str, Memory]) -> None:

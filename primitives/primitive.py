@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 
-from rnnl.descriptors.errors import instance
+from rnnl.descriptors.errors import instance, mismatch
 from rnnl.descriptors.rnn_desc import problem_string
 from rnnl.descriptors.tensors import Sizes
-from rnnl.engines.engine import Stream
+from rnnl.engines.engine import Stream, same_device
 from rnnl.engines.memory import Memory
 from rnnl.engines.plan import Executor, Run
 from rnnl.primitives import verbose
@@ -33,7 +33,7 @@ class Primitive:
 
     def execute(self, stream: Stream, args: Mapping[str, object]) -> None:
         """Check ``args``, which maps each of ``pd.args`` to a Memory or an array, and run."""
-        instance("stream", stream, Stream)
+        self._check_stream(stream)
         memories, sizes = self._signature.check(args)
         idle = self._pd._idle
         try:
@@ -45,7 +45,7 @@ class Primitive:
 
     def bind(self, stream: Stream, args: Mapping[str, object]) -> Callable[[], None]:
         """Check ``args`` once, and return a function that runs on those buffers and keeps them alive."""
-        instance("stream", stream, Stream)
+        self._check_stream(stream)
         memories, sizes = self._signature.check(args)
 
         def another() -> Run:
@@ -66,6 +66,11 @@ class Primitive:
 
     def __repr__(self) -> str:
         return f"<Primitive {self._pd.impl_info} {problem_string(self._pd.desc)}>"
+
+    def _check_stream(self, stream: Stream) -> None:
+        engine = instance("stream", stream, Stream).engine
+        if engine is not self._pd._engine and not same_device(engine, self._pd.engine):
+            raise mismatch("stream", f"one on {self._pd.engine}", stream)
 
     def _bind(self, executor: Executor, stream: Stream, memories: Mapping[str, Memory], sizes: Sizes) -> Run:
         run = executor.bind(stream, memories, sizes)

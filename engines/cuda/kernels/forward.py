@@ -158,10 +158,12 @@ def persistent(k: Kernel, stages: tuple[Stage, ...], kind: str, width: int) -> i
         for job, gates in zip(jobs, rows)
     ]
 
+    distinct = (k.lane & int(columns == 1)).equals(0)
+
     class Cell:
         def __init__(self, unit: Value, column: Value) -> None:
             self.unit, self.row = k.warp * UNITS + unit, (block * columns + column).at_most(first.batch - 1)
-            self.owned = (k.lane & 1).equals(0) if columns == 1 else block * columns + column < first.batch
+            self.owned = distinct & (block * columns + column < first.batch)
             self.slot = column * pitch + self.unit * state_type.itemsize
             start = cell_inputs(k, stages[0], first, self.at(k.step), True)
             self.h, self.c = Variable(start.h), Variable(start.c or start.h)
@@ -170,7 +172,7 @@ def persistent(k: Kernel, stages: tuple[Stage, ...], kind: str, width: int) -> i
             return direction, step, self.row, self.unit
 
         def publish(self, value: Value, turn: Value) -> None:
-            with k.when(self.owned if columns == 1 else k.constant(I32, 1) > 0):
+            with k.when(distinct):
                 store_number(shared((turn & 1) * (columns * pitch) + self.slot), state_type, value)
 
     cells = [Cell(*place) for place in places(k, columns)]

@@ -1,0 +1,140 @@
+"""A program is the launches of one call, their jobs, and the places in those where the call's addresses go."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rnnl.descriptors.enums import DataType
+from rnnl.descriptors.errors import Unimplemented
+from rnnl.engines.buffers import Array, dtype_of
+from rnnl.engines.cuda import compiler
+from rnnl.engines.cuda.compiler import Recipe
+from rnnl.engines.cuda.kernels import copy, product, records
+from rnnl.engines.cuda.kernels.copy import AS_IS, CopyJob
+from rnnl.engines.cuda.kernels.records import RANK, SLOT
+from rnnl.engines.cuda.tensor import ABSENT, CHUNK, Arena, Tensor, ceil_div
+from rnnl.engines.driver import Device, Launch
+
+CONSTANTS = "constants"
+MAX_COUNT = 2**31 - 2**24  # kernels count in 32 bits, and may step past the end
+MAX_GRID = (MAX_COUNT, 65535, 65535)
+
+_BLOCKS_A_PROCESSOR = 16
+_BANDED_ELEMENTS = 1 << 18  # from here on a thread copies eight rows, which uses whole sectors in a transposition
+
+
+class Call(NamedTuple):
+    recipe: Recipe
+    grid: tuple[int, int, int]
+    job: int  # an offset among the records
+    step: int = 0
+
+
+def move(
+    dst: Tensor,
+    src: Tensor | None = None,
+    *,
+    summed: bool = False,
+    levels: Tensor = ABSENT,
+    least: int = 0,
+    adds: bool = False,
+    fill: float = 0.0,
+    conversion: tuple[int, float, float] = (AS_IS, 1.0, 0.0),
+) -> CopyJob:
+    """``dst`` gets ``src``, cut or filled up along the last two axes. With ``summed``, the first of src is added up."""
+    terms = src if src and summed else None
+    source = src[0] if src and summed else src
+    dst, source, levels = (tensor[(None,) * (RANK - len(tensor.shape))] for tensor in (dst, source or ABSENT, levels))
+    first, second, third, rows, columns = dst.shape
+    band = 8 if math.prod(dst.shape) >= _BANDED_ELEMENTS else 1
+    bands = ceil_div(rows, band)
+    tasks = first * second * third * bands * columns
+    if max(tasks, rows) > MAX_COUNT:
+        raise Unimplemented(f"a tensor of shape {dst.shape} is too large for the GPU kernels")
+    src_rows, src_columns = map(min, zip(source.shape[-2:], (rows, columns))) if src else (0, 0)
+    extents = (tasks, second, third, bands, band, rows, columns, src_rows, src_columns)
+    count, (kind, scale, shift) = terms.shape[0] if terms else 1, conversion
+    return CopyJob(dst, source, terms or ABSENT, levels, *extents, count, least, adds, kind, fill, scale, shift)
+
+
+class Program:
+    def __init__(self, processors: int) -> None:
+        self.processors = processors
+        self.calls: list[Call] = []
+        self._arena, self._constants = Arena(CONSTANTS), bytearray()
+        self._slots: list[int] = []
+        self._links: list[tuple[int, str]] = []
+        self._arrays: tuple[Array, Array, list[str], Array] | None = None
+
+    def constant(self, values: ArrayLike, data_type: DataType = DataType.f32) -> Tensor:
+        array = np.asarray(values).astype(dtype_of(data_type))
+        tensor = self._arena.take(data_type, *array.shape)
+        self._constants += array.tobytes().ljust(self._arena.size - tensor.offset, b"\0")
+        return tensor
+
+    def uniform(self, value: float, data_type: DataType, *shape: int) -> Tensor:
+        """One value everywhere. A whole chunk of it is there, so that it can be a product's operand."""
+        chunk = self.constant(np.full(CHUNK // data_type.itemsize, value), data_type)
+        return Tensor(CONSTANTS, chunk.offset, data_type, shape, (0,) * len(shape))
+
+    def prepare(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: tuple[Any, ...]) -> Call:
+        if any(count > most for count, most in zip(grid, MAX_GRID)):
+            raise Unimplemented(f"the problem needs a grid of {grid} blocks, and a GPU takes at most {MAX_GRID}")
+        call = Call(recipe, grid, len(self._slots) * SLOT)
+        for job in jobs:
+            records.write(job, type(job), self._slots, self._links)
+        return call
+
+    def launch(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: tuple[Any, ...]) -> None:
+        self.repeat([self.prepare(recipe, grid, *jobs)], range(1))
+
+    def repeat(self, calls: Sequence[Call], steps: range) -> None:
+        self.calls += [Call(*call[:3], step) for step in steps for call in calls if all(call.grid)]
+
+    def copy(self, *jobs: CopyJob) -> None:
+        """All at once, so none may read or write what another writes."""
+        if jobs := tuple(job for job in jobs if job.tasks):
+            blocks = ceil_div(max(job.tasks for job in jobs), copy.THREADS)
+            self.launch(Recipe(copy.copy), (min(blocks, _BLOCKS_A_PROCESSOR * self.processors), len(jobs), 1), *jobs)
+
+    def multiply(self, kind: str, out: Tensor, a: Tensor, b: Tensor, adds: bool = False) -> None:
+        """``out`` is (D, parts, rows of b, rows of a), and the last axis of ``b`` is the depth."""
+        directions, parts, b_rows, a_rows = out.shape
+        for side in reversed(product.SIDES):  # the largest that gives each processor a block
+            grid = (ceil_div(b_rows, side), ceil_div(a_rows, side), directions * parts)
+            if math.prod(grid) >= self.processors:
+                break
+        chunks = b.shape[-1] * b.type.itemsize // CHUNK
+        job = product.ProductJob(out, a, b, a_rows, b_rows, chunks, parts, adds)
+        self.launch(Recipe(product.product, (kind, side)), grid, job)
+
+    @property
+    def constants(self) -> Array:
+        return np.frombuffer(self._constants, np.uint8)
+
+    @property
+    def record_bytes(self) -> int:
+        return len(self._slots) * SLOT
+
+    def records(self, addresses: Mapping[str, int]) -> Array:
+        """The jobs, for buffers at these addresses."""
+        if not self._arrays:
+            links = [link for link in self._links if link[1]]
+            names, which = np.unique([name for _, name in links], return_inverse=True)
+            self._arrays = np.array(self._slots), np.array([slot for slot, _ in links]), names.tolist(), which
+        slots, linked, buffers, which = self._arrays
+        slots = slots.copy()
+        slots[linked] += np.array([addresses[name] for name in buffers])[which]
+        return slots
+
+    def launches(self, device: Device, address: int) -> Iterator[Launch]:
+        """For records at ``address``. This compiles the kernels that the device does not have yet."""
+        kernels: dict[int, tuple[Any, int]] = {}
+        for recipe, grid, job, step in self.calls:
+            function, threads = kernels[job] = kernels.get(job) or compiler.loaded(device, recipe)
+            yield Launch(function, grid, threads, address + job, step)

@@ -1,0 +1,83 @@
+"""Reorders that involve a GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rnnl.descriptors.enums import DataType
+from rnnl.descriptors.memory_desc import MemoryDesc, packing_of, type_of
+from rnnl.engines import convert
+from rnnl.engines.buffers import Array
+from rnnl.engines.cuda.kernels.copy import CopyJob
+from rnnl.engines.cuda.kernels.records import RANK
+from rnnl.engines.cuda.program import MAX_GRID, Program, move
+from rnnl.engines.cuda.tensor import Arena, Tensor
+from rnnl.engines.cuda.tiles import Forms, Tiles
+from rnnl.engines.device_buffers import download
+from rnnl.engines.device_queue import Queue
+from rnnl.engines.engine import Engine
+from rnnl.engines.memory import Memory, address_of, array_of
+
+
+def copy(src: Memory, dst: Memory, queue: Queue) -> None:
+    """Within one device, between bytes that do not overlap. At most one side is packed."""
+    if not dst.desc.strides:
+        jobs = _forms("dst", dst.desc).packed_from(Tensor.of("src", src.desc))
+    elif not src.desc.strides:
+        jobs = [_forms("src", src.desc).unpacked_into(Tensor.of("dst", dst.desc))]
+    else:
+        jobs = list(_moves(Tensor.of("dst", dst.desc), Tensor.of("src", src.desc)))
+    program = Program(queue.device.processors)
+    for first in range(0, len(jobs), MAX_GRID[1]):
+        program.copy(*jobs[first : first + MAX_GRID[1]])
+    if program.calls:
+        with queue.lend(program.records({"src": address_of(src), "dst": address_of(dst)})) as address:
+            for launch in program.launches(queue.device, address):
+                queue.device.launch(launch, queue.handle)
+        queue.note((src, dst))
+
+
+def load(memory: Memory, queue: Queue) -> Array:
+    """The values on the host, indexed by the logical dims."""
+    if not memory.desc.strides:
+        packed, memory = memory, Memory(_dense(memory.desc), memory.engine)
+        copy(packed, memory, queue)
+    return download(queue.device, array_of(memory), queue.handle)
+
+
+def store(values: Array, memory: Memory, queue: Queue) -> None:
+    desc = memory.desc
+    gapless = desc.strides and desc.size == math.prod(desc.dims) * type_of(desc).itemsize
+    target = memory if gapless else Memory(_dense(desc), memory.engine)
+    if target.desc.size:
+        image = np.empty(target.desc.size, np.uint8)
+        convert.store(values, Memory(target.desc, Engine("cpu", threads=1), image))
+        queue.device.upload(address_of(target), image, queue.handle)
+        queue.note(target)
+        if not gapless:
+            copy(target, memory, queue)
+
+
+def _dense(desc: MemoryDesc) -> MemoryDesc:
+    strides = [math.prod(desc.dims[axis + 1 :]) for axis in range(len(desc.dims))]
+    return MemoryDesc(desc.dims, desc.data_type, strides=strides)
+
+
+def _forms(buffer: str, desc: MemoryDesc) -> Forms:
+    tiles = packing_of(desc)
+    assert isinstance(tiles, Tiles)
+    return tiles.place(Arena(buffer), desc.dims, type_of(desc))
+
+
+def _moves(dst: Tensor, src: Tensor) -> Iterator[CopyJob]:
+    if dst.type == src.type == "s32":  # numbers pass through f32, but its bits come out as they went in
+        dst, src = replace(dst, type=DataType.f32), replace(src, type=DataType.f32)
+    if len(dst.shape) <= RANK:
+        yield move(dst, src)
+        return
+    for index in range(dst.shape[0]):
+        yield from _moves(dst[index], src[index])
