@@ -5,6 +5,8 @@ Element ``i``, counted in row-major order over the logical dims, takes word ``i 
 
 from typing import Any, NamedTuple
 
+from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides
+
 Word = Any  # 64-bit integers, signed or not, with + * & ^ >> among their own kind and with constants
 
 WORDS = 4  # in a block
@@ -30,3 +32,14 @@ def philox(block: Word, seed: Word, offset: Word) -> tuple[Word, Word, Word, Wor
         c, d = ((first >> 32) ^ d ^ high_key) & _LOW, first & _LOW
         low_key, high_key = low_key + 0x9E3779B9, high_key + 0xBB67AE85
     return a, b, c, d
+
+
+def merged_axes(dst: MemoryDesc, src: MemoryDesc) -> list[list[int]]:
+    """The count and both strides of the logical axes from the last on, joined wherever both tensors allow it."""
+    axes: list[list[int]] = []
+    for count, *strides in reversed(list(zip(dst.dims, byte_strides(dst), byte_strides(src)))):
+        if axes and strides == [axes[-1][0] * stride for stride in axes[-1][1:]]:
+            axes[-1][0] *= count
+        elif count > 1:
+            axes.append([count, *strides])
+    return axes or [[1, 0, 0]]

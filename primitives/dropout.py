@@ -16,6 +16,7 @@ from rnnl.primitives import overlap, verbose
 # Each module has run(stream, src, dst, draw), for checked Memory objects that are not empty.
 _KERNELS = {
     "cpu": "rnnl.engines.cpu.dropout",
+    "gpu": "rnnl.engines.cuda.dropout",
 }
 
 

@@ -38,6 +38,30 @@ def engine():
     return rnnl.Engine("cpu", threads=2)
 
 
+@functools.cache
+def interpreted_device():
+    from helpers.gpu import InterpretedDevice  # only now, as it imports numba
+
+    return InterpretedDevice()
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """The interpreted device, which ``Engine("gpu")`` now stands for even if there is a real one."""
+    from helpers.gpu import install
+
+    install(monkeypatch, interpreted_device())
+    return interpreted_device()
+
+
+@pytest.fixture
+def gpu_engine(request):
+    """``Engine("gpu")``: a real device if there is one, else the compiled PTX on the interpreter."""
+    if not rnnl.Engine.count("gpu"):
+        request.getfixturevalue("interpreter")
+    return rnnl.Engine("gpu")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(request, tmp_path_factory):
     """Compiled kernels go into pytest's cache instead of the user's, unless RNNL_CACHE_DIR names a folder."""

@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from rnnl.descriptors.memory_desc import MAX_RANK, MemoryDesc, byte_strides, type_of
+from rnnl.descriptors.memory_desc import MAX_RANK, type_of
 from rnnl.engines.cpu import isa as instruction_sets
 from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.partition import divide_up, spread_transfer
 from rnnl.engines.cpu.program import Program
 from rnnl.engines.cpu.records import F32, Axis, Record
-from rnnl.engines.dropout import Draw
+from rnnl.engines.dropout import Draw, merged_axes
 from rnnl.engines.engine import Stream
 from rnnl.engines.memory import Memory, address_of
 
@@ -32,7 +32,7 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
         isa.features,
         lambda: importlib.import_module("rnnl.engines.cpu.codegen.dropout").emit(isa, data_type),
     )
-    elements, axes = math.prod(dst.desc.dims), _merged_axes(dst.desc, src.desc)
+    elements, axes = math.prod(dst.desc.dims), [Axis(*axis) for axis in merged_axes(dst.desc, src.desc)]
     spread = spread_transfer(elements * F32, stream.engine.threads)
     job = Job(
         dst=address_of(dst),
@@ -49,14 +49,3 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
     program = Program()
     program.launch(task, job, spread)
     program.runners()[0]()
-
-
-def _merged_axes(dst: MemoryDesc, src: MemoryDesc) -> list[Axis]:
-    """The logical axes from the last on, with neighbours joined wherever both tensors allow it."""
-    axes: list[Axis] = []
-    for count, by_dst, by_src in reversed(list(zip(dst.dims, byte_strides(dst), byte_strides(src)))):
-        if axes and (by_dst, by_src) == (axes[-1].count * axes[-1].by_dst, axes[-1].count * axes[-1].by_src):
-            axes[-1].count *= count
-        elif count > 1:
-            axes.append(Axis(count, by_dst, by_src))
-    return axes or [Axis(1, 0, 0)]

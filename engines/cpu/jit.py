@@ -1,18 +1,17 @@
 """From LLVM IR to an address that can be called, by way of a cache of object files.
 
-A cache file is a SHA-256 of its key and its code, then the code. The key covers these sources, the target and
-LLVM's version, so a file that is stale, truncated or foreign is never run: it is compiled again.
+A file's key covers these sources, the target and LLVM's version.
 """
 
-import contextlib
 import functools
 import hashlib
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from rnnl.engines import cache_files
 
 ENTRY = "entry"  # the function that a module exports
 
@@ -47,46 +46,22 @@ def assembly(source: str, features: Sequence[str], triple: str | None = None) ->
         return str(machine.emit_assembly(_optimized(source, machine, ENTRY)))
 
 
-def cache_folder() -> Path | None:
-    if chosen := os.environ.get("RNNL_CACHE_DIR"):
-        return Path(chosen)
-    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return base / "rnnl" if base.is_absolute() else None
-
-
 def _link(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
     llvm = _llvm()
     key = hashlib.sha256(f"{name} {_sources()} {llvm.get_process_triple()} {llvm.llvm_version_info}".encode()).digest()
-    symbol, folder = f"rnnl_{key.hex()[:32]}", cache_folder()
-    code = folder and _read(folder / symbol, key)
-    if not code:
+    symbol = f"rnnl_{key.hex()[:32]}"
+
+    def compiled() -> bytes:
         machine = _machine(features)
-        code = machine.emit_object(_optimized(emit(), machine, symbol))
-        if folder:
-            _write(folder / symbol, hashlib.sha256(key + code).digest() + code)
+        return bytes(machine.emit_object(_optimized(emit(), machine, symbol)))
+
+    code = cache_files.cached(symbol, key, compiled)
     linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(()), use_lmm=True)
     linker.add_object_file(llvm.ObjectFileRef.from_data(code))
     linker.finalize_object()
     address = int(linker.get_function_address(symbol))
     linker.detach()  # the code must outlive the pool's threads, which outlive the interpreter
     return address
-
-
-def _read(path: Path, key: bytes) -> bytes | None:
-    try:
-        data = path.read_bytes() if path.is_file() else b""
-    except OSError:
-        return None
-    return data[32:] if data[:32] == hashlib.sha256(key + data[32:]).digest() else None
-
-
-def _write(path: Path, data: bytes) -> None:
-    with contextlib.suppress(OSError):  # without a writable folder, every process compiles for itself
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(data)
-            draft.replace(path)
 
 
 @functools.cache

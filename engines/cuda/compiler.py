@@ -54,7 +54,10 @@ def _to_ptx(k: Kernel, threads: int, sm: int) -> bytes:
     nvvm.add_ir_version(k.module)
     nvvm.set_cuda_kernel(k.function)
     nvvm.set_launch_bounds(k.function, threads)
-    return bytes(nvvm.compile_ir(str(k.module), arch=f"compute_{sm}", opt=3)).rstrip(b"\0")
+    unit = nvvm.CompilationUnit({"arch": f"compute_{sm}", "opt": 3})  # without libdevice, which no kernel calls
+    unit.add_module(str(k.module).encode())
+    unit.verify()
+    return bytes(unit.compile()).rstrip(b"\0")
 
 
 @functools.cache

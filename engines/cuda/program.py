@@ -16,7 +16,7 @@ from rnnl.engines.cuda import compiler
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import copy, product, records
 from rnnl.engines.cuda.kernels.copy import AS_IS, CopyJob
-from rnnl.engines.cuda.kernels.records import RANK, SLOT
+from rnnl.engines.cuda.kernels.records import RANK, SLOT, Wide
 from rnnl.engines.cuda.tensor import ABSENT, CHUNK, Arena, Tensor, ceil_div
 from rnnl.engines.driver import Device, Launch
 
@@ -47,7 +47,7 @@ def move(
     conversion: tuple[int, float, float] = (AS_IS, 1.0, 0.0),
 ) -> CopyJob:
     """``dst`` gets ``src``, cut or filled up along the last two axes. With ``summed``, the first of src is added up."""
-    terms = src if src and summed else None
+    terms, by_term = (src.shape[0], src.strides[0]) if src and summed else (1, 0)
     source = src[0] if src and summed else src
     dst, source, levels = (tensor[(None,) * (RANK - len(tensor.shape))] for tensor in (dst, source or ABSENT, levels))
     first, second, third, rows, columns = dst.shape
@@ -58,8 +58,8 @@ def move(
         raise Unimplemented(f"a tensor of shape {dst.shape} is too large for the GPU kernels")
     src_rows, src_columns = map(min, zip(source.shape[-2:], (rows, columns))) if src else (0, 0)
     extents = (tasks, second, third, bands, band, rows, columns, src_rows, src_columns)
-    count, (kind, scale, shift) = terms.shape[0] if terms else 1, conversion
-    return CopyJob(dst, source, terms or ABSENT, levels, *extents, count, least, adds, kind, fill, scale, shift)
+    kind, scale, shift = conversion
+    return CopyJob(dst, source, Wide(by_term), levels, *extents, terms, least, adds, kind, fill, scale, shift)
 
 
 class Program:

@@ -34,6 +34,11 @@ def copy(src: Memory, dst: Memory, queue: Queue) -> None:
     program = Program(queue.device.processors)
     for first in range(0, len(jobs), MAX_GRID[1]):
         program.copy(*jobs[first : first + MAX_GRID[1]])
+    run_once(program, src, dst, queue)
+
+
+def run_once(program: Program, src: Memory, dst: Memory, queue: Queue) -> None:
+    """Queue a few launches on the buffers named "src" and "dst", without a graph."""
     if program.calls:
         with queue.lend(program.records({"src": address_of(src), "dst": address_of(dst)})) as address:
             for launch in program.launches(queue.device, address):

@@ -7,7 +7,7 @@ import numpy as np
 
 import rnnl
 from helpers import oracle
-from helpers.layouts import LAYOUTS, Guarded, memory_desc
+from helpers.layouts import LAYOUTS, guarded, memory_desc
 from helpers.problems import OPTIONS, PARAMETERS, Problem
 
 REFERENCE = "ref"
@@ -138,9 +138,9 @@ class Call:
         for name, desc in owner.arg_descs(data).items():
             if name in self.buffers:
                 continue
-            buffer = self.buffers[name] = Guarded(desc, owner.pd.engine, owner.setup.placement(name, owner.prop)[1])
+            buffer = self.buffers[name] = guarded(desc, owner.pd.engine, owner.setup.placement(name, owner.prop)[1])
             if name in WEIGHT_GRADIENTS and not owner.setup.overwrite:
-                buffer.memory.numpy()[...] = 0
+                rnnl.reorder(np.zeros(desc.dims), buffer.memory)
             elif name not in self._written and name != "workspace":
                 rnnl.reorder(data[name], buffer.memory)
         self.args = {name: buffer.memory for name, buffer in self.buffers.items()}

@@ -65,3 +65,25 @@ class Guarded:
         if own.size:
             np.ndarray((*own.shape, own.itemsize), np.uint8, changed, _GUARD, (*own.strides, 1))[...] = 0
         return not changed.any()
+
+
+class _GuardedOnGpu(Guarded):
+    """A GPU needs each element aligned, and packed weights at a multiple of 16."""
+
+    def __init__(self, desc, engine, offset):
+        from helpers.gpu import Foreign
+
+        self._start = offset - offset % (desc.data_type.itemsize if desc.strides else 16)
+        size = 2 * _GUARD + desc.size + -desc.size % 4
+        pattern = np.full(size // 4, _PATTERN, np.uint32).view(np.uint8)
+        self._room = rnnl.Memory(rnnl.MemoryDesc((self._start + size,), "u8", "x"), engine)
+        rnnl.reorder(np.pad(pattern, (self._start, 0)), self._room)
+        self.memory = rnnl.Memory(desc, engine, Foreign(self._room, (desc.size,), offset=self._start + _GUARD))
+
+    @property
+    def _raw(self):
+        return self._room.numpy()[self._start :]
+
+
+def guarded(desc, engine, offset=0):
+    return (_GuardedOnGpu if engine.kind == "gpu" else Guarded)(desc, engine, offset)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.intrinsics import load_number, product, store_number
-from rnnl.engines.cuda.kernels.records import TYPES, View
+from rnnl.engines.cuda.kernels.records import TYPES, View, Wide
 from rnnl.engines.cuda.kernels.trace import F32, I8, Kernel, Value, Variable
 from rnnl.engines.cuda.tensor import Tensor
 
@@ -23,7 +23,7 @@ class CopyJob(NamedTuple):
 
     dst: Tensor
     src: Tensor
-    by_term: Tensor  # its first stride leads from one term of a sum to the next
+    by_term: Wide  # the stride from one term of a sum to the next
     levels: Tensor  # an element is copied if its level is at least ``least``
     tasks: int  # a task is a column of a band of rows
     second: int
@@ -59,7 +59,7 @@ def copy(k: Kernel) -> int:
             with k.when(wanted.value):
                 source = _element(job.src, outer, row, column)
                 with k.loop(0, job.terms) as term:
-                    number = _load(k, job.src, source + term * job.by_term.strides[0])
+                    number = _load(k, job.src, source + term * job.by_term)
                     value.value = (term > 0).select(value.value + number, number)
             with k.when(job.conversion.equals(QUANTIZE)):
                 value.value = product(value.value, job.scale) + job.shift

@@ -6,7 +6,7 @@ import functools
 import struct
 import typing
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NewType
 
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.cuda.kernels.trace import F32, I32, I64, Kernel, Value
@@ -15,6 +15,8 @@ from rnnl.engines.cuda.tensor import CHUNK, TILE, TILE_ROWS, Tensor
 RANK = 5
 SLOT = 8
 TYPES = tuple(DataType)
+
+Wide = NewType("Wide", int)  # a field of 64 bits
 
 _TENSOR_SLOTS = RANK + 5
 
@@ -50,14 +52,14 @@ def read(k: Kernel, kind: type, position: Value | int = 0) -> Any:
             return View(k, slots)
         if nested := _fields(kind):
             return kind(*map(field, nested))
-        return k.load(next(slots), I32 if kind is int else F32, constant=True)
+        return k.load(next(slots), {int: I32, Wide: I64}.get(kind, F32), constant=True)
 
     return field(kind)
 
 
 def write(value: Any, kind: type, slots: list[int], links: list[tuple[int, str]]) -> None:
     """Append a record, and note the slots to which the address of a buffer must be added."""
-    if kind is int:
+    if kind in (int, Wide):
         slots.append(value)
     elif kind is Tensor:
         links.append((len(slots), value.buffer))

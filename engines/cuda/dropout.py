@@ -1,0 +1,67 @@
+"""Dropout on a GPU: a thread for each block of the generator."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from rnnl.descriptors.errors import Unimplemented
+from rnnl.descriptors.memory_desc import type_of
+from rnnl.engines.cuda.compiler import Recipe
+from rnnl.engines.cuda.kernels import records
+from rnnl.engines.cuda.kernels.intrinsics import load_number, store_number
+from rnnl.engines.cuda.kernels.records import Wide
+from rnnl.engines.cuda.kernels.trace import I64, Kernel, Variable
+from rnnl.engines.cuda.program import MAX_COUNT, Program
+from rnnl.engines.cuda.tensor import Tensor, ceil_div
+from rnnl.engines.cuda.transfer import run_once
+from rnnl.engines.dropout import WORDS, Draw, merged_axes, philox
+from rnnl.engines.engine import Stream, queue_of
+from rnnl.engines.memory import Memory
+
+_THREADS = 128
+
+
+class DropoutJob(NamedTuple):
+    """There is one for each axis, from the last on."""
+
+    dst: Tensor
+    src: Tensor
+    extent: int
+    axes: int
+    elements: int
+    seed: Wide
+    offset: Wide
+    threshold: Wide
+    scale: float
+
+
+def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
+    queue, data_type, axes = queue_of(stream), type_of(dst.desc), merged_axes(dst.desc, src.desc)
+    elements = math.prod(dst.desc.dims)
+    if elements > MAX_COUNT:
+        raise Unimplemented(f"dropout on a GPU takes at most {MAX_COUNT} elements, not {elements}")
+    numbers = (len(axes), elements, Wide(draw.seed), Wide(draw.offset), Wide(draw.threshold), draw.scale)
+    jobs = [
+        DropoutJob(Tensor("dst", 0, data_type, (n,), (by_dst,)), Tensor("src", 0, data_type, (n,), (by_src,)), n, *numbers)
+        for n, by_dst, by_src in axes
+    ]
+    program = Program(queue.device.processors)
+    program.launch(Recipe(dropout, (data_type,)), (ceil_div(elements, WORDS * _THREADS), 1, 1), *jobs)
+    run_once(program, src, dst, queue)
+
+
+def dropout(k: Kernel, data_type: str) -> int:
+    job = records.read(k, DropoutJob)
+    block = k.block()[0] * _THREADS + k.thread
+    for position, word in enumerate(philox(block.cast("zext", I64), job.seed, job.offset)):
+        rest, dst, src = Variable(block * WORDS + position), Variable(job.dst.address), Variable(job.src.address)
+        with k.when(rest.value < job.elements):
+            with k.loop(0, job.axes) as number:
+                axis = records.read(k, DropoutJob, number)
+                index, rest.value = rest.value % axis.extent, rest.value // axis.extent
+                dst.value += index * axis.dst.strides[0]
+                src.value += index * axis.src.strides[0]
+            kept = (word >= job.threshold).select(load_number(src.value, data_type) * job.scale, 0)
+            store_number(dst.value, data_type, kept)
+    return _THREADS

@@ -1,0 +1,157 @@
+"""A stand-in for rnnl's driver module, on the PTX interpreter, and a stand-in for another library's GPU array."""
+
+import collections
+import functools
+import itertools
+import threading
+
+import numpy as np
+
+import rnnl
+from helpers import ptx
+from rnnl.descriptors.errors import OutOfMemory
+from rnnl.engines import driver
+
+DEFAULT_STREAMS = (0, 1)
+
+
+class InterpretedDevice:
+    """Work runs as late as CUDA's rules of order allow, so a wait that is missing gives a wrong result."""
+
+    index, processors = 0, 4
+
+    def __init__(self, capability=(8, 0)):
+        self.capability, self.machine = capability, ptx.Device()
+        self.sizes, self.counts = {}, collections.Counter()
+        self._work = collections.defaultdict(collections.deque)  # by stream
+        self._given, self._done = collections.Counter(), collections.Counter()
+        self._blocking, self._numbers = set(), itertools.count(0x1000, 0x10)
+        self._lock, self._running, self._to_free = threading.RLock(), False, []
+
+    def allocate(self, size):
+        assert size > 0
+        if size >= 2**31:
+            raise OutOfMemory
+        address = self.machine.allocate(size)
+        self.sizes[address] = size
+        return address
+
+    def free(self, address):
+        with self._lock:
+            self._to_free.append(address)
+            if not self._running:  # the collector may call this in the middle of a launch
+                self.synchronize()
+                while self._to_free:
+                    del self.sizes[(address := self._to_free.pop())]
+                    self.machine.free(address)
+
+    def owns(self, address):
+        return address >> 32 << 32 in self.sizes
+
+    def zero(self, address, size, stream):
+        self._enqueue(stream, lambda: self.machine.write(address, bytes(size)))
+
+    def upload(self, address, data, stream):
+        assert data.flags.c_contiguous
+        self.counts["upload"] += 1
+        self._enqueue(stream, functools.partial(self.machine.write, address, data.tobytes()))
+
+    def download(self, address, size, stream):
+        result = []
+        self._enqueue(stream, lambda: result.append(self.machine.read(address, size)))
+        self.synchronize(stream)
+        return result[0]
+
+    def load(self, text, entry):
+        return self.machine.load(text, entry)
+
+    def launch(self, launch, stream):
+        self.counts["launch"] += 1
+        self._enqueue(stream, lambda: self._execute([launch]))
+
+    def new_graph(self, launches):
+        self.counts["new_graph"] += 1
+        return list(launches)
+
+    def replay(self, graph, stream):
+        self.counts["replay"] += 1
+        self.counts["nodes"] += len(graph)
+        self._enqueue(stream, lambda: self._execute(graph))
+
+    def new_stream(self, blocking=True):
+        stream = next(self._numbers)
+        self._blocking |= {stream} if blocking else set()
+        return stream
+
+    def free_stream(self, stream):
+        self._blocking = self._blocking - {stream}
+
+    def new_event(self):
+        return {}
+
+    def record(self, event, stream):
+        self._enqueue(stream, list)
+        event.clear()
+        event[stream or 1] = self._given[stream or 1]
+
+    def follow(self, event, stream):
+        self._enqueue(stream, list, event)
+
+    def free_graph(self, handle):
+        pass
+
+    free_event = free_graph
+
+    def synchronize(self, stream=None):
+        with self._lock:
+            if self._running:
+                return
+            if stream in DEFAULT_STREAMS:
+                self._enqueue(stream, list)
+            self._running = True
+            try:
+                for each in list(self._work) if stream is None else [stream or 1]:
+                    self._run(each, self._given[each])
+            finally:
+                self._running = False
+
+    def _enqueue(self, stream, work, after=()):
+        with self._lock:
+            stream = stream or 1
+            others = self._blocking if stream == 1 else [1] if stream in self._blocking else []
+            self._work[stream].append(([*dict(after).items(), *((s, self._given[s]) for s in others)], work))
+            self._given[stream] += 1
+
+    def _run(self, stream, count):
+        while self._done[stream] < count:
+            earlier, work = self._work[stream][0]
+            for pair in earlier:
+                self._run(*pair)
+            self._work[stream].popleft()
+            self._done[stream] += 1
+            work()
+
+    def _execute(self, launches):
+        for function, grid, threads, *parameters in launches:
+            self.machine.launch(function, grid, (threads, 1, 1), 0, parameters)
+
+
+def install(patch, device):
+    """Make ``Engine("gpu")`` this device."""
+    patch.setattr(driver, "census", lambda: 1)
+    patch.setattr(driver, "device", lambda index: device)
+    return rnnl.Engine("gpu")
+
+
+class Foreign:
+    """A GPU array of a library that has only __cuda_array_interface__: bytes of ``owner`` from ``offset`` on."""
+
+    def __init__(self, owner, shape, dtype=np.uint8, offset=0, strides=None, read_only=False, **fields):
+        self._owner, address = owner, owner.__cuda_array_interface__["data"][0] + offset
+        self.__cuda_array_interface__ = {
+            "shape": shape,
+            "typestr": np.dtype(dtype).str,
+            "data": (address, read_only),
+            "strides": strides,
+            "version": 3,
+        } | fields
