@@ -1,0 +1,176 @@
+"""Every path of the GPU engine against the oracle."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import formats, gpu, harness, oracle
+from helpers.harness import assert_close, assert_identical, random_options
+from helpers.problems import DIRECTIONS, SMOOTH, VARIANTS, make, random_problem
+from test_cell_options import case, each_case
+
+import rnnl
+
+pytestmark = pytest.mark.usefixtures("gpu_engine")
+
+
+def check(problem, data=None, **options):
+    return harness.check(problem, "steps", data, engine="gpu", **options)
+
+
+def check_persistent(problem, data=None, tolerance=None, **options):
+    data = data or problem.data()
+    results = harness.infer(problem, "persistent", data, engine="gpu", **options)
+    assert_close(results, oracle.forward(problem, data), problem, tolerance or problem.data_type)
+
+
+@pytest.mark.parametrize("seed", range(4 * len(VARIANTS)))
+def test_random_problems_in_f32(seed):
+    check(random_problem(seed, list(VARIANTS)[seed % len(VARIANTS)]), **random_options(seed))
+
+
+@pytest.mark.parametrize("data_type", formats.HALF)
+@pytest.mark.parametrize("variant", ["tanh", "lstm", "peephole_projection", "gru", "augru", "lbr_gru", "lbr_augru"])
+def test_random_problems_in_16_bits(variant, data_type):
+    for seed in (len(variant), 50 + len(variant + data_type)):
+        narrow = ("bias", "src_iter_c", "dst_iter_c", "diff_src_layer", "diff_weights_iter") if seed > 50 else ()
+        check(random_problem(seed, variant, data_type=data_type, other_type=narrow), **random_options(seed))
+
+
+@pytest.mark.parametrize("data_type", [*formats.STATIC, *formats.DYNAMIC])
+@pytest.mark.parametrize("variant", ["relu", "lstm", "peephole_projection", "augru", "lbr_gru"])
+def test_random_problems_in_int8(variant, data_type):
+    for seed, direction in enumerate(DIRECTIONS, sum(map(ord, variant + data_type))):
+        real = tuple(name for bit, name in enumerate(formats.STATES[1:]) if seed >> bit & 1)
+        fixed = {"direction": direction, "steps": 1 + seed % 4, "data_type": data_type, "other_type": real}
+        harness.check_int8(random_problem(seed, variant, **fixed), "steps", engine="gpu", **random_options(seed))
+
+
+@pytest.mark.parametrize("data_type", ["f32", "bf16"])
+@pytest.mark.parametrize("variant", SMOOTH)
+def test_the_persistent_kernel(variant, data_type):
+    for seed in range(len(variant), len(variant) + 3):
+        problem = random_problem(seed, variant, hidden=29, projection=18, data_type=data_type)
+        check_persistent(problem, **random_options(seed))
+
+
+@pytest.mark.parametrize(("variant", "data_type"), [("lstm", "f32"), ("lstm", "f16"), ("gru", "bf16"), ("gru", "f32")])
+def test_the_persistent_kernel_at_its_widest(variant, data_type):
+    check_persistent(make(variant, steps=3, batch=9, hidden=128, validity="seq_lengths", data_type=data_type))
+
+
+@each_case
+def test_cell_options(variant, options):
+    problem, data = case(variant, options)
+    check(problem, data)
+    if not problem.projection:
+        check_persistent(problem, data)
+
+
+def test_tf32_is_used_only_when_allowed():
+    problem = make("lstm", input=40)
+    expected = oracle.train(problem, problem.data())
+    loose = harness.train(problem, "steps", engine="gpu", fpmath="tf32")
+    assert_close(loose, expected, "tf32", "f16")
+    assert np.abs(loose["dst_layer"] - expected["dst_layer"]).max() > 2e-5
+    check_persistent(problem, tolerance="f16", fpmath="any")
+
+
+def test_tiny_f16_gradients_survive():
+    problem = make("lstm", data_type="f16")
+    data = {name: value * 1e-10 if name.startswith("diff") else value for name, value in problem.data().items()}
+    results, expected = harness.train(problem, "steps", data, engine="gpu"), oracle.train(problem, data)
+    assert_close(*({name: found[name] * 1e10 for name in problem.gradients()} for found in (results, expected)), "", "f16")
+
+
+@pytest.mark.parametrize("data_type", ["f32", "bf16"])
+def test_large_tiles_and_split_sums_are_right_and_repeatable(data_type):
+    for problem in (
+        make("lstm", steps=5, batch=29, input=70, hidden=67, data_type=data_type),
+        make("tanh", steps=9, batch=130, input=5, hidden=7, validity="mask", data_type=data_type),
+    ):
+        assert_identical(check(problem), harness.train(problem, "steps", engine="gpu", layout="mixed"))
+
+
+def test_large_tiles_in_int8():
+    harness.check_int8(make("lstm", steps=2, batch=70, input=130, hidden=70, data_type="u8"), "steps", engine="gpu")
+
+
+@pytest.mark.parametrize("interval", [1, 3, 7, 100])
+@pytest.mark.parametrize("direction", DIRECTIONS[1:])
+def test_checkpoints(direction, interval):
+    for variant in ("peephole_projection", "gru"):
+        check(make(variant, direction, steps=7, layers=2, validity="mask", repeat=True), checkpoint=interval)
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(0, 3), (3, 0), (0, 0)])
+@pytest.mark.parametrize("variant", ["lstm", "gru"])
+def test_empty_problems(variant, steps, batch):
+    problem = make(variant, "bidirectional_sum", steps=steps, batch=batch, validity="seq_lengths")
+    check(problem, overwrite=True)
+    check(problem, checkpoint=2)
+    check_persistent(problem)
+
+
+@pytest.mark.parametrize("initial", [5, 40])
+def test_one_step_from_a_state_of_another_width(initial):
+    problem = make("lstm", steps=1, batch=4, initial=initial)
+    check(problem)
+    ragged = replace(problem, validity="seq_lengths")
+    data = ragged.data(seq_lengths=[1, 0, 1, 0])
+    assert_close(harness.train(ragged, "steps", data, engine="gpu"), harness.train(ragged, harness.REFERENCE, data))
+
+
+def test_a_row_without_steps_keeps_its_nan_to_itself():
+    problem = make("gru", validity="seq_lengths")
+    data = problem.data(seq_lengths=[5, 0, 2])
+    expected = oracle.train(problem, data)
+    data["src_iter"][:, :, 1] = np.nan
+    results = harness.train(problem, "steps", data, engine="gpu")
+    assert np.isnan(results.pop("dst_iter")[:, :, 1]).all()
+    assert_close(results, expected)
+
+
+@pytest.mark.parametrize("path", ["steps", "persistent"])
+def test_gates_saturate(path):
+    problem = make("lstm")
+    data = problem.data()
+    data["bias"] *= 1e30
+    assert_close(harness.infer(problem, path, data, engine="gpu"), oracle.forward(problem, data))
+
+
+@pytest.mark.parametrize("path", ["steps", "persistent"])
+def test_one_primitive_streams_chunks_of_any_length_in_place(path):
+    problem = make("lstm", steps=6, layers=2)
+    data = problem.data()
+    run = harness.Pass(problem, "forward_inference", harness.Setup(path, "gpu", runtime_dims=True))
+    kept, outputs = run.memories(data), []
+    for x in np.split(data["src_layer"], [1, 4, 5]):
+        args = run.memories(data | {"src_layer": x})
+        args |= {name: kept[name.replace("dst", "src")] for name in args if "_iter" in name}
+        run.primitive.execute(run.stream, args)
+        outputs.append(args["dst_layer"])
+    run.stream.wait()
+    results = {"dst_layer": np.concatenate(outputs), "dst_iter_c": kept["src_iter_c"].numpy()}
+    assert_close(results, oracle.forward(problem, data))
+
+
+def test_the_ptx_for_sm_90(monkeypatch):
+    gpu.install(monkeypatch, gpu.InterpretedDevice((9, 0)))
+    for data_type in ("f32", "bf16"):
+        check(make("lstm", validity="mask", data_type=data_type))
+        check_persistent(make("lstm", data_type=data_type))
+    harness.check_int8(make("lstm", data_type="rows"), "steps", engine="gpu")
+
+
+@pytest.mark.parametrize("data_type", ["f32", "bf16", "f16"])
+def test_dropout_has_the_masks_of_the_cpu(gpu_engine, data_type):
+    x = np.random.default_rng(0).normal(size=(7, 5, 33))
+    results = []
+    for engine in (rnnl.Engine("cpu"), gpu_engine):
+        src, dst = (rnnl.Memory(rnnl.MemoryDesc(x.shape, data_type, tag), engine) for tag in ("ntc", "tnc"))
+        rnnl.dropout(rnnl.reorder(x, src), dst, 0.3, seed=2**64 - 5, offset=2**63 + 1)
+        rnnl.dropout(src, src, 0.6, seed=1)
+        results.append({"copied": dst.numpy(), "in place": src.numpy()})
+    assert 0.2 < (results[1]["copied"] == 0).mean() < 0.4
+    assert_identical(*results)
