@@ -33,12 +33,18 @@ class Queue:
                 device.free_stream(stream)
 
             release(self, close, self.handle)
-        self._status = Allocation(device, "stream", _STATUS_BYTES)
-        self.status = self._status.address
-        device.zero(self.status, _STATUS_BYTES, self.handle)
+        self._status: Allocation | None = None
         self._explain: Callable[..., Error] | None = None
         self._lock = threading.Lock()
         self._jobs: Allocation | None = None
+
+    @property
+    def status(self) -> int:
+        with self._lock:
+            if not self._status:
+                self._status = Allocation(self.device, "stream", _STATUS_BYTES)
+                self.device.zero(self._status.address, _STATUS_BYTES, self.handle)
+            return self._status.address
 
     def note(self, buffers: object, explain: Callable[..., Error] | None = None) -> None:
         """Work was queued on ``buffers``. If it may set the status, ``explain`` makes an error of the words.

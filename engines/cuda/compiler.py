@@ -53,7 +53,7 @@ def _to_ptx(k: Kernel, threads: int, sm: int) -> bytes:
     k.module.triple, k.module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
     nvvm.add_ir_version(k.module)
     nvvm.set_cuda_kernel(k.function)
-    nvvm.set_launch_bounds(k.function, threads)
+    nvvm.set_launch_bounds(k.function, (threads, 1))  # or ptxas would spill a little to fit one more block
     unit = nvvm.CompilationUnit({"arch": f"compute_{sm}", "opt": 3})  # without libdevice, which no kernel calls
     unit.add_module(str(k.module).encode())
     unit.verify()

@@ -35,13 +35,13 @@ _KEPT_SHAPES = 16
 
 
 def _plan(persistent: bool, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
-    return problem_of(persistent, desc, attr, driver.device(engine.index).processors, engine.index)
+    return plan_for(persistent, desc, attr, driver.device(engine.index).processors, engine.index)
 
 
 IMPLEMENTATIONS = (Implementation("gpu:persistent", partial(_plan, True)), Implementation("gpu:steps", partial(_plan, False)))
 
 
-def problem_of(persistent: bool, desc: RnnDesc, attr: Attributes, processors: int, index: int = 0) -> GpuPlan | str:
+def plan_for(persistent: bool, desc: RnnDesc, attr: Attributes, processors: int, index: int = 0) -> GpuPlan | str:
     """The plan for a device with so many multiprocessors, or the reason for declining."""
     if reason := precision.objection(desc, attr):
         return reason
@@ -151,11 +151,11 @@ class _Executor:
             addresses[SCRATCHPAD] = self._scratch.address
         for name in addresses.keys() & (SCRATCHPAD, WORKSPACE):
             addresses[name] = round_up(addresses[name], ALIGNMENT)
-        addresses |= {CONSTANTS: graph.constants, STATUS: queue.status}
+        explain = _explain if "seq_lengths" in memories or self._plan.problem.desc.prop_kind == "backward" else None
+        addresses |= {CONSTANTS: graph.constants, STATUS: queue.status if explain else 0}
         if addresses != graph.addresses:
             device.upload(graph.records, graph.program.records(addresses), queue.handle)
             graph.addresses = addresses
-        explain = _explain if "seq_lengths" in memories or self._plan.problem.desc.prop_kind == "backward" else None
 
         def run() -> None:
             device.replay(graph.handle, queue.handle)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import copy, product, records
 from rnnl.engines.cuda.kernels.copy import AS_IS, CopyJob
 from rnnl.engines.cuda.kernels.records import RANK, SLOT, Wide
+from rnnl.engines.cuda.kernels.trace import WARP
 from rnnl.engines.cuda.tensor import ABSENT, CHUNK, Arena, Tensor, ceil_div
 from rnnl.engines.driver import Device, Launch
 
@@ -24,7 +26,6 @@ CONSTANTS = "constants"
 MAX_COUNT = 2**31 - 2**24  # kernels count in 32 bits, and may step past the end
 MAX_GRID = (MAX_COUNT, 65535, 65535)
 
-_BLOCKS_A_PROCESSOR = 16
 _BANDED_ELEMENTS = 1 << 18  # from here on a thread copies eight rows, which uses whole sectors in a transposition
 
 
@@ -98,9 +99,11 @@ class Program:
 
     def copy(self, *jobs: CopyJob) -> None:
         """All at once, so none may read or write what another writes."""
-        if jobs := tuple(job for job in jobs if job.tasks):
-            blocks = ceil_div(max(job.tasks for job in jobs), copy.THREADS)
-            self.launch(Recipe(copy.copy), (min(blocks, _BLOCKS_A_PROCESSOR * self.processors), len(jobs), 1), *jobs)
+        jobs = tuple(job for job in jobs if job.tasks)
+        for group in (jobs[first : first + WARP] for first in range(0, len(jobs), WARP)):
+            *starts, blocks = accumulate([0, *(ceil_div(job.tasks, copy.THREADS) for job in group)])
+            placed = [job._replace(first_block=start) for job, start in zip(group, starts)]
+            self.calls.append(self.prepare(Recipe(copy.copy), (blocks, 1, 1), *placed)._replace(step=len(group)))
 
     def multiply(self, kind: str, out: Tensor, a: Tensor, b: Tensor, adds: bool = False) -> None:
         """``out`` is (D, parts, rows of b, rows of a), and the last axis of ``b`` is the depth."""

@@ -14,7 +14,7 @@ from rnnl.engines import convert
 from rnnl.engines.buffers import Array
 from rnnl.engines.cuda.kernels.copy import CopyJob
 from rnnl.engines.cuda.kernels.records import RANK
-from rnnl.engines.cuda.program import MAX_GRID, Program, move
+from rnnl.engines.cuda.program import Program, move
 from rnnl.engines.cuda.tensor import Arena, Tensor
 from rnnl.engines.cuda.tiles import Forms, Tiles
 from rnnl.engines.device_buffers import download
@@ -32,8 +32,7 @@ def copy(src: Memory, dst: Memory, queue: Queue) -> None:
     else:
         jobs = list(_moves(Tensor.of("dst", dst.desc), Tensor.of("src", src.desc)))
     program = Program(queue.device.processors)
-    for first in range(0, len(jobs), MAX_GRID[1]):
-        program.copy(*jobs[first : first + MAX_GRID[1]])
+    program.copy(*jobs)
     run_once(program, src, dst, queue)
 
 

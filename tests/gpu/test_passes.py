@@ -92,6 +92,11 @@ def test_large_tiles_and_split_sums_are_right_and_repeatable(data_type):
         assert_identical(check(problem), harness.train(problem, "steps", engine="gpu", layout="mixed"))
 
 
+@pytest.mark.parametrize(("variant", "data_type"), [("lstm", "bf16"), ("gru", "bf16"), ("gru", "f32")])
+def test_deep_products(variant, data_type):
+    check(make(variant, steps=2, batch=2, hidden=530 if variant == "gru" else 270, data_type=data_type))
+
+
 def test_large_tiles_in_int8():
     harness.check_int8(make("lstm", steps=2, batch=70, input=130, hidden=70, data_type="u8"), "steps", engine="gpu")
 

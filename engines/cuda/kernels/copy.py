@@ -1,6 +1,6 @@
 """The kernel that moves tensors: between layouts and types, into padding, and into and out of the fragment order.
 
-One launch does many copies, one for each row of the grid. Types are read at run time, as every thread of a block
+One launch does up to 32 copies, each on its own run of blocks. Types are read at run time, as every thread of a block
 takes the same branch.
 """
 
@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from rnnl.engines.cuda.kernels import records
-from rnnl.engines.cuda.kernels.intrinsics import load_number, product, store_number
+from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, product, store_number
 from rnnl.engines.cuda.kernels.records import TYPES, View, Wide
-from rnnl.engines.cuda.kernels.trace import F32, I8, Kernel, Value, Variable
+from rnnl.engines.cuda.kernels.trace import F32, I8, I32, Kernel, Value, Variable
 from rnnl.engines.cuda.tensor import Tensor
 
 THREADS = 128
@@ -41,12 +41,19 @@ class CopyJob(NamedTuple):
     fill: float
     scale: float
     shift: float
+    first_block: int = 0
 
 
 def copy(k: Kernel) -> int:
-    block, position, _ = k.block()
-    job = records.read(k, CopyJob, position)
-    with k.loop(block * THREADS + k.thread, job.tasks, k.special("nctaid.x") * THREADS) as task:
+    """The kernel's second parameter is the number of jobs."""
+    block = k.block()[0]
+    begun = (k.lane < k.step) & (block >= records.read(k, CopyJob, k.lane.at_most(k.step - 1)).first_block)
+    count = begun.cast("zext", I32)
+    for distance in (16, 8, 4, 2, 1):
+        count += exchange(count, distance)
+    job = records.read(k, CopyJob, count - 1)
+    task = (block - job.first_block) * THREADS + k.thread
+    with k.when(task < job.tasks):
         digits = []
         for count in (job.columns, job.bands, job.third, job.second):
             task, digits = task // count, [task % count, *digits]

@@ -16,6 +16,7 @@ from rnnl.engines.precision import RANGES
 
 STEP_THREADS = UNITS * COLUMNS
 _STEP_WARPS = STEP_THREADS // WARP
+_HELD_REGISTERS = {"f32": 160, "tf32": 72}  # of a thread's 255, for the weights of the persistent kernel
 
 
 class Products(NamedTuple):
@@ -85,13 +86,23 @@ def block_product(k: Kernel, kind: str, gates: int, job: Any, rows: Sequence[Val
     first_row, _, direction = k.block()
     quarter, sums = (k.lane & 3) * QUARTER, GateSums(k, kind, gates)
     operand = job.operand[direction, k.step] + quarter
-    with k.loop(k.warp, chunks, _STEP_WARPS) as chunk:
 
+    def add(chunk: Value) -> None:
         def column(number: Value) -> Words:
             row = (first_row * COLUMNS + number).at_most(job.batch - 1)
             return k.load_words(operand + row * job.operand.strides[2] + chunk * CHUNK, constant=True)
 
         sums.add([_weights(k, kind, job, row, chunk) for row in rows], column)
+
+    # Several chunks at a time, as far as the registers allow, so that their loads overlap.
+    stride = _STEP_WARPS * max(1, (2 if kind == "f32" else 8 if gates > 1 else 4) // gates)
+    whole = chunks // stride * stride if stride > _STEP_WARPS else chunks
+    with k.loop(k.warp, whole, stride) as chunk:
+        for offset in range(0, stride, _STEP_WARPS):
+            add(chunk + offset)
+    if stride > _STEP_WARPS:
+        with k.loop(whole + k.warp, chunks, _STEP_WARPS) as chunk:
+            add(chunk)
 
     pitch = UNITS + 4  # which keeps the columns of a warp's stores in different banks
     shared, plane = k.shared(_STEP_WARPS * gates * COLUMNS * pitch * 4), COLUMNS * pitch * 4
@@ -148,7 +159,7 @@ def persistent(k: Kernel, stages: tuple[Stage, ...], kind: str, width: int) -> i
     shared = k.shared(2 * columns * pitch)  # two operands, written and read in turn
 
     # What exceeds the registers is loaded at each step, from the first-level cache.
-    held_chunks = (160 if kind == "f32" else 96) // (8 * sum(len(stage.recurrent_gates) for stage in stages))
+    held_chunks = (_HELD_REGISTERS.get(kind, 96) - 32 * stages[0].peephole) // (8 * sum(len(stage.recurrent_gates) for stage in stages))
     rows = [
         [job.common.weights.row(direction, gate, k.warp * UNITS) for gate in stage.recurrent_gates]
         for stage, job in zip(stages, jobs)

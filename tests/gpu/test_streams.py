@@ -1,0 +1,125 @@
+"""Order, lifetimes and late errors on GPU streams, and what a call costs the host."""
+
+import gc
+import types
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import harness, oracle
+from helpers.gpu import Foreign
+from helpers.harness import assert_close
+from helpers.problems import make
+
+import rnnl
+
+pytestmark = pytest.mark.usefixtures("gpu_engine")
+PROBLEM = make("lstm", validity="seq_lengths")
+
+
+def inference(problem=PROBLEM, path="steps"):
+    return harness.Pass(problem, "forward_inference", harness.Setup(path, "gpu", user_scratchpad=False))
+
+
+def test_a_bound_call_is_one_replay_and_sees_new_contents(interpreter):
+    run = inference()
+    args = run.memories(PROBLEM.data())
+    bound = run.primitive.bind(run.stream, args)
+    for seed in (1, 2):
+        data = replace(PROBLEM, seed=seed).data()
+        for name in PROBLEM.inputs():
+            rnnl.reorder(data[name], args[name], stream=run.stream)
+        before = interpreter.counts.copy()
+        bound()
+        assert interpreter.counts - before == {"replay": 1, "nodes": PROBLEM.steps + 4}
+        assert_close({"dst_layer": args["dst_layer"].numpy()}, oracle.forward(PROBLEM, data))
+
+
+def test_new_addresses_cost_one_upload_and_the_persistent_path_four_launches(interpreter):
+    problem = make("lstm", steps=20)
+    run = inference(problem, "persistent")
+    first, second = (run.memories(problem.data()) for _ in range(2))
+    run.primitive.execute(run.stream, first)
+    before = interpreter.counts.copy()
+    run.primitive.execute(run.stream, second)
+    assert interpreter.counts - before == {"upload": 1, "replay": 1, "nodes": 4}
+    assert_close({"dst_layer": second["dst_layer"].numpy()}, oracle.forward(problem, problem.data()))
+
+
+def test_streams_that_share_a_primitive_take_turns_with_its_working_memory(gpu_engine):
+    run, datas = inference(), [replace(PROBLEM, seed=seed).data() for seed in range(3)]
+    calls = [(rnnl.Stream(gpu_engine), run.memories(data)) for data in datas]
+    for stream, args in calls:
+        run.primitive.execute(stream, args)
+    calls[-1][0].wait()
+    for (_, args), data in zip(calls, datas):
+        assert_close({"dst_layer": args["dst_layer"].numpy()}, oracle.forward(PROBLEM, data))
+
+
+def test_a_stream_keeps_arrays_alive_until_it_is_done():
+    run, data = inference(), PROBLEM.data()
+    args = run.memories(data)
+    source = Foreign(args["src_layer"], data["src_layer"].shape, np.float32)
+    alive = weakref.ref(source)
+    run.primitive.execute(run.stream, args | {"src_layer": source})
+    del source
+    gc.collect()
+    assert alive()
+    run.stream.wait()
+    assert not alive()
+
+
+@pytest.mark.parametrize("form", ["address", "cuda_stream", "__cuda_stream__"])
+def test_a_stream_may_be_another_librarys(gpu_engine, form):
+    run, theirs = inference(), rnnl.Stream(gpu_engine)
+    attributes = {form: theirs.handle if form == "cuda_stream" else lambda: (0, theirs.handle)}
+    ours = rnnl.Stream(gpu_engine, handle=theirs.handle if form == "address" else types.SimpleNamespace(**attributes))
+    assert ours.handle == theirs.handle
+    args = run.memories(PROBLEM.data())
+    run.primitive.execute(ours, args)
+    del ours
+    host = rnnl.reorder(args["dst_layer"], rnnl.Memory(args["dst_layer"].desc, rnnl.Engine("cpu")), stream=theirs)
+    assert_close({"dst_layer": host.numpy()}, oracle.forward(PROBLEM, PROBLEM.data()))
+
+
+def test_bad_handles_and_other_engines_are_refused(gpu_engine, engine):
+    for kind, handle in ((engine, 0), (gpu_engine, "default"), (gpu_engine, -1)):
+        with pytest.raises(rnnl.InvalidArguments, match="handle"):
+            rnnl.Stream(kind, handle=handle)
+    call, host = inference().prepare(PROBLEM.data()), harness.inference_call(PROBLEM, harness.REFERENCE)
+    assert "reorder it first" in call.refusal(src_layer=host.args["src_layer"])
+    assert "reorder it first" in host.refusal(src_layer=call.args["src_layer"])
+    assert "on GPU 0" in call.refusal(src_layer=PROBLEM.data()["src_layer"])
+    assert "overlaps" in call.refusal(dst_iter=call.args["src_iter_c"])
+    for own, other in ((call, host), (host, call)):
+        with pytest.raises(rnnl.InvalidArguments, match="stream"):
+            own.owner.primitive.execute(other.owner.stream, own.args)
+
+
+@pytest.mark.parametrize("path", ["steps", "persistent"])
+@pytest.mark.parametrize("length", [-1, 6, 2**31 - 1])
+def test_a_bad_length_is_raised_by_wait_and_only_once(path, length):
+    call = inference(path=path).prepare(PROBLEM.data(seq_lengths=[1, 5, length]))
+    with pytest.raises(rnnl.InvalidArguments, match=f"seq_lengths: .* T = 5, got {length} in row 2"):
+        call.run()
+    assert all(call.buffers[name].guards_are_intact() for name in PROBLEM.outputs())
+    call.write(PROBLEM.data())
+    assert_close(call.run(), oracle.forward(PROBLEM, PROBLEM.data()))
+
+
+def test_a_stale_workspace_is_raised_by_wait():
+    data = PROBLEM.data(seq_lengths=[1, 5, 3])
+    forward, backward = harness.training_calls(PROBLEM, "steps", data, engine="gpu", overwrite=True)
+    harness.assert_identical(backward.run(), backward.run())
+    backward.write({"seq_lengths": np.array([5, 1, 3])})
+    with pytest.raises(rnnl.InvalidArguments, match="other seq_lengths"):
+        backward.run()
+    backward.write(data)
+    other = harness.training_calls(replace(PROBLEM, direction="right2left"), "steps", data, engine="gpu")[0]
+    rnnl.reorder(other.args["workspace"], forward.args["workspace"])
+    with pytest.raises(rnnl.InvalidArguments, match="another cell, direction"):
+        backward.run()
+    rnnl.reorder(np.zeros(forward.args["workspace"].desc.dims), forward.args["workspace"])
+    with pytest.raises(rnnl.InvalidArguments, match="no forward pass"):
+        backward.run()
