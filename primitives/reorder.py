@@ -11,8 +11,8 @@ import numpy as np
 
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.errors import instance, mismatch
+from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import TENSORS
 from rnnl.engines import buffers, convert, device_buffers, driver
 from rnnl.engines.buffers import Array

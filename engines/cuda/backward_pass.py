@@ -37,7 +37,9 @@ class BackwardPass(ForwardPass):
         depth = round_up(self.span * batch, self._per_chunk)
         self._dz_columns = take(data_type, directions, width, depth)
         self._x_columns = take(data_type, directions, sizes.input, depth)
-        self._operand_columns = [take(data_type, directions, count, depth) for count in (sizes.initial, sizes.hidden)[: len(stages)]]
+        self._operand_columns = [
+            take(data_type, directions, count, depth) for count in (sizes.initial, sizes.hidden)[: len(stages)]
+        ]
 
         def partial_sums(rows: int, columns: int) -> Tensor:
             blocks = directions * ceil_div(rows, SIDES[0]) * ceil_div(columns, SIDES[0])

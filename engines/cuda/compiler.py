@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rnnl.descriptors.errors import Unimplemented
@@ -62,11 +63,11 @@ def _to_ptx(k: Kernel, threads: int, sm: int) -> bytes:
 
 @functools.cache
 def _toolchain() -> str:
-    """Names the build of NVVM, as PTX from a later one may be too new for the driver."""
+    """Stands for this module and the build of NVVM: PTX from a later one may be too new for the driver."""
     from cuda import pathfinder
 
     try:
         path = pathfinder.load_nvidia_dynamic_lib("nvvm").abs_path
     except RuntimeError:
         raise Unimplemented(f"the GPU kernels need NVIDIA's compiler library, NVVM: {INSTALL_ADVICE}") from None
-    return f"{os.path.basename(path)} {os.path.getsize(path)}" if path else ""
+    return f"{path and os.path.getsize(path)} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"

@@ -43,7 +43,9 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
         raise Unimplemented(f"dropout on a GPU takes at most {MAX_COUNT} elements, not {elements}")
     numbers = (len(axes), elements, Wide(draw.seed), Wide(draw.offset), Wide(draw.threshold), draw.scale)
     jobs = [
-        DropoutJob(Tensor("dst", 0, data_type, (n,), (by_dst,)), Tensor("src", 0, data_type, (n,), (by_src,)), n, *numbers)
+        DropoutJob(
+            Tensor("dst", 0, data_type, (n,), (by_dst,)), Tensor("src", 0, data_type, (n,), (by_src,)), n, *numbers
+        )
         for n, by_dst, by_src in axes
     ]
     program = Program(queue.device.processors)

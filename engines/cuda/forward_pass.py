@@ -14,7 +14,8 @@ import numpy as np
 
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.memory_desc import MemoryDesc, RUNTIME_DIM, with_dims, type_of
+from rnnl.descriptors.errors import Unimplemented
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, type_of, with_dims
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Sizes
 from rnnl.engines import precision
@@ -28,7 +29,6 @@ from rnnl.engines.cuda.kernels.fragments import COLUMNS, UNITS
 from rnnl.engines.cuda.program import MAX_COUNT, Call, Program, move
 from rnnl.engines.cuda.tensor import ABSENT, CHUNK, Arena, Tensor, ceil_div, round_up
 from rnnl.engines.cuda.tiles import Tiles
-from rnnl.descriptors.errors import Unimplemented
 
 SCRATCHPAD, WORKSPACE, STATUS = "scratchpad", "workspace", "status"
 TAPE_FORMAT = "gpu"
@@ -100,7 +100,9 @@ class ForwardPass:
             else self.program.uniform(schedule.VALID, U8, directions, steps, batch)
         )
         self.weights = {
-            name: tiles.place(scratch if name in self.args else Arena(name), sizes.dims(name), type_of(desc.tensors[name]))
+            name: tiles.place(
+                scratch if name in self.args else Arena(name), sizes.dims(name), type_of(desc.tensors[name])
+            )
             for name, tiles in problem.tiles.items()
         }
         # Dynamic int8 quantizes the rows of x, and those of a step's operand, into these.
@@ -184,7 +186,9 @@ class ForwardPass:
 
     def segment_inputs(self, steps: range) -> list[CopyJob]:
         return [
-            self.masked(buffer[direction, : len(steps)], self.in_order(self.args[name], direction, steps), direction, steps)
+            self.masked(
+                buffer[direction, : len(steps)], self.in_order(self.args[name], direction, steps), direction, steps
+            )
             for name, buffer in (("src_layer", self.x), ("attention", self.attention))
             for direction in range(self.sizes.directions * (name in self.args))
         ]

@@ -38,7 +38,10 @@ def _plan(persistent: bool, desc: RnnDesc, attr: Attributes, engine: Engine) -> 
     return plan_for(persistent, desc, attr, driver.device(engine.index).processors, engine.index)
 
 
-IMPLEMENTATIONS = (Implementation("gpu:persistent", partial(_plan, True)), Implementation("gpu:steps", partial(_plan, False)))
+IMPLEMENTATIONS = (
+    Implementation("gpu:persistent", partial(_plan, True)),
+    Implementation("gpu:steps", partial(_plan, False)),
+)
 
 
 def plan_for(persistent: bool, desc: RnnDesc, attr: Attributes, processors: int, index: int = 0) -> GpuPlan | str:
@@ -68,7 +71,9 @@ def plan_for(persistent: bool, desc: RnnDesc, attr: Attributes, processors: int,
         if packing_of(tensor) not in (None, tiles.get(name)):
             return repack_advice(name)
     layouts = {
-        name: packed(tensor, tiles[name]) if name in tiles and tensor.format_kind == "any" else plain_layout(name, tensor)
+        name: packed(tensor, tiles[name])
+        if name in tiles and tensor.format_kind == "any"
+        else plain_layout(name, tensor)
         for name, tensor in tensors.items()
     }
     products = Products(*(_operand_type(desc, attr, name) for name in MATRICES[:2]))
@@ -79,7 +84,11 @@ def _operand_type(desc: RnnDesc, attr: Attributes, matrix: str) -> str:
     if precision.scheme_of(desc, attr) == "dynamic":
         return "s8" if precision.matrix_has_scales(attr, matrix) else "f32"
     # tf32 is as exact as f16 and has the range of bf16, so every mode but the strict one allows it.
-    return "tf32" if precision.state_type(desc) == "f32" and attr.fpmath_mode != "strict" else precision.state_type(desc).value
+    return (
+        "tf32"
+        if precision.state_type(desc) == "f32" and attr.fpmath_mode != "strict"
+        else precision.state_type(desc).value
+    )
 
 
 class GpuPlan(Plan):

@@ -24,7 +24,9 @@ def python(*arguments):
 def test_every_call_crosses_the_bindings(tmp_path):
     (tmp_path / "cuda.c").write_text(SOURCE)
     library = tmp_path / "libcuda.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, tmp_path / "cuda.c"], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, tmp_path / "cuda.c"], check=True
+    )
     python(FOLDER / "fake_libcuda.py", library)
 
 
@@ -38,3 +40,7 @@ def test_the_engine_exists_or_says_what_is_missing():
 
 def test_importing_loads_nothing_of_cuda():
     python("-c", "import rnnl, sys; assert not {'cuda.bindings', 'numba', 'rnnl.engines.cuda'} & sys.modules.keys()")
+
+
+def test_the_checks_for_a_real_device_run():
+    python(FOLDER.parents[1] / "benchmarks/gpu.py", "--interpreter", "--only", "intrinsics", "paths")

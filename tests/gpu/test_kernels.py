@@ -29,7 +29,9 @@ FLOATS = ("f32", "tf32", "bf16", "f16")
 
 def families():
     """By name: a recipe, and the type of its product's operands."""
-    yield from ((trace.__name__, Recipe(trace), None) for trace in (copy.copy, schedule.schedule, product.quantize_rows))
+    yield from (
+        (trace.__name__, Recipe(trace), None) for trace in (copy.copy, schedule.schedule, product.quantize_rows)
+    )
     yield "dropout", Recipe(dropout.dropout, ("bf16",)), None
     for kind in MULTIPLY:
         yield from ((f"product-{side}-{kind}", Recipe(product.product, (kind, side)), kind) for side in product.SIDES)

@@ -80,7 +80,9 @@ def test_tiny_f16_gradients_survive():
     problem = make("lstm", data_type="f16")
     data = {name: value * 1e-10 if name.startswith("diff") else value for name, value in problem.data().items()}
     results, expected = harness.train(problem, "steps", data, engine="gpu"), oracle.train(problem, data)
-    assert_close(*({name: found[name] * 1e10 for name in problem.gradients()} for found in (results, expected)), "", "f16")
+    assert_close(
+        *({name: found[name] * 1e10 for name in problem.gradients()} for found in (results, expected)), "", "f16"
+    )
 
 
 @pytest.mark.parametrize("data_type", ["f32", "bf16"])

@@ -28,7 +28,9 @@ def laid_out(problem, prop, processors=132, persistent=False, **attributes):
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape["name"])
 def test_launches_fit_a_gpu(shape):
     numbers = {name: int(shape[name]) for name in ("layers", "steps", "batch", "input", "hidden")}
-    problem = Problem(shape["cell"], shape["direction"], activation="tanh" if "rnn" in shape["cell"] else None, **numbers)
+    problem = Problem(
+        shape["cell"], shape["direction"], activation="tanh" if "rnn" in shape["cell"] else None, **numbers
+    )
     stages = 2 if problem.cell == "gru" else 1
     for prop, processors in (("forward_inference", 132), ("backward", 20)):
         calls = laid_out(problem, prop, processors).build().calls

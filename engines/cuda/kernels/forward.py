@@ -16,7 +16,7 @@ from rnnl.engines.precision import RANGES
 
 STEP_THREADS = UNITS * COLUMNS
 _STEP_WARPS = STEP_THREADS // WARP
-_HELD_REGISTERS = {"f32": 160, "tf32": 72}  # of a thread's 255, for the weights of the persistent kernel
+_HELD_REGISTERS = {"f32": 136, "tf32": 72}  # of a thread's 255, for the weights of the persistent kernel
 
 
 class Products(NamedTuple):
@@ -159,7 +159,9 @@ def persistent(k: Kernel, stages: tuple[Stage, ...], kind: str, width: int) -> i
     shared = k.shared(2 * columns * pitch)  # two operands, written and read in turn
 
     # What exceeds the registers is loaded at each step, from the first-level cache.
-    held_chunks = (_HELD_REGISTERS.get(kind, 96) - 32 * stages[0].peephole) // (8 * sum(len(stage.recurrent_gates) for stage in stages))
+    held_chunks = (_HELD_REGISTERS.get(kind, 96) - 32 * stages[0].peephole) // (
+        8 * sum(len(stage.recurrent_gates) for stage in stages)
+    )
     rows = [
         [job.common.weights.row(direction, gate, k.warp * UNITS) for gate in stage.recurrent_gates]
         for stage, job in zip(stages, jobs)

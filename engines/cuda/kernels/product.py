@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, add_dot, add_tile, places, prepared, zeros
-from rnnl.engines.cuda.kernels.intrinsics import load_number, magnitude, exchange, store_number
+from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, magnitude, store_number
 from rnnl.engines.cuda.kernels.trace import F32, I32, WARP, Kernel, Variable
 from rnnl.engines.cuda.tensor import CHUNK, Tensor
 from rnnl.engines.precision import SMALLEST_PEAK
@@ -72,7 +72,9 @@ def product(k: Kernel, kind: str, side: int) -> int:
         if kind == "f32":
             with k.loop(0, k.constant(I32, CHUNK), QUARTER) as offset:
                 b_at = b_start + q * (2 * pitch) + offset
-                b = {j + c: prepared(kind, k.load_words(shared(b_at + (j + c) * pitch))) for j in b_tiles for c in (0, 1)}
+                b = {
+                    j + c: prepared(kind, k.load_words(shared(b_at + (j + c) * pitch))) for j in b_tiles for c in (0, 1)
+                }
                 for i in range(0, side // 2, 8):
                     a = prepared(kind, k.load_words(shared(a_start + offset + i * pitch)))
                     for j, words in b.items():

@@ -38,7 +38,9 @@ def schedule(k: Kernel) -> int:
         length, level = Variable(job.steps), Variable(k.constant(I32, BEFORE))
         with k.when(job.kind.equals(LENGTHS)):
             length.value = k.load(job.validity[row,], I32)
-            bad_row.value = ((length.value < 0) | (length.value > job.steps)).select(row, job.batch).at_most(bad_row.value)
+            bad_row.value = (
+                ((length.value < 0) | (length.value > job.steps)).select(row, job.batch).at_most(bad_row.value)
+            )
         with k.loop(0, job.steps) as step:
             time = (direction >= job.first_reversed).select(job.steps - 1 - step, step)
             valid = Variable(time < length.value)
