@@ -112,15 +112,15 @@ def check_paths(options: argparse.Namespace) -> bool:
             sizes = {"steps": 2, "batch": 3} if options.interpreter else {"steps": 12, "batch": 43, "hidden": 128}
             small = make(variant, "bidirectional_sum", layers=2, projection=sizes.get("hidden", 19), **sizes)
             small = replace(small, validity="mask", data_type=stored)
-            large = small if options.interpreter else replace(small, layers=1, batch=300, hidden=530)
+            large = small if options.interpreter else replace(small, layers=1, steps=6, batch=150, hidden=530)
             runs = [("steps", harness.infer, large, 0)]
             if not formats.is_int8(small):
                 runs += [("persistent", harness.infer, small, 0), ("steps", harness.train, large, 0)]
                 runs += [("steps", harness.train, small, 5)]
             for path, run, problem, checkpoint in runs:
-                expected = run(problem, harness.host_isas(stored)[0])
+                expected = run(problem, harness.host_isas("u8" if formats.is_int8(small) else stored)[0])
                 fpmath = "tf32" if data_type == "tf32" else "strict"
-                results = run(problem, path, engine="gpu", checkpoint=checkpoint, fpmath=fpmath)
+                results = run(problem, path, engine="gpu", checkpoint=checkpoint, fpmath=fpmath, user_scratchpad=False)
                 error = max(distance(value, expected[name]) for name, value in results.items())
                 title = f"{variant} {data_type} {run.__name__} {path}{' checkpoints' * bool(checkpoint)}"
                 passed &= report(title, error, {"f32": 1e-4, "tf32": 5e-3, "f16": 5e-3}.get(data_type, 3e-2))

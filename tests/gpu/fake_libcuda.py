@@ -1,25 +1,21 @@
 """Runs rnnl's real driver module and NVIDIA's real bindings against a pretended libcuda, in a process of its own.
 
-The library only forwards cuGetProcAddress. The functions behind it are the ones below, with the C signatures of
+The library has only cuGetProcAddress. The functions behind it are the ones below, with the C signatures of
 cuda.h, and they work on the interpreted device. So every argument crosses the C boundary as it would on a GPU.
 """
 
 import ctypes
 import gc
 import itertools
+import struct
 import sys
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from pathlib import Path
 
 import numpy as np
 from helpers.gpu import Foreign, InterpretedDevice
 
-SOURCE = """
-int (*resolver)(const char *, void **);
-int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long long flags, void *status) {
-    return resolver(name, function);
-}
-"""
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, UNKNOWN = 1, 2, 201, 999
 CONTEXT = 0xC0
 
@@ -217,14 +213,36 @@ def cuEventDestroy(event):
     del handles[event]
 
 
-@ctypes.CFUNCTYPE(c_int, c_char_p, POINTER(c_void_p))
-def resolve(name, out):
+@ctypes.CFUNCTYPE(c_int, c_char_p, POINTER(c_void_p), c_int, c_uint64, c_void_p)
+def get_proc_address(name, out, version, flags, status):
     out[0] = ctypes.cast(functions[name], c_void_p) if name in functions else None
     return 0
 
 
-def main(library):
-    c_void_p.in_dll(ctypes.CDLL(library), "resolver").value = ctypes.cast(resolve, c_void_p).value
+def shared_object(soname, symbol, address):
+    """An ELF library with no code, so that no C compiler is needed: its one symbol is an absolute address."""
+    dynamic, hashes, symbols, strings = 232, 344, 368, 416
+    names = b"\0" + symbol + b"\0" + soname + b"\0"
+    size, host = strings + len(names), Path("/proc/self/exe").read_bytes()[:24]
+    header = host[:16] + struct.pack("=H", 3) + host[18:] + struct.pack("=3QI6H", 0, 64, 0, 0, 64, 56, 3, 0, 0, 0)
+    segments = [(1, 6, 0, 0, 0, size, size, 1 << 16), (2, 6, *[dynamic] * 3, 112, 112, 8), (0x6474E551, 6, *[0] * 6)]
+    tags = {4: hashes, 5: strings, 6: symbols, 10: len(names), 11: 24, 14: len(symbol) + 2, 0: 0}
+    return b"".join(
+        [
+            header,
+            *(struct.pack("=2I6Q", *segment) for segment in segments),  # load, dynamic, stack
+            *(struct.pack("=2Q", *tag) for tag in tags.items()),
+            struct.pack("=6I", 1, 2, 1, 0, 0, 0),  # a hash table of one bucket
+            bytes(24) + struct.pack("=I2BH2Q", 1, 0x12, 0, 0xFFF1, address, 0),
+            names,
+        ]
+    )
+
+
+def main(folder):
+    library, address = Path(folder, "libcuda.so.1"), ctypes.cast(get_proc_address, c_void_p).value
+    library.write_bytes(shared_object(b"libcuda.so.1", b"cuGetProcAddress_v2", address))
+    ctypes.CDLL(str(library))
     import pytest
     from helpers import harness
     from helpers.problems import make

@@ -1,13 +1,11 @@
 """The one module that differs on a real device."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from fake_libcuda import SOURCE
 
 import rnnl
 
@@ -20,14 +18,8 @@ def python(*arguments):
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
 
 
-@pytest.mark.skipif(not shutil.which("cc") and not os.environ.get("CI"), reason="needs a C compiler")
 def test_every_call_crosses_the_bindings(tmp_path):
-    (tmp_path / "cuda.c").write_text(SOURCE)
-    library = tmp_path / "libcuda.so.1"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, tmp_path / "cuda.c"], check=True
-    )
-    python(FOLDER / "fake_libcuda.py", library)
+    python(FOLDER / "fake_libcuda.py", tmp_path)
 
 
 def test_the_engine_exists_or_says_what_is_missing():

@@ -54,7 +54,7 @@ def copy(k: Kernel) -> int:
     job = records.read(k, CopyJob, count - 1)
     task = (block - job.first_block) * THREADS + k.thread
     with k.when(task < job.tasks):
-        digits = []
+        digits: list[Value] = []
         for count in (job.columns, job.bands, job.third, job.second):
             task, digits = task // count, [task % count, *digits]
         *outer, band, column = task, *digits

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from rnnl.engines.cells import Constants, Inputs, Stage
@@ -16,7 +17,7 @@ from rnnl.engines.precision import RANGES
 
 STEP_THREADS = UNITS * COLUMNS
 _STEP_WARPS = STEP_THREADS // WARP
-_HELD_REGISTERS = {"f32": 136, "tf32": 72}  # of a thread's 255, for the weights of the persistent kernel
+_HELD_REGISTERS = {"f32": 160, "tf32": 72}  # of a thread's 255, for the weights of the persistent kernel
 
 
 class Products(NamedTuple):
@@ -171,6 +172,9 @@ def persistent(k: Kernel, stages: tuple[Stage, ...], kind: str, width: int) -> i
         for job, gates in zip(jobs, rows)
     ]
 
+    def operand(turn: Value, chunk: Value | int, column: Value) -> Words:
+        return k.load_words(shared(((turn & 1) * columns + column) * pitch + chunk * CHUNK + (k.lane & 3) * QUARTER))
+
     distinct = (k.lane & int(columns == 1)).equals(0)
 
     class Cell:
@@ -198,14 +202,11 @@ def persistent(k: Kernel, stages: tuple[Stage, ...], kind: str, width: int) -> i
             early = [_early_terms(k, stage, Products(kind, kind), job, cell.at(step)) for cell in cells]
             valid = [is_valid(k, first, cell.at(step)) for cell in cells]
             sums = GateSums(k, kind, len(stage.recurrent_gates), columns)
-            for chunk in range(chunks):
-                start = (turn & 1) * (columns * pitch) + (k.lane & 3) * QUARTER + chunk * CHUNK
-                weights = (
-                    held[index][chunk]
-                    if chunk < held_chunks
-                    else [_weights(k, kind, job.common, row, chunk, constant=False) for row in rows[index]]
-                )
-                sums.add(weights, lambda column: k.load_words(shared(start + column * pitch)))  # noqa: B023
+            for chunk, weights in enumerate(held[index]):
+                sums.add(weights, partial(operand, turn, chunk))
+            with k.loop(len(held[index]), k.constant(I32, chunks)) as late:
+                weights = [_weights(k, kind, job.common, row, late, constant=False) for row in rows[index]]
+                sums.add(weights, partial(operand, turn, late))
             for cell, terms, counts, recurrent in zip(cells, early, valid, sums.results()):
                 place = cell.at(step)
                 inputs = cell_inputs(k, stage, job.common, place, False)._replace(h=cell.h.value, c=cell.c.value)
@@ -256,7 +257,7 @@ def _real(k: Kernel, raw: Value, job: Any, how: Any, gate: int, place: Sequence[
         return raw
     direction, *_, unit = place
     scale, total = (k.load(view[direction, gate, unit], F32, constant=True) for view in (how.weight_units, how.totals))
-    centred = raw.cast("sitofp", F32) - job.common.constants.shift * total
+    centred: Value = raw.cast("sitofp", F32) - job.common.constants.shift * total
     return centred * scale * k.load(how.row_units[place[:3]], F32, constant=True)
 
 

@@ -63,7 +63,7 @@ def write(value: Any, kind: type, slots: list[int], links: list[tuple[int, str]]
         slots.append(value)
     elif kind is Tensor:
         links.append((len(slots), value.buffer))
-        *_, by_row, by_column = 0, 0, *value.strides
+        by_row, by_column = (0, 0, *value.strides)[-2:]
         per_chunk = CHUNK // value.type.itemsize
         slots += [value.offset, *value.strides, *[0] * (RANK - len(value.strides))]
         slots += [value.by_tile, TILE] if value.by_tile else [TILE_ROWS * by_row, per_chunk * by_column]
