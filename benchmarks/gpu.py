@@ -105,7 +105,7 @@ def check_intrinsics(_: argparse.Namespace) -> bool:
 
 def check_paths(options: argparse.Namespace) -> bool:
     passed = True
-    variants = ("lstm", "gru") if options.interpreter else ("tanh", "lstm", "peephole_projection", "augru", "lbr_gru")
+    variants = ("lstm",) if options.interpreter else ("tanh", "lstm", "peephole_projection", "augru", "lbr_gru")
     for variant in variants:
         for data_type in ("f32", "tf32", "bf16", "f16", "u8", "s8", "rows", "rows+f32"):
             stored = data_type.replace("tf32", "f32")

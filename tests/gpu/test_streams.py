@@ -3,6 +3,7 @@
 import gc
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -55,6 +56,19 @@ def test_streams_that_share_a_primitive_take_turns_with_its_working_memory(gpu_e
     calls[-1][0].wait()
     for (_, args), data in zip(calls, datas):
         assert_close({"dst_layer": args["dst_layer"].numpy()}, oracle.forward(PROBLEM, data))
+
+
+def test_threads_share_a_primitive_and_a_stream():
+    run, datas = inference(), [replace(PROBLEM, seed=seed).data() for seed in range(8)]
+
+    def output(data):
+        run.primitive.execute(run.stream, args := run.memories(data))
+        run.stream.wait()
+        return {"dst_layer": args["dst_layer"].numpy()}
+
+    with ThreadPoolExecutor(4) as pool:
+        for results, data in zip(pool.map(output, datas), datas):
+            assert_close(results, oracle.forward(PROBLEM, data))
 
 
 def test_a_stream_keeps_arrays_alive_until_it_is_done():

@@ -1,6 +1,7 @@
 """A stand-in for rnnl's driver module, on the PTX interpreter, and a stand-in for another library's GPU array."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import threading
@@ -32,8 +33,9 @@ class InterpretedDevice:
         assert size > 0
         if size >= 2**31:
             raise OutOfMemory
-        address = self.machine.allocate(size)
-        self.sizes[address] = size
+        with self._busy():
+            address = self.machine.allocate(size)
+            self.sizes[address] = size
         return address
 
     def free(self, address):
@@ -63,7 +65,8 @@ class InterpretedDevice:
         return result[0]
 
     def load(self, text, entry):
-        return self.machine.load(text, entry)
+        with self._busy():
+            return self.machine.load(text, entry)
 
     def launch(self, launch, stream):
         self.counts["launch"] += 1
@@ -108,10 +111,16 @@ class InterpretedDevice:
                 return
             if stream in DEFAULT_STREAMS:
                 self._enqueue(stream, list)
-            self._running = True
-            try:
+            with self._busy():
                 for each in list(self._work) if stream is None else [stream or 1]:
                     self._run(each, self._given[each])
+
+    @contextlib.contextmanager
+    def _busy(self):
+        with self._lock:
+            self._running = True
+            try:
+                yield
             finally:
                 self._running = False
 

@@ -9,7 +9,6 @@ import torch
 from helpers import masks
 from helpers.tf_checks import assert_near, normal
 
-import rnnl
 from rnnl.frontends import tf
 from rnnl.frontends.tf import _layer
 
@@ -241,10 +240,8 @@ def test_threads_share_the_primitives():
 
 
 @pytest.mark.parametrize("mode", ["projection", "gru"])
-def test_staging_for_an_engine_with_memory_of_its_own(monkeypatch, mode):
-    monkeypatch.setattr(_layer, "_reads_host_memory", lambda engine: False)
-    engine = rnnl.Engine("cpu", threads=5)  # whose primitives no other test shares
-    case = Case(mode, sizes=(9, 9), input_mode="skip_input", time_major=False, dropout=0.5, seed2=4, engine=engine)
+def test_on_the_gpu_engine(gpu_engine, mode):
+    case = Case(mode, sizes=(9, 9), input_mode="skip_input", time_major=False, dropout=0.5, seed2=4, engine=gpu_engine)
     case.check([masks.keeps(case.seeds[0].shape, 0.5, 4, 0) * 2.0], offset=0)
 
 
