@@ -144,7 +144,7 @@ def race(options: argparse.Namespace) -> bool:
             ours = contenders.rnnl(case, mode, 1, "gpu")
             ours.run()
             try:
-                theirs = contenders.torch(case, mode, 1, device)
+                theirs = contenders.torch(case, mode, 1, device=device)
             except contenders.Unsupported:
                 print(f"{case.name:<22} {median_call(ours.run) * 1e6:>10.1f} {'-':>10}")
                 continue
