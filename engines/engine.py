@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +61,8 @@ class Stream:
     def __init__(self, engine: Engine, *, handle: object = None) -> None:
         queue = None
         if instance("engine", engine, Engine).kind == "gpu":
-            queue = Queue(driver.device(engine.index), None if handle is None else _stream_address(handle))
+            device = driver.device(engine.index)
+            queue = Queue(device, None) if handle is None else _borrowed_queue(device, _stream_address(handle))
         elif handle is not None:
             raise mismatch("handle", "None for a CPU engine", repr(handle))
         vars(self).update(engine=engine, _queue=queue, _owner=handle)
@@ -86,6 +88,12 @@ def same_device(first: Engine, second: Engine) -> bool:
 def queue_of(stream: Stream) -> Queue:
     assert stream._queue, "only a GPU stream has a queue"
     return stream._queue
+
+
+@functools.lru_cache(maxsize=256)
+def _borrowed_queue(device: driver.Device, handle: int) -> Queue:
+    """Shared, so that wrapping a framework's stream at every call allocates nothing."""
+    return Queue(device, handle)
 
 
 def _stream_address(handle: Any) -> int:
