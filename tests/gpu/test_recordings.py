@@ -1,0 +1,38 @@
+"""The recordings of oneDNN, TensorFlow and Keras, through the GPU engine."""
+
+import pytest
+from helpers import recordings
+from helpers.harness import infer, train
+from test_golden import assert_as_recorded
+
+pytestmark = pytest.mark.usefixtures("gpu_engine")
+
+
+def each(patterns):
+    return pytest.mark.parametrize("path", recordings.find(patterns), ids=lambda path: path.stem)
+
+
+def test_golden_gpu_has_recordings_of_each_type():
+    assert all(map(recordings.find, (recordings.F32, recordings.BF16, recordings.INT8))), recordings.ROOT
+
+
+@each(recordings.F32)
+def test_golden_gpu_f32(path):
+    problem, data, recorded = recordings.load(path)
+    assert_as_recorded(infer(problem, "steps", data, engine="gpu"), recorded)
+    assert_as_recorded(train(problem, "steps", data, engine="gpu"), recorded)
+    if not problem.initial and problem.hidden <= 128 and (problem.state - 1) // 16 == (problem.hidden - 1) // 16:
+        assert_as_recorded(infer(problem, "persistent", data, engine="gpu"), recorded)
+
+
+@each(recordings.BF16)
+def test_golden_gpu_bf16(path):
+    recordings.check_bf16(path, "steps", engine="gpu")
+    problem, data, recorded = recordings.load(path)
+    for name, value in infer(problem, "persistent", data, engine="gpu").items():
+        assert abs(value.astype(float) - recorded[name]).max() <= 2e-2, name
+
+
+@each(recordings.INT8)
+def test_golden_gpu_int8(path):
+    recordings.check_int8(path, "steps", engine="gpu")
