@@ -15,12 +15,16 @@ from typing import NamedTuple
 
 from contenders import GATES, Case
 
+from rnnl import DataType
 from rnnl.engines import buffers, machine
 from rnnl.engines.cpu import isa as instruction_sets
 from rnnl.engines.cpu import jit
-from rnnl.engines.cpu.codegen.emit import F32, I32, Function, Variable, vector
+from rnnl.engines.cpu.codegen import tiles, x86
+from rnnl.engines.cpu.codegen.emit import F32, I16, I32, Function, Variable, vector
+from rnnl.engines.cpu.dots import Dot, dot_for
 
 CHAINS = 12  # independent sums: more than the latency of an FMA times the units that run it
+WEIGHT_TYPES = {"int8": "s8", "bf16": "bf16"}
 Probe = Callable[[int, int, int], None]
 
 
@@ -30,16 +34,33 @@ def _compile(name: str, f: Function, isa: instruction_sets.Isa) -> Probe:
     return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(address)
 
 
-def _arithmetic_probe(isa: instruction_sets.Isa) -> Probe:
-    f, kind = Function("pii"), vector(F32, isa.lanes)
+def _best_dot(mode: str) -> Dot:
+    usable = [isa for isa in instruction_sets.allowed() if not isa.amx or instruction_sets.amx_is_granted()]
+    return dot_for(usable[0], DataType(WEIGHT_TYPES.get(mode, "f32")))
+
+
+def _arithmetic_probe(dot: Dot) -> tuple[Probe, int]:
+    """A loop of the dot's instruction on registers, and the operations in each turn of it."""
+    f, lanes = Function("pii"), dot.isa.lanes
     data, _, turns = f.arguments
-    factor, sums = data.load(kind), [Variable((data + 64 * chain).load(kind)) for chain in range(CHAINS)]
+    group = 1 if dot.operand == "f32" else dot.weave.group
+    if dot.isa.amx:
+        unit = x86.MatrixUnit(f)
+        unit.configure()
+        with f.loop(0, turns, 8):
+            for total in range(4):
+                unit.multiply(dot.operand, total, 4 + total // 2, 6 + total % 2)
+        unit.release()
+        return _compile("arithmetic", f, dot.isa), 2 * 4 * 16**3 * group // 8
+    kind, product = vector(I32 if dot.weave.stored == "s8" else F32, lanes), tiles.instruction(dot)
+    factor = data.load(vector(I16, 2 * lanes) if dot.operand == "s16" else kind)
+    sums = [Variable((data + 64 * chain).load(kind)) for chain in range(CHAINS)]
     with f.loop(0, turns):
         for total in sums:
-            total.value += total.value * factor
+            total.value = product(total.value, total.value if dot.operand in ("f32", "s16") else factor, factor)
     for chain, total in enumerate(sums):
         (data + 64 * chain).store(total.value)
-    return _compile("arithmetic", f, isa)
+    return _compile("arithmetic", f, dot.isa), 2 * CHAINS * lanes * group
 
 
 def _reading_probe(isa: instruction_sets.Isa) -> Probe:
@@ -85,10 +106,10 @@ class Limits(NamedTuple):
     levels: tuple[tuple[float, float], ...]  # the bytes that each of L2, L3 and memory holds, and its bytes a second
 
     @classmethod
-    def measure(cls) -> Limits:
+    def measure(cls, mode: str) -> Limits:
         isa, cores, caches = instruction_sets.allowed()[0], sorted(os.sched_getaffinity(0)), machine.caches()
-        turns = 4_000_000
-        flops = len(cores) * turns * CHAINS * isa.lanes * 2 / _seconds(_arithmetic_probe(isa), 4096, turns, cores)
+        turns, (arithmetic, operations) = 4_000_000, _arithmetic_probe(_best_dot(mode))
+        flops = len(cores) * turns * operations / _seconds(arithmetic, 4096, turns, cores)
         reading, levels = _reading_probe(isa), []
         for holds, size in (
             (caches.l2 * machine.usable_cores(), caches.l2 // 2),
@@ -106,18 +127,19 @@ class Limits(NamedTuple):
 
     def __str__(self) -> str:
         l2, l3, memory = (f"{rate / 1e9:.0f}" for _, rate in self.levels)
-        return f"f32 peak {self.flops / 1e9:.0f} GFLOP/s; L2 {l2}, L3 {l3}, memory {memory} GB/s"
+        return f"peak {self.flops / 1e9:.0f} GOP/s; L2 {l2}, L3 {l3}, memory {memory} GB/s"
 
     def seconds(self, case: Case, mode: str) -> float:
         stack, slots = case.layers * case.directions, int(case.lengths().sum())
         w, u = (depth * GATES[case.cell] * case.hidden for depth in (case.input, case.hidden))
-        everything = 4 * stack * (w + u)
-        inputs = max(2 * w * slots / self.flops, 4 * w * self._seconds_a_byte(everything))
-        reading = 4 * u * (self._seconds_a_byte(everything) + (case.steps - 1) * self._seconds_a_byte(4 * u))
+        size = DataType(WEIGHT_TYPES.get(mode, "f32")).itemsize
+        everything = size * stack * (w + u)
+        inputs = max(2 * w * slots / self.flops, size * w * self._seconds_a_byte(everything))
+        reading = size * u * (self._seconds_a_byte(everything) + (case.steps - 1) * self._seconds_a_byte(size * u))
         forward = inputs + max(2 * u * slots / self.flops, reading)
         if mode != "train":
             return stack * forward
-        gradients = max(2 * (w + u) * slots / self.flops, 4 * (w + u) * self._seconds_a_byte(everything))
+        gradients = max(2 * (w + u) * slots / self.flops, size * (w + u) * self._seconds_a_byte(everything))
         return stack * (2 * forward + gradients)
 
     def _seconds_a_byte(self, working_set: int) -> float:

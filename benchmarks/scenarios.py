@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import contenders
 import numpy as np
+from race import read_cases
 
 import rnnl
 
@@ -134,6 +137,14 @@ def denormals() -> Iterator[Figure]:
     yield Figure("vanishing gradients over steady ones", ratio(fading, steady), 1.5)
 
 
+def int8() -> Iterator[Figure]:
+    cases = read_cases(Path(__file__).with_name("shapes.csv"), [])
+    cores = rnnl.Engine("cpu").threads
+    ratios = [ratio(*(contenders.rnnl(case, mode, cores).run for mode in ("int8", "f32")), 0.03) for case in cases]
+    yield Figure("int8 over f32 on the race's shapes, geometric mean", statistics.geometric_mean(ratios), 1)
+    yield Figure("int8 over f32 on the race's shapes, highest", max(ratios), 1)
+
+
 def contention() -> Iterator[Figure]:
     cores = os.sched_getaffinity(0)
     shapes = ((1, 1, 256), (200, 1, 256), (50, 32, 256))
@@ -188,7 +199,9 @@ def startup() -> Iterator[Figure]:
             yield Figure(f"seconds for a whole process: {what}", min(mean_seconds(run, 0) for _ in range(tries)), most)
 
 
-SCENARIOS = {f.__name__: f for f in (ragged, checkpointing, growth, threads, denormals, contention, interrupt, startup)}
+SCENARIOS = {
+    f.__name__: f for f in (ragged, checkpointing, growth, threads, denormals, int8, contention, interrupt, startup)
+}
 
 
 def main() -> None:

@@ -109,7 +109,7 @@ class _VectorTile(_Tile):
         self.deliver({key: total.value for key, total in self.sums.items()})
 
     def _multiply(self, k: Value, extra: int) -> None:
-        size, product = self.dot.operand_size, self._product()
+        size, product = self.dot.operand_size, instruction(self.dot)
         left: dict[int, Value] = {}
         right: dict[Column, Value] = {}
         # Whichever side is smaller waits in registers, and the other passes through one.
@@ -135,12 +135,14 @@ class _VectorTile(_Tile):
             return (words & -0x10000 if extra % 2 else words << 16).cast("bitcast", F32)
         return words
 
-    def _product(self) -> Callable[[Value, Value, Value], Value]:
-        if self.dot.operand == "f32":
-            return lambda total, left, right: total + left * right
-        if self.dot.operand == "s16":
-            return x86.dot_s16 if self.dot.isa.features else _portable_dot_s16
-        return x86.dot_bf16 if self.dot.operand == "bf16" else x86.dot_u8_s8
+
+def instruction(dot: Dot) -> Callable[[Value, Value, Value], Value]:
+    """What adds the product of two registers to a third."""
+    if dot.operand == "f32":
+        return lambda total, left, right: total + left * right
+    if dot.operand == "s16":
+        return x86.dot_s16 if dot.isa.features else _portable_dot_s16
+    return x86.dot_bf16 if dot.operand == "bf16" else x86.dot_u8_s8
 
 
 def _portable_dot_s16(total: Value, left: Value, right: Value) -> Value:

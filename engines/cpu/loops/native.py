@@ -24,6 +24,7 @@ _OPTIONS = {
     "nopython": True,
     "error_model": "numpy",
     "_nrt": False,
+    "no_rewrites": True,
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
 }
