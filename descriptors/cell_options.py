@@ -15,6 +15,7 @@ class CellOptions(NamedTuple):
     clip: float | None = None  # of the argument of each gate and of the candidate
     cell_clip: float | None = None
     proj_clip: float | None = None
+    input_forget: bool = False  # the LSTM's f is 1 - i, as in ONNX
     reset_gate_first: bool = False  # a GRU's gates are ordered r, u, n, as in PyTorch and cuDNN
 
     def changed(self) -> dict[str, Any]:
@@ -42,7 +43,7 @@ def checked_options(cell: CellKind, projects: bool, given: dict[str, Any]) -> Ce
             continue
         if name not in option_names(cell):
             raise InvalidArguments(f"{name}: not an option of {cell}; expected one of {', '.join(option_names(cell))}")
-        if name == "reset_gate_first":
+        if CellOptions.__annotations__[name] is bool:
             if not isinstance(value, bool):
                 raise mismatch(name, "True or False", repr(value))
             values[name] = value

@@ -101,6 +101,8 @@ def _lstm(m: Math, stage: Stage, x: Inputs) -> Result:
 
     i, back_i = _gate(m, stage, stage.gate_activation, peep(x.z[0], 0, x.c), x.constants)
     f, back_f = _gate(m, stage, stage.gate_activation, peep(x.z[1], 1, x.c), x.constants)
+    if stage.input_forget:
+        f = 1 - i
     candidate, back_candidate = _gate(m, stage, stage.activation, x.z[2], x.constants)
     c, unclip = _clipped(m, f * x.c + i * candidate, x.constants.cell_clip, stage.clips_state)
     o, back_o = _gate(m, stage, stage.gate_activation, peep(x.z[3], 2, c), x.constants)
@@ -109,7 +111,10 @@ def _lstm(m: Math, stage: Stage, x: Inputs) -> Result:
     def pullback(dh: Value, dc: Value) -> Inputs:
         do = back_o(dh * squashed)
         dc = unclip(peep(dc + back_squashed(dh * o), 2, do))
-        di, df = back_i(dc * candidate), back_f(dc * x.c)
+        if stage.input_forget:
+            di, df = back_i(dc * (candidate - x.c)), dc * 0
+        else:
+            di, df = back_i(dc * candidate), back_f(dc * x.c)
         return Inputs(
             [di, df, back_candidate(dc * i), do],
             c=peep(peep(dc * f, 0, di), 1, df),
@@ -180,6 +185,7 @@ class Stage:
     gate_activation: Activation = Activation.logistic
     output_activation: Activation = Activation.tanh
     state_type: DataType = DataType.f32  # h and the output hold its values: for u8 and s8, the integers themselves
+    input_forget: bool = False
     clips_gates: bool = False
     clips_state: bool = False  # the LSTM's c, or the projected h
 
@@ -237,6 +243,7 @@ def stages_of(desc: RnnDesc) -> tuple[Stage, ...]:
         gate_activation=options.gate_activation,
         output_activation=options.output_activation,
         state_type=state_type(desc),
+        input_forget=options.input_forget,
         clips_gates=bool(options.clip),
     )
     if desc.cell_kind == "vanilla_rnn":

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import oracle
+from helpers import harness, oracle
 from helpers.harness import Pass, Setup, assert_close, assert_identical, check, infer, inference_call, train
 from helpers.problems import make
 from helpers.processes import (
@@ -227,6 +227,7 @@ def beside_pytorch(isa):
     product = x @ x
     for _ in range(2):
         check(BUSY, isa, threads=3)
+        check(replace(BUSY, data_type="bf16"), harness.host_isas("bf16")[0], threads=3)  # on AMX, if there is any
         assert torch.get_num_threads() == 1
         assert torch.equal(x @ x, product)
 

@@ -43,3 +43,9 @@ def test_reset_gate_first_is_the_same_cell_with_two_gates_swapped(cell, best_isa
     monkeypatch.setattr(harness, "describe", functools.partial(harness.describe, reset_gate_first=True))
     for isa in (best_isa, harness.REFERENCE):
         harness.assert_close(swapped(harness.train(problem, isa, swapped(data))), expected)
+
+
+@pytest.mark.parametrize("gate_activation", ["logistic", "tanh"])
+def test_input_forget_couples_the_two_gates(gate_activation, isa):
+    results = harness.check(make("peephole", input_forget=True, gate_activation=gate_activation), isa)
+    assert not results["diff_weights_layer"][:, :, :, 1].any()

@@ -143,6 +143,8 @@ def parse(text: str, steps: int | None = None, batch: int | None = None) -> Prob
 
 
 def _number(name: str, text: str) -> float:
+    if text in ("True", "False"):
+        return text == "True"
     try:
         return float(text)
     except ValueError:

@@ -76,7 +76,7 @@ def layer_of(node: Node, inputs: Mapping[str, Array]) -> Layer:
     if "P" in inputs:
         weights["weights_peephole"] = owned(inputs["P"].reshape(count, 3, -1)[:, [0, 2, 1]])
     if cell == "lstm" and attributes.get("input_forget"):
-        _couple_gates(node, options, weights, scales)
+        options = tuple(side | {"input_forget": True} for side in options)
     return _with_steps(Layer(cell, direction, options, weights), scales)
 
 
@@ -90,19 +90,6 @@ def _with_steps(layer: Layer, steps: Mapping[str, Array]) -> Layer:
         weights[name] = weights[name].astype(np.int8) if fit else weights[name] * step[:, None]
     scales = {name: owned(1 / step) for name, step in steps.items() if fit}
     return Layer(layer.cell, layer.direction, layer.options, weights, scales)
-
-
-def _couple_gates(
-    node: Node, options: tuple[dict[str, Any], ...], weights: dict[str, Array], scales: dict[str, Array]
-) -> None:
-    """f = 1 - i, which for a sigmoid is i's function of the negated sum."""
-    for side in options:
-        if (gate := side.get("gate_activation")) in ("tanh", "relu", "identity"):
-            raise Unimplemented(f"{node.name}: input_forget=1 needs Sigmoid or HardSigmoid gates, not {gate.title()}")
-    for array in weights.values():
-        array[..., 1, :] = -array[..., 0, :]
-    for array in scales.values():
-        array[:, 1] = array[:, 0]
 
 
 def _check_shapes(node: Node, inputs: Mapping[str, Array], count: int, gates: int, hidden: int | None) -> None:

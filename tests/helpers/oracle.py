@@ -40,7 +40,7 @@ def _lstm(p, w, x, h, c, a):
         return w.peephole[row] * seen if p.peephole else 0.0
 
     i = _gate(p, w.sum(0, x, h) + peep(0, c))
-    f = _gate(p, w.sum(1, x, h) + peep(1, c))
+    f = 1 - i if p.input_forget else _gate(p, w.sum(1, x, h) + peep(1, c))
     c = _clip(f * c + i * _candidate(p, w.sum(2, x, h)), p.cell_clip)
     h = _gate(p, w.sum(3, x, h) + peep(2, c)) * _apply(p, p.output_activation or p.activation or "tanh", c)
     return _clip(w.dot(w.format.kept(h), "weights_projection", w.projection), p.proj_clip) if p.projection else h, c

@@ -10,7 +10,16 @@ VALIDITY = {"seq_lengths": "s32", "mask": "u8"}
 PARAMETERS = ("weights_layer", "weights_iter", "weights_peephole", "weights_projection", "bias")
 DIRECTIONS = ("left2right", "right2left", "bidirectional_concat", "bidirectional_sum")
 CELLS = ("vanilla_rnn", "lstm", "gru", "lbr_gru", "augru", "lbr_augru")
-OPTIONS = ("activation", "gate_activation", "output_activation", "alpha", "clip", "cell_clip", "proj_clip")
+OPTIONS = (
+    "activation",
+    "gate_activation",
+    "output_activation",
+    "alpha",
+    "clip",
+    "cell_clip",
+    "proj_clip",
+    "input_forget",
+)
 
 # Every distinct cell function. `make` gives a projection its width.
 VARIANTS = {
@@ -52,6 +61,7 @@ class Problem:
     clip: float | None = None
     cell_clip: float | None = None
     proj_clip: float | None = None
+    input_forget: bool = False
     alpha: float = 0.0
     data_type: str = "f32"  # see formats
     other_type: tuple = ()  # tensors that are f32 in spite of int8, or bf16 or f16 though they need not be

@@ -66,6 +66,7 @@ def concatenated(y, *states):
         ("GRU", {"linear_before_reset": 1, "clip": 0.4, "activations": ["HardSigmoid", "Relu"]}),
         ("LSTM", {}),
         ("LSTM", {"clip": 0.4, "input_forget": 1}),
+        ("LSTM", {"activations": ["Tanh", "Tanh", "Tanh"], "input_forget": 1}),
         ("LSTM", {"activations": ["HardSigmoid", "Relu", "Tanh"], "input_forget": 1}),
         (
             "LSTM",
@@ -206,7 +207,6 @@ def test_what_cannot_run_exactly_is_refused_by_name():
         (single("RNN", activations=["Softsign"]), rnnl.Unimplemented, "activation Softsign"),
         (single("RNN", activations=["HardSigmoid"], activation_alpha=[0.3]), rnnl.Unimplemented, "alpha 0.3"),
         (single("GRU", activations=["LeakyRelu", "Relu"]), rnnl.Unimplemented, "one slope"),
-        (single(activations=["Tanh"] * 3, input_forget=1), rnnl.Unimplemented, "input_forget"),
         (single(novelty=1), rnnl.Unimplemented, "attribute novelty"),
         (single(activations=["Tanh"]), rnnl.InvalidArguments, "3 names"),
         (single(clip="wide"), rnnl.InvalidArguments, "clip of y: expected a value of type FLOAT, got STRING"),
