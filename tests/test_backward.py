@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import oracle
+from helpers import harness, oracle
 from helpers.harness import (
     REFERENCE,
     WEIGHT_GRADIENTS,
@@ -161,3 +161,11 @@ def test_a_hint_for_another_problem_is_refused(best_isa, change, prop):
     hint = primitive_desc(replace(make("gru"), **change), prop, Setup(best_isa))
     with pytest.raises(rnnl.InvalidArguments, match="hint"):
         primitive_desc(make("gru"), "backward", Setup(best_isa), hint=hint)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("hidden", [15, 17, 47, 100])
+@pytest.mark.parametrize(("steps", "channels"), [(1, 90), (60, 5)])
+def test_plain_gradients_of_any_width_however_threads_divide_them(steps, channels, hidden, overwrite, isa):
+    problem = make("lbr_gru", steps=steps, batch=5, input=channels, hidden=hidden)
+    harness.check(problem, isa, layout="plain", threads=3, overwrite=overwrite)

@@ -62,6 +62,9 @@ class BackwardJob(ForwardJob):
             self.problem.machine.caches.l2 // 4 // (slots * BLOCK) or 1,
             MAX_TILE_STRIPS,
         )
+        # Threads that write whole rows of a gradient keep out of each other's prefetches, but each packs all of dz.
+        # That pays if there is little to pack, or each has many rows to use it for.
+        back.splits_inputs = (s.input + s.initial) // job.tasks >= min(2 * slots, 128 * dot.speed)
         back.dz_multiple = dot.weave.depth_multiple
         for index, (stage, record) in enumerate(zip(self.problem.stages, (back.first_stage, back.second_stage))):
             record.cell, record.gates = (
@@ -75,7 +78,11 @@ class BackwardJob(ForwardJob):
             record.dz = record.dz_recurrent = take(slots * record.dz_row)
             if stage.input_gates_differ:
                 record.dz_recurrent = take(slots * record.dz_row)
-            dz = Matrix(take(blocks(stage.units(s)) * by_block), by_strip=by_block, depth=slots)
+            dz = Matrix(
+                self.private.take(min(back.dz_blocks, blocks(stage.units(s))) * by_block),
+                by_strip=by_block,
+                depth=slots,
+            )
             for gradients, name, gates in (
                 (record.diff_input, "weights_layer", stage.input_gates),
                 (record.diff_recurrent, stage.matrix, stage.recurrent_gates),
@@ -105,7 +112,7 @@ class BackwardJob(ForwardJob):
         """Where the first lane and the second sum a matrix's gradient, and the distance on to the next."""
         _, dims, strides = self.view(name)
         shape, strides = with_gate_axis(dims, 1), with_gate_axis(strides, 0)
-        direct = self.side(name) == "f32" and strides[-1] == F32 and shape[-1] % WIDTH == 0
+        direct = self.side(name) == "f32" and strides[-1] == F32 and shape[-1] >= WIDTH
         by_gate = blocks(shape[-1]) * BLOCK
         by_lane, *outer = dense_strides((1, *shape[:3]), pitch(shape[3] * by_gate // F32))
         copies, ours = self.job.lanes - direct, (*outer, by_gate, F32)

@@ -46,7 +46,7 @@ class ForwardJob:
         )
         self.partition: Partition = partition(work, problem.machine)
         self.slots = self.partition.rows * self.partition.chunk
-        self.program, self.team, self._private = Program(), Arena(), Arena()
+        self.program, self.team, self.private = Program(), Arena(), Arena()
         limits = precision.RANGES.get(problem.stages[0].state_type)
         self._quantizer = Quantizer(*precision.data_qparams(problem.attr), *limits) if limits else None
         self.plain_integers: dict[str, int] = {}  # s8 matrices that the caller is to pack, and where in the scratchpad
@@ -61,7 +61,7 @@ class ForwardJob:
         self.job.by_team = self.team.take_pages(0)
         self.teams = Place(SCRATCHPAD, program.scratch.take_pages(self.partition.spread.teams * self.job.by_team))
         program.link(self.job, "scratch", self.teams)
-        self.job.by_thread = self._private.take_pages(0)
+        self.job.by_thread = self.private.take_pages(0)
         private = program.scratch.take_pages(self.partition.spread.threads * self.job.by_thread)
         program.link(self.job, "private", Place(SCRATCHPAD, private))
         self.collect()
@@ -197,7 +197,7 @@ class ForwardJob:
         if dot.operand != "f32":
             record.convert = self.kernels.convert(dot, self.problem.stages[0].state_type)
             record.operand_pitch = dot.operand_pitch(record.depth)
-            record.operand = self._private.take(round_up(rows, dot.row_multiple) * record.operand_pitch) + ROW_HEADER
+            record.operand = self.private.take(round_up(rows, dot.row_multiple) * record.operand_pitch) + ROW_HEADER
 
     def _is_read_once(self, name: str) -> bool:
         """Then to pack the whole of a plain matrix first would only send it through memory twice more."""
@@ -213,7 +213,7 @@ class ForwardJob:
         _, _, inputs, _, units = with_gate_axis(dims, 1)
         record.by_layer, record.by_direction, by_input, by_gate, by_unit = with_gate_axis(strides, 0)
         group, gates = self.group(record), len(section.gates)
-        buffer = self._private.take(group * record.gates * record.by_strip)
+        buffer = self.private.take(group * record.gates * record.by_strip)
         if section.transposed:
             record.plain = Plain(group, buffer, gates, units, record.depth // gates, inputs, by_gate, by_unit, by_input)
         else:

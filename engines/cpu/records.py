@@ -202,7 +202,7 @@ class Job(Record):
 
 @record
 class Gradient(Record):
-    """Where the gradient of one matrix, as (L, D, I, G, O), is summed. O is contiguous and has whole blocks."""
+    """Where the gradient of one matrix, as (L, D, I, G, O), is summed. O is contiguous, and 16 wide at least."""
 
     address: int
     by_layer: int
@@ -219,7 +219,7 @@ class Gradients(Record):
     first: Gradient
     others: Gradient
     by_lane: int
-    dz: Matrix  # one gate of it at a time, packed into the buffer at ``address``
+    dz: Matrix  # one gate of it at a time, packed at ``address`` in the thread's own memory
 
 
 @record
@@ -245,6 +245,7 @@ class BackwardJob(Record):
     pack_dz: int  # the kernel for that
     dz_multiple: int  # the depth that it is padded to; above 1, it is in pairs
     dz_blocks: int  # how many are packed at a time
+    splits_inputs: int  # tasks divide the gradient of a matrix by its rows, not by its units
     mixes_h: int  # the cell hands gradient to the previous h directly, besides through the product
 
     diff_src_layer: Tensor

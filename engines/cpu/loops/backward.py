@@ -24,8 +24,9 @@ from rnnl.engines.cpu.loops.chunks import (
 )
 from rnnl.engines.cpu.loops.forward import run_step, start_chunk
 from rnnl.engines.cpu.loops.native import call, native
-from rnnl.engines.cpu.loops.product import Operand, Result, hand_over, multiply, multiply_blocks, prepared
-from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob, Gradients
+from rnnl.engines.cpu.loops.product import Operand, Result, hand_over, multiply_blocks, prepared
+from rnnl.engines.cpu.loops.weight_gradients import sum_weights
+from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob
 from rnnl.engines.strips import WIDTH
 
 
@@ -161,60 +162,6 @@ def _pull_inputs(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None
 
 
 @native
-def _pack_dz(back: BackwardJob, to: int, dz: int, dz_row: int, slots: int) -> None:
-    """One block of one gate, as a strip."""
-    job = back.forward
-    if back.dz_multiple == 1:
-        call(back.pack_dz, to, BLOCK, F32, dz, dz_row, F32, slots, WIDTH, 0)
-        return
-    pairs, padded = slots // 2, ((slots + back.dz_multiple - 1) & -back.dz_multiple) // 2
-    call(back.pack_dz, to, BLOCK, F32, dz, 2 * dz_row, F32, pairs, WIDTH, 0)
-    call(job.copy, to + pairs * BLOCK, BLOCK, F32, job.zeros, 0, F32, padded - pairs, WIDTH, 0)
-    if slots & 1:  # the last row is paired with the zeros
-        last = dz + (slots - 1) * dz_row
-        call(back.pack_dz, to + pairs * BLOCK, BLOCK, F32, last, 2 * (job.zeros - last), F32, 1, WIDTH, 0)
-
-
-@native
-def _sum_gradient(
-    chunk: Chunk, of: Gradients, layer: int, gate: int, a: Operand, dz: int, first: int, last: int, opening: bool
-) -> None:
-    """operandᵀ·dz for one gate, whose dz is packed."""
-    target = of.others if chunk.lane else of.first
-    to = target.address + layer * target.by_layer + chunk.direction * target.by_direction + gate * target.by_gate
-    to += max(0, chunk.lane - 1) * of.by_lane + first * BLOCK
-    adds = 1 if target.adds or not opening else 0
-    if a.depth or not adds:
-        multiply(of.dz, a, last - first, dz, dz, Result(to, target.by_input, BLOCK, adds))
-
-
-@native
-def _sum_weights(back: BackwardJob, chunk: Chunk, layer: int, task: int, opening: bool) -> None:
-    job, scratch = back.forward, chunk.scratch
-    slots = locate(job, chunk, job.chunk)[0]
-    for second in range(job.stages):
-        stage, shape = (back.second_stage, job.second_stage) if second else (back.first_stage, job.first_stage)
-        dw, du = stage.diff_input, stage.diff_recurrent
-        operand, inputs = (back.middle_transposed, job.hidden) if second else (back.h_transposed, job.initial)
-        h = Operand(scratch + operand, back.transposed_pitch, inputs, slots)
-        x = Operand(scratch + back.x_transposed, back.transposed_pitch, job.input * stage.input.gates, slots)
-        h, x = prepared(job, du.dz, chunk.thread, chunk.again, h), prepared(job, dw.dz, chunk.thread, chunk.again, x)
-        start, stop = blocks_of(job, task, shape.units)
-        for first in range(start, stop, back.dz_blocks):
-            last, packed = min(first + back.dz_blocks, stop), scratch + du.dz.address + start * du.dz.by_strip
-            for gate in range(stage.gates):
-                for recurrent in range(0 if stage.input.gates else 1, 2):
-                    if not recurrent or stage.dz_recurrent != stage.dz:
-                        dz = scratch + (stage.dz_recurrent if recurrent else stage.dz) + gate * stage.dz_gate
-                        for block in range(first, last):
-                            _pack_dz(
-                                back, packed + (block - first) * du.dz.by_strip, dz + block * BLOCK, stage.dz_row, slots
-                            )
-                    of, a = (du, h) if recurrent else (dw, x)
-                    _sum_gradient(chunk, of, layer, gate, a, packed, first, last, opening)
-
-
-@native
 def _deliver(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None:
     job, scratch = back.forward, chunk.scratch
     if layer == 0:
@@ -252,6 +199,6 @@ def enter(back: BackwardJob, team: int, phase: int, task: int, thread: int, agai
     elif phase == step_phases + 1:
         _pull_inputs(back, chunk, layer, task)
     else:
-        _sum_weights(back, chunk, layer, task, turn == 0)
+        sum_weights(back, chunk, layer, task, turn == 0)
         _deliver(back, chunk, layer, task)
     return 0
