@@ -15,20 +15,23 @@ class Result(NamedTuple):
     seconds: float
     speedup: float
     of_limit: float
+    peers: frozenset[str]
 
 
 def read(path: Path) -> dict[str, dict[str, Result]]:
     """By mode and case."""
     runs: dict[tuple[str, str, str], list[tuple[float, float, float]]] = defaultdict(list)
+    peers: dict[str, set[str]] = defaultdict(set)
     for row in map(json.loads, path.read_text().splitlines()):
         ours = row["times"].pop("rnnl")
+        peers[row["mode"]].update(row["times"])
         if row["times"]:
             runs[row["mode"], row["case"], row["group"]].append(
                 (ours, min(row["times"].values()) / ours, row["limit"] / ours)
             )
     results: dict[str, dict[str, Result]] = defaultdict(dict)
     for (mode, case, group), figures in runs.items():
-        results[mode][case] = Result(group, *map(median, zip(*figures)))
+        results[mode][case] = Result(group, *map(median, zip(*figures)), frozenset(peers[mode]))
     return results
 
 
@@ -63,8 +66,9 @@ def draw(results: dict[str, dict[str, Result]], path: Path) -> None:
         axes.axvline(1, color="#c44", linewidth=1)
         axes.set(title=f"{mode}: {geometric_mean(speedups):.2f}x", xlim=(0, 1.2 * max(speedups)), ylim=(len(names), -1))
         axes.set_yticks(range(len(names)), names, fontsize=8)
+        axes.set_xlabel(", ".join(sorted(next(iter(cases.values())).peers)), fontsize=7)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("speed-up over the fastest of oneDNN, ONNX Runtime, OpenVINO and PyTorch", fontsize=9)
+    figure.supxlabel("speed-up over the fastest of the peers named", fontsize=9)
     figure.savefig(path, dpi=110)
 
 
