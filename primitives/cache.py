@@ -8,7 +8,7 @@ from rnnl.descriptors.errors import integer
 from rnnl.engines.plan import Plan
 
 # There is no lock for a fork to strand. With string keys each operation is atomic, and a race only makes a plan twice.
-_plans: OrderedDict[str, Plan | str] = OrderedDict()
+_plans: OrderedDict[str, Plan] = OrderedDict()
 _capacity = 1024
 
 
@@ -26,8 +26,10 @@ def set_primitive_cache_capacity(capacity: int) -> None:
 def cached_plan(key: str, make: Callable[[], Plan | str]) -> tuple[Plan | str, bool]:
     """The plan, and whether the cache had it."""
     found = _plans.pop(key, None)
-    plan = _plans[key] = found or make()
-    _trim()
+    plan = found or make()
+    if isinstance(plan, Plan):  # refusals would crowd plans out, the more so the more instruction sets a host has
+        _plans[key] = plan
+        _trim()
     return plan, found is not None
 
 
