@@ -52,7 +52,8 @@ def allocate(name: str, size: int) -> Array:
 def borrow(name: str, data: Any) -> Array:
     """An array over the very bytes of ``data``."""
     if isinstance(data, np.ndarray):
-        if isinstance(data, np.ma.MaskedArray):
+        # Not np.ma.MaskedArray: that imports on first use, and a child forked meanwhile would wait for ever.
+        if hasattr(data, "recordmask"):
             raise mismatch(name, "a plain array", "a masked array, whose mask would be ignored")
         return data.view(np.ndarray)  # ours, so that a later change of the caller's shape does not reach it
     try:
