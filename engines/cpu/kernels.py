@@ -23,7 +23,7 @@ def _module(name: str) -> Any:
 @functools.cache
 def loop(name: str) -> int:
     """The function ``enter`` of a module in ``loops``."""
-    return jit.load(f"loop {name}", (), lambda: _module("loops.native").export(_module(f"loops.{name}").enter))
+    return jit.load(f"loop {name}", (), lambda: _module("loops.lowering").export(_module(f"loops.{name}").enter))
 
 
 @functools.cache

@@ -23,7 +23,8 @@ from rnnl.engines.cpu.loops.chunks import (
     tape_address,
 )
 from rnnl.engines.cpu.loops.forward import run_step, start_chunk
-from rnnl.engines.cpu.loops.native import call, native
+from rnnl.engines.cpu.loops.intrinsics import call
+from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.product import Operand, Result, hand_over, multiply_blocks, prepared
 from rnnl.engines.cpu.loops.weight_gradients import sum_weights
 from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob

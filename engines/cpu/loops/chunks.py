@@ -6,7 +6,8 @@ table of times. The slots of a chunk are numbered step by step, without gaps: pa
 
 from typing import NamedTuple
 
-from rnnl.engines.cpu.loops.native import call, native, read
+from rnnl.engines.cpu.loops.intrinsics import call, read
+from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import F32, Job, Tensor
 from rnnl.engines.strips import WIDTH
 

@@ -20,7 +20,8 @@ from rnnl.engines.cpu.loops.chunks import (
     store_state,
     tape_address,
 )
-from rnnl.engines.cpu.loops.native import call, native
+from rnnl.engines.cpu.loops.intrinsics import call
+from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.product import Operand, Result, hand_over, multiply_blocks, prepared
 from rnnl.engines.cpu.records import BLOCK, F32, Job
 from rnnl.engines.strips import WIDTH

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from rnnl.engines.cpu.loops.chunks import Chunk
-from rnnl.engines.cpu.loops.native import call, native, prefetch, prefetch_to_write, read
+from rnnl.engines.cpu.loops.intrinsics import call, prefetch, prefetch_to_write, read
+from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import BLOCK, F32, TABLE_LINE, TURN_BYTES, Job, Matrix
 from rnnl.engines.strips import WIDTH
 

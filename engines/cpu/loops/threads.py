@@ -4,13 +4,12 @@ Threads claim tasks by compare-and-swap, their own share first, so whoever is th
 nobody waits for a thread that has not started. A task's result never depends on who ran it.
 """
 
-from rnnl.engines.cpu.loops.native import (
+from rnnl.engines.cpu.loops.intrinsics import (
     FLUSH_DENORMALS,
     address_of,
     call,
     compare_and_swap,
     increment,
-    native,
     observe,
     pause,
     publish,
@@ -19,6 +18,7 @@ from rnnl.engines.cpu.loops.native import (
     set_float_mode,
     two_words,
 )
+from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, Launch, Pool
 
 # The words of a share. Others watch DONE all the time, and touch CLAIMED only to steal.

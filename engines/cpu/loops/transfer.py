@@ -2,7 +2,8 @@
 
 import ctypes
 
-from rnnl.engines.cpu.loops.native import call, native, record_at
+from rnnl.engines.cpu.loops.intrinsics import call, record_at
+from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import Axis, Transfer
 
 _AXIS_BYTES = ctypes.sizeof(Axis)

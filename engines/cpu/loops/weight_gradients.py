@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from rnnl.engines.cpu.loops.chunks import Chunk, blocks_of, locate, part_of
-from rnnl.engines.cpu.loops.native import call, native
+from rnnl.engines.cpu.loops.intrinsics import call
+from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.product import Operand, Result, multiply, prepared
 from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob, BackwardStage, Gradients
 from rnnl.engines.strips import WIDTH

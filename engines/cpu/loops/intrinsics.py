@@ -1,67 +1,20 @@
-"""Numba on raw addresses: the decorator, the few operations that Python lacks, and the way out to LLVM IR."""
+"""The operations on raw addresses that Python lacks, for native functions."""
 
 from __future__ import annotations
 
-import ctypes
-import typing
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
-from numba.core.registry import CPUDispatcher
+from numba import types
 from numba.extending import intrinsic
 
-from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.isa import X86
+from rnnl.engines.cpu.loops.lowering import numba_type
 
-F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_OPTIONS = {
-    "nopython": True,
-    "error_model": "numpy",
-    "_nrt": False,
-    "no_rewrites": True,
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
-
-
-def _numba_type(annotation: Any) -> Any:
-    if annotation in (int, bool):
-        return types.int64 if annotation is int else types.boolean
-    if issubclass(annotation, ctypes.Structure):
-        return from_dtype(np.dtype(annotation))
-    return types.NamedUniTuple(types.int64, len(annotation._fields), annotation)
-
-
-def native(function: F) -> F:
-    """Compile now, once, for the annotated arguments: integers, records and named tuples of integers."""
-    hints = typing.get_type_hints(function)
-    dispatcher = CPUDispatcher(function, targetoptions=_OPTIONS)  # unlike njit, it ignores NUMBA_DISABLE_JIT
-    dispatcher.compile(tuple(_numba_type(hint) for name, hint in hints.items() if name != "return"))
-    dispatcher.disable_compile()
-    return cast(F, dispatcher)
-
-
-def export(function: Any) -> str:
-    """The IR of a native function and all that it calls, with an entry point that C can call."""
-    (compiled,) = function.overloads.values()
-    arguments = ", ".join(
-        f"{'i64' if kind == types.int64 else 'ptr'} %a{position}"
-        for position, kind in enumerate(compiled.signature.args)
-    )
-    return f"""{compiled.library.get_llvm_str()}
-        define i64 @{jit.ENTRY}({arguments}) {{
-            %result = alloca i64
-            %exception = alloca ptr
-            call i32 @"{compiled.fndesc.mangled_name}"(ptr %result, ptr %exception, {arguments})
-            %value = load i64, ptr %result
-            ret i64 %value
-        }}"""
 
 
 def _operation(count: int, emit: Callable[..., Any]) -> Callable[..., int]:
@@ -154,7 +107,7 @@ two_words = _operation(0, lambda builder: builder.ptrtoint(_stack(builder, ir.Ar
 
 def record_at(kind: type[R]) -> Callable[[int], R]:
     """An intrinsic that reads an address as a record of this kind."""
-    record = _numba_type(kind)
+    record = numba_type(kind)
 
     def typer(context: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
