@@ -105,7 +105,7 @@ class ForwardJob:
         job.h, job.c = take(s.layers * rows * job.pitch), take(s.layers * rows * job.pitch)
         job.middle = take(rows * job.pitch * (job.stages - 1))
         job.zh = take(blocks(max(s.hidden, s.state)) * s.gates * rows * BLOCK)
-        taped = bool(job.tape.by_row)
+        taped = bool(job.tape.rows)
         for index, (stage, record) in enumerate(zip(self.problem.stages, self.stage_records())):
             record.cell = self.kernels.forward_cell(self.problem.stages, index, taped)
             self.matrix(record.input, "weights_layer", Section(stage.input_gates, False), self.slots)
@@ -253,20 +253,20 @@ class ForwardJob:
         job.pitch, job.x_pitch = pitch(max(s.initial, s.hidden, s.state)), pitch(s.input)
         job.x, job.attention_column = self.team.take(self.slots * job.x_pitch), self.team.take(self.slots * F32)
         job.parameters = self.team.take((job.bias_rows + job.peephole_rows) * job.pitch)
-        job.tape.by_plane = s.hidden * F32
-        for stage, record in zip(stages, self.stage_records()):
-            record.units = stage.units(s)
-            record.tape = job.tape.h
-            job.tape.h += stage.taped_planes * record.units * F32
         if desc.prop_kind != "forward_inference":
             self._describe_workspace()
+        for stage, record in zip(stages, self.stage_records()):
+            record.units = stage.units(s)
+            record.tape, record.tape_by_block = job.tape.h, job.tape.rows * stage.taped_planes * BLOCK
+            job.tape.h += job.tape.rows * stage.taped_planes * record.units * F32
 
     def _describe_workspace(self) -> None:
         job, tape, s, body = self.job, self.job.tape, self.sizes, Place("workspace", STAMP_BYTES)
         floats = self.problem.tape_floats(s)
         if not self.problem.interval:
-            shape = (s.layers, s.directions, s.steps, s.batch, floats)
-            tape.by_layer, tape.by_direction, tape.by_step, tape.by_row, _ = dense_strides(shape, F32)
+            tape.rows = max(1, s.batch)
+            shape: tuple[int, ...] = (s.layers, s.directions, s.steps, s.batch * floats)
+            tape.by_layer, tape.by_direction, tape.by_step, _ = dense_strides(shape, F32)
             self.program.link(tape, "address", body)
             return
         shape = (1, s.layers, s.directions, s.batch, self.problem.checkpoint_floats(s))
@@ -275,5 +275,5 @@ class ForwardJob:
             record.move, (record.by_outer, record.by_direction, record.by_row, record.by_channel) = job.copy, strides
             self.program.link(record, "address", body.shifted(offset - job.by_checkpoint))  # chunk 0 needs none
         if self.problem.desc.prop_kind == "backward":
-            tape.by_layer, tape.by_step, tape.by_row, _ = dense_strides((s.layers, job.chunk, job.rows, floats), F32)
-            tape.local, tape.address = True, self.team.take(s.layers * tape.by_layer)
+            tape.by_layer, tape.by_step, _ = dense_strides((s.layers, job.chunk, job.rows * floats), F32)
+            tape.rows, tape.local, tape.address = job.rows, True, self.team.take(s.layers * tape.by_layer)

@@ -37,7 +37,7 @@ class Problem(NamedTuple):
         return sizes.state + sizes.hidden * (self.desc.cell_kind == "lstm")
 
     def workspace_size(self, sizes: Sizes) -> int:
-        """The stamp, then the tape as (L, D, T, N, ·), or the checkpoints' states as (checkpoints, L, D, N, ·)."""
+        """The stamp, then the tape as (L, D, T, ·), or the checkpoints' states as (checkpoints, L, D, N, ·)."""
         if self.interval:
             floats = max(0, divide_up(sizes.steps, self.interval) - 1) * self.checkpoint_floats(sizes)
         else:

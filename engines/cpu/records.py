@@ -104,20 +104,23 @@ class Stage(Record):
     recurrent: Matrix
     zx: int  # buffer: the input products of a chunk
     zx_row: int
-    tape: int  # where this stage's part of a slot's tape begins
+    tape: int  # where this stage's part of a step's tape begins
+    tape_by_block: int
 
 
 @record
 class Tape(Record):
-    """What training keeps of each slot: the arguments of every stage, and the new h."""
+    """What training keeps of each step: every stage's arguments as [blocks][rows][planes][16], then h as [rows][units].
+
+    That is the order in which cells take them, so that they stream from memory. A last block has no padding.
+    """
 
     address: int
     local: int  # if set, ``address`` is a buffer that holds one chunk of one team
     by_layer: int
     by_direction: int
     by_step: int
-    by_row: int
-    by_plane: int
+    rows: int
     h: int
 
 

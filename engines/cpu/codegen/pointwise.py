@@ -18,15 +18,21 @@ _BLOCK = vector(F32, WIDTH)
 
 
 class _Kernel:
-    """What both passes share. Every address that they are given points at the first row and the first block."""
+    """What both passes share. Every address that they are given points at the first row and the first block.
+
+    Both end with (tape, first_row, row_step, blocks_ahead, step_ahead). The tape has row r at first_row + r * row_step.
+    The last two say where the next call begins, to prefetch it: some blocks further on, or at the tape's next step.
+    """
 
     def __init__(self, isa: Isa, stages: Sequence[Stage], index: int, signature: str) -> None:
         self.stage, self.last = stages[index], index == len(stages) - 1
         self.bias_rows = sum(term.bias_row is not None for stage in stages for term in stage.sums)
-        self.f = Function("pii" + signature, converts_f16="f16c" in isa.features)
-        self.job, self.rows, self.units, *self.arguments = self.f.arguments
+        self.f = Function(f"pii{signature}piiii", converts_f16="f16c" in isa.features)
+        self.job, self.rows, self.units, *self.arguments = self.f.arguments[:-5]
+        self._tape, self._first_row, self._row_step, blocks_ahead, self.step_ahead = self.f.arguments[-5:]
+        self.ahead = blocks_ahead * BLOCK
         self.pitch = self.field(Job.pitch)
-        self.tape_plane = self.field(Job.tape, Tape.by_plane)
+        self._tape_rows = self.field(Job.tape, Tape.rows)
         self.constants = Constants(*(self.field(getattr(Job, n), kind=F32).splat(WIDTH) for n in Constants._fields))
 
     def field(self, *path: Any, kind: Any = I64) -> Value:
@@ -39,7 +45,8 @@ class _Kernel:
             left = self.units - unit
             self.whole = left > WIDTH - 1
             lanes = self.f.constant(vector(I32, WIDTH), range(WIDTH))
-            self.real_lanes = lanes < self.whole.select(left.like(WIDTH), left).cast("trunc", I32).splat(WIDTH)
+            self._width = self.whole.select(left.like(WIDTH), left)
+            self.real_lanes = lanes < self._width.cast("trunc", I32).splat(WIDTH)
             yield unit * records.F32
 
     def parameter(self, parameters: Value, row: int) -> Value:
@@ -55,8 +62,17 @@ class _Kernel:
 
     # The tape has no padding, so the last block of a row goes through masked loads and stores, which are slow.
 
-    def record(self, tape: Value, values: Sequence[Value]) -> None:
-        targets = [tape + self.tape_plane * plane for plane in range(len(values))]
+    def tape_row(self, row: Value) -> Value:
+        return self._first_row + row * self._row_step
+
+    def planes(self, block: Value, row: Value) -> list[Value]:
+        count, by_plane = self.stage.taped_planes, self._width * records.F32
+        first = self._tape + (block * self._tape_rows + self.tape_row(row) * by_plane) * count
+        for plane in range(count):
+            (first + self.ahead * self._tape_rows * count + self.step_ahead + plane * BLOCK).prefetch(2)
+        return [first + by_plane * plane for plane in range(count)]
+
+    def record(self, targets: Sequence[Value], values: Sequence[Value]) -> None:
         with self.f.either(self.whole) as (whole, partial):
             with whole:
                 for target, value in zip(targets, values):
@@ -66,9 +82,9 @@ class _Kernel:
                     name = f"llvm.masked.store.{suffix(_BLOCK)}.p0"
                     self.f.call(name, VOID, value, target, self.f.constant(I32, 1), self.real_lanes)
 
-    def recall(self, tape: Value, count: int) -> list[Value]:
+    def recall(self, planes: Sequence[Value]) -> list[Value]:
         zero = self.f.constant(_BLOCK, 0)
-        sources = [(Variable(zero), tape + self.tape_plane * plane) for plane in range(count)]
+        sources = [(Variable(zero), plane) for plane in planes]
         with self.f.either(self.whole) as (whole, partial):
             with whole:
                 for variable, source in sources:
@@ -81,10 +97,10 @@ class _Kernel:
 
 
 def emit_forward(isa: Isa, stages: Sequence[Stage], index: int, taped: bool) -> str:
-    """cell(job, rows, units, zx, zx_row, zh, parameters, h, c, out, attention, tape, tape_h, tape_row)"""
-    k = _Kernel(isa, stages, index, "pippppppppi")
-    zx, zx_row, zh, parameters, h, c, out, attention, tape, tape_h, tape_row = k.arguments
-    stage = k.stage
+    """cell(job, rows, units, zx, zx_row, zh, parameters, h, c, out, attention, tape_h, ...)"""
+    k = _Kernel(isa, stages, index, "pippppppp")
+    zx, zx_row, zh, parameters, h, c, out, attention, tape_h = k.arguments
+    stage, h_row = k.stage, k.field(Job.state) * records.F32
     with k.blocks() as block, k.f.loop(0, k.rows) as row:
         here, z = row * k.pitch + block, []
         for input_gate, recurrent_gate, bias_row in stage.sums:
@@ -92,31 +108,34 @@ def emit_forward(isa: Isa, stages: Sequence[Stage], index: int, taped: bool) -> 
             if input_gate is not None:
                 strip = block * len(stage.input_gates) + stage.input_gates.index(input_gate) * BLOCK
                 terms.append((zx + row * zx_row + strip).load(_BLOCK))
+                (zx + row * zx_row + strip + k.ahead * len(stage.input_gates)).prefetch(2)
             if recurrent_gate is not None:
                 strip = block * len(stage.recurrent_gates) + stage.recurrent_gates.index(recurrent_gate) * BLOCK
                 terms.append((zh + strip * k.rows + row * BLOCK).load(_BLOCK))
             z.append(sum(terms[1:], terms[0]))
         old_c = [(c + here).load(_BLOCK)] * stage.reads_c
         if taped and stage.taped_planes:
-            k.record(tape + row * tape_row + block, z + old_c)
+            k.record(k.planes(block, row), z + old_c)
         inputs = k.inputs(z, h + here, next(iter(old_c), None), parameters + block, attention + row * records.F32)
         result = stage(VectorMath(), inputs)
         if stage.writes_c:
             (c + here).store(result.c)
         (out + here).store(result.out)
         if taped and k.last:
-            k.record(tape_h + row * tape_row + block, [result.out])
+            target = tape_h + k.tape_row(row) * h_row + block
+            (target + k.ahead + k.step_ahead).prefetch(2)
+            k.record([target], [result.out])
     return k.f.source()
 
 
 def emit_backward(isa: Isa, stages: Sequence[Stage], index: int) -> str:
-    """cell(job, rows, units, tape, tape_row, parameters, h, attention, middle,
-    incoming, dh, dc, dz, dz_recurrent, dz_row, dz_gate, dparameters, dattention)
+    """cell(job, rows, units, parameters, h, attention, middle,
+    incoming, dh, dc, dz, dz_recurrent, dz_row, dz_gate, dparameters, dattention, ...)
 
     The gradient of the stage's output is ``incoming``, plus ``dh`` for the last stage.
     """
-    k = _Kernel(isa, stages, index, "pipppp" + "pppppiipp")
-    tape, tape_row, parameters, h, attention, middle, *gradients = k.arguments
+    k = _Kernel(isa, stages, index, "pppp" + "pppppiipp")
+    parameters, h, attention, middle, *gradients = k.arguments
     incoming, dh, dc, dz, dz_recurrent, dz_row, dz_gate, dparameters, dattention = gradients
     stage, f = k.stage, k.f
     biased = {term.bias_row: position for position, term in enumerate(stage.sums) if term.bias_row is not None}
@@ -127,7 +146,7 @@ def emit_backward(isa: Isa, stages: Sequence[Stage], index: int) -> str:
         }
         with f.loop(0, k.rows) as row:
             here, count = row * k.pitch + block, len(stage.sums)
-            kept = k.recall(tape + row * tape_row + block, stage.taped_planes) or [f.constant(_BLOCK, 0)] * count
+            kept = k.recall(k.planes(block, row)) or [f.constant(_BLOCK, 0)] * count
             old_c = kept[count] if stage.reads_c else None
             inputs = k.inputs(kept[:count], h + here, old_c, parameters + block, attention + row * records.F32)
             result = stage(VectorMath(), inputs)
@@ -144,7 +163,9 @@ def emit_backward(isa: Isa, stages: Sequence[Stage], index: int) -> str:
             for (input_gate, recurrent_gate, _), value in zip(stage.sums, d.z):
                 value = k.real_lanes.select(value, 0)  # the products run over the padding too
                 if input_gate is not None:
-                    (dz + row * dz_row + dz_gate * stage.input_gates.index(input_gate) + block).store(value)
+                    target = dz + row * dz_row + dz_gate * stage.input_gates.index(input_gate) + block
+                    target.store(value)
+                    (target + k.ahead).prefetch(2)
                 if recurrent_gate is not None and stage.input_gates_differ:
                     gate = stage.recurrent_gates.index(recurrent_gate)
                     (dz_recurrent + row * dz_row + dz_gate * gate + block).store(value)

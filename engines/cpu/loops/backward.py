@@ -27,8 +27,15 @@ from rnnl.engines.cpu.loops.intrinsics import call
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.product import Operand, Result, hand_over, multiply_blocks, prepared
 from rnnl.engines.cpu.loops.weight_gradients import sum_weights
-from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob
+from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob, Job
 from rnnl.engines.strips import WIDTH
+
+
+@native
+def _recall_h(job: Job, chunk: Chunk, layer: int, step: int, rows: int, to: int, pitch: int) -> None:
+    tape, first_row, row_step = tape_address(job, chunk, layer, step)
+    by_row = job.state * F32
+    call(job.copy, to, pitch, F32, tape + job.tape.h + first_row * by_row, row_step * by_row, F32, rows, job.state, 0)
 
 
 @native
@@ -47,12 +54,9 @@ def _fetch(back: BackwardJob, chunk: Chunk, layer: int, task: int, opening: bool
         slot, rows, _ = locate(job, chunk, step)
         h = scratch + back.h_before + slot * pitch
         if layer > 0:
-            tape, tape_row = tape_address(job, chunk, layer - 1, step)
-            x = scratch + job.x + slot * job.x_pitch
-            call(job.copy, x, job.x_pitch, F32, tape + job.tape.h, tape_row, F32, rows, job.state, 0)
+            _recall_h(job, chunk, layer - 1, step, rows, scratch + job.x + slot * job.x_pitch, job.x_pitch)
         if step > 0 or (chunk.number > 0 and not job.tape.local):
-            tape, tape_row = tape_address(job, chunk, layer, step - 1)
-            call(job.copy, h, pitch, F32, tape + job.tape.h, tape_row, F32, rows, job.state, 0)
+            _recall_h(job, chunk, layer, step - 1, rows, h, pitch)
         else:
             tensor = job.saved_h if chunk.number else job.src_iter
             for row in range(rows):
@@ -98,21 +102,20 @@ def _run_step(back: BackwardJob, chunk: Chunk, layer: int, phase: int, task: int
     if job.tasks > job.parts:
         hand_over(dz, 0, BLOCK, 0)
     dz = prepared(job, u, chunk.thread, chunk.again, dz)
-    tape, tape_row = tape_address(job, chunk, layer, step)
+    tape, first_row, row_step = tape_address(job, chunk, layer, step)
     totals = scratch + back.dparameters + layer * (job.bias_rows + job.peephole_rows) * pitch
     groups = (last - first + stage.group - 1) // stage.group
     for turn in range(groups):
         block = first + (groups - 1 - turn if step & 1 else turn) * stage.group
         end, at = min(block + stage.group, last), block * BLOCK
-        multiply_blocks(job, chunk, u, layer, dz, block, end, end, Result(to + at, pitch, BLOCK, final * back.mixes_h))
+        then = block if turn == groups - 1 else block - stage.group if step & 1 else end
+        multiply_blocks(job, chunk, u, layer, dz, block, end, then, Result(to + at, pitch, BLOCK, final * back.mixes_h))
         here, dz_at = scratch + slot * pitch + at, scratch + slot * stage.dz_row + at
         call(
             stage.cell,
             job,
             rows,
             min(end * WIDTH, shape.units) - block * WIDTH,
-            tape + shape.tape + at,
-            tape_row,
             scratch + job.parameters + at,
             here + back.h_before,
             scratch + job.attention_column + slot * F32,
@@ -126,6 +129,11 @@ def _run_step(back: BackwardJob, chunk: Chunk, layer: int, phase: int, task: int
             stage.dz_gate,
             totals + at,
             scratch + back.dattention + slot * pitch + block * F32,
+            tape + shape.tape + block * shape.tape_by_block,
+            first_row,
+            row_step,
+            then - block,
+            -job.tape.by_step if then == block else 0,
         )
 
 

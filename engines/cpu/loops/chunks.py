@@ -76,14 +76,14 @@ def row_address(job: Job, chunk: Chunk, tensor: Tensor, outer: int, row: int) ->
 
 
 @native
-def tape_address(job: Job, chunk: Chunk, layer: int, step: int) -> tuple[int, int]:
-    """Where the tape has the first row of a step of the chunk, and the stride of its rows."""
+def tape_address(job: Job, chunk: Chunk, layer: int, step: int) -> tuple[int, int, int]:
+    """Where the tape has a step of the chunk, then the first of the chunk's rows within that, and their spacing."""
     tape = job.tape
     address = tape.address + layer * tape.by_layer + step * tape.by_step
     if tape.local:
-        return address + chunk.scratch, tape.by_row
-    address += chunk.direction * tape.by_direction + chunk.first_step * tape.by_step + chunk.first_rank * tape.by_row
-    return address, chunk.rank_step * tape.by_row
+        return address + chunk.scratch, 0, 1
+    address += chunk.direction * tape.by_direction + chunk.first_step * tape.by_step
+    return address, chunk.first_rank, chunk.rank_step
 
 
 @native

@@ -105,12 +105,12 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
         hand_over(operand, out + first * BLOCK, pitch, (last - first) * BLOCK)
     operand = prepared(job, u, chunk.thread, chunk.again, operand)
     zh = scratch + job.zh + first * u.gates * job.rows * BLOCK
-    tape, tape_row = tape_address(job, chunk, layer, step)
+    tape, first_row, row_step = tape_address(job, chunk, layer, step)
     groups = (last - first + stage.group - 1) // stage.group
     for turn in range(groups):
         block = first + (groups - 1 - turn if step & 1 else turn) * stage.group
         end, at = min(block + stage.group, last), block * BLOCK
-        then = block - stage.group if step & 1 else end
+        then = block if turn == groups - 1 else block - stage.group if step & 1 else end
         multiply_blocks(job, chunk, u, layer, operand, block, end, then, Result(zh, BLOCK, rows * BLOCK, 0))
         call(
             stage.cell,
@@ -125,9 +125,12 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
             state + job.c + at,
             out + at,
             scratch + job.attention_column + slot * F32,
-            tape + stage.tape + at,
             tape + job.tape.h + at,
-            tape_row,
+            tape + stage.tape + block * stage.tape_by_block,
+            first_row,
+            row_step,
+            then - block,
+            job.tape.by_step if then == block else 0,
         )
 
 
