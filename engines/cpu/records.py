@@ -11,7 +11,7 @@ from rnnl.engines.strips import WIDTH
 
 F32 = 4
 BLOCK = WIDTH * F32  # the bytes of a block of units
-TURN_BYTES = 128  # how much of each strip one turn of a tile's loop reads
+STRIDE_BYTES = 512  # a tile is told how far to prefetch for each so many bytes that it reads of a strip
 TABLE_LINE = 40  # of a table of tiles: the most strips, then the kernels for one to four
 
 Record = ctypes.Structure

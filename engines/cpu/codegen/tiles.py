@@ -1,14 +1,17 @@
 """The register tiles: C = A·B, or C += A·B, for a few rows of A and a few strips of B.
 
-    tile(a, a_row, b, b_strip, depth, c, c_row, c_strip, adds, ahead, ahead_step, rows)
+    tile(a, a_row, b, b_strip, depth, c, c_row, c_strip, adds, ahead, ahead_step, rows,
+         repeats, a_next, b_next, c_next)
 
 A's rows are contiguous. Each element of C is summed in the order of k, so a result does not depend on the vector
-tile that made it. While it works, a tile prefetches strips from ``ahead`` on, ``ahead_step`` bytes for each turn.
+tile that made it. A tile runs ``repeats`` times, moving on by the last three arguments. Meanwhile it prefetches
+strips from ``ahead`` on, ``ahead_step`` bytes for each STRIDE_BYTES that it reads.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 
 from llvmlite import ir
@@ -16,7 +19,7 @@ from llvmlite import ir
 from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, I64, Function, Value, Variable, vector
 from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, AMX_ROWS, ROW_HEADER, Dot
-from rnnl.engines.cpu.records import BLOCK, TABLE_LINE, TURN_BYTES
+from rnnl.engines.cpu.records import BLOCK, STRIDE_BYTES, TABLE_LINE
 from rnnl.engines.strips import WIDTH
 
 Column = tuple[int, int]  # a strip, and a register's first lane within it
@@ -42,25 +45,31 @@ def emit(dot: Dot) -> str:
 
 class _Tile:
     def __init__(self, module: ir.Module, dot: Dot, rows: int, strips: int) -> None:
-        self.f = f = Function("pipiipiiipii", module, f"tile_{rows}x{strips}", "f16c" in dot.isa.features)
-        self.a, self.a_row, b, self.b_strip, depth, self.c, self.c_row, self.c_strip, self.adds, *rest = f.arguments
-        ahead, self.ahead_step, self.real_rows = rest
+        self.f = f = Function("pipiipiiipiiiiii", module, f"tile_{rows}x{strips}", "f16c" in dot.isa.features)
+        a, self.a_row, b, self.b_strip, depth, c, self.c_row, self.c_strip, self.adds, *rest = f.arguments
+        ahead, self.ahead_step, self.real_rows, repeats, *steps = rest
         self.dot, self.rows, self.lanes, self.cursor = dot, rows, dot.isa.lanes, Variable(ahead)
-        self.strips = [(b + self.b_strip * strip).pinned() for strip in range(strips)]
         self.columns = [(strip, lane) for strip in range(strips) for lane in range(0, WIDTH, self.lanes)]
         self.by_k = WIDTH * dot.weave.stored.itemsize
         self.sum_type = vector(I32 if dot.weave.stored == "s8" else F32, self.lanes)
         self.padded_depth = (depth + (dot.weave.depth_multiple - 1)) & -dot.weave.depth_multiple
-        self.emit(depth)
+        corner = [Variable(address) for address in (a, b, c)]
+        with f.loop(0, repeats):
+            self.a, b, self.c = (address.value for address in corner)
+            self.strips = [(b + self.b_strip * strip).pinned() for strip in range(strips)]
+            self.emit(depth)
+            for address, step in zip(corner, steps):
+                address.value += step
         f.finish()
 
     def emit(self, depth: Value) -> None:
         raise NotImplementedError
 
-    def prefetch(self) -> None:
+    def prefetch(self, read_bytes: int) -> None:
         for strip in range(len(self.strips)):
-            (self.cursor.value + self.b_strip * strip).prefetch(2)
-        self.cursor.value += self.ahead_step
+            for line in range(0, read_bytes // 2, BLOCK):  # at least two tiles share the work
+                (self.cursor.value + self.b_strip * strip + line).prefetch(2)
+        self.cursor.value += self.ahead_step / (STRIDE_BYTES // read_bytes)
 
     def deliver(self, sums: dict[tuple[Value | int, Column], Value]) -> None:
         targets = [self.c + self.c_row * row + self.c_strip * strip + lane * 4 for row, (strip, lane) in sums]
@@ -93,13 +102,16 @@ class _VectorTile(_Tile):
         self.a_rows = [(self.a + self.a_row * row).pinned() for row in range(self.rows)]
         # An f32 operand has no padding, so it is taken one k at a time, even against pairs.
         step, stop = (1, depth) if self.dot.operand == "f32" else (group, self.padded_depth)
-        turn = TURN_BYTES // self.by_k
+        turn = self._turn_bytes() // self.by_k
+        if self.rows > 2:  # C may be far away, as a gradient is; a row of it may start in the middle of a line
+            for row, strip in itertools.product(range(self.rows), range(len(self.strips))):
+                (self.c + self.c_row * row + self.c_strip * strip + (BLOCK - 1)).prefetch(3)
         whole, grouped = stop & -turn, stop & -group
         with f.loop(0, whole, turn) as k:
             for extra in range(0, turn, step):
                 self._multiply(k, extra)
             if self.rows > 2:  # fewer never share their strips with another tile
-                self.prefetch()
+                self.prefetch(self._turn_bytes())
         with f.loop(whole, grouped, group) as k:
             for extra in range(0, group, step):
                 self._multiply(k, extra)
@@ -107,6 +119,12 @@ class _VectorTile(_Tile):
             with f.when(grouped < stop):
                 self._multiply(grouped, 0)
         self.deliver({key: total.value for key, total in self.sums.items()})
+
+    def _turn_bytes(self) -> int:
+        """Of each strip. A core shared with another thread is short of instructions, so the loop's own must be few."""
+        if self.rows <= 2 or not self.dot.isa.features:
+            return 2 * BLOCK
+        return 8 * BLOCK if self.lanes == 8 and self.dot.weave.stored == "f32" else 4 * BLOCK
 
     def _multiply(self, k: Value, extra: int) -> None:
         size, product = self.dot.operand_size, instruction(self.dot)
@@ -171,8 +189,8 @@ class _AmxTile(_Tile):
                         unit.load(first_left + high, rows + k * self.dot.operand_size, self.a_row)
                     unit.multiply(self.dot.operand, sums[high, strip], first_left + high, right)
             if self.rows > AMX_ROWS:
-                for _ in range(AMX_ROWS * BLOCK // TURN_BYTES):
-                    self.prefetch()
+                for _ in range(AMX_ROWS // 4):
+                    self.prefetch(4 * BLOCK)
         spill = f.stack(len(self.strips) * self.rows * BLOCK)
         for (high, strip), register in sums.items():
             unit.store(register, spill + (strip * self.rows + high * AMX_ROWS) * BLOCK, line)

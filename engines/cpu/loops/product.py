@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rnnl.engines.cpu.loops.chunks import Chunk
 from rnnl.engines.cpu.loops.intrinsics import call, prefetch, prefetch_to_write, read
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import BLOCK, F32, TABLE_LINE, TURN_BYTES, Job, Matrix
+from rnnl.engines.cpu.records import BLOCK, F32, STRIDE_BYTES, TABLE_LINE, Job, Matrix
 from rnnl.engines.strips import WIDTH
 
 _HANDOVER_BYTES = 8192
@@ -66,16 +66,16 @@ def multiply(matrix: Matrix, a: Operand, strips: int, b: int, next_b: int, c: Re
         height *= tiles.row_multiple
         bands = 1 + rows * slice_depth * tiles.operand_size // tiles.cached_bytes
         band_tiles = (row_tiles - 1) // bands + 1
-        ahead_step = min(
-            BLOCK, TURN_BYTES // band_tiles
-        )  # the tiles that share strips each prefetch a part of the next
+        if band_tiles > 1:  # the tiles that share strips each prefetch a part of the next
+            ahead_step = STRIDE_BYTES // band_tiles
     widest = read(tiles.table + (height + tiles.row_multiple * (taller > 0)) * TABLE_LINE)
+    across = band_tiles == 1  # one call runs a tile along the strips; otherwise, down the band
     for piece in range(slices):
         k = piece * slice_depth
         count = min(slice_depth, depth - k)
         for first_tile in range(0, row_tiles, band_tiles):
-            last_tile = min(first_tile + band_tiles, row_tiles)
-            for strip in range(0, strips, widest):
+            last_tile, strip = min(first_tile + band_tiles, row_tiles), 0
+            while strip < strips:
                 width = min(widest, strips - strip)
                 here = b + strip * b_strip + k * by_k
                 if strip + widest < strips:
@@ -84,9 +84,13 @@ def multiply(matrix: Matrix, a: Operand, strips: int, b: int, next_b: int, c: Re
                     ahead = b + k * by_k
                 else:
                     ahead = b + (k + slice_depth) * by_k if piece + 1 < slices else next_b
-                for tile in range(first_tile, last_tile):
+                tile, along = first_tile, (strips - strip) // width if across else 1
+                while tile < last_tile:
                     row = tile * height + min(tile, taller) * tiles.row_multiple
                     tile_rows = min(height + tiles.row_multiple * (tile < taller), rows - row)
+                    down = min(last_tile, taller if tile < taller else last_tile) - tile
+                    if down * tile_rows > rows - row:  # only the very last tile can be short
+                        down -= 1
                     call(
                         read(tiles.table + tile_rows * TABLE_LINE + width * 8),
                         a.address + row * a.pitch + k * tiles.operand_size,
@@ -98,11 +102,17 @@ def multiply(matrix: Matrix, a: Operand, strips: int, b: int, next_b: int, c: Re
                         c.pitch,
                         c.by_strip,
                         c.adds != 0 or piece > 0,
-                        ahead if ahead_step else here,
+                        here if across else ahead,
                         ahead_step,
                         tile_rows,
+                        along * down,
+                        0 if across else tile_rows * a.pitch,
+                        width * b_strip if across else 0,
+                        width * c.by_strip if across else tile_rows * c.pitch,
                     )
-                    ahead += count * by_k // TURN_BYTES * ahead_step
+                    ahead += down * (count * by_k * ahead_step // STRIDE_BYTES)
+                    tile += down
+                strip += along * width
 
 
 @native
