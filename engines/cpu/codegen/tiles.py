@@ -146,7 +146,7 @@ class _VectorTile(_Tile):
             return place.load(vector(I8, 2 * self.lanes)).cast("sext", I16)
         if group == 1:
             return formats.widened(place.load(vector(formats.ELEMENTS[stored], self.lanes)), stored)
-        if self.dot.operand == "f32" and extra % 2 and self.rows > 2:
+        if self.dot.operand == "f32" and extra % 2:
             self.f.forget_memory()  # to load the pair again is cheaper than to keep it in a register
         words = place.load(vector(I32, self.lanes))
         if self.dot.operand == "f32":  # a bf16 is the high half of an f32
