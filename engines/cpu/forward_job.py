@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, with_dims
 from rnnl.descriptors.rnn_desc import is_output
@@ -20,7 +21,7 @@ from rnnl.engines.cpu.program import FILLER, SCRATCHPAD, ZEROS, Arena, Copy, Pla
 from rnnl.engines.cpu.records import BLOCK, F32, Job, Matrix, Plain, Quantizer, Tensor
 from rnnl.engines.strips import Section, View, blocks, dense_strides, round_up, with_gate_axis
 
-_GROUP_WEIGHT_BYTES = 64 << 10  # a small part of L2, so that walking the groups backwards finds most of it useful
+_PLAIN_BYTES = 64 << 10  # of weights that are packed on the way: a small part of L2
 
 
 def pitch(floats: int) -> int:
@@ -117,11 +118,11 @@ class ForwardJob:
     def stage_records(self) -> tuple[records.Stage, records.Stage]:
         return self.job.first_stage, self.job.second_stage
 
-    def group(self, matrix: Matrix) -> int:
+    def group(self, matrix: Matrix, most_bytes: int = sys.maxsize) -> int:
         """Few enough blocks that their results are still in L1 for the cell, yet enough for the widest tile."""
         rows, caches = self.partition.rows, self.problem.machine.caches
         granule = MAX_TILE_STRIPS // math.gcd(MAX_TILE_STRIPS, matrix.gates)
-        most_strips = min(_GROUP_WEIGHT_BYTES // matrix.by_strip, caches.l1 // 2 // (rows * BLOCK))
+        most_strips = min(most_bytes // matrix.by_strip, caches.l1 // 2 // (rows * BLOCK))
         if rows * matrix.depth * F32 > caches.l2 // 2:  # the operand comes in slices, each to be used many times
             most_strips = 8 * MAX_TILE_STRIPS
         return max(1, most_strips // (granule * matrix.gates)) * granule
@@ -212,7 +213,7 @@ class ForwardJob:
         _, dims, strides = self.view(name)
         _, _, inputs, _, units = with_gate_axis(dims, 1)
         record.by_layer, record.by_direction, by_input, by_gate, by_unit = with_gate_axis(strides, 0)
-        group, gates = self.group(record), len(section.gates)
+        group, gates = self.group(record, _PLAIN_BYTES), len(section.gates)
         buffer = self.private.take(group * record.gates * record.by_strip)
         if section.transposed:
             record.plain = Plain(group, buffer, gates, units, record.depth // gates, inputs, by_gate, by_unit, by_input)

@@ -4,7 +4,7 @@ written out in portable IR from its definition in Intel's manual."""
 import dataclasses
 
 from rnnl.engines.cpu import dots, isa
-from rnnl.engines.cpu.codegen import x86
+from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, Variable, vector
 
 
@@ -32,6 +32,10 @@ def dot_u8_s8(total, left, right):
 
 def dot_bf16(total, left, right):
     return _dot(total, *((_elements(side, I16, "zext") << 16).cast("bitcast", F32) for side in (left, right)), 2)
+
+
+def to_bf16(values):
+    return formats.narrowed(values, "bf16")
 
 
 class MatrixUnit:
@@ -82,5 +86,5 @@ def install(monkeypatch):
     monkeypatch.setattr(dots, "AVX512_VNNI", stand_in(isa.AVX512_VNNI))
     monkeypatch.setattr(isa, "on_host", lambda: records)
     monkeypatch.setattr(isa, "amx_is_granted", lambda: True)
-    for replacement in (dot_s16, dot_u8_s8, dot_bf16, MatrixUnit):
+    for replacement in (dot_s16, dot_u8_s8, dot_bf16, to_bf16, MatrixUnit):
         monkeypatch.setattr(x86, replacement.__name__, replacement)

@@ -130,9 +130,9 @@ class Value:
         order = ir.Constant(vector(I32, len(lanes)), list(lanes))
         return self._new(self._build.shuffle_vector(self.raw, (other or self).raw, order))
 
-    def pinned(self) -> Value:
+    def pinned(self, in_order: bool = False) -> Value:
         """The same address, in a register of its own: LLVM would rather derive it from another in every turn."""
-        return self._new(self._build.asm(ir.FunctionType(PTR, [PTR]), "", "=r,0", [self.raw], side_effect=False))
+        return self._new(self._build.asm(ir.FunctionType(PTR, [PTR]), "", "=r,0", [self.raw], side_effect=in_order))
 
     def in_order(self) -> Value:
         """The same vector, made before whatever is emitted next. Left to itself, LLVM regroups sums of integers

@@ -52,7 +52,7 @@ class _Row:
 
     def round_to_bf16(self) -> None:
         for k, block in self._blocks():
-            (self._target + k * 2).store(formats.narrowed(block, "bf16"))
+            (self._target + k * 2).store(x86.to_bf16(block))
         start, stop = ((self._depth + (size - 1)) & -size for size in (WIDTH, self._dot.weave.depth_multiple))
         with self._f.loop(start, stop, WIDTH) as k:
             (self._target + k * 2).store(self._f.constant(vector(I16, WIDTH), 0))

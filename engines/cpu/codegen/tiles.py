@@ -11,8 +11,7 @@ strips from ``ahead`` on, ``ahead_step`` bytes for each STRIDE_BYTES that it rea
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
@@ -22,6 +21,7 @@ from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, AMX_ROWS, ROW_HEADER, Dot
 from rnnl.engines.cpu.records import BLOCK, STRIDE_BYTES, TABLE_LINE
 from rnnl.engines.strips import WIDTH
 
+Row = Value | int
 Column = tuple[int, int]  # a strip, and a register's first lane within it
 
 
@@ -71,28 +71,35 @@ class _Tile:
                 (self.cursor.value + self.b_strip * strip + line).prefetch(2)
         self.cursor.value += self.ahead_step / (STRIDE_BYTES // read_bytes)
 
-    def deliver(self, sums: dict[tuple[Value | int, Column], Value]) -> None:
-        targets = [self.c + self.c_row * row + self.c_strip * strip + lane * 4 for row, (strip, lane) in sums]
-        if self.dot.weave.stored == "s8":  # never in slices, nor backward, so there is nothing to add to
-            for target, ((row, column), total) in zip(targets, sums.items()):
-                target.store(self._dequantized(total, row, column))
-            return
-        results = [Variable(total) for total in sums.values()]
-        with self.f.when(self.adds > 0):
-            for target, result in zip(targets, results):
-                result.value += target.load(self.sum_type)
-        for target, result in zip(targets, results):
-            target.store(result.value)
+    def places(self, rows: Sequence[Row], columns: Sequence[Column]) -> Iterator[tuple[Row, Column, Value]]:
+        """Walks down each column of C. Left to itself, LLVM works all the addresses out early and spills them."""
+        for strip, lane in columns:
+            place = self.c + self.c_strip * strip + self.c_row * rows[0] + lane * 4
+            for row in rows:
+                place = place.pinned(in_order=True)
+                yield row, (strip, lane), place
+                place += self.c_row
 
-    def _dequantized(self, total: Value, row: Value | int, column: Column) -> Value:
-        header = self.a + self.a_row * row + -ROW_HEADER
-        row_scale, offset = ((header + place).load(F32).splat(self.lanes) for place in (0, 4))
-        footer = self.strips[column[0]] + self.padded_depth * self.by_k + column[1] * 4
-        column_sums, column_scales = footer.load(self.sum_type), (footer + BLOCK).load(row_scale.type)
-        if self.dot.operand == "u8":  # it is 128 above the centred integer
-            total -= column_sums << 7
-        real = total.cast("sitofp", F32) + offset * column_sums.cast("sitofp", F32)
-        return real * (column_scales * row_scale)
+    def deliver(self, rows: Sequence[Row], sums: dict[tuple[Row, Column], Value]) -> None:
+        if self.dot.weave.stored == "s8":  # never in slices, nor backward, so there is nothing to add to
+            self._dequantize(rows, sums)
+            return
+        with self.f.either(self.adds > 0) as branches:
+            for adds, branch in zip((True, False), branches):
+                with branch:
+                    for row, column, target in self.places(rows, self.columns):
+                        target.store(sums[row, column] + target.load(self.sum_type) if adds else sums[row, column])
+
+    def _dequantize(self, rows: Sequence[Row], sums: dict[tuple[Row, Column], Value]) -> None:
+        for row, (strip, lane), target in self.places(rows, self.columns):
+            if row is rows[0]:
+                footer = self.strips[strip] + self.padded_depth * self.by_k + lane * 4
+                column_sums, scales = footer.load(self.sum_type), (footer + BLOCK).load(vector(F32, self.lanes))
+            total, header = sums[row, (strip, lane)], self.a + self.a_row * row + -ROW_HEADER
+            row_scale, offset = ((header + place).load(F32).splat(self.lanes) for place in (0, 4))
+            if self.dot.operand == "u8":  # it is 128 above the centred integer
+                total -= column_sums << 7
+            target.store((total.cast("sitofp", F32) + offset * column_sums.cast("sitofp", F32)) * (scales * row_scale))
 
 
 class _VectorTile(_Tile):
@@ -103,9 +110,10 @@ class _VectorTile(_Tile):
         # An f32 operand has no padding, so it is taken one k at a time, even against pairs.
         step, stop = (1, depth) if self.dot.operand == "f32" else (group, self.padded_depth)
         turn = self._turn_bytes() // self.by_k
-        if self.rows > 2:  # C may be far away, as a gradient is; a row of it may start in the middle of a line
-            for row, strip in itertools.product(range(self.rows), range(len(self.strips))):
-                (self.c + self.c_row * row + self.c_strip * strip + (BLOCK - 1)).prefetch(3)
+        if self.rows > 2 and self.dot.weave.stored != "s8":
+            with f.when(self.adds > 0):  # to a gradient, which is far away; its rows may start in the middle of a line
+                for _, _, place in self.places(range(self.rows), self.columns[:: WIDTH // self.lanes]):
+                    (place + (BLOCK - 1)).prefetch(3)
         whole, grouped = stop & -turn, stop & -group
         with f.loop(0, whole, turn) as k:
             for extra in range(0, turn, step):
@@ -118,7 +126,7 @@ class _VectorTile(_Tile):
         if step < group:
             with f.when(grouped < stop):
                 self._multiply(grouped, 0)
-        self.deliver({key: total.value for key, total in self.sums.items()})
+        self.deliver(range(self.rows), {key: total.value for key, total in self.sums.items()})
 
     def _turn_bytes(self) -> int:
         """Of each strip. A core shared with another thread is short of instructions, so the loop's own must be few."""
@@ -196,4 +204,4 @@ class _AmxTile(_Tile):
             unit.store(register, spill + (strip * self.rows + high * AMX_ROWS) * BLOCK, line)
         with f.loop(0, self.real_rows) as row:
             places = {column: spill + (row + column[0] * self.rows) * BLOCK for column in self.columns}
-            self.deliver({(row, column): place.load(self.sum_type) for column, place in places.items()})
+            self.deliver([row], {(row, column): place.load(self.sum_type) for column, place in places.items()})

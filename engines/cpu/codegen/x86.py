@@ -36,6 +36,11 @@ def dot_bf16(total: Value, left: Value, right: Value) -> Value:
     return total.function.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *operands)
 
 
+def to_bf16(values: Value) -> Value:
+    """Rounds to nearest even. Denormals become zeros, as they would in the product."""
+    return values.function.call("llvm.x86.avx512bf16.cvtneps2bf16.512", vector(_BFloat(), 16), values)
+
+
 class MatrixUnit:
     """AMX. Each of its registers is 16 rows of 64 bytes."""
 

@@ -25,7 +25,7 @@ from rnnl.engines.cpu.loops.chunks import (
 from rnnl.engines.cpu.loops.forward import run_step, start_chunk
 from rnnl.engines.cpu.loops.intrinsics import call
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.loops.product import Operand, Result, hand_over, multiply_blocks, prepared
+from rnnl.engines.cpu.loops.product import Blocks, Operand, Result, group_of, hand_over, multiply_blocks, prepared
 from rnnl.engines.cpu.loops.weight_gradients import sum_weights
 from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob, Job
 from rnnl.engines.strips import WIDTH
@@ -104,12 +104,10 @@ def _run_step(back: BackwardJob, chunk: Chunk, layer: int, phase: int, task: int
     dz = prepared(job, u, chunk.thread, chunk.again, dz)
     tape, first_row, row_step = tape_address(job, chunk, layer, step)
     totals = scratch + back.dparameters + layer * (job.bias_rows + job.peephole_rows) * pitch
-    groups = (last - first + stage.group - 1) // stage.group
-    for turn in range(groups):
-        block = first + (groups - 1 - turn if step & 1 else turn) * stage.group
-        end, at = min(block + stage.group, last), block * BLOCK
-        then = block if turn == groups - 1 else block - stage.group if step & 1 else end
-        multiply_blocks(job, chunk, u, layer, dz, block, end, then, Result(to + at, pitch, BLOCK, final * back.mixes_h))
+    for turn in range((last - first + stage.group - 1) // stage.group):
+        group = group_of(first, last, stage.group, step, turn)
+        block, end, at = group.first, group.last, group.first * BLOCK
+        multiply_blocks(job, chunk, u, layer, dz, group, Result(to + at, pitch, BLOCK, final * back.mixes_h))
         here, dz_at = scratch + slot * pitch + at, scratch + slot * stage.dz_row + at
         call(
             stage.cell,
@@ -132,8 +130,8 @@ def _run_step(back: BackwardJob, chunk: Chunk, layer: int, phase: int, task: int
             tape + shape.tape + block * shape.tape_by_block,
             first_row,
             row_step,
-            then - block,
-            -job.tape.by_step if then == block else 0,
+            group.onward,
+            -job.tape.by_step * (group.onward == 0),
         )
 
 
@@ -146,7 +144,9 @@ def _pull_inputs(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None
     u, dh = early.recurrent, scratch + back.dh + layer * job.rows * pitch
     dz = Operand(scratch + early.dz_recurrent, early.dz_row, locate(job, chunk, 0)[1], u.depth)
     dz = prepared(job, u, chunk.thread, chunk.again, dz)
-    multiply_blocks(job, chunk, u, layer, dz, first, last, last, Result(dh + first * BLOCK, pitch, BLOCK, back.mixes_h))
+    multiply_blocks(
+        job, chunk, u, layer, dz, Blocks(first, last, 0, 0), Result(dh + first * BLOCK, pitch, BLOCK, back.mixes_h)
+    )
     first, last = blocks_of(job, task, job.input)
     dx, dx_pitch = (scratch + back.dy, pitch) if layer else (scratch + back.dx, job.x_pitch)
     for stage, adds in ((early, 0), (late, 1)):
@@ -154,7 +154,7 @@ def _pull_inputs(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None
         if w.gates:
             dz = prepared(job, w, chunk.thread, chunk.again, Operand(scratch + stage.dz, stage.dz_row, slots, w.depth))
             multiply_blocks(
-                job, chunk, w, layer, dz, first, last, last, Result(dx + first * BLOCK, dx_pitch, BLOCK, adds)
+                job, chunk, w, layer, dz, Blocks(first, last, 0, 0), Result(dx + first * BLOCK, dx_pitch, BLOCK, adds)
             )
     for source, source_pitch, target, width in (
         (job.x, job.x_pitch, back.x_transposed, job.input),

@@ -142,7 +142,19 @@ def move_slots(
     backwards = job.reversed + chunk.direction
     origin, by_position = (job.steps - 1, -tensor.by_outer) if backwards else (0, tensor.by_outer)
     move, by_channel = tensor.move, tensor.by_channel
-    if how >= STORE and chunk.number == 0 and job.schedule.rows:
+    if not job.schedule.rows:  # no gaps, so a step's rows move at once, or all the steps of a lone row
+        run, by_slot = (slots, by_position) if chunk.rows == 1 else (chunk.rows, tensor.by_row)
+        while first < last:
+            step, row = divmod(first, chunk.rows)
+            count, here = min(run - first % run, last - first), buffer + first * pitch
+            there = row_address(job, chunk, tensor, origin, row) + (chunk.first_step + step) * by_position
+            if how >= STORE:
+                call(move, there, by_slot, by_channel, here, pitch, F32, count, width, 0, tensor)
+            else:
+                call(move, here, pitch, F32, there, by_slot, by_channel, count, width, 0, tensor)
+            first += count
+        return
+    if how >= STORE and chunk.number == 0:
         for row in range(task, chunk.rows, job.tasks):
             there = row_address(job, chunk, tensor, origin, row)
             call(
@@ -188,7 +200,7 @@ def blocks_of(job: Job, task: int, units: int) -> tuple[int, int]:
 
 @native
 def blocks_of_step(job: Job, task: int, step: int, units: int) -> tuple[int, int]:
-    """Odd steps walk a share's weights backwards, so they begin with what is still in the cache."""
+    """Odd steps take a share's parts backwards, as they do its groups and its strips."""
     if step & 1 and job.parts > 1:
         task += job.parts - 1 - 2 * (task % job.parts)
     return blocks_of(job, task, units)

@@ -22,7 +22,7 @@ from rnnl.engines.cpu.loops.chunks import (
 )
 from rnnl.engines.cpu.loops.intrinsics import call
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.loops.product import Operand, Result, hand_over, multiply_blocks, prepared
+from rnnl.engines.cpu.loops.product import Blocks, Operand, Result, group_of, hand_over, multiply_blocks, prepared
 from rnnl.engines.cpu.records import BLOCK, F32, Job
 from rnnl.engines.strips import WIDTH
 
@@ -94,7 +94,13 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
         x = Operand(source, source_pitch, locate(job, chunk, job.chunk)[0], w.depth)
         x = prepared(job, w, chunk.thread, chunk.again, x)
         multiply_blocks(
-            job, chunk, w, layer, x, first, last, last, Result(zx + first * w.gates * BLOCK, stage.zx_row, BLOCK, 0)
+            job,
+            chunk,
+            w,
+            layer,
+            x,
+            Blocks(first, last, 0, 0),
+            Result(zx + first * w.gates * BLOCK, stage.zx_row, BLOCK, 0),
         )
 
     state = scratch + layer * job.rows * pitch
@@ -106,12 +112,10 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
     operand = prepared(job, u, chunk.thread, chunk.again, operand)
     zh = scratch + job.zh + first * u.gates * job.rows * BLOCK
     tape, first_row, row_step = tape_address(job, chunk, layer, step)
-    groups = (last - first + stage.group - 1) // stage.group
-    for turn in range(groups):
-        block = first + (groups - 1 - turn if step & 1 else turn) * stage.group
-        end, at = min(block + stage.group, last), block * BLOCK
-        then = block if turn == groups - 1 else block - stage.group if step & 1 else end
-        multiply_blocks(job, chunk, u, layer, operand, block, end, then, Result(zh, BLOCK, rows * BLOCK, 0))
+    for turn in range((last - first + stage.group - 1) // stage.group):
+        group = group_of(first, last, stage.group, step, turn)
+        block, end, at = group.first, group.last, group.first * BLOCK
+        multiply_blocks(job, chunk, u, layer, operand, group, Result(zh, BLOCK, rows * BLOCK, 0))
         call(
             stage.cell,
             job,
@@ -129,8 +133,8 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
             tape + stage.tape + block * stage.tape_by_block,
             first_row,
             row_step,
-            then - block,
-            job.tape.by_step if then == block else 0,
+            group.onward,
+            job.tape.by_step * (group.onward == 0),
         )
 
 

@@ -107,7 +107,7 @@ two_words = _operation(0, lambda builder: builder.ptrtoint(_stack(builder, ir.Ar
 
 def record_at(kind: type[R]) -> Callable[[int], R]:
     """An intrinsic that reads an address as a record of this kind."""
-    record = numba_type(kind)
+    record = numba_type(cast(type, kind))
 
     def typer(context: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:

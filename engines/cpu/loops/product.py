@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rnnl.engines.cpu.loops.chunks import Chunk
 from rnnl.engines.cpu.loops.intrinsics import call, prefetch, prefetch_to_write, read
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import BLOCK, F32, STRIDE_BYTES, TABLE_LINE, Job, Matrix
+from rnnl.engines.cpu.records import BLOCK, F32, STRIDE_BYTES, TABLE_LINE, Job, Matrix, Tiles
 from rnnl.engines.strips import WIDTH
 
 _HANDOVER_BYTES = 8192
@@ -23,6 +23,21 @@ class Result(NamedTuple):
     pitch: int
     by_strip: int
     adds: int
+
+
+class Blocks(NamedTuple):
+    first: int
+    last: int
+    backwards: int  # the last strip is taken first
+    onward: int  # from ``first`` to the first of those that come next, or 0 if none do
+
+
+@native
+def group_of(first: int, last: int, size: int, step: int, turn: int) -> Blocks:
+    """Odd steps walk the weights backwards, so they begin with what is still in the cache."""
+    turns, backwards = (last - first + size - 1) // size, step & 1
+    block = first + (turns - 1 - turn if backwards else turn) * size
+    return Blocks(block, min(block + size, last), backwards, 0 if turn == turns - 1 else -size if backwards else size)
 
 
 @native
@@ -48,9 +63,9 @@ def prepared(job: Job, matrix: Matrix, thread: int, again: int, rows: Operand) -
 
 
 @native
-def multiply(matrix: Matrix, a: Operand, strips: int, b: int, next_b: int, c: Result) -> None:
+def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b: int, c: Result) -> None:
     """C = A·B, or C += A·B. The strips at ``next_b``, which the caller wants next, are prefetched at the end."""
-    rows, depth, tiles, b_strip = a.rows, a.depth, matrix.tiles, matrix.by_strip
+    rows, depth = a.rows, a.depth
     if rows == 0 or strips == 0:
         return
     slices, slice_depth, by_k = 1, depth, WIDTH * tiles.weight_size
@@ -116,17 +131,19 @@ def multiply(matrix: Matrix, a: Operand, strips: int, b: int, next_b: int, c: Re
 
 
 @native
-def multiply_blocks(
-    job: Job, chunk: Chunk, w: Matrix, layer: int, a: Operand, first: int, last: int, then: int, c: Result
-) -> None:
-    """The product with some blocks of a layer's weights. The caller wants those from ``then`` on next."""
+def multiply_blocks(job: Job, chunk: Chunk, w: Matrix, layer: int, a: Operand, blocks: Blocks, c: Result) -> None:
+    """The product with some blocks of a layer's weights."""
+    first, last, back, onward = blocks
     b, plain, by_block = (
         w.address + layer * w.by_layer + chunk.direction * w.by_direction,
         w.plain,
         w.gates * w.by_strip,
     )
     if not plain.blocks:
-        multiply(w, a, (last - first) * w.gates, b + first * by_block, b + then * by_block, c)
+        count, sign = (last - first) * w.gates, 1 - 2 * back
+        start, by_strip = b + first * by_block + back * (count - 1) * w.by_strip, sign * w.by_strip
+        c = Result(c.address + back * (count - 1) * c.by_strip, c.pitch, sign * c.by_strip, c.adds)
+        multiply(w.tiles, a, count, start, by_strip, start + count * by_strip * (onward != 0), c)
         return
     strips = job.private + chunk.thread * job.by_thread + plain.buffer
     for start in range(first, last if a.rows else first, plain.blocks):
@@ -152,4 +169,4 @@ def multiply_blocks(
                 )
                 to += plain.padded_rows * BLOCK
         part = Result(c.address + (start - first) * w.gates * c.by_strip, c.pitch, c.by_strip, c.adds)
-        multiply(w, a, count * w.gates, strips, strips, part)
+        multiply(w.tiles, a, count * w.gates, strips, w.by_strip, strips, part)

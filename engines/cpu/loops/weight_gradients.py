@@ -77,7 +77,8 @@ def _sum_units(
             side = h if recurrent else x
             result = Result(side.target + gate * side.by_gate + (first - indent) * F32, side.by_input, BLOCK, side.adds)
             if slots or not side.adds:
-                multiply(matrix, Operand(side.address, side.pitch, side.rows, slots), strips, packed, packed, result)
+                rows = Operand(side.address, side.pitch, side.rows, slots)
+                multiply(matrix.tiles, rows, strips, packed, matrix.by_strip, packed, result)
 
 
 @native
