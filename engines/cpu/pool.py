@@ -14,6 +14,8 @@ from rnnl.engines.cpu import kernels
 from rnnl.engines.cpu.records import MAILBOX_BYTES, Launch, Pool
 from rnnl.engines.engine import MAX_THREADS
 
+_RESUME = ctypes.c_int64(1)
+
 
 class _Workers:
     def __init__(self) -> None:
@@ -32,8 +34,8 @@ class _Workers:
             ("release", process.PyThread_release_lock),
         ):
             setattr(self.record, field, ctypes.cast(function, ctypes.c_void_p).value)
-        word = ctypes.c_int64
-        self.enter: Callable[[int, int], int] = ctypes.CFUNCTYPE(word, word, word)(kernels.loop("threads"))
+        # To declare its arguments would double the cost of a call, so callers give ctypes objects, or None for 0.
+        self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(kernels.loop("threads"))
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
 
@@ -51,7 +53,7 @@ class _Workers:
                 lock = self._process.PyThread_allocate_lock()
                 self._process.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
                 (ctypes.c_int64 * 2).from_address(mailbox)[:] = [0, lock]
-                arguments = ctypes.addressof(self.record), mailbox
+                arguments = ctypes.byref(self.record), ctypes.c_int64(mailbox)
                 threading.Thread(target=self.enter, args=arguments, name=f"rnnl-{number}", daemon=True).start()
                 self.record.workers = number
 
@@ -66,7 +68,7 @@ def workers() -> _Workers:
 def runner(launches: Sequence[Launch], *referents: object) -> Callable[..., None]:
     """A function that runs the launches in order, without the GIL, and keeps ``referents`` alive."""
     pool, threads = workers(), max(launch.threads for launch in launches)
-    addresses, enter = [ctypes.addressof(launch) for launch in launches], pool.enter
+    addresses, enter = [ctypes.byref(launch) for launch in launches], pool.enter
     for launch in launches:
         launch.pool = ctypes.addressof(pool.record)
 
@@ -74,8 +76,8 @@ def runner(launches: Sequence[Launch], *referents: object) -> Callable[..., None
         if pool.threads < threads:
             pool.hire(threads)
         for address in addresses:
-            resume = enter(address, 0)
-            while resume:  # Python handles signals here, while no thread touches the buffers
-                resume = enter(address, resume)
+            unfinished = enter(address, None)
+            while unfinished:  # Python handles signals here, while no thread touches the buffers
+                unfinished = enter(address, _RESUME)
 
     return run
