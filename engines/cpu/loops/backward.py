@@ -147,15 +147,18 @@ def _pull_inputs(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None
     multiply_blocks(
         job, chunk, u, layer, dz, Blocks(first, last, 0, 0), Result(dh + first * BLOCK, pitch, BLOCK, back.mixes_h)
     )
-    first, last = blocks_of(job, task, job.input)
+    # Every task reads the whole of one factor, so that should be the smaller.
+    (first, last), top, bottom, again = blocks_of(job, task, job.input), 0, slots, chunk.again
+    if slots > job.input and not early.input.plain.blocks:
+        (top, bottom), first, last, again = part_of(job, task, slots), 0, (job.input + WIDTH - 1) // WIDTH, 0
     dx, dx_pitch = (scratch + back.dy, pitch) if layer else (scratch + back.dx, job.x_pitch)
+    dx += top * dx_pitch + first * BLOCK
     for stage, adds in ((early, 0), (late, 1)):
         w = stage.input
         if w.gates:
-            dz = prepared(job, w, chunk.thread, chunk.again, Operand(scratch + stage.dz, stage.dz_row, slots, w.depth))
-            multiply_blocks(
-                job, chunk, w, layer, dz, Blocks(first, last, 0, 0), Result(dx + first * BLOCK, dx_pitch, BLOCK, adds)
-            )
+            dz = Operand(scratch + stage.dz + top * stage.dz_row, stage.dz_row, bottom - top, w.depth)
+            dz = prepared(job, w, chunk.thread, again, dz)
+            multiply_blocks(job, chunk, w, layer, dz, Blocks(first, last, 0, 0), Result(dx, dx_pitch, BLOCK, adds))
     for source, source_pitch, target, width in (
         (job.x, job.x_pitch, back.x_transposed, job.input),
         (back.h_before, pitch, back.h_transposed, job.initial),

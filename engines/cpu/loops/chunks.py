@@ -6,6 +6,7 @@ table of times. The slots of a chunk are numbered step by step, without gaps: pa
 
 from typing import NamedTuple
 
+from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
 from rnnl.engines.cpu.loops.intrinsics import call, read
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import F32, Job, Tensor
@@ -195,7 +196,15 @@ def move_slots(
 @native
 def blocks_of(job: Job, task: int, units: int) -> tuple[int, int]:
     """The first of a task's blocks of units, and the one after its last."""
-    return part_of(job, task, (units + WIDTH - 1) // WIDTH)
+    count, parts = (units + WIDTH - 1) // WIDTH, job.parts
+    if parts == 1:
+        return part_of(job, task, count)
+    part = task % parts
+    first, last = part_of(job, task - part, count)[0], part_of(job, task - part + parts - 1, count)[1]
+    # Shares are even, but their parts are cut between whole tiles, as a narrow one is slow.
+    tiles = (last - first + MAX_TILE_STRIPS - 1) // MAX_TILE_STRIPS
+    start, stop = tiles * part // parts, tiles * (part + 1) // parts
+    return min(first + start * MAX_TILE_STRIPS, last), min(first + stop * MAX_TILE_STRIPS, last)
 
 
 @native
