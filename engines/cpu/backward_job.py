@@ -67,10 +67,8 @@ class BackwardJob(ForwardJob):
         back.splits_inputs = (s.input + s.initial) // job.tasks >= min(2 * slots, 128 * dot.speed)
         back.dz_multiple = dot.weave.depth_multiple
         for index, (stage, record) in enumerate(zip(self.problem.stages, (back.first_stage, back.second_stage))):
-            record.cell, record.gates = (
-                self.kernels.backward_cell(self.problem.stages, index),
-                len(stage.recurrent_gates),
-            )
+            record.cell = self.kernels.backward_cell(self.problem.stages, index)
+            record.gates, record.units = len(stage.recurrent_gates), stage.units(s)
             self.matrix(record.input, "weights_layer", Section(stage.input_gates, True), slots)
             self.matrix(record.recurrent, stage.matrix, Section(stage.recurrent_gates, True), job.rows)
             record.dz_gate = blocks(stage.units(s)) * BLOCK
@@ -79,7 +77,7 @@ class BackwardJob(ForwardJob):
             if stage.input_gates_differ:
                 record.dz_recurrent = take(slots * record.dz_row)
             dz = Matrix(
-                self.private.take(min(back.dz_blocks, blocks(stage.units(s))) * by_block),
+                self.private.take(min(back.dz_blocks, blocks(record.gates * record.units)) * by_block),
                 by_strip=by_block,
                 depth=slots,
             )
@@ -112,9 +110,10 @@ class BackwardJob(ForwardJob):
         """Where the first lane and the second sum a matrix's gradient, and the distance on to the next."""
         _, dims, strides = self.view(name)
         shape, strides = with_gate_axis(dims, 1), with_gate_axis(strides, 0)
-        direct = self.side(name) == "f32" and strides[-1] == F32 and shape[-1] >= WIDTH
-        by_gate = blocks(shape[-1]) * BLOCK
-        by_lane, *outer = dense_strides((1, *shape[:3]), pitch(shape[3] * by_gate // F32))
+        by_gate = shape[-1] * F32
+        dense = strides[-1] == F32 and (shape[3] == 1 or strides[-2] == by_gate)
+        direct = self.side(name) == "f32" and dense and shape[-1] >= WIDTH
+        by_lane, *outer = dense_strides((1, *shape[:3]), pitch(shape[3] * shape[4] + WIDTH))
         copies, ours = self.job.lanes - direct, (*outer, by_gate, F32)
         place = Place(SCRATCHPAD, self.program.scratch.take(copies * by_lane))
         move, adds = self.kernels.move(self.side(name)), direct or self._accumulates
@@ -130,6 +129,6 @@ class BackwardJob(ForwardJob):
     ) -> None:
         record.by_lane = by_lane
         for part, (place, strides, adds) in ((record.first, first), (record.others, second)):
-            part.by_layer, part.by_direction, part.by_input, part.by_gate, _ = strides
+            part.by_layer, part.by_direction, part.by_input, by_gate, _ = strides
             part.adds = adds
-            self.program.link(part, "address", place.shifted(min(gates, default=0) * part.by_gate))
+            self.program.link(part, "address", place.shifted(min(gates, default=0) * by_gate))

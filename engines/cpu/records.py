@@ -205,13 +205,12 @@ class Job(Record):
 
 @record
 class Gradient(Record):
-    """Where the gradient of one matrix, as (L, D, I, G, O), is summed. O is contiguous, and 16 wide at least."""
+    """Where the gradient of one matrix, as (L, D, I, G, O), is summed. G and O are contiguous, with room for a strip."""
 
     address: int
     by_layer: int
     by_direction: int
     by_input: int
-    by_gate: int
     adds: int  # what it holds at the start counts
 
 
@@ -222,7 +221,7 @@ class Gradients(Record):
     first: Gradient
     others: Gradient
     by_lane: int
-    dz: Matrix  # one gate of it at a time, packed at ``address`` in the thread's own memory
+    dz: Matrix  # some strips of it at a time, packed at ``address`` in the thread's own memory
 
 
 @record
@@ -230,6 +229,7 @@ class BackwardStage(Record):
     cell: int
     group: int
     gates: int
+    units: int
     input: Matrix  # transposed, as is the next
     recurrent: Matrix
     diff_input: Gradients
