@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.errors import InvalidArguments, OutOfMemory, mismatch
-from rnnl.engines import dlpack, machine
+from rnnl.engines import dlpack, forks, machine
 
 Array = NDArray[Any]
 
@@ -25,9 +25,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 def dtype_of(data_type: DataType) -> np.dtype[Any]:
     if data_type not in _DTYPES:
-        import ml_dtypes
-
-        _DTYPES[data_type] = np.dtype(ml_dtypes.bfloat16)
+        _DTYPES[data_type] = np.dtype(forks.imported("ml_dtypes").bfloat16)
     return _DTYPES[data_type]
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import time
 
 import numpy as np
 
 from rnnl.descriptors.errors import finite, instance, integer, mismatch
+from rnnl.engines import forks
 from rnnl.engines.dropout import Draw
 from rnnl.engines.engine import Stream
 from rnnl.engines.memory import Memory, address_of, array_of, wrap
@@ -46,7 +46,7 @@ def dropout(
     if not in_place and overlap.share_a_byte(array_of(source), array_of(dst)):
         raise mismatch("dst", "src itself, or bytes of its own", "memory that overlaps src")
     if desc.size:
-        importlib.import_module(_KERNELS[engine.kind]).run(queue, source, dst, draw)
+        forks.imported(_KERNELS[engine.kind]).run(queue, source, dst, draw)
     if stream is None:
         queue.wait()
     if verbose.level():

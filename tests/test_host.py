@@ -162,6 +162,35 @@ def test_fork_while_another_thread_compiles(best_isa, tmp_path):
     assert_passes_alone(fork_while_compiling, best_isa, RNNL_CACHE_DIR=tmp_path)
 
 
+LATE_IMPORTS = """
+import sys, numpy as np, rnnl
+from rnnl.engines import forks
+
+class Witness:
+    def find_spec(name, *_):
+        guarded[name] = forks.lock._is_owned()
+
+guarded = {}
+sys.meta_path.insert(0, Witness)
+engine, ones = rnnl.Engine("cpu"), rnnl.MemoryDesc((1, 1, 1), "bf16", "tnc")
+weights = rnnl.MemoryDesc((1, 1, 1, 4, 1), "bf16", "any")
+desc = rnnl.lstm_forward_desc(
+    "forward_training", "left2right", src_layer=ones, weights_layer=weights, weights_iter=weights, dst_layer=ones
+)
+pd = rnnl.PrimitiveDesc(desc, engine)
+args = {name: rnnl.Memory(pd.arg_desc(name), engine) for name in pd.args}
+rnnl.reorder(np.ones(weights.dims), args["weights_layer"])
+rnnl.Primitive(pd).execute(rnnl.Stream(engine), args)
+rnnl.dropout(args["dst_layer"], args["dst_layer"], 0.5, seed=1)
+assert guarded["ml_dtypes"] and guarded["numba"] and all(guarded.values()), [n for n in guarded if not guarded[n]]
+"""
+
+
+def test_a_fork_waits_for_every_late_import(tmp_path):
+    environment = os.environ | {"RNNL_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", LATE_IMPORTS], env=environment, check=True, timeout=HANG)
+
+
 def build_and_drop(isa):
     problem = make("lstm", steps=2, batch=8, input=64, hidden=128)
     data = problem.data()

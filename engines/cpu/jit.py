@@ -6,19 +6,14 @@ A file's key covers these sources, the target and LLVM's version.
 import functools
 import hashlib
 import itertools
-import os
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rnnl.engines import cache_files
+from rnnl.engines import cache_files, forks
 
 ENTRY = "entry"  # the function that a module exports
 
-# A fork waits for the compiler, whose own locks would otherwise stay held in the child.
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _addresses: dict[str, int] = {}
 _libraries = itertools.count()
 
@@ -27,14 +22,14 @@ def load(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
     """The address of a kernel. ``name`` says everything that ``emit`` depends on, besides the sources."""
     known = f"{name} {features}"
     if known not in _addresses:
-        with _lock:
+        with forks.lock:
             if known not in _addresses:
                 _addresses[known] = _link(known, features, emit)
     return _addresses[known]
 
 
 def host_features() -> frozenset[str]:
-    with _lock:
+    with forks.lock:
         try:
             return frozenset(name for name, present in _llvm().get_host_cpu_features().items() if present)
         except RuntimeError:  # LLVM cannot tell on every system
@@ -43,7 +38,7 @@ def host_features() -> frozenset[str]:
 
 def assembly(source: str, features: Sequence[str], triple: str | None = None) -> str:
     """What ``load`` would compile, as text. The host need not be able to run it."""
-    with _lock:
+    with forks.lock:
         machine = _machine(features, triple)
         return str(machine.emit_assembly(_optimized(source, machine, ENTRY)))
 
