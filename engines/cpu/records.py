@@ -205,7 +205,7 @@ class Job(Record):
 
 @record
 class Gradient(Record):
-    """Where the gradient of one matrix, as (L, D, I, G, O), is summed. G and O are contiguous, with room for a strip."""
+    """Where the gradient of one matrix, as (L, D, I, G, O), is summed. G and O are dense, with room for a strip."""
 
     address: int
     by_layer: int
