@@ -17,7 +17,7 @@ from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Partition, Work, divide_up, partition
 from rnnl.engines.cpu.problem import Problem
-from rnnl.engines.cpu.program import FILLER, SCRATCHPAD, ZEROS, Arena, Copy, Place, Program
+from rnnl.engines.cpu.program import FILLER, PAGE, SCRATCHPAD, ZEROS, Arena, Copy, Place, Program
 from rnnl.engines.cpu.records import BLOCK, F32, Job, Matrix, Plain, Quantizer, Tensor
 from rnnl.engines.strips import Section, View, blocks, dense_strides, round_up, with_gate_axis
 
@@ -105,15 +105,20 @@ class ForwardJob:
         job.y = take(s.layers * self.slots * job.pitch)
         job.h, job.c = take(s.layers * rows * job.pitch), take(s.layers * rows * job.pitch)
         job.middle = take(rows * job.pitch * (job.stages - 1))
-        job.zh = take(blocks(max(s.hidden, s.state)) * s.gates * rows * BLOCK)
-        taped = bool(job.tape.rows)
+        taped, shares = bool(job.tape.rows), self.partition.spread.shares
         for index, (stage, record) in enumerate(zip(self.problem.stages, self.stage_records())):
             record.cell = self.kernels.forward_cell(self.problem.stages, index, taped)
             self.matrix(record.input, "weights_layer", Section(stage.input_gates, False), self.slots)
             self.matrix(record.recurrent, stage.matrix, Section(stage.recurrent_gates, False), rows)
             record.group = self.group(record.recurrent)
-            record.zx_row = pitch(blocks(record.units) * strips.WIDTH * record.input.gates)
-            record.zx = take(self.slots * record.zx_row)
+            record.zh = self.private.take(
+                min(record.group, blocks(record.units)) * record.recurrent.gates * rows * BLOCK
+            )
+            # Were shares side by side in a row, each core's prefetcher would keep taking the next one's lines.
+            own_blocks = divide_up(blocks(record.units), shares)
+            record.zx_row = pitch(own_blocks * strips.WIDTH * record.input.gates)
+            record.zx_by_share = self.slots * record.zx_row + PAGE
+            record.zx = take(shares * (record.zx_by_share + record.zx_row))
 
     def stage_records(self) -> tuple[records.Stage, records.Stage]:
         return self.job.first_stage, self.job.second_stage

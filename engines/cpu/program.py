@@ -18,7 +18,7 @@ SCRATCHPAD = "scratchpad"
 # Two more names beside the arguments': a row of zeros, which absent inputs point at, and one of the states' zero.
 ZEROS, FILLER = "zeros", "filler"
 
-_PAGE = 4096
+PAGE = 4096
 _BAND_BYTES = 256 << 10
 _CLOCK_NANOSECONDS = 20e3
 
@@ -61,7 +61,7 @@ class Arena:
 
     def take_pages(self, size: int) -> int:
         """Pages of its own, as a prefetcher that ran into another thread's would take its lines away."""
-        self.size += -self.size % _PAGE
+        self.size += -self.size % PAGE
         return self.take(size)
 
 

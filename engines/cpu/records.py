@@ -103,7 +103,9 @@ class Stage(Record):
     input: Matrix
     recurrent: Matrix
     zx: int  # buffer: the input products of a chunk
-    zx_row: int
+    zx_row: int  # room for one share's blocks
+    zx_by_share: int  # each has rows of its own, though it counts blocks from the first of all
+    zh: int  # [strips][rows][16], in a thread's own memory: a group's recurrent products on their way to the cell
     tape: int  # where this stage's part of a step's tape begins
     tape_by_block: int
 
@@ -198,7 +200,6 @@ class Job(Record):
     h: int  # [layers][rows]: the state before the chunk
     c: int  # [layers][rows]
     middle: int  # [rows]: what the first of two stages makes
-    zh: int  # [strips][rows][16]: recurrent products on their way to the cell
     parameters: int  # [bias rows, then peephole rows]
     attention_column: int  # [slots][1]
 

@@ -86,7 +86,8 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
         return
     first, last = blocks_of_step(job, task, step, stage.units)
     scratch, pitch, by_layer = chunk.scratch, job.pitch, job.chunk * job.rows * job.pitch
-    y, zx, w, u = scratch + job.y + layer * by_layer, scratch + stage.zx, stage.input, stage.recurrent
+    y, w, u = scratch + job.y + layer * by_layer, stage.input, stage.recurrent
+    zx = scratch + stage.zx + task // job.parts * stage.zx_by_share
     if step == 0 and w.gates:
         if first < last and not second:
             load_parameters(job, chunk, layer, first * WIDTH, min(last * WIDTH, stage.units) - first * WIDTH)
@@ -110,7 +111,7 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
     if job.tasks > job.parts:
         hand_over(operand, out + first * BLOCK, pitch, (last - first) * BLOCK)
     operand = prepared(job, u, chunk.thread, chunk.again, operand)
-    zh = scratch + job.zh + first * u.gates * job.rows * BLOCK
+    zh = job.private + chunk.thread * job.by_thread + stage.zh
     tape, first_row, row_step = tape_address(job, chunk, layer, step)
     for turn in range((last - first + stage.group - 1) // stage.group):
         group = group_of(first, last, stage.group, step, turn)
