@@ -2,8 +2,12 @@
 
 import numpy as np
 import pytest
+from helpers.harness import check, host_isas
+from helpers.problems import make
 
+import rnnl
 from rnnl.descriptors.tensors import Sizes
+from rnnl.engines.cpu import forward_job
 from rnnl.engines.cpu.partition import Machine, Work, partition
 from rnnl.engines.machine import Caches
 
@@ -35,3 +39,26 @@ def test_a_tiny_problem_stays_on_one_thread():
 def test_small_weights_are_divided_by_rows_and_large_ones_by_units():
     assert partition(lstm(100, 256, 64), machine(8)).spread.shares == 1
     assert partition(lstm(100, 1, 1024), machine(8)).spread.shares == 8
+
+
+@pytest.fixture
+def uncached():
+    capacity = rnnl.get_primitive_cache_capacity()
+    rnnl.set_primitive_cache_capacity(0)
+    yield
+    rnnl.set_primitive_cache_capacity(capacity)
+
+
+@pytest.mark.parametrize("hidden", [5, 23, 301])
+@pytest.mark.parametrize(("shares", "parts"), [(1, 3), (2, 4), (3, 2), (5, 1)])
+@pytest.mark.parametrize(("variant", "data_type"), [("projection", "f32"), ("gru", "f32"), ("lbr_gru", "bf16")])
+def test_any_division_of_the_units_is_right(uncached, monkeypatch, variant, data_type, shares, parts, hidden):
+    """Only long steps are cut into parts, so they are forced on short ones here."""
+
+    def forced(work, host):
+        chosen = partition(work, host._replace(threads=1))
+        return chosen._replace(spread=chosen.spread._replace(shares=shares, parts=parts, threads=shares))
+
+    monkeypatch.setattr(forward_job, "partition", forced)
+    problem = make(variant, steps=5, batch=9, input=(20, 70)[parts % 2], hidden=hidden, data_type=data_type)
+    check(problem, host_isas(data_type)[0], layout=("any", "plain")[shares % 2], checkpoint=2 * (shares == 3))
