@@ -22,7 +22,7 @@ CHUNK_SLOTS = 256  # enough rows for a product to hide the reading of its weight
 _VECTOR_FMAS = 5.5  # in a nanosecond
 _CELL_FMAS = 25  # what the activation of a gate costs
 _L2_BYTES, _L3_BYTES, _MEMORY_BYTES, _NEIGHBOUR_BYTES = 80, 40, 15, 15  # in a nanosecond
-_PHASE, _BARRIER, _START = 40, 200, 1000
+_PHASE, _BARRIER, _START = 40, 400, 1000
 _TASK, _LONGEST_TASK = 40e3, 40e6
 _WORTH_WAKING = 100e3
 
