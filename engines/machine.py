@@ -4,9 +4,12 @@ import contextlib
 import functools
 import math
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+_FRESH_SECONDS = 10  # a quota may be changed while the process runs
 
 
 class Caches(NamedTuple):
@@ -20,6 +23,12 @@ class Caches(NamedTuple):
 def usable_cores(root: Path = Path("/")) -> int:
     """The physical cores that this process may run on, or fewer if a container's CPU quota is lower."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return _cores(root, frozenset(cpus), time.monotonic() // _FRESH_SECONDS)
+
+
+@functools.lru_cache(maxsize=1)
+def _cores(root: Path, cpus: frozenset[int], period: float) -> int:
+    """Kept for a ``period``: some front ends make an engine in every call, and this reads a file for each CPU."""
     # Two hardware threads of one core share its vector units, so the second adds only waiting.
     cores = {_read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
     return max(1, min([len(cores), *_quotas(root)]))
