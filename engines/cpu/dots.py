@@ -1,7 +1,8 @@
 """How an instruction set multiplies by a matrix of one type.
 
-To the time loop every product is the same: rows of f32 go in, and rows of f32 come out. A dot that needs its left
-operand in another form has it converted first, and an int8 one scales its exact sums on their way out.
+To the time loop every product is the same: rows of states go in, and rows of f32 come out. Buffers hold the states
+as the dot takes them where they can; otherwise they hold f32, which is converted first. An int8 dot scales its exact
+sums on their way out.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from rnnl.engines.strips import Weave, round_up
 
 AMX_ROWS = 16
 AMX_FEWEST_ROWS = 4  # below this, vector tiles keep up with the reading of the weights, and start sooner
-ROW_HEADER = BLOCK  # a quantized row follows its scale, and what to add to its centred integers, both as f32
+ROW_HEADER = BLOCK  # a row of dynamic int8 follows its scale
 
 _OPERAND_SIZES = {"f32": 4, "bf16": 2, "s16": 2, "u8": 1}
 
@@ -27,6 +28,7 @@ class Dot:
     weave: Weave
     operand: Literal["f32", "bf16", "s16", "u8"]
     speed: int  # about how many times as fast as f32 it multiplies
+    static: bool = False  # of int8: all rows have one scale and shift
 
     @property
     def operand_size(self) -> int:
@@ -51,15 +53,15 @@ class Dot:
         return (round_up(size, BLOCK) // BLOCK | 1) * BLOCK
 
 
-def dot_for(isa: Isa, stored: DataType) -> Dot:
+def dot_for(isa: Isa, stored: DataType, static: bool = False) -> Dot:
     """Its ``isa`` is the given one only if that has instructions of its own for the type."""
     if stored == "s8":
         if isa.amx:
-            return Dot(isa, Weave(stored, 4, 64), "u8", 12)
+            return Dot(isa, Weave(stored, 4, 64), "u8", 12, static)
         if isa.vnni:
-            return Dot(AVX512_VNNI if isa.bf16 else isa, Weave(stored, 4, 4), "u8", 4)
+            return Dot(AVX512_VNNI if isa.bf16 else isa, Weave(stored, 4, 4), "u8", 4, static)
         # vpmaddubsw would be quicker, but its sums saturate.
-        return Dot(isa, Weave(stored, 2, 2), "s16", 2)
+        return Dot(isa, Weave(stored, 2, 2), "s16", 2, static)
     if stored == "bf16":
         if isa.amx:
             return Dot(isa, Weave(stored, 2, 32), "bf16", 6)

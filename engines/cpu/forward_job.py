@@ -24,9 +24,9 @@ from rnnl.engines.strips import Section, View, blocks, dense_strides, round_up, 
 _PLAIN_BYTES = 64 << 10  # of weights that are packed on the way: a small part of L2
 
 
-def pitch(floats: int) -> int:
+def pitch(count: int, size: int = F32) -> int:
     """A row stride of an odd number of cache lines, so that consecutive rows fall into different sets."""
-    return (blocks(floats) | 1) * BLOCK
+    return (divide_up(count * size, BLOCK) | 1) * BLOCK
 
 
 class ForwardJob:
@@ -68,7 +68,8 @@ class ForwardJob:
         self.collect()
         program.transfer(kernels, self.before, threads)
         self._launch = program.launch(kernels.loop("backward" if backward else "forward"), root, self.partition.spread)
-        self._launch.finish = kernels.release(problem.isa)
+        if problem.isa.amx:
+            self._launch.start, self._launch.finish = kernels.matrix_unit(problem.isa)
         program.transfer(kernels, self.after, threads)
         self.set_longest(sizes.steps if sizes.batch else 0)
 
@@ -102,12 +103,12 @@ class ForwardJob:
     def fill_steps(self) -> None:
         """What running the steps forward takes."""
         job, s, rows, take = self.job, self.sizes, self.partition.rows, self.team.take
-        job.y = take(s.layers * self.slots * job.pitch)
-        job.h, job.c = take(s.layers * rows * job.pitch), take(s.layers * rows * job.pitch)
-        job.middle = take(rows * job.pitch * (job.stages - 1))
+        job.y = take(s.layers * self.slots * job.state_pitch)
+        job.h, job.c = take(s.layers * rows * job.state_pitch), take(s.layers * rows * job.pitch)
+        job.middle = take(rows * job.state_pitch * (job.stages - 1))
         taped, shares = bool(job.tape.rows), self.partition.spread.shares
         for index, (stage, record) in enumerate(zip(self.problem.stages, self.stage_records())):
-            record.cell = self.kernels.forward_cell(self.problem.stages, index, taped)
+            record.cell = self.kernels.forward_cell(self.problem.stages, index, taped, self.problem.held)
             self.matrix(record.input, "weights_layer", Section(stage.input_gates, False), self.slots)
             self.matrix(record.recurrent, stage.matrix, Section(stage.recurrent_gates, False), rows)
             record.group = self.group(record.recurrent)
@@ -119,6 +120,8 @@ class ForwardJob:
             record.zx_row = pitch(own_blocks * strips.WIDTH * record.input.gates)
             record.zx_by_share = self.slots * record.zx_row + PAGE
             record.zx = take(shares * (record.zx_by_share + record.zx_row))
+        # AMX reads whole registers of rows, past the last of a buffer.
+        take((self.problem.dots["weights_iter"].row_multiple - 1) * max(job.state_pitch, job.x_pitch))
 
     def stage_records(self) -> tuple[records.Stage, records.Stage]:
         return self.job.first_stage, self.job.second_stage
@@ -147,7 +150,10 @@ class ForwardJob:
 
     def tensor(self, record: Tensor, name: str) -> None:
         side, output = self.side(name), is_output(self.problem.desc, name)
-        record.move = self.kernels.move(dst=side) if output else self.kernels.move(src=side)
+        held, record.held_size = (
+            (self.problem.held, self.problem.held_size) if name in precision.STATES else ("f32", F32)
+        )
+        record.move = self.kernels.move(side, held) if output else self.kernels.move(held, side)
         record.quantizer, record.by_channel = self._quantizer or Quantizer(), F32
         if name not in self.problem.layouts:
             if not output and name != "attention":
@@ -166,10 +172,11 @@ class ForwardJob:
         view, side = self.view(name), self.side(name)
         strides = dense_strides(view.shape, F32)
         place = Place(SCRATCHPAD, self.program.scratch.take(math.prod(view.shape) * F32))
-        second.move, (second.by_outer, second.by_row, second.by_channel) = self.kernels.move(), strides
+        second.move, second.held_size = self.kernels.move(src=self.problem.held), first.held_size
+        second.by_outer, second.by_row, second.by_channel = strides
         self.program.link(second, "address", place)
         if side == "real":  # the integers are summed, and their shifts with them
-            first.move = self.kernels.move()
+            first.move = second.move
             first.quantizer.shift *= 2
         parts = View(0, view.shape, strides)
         self.after.append(
@@ -200,8 +207,13 @@ class ForwardJob:
             max_depth = precision.MAX_INT8_DEPTH
         table = self.kernels.tile_table(dot)
         record.tiles = records.Tiles(table, dot.max_rows, dot.row_multiple, max_depth, l2 // 2, dot.operand_size, size)
-        if dot.operand != "f32":
-            record.convert = self.kernels.convert(dot, self.problem.stages[0].state_type)
+        if self._quantizer:
+            # The whole part of the shift comes off the exact sums, and only its fraction off the rounded ones.
+            shift, tiles = self._quantizer.shift, record.tiles
+            whole = round(min(max(shift, self._quantizer.low), self._quantizer.high))
+            tiles.centre, tiles.offset, tiles.scale = whole + self.problem.lift, whole - shift, self.job.inverse_scale
+        if dot.operand != "f32" and self.problem.held == "f32":
+            record.convert = self.kernels.convert(dot)
             record.operand_pitch = dot.operand_pitch(record.depth)
             record.operand = self.private.take(round_up(rows, dot.row_multiple) * record.operand_pitch) + ROW_HEADER
 
@@ -249,14 +261,19 @@ class ForwardJob:
         job.bias_rows, job.peephole_rows = s.bias_rows, 3 * ("weights_peephole" in layouts)
         job.lanes, job.rows, _, job.chunk, spread = self.partition
         job.parts, job.tasks, job.stages = spread.parts, spread.shares * spread.parts, len(stages)
-        job.copy = self.kernels.move()
+        job.copy, job.copy_states = self.kernels.move(), self.kernels.move(self.problem.held, self.problem.held)
         self.program.link(job, "filler", Place(FILLER))
         self.program.link(job, "zeros", Place(ZEROS))
         for name in ("src_layer", "src_iter", "src_iter_c", "attention", "bias"):
             self.tensor(getattr(job, name), name)
         self.tensor(job.peephole, "weights_peephole")
 
-        job.pitch, job.x_pitch = pitch(max(s.initial, s.hidden, s.state)), pitch(s.input)
+        units, job.state_size = max(s.initial, s.hidden, s.state), self.problem.held_size
+        job.pitch, job.state_pitch, job.x_pitch = (
+            pitch(units),
+            pitch(units, job.state_size),
+            pitch(s.input, job.state_size),
+        )
         job.x, job.attention_column = self.team.take(self.slots * job.x_pitch), self.team.take(self.slots * F32)
         job.parameters = self.team.take((job.bias_rows + job.peephole_rows) * job.pitch)
         if desc.prop_kind != "forward_inference":
@@ -278,8 +295,10 @@ class ForwardJob:
         shape = (1, s.layers, s.directions, s.batch, self.problem.checkpoint_floats(s))
         job.by_checkpoint, *strides = dense_strides(shape, F32)
         for record, offset in ((job.saved_h, 0), (job.saved_c, s.state * F32)):
-            record.move, (record.by_outer, record.by_direction, record.by_row, record.by_channel) = job.copy, strides
+            record.move, record.held_size = job.copy, F32
+            record.by_outer, record.by_direction, record.by_row, record.by_channel = strides
             self.program.link(record, "address", body.shifted(offset - job.by_checkpoint))  # chunk 0 needs none
+        job.saved_h.move, job.saved_h.held_size = self.kernels.move(src=self.problem.held), job.state_size
         if self.problem.desc.prop_kind == "backward":
             tape.by_layer, tape.by_step, _ = dense_strides((s.layers, job.chunk, job.rows * floats), F32)
             tape.rows, tape.local, tape.address = job.rows, True, self.team.take(s.layers * tape.by_layer)

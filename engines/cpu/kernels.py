@@ -47,18 +47,18 @@ class Kernels:
     def move(self, dst: str = "f32", src: str = "f32") -> int:
         return self._emitted(self._isa, "moves.emit", self._isa, str(dst), str(src))
 
-    def forward_cell(self, stages: tuple[Stage, ...], index: int, taped: bool) -> int:
-        return self._emitted(self._isa, "pointwise.emit_forward", self._isa, stages, index, taped)
+    def forward_cell(self, stages: tuple[Stage, ...], index: int, taped: bool, held: str) -> int:
+        return self._emitted(self._isa, "pointwise.emit_forward", self._isa, stages, index, taped, held)
 
     def backward_cell(self, stages: tuple[Stage, ...], index: int) -> int:
         return self._emitted(self._isa, "pointwise.emit_backward", self._isa, stages, index)
 
-    def convert(self, dot: Dot, state_type: str) -> int:
-        held = state_type if state_type in ("u8", "s8") else "f32"
-        return 0 if dot.operand == "f32" else self._emitted(dot.isa, "operands.emit", dot, str(held))
+    def convert(self, dot: Dot) -> int:
+        return self._emitted(dot.isa, "operands.emit", dot)
 
-    def release(self, isa: Isa) -> int:
-        return self._emitted(isa, "operands.emit_release") if isa.amx else 0
+    def matrix_unit(self, isa: Isa) -> tuple[int, ...]:
+        """What takes AMX, and what gives it back."""
+        return tuple(self._emitted(isa, "tiles.emit_matrix_unit", method) for method in ("configure", "release"))
 
     def tile_table(self, dot: Dot) -> int:
         fill = self._emitted(dot.isa, "tiles.emit", dot)

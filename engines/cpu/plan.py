@@ -44,7 +44,7 @@ def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | s
     for name, tensor in desc.tensors.items():
         if name in MATRICES:
             stored = DataType.bf16 if precision.allows_bf16_products(desc, attr) else type_of(tensor)
-            dots[name] = dot_for(isa, stored)
+            dots[name] = dot_for(isa, stored, precision.scheme_of(desc, attr) == "static")
             matrices[name] = packed(tensor, strips.strips_for(desc, attr, name, dots[name].weave))
         if packing_of(tensor) and tensor != matrices.get(name):
             return repack_advice(name)
@@ -134,9 +134,11 @@ class _Executor:
 
     def _prepare(self, sizes: Sizes, owns_scratchpad: bool) -> _Call:
         call = _Call(self._plan, sizes)
-        for name, value in ((ZEROS, 0), (FILLER, precision.zero_state(*self._plan.problem[:2]))):
+        problem = self._plan.problem
+        zero = int(precision.zero_state(problem.desc, problem.attr)) + problem.lift
+        for name, value in ((ZEROS, 0), (FILLER, zero)):
             self._reserve(name, pitch(max(sizes.input, sizes.initial, sizes.hidden, sizes.state)))
-            self._own[name].view(np.float32)[:] = value
+            self._own[name].view(np.uint8 if problem.held_size == 1 else np.int16)[:] = value
         if owns_scratchpad:
             self._reserve(SCRATCHPAD, call.job.program.scratch.size)
         if len(self._calls) == _KEPT_SHAPES:

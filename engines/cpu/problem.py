@@ -30,6 +30,28 @@ class Problem(NamedTuple):
     def interval(self) -> int:
         return 0 if self.desc.prop_kind == "forward_inference" else self.attr.checkpoint_interval
 
+    @property
+    def held(self) -> str:
+        """The type of the buffers of states. The operand's saves converting them, and must lose nothing."""
+        dot, state = self.dots["weights_iter"], self.stages[0].state_type
+        if dot.static:
+            return "s8+128" if (state, dot.operand) == ("s8", "u8") else dot.operand
+        # Backward transposes its buffers as f32, and AMX would multiply the padding of a row, which may be NaN.
+        return (
+            "bf16"
+            if state == dot.operand == "bf16" and self.desc.prop_kind != "backward" and not dot.isa.amx
+            else "f32"
+        )
+
+    @property
+    def held_size(self) -> int:
+        return F32 if self.held == "f32" else self.dots["weights_iter"].operand_size
+
+    @property
+    def lift(self) -> int:
+        """What the buffers add to the integers of the states."""
+        return 128 * (self.held == "s8+128")
+
     def tape_floats(self, sizes: Sizes) -> int:
         return sizes.state + sum(stage.taped_planes * stage.units(sizes) for stage in self.stages)
 

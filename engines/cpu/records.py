@@ -1,7 +1,7 @@
 """The records that Python fills and compiled code reads. Addresses and strides count bytes.
 
 A *slot* is one valid step of one row. A *buffer* is an offset into a team's part of the scratchpad; it holds rows
-of f32, padded to whole blocks of 16.
+padded to whole blocks of 16. Those of states (x, y, h and middle) may have a narrow type, and all others f32.
 """
 
 import ctypes
@@ -48,6 +48,7 @@ class Tensor(Record):
     by_row: int
     by_channel: int
     move: int  # the kernel that copies between it and a buffer
+    held_size: int  # of an element in that buffer
 
 
 @record
@@ -61,6 +62,9 @@ class Tiles(Record):
     cached_bytes: int  # how much of the left operand stays in the cache
     operand_size: int
     weight_size: int
+    centre: int  # in static int8, an operand's real value is (integer - centre + offset) * scale
+    offset: float
+    scale: float
 
 
 @record
@@ -187,13 +191,16 @@ class Job(Record):
     peephole_rows: int
     zeros: int
     filler: int  # a row of what stands for 0 among the states
-    copy: int  # the kernel that copies between buffers
+    copy: int  # the kernel that copies between buffers of f32
+    copy_states: int
 
     scratch: int
     by_team: int
     private: int  # each thread's own part of the scratchpad, for converted operands
     by_thread: int
-    pitch: int  # the row stride of every buffer of states
+    pitch: int  # the row stride of the buffers of f32 with an element for each unit
+    state_pitch: int
+    state_size: int
     x_pitch: int
     x: int  # [slots]
     y: int  # [layers][slots]
@@ -319,7 +326,8 @@ class Launch(Record):
     threads: int
     long: int  # it is worth waking threads for
     tasks_between_clocks: int
-    finish: int  # what each thread calls as it leaves, or 0
+    start: int  # what each thread calls as it comes, or 0
+    finish: int  # and as it leaves
     board: int  # a Share for each share of each team
     deadline: int
     pool: int

@@ -27,6 +27,10 @@ def _exponential(x: Value, rate: float) -> tuple[Value, Value, Value]:
 
 
 class VectorMath:
+    def __init__(self, rounds: bool = True) -> None:
+        """Without ``rounds``, the store that follows does it."""
+        self._rounds = rounds
+
     def logistic(self, x: Value) -> Value:
         scale, fraction, polynomial = _exponential(x.clamp(-88.8, 87.0), -1)
         return 1 / (scale * (fraction * polynomial + 1) + 1)
@@ -37,7 +41,7 @@ class VectorMath:
         return expm1 / (expm1 + 2)
 
     def round_to(self, x: Value, data_type: str) -> Value:
-        return formats.rounded(x, data_type)
+        return formats.rounded(x, data_type) if self._rounds else x
 
     def clamp(self, x: Value, low: Value | float, high: Value | float) -> Value:
         return x.clamp(low, high)

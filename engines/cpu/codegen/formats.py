@@ -1,10 +1,10 @@
 """Conversions between vectors of f32 and the other types, in portable IR unless the target has an instruction."""
 
-from rnnl.descriptors.enums import DataType
 from rnnl.engines.cpu.codegen.emit import F16, F32, I8, I16, I32, Value
 from rnnl.engines.precision import RANGES
 
-ELEMENTS = {"f32": F32, "bf16": I16, "f16": I16, "u8": I8, "s8": I8}
+ELEMENTS = {"f32": F32, "bf16": I16, "f16": I16, "u8": I8, "s8": I8, "s16": I16, "s8+128": I8}
+_INTEGERS = ("u8", "s8", "s16", "s8+128")
 _WHOLE = 1.5 * 2**23  # adding this rounds to a whole number, and leaves that in the low bits
 _HIGH_HALF = -0x10000
 
@@ -19,7 +19,7 @@ def rounded(x: Value, data_type: str) -> Value:
 
 
 def size(data_type: str) -> int:
-    return DataType(data_type).itemsize
+    return 4 if data_type == "f32" else int(ELEMENTS[data_type].width) // 8
 
 
 def low_bits(x: Value, plus: int = 0) -> Value:
@@ -29,8 +29,13 @@ def low_bits(x: Value, plus: int = 0) -> Value:
 
 def narrowed(x: Value, data_type: str) -> Value:
     """The stored form. Integers saturate."""
-    if data_type in RANGES:
-        return low_bits(x.clamp(*RANGES[data_type])).cast("trunc", I8)
+    return fitted(x.clamp(*RANGES[data_type]) if data_type in RANGES else x, data_type)
+
+
+def fitted(x: Value, data_type: str) -> Value:
+    """The stored form of a value within the type's range."""
+    if data_type in _INTEGERS:
+        return low_bits(x, 128 * (data_type == "s8+128")).cast("trunc", ELEMENTS[data_type])
     if data_type == "bf16":
         return (_bf16_bits(x) >> 16).cast("trunc", I16)
     if data_type == "f16":
@@ -39,7 +44,9 @@ def narrowed(x: Value, data_type: str) -> Value:
 
 
 def widened(stored: Value, data_type: str) -> Value:
-    if data_type in RANGES:
+    if data_type == "s8+128":
+        return widened(stored, "u8") - 128
+    if data_type in _INTEGERS:
         return stored.cast("zext" if data_type == "u8" else "sext", I32).cast("sitofp", F32)
     if data_type == "bf16":
         return (stored.cast("zext", I32) << 16).cast("bitcast", F32)

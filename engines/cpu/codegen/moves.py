@@ -2,7 +2,7 @@
 
     move(dst, dst_row, dst_column, src, src_row, src_column, rows, columns, adds, quantizer)
 
-They gather inputs, scatter outputs, pack weights and transpose. Each side is a data type, or one of
+They gather inputs, scatter outputs, pack weights and transpose. Each side is a data type, a buffer's type, or one of
 
 * ``real``: f32 values whose counterparts on the other side are the integers of the quantizer. Adding to such a
   destination takes it to hold integers until then.
@@ -14,7 +14,7 @@ from __future__ import annotations
 from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.emit import F32, I32, Function, Value, vector
 from rnnl.engines.cpu.isa import Isa
-from rnnl.engines.cpu.records import Quantizer, offset_of
+from rnnl.engines.cpu.records import BLOCK, Quantizer, offset_of
 
 
 def emit(isa: Isa, dst: str = "f32", src: str = "f32") -> str:
@@ -35,6 +35,7 @@ class _Move:
         self._rows, self._columns, _, self._quantizer = f.arguments[6:]
         self._dst_side, self._src_side = dst, src
         self._dst_type, self._src_type = ("f32" if side in ("real", "pairs") else side for side in (dst, src))
+        self._converts = adds or dst != src
 
     def emit(self) -> None:
         f, src_size = self._f, formats.size(self._src_type)
@@ -55,13 +56,23 @@ class _Move:
                     self._put(row, column, self._get(row, column, 1))
 
     def _straight(self) -> None:
-        with self._f.loop(0, self._rows) as row:
-            done: Value | int = 0
-            for lanes in (16, 4, 1):
-                stop = self._columns & -lanes
-                with self._f.loop(done, stop, lanes) as column:
+        f, columns = self._f, self._columns
+        if self._adds:
+            with f.loop(0, self._rows) as row:
+                done: Value | int = 0
+                for lanes in (16, 4, 1):
+                    with f.loop(done, columns & -lanes, lanes) as column:
+                        self._put(row, column, self._get(row, column, lanes))
+                    done = columns & -lanes
+            return
+        rows, widest = self._rows, 16 if self._converts else BLOCK // formats.size(self._dst_type)
+        for lanes in dict.fromkeys((widest, 16, 4, 1)):  # the widest that fits; a row's last vector overlaps
+            last = columns - lanes
+            with f.loop(0, (last < 0).select(rows.like(0), rows)) as row:
+                with f.loop(0, last, lanes) as column:
                     self._put(row, column, self._get(row, column, lanes))
-                done = stop
+                self._put(row, last, self._get(row, last, lanes))
+            rows = (last < 0).select(rows, 0)
 
     def _transpose(self, row: Value, column: Value) -> None:
         size = self._square
@@ -79,6 +90,8 @@ class _Move:
 
     def _get(self, row: Value, column: Value, lanes: int) -> Value:
         source = self._src + row * self._src_row + column * self._src_column
+        if not self._converts:
+            return source.load(vector(formats.ELEMENTS[self._src_type], lanes))
         value = _load(source, self._src_type, lanes)
         if self._src_side == "real":
             scale, shift, low, high = self._qparams(lanes)
@@ -98,7 +111,7 @@ class _Move:
         if self._dst_side == "real":
             scale, shift, low, high = self._qparams(lanes)
             value = (value.clamp(low, high) - shift) / scale
-        target.store(formats.narrowed(value, self._dst_type))
+        target.store(formats.narrowed(value, self._dst_type) if self._converts else value)
 
     def _qparams(self, lanes: int) -> list[Value]:
         fields = (Quantizer.scale, Quantizer.shift, Quantizer.low, Quantizer.high)

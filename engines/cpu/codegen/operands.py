@@ -1,9 +1,8 @@
-"""The kernel that turns rows of a buffer into the left operand of a dot.
+"""The kernel that turns rows of f32 into the left operand of a dot.
 
-    convert(dst, dst_row, src, src_row, rows, depth, job)
+    convert(dst, dst_row, src, src_row, rows, depth)
 
-The integers of int8 are centred on 0 for s16, and on 128 for u8. Each such row follows a header, by which its real
-values are (centred + offset) * scale.
+The integers of dynamic int8 are centred on 0 for s16, and on 128 for u8. Each such row follows its scale.
 """
 
 from __future__ import annotations
@@ -12,37 +11,20 @@ from collections.abc import Iterator
 
 from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, Function, Value, Variable, vector
-from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, ROW_HEADER, Dot
-from rnnl.engines.cpu.records import Job, offset_of
+from rnnl.engines.cpu.dots import ROW_HEADER, Dot
 from rnnl.engines.precision import SMALLEST_PEAK
 from rnnl.engines.strips import WIDTH
 
 
-def emit(dot: Dot, state_type: str) -> str:
-    """``state_type`` says what the buffer holds: the integers of u8 or s8, or else real values."""
-    f = Function("pipiiip")
-    dst, dst_row, src, src_row, rows, depth, job = f.arguments
-    if dot.isa.amx:
-        with f.when(rows > AMX_FEWEST_ROWS - 1):
-            x86.MatrixUnit(f).configure()
+def emit(dot: Dot) -> str:
+    f = Function("pipiii")
+    dst, dst_row, src, src_row, rows, depth = f.arguments
     with f.loop(0, rows) as index:
         row = _Row(dot, src + index * src_row, dst + index * dst_row, depth)
         if dot.operand == "bf16":
             row.round_to_bf16()
-        elif state_type == "f32":
-            peak = row.peak()
-            row.quantize(127 / peak, 0, peak / 127, peak.like(0))
         else:
-            scale, shift = ((job + offset_of(field)).load(F32) for field in (Job.inverse_scale, Job.shift))
-            centre = 128 * (state_type == "u8")
-            row.quantize(scale.like(1), centre, scale, centre - shift)
-    return f.source()
-
-
-def emit_release() -> str:
-    """Gives the matrix unit back, which makes the thread cheaper to switch."""
-    f = Function("")
-    x86.MatrixUnit(f).release()
+            row.quantize()
     return f.source()
 
 
@@ -57,17 +39,17 @@ class _Row:
         with self._f.loop(start, stop, WIDTH) as k:
             (self._target + k * 2).store(self._f.constant(vector(I16, WIDTH), 0))
 
-    def peak(self) -> Value:
+    def _peak(self) -> Value:
         """The largest magnitude. Compared as integers, NaN is the largest of all, and so reaches the results."""
         peak = Variable(self._f.constant(vector(F32, WIDTH), SMALLEST_PEAK).cast("bitcast", I32))
         for _, block in self._blocks():
             peak.value = self._f.intrinsic("smax", peak.value, block.cast("bitcast", I32) & 0x7FFFFFFF)
         return self._f.call(f"llvm.vector.reduce.smax.v{WIDTH}i32", I32, peak.value).cast("bitcast", F32)
 
-    def quantize(self, factor: Value, centre: int, scale: Value, offset: Value) -> None:
-        (self._target + -ROW_HEADER).store(scale)
-        (self._target + (4 - ROW_HEADER)).store(offset)
-        element, lift = (I8, 128 - centre) if self._dot.operand == "u8" else (I16, -centre)
+    def quantize(self) -> None:
+        peak = self._peak()
+        (self._target + -ROW_HEADER).store(peak / 127)
+        factor, (element, lift) = 127 / peak, (I8, 128) if self._dot.operand == "u8" else (I16, 0)
         for k, block in self._blocks():
             integers = formats.low_bits(block * factor.splat(WIDTH), lift)
             (self._target + k * self._dot.operand_size).store(integers.cast("trunc", element))

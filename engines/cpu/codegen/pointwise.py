@@ -8,6 +8,7 @@ from typing import Any
 
 from rnnl.engines.cells import Constants, Inputs, Stage
 from rnnl.engines.cpu import records
+from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.activations import VectorMath
 from rnnl.engines.cpu.codegen.emit import F32, I32, I64, VOID, Function, Value, Variable, suffix, vector
 from rnnl.engines.cpu.isa import Isa
@@ -24,7 +25,8 @@ class _Kernel:
     The last two say where the next call begins, to prefetch it: some blocks further on, or at the tape's next step.
     """
 
-    def __init__(self, isa: Isa, stages: Sequence[Stage], index: int, signature: str) -> None:
+    def __init__(self, isa: Isa, stages: Sequence[Stage], index: int, signature: str, held: str = "f32") -> None:
+        self._held = held
         self.stage, self.last = stages[index], index == len(stages) - 1
         self.bias_rows = sum(term.bias_row is not None for stage in stages for term in stage.sums)
         self.f = Function(f"pii{signature}piiii", converts_f16="f16c" in isa.features)
@@ -55,7 +57,9 @@ class _Kernel:
     def inputs(self, z: list[Value], h: Value, c: Value | None, parameters: Value, attention: Value) -> Inputs:
         stage = self.stage
         peephole = [self.parameter(parameters, self.bias_rows + row) for row in range(3 * stage.peephole)]
-        old = h.load(_BLOCK) if stage.reads_h else None
+        old = (
+            formats.widened(h.load(vector(formats.ELEMENTS[self._held], WIDTH)), self._held) if stage.reads_h else None
+        )
         return Inputs(
             z, old, c, peephole, attention.load(F32).splat(WIDTH) if stage.attention else None, self.constants
         )
@@ -96,13 +100,15 @@ class _Kernel:
         return [variable.value for variable, _ in sources]
 
 
-def emit_forward(isa: Isa, stages: Sequence[Stage], index: int, taped: bool) -> str:
+def emit_forward(isa: Isa, stages: Sequence[Stage], index: int, taped: bool, held: str = "f32") -> str:
     """cell(job, rows, units, zx, zx_row, zh, parameters, h, c, out, attention, tape_h, ...)"""
-    k = _Kernel(isa, stages, index, "pippppppp")
+    k = _Kernel(isa, stages, index, "pippppppp", held)
     zx, zx_row, zh, parameters, h, c, out, attention, tape_h = k.arguments
     stage, h_row = k.stage, k.field(Job.state) * records.F32
+    state_pitch, math = k.field(Job.state_pitch), VectorMath(rounds=held == "f32")
     with k.blocks() as block, k.f.loop(0, k.rows) as row:
         here, z = row * k.pitch + block, []
+        state = row * state_pitch + (block >> 2) * formats.size(held)
         for input_gate, recurrent_gate, bias_row in stage.sums:
             terms = [] if bias_row is None else [k.parameter(parameters + block, bias_row)]
             if input_gate is not None:
@@ -116,15 +122,16 @@ def emit_forward(isa: Isa, stages: Sequence[Stage], index: int, taped: bool) -> 
         old_c = [(c + here).load(_BLOCK)] * stage.reads_c
         if taped and stage.taped_planes:
             k.record(k.planes(block, row), z + old_c)
-        inputs = k.inputs(z, h + here, next(iter(old_c), None), parameters + block, attention + row * records.F32)
-        result = stage(VectorMath(), inputs)
+        inputs = k.inputs(z, h + state, next(iter(old_c), None), parameters + block, attention + row * records.F32)
+        result = stage(math, inputs)
         if stage.writes_c:
             (c + here).store(result.c)
-        (out + here).store(result.out)
+        stored = formats.fitted(result.out, held)
+        (out + state).store(stored)
         if taped and k.last:
             target = tape_h + k.tape_row(row) * h_row + block
             (target + k.ahead + k.step_ahead).prefetch(2)
-            k.record([target], [result.out])
+            k.record([target], [formats.widened(stored, held)])
     return k.f.source()
 
 

@@ -1,11 +1,11 @@
 """The register tiles: C = A·B, or C += A·B, for a few rows of A and a few strips of B.
 
     tile(a, a_row, b, b_strip, depth, c, c_row, c_strip, adds, ahead, ahead_step, rows,
-         repeats, a_next, b_next, c_next)
+         repeats, a_next, b_next, c_next, tiles)
 
 A's rows are contiguous. Each element of C is summed in the order of k, so a result does not depend on the vector
-tile that made it. A tile runs ``repeats`` times, moving on by the last three arguments. Meanwhile it prefetches
-strips from ``ahead`` on, ``ahead_step`` bytes for each STRIDE_BYTES that it reads.
+tile that made it. A tile runs ``repeats`` times, moving on by the three ``next`` arguments. Meanwhile it
+prefetches strips from ``ahead`` on, ``ahead_step`` bytes for each STRIDE_BYTES that it reads.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from llvmlite import ir
 from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, I64, Function, Value, Variable, vector
 from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, AMX_ROWS, ROW_HEADER, Dot
-from rnnl.engines.cpu.records import BLOCK, STRIDE_BYTES, TABLE_LINE
+from rnnl.engines.cpu.records import BLOCK, STRIDE_BYTES, TABLE_LINE, Tiles, offset_of
 from rnnl.engines.strips import WIDTH
 
 Row = Value | int
@@ -43,11 +43,18 @@ def emit(dot: Dot) -> str:
     return filler.source()
 
 
+def emit_matrix_unit(method: str) -> str:
+    """What a thread calls before its AMX tiles, ``configure``, or after them, ``release``."""
+    f = Function("")
+    getattr(x86.MatrixUnit(f), method)()
+    return f.source()
+
+
 class _Tile:
     def __init__(self, module: ir.Module, dot: Dot, rows: int, strips: int) -> None:
-        self.f = f = Function("pipiipiiipiiiiii", module, f"tile_{rows}x{strips}", "f16c" in dot.isa.features)
+        self.f = f = Function("pipiipiiipiiiiiip", module, f"tile_{rows}x{strips}", "f16c" in dot.isa.features)
         a, self.a_row, b, self.b_strip, depth, c, self.c_row, self.c_strip, self.adds, *rest = f.arguments
-        ahead, self.ahead_step, self.real_rows, repeats, *steps = rest
+        ahead, self.ahead_step, self.real_rows, repeats, *steps, self.record = rest
         self.dot, self.rows, self.lanes, self.cursor = dot, rows, dot.isa.lanes, Variable(ahead)
         self.columns = [(strip, lane) for strip in range(strips) for lane in range(0, WIDTH, self.lanes)]
         self.by_k = WIDTH * dot.weave.stored.itemsize
@@ -91,15 +98,25 @@ class _Tile:
                         target.store(sums[row, column] + target.load(self.sum_type) if adds else sums[row, column])
 
     def _dequantize(self, rows: Sequence[Row], sums: dict[tuple[Row, Column], Value]) -> None:
-        for row, (strip, lane), target in self.places(rows, self.columns):
+        for row, column, target in self.places(rows, self.columns):
             if row is rows[0]:
-                footer = self.strips[strip] + self.padded_depth * self.by_k + lane * 4
-                column_sums, scales = footer.load(self.sum_type), (footer + BLOCK).load(vector(F32, self.lanes))
-            total, header = sums[row, (strip, lane)], self.a + self.a_row * row + -ROW_HEADER
-            row_scale, offset = ((header + place).load(F32).splat(self.lanes) for place in (0, 4))
-            if self.dot.operand == "u8":  # it is 128 above the centred integer
-                total -= column_sums << 7
-            target.store((total.cast("sitofp", F32) + offset * column_sums.cast("sitofp", F32)) * (scales * row_scale))
+                excess, scales, remainder = self._footer(*column)
+            total = (sums[row, column] - excess).cast("sitofp", F32)
+            if remainder:
+                target.store(total * scales + remainder)
+            else:
+                target.store(total * (scales * (self.a + self.a_row * row + -ROW_HEADER).load(F32).splat(self.lanes)))
+
+    def _footer(self, strip: int, lane: int) -> tuple[Value, Value, Value | None]:
+        """What the operand's centre adds to the sums, their scales, and in static int8 what the rest of the shift adds."""
+        footer = self.strips[strip] + self.padded_depth * self.by_k + lane * 4
+        column_sums, scales = footer.load(self.sum_type), (footer + BLOCK).load(vector(F32, self.lanes))
+        if not self.dot.static:
+            return column_sums * (128 * (self.dot.operand == "u8")), scales, None
+        centre = (self.record + offset_of(Tiles.centre)).load(I64).cast("trunc", I32).splat(self.lanes)
+        scale, offset = ((self.record + offset_of(f)).load(F32).splat(self.lanes) for f in (Tiles.scale, Tiles.offset))
+        scales *= scale
+        return column_sums * centre, scales, (column_sums.cast("sitofp", F32) * offset * scales).rounded()
 
 
 class _VectorTile(_Tile):
@@ -107,8 +124,9 @@ class _VectorTile(_Tile):
         f, group = self.f, self.dot.weave.group
         self.sums = {(r, c): Variable(f.constant(self.sum_type, 0)) for r in range(self.rows) for c in self.columns}
         self.a_rows = [(self.a + self.a_row * row).pinned() for row in range(self.rows)]
-        # An f32 operand has no padding, so it is taken one k at a time, even against pairs.
-        step, stop = (1, depth) if self.dot.operand == "f32" else (group, self.padded_depth)
+        # What follows a row may be NaN. An f32 operand is taken one k at a time for that, even against pairs.
+        step = 1 if self.dot.operand == "f32" else group
+        stop = self.padded_depth if self.dot.weave.stored == "s8" else depth
         turn = self._turn_bytes() // self.by_k
         if self.rows > 2 and self.dot.weave.stored != "s8":
             with f.when(self.adds > 0):  # to a gradient, which is far away; its rows may start in the middle of a line
@@ -123,9 +141,9 @@ class _VectorTile(_Tile):
         with f.loop(whole, grouped, group) as k:
             for extra in range(0, group, step):
                 self._multiply(k, extra)
-        if step < group:
+        if self.dot.weave.stored == "bf16":
             with f.when(grouped < stop):
-                self._multiply(grouped, 0)
+                self._multiply(grouped, 0, alone=True)
         self.deliver(range(self.rows), {key: total.value for key, total in self.sums.items()})
 
     def _turn_bytes(self) -> int:
@@ -134,7 +152,8 @@ class _VectorTile(_Tile):
             return 2 * BLOCK
         return 8 * BLOCK if self.lanes == 8 and self.dot.weave.stored == "f32" else 4 * BLOCK
 
-    def _multiply(self, k: Value, extra: int) -> None:
+    def _multiply(self, k: Value, extra: int, alone: bool = False) -> None:
+        """``alone`` is for the last k of an odd depth, which has no partner."""
         size, product = self.dot.operand_size, instruction(self.dot)
         left: dict[int, Value] = {}
         right: dict[Column, Value] = {}
@@ -143,8 +162,8 @@ class _VectorTile(_Tile):
             if column not in right:
                 right[column] = self._weights(self.strips[column[0]] + k * self.by_k, extra, column[1])
             if row not in left:
-                word = F32 if self.dot.operand == "f32" else I32
-                left[row] = (self.a_rows[row] + k * size + extra * size).load(word).splat(self.lanes)
+                word = (self.a_rows[row] + k * size + extra * size).load(F32 if self.dot.operand == "f32" else I32)
+                left[row] = (word & 0xFFFF if alone and self.dot.operand == "bf16" else word).splat(self.lanes)
             self.sums[row, column].value = product(self.sums[row, column].value, left[row], right[column])
 
     def _weights(self, rows: Value, extra: int, lane: int) -> Value:

@@ -48,7 +48,7 @@ class MatrixUnit:
         self._f = f
 
     def configure(self) -> None:
-        """Other libraries load their own shapes, so every product begins with this."""
+        """Other libraries load their own shapes, so every launch begins with this."""
         unused = [0] * (16 - MATRIX_REGISTERS)
         shapes = [1] + [0] * 15 + [BLOCK, 0] * MATRIX_REGISTERS + unused * 2 + [AMX_ROWS] * MATRIX_REGISTERS + unused
         place = self._f.stack(len(shapes))
@@ -56,6 +56,7 @@ class MatrixUnit:
         self._run("ldtilecfg", place)
 
     def release(self) -> None:
+        """Makes the thread cheaper to switch."""
         self._run("tilerelease")
 
     def zero(self, register: int) -> None:

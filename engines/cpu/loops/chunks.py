@@ -90,14 +90,14 @@ def tape_address(job: Job, chunk: Chunk, layer: int, step: int) -> tuple[int, in
 @native
 def load_state(job: Job, chunk: Chunk, tensor: Tensor, offset: int, layer: int, row: int, to: int, width: int) -> None:
     source = row_address(job, chunk, tensor, layer, row) + offset
-    call(tensor.move, to, 0, F32, source, 0, tensor.by_channel, 1, width, 0, tensor)
+    call(tensor.move, to, 0, tensor.held_size, source, 0, tensor.by_channel, 1, width, 0, tensor)
 
 
 @native
 def store_state(job: Job, chunk: Chunk, tensor: Tensor, offset: int, layer: int, row: int, of: int, width: int) -> None:
     if tensor.address:
         target = row_address(job, chunk, tensor, layer, row) + offset
-        call(tensor.move, target, 0, tensor.by_channel, of, 0, F32, 1, width, 0, tensor)
+        call(tensor.move, target, 0, tensor.by_channel, of, 0, tensor.held_size, 1, width, 0, tensor)
 
 
 @native
@@ -142,7 +142,7 @@ def move_slots(
     first, last = part_of(job, task, slots)
     backwards = job.reversed + chunk.direction
     origin, by_position = (job.steps - 1, -tensor.by_outer) if backwards else (0, tensor.by_outer)
-    move, by_channel = tensor.move, tensor.by_channel
+    move, by_channel, size = tensor.move, tensor.by_channel, tensor.held_size
     if not job.schedule.rows:  # no gaps, so a step's rows move at once, or all the steps of a lone row
         run, by_slot = (slots, by_position) if chunk.rows == 1 else (chunk.rows, tensor.by_row)
         while first < last:
@@ -150,9 +150,9 @@ def move_slots(
             count, here = min(run - first % run, last - first), buffer + first * pitch
             there = row_address(job, chunk, tensor, origin, row) + (chunk.first_step + step) * by_position
             if how >= STORE:
-                call(move, there, by_slot, by_channel, here, pitch, F32, count, width, 0, tensor)
+                call(move, there, by_slot, by_channel, here, pitch, size, count, width, 0, tensor)
             else:
-                call(move, here, pitch, F32, there, by_slot, by_channel, count, width, 0, tensor)
+                call(move, here, pitch, size, there, by_slot, by_channel, count, width, 0, tensor)
             first += count
         return
     if how >= STORE and chunk.number == 0:
@@ -165,7 +165,7 @@ def move_slots(
                 by_channel,
                 job.filler,
                 0,
-                F32,
+                size,
                 _position(job, chunk, row, 0),
                 width,
                 0,
@@ -181,14 +181,14 @@ def move_slots(
             here = buffer + (slot + row) * pitch
             there = row_address(job, chunk, tensor, origin, row) + position * by_position
             if how >= STORE:
-                call(move, there, 0, by_channel, here, 0, F32, 1, width, 0, tensor)
+                call(move, there, 0, by_channel, here, 0, size, 1, width, 0, tensor)
                 if gap:
                     filler = here if how == STORE_INTO_GAPS else job.filler
-                    call(move, there + by_position, by_position, by_channel, filler, 0, F32, gap, width, 0, tensor)
+                    call(move, there + by_position, by_position, by_channel, filler, 0, size, gap, width, 0, tensor)
             else:
-                call(move, here, 0, F32, there, 0, by_channel, 1, width, 0, tensor)
+                call(move, here, 0, size, there, 0, by_channel, 1, width, 0, tensor)
                 if gap:
-                    call(move, here, 0, F32, there + by_position, by_position, by_channel, gap, width, 1, tensor)
+                    call(move, here, 0, size, there + by_position, by_position, by_channel, gap, width, 1, tensor)
         slot += running
         step += 1
 

@@ -28,6 +28,13 @@ from rnnl.engines.strips import WIDTH
 
 
 @native
+def _state_of(job: Job, chunk: Chunk, layer: int, row: int) -> tuple[int, int]:
+    """Where a row has the h from before the chunk, and its c."""
+    row += layer * job.rows
+    return chunk.scratch + job.h + row * job.state_pitch, chunk.scratch + job.c + row * job.pitch
+
+
+@native
 def start_chunk(job: Job, chunk: Chunk, task: int, restores: bool) -> None:
     """Fetch the inputs, and the states if they come from outside: the initial ones, or a checkpoint's."""
     move_slots(job, chunk, task, job.src_layer, chunk.scratch + job.x, job.x_pitch, job.input, LOAD)
@@ -38,13 +45,12 @@ def start_chunk(job: Job, chunk: Chunk, task: int, restores: bool) -> None:
     checkpoint = chunk.number * job.by_checkpoint
     for layer in range(job.layers):
         for row in range(*part_of(job, task, chunk.rows)):
-            place = chunk.scratch + (layer * job.rows + row) * job.pitch
-            h, c, length = place + job.h, place + job.c, length_of(job, chunk, row)
+            (h, c), length = _state_of(job, chunk, layer, row), length_of(job, chunk, row)
             if chunk.number == 0:
                 load_state(job, chunk, job.src_iter, 0, layer, row, h, job.initial)
                 load_state(job, chunk, job.src_iter_c, 0, layer, row, c, job.hidden * job.has_c)
                 if length == 0 and job.initial != job.state:  # a state of another width cannot be handed on
-                    call(job.copy, h, 0, F32, job.filler, 0, F32, 1, job.state, 0)
+                    call(job.copy_states, h, 0, job.state_size, job.filler, 0, job.state_size, 1, job.state, 0)
             elif length > chunk.first_step and restores:
                 load_state(job, chunk, job.saved_h, checkpoint, layer, row, h, job.state)
                 load_state(job, chunk, job.saved_c, checkpoint, layer, row, c, job.hidden * job.has_c)
@@ -56,23 +62,23 @@ def start_chunk(job: Job, chunk: Chunk, task: int, restores: bool) -> None:
 @native
 def _finish_chunk(job: Job, chunk: Chunk, task: int) -> None:
     """Deliver the outputs, and keep each row's last h as its state."""
-    by_layer = job.chunk * job.rows * job.pitch
+    pitch, by_layer = job.state_pitch, job.chunk * job.rows * job.state_pitch
     y, output = chunk.scratch + job.y, job.dst_layer_reverse if chunk.direction else job.dst_layer
     how = STORE_INTO_GAPS if job.repeats else STORE
-    move_slots(job, chunk, task, output, y + (job.layers - 1) * by_layer, job.pitch, job.state, how)
+    move_slots(job, chunk, task, output, y + (job.layers - 1) * by_layer, pitch, job.state, how)
     located = slot = 0
     for row in range(*part_of(job, task, chunk.rows)):
         steps = min(job.chunk, length_of(job, chunk, row) - chunk.first_step)
         if steps > 0 and steps != located:
             located, slot = steps, locate(job, chunk, steps - 1)[0]
         for layer in range(job.layers):
-            place = chunk.scratch + (layer * job.rows + row) * job.pitch
-            h = y + layer * by_layer + (slot + row) * job.pitch if steps > 0 else place + job.h
+            before, c = _state_of(job, chunk, layer, row)
+            h = y + layer * by_layer + (slot + row) * pitch if steps > 0 else before
             if chunk.number == job.schedule.chunks - 1:
                 store_state(job, chunk, job.dst_iter, 0, layer, row, h, job.state)
-                store_state(job, chunk, job.dst_iter_c, 0, layer, row, place + job.c, job.hidden)
+                store_state(job, chunk, job.dst_iter_c, 0, layer, row, c, job.hidden)
             elif steps > 0:
-                call(job.copy, place + job.h, 0, F32, h, 0, F32, 1, job.state, 0)
+                call(job.copy_states, before, 0, job.state_size, h, 0, job.state_size, 1, job.state, 0)
 
 
 @native
@@ -85,7 +91,7 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
     if rows == 0:
         return
     first, last = blocks_of_step(job, task, step, stage.units)
-    scratch, pitch, by_layer = chunk.scratch, job.pitch, job.chunk * job.rows * job.pitch
+    scratch, pitch, by_layer = chunk.scratch, job.state_pitch, job.chunk * job.rows * job.state_pitch
     y, w, u = scratch + job.y + layer * by_layer, stage.input, stage.recurrent
     zx = scratch + stage.zx + task // job.parts * stage.zx_by_share
     if step == 0 and w.gates:
@@ -104,12 +110,12 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
             Result(zx + first * w.gates * BLOCK, stage.zx_row, BLOCK, 0),
         )
 
-    state = scratch + layer * job.rows * pitch
-    h = y + (slot - rows_before) * pitch if step else state + job.h
+    (before, c), by_block = _state_of(job, chunk, layer, 0), WIDTH * job.state_size
+    h = y + (slot - rows_before) * pitch if step else before
     operand = Operand(scratch + job.middle if second else h, pitch, rows, u.depth)
     out = y + slot * pitch if second == job.stages - 1 else scratch + job.middle
     if job.tasks > job.parts:
-        hand_over(operand, out + first * BLOCK, pitch, (last - first) * BLOCK)
+        hand_over(operand, out + first * by_block, pitch, (last - first) * by_block)
     operand = prepared(job, u, chunk.thread, chunk.again, operand)
     zh = job.private + chunk.thread * job.by_thread + stage.zh
     tape, first_row, row_step = tape_address(job, chunk, layer, step)
@@ -126,9 +132,9 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
             stage.zx_row,
             zh,
             scratch + job.parameters + at,
-            h + at,
-            state + job.c + at,
-            out + at,
+            h + block * by_block,
+            c + at,
+            out + block * by_block,
             scratch + job.attention_column + slot * F32,
             tape + job.tape.h + at,
             tape + stage.tape + block * stage.tape_by_block,

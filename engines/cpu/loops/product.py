@@ -58,7 +58,7 @@ def prepared(job: Job, matrix: Matrix, thread: int, again: int, rows: Operand) -
         return rows
     address = job.private + thread * job.by_thread + matrix.operand
     if not again:
-        call(matrix.convert, address, matrix.operand_pitch, rows.address, rows.pitch, rows.rows, rows.depth, job)
+        call(matrix.convert, address, matrix.operand_pitch, rows.address, rows.pitch, rows.rows, rows.depth)
     return Operand(address, matrix.operand_pitch, rows.rows, rows.depth)
 
 
@@ -124,6 +124,7 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
                         0 if across else tile_rows * a.pitch,
                         width * b_strip if across else 0,
                         width * c.by_strip if across else tile_rows * c.pitch,
+                        tiles,
                     )
                     ahead += down * (count * by_k * ahead_step // STRIDE_BYTES)
                     tile += down
