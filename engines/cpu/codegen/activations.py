@@ -1,43 +1,62 @@
 """The activations on vectors, each within a few units in the last place.
 
-Both come from one exponential, so they keep their relative accuracy near 0, saturate to exactly 0 and ±1, and
-let NaN through.
+They come from an exponential, so they saturate to exactly 0 and ±1, and let NaN through. Multiplications and clamps
+compete for the same units, while AMD's cores have others for additions, so the formulas prefer those.
 """
 
 import math
 
-from rnnl.engines.cpu.codegen import formats
+from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I32, Value
+from rnnl.engines.cpu.isa import Isa
+from rnnl.engines.precision import RANGES
 
+_LOG2_E = math.log2(math.e)
 # Adding this leaves a rounded exponent, with its bias, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
-# (2**f - 1) / f on [-1/2, 1/2], highest power first: a minimax fit with a relative error of 4e-7.
-_COEFFICIENTS = (0.00133335388, 0.00966624544, 0.0555050021, 0.240223513, 0.693147144)
+# Minimax fits on [-1/2, 1/2], highest power first. Of (2**f - 1) / f, with a relative error of 4e-7:
+_SLOPE = (0.00133335388, 0.00966624544, 0.0555050021, 0.240223513, 0.693147144)
+# and of _UNIT * 2**f, with one of 1e-7. _UNIT makes the first coefficient 1, which saves a multiplication.
+_UNIT = 753.879028
+_POWER = (1, 7.29115105, 41.8458176, 181.098648, 522.549011, _UNIT)
 
 
-def _exponential(x: Value, rate: float) -> tuple[Value, Value, Value]:
-    """(s, f, p) such that exp(rate * x) = s * (1 + f * p), where s is a power of two, 0 or infinity."""
-    rate *= math.log2(math.e)
-    shifted = x * rate + _ROUNDER
-    fraction = x * rate - (shifted - _ROUNDER)
-    polynomial = x.like(_COEFFICIENTS[0])
-    for coefficient in _COEFFICIENTS[1:]:
-        polynomial = polynomial * fraction + coefficient
-    return (shifted.cast("bitcast", I32) << 23).cast("bitcast", F32), fraction, polynomial
+def _polynomial(coefficients: tuple[float, ...], x: Value) -> Value:
+    first, second, *others = coefficients
+    total = (x if first == 1 else x * first) + second
+    for coefficient in others:
+        total = total * x + coefficient
+    return total
+
+
+def _split(exponent: Value) -> tuple[Value, Value]:
+    """2 to the nearest whole number, and what is left."""
+    shifted = exponent + _ROUNDER
+    return (shifted.cast("bitcast", I32) << 23).cast("bitcast", F32), exponent - (shifted - _ROUNDER)
 
 
 class VectorMath:
-    def __init__(self, rounds: bool = True) -> None:
+    def __init__(self, isa: Isa, state_type: str, rounds: bool = True) -> None:
         """Without ``rounds``, the store that follows does it."""
-        self._rounds = rounds
+        self._scales, self._quantized, self._rounds = "avx512dq" in isa.features, state_type in RANGES, rounds
+
+    def _one_plus_exponential(self, x: Value, rate: float) -> Value:
+        """_UNIT * (1 + exp(rate * x)). Both ways give the same bits."""
+        exponent = (x * (rate * _LOG2_E)).rounded()
+        if self._scales:
+            fraction = x86.fraction(exponent)
+            return x86.scale(_polynomial(_POWER, fraction), exponent - fraction) + _UNIT
+        scale, fraction = _split(exponent.clamp(-126, 127))
+        return scale * _polynomial(_POWER, fraction) + _UNIT
 
     def logistic(self, x: Value) -> Value:
-        scale, fraction, polynomial = _exponential(x.clamp(-88.8, 87.0), -1)
-        return 1 / (scale * (fraction * polynomial + 1) + 1)
+        return _UNIT / self._one_plus_exponential(x, -1)
 
     def tanh(self, x: Value) -> Value:
-        scale, fraction, polynomial = _exponential(x.clamp(-10.0, 10.0), 2)
-        expm1 = (scale * fraction) * polynomial + (scale - 1)
+        if self._quantized:  # integers have no use for relative accuracy near 0
+            return 1 - 2 * _UNIT / self._one_plus_exponential(x, 2)
+        scale, fraction = _split(x.clamp(-10.0, 10.0) * (2 * _LOG2_E))
+        expm1 = (scale * fraction) * _polynomial(_SLOPE, fraction) + (scale - 1)
         return expm1 / (expm1 + 2)
 
     def round_to(self, x: Value, data_type: str) -> Value:

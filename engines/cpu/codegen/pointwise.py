@@ -26,7 +26,7 @@ class _Kernel:
     """
 
     def __init__(self, isa: Isa, stages: Sequence[Stage], index: int, signature: str, held: str = "f32") -> None:
-        self._held = held
+        self._held, self.math = held, VectorMath(isa, stages[index].state_type, rounds=held == "f32")
         self.stage, self.last = stages[index], index == len(stages) - 1
         self.bias_rows = sum(term.bias_row is not None for stage in stages for term in stage.sums)
         self.f = Function(f"pii{signature}piiii", converts_f16="f16c" in isa.features)
@@ -105,7 +105,7 @@ def emit_forward(isa: Isa, stages: Sequence[Stage], index: int, taped: bool, hel
     k = _Kernel(isa, stages, index, "pippppppp", held)
     zx, zx_row, zh, parameters, h, c, out, attention, tape_h = k.arguments
     stage, h_row = k.stage, k.field(Job.state) * records.F32
-    state_pitch, math = k.field(Job.state_pitch), VectorMath(rounds=held == "f32")
+    state_pitch = k.field(Job.state_pitch)
     with k.blocks() as block, k.f.loop(0, k.rows) as row:
         here, z = row * k.pitch + block, []
         state = row * state_pitch + (block >> 2) * formats.size(held)
@@ -123,7 +123,7 @@ def emit_forward(isa: Isa, stages: Sequence[Stage], index: int, taped: bool, hel
         if taped and stage.taped_planes:
             k.record(k.planes(block, row), z + old_c)
         inputs = k.inputs(z, h + state, next(iter(old_c), None), parameters + block, attention + row * records.F32)
-        result = stage(math, inputs)
+        result = stage(k.math, inputs)
         if stage.writes_c:
             (c + here).store(result.c)
         stored = formats.fitted(result.out, held)
@@ -156,7 +156,7 @@ def emit_backward(isa: Isa, stages: Sequence[Stage], index: int) -> str:
             kept = k.recall(k.planes(block, row)) or [f.constant(_BLOCK, 0)] * count
             old_c = kept[count] if stage.reads_c else None
             inputs = k.inputs(kept[:count], h + here, old_c, parameters + block, attention + row * records.F32)
-            result = stage(VectorMath(), inputs)
+            result = stage(k.math, inputs)
             d_out = (incoming + here).load(_BLOCK)
             if k.last:
                 d_out += (dh + here).load(_BLOCK)

@@ -108,7 +108,7 @@ class _Tile:
                 target.store(total * (scales * (self.a + self.a_row * row + -ROW_HEADER).load(F32).splat(self.lanes)))
 
     def _footer(self, strip: int, lane: int) -> tuple[Value, Value, Value | None]:
-        """What the operand's centre adds to the sums, their scales, and in static int8 what the rest of the shift adds."""
+        """What the operand's centre adds to the sums, their scales, and what the rest of a static shift adds."""
         footer = self.strips[strip] + self.padded_depth * self.by_k + lane * 4
         column_sums, scales = footer.load(self.sum_type), (footer + BLOCK).load(vector(F32, self.lanes))
         if not self.dot.static:

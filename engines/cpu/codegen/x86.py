@@ -2,11 +2,12 @@
 
 from llvmlite import ir
 
-from rnnl.engines.cpu.codegen.emit import I8, VOID, Function, Value, vector
+from rnnl.engines.cpu.codegen.emit import I8, I16, I32, VOID, Function, Value, vector
 from rnnl.engines.cpu.dots import AMX_ROWS
 from rnnl.engines.cpu.records import BLOCK
 
 MATRIX_REGISTERS = 8
+_TO_NEAREST, _CURRENT_ROUNDING = 8, 4  # as the instructions encode them
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -39,6 +40,22 @@ def dot_bf16(total: Value, left: Value, right: Value) -> Value:
 def to_bf16(values: Value) -> Value:
     """Rounds to nearest even. Denormals become zeros, as they would in the product."""
     return values.function.call("llvm.x86.avx512bf16.cvtneps2bf16.512", vector(_BFloat(), 16), values)
+
+
+def fraction(x: Value) -> Value:
+    """What is left after the nearest whole number, ties to even; 0 for infinity."""
+    return _on_all_lanes("reduce", x, x.function.constant(I32, _TO_NEAREST))
+
+
+def scale(x: Value, exponent: Value) -> Value:
+    """x * 2**exponent, for any whole exponent."""
+    return _on_all_lanes("scalef", x, exponent)
+
+
+def _on_all_lanes(name: str, x: Value, second: Value) -> Value:
+    f = x.function
+    everywhere, rounding = f.constant(I16, -1), f.constant(I32, _CURRENT_ROUNDING)
+    return f.call(f"llvm.x86.avx512.mask.{name}.ps.512", x.type, x, second, x, everywhere, rounding)
 
 
 class MatrixUnit:

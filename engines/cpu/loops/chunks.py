@@ -7,9 +7,9 @@ table of times. The slots of a chunk are numbered step by step, without gaps: pa
 from typing import NamedTuple
 
 from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
-from rnnl.engines.cpu.loops.intrinsics import call, read
+from rnnl.engines.cpu.loops.intrinsics import call, prefetch, prefetch_to_write, read
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import F32, Job, Tensor
+from rnnl.engines.cpu.records import BLOCK, F32, Job, Tensor
 from rnnl.engines.strips import WIDTH
 
 
@@ -127,6 +127,17 @@ def _position(job: Job, chunk: Chunk, row: int, step: int) -> int:
 
 
 LOAD, LOAD_WITH_GAPS, STORE, STORE_INTO_GAPS = range(4)
+_EXPECTED_BYTES = 512
+
+
+@native
+def _expect(address: int, size: int, how: int) -> None:
+    """Ask for the start of what moves next. The hardware follows a long run, but cannot foresee the jump to it."""
+    for line in range(address, address + min(size, _EXPECTED_BYTES), BLOCK):
+        if how >= STORE:
+            prefetch_to_write(line)
+        else:
+            prefetch(line)
 
 
 @native
@@ -149,6 +160,8 @@ def move_slots(
             step, row = divmod(first, chunk.rows)
             count, here = min(run - first % run, last - first), buffer + first * pitch
             there = row_address(job, chunk, tensor, origin, row) + (chunk.first_step + step) * by_position
+            if first + count < last:
+                _expect(there + by_position, count * by_slot, how)
             if how >= STORE:
                 call(move, there, by_slot, by_channel, here, pitch, size, count, width, 0, tensor)
             else:
@@ -180,6 +193,7 @@ def move_slots(
             gap = _position(job, chunk, row, step + 1) - position - 1 if how != LOAD else 0
             here = buffer + (slot + row) * pitch
             there = row_address(job, chunk, tensor, origin, row) + position * by_position
+            _expect(there + by_position, width * by_channel, how)
             if how >= STORE:
                 call(move, there, 0, by_channel, here, 0, size, 1, width, 0, tensor)
                 if gap:
