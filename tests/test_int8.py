@@ -57,6 +57,13 @@ def test_sums_at_the_ends_of_the_range_are_exact(value, weight, int8_isa):
     assert (infer(problem, int8_isa, data)["dst_layer"] == 100).all()
 
 
+@pytest.mark.parametrize(("data_type", "shift"), [("u8", -20.5), ("u8", 0), ("u8", 280), ("s8", -150.25), ("s8", 127)])
+def test_shifts_at_and_beyond_the_ends_of_the_range(data_type, shift, int8_isa):
+    problem = make("gru", batch=9, validity="seq_lengths", src_iter=False, data_type=data_type)
+    problem = replace(problem, qparams=formats.qparams(problem)._replace(scale=100.0, shift=shift))
+    check_int8(problem, int8_isa)
+
+
 @pytest.mark.parametrize("data_type", SCHEMES)
 def test_a_row_does_not_hear_a_loud_neighbour(data_type, int8_isa):
     pair = make("gru", batch=2, data_type=data_type)

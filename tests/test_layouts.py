@@ -1,14 +1,25 @@
 """Layouts, alignment, runtime dims, and buffers whose contents change."""
 
 import contextlib
+import ctypes
 import io
+import mmap
 import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from helpers import oracle
-from helpers.harness import Pass, Setup, assert_close, check, inference_call, training_calls
+from helpers.harness import (
+    Pass,
+    Setup,
+    assert_close,
+    assert_identical,
+    check,
+    host_isas,
+    inference_call,
+    training_calls,
+)
 from helpers.layouts import LAYOUTS
 from helpers.problems import PARAMETERS, VARIANTS, make
 from helpers.processes import assert_passes_alone, needs_proc, resident_bytes
@@ -37,6 +48,36 @@ def test_one_tensor_at_a_time_in_another_layout(isa, variant, layout):
 @pytest.mark.parametrize("variant", ["peephole_projection", "augru"])
 def test_misaligned_buffers(isa, variant, layout, offset):
     check(make(variant, input=32, hidden=48, projection=32, validity="seq_lengths"), isa, layout=layout, offset=offset)
+
+
+@pytest.mark.parametrize("layout", ["plain", "other", "padded"])
+@pytest.mark.parametrize("direction", ["left2right", "right2left", "bidirectional_concat"])
+@pytest.mark.parametrize(("steps", "batch"), [(300, 1), (1, 9), (2, 300), (70, 5)])
+def test_inputs_whose_rows_are_evenly_spaced(best_isa, steps, batch, direction, layout):
+    for threads in (1, 3):
+        problem = make("gru", direction, steps=steps, batch=batch, input=8, hidden=8, layers=2)
+        results = inference_call(problem, best_isa, threads=threads, layouts={"src_layer": layout}).run()
+        assert_close(results, oracle.forward(problem, problem.data()), f"{threads} threads")
+
+
+def read_inputs_between_forbidden_pages(data_type):
+    pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8).reshape(3, -1)
+    for page in pages[::2]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), ctypes.c_size_t(page.size), 0) == 0
+    for isa in host_isas(data_type):
+        for steps, batch, channels in [(7, 1, 20), (1, 7, 21), (3, 5, 22), (1, 1, 23)]:
+            problem = make("lstm", steps=steps, batch=batch, input=channels, data_type=data_type)
+            call = inference_call(problem, isa)
+            expected, x = call.run(), call.buffers["src_layer"]
+            for place in (pages[1, : x.bytes.size], pages[1, -x.bytes.size :]):
+                place[:] = x.bytes
+                call.args["src_layer"] = rnnl.Memory(x.memory.desc, call.owner.pd.engine, place)
+                assert_identical(call.run(), expected)
+
+
+@pytest.mark.parametrize("data_type", ["f32", "bf16", "u8"])
+def test_nothing_is_read_beyond_the_input(data_type):
+    assert_passes_alone(read_inputs_between_forbidden_pages, data_type)
 
 
 def test_broadcast_inputs(isa):

@@ -7,12 +7,12 @@ import sys
 
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, with_dims
 from rnnl.descriptors.rnn_desc import is_output
-from rnnl.descriptors.tensors import Sizes, kind_of
+from rnnl.descriptors.tensors import VALIDITY, Sizes, kind_of
 from rnnl.engines import precision, strips
 from rnnl.engines.cells import constants_of
 from rnnl.engines.contents import STAMP_BYTES
 from rnnl.engines.cpu import packing, records
-from rnnl.engines.cpu.dots import ROW_HEADER, Dot
+from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, ROW_HEADER, Dot
 from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Partition, Work, divide_up, partition
@@ -68,7 +68,7 @@ class ForwardJob:
         self.collect()
         program.transfer(kernels, self.before, threads)
         self._launch = program.launch(kernels.loop("backward" if backward else "forward"), root, self.partition.spread)
-        if problem.isa.amx:
+        if problem.isa.amx and (backward or self.slots >= AMX_FEWEST_ROWS):
             self._launch.start, self._launch.finish = kernels.matrix_unit(problem.isa)
         program.transfer(kernels, self.after, threads)
         self.set_longest(sizes.steps if sizes.batch else 0)
@@ -89,6 +89,7 @@ class ForwardJob:
     def fill(self) -> None:
         job = self.job
         self.fill_steps()
+        job.x_in_place = self._x_is_an_operand()
         self.tensor(job.dst_iter, "dst_iter")
         self.tensor(job.dst_iter_c, "dst_iter_c")
         self.tensor(job.dst_layer, "dst_layer")
@@ -96,6 +97,20 @@ class ForwardJob:
             self.summand(job.dst_layer, job.dst_layer_reverse, "dst_layer")
         else:
             self.tensor(job.dst_layer_reverse, "dst_layer")
+
+    def _x_is_an_operand(self) -> bool:
+        """Whether src_layer has the slots of each chunk evenly spaced, and as the tiles take them."""
+        job, problem, dot = self.job, self.problem, self.problem.dots["weights_layer"]
+        x, forwards = job.src_layer, problem.desc.direction == "left2right"
+        steps_adjoin = forwards and job.rows == job.batch and x.by_outer == job.rows * x.by_row
+        return (
+            (job.rows == 1 or job.chunk == 1 or steps_adjoin)
+            and not problem.layouts.keys() & VALIDITY
+            and (self.side("src_layer"), x.by_channel) == (dot.operand, dot.operand_size)
+            and problem.held == dot.operand
+            and job.input % dot.weave.group == 0
+            and not dot.isa.amx
+        )
 
     def collect(self) -> None:
         """Add the copies that read the teams' buffers at the end."""

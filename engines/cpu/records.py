@@ -202,6 +202,7 @@ class Job(Record):
     state_pitch: int
     state_size: int
     x_pitch: int
+    x_in_place: int  # the tiles read src_layer itself
     x: int  # [slots]
     y: int  # [layers][slots]
     h: int  # [layers][rows]: the state before the chunk

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -23,6 +24,15 @@ from rnnl.engines.strips import WIDTH
 
 Row = Value | int
 Column = tuple[int, int]  # a strip, and a register's first lane within it
+Sums = dict[tuple[Row, Column], Value]
+
+
+class _Footer(NamedTuple):
+    """What makes real values of a column's integer sums."""
+
+    excess: Value  # that the operand's centre has added
+    scales: Value
+    remainder: Value | None  # in static int8, for the part of the shift that is not in the centre
 
 
 def emit(dot: Dot) -> str:
@@ -87,9 +97,9 @@ class _Tile:
                 yield row, (strip, lane), place
                 place += self.c_row
 
-    def deliver(self, rows: Sequence[Row], sums: dict[tuple[Row, Column], Value]) -> None:
+    def deliver(self, rows: Sequence[Row], sums: Sums, footers: Callable[[Column], _Footer]) -> None:
         if self.dot.weave.stored == "s8":  # never in slices, nor backward, so there is nothing to add to
-            self._dequantize(rows, sums)
+            self._dequantize(rows, sums, footers)
             return
         with self.f.either(self.adds > 0) as branches:
             for adds, branch in zip((True, False), branches):
@@ -97,26 +107,26 @@ class _Tile:
                     for row, column, target in self.places(rows, self.columns):
                         target.store(sums[row, column] + target.load(self.sum_type) if adds else sums[row, column])
 
-    def _dequantize(self, rows: Sequence[Row], sums: dict[tuple[Row, Column], Value]) -> None:
+    def _dequantize(self, rows: Sequence[Row], sums: Sums, footers: Callable[[Column], _Footer]) -> None:
         for row, column, target in self.places(rows, self.columns):
             if row is rows[0]:
-                excess, scales, remainder = self._footer(*column)
+                excess, scales, remainder = footers(column)
             total = (sums[row, column] - excess).cast("sitofp", F32)
             if remainder:
                 target.store(total * scales + remainder)
             else:
                 target.store(total * (scales * (self.a + self.a_row * row + -ROW_HEADER).load(F32).splat(self.lanes)))
 
-    def _footer(self, strip: int, lane: int) -> tuple[Value, Value, Value | None]:
-        """What the operand's centre adds to the sums, their scales, and what the rest of a static shift adds."""
+    def footer(self, column: Column) -> _Footer:
+        strip, lane = column
         footer = self.strips[strip] + self.padded_depth * self.by_k + lane * 4
         column_sums, scales = footer.load(self.sum_type), (footer + BLOCK).load(vector(F32, self.lanes))
         if not self.dot.static:
-            return column_sums * (128 * (self.dot.operand == "u8")), scales, None
+            return _Footer(column_sums * (128 * (self.dot.operand == "u8")), scales, None)
         centre = (self.record + offset_of(Tiles.centre)).load(I64).cast("trunc", I32).splat(self.lanes)
         scale, offset = ((self.record + offset_of(f)).load(F32).splat(self.lanes) for f in (Tiles.scale, Tiles.offset))
         scales *= scale
-        return column_sums * centre, scales, (column_sums.cast("sitofp", F32) * offset * scales).rounded()
+        return _Footer(column_sums * centre, scales, (column_sums.cast("sitofp", F32) * offset * scales).rounded())
 
 
 class _VectorTile(_Tile):
@@ -144,7 +154,7 @@ class _VectorTile(_Tile):
         if self.dot.weave.stored == "bf16":
             with f.when(grouped < stop):
                 self._multiply(grouped, 0, alone=True)
-        self.deliver(range(self.rows), {key: total.value for key, total in self.sums.items()})
+        self.deliver(range(self.rows), {key: total.value for key, total in self.sums.items()}, self.footer)
 
     def _turn_bytes(self) -> int:
         """Of each strip. A core shared with another thread is short of instructions, so the loop's own must be few."""
@@ -221,6 +231,8 @@ class _AmxTile(_Tile):
         spill = f.stack(len(self.strips) * self.rows * BLOCK)
         for (high, strip), register in sums.items():
             unit.store(register, spill + (strip * self.rows + high * AMX_ROWS) * BLOCK, line)
+        footers = {column: self.footer(column) for column in self.columns if self.dot.weave.stored == "s8"}
         with f.loop(0, self.real_rows) as row:
             places = {column: spill + (row + column[0] * self.rows) * BLOCK for column in self.columns}
-            self.deliver([row], {(row, column): place.load(self.sum_type) for column, place in places.items()})
+            totals: Sums = {(row, column): place.load(self.sum_type) for column, place in places.items()}
+            self.deliver([row], totals, footers.__getitem__)

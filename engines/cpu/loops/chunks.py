@@ -126,6 +126,15 @@ def _position(job: Job, chunk: Chunk, row: int, step: int) -> int:
     return job.steps - 1 - time if backwards else time
 
 
+@native
+def even_slots(job: Job, chunk: Chunk, tensor: Tensor) -> tuple[int, int]:
+    """Where a (T, N, C) tensor has the chunk's first slot, and the stride of the others, if they have one."""
+    backwards = job.reversed + chunk.direction
+    time = job.steps - 1 - chunk.first_step if backwards else chunk.first_step
+    by_step = -tensor.by_outer if backwards else tensor.by_outer
+    return row_address(job, chunk, tensor, time, 0), by_step if chunk.rows == 1 else tensor.by_row
+
+
 LOAD, LOAD_WITH_GAPS, STORE, STORE_INTO_GAPS = range(4)
 _EXPECTED_BYTES = 512
 

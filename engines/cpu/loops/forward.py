@@ -11,6 +11,7 @@ from rnnl.engines.cpu.loops.chunks import (
     Chunk,
     blocks_of_step,
     chunk_of,
+    even_slots,
     length_of,
     load_parameters,
     load_state,
@@ -37,7 +38,8 @@ def _state_of(job: Job, chunk: Chunk, layer: int, row: int) -> tuple[int, int]:
 @native
 def start_chunk(job: Job, chunk: Chunk, task: int, restores: bool) -> None:
     """Fetch the inputs, and the states if they come from outside: the initial ones, or a checkpoint's."""
-    move_slots(job, chunk, task, job.src_layer, chunk.scratch + job.x, job.x_pitch, job.input, LOAD)
+    if not job.x_in_place:
+        move_slots(job, chunk, task, job.src_layer, chunk.scratch + job.x, job.x_pitch, job.input, LOAD)
     if job.attention.address:
         move_slots(job, chunk, task, job.attention, chunk.scratch + job.attention_column, F32, 1, LOAD)
     if chunk.number > 0 and not restores and not job.saved_h.address:
@@ -98,6 +100,8 @@ def run_step(job: Job, chunk: Chunk, phase: int, task: int) -> None:
         if first < last and not second:
             load_parameters(job, chunk, layer, first * WIDTH, min(last * WIDTH, stage.units) - first * WIDTH)
         source, source_pitch = (y - by_layer, pitch) if layer else (scratch + job.x, job.x_pitch)
+        if job.x_in_place and layer == 0:
+            source, source_pitch = even_slots(job, chunk, job.src_layer)
         x = Operand(source, source_pitch, locate(job, chunk, job.chunk)[0], w.depth)
         x = prepared(job, w, chunk.thread, chunk.again, x)
         multiply_blocks(
