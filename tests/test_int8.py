@@ -74,11 +74,14 @@ def test_a_row_does_not_hear_a_loud_neighbour(data_type, int8_isa):
     assert_identical(infer(replace(pair, batch=1), int8_isa, alone), first_row)
 
 
-def test_dynamic_rows_of_zeros_and_of_nan(int8_isa):
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_dynamic_rows_of_zeros_and_of_nan(poison, int8_isa):
     problem = make("lstm", batch=3, src_iter=False, data_type="rows")
     data = problem.data()
-    data["src_layer"][:, 0], data["src_layer"][0, 1, 2] = 0, np.nan
-    y, expected = infer(problem, int8_isa, data)["dst_layer"], oracle.forward(problem, data)["dst_layer"]
+    data["src_layer"][:, 0], data["src_layer"][0, 1, 2] = 0, poison
+    with np.errstate(invalid="ignore"):
+        expected = oracle.forward(problem, data)["dst_layer"]
+    y = infer(problem, int8_isa, data)["dst_layer"]
     assert np.isnan(y[:, 1]).all()
     np.testing.assert_allclose(y[:, ::2], expected[:, ::2], atol=1e-2, equal_nan=False)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import oracle
-from helpers.harness import assert_close, assert_identical, check, infer, train, without_weight_gradients
+from helpers.harness import assert_close, assert_identical, check, host_isas, infer, train, without_weight_gradients
 from helpers.problems import SMOOTH, VARIANTS, make
 
 
@@ -66,6 +66,17 @@ def test_gates_saturate(isa, variant, level):
     results = train(problem, isa, data)
     assert_close(without_weight_gradients(results), expected)
     assert level == np.inf or all(np.isfinite(value).all() for value in results.values())
+
+
+def test_the_logistic_function_has_the_same_bits_on_every_set_with_fma():
+    ties = (np.arange(-20, 20) + 0.5) / np.log2(np.e)  # halfway between two powers of 2
+    x = np.concatenate([ties, np.linspace(-100, 100, 999)]).astype(np.float32)
+    problem = make("logistic", steps=1, batch=len(x), input=1, hidden=1, bias=False, src_iter=False)
+    data = problem.data(src_layer=x, weights_layer=1, weights_iter=0)
+    results = {name: infer(problem, name, data)["dst_layer"].ravel() for name in host_isas()}
+    for name, y in results.items():
+        np.testing.assert_allclose(y, 1 / (1 + np.exp(-x.astype(float))), rtol=0, atol=2e-7)
+        np.testing.assert_array_equal(y, results[name if name == "generic" else "avx2"])
 
 
 def test_relu_of_infinity(isa):

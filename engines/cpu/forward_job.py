@@ -68,8 +68,10 @@ class ForwardJob:
         self.collect()
         program.transfer(kernels, self.before, threads)
         self._launch = program.launch(kernels.loop("backward" if backward else "forward"), root, self.partition.spread)
-        if problem.isa.amx and (backward or self.slots >= AMX_FEWEST_ROWS):
-            self._launch.start, self._launch.finish = kernels.matrix_unit(problem.isa)
+        if problem.isa.amx:
+            matrix_unit = kernels.matrix_unit(problem.isa)  # even if unused, so that no other T or N compiles it
+            if backward or self.slots >= AMX_FEWEST_ROWS:
+                self._launch.start, self._launch.finish = matrix_unit
         program.transfer(kernels, self.after, threads)
         self.set_longest(sizes.steps if sizes.batch else 0)
 

@@ -6,6 +6,7 @@ from helpers.problems import make
 
 import rnnl
 from rnnl.engines.cpu import isa as sets
+from rnnl.engines.cpu import jit
 
 INT8 = ("amx", "avx512_vnni", "avx512", "avx2_vnni")
 BF16 = ("amx", "avx512_bf16", "avx512")
@@ -73,6 +74,14 @@ def test_floats_around_the_edges_of_tiles(name, data_type, batch, width):
         variant, steps=3, batch=batch, input=width + 2, hidden=width, validity="seq_lengths", data_type=data_type
     )
     harness.check(problem, name, layout="mixed", threads=1 + batch % 3, checkpoint=2 * (width % 2))
+
+
+def test_amx_has_all_its_kernels_before_it_knows_the_batch(monkeypatch):
+    problem, late, load = make("tanh", steps=5, batch=3, data_type="u8"), [], jit.load
+    forward = harness.Pass(problem, "forward_inference", harness.Setup("amx", runtime_dims=True))
+    monkeypatch.setattr(jit, "load", lambda name, *rest: late.append(name) or load(name, *rest))
+    forward.prepare(problem.data()).run()
+    assert late == []
 
 
 @pytest.mark.parametrize("name", BF16)

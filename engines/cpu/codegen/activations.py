@@ -1,4 +1,4 @@
-"""The activations on vectors, each within a few units in the last place.
+"""The activations on vectors, each with an absolute error under 2e-7.
 
 They come from an exponential, so they saturate to exactly 0 and ±1, and let NaN through. Multiplications and clamps
 compete for the same units, while AMD's cores have others for additions, so the formulas prefer those.
@@ -12,8 +12,8 @@ from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.precision import RANGES
 
 _LOG2_E = math.log2(math.e)
-# Adding this leaves a rounded exponent, with its bias, in the low bits.
-_ROUNDER = 1.5 * 2**23 + 127
+# Adding this leaves a rounded exponent in the low bits. With the odd bias in it, ties would not go to even.
+_ROUNDER, _BIAS = 1.5 * 2**23, 127
 # Minimax fits on [-1/2, 1/2], highest power first. Of (2**f - 1) / f, with a relative error of 4e-7:
 _SLOPE = (0.00133335388, 0.00966624544, 0.0555050021, 0.240223513, 0.693147144)
 # and of _UNIT * 2**f, with one of 1e-7. _UNIT makes the first coefficient 1, which saves a multiplication.
@@ -32,7 +32,7 @@ def _polynomial(coefficients: tuple[float, ...], x: Value) -> Value:
 def _split(exponent: Value) -> tuple[Value, Value]:
     """2 to the nearest whole number, and what is left."""
     shifted = exponent + _ROUNDER
-    return (shifted.cast("bitcast", I32) << 23).cast("bitcast", F32), exponent - (shifted - _ROUNDER)
+    return ((shifted.cast("bitcast", I32) + _BIAS) << 23).cast("bitcast", F32), exponent - (shifted - _ROUNDER)
 
 
 class VectorMath:

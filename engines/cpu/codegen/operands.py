@@ -48,7 +48,8 @@ class _Row:
 
     def quantize(self) -> None:
         peak = self._peak()
-        (self._target + -ROW_HEADER).store(peak / 127)
+        # An infinite scale becomes NaN, or the gates would saturate and hide it.
+        (self._target + -ROW_HEADER).store(peak / 127 + (peak - peak))
         factor, (element, lift) = 127 / peak, (I8, 128) if self._dot.operand == "u8" else (I16, 0)
         for k, block in self._blocks():
             integers = formats.low_bits(block * factor.splat(WIDTH), lift)
