@@ -13,12 +13,13 @@ from typing import Literal
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.cpu.isa import AVX512_VNNI, MAX_TILE_STRIPS, Isa
 from rnnl.engines.cpu.records import BLOCK
-from rnnl.engines.strips import Weave, round_up
+from rnnl.engines.strips import WIDTH, Weave, round_up
 
 AMX_ROWS = 16
 AMX_FEWEST_ROWS = 4  # below this, vector tiles keep up with the reading of the weights, and start sooner
 ROW_HEADER = BLOCK  # a row of dynamic int8 follows its scale
 
+_TALL_STRIPS = 2
 _OPERAND_SIZES = {"f32": 4, "bf16": 2, "s16": 2, "u8": 1}
 
 
@@ -39,13 +40,18 @@ class Dot:
         return 2 * AMX_ROWS if self.isa.amx else self.isa.tile_rows
 
     @property
+    def lone_rows(self) -> int:
+        """The most that are one tile, which reads the weights once: two low tiles would each wait for them in turn."""
+        return max(self.max_rows, self.isa.accumulators * self.isa.lanes // (WIDTH * _TALL_STRIPS))
+
+    @property
     def row_multiple(self) -> int:
         return AMX_ROWS if self.isa.amx else 1
 
     def strips(self, rows: int) -> int:
         if self.isa.amx:
             return 2 if rows > AMX_ROWS else MAX_TILE_STRIPS
-        return self.isa.tile_strips(rows)
+        return _TALL_STRIPS if rows > self.max_rows else self.isa.tile_strips(rows)
 
     def operand_pitch(self, depth: int) -> int:
         """The row stride of a converted operand: an odd number of cache lines, as for every buffer."""

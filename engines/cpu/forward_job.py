@@ -223,7 +223,9 @@ class ForwardJob:
         if dot.weave.stored == "s8":  # in one slice, so that the sums stay exact
             max_depth = precision.MAX_INT8_DEPTH
         table = self.kernels.tile_table(dot)
-        record.tiles = records.Tiles(table, dot.max_rows, dot.row_multiple, max_depth, l2 // 2, dot.operand_size, size)
+        record.tiles = records.Tiles(
+            table, dot.max_rows, dot.lone_rows, dot.row_multiple, max_depth, l2 // 2, dot.operand_size, size
+        )
         if self._quantizer:
             # The whole part of the shift comes off the exact sums, and only its fraction off the rounded ones.
             shift, tiles = self._quantizer.shift, record.tiles

@@ -63,7 +63,7 @@ class Kernels:
     def tile_table(self, dot: Dot) -> int:
         fill = self._emitted(dot.isa, "tiles.emit", dot)
         if fill and fill not in _tables:
-            table = ctypes.create_string_buffer((dot.max_rows + 1) * TABLE_LINE)
+            table = ctypes.create_string_buffer((dot.lone_rows + 1) * TABLE_LINE)
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(fill)(table)
             _tables.setdefault(fill, table)
         return ctypes.addressof(_tables[fill]) if fill else 0

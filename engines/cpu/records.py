@@ -56,7 +56,8 @@ class Tiles(Record):
     """The tiles of one dot, and how a product is cut up for them."""
 
     table: int  # a line for each number of rows
-    max_rows: int
+    max_rows: int  # of each, where the rows take several
+    lone_rows: int  # of one that takes them all
     row_multiple: int
     max_depth: int
     cached_bytes: int  # how much of the left operand stays in the cache

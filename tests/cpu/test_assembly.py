@@ -88,7 +88,8 @@ def test_the_generic_record_compiles_for_arm():
 def test_narrow_tiles_use_their_instruction_without_spills(record, data_type, instruction):
     dot = dot_for(record, DataType(data_type))
     text = jit.assembly(tiles.emit(dot), record.features, X86)
-    loop = inner_loops(text)[dot.max_rows, dot.strips(dot.max_rows)]
-    assert re.search(instruction, loop)
-    assert not re.search(r"mm\d+, -?\d*\(%rsp\)", loop)
+    for rows in (dot.max_rows, dot.lone_rows):
+        loop = inner_loops(text)[rows, dot.strips(rows)]
+        assert re.search(instruction, loop)
+        assert not re.search(r"mm\d+, -?\d*\(%rsp\)", loop)
     assert record.lanes == 16 or not re.search(r"zmm|%k\d|mm(1[6-9]|[23]\d)", text)

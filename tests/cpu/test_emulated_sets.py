@@ -76,6 +76,16 @@ def test_floats_around_the_edges_of_tiles(name, data_type, batch, width):
     harness.check(problem, name, layout="mixed", threads=1 + batch % 3, checkpoint=2 * (width % 2))
 
 
+@pytest.mark.parametrize("batch", range(7, 14))
+@pytest.mark.parametrize(
+    ("name", "data_type"),
+    [*(("avx512", kind) for kind in ("f32", "f16", "bf16", "u8")), ("avx512_bf16", "bf16"), ("avx512_vnni", "u8")],
+)
+def test_tall_tiles_of_each_height_and_width(name, data_type, batch):
+    problem = make("gru", steps=2, batch=batch, input=21, hidden=41, data_type=data_type)
+    (harness.check_int8 if data_type == "u8" else harness.check)(problem, name, threads=1)
+
+
 def test_amx_has_all_its_kernels_before_it_knows_the_batch(monkeypatch):
     problem, late, load = make("tanh", steps=5, batch=3, data_type="u8"), [], jit.load
     forward = harness.Pass(problem, "forward_inference", harness.Setup("amx", runtime_dims=True))

@@ -44,7 +44,7 @@ def emit(dot: Dot) -> str:
     def tile(rows: int, strips: int, kind: type[_Tile]) -> Value:
         return Value(filler, kind(filler.module, dot, rows, strips).f.raw)
 
-    for rows in range(1, dot.max_rows + 1):
+    for rows in range(1, dot.lone_rows + 1):
         matrix_unit = dot.isa.amx and rows >= AMX_FEWEST_ROWS
         (table + rows * TABLE_LINE).store(filler.constant(I64, dot.strips(rows)))
         for strips in range(1, dot.strips(rows) + 1):
@@ -146,7 +146,7 @@ class _VectorTile(_Tile):
         with f.loop(0, whole, turn) as k:
             for extra in range(0, turn, step):
                 self._multiply(k, extra)
-            if self.rows > 2:  # fewer never share their strips with another tile
+            if 2 < self.rows <= self.dot.max_rows:  # others never share their strips with another tile
                 self.prefetch(self._turn_bytes())
         with f.loop(whole, grouped, group) as k:
             for extra in range(0, group, step):

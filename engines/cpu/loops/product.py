@@ -75,7 +75,7 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
         slices = (depth - 1) // slice_depth + 1
     row_tiles = band_tiles = 1
     height, taller, ahead_step = rows, 0, 0
-    if rows > tiles.max_rows:  # dealt evenly over the tiles, as a last tile of one or two rows would be slow
+    if rows > tiles.lone_rows:  # dealt evenly over the tiles, as a last tile of one or two rows would be slow
         row_tiles = (rows - 1) // tiles.max_rows + 1
         height, taller = divmod((rows - 1) // tiles.row_multiple + 1, row_tiles)
         height *= tiles.row_multiple
