@@ -66,6 +66,7 @@ class _Tile:
         a, self.a_row, b, self.b_strip, depth, c, self.c_row, self.c_strip, self.adds, *rest = f.arguments
         ahead, self.ahead_step, self.real_rows, repeats, *steps, self.record = rest
         self.dot, self.rows, self.lanes, self.cursor = dot, rows, dot.isa.lanes, Variable(ahead)
+        self.credit = Variable(f.constant(I64, 0))
         self.columns = [(strip, lane) for strip in range(strips) for lane in range(0, WIDTH, self.lanes)]
         self.by_k = WIDTH * dot.weave.stored.itemsize
         self.sum_type = vector(I32 if dot.weave.stored == "s8" else F32, self.lanes)
@@ -83,10 +84,15 @@ class _Tile:
         raise NotImplementedError
 
     def prefetch(self, read_bytes: int) -> None:
-        for strip in range(len(self.strips)):
-            for line in range(0, read_bytes // 2, BLOCK):  # at least two tiles share the work
-                (self.cursor.value + self.b_strip * strip + line).prefetch(2)
-        self.cursor.value += self.ahead_step / (STRIDE_BYTES // read_bytes)
+        """Asks for each line once: to repeat a request costs an Intel core as much as to make it."""
+        size, price = read_bytes // 2, STRIDE_BYTES // 2  # at least two tiles share the work
+        self.credit.value += self.ahead_step
+        with self.f.when(self.credit.value > price - 1):
+            for strip in range(len(self.strips)):
+                for line in range(0, size, BLOCK):
+                    (self.cursor.value + self.b_strip * strip + line).prefetch(2)
+            self.cursor.value += size
+            self.credit.value -= price
 
     def places(self, rows: Sequence[Row], columns: Sequence[Column]) -> Iterator[tuple[Row, Column, Value]]:
         """Walks down each column of C. Left to itself, LLVM works all the addresses out early and spills them."""
