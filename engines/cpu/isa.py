@@ -71,6 +71,11 @@ def on_host() -> tuple[Isa, ...]:
     return tuple(isa for isa in ALL if features.issuperset(isa.features))
 
 
+def lookahead() -> int:
+    """Intel's cores need to be told what a tile reads next; AMD's, the only ones with SSE4a, foresee it."""
+    return 0 if "sse4a" in jit.host_features() else 1024
+
+
 @functools.cache
 def amx_is_granted() -> bool:
     """Linux lets a process use AMX only once it has asked: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)."""

@@ -28,6 +28,7 @@ def load(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
     return _addresses[known]
 
 
+@functools.cache
 def host_features() -> frozenset[str]:
     with forks.lock:
         try:

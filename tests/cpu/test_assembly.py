@@ -27,8 +27,10 @@ def inner_loops(text):
     """The instructions of the unrolled loop of each tile, by its rows and strips."""
     found = {}
     for rows, strips, body in re.findall(r"^tile_(\d+)x(\d):(.*?)^\.Lfunc_end", text, re.M | re.S):
-        loops = [match[2] for match in re.finditer(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", body, re.M)]
-        found[int(rows), int(strips)] = max(loops, key=lambda loop: ("prefetch" in loop, len(loop)))
+        blocks = re.split(r"^(?:\.LBB\w+:|\tj\w+\t.*)\n", body, flags=re.M)
+        products = max(blocks, key=lambda block: len(re.findall(r"\t(?:vfmadd|vpmadd|vpdp|vdp|tdp)", block)))
+        loops = re.findall(r"^(?=(\.LBB\w+):\n(.*\tj\w+\t\1\n))", body, re.M | re.S)  # to the last jump back
+        found[int(rows), int(strips)] = min((loop for _, loop in loops if products in loop), key=len)
     return found
 
 
@@ -77,6 +79,8 @@ def test_the_generic_record_compiles_for_arm():
         (sets.AVX2, "bf16", r"vfmadd\w+\t.*ymm"),
         (sets.AVX2, "f16", r"vcvtph2ps\t.*ymm"),
         (sets.AVX2_VNNI, "s8", r"\{vex\}\tvpdpbusd\t.*ymm"),
+        (sets.AVX512, "bf16", r"vfmadd\w+\t.*zmm"),
+        (sets.AVX512, "f16", r"vcvtph2ps\t.*zmm"),
         (sets.AVX512, "s8", r"vpmaddwd\t.*zmm"),
         (sets.AVX512_VNNI, "s8", r"vpdpbusd\t.*zmm"),
         (sets.AVX512_BF16, "bf16", r"vdpbf16ps\t.*zmm"),

@@ -149,11 +149,17 @@ class _VectorTile(_Tile):
                 for _, _, place in self.places(range(self.rows), self.columns[:: WIDTH // self.lanes]):
                     (place + (BLOCK - 1)).prefetch(3)
         whole, grouped = stop & -turn, stop & -group
+        looks_ahead = self.rows > self.dot.max_rows and self.dot.weave.stored == "f32"  # narrow weights gain nothing
+        distance = (self.record + offset_of(Tiles.lookahead)).load(I64)
         with f.loop(0, whole, turn) as k:
-            for extra in range(0, turn, step):
-                self._multiply(k, extra)
+            # Its branch comes first: LLVM would move the products past it, and spill their operands.
             if 2 < self.rows <= self.dot.max_rows:  # others never share their strips with another tile
                 self.prefetch(self._turn_bytes())
+            coming = k * self.by_k + distance
+            for extra in range(0, turn, step):
+                self._multiply(k, extra)
+                for strip in self.strips if looks_ahead else ():
+                    (strip + coming + extra * self.by_k).prefetch(3)
         with f.loop(whole, grouped, group) as k:
             for extra in range(0, group, step):
                 self._multiply(k, extra)
