@@ -13,7 +13,7 @@ from rnnl.engines.cells import constants_of
 from rnnl.engines.contents import STAMP_BYTES
 from rnnl.engines.cpu import packing, records
 from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, ROW_HEADER, Dot
-from rnnl.engines.cpu.isa import MAX_TILE_STRIPS, lookahead
+from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Partition, Work, divide_up, partition
 from rnnl.engines.cpu.problem import Problem
@@ -226,7 +226,6 @@ class ForwardJob:
         record.tiles = records.Tiles(
             table, dot.max_rows, dot.lone_rows, dot.row_multiple, max_depth, l2 // 2, dot.operand_size, size
         )
-        record.tiles.lookahead = lookahead()
         if self._quantizer:
             # The whole part of the shift comes off the exact sums, and only its fraction off the rounded ones.
             shift, tiles = self._quantizer.shift, record.tiles

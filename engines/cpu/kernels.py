@@ -10,7 +10,7 @@ from typing import Any
 from rnnl.engines.cells import Stage
 from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.dots import Dot
-from rnnl.engines.cpu.isa import Isa
+from rnnl.engines.cpu.isa import Isa, lookahead
 from rnnl.engines.cpu.records import TABLE_LINE
 
 _tables: dict[int, ctypes.Array[ctypes.c_char]] = {}
@@ -61,7 +61,7 @@ class Kernels:
         return tuple(self._emitted(isa, "tiles.emit_matrix_unit", method) for method in ("configure", "release"))
 
     def tile_table(self, dot: Dot) -> int:
-        fill = self._emitted(dot.isa, "tiles.emit", dot)
+        fill = self._emitted(dot.isa, "tiles.emit", dot, lookahead())
         if fill and fill not in _tables:
             table = ctypes.create_string_buffer((dot.lone_rows + 1) * TABLE_LINE)
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(fill)(table)

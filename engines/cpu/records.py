@@ -63,7 +63,6 @@ class Tiles(Record):
     cached_bytes: int  # how much of the left operand stays in the cache
     operand_size: int
     weight_size: int
-    lookahead: int  # the bytes by which a tall tile's prefetches lead its reads
     centre: int  # in static int8, an operand's real value is (integer - centre + offset) * scale
     offset: float
     scale: float

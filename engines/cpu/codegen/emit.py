@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -225,14 +225,19 @@ class Function:
     @contextmanager
     def loop(self, start: Value | int, stop: Value, step: int = 1) -> Iterator[Value]:
         counter = Variable(stop.like(start))
+        with self.repeat(lambda: counter.value < stop):
+            index = counter.value
+            yield index
+            counter.value = index + step
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
         test, body, end = (self.raw.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)
-        index = counter.value
-        self.builder.cbranch((index < stop).raw, body, end)
+        self.builder.cbranch(condition().raw, body, end)
         self.builder.position_at_end(body)
-        yield index
-        counter.value = index + step
+        yield
         self.builder.branch(test)
         self.builder.position_at_end(end)
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -35,14 +36,14 @@ class _Footer(NamedTuple):
     remainder: Value | None  # in static int8, for the part of the shift that is not in the centre
 
 
-def emit(dot: Dot) -> str:
+def emit(dot: Dot, lookahead: int = 0) -> str:
     """A function that fills the table of ``Tiles`` at its argument."""
     filler = Function("p")
     (table,) = filler.arguments
 
     @functools.cache
     def tile(rows: int, strips: int, kind: type[_Tile]) -> Value:
-        return Value(filler, kind(filler.module, dot, rows, strips).f.raw)
+        return Value(filler, kind(filler.module, dot, rows, strips, lookahead).f.raw)
 
     for rows in range(1, dot.lone_rows + 1):
         matrix_unit = dot.isa.amx and rows >= AMX_FEWEST_ROWS
@@ -61,12 +62,12 @@ def emit_matrix_unit(method: str) -> str:
 
 
 class _Tile:
-    def __init__(self, module: ir.Module, dot: Dot, rows: int, strips: int) -> None:
+    def __init__(self, module: ir.Module, dot: Dot, rows: int, strips: int, lookahead: int) -> None:
         self.f = f = Function("pipiipiiipiiiiiip", module, f"tile_{rows}x{strips}", "f16c" in dot.isa.features)
         a, self.a_row, b, self.b_strip, depth, c, self.c_row, self.c_strip, self.adds, *rest = f.arguments
         ahead, self.ahead_step, self.real_rows, repeats, *steps, self.record = rest
         self.dot, self.rows, self.lanes, self.cursor = dot, rows, dot.isa.lanes, Variable(ahead)
-        self.credit = Variable(f.constant(I64, 0))
+        self.credit, self.lookahead = Variable(f.constant(I64, 0)), lookahead
         self.columns = [(strip, lane) for strip in range(strips) for lane in range(0, WIDTH, self.lanes)]
         self.by_k = WIDTH * dot.weave.stored.itemsize
         self.sum_type = vector(I32 if dot.weave.stored == "s8" else F32, self.lanes)
@@ -74,7 +75,7 @@ class _Tile:
         corner = [Variable(address) for address in (a, b, c)]
         with f.loop(0, repeats):
             self.a, b, self.c = (address.value for address in corner)
-            self.strips = [(b + self.b_strip * strip).pinned() for strip in range(strips)]
+            self.strips = [b + self.b_strip * strip for strip in range(strips)]
             self.emit(depth)
             for address, step in zip(corner, steps):
                 address.value += step
@@ -88,9 +89,11 @@ class _Tile:
         size, price = read_bytes // 2, STRIDE_BYTES // 2  # at least two tiles share the work
         self.credit.value += self.ahead_step
         with self.f.when(self.credit.value > price - 1):
-            for strip in range(len(self.strips)):
+            place = self.cursor.value
+            for _ in self.strips:
                 for line in range(0, size, BLOCK):
-                    (self.cursor.value + self.b_strip * strip + line).prefetch(2)
+                    (place + line).prefetch(2)
+                place = (place + self.b_strip).pinned()
             self.cursor.value += size
             self.credit.value -= price
 
@@ -135,46 +138,76 @@ class _Tile:
         return _Footer(column_sums * centre, scales, (column_sums.cast("sitofp", F32) * offset * scales).rounded())
 
 
+class _Walk:
+    """Evenly spaced addresses that move on together. ``sharing`` of them are reached from one register.
+
+    Given an index to follow, LLVM keeps a register for each address, and spills them.
+    """
+
+    def __init__(self, first: Value, spacing: Value, count: int, sharing: int) -> None:
+        self._bases = [Variable(first + spacing * index) for index in range(0, count, sharing)]
+        self._spacing, self._count, self._sharing = spacing, count, sharing
+
+    @property
+    def first(self) -> Value:
+        return self._bases[0].value
+
+    @contextmanager
+    def step(self, size: int) -> Iterator[list[Value]]:
+        """Gives the addresses, and afterwards moves them on."""
+        bases = [base.value for base in self._bases]
+        yield [base + self._spacing * index for base in bases for index in range(self._sharing)][: self._count]
+        for variable, base in zip(self._bases, bases):
+            variable.value = (base + size).pinned(in_order=True)
+
+
 class _VectorTile(_Tile):
     def emit(self, depth: Value) -> None:
-        f, group = self.f, self.dot.weave.group
+        f, (stored, group, _) = self.f, self.dot.weave
         self.sums = {(r, c): Variable(f.constant(self.sum_type, 0)) for r in range(self.rows) for c in self.columns}
-        self.a_rows = [(self.a + self.a_row * row).pinned() for row in range(self.rows)]
-        # What follows a row may be NaN. An f32 operand is taken one k at a time for that, even against pairs.
-        step = 1 if self.dot.operand == "f32" else group
-        stop = self.padded_depth if self.dot.weave.stored == "s8" else depth
-        turn = self._turn_bytes() // self.by_k
-        if self.rows > 2 and self.dot.weave.stored != "s8":
+        if self.rows > 2 and stored != "s8":
             with f.when(self.adds > 0):  # to a gradient, which is far away; its rows may start in the middle of a line
                 for _, _, place in self.places(range(self.rows), self.columns[:: WIDTH // self.lanes]):
                     (place + (BLOCK - 1)).prefetch(3)
-        whole, grouped = stop & -turn, stop & -group
-        looks_ahead = self.rows > self.dot.max_rows and self.dot.weave.stored == "f32"  # narrow weights gain nothing
-        distance = (self.record + offset_of(Tiles.lookahead)).load(I64)
-        with f.loop(0, whole, turn) as k:
+        # What follows a row may be NaN. An f32 operand is taken one k at a time for that, even against pairs.
+        self.step = 1 if self.dot.operand == "f32" else group
+        self.left = _Walk(self.a, self.a_row, self.rows, sharing=3)
+        self.right = _Walk(self.strips[0], self.b_strip, len(self.strips), sharing=1)
+        stop, turn = self.padded_depth if stored == "s8" else depth, self._turn_bytes() // self.by_k
+        with self._until(stop & -turn):
             # Its branch comes first: LLVM would move the products past it, and spill their operands.
             if 2 < self.rows <= self.dot.max_rows:  # others never share their strips with another tile
                 self.prefetch(self._turn_bytes())
-            coming = k * self.by_k + distance
-            for extra in range(0, turn, step):
-                self._multiply(k, extra)
-                for strip in self.strips if looks_ahead else ():
-                    (strip + coming + extra * self.by_k).prefetch(3)
-        with f.loop(whole, grouped, group) as k:
-            for extra in range(0, group, step):
-                self._multiply(k, extra)
-        if self.dot.weave.stored == "bf16":
-            with f.when(grouped < stop):
-                self._multiply(grouped, 0, alone=True)
+            self._advance(turn, self.lookahead * (self.rows > 2 and stored == "f32"))
+        with self._until(stop & -group):
+            self._advance(group)
+        if stored == "bf16":
+            with f.when((stop & 1) > 0):
+                self._advance(1)
         self.deliver(range(self.rows), {key: total.value for key, total in self.sums.items()}, self.footer)
 
     def _turn_bytes(self) -> int:
-        """Of each strip. A core shared with another thread is short of instructions, so the loop's own must be few."""
-        if self.rows <= 2 or not self.dot.isa.features:
-            return 2 * BLOCK
-        return 8 * BLOCK if self.lanes == 8 and self.dot.weave.stored == "f32" else 4 * BLOCK
+        """Of each strip. A core shared with another thread is short of instructions, so the loop's own must be few.
 
-    def _multiply(self, k: Value, extra: int, alone: bool = False) -> None:
+        Longer turns take longer to compile, which the tiles for a product's last few strips would not repay.
+        """
+        if self.rows <= 2 or len(self.strips) < self.dot.strips(self.rows) or not self.dot.isa.features:
+            return 2 * BLOCK
+        return 8 * BLOCK if self.lanes == 8 and self.dot.weave.stored == "f32" else 4 * self.step * self.by_k
+
+    def _until(self, k: Value) -> AbstractContextManager[None]:
+        end = self.a + k * self.dot.operand_size
+        return self.f.repeat(lambda: self.left.first < end)
+
+    def _advance(self, count: int, lookahead: int = 0) -> None:
+        """The products of the next ``count`` values of k."""
+        with self.left.step(count * self.dot.operand_size) as rows, self.right.step(count * self.by_k) as strips:
+            for k in range(0, count, self.step):
+                self._multiply(rows, strips, k, alone=count < self.step)
+                for strip in strips if lookahead else ():
+                    (strip + (k * self.by_k + lookahead)).prefetch(3)
+
+    def _multiply(self, rows: list[Value], strips: list[Value], k: int, alone: bool) -> None:
         """``alone`` is for the last k of an odd depth, which has no partner."""
         size, product = self.dot.operand_size, instruction(self.dot)
         left: dict[int, Value] = {}
@@ -182,24 +215,24 @@ class _VectorTile(_Tile):
         # Whichever side is smaller waits in registers, and the other passes through one.
         for row, column in self.sums if self.rows > len(self.columns) else sorted(self.sums, key=lambda key: key[1]):
             if column not in right:
-                right[column] = self._weights(self.strips[column[0]] + k * self.by_k, extra, column[1])
+                right[column] = self._weights(strips[column[0]], k, column[1])
             if row not in left:
-                word = (self.a_rows[row] + k * size + extra * size).load(F32 if self.dot.operand == "f32" else I32)
-                left[row] = (word & 0xFFFF if alone and self.dot.operand == "bf16" else word).splat(self.lanes)
+                word = (rows[row] + k * size).load(F32 if self.dot.operand == "f32" else I32)
+                left[row] = (word & 0xFFFF if alone else word).splat(self.lanes)
             self.sums[row, column].value = product(self.sums[row, column].value, left[row], right[column])
 
-    def _weights(self, rows: Value, extra: int, lane: int) -> Value:
+    def _weights(self, strip: Value, k: int, lane: int) -> Value:
         stored, group, _ = self.dot.weave
-        place = rows + (extra // group * group * self.by_k + lane * group * stored.itemsize)
+        place = strip + (k // group * group * self.by_k + lane * group * stored.itemsize)
         if self.dot.operand == "s16":
             return place.load(vector(I8, 2 * self.lanes)).cast("sext", I16)
         if group == 1:
             return formats.widened(place.load(vector(formats.ELEMENTS[stored], self.lanes)), stored)
-        if self.dot.operand == "f32" and extra % 2:
+        if self.dot.operand == "f32" and k % 2:
             self.f.forget_memory()  # to load the pair again is cheaper than to keep it in a register
         words = place.load(vector(I32, self.lanes))
         if self.dot.operand == "f32":  # a bf16 is the high half of an f32
-            return (words & -0x10000 if extra % 2 else words << 16).cast("bitcast", F32)
+            return (words & -0x10000 if k % 2 else words << 16).cast("bitcast", F32)
         return words
 
 
