@@ -13,6 +13,7 @@ from typing import Any
 from rnnl.engines import cache_files, forks
 
 ENTRY = "entry"  # the function that a module exports
+AS_WRITTEN = "; as written\n"  # begins a source that needs no optimizing, which is half of the time to compile
 
 _addresses: dict[str, int] = {}
 _libraries = itertools.count()
@@ -106,8 +107,19 @@ def _optimized(source: str, machine: Any, symbol: str) -> Any:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    (_tidying() if source.startswith(AS_WRITTEN) else passes.getModulePassManager()).run(module, passes)
     # Cached code runs in processes that never load Numba, so it cannot call Numba's helpers.
     foreign = [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]
     assert not foreign, f"a kernel must stand alone, but this one calls {foreign}"
     return module
+
+
+def _tidying() -> Any:
+    """Variables become registers, and loops test at their end."""
+    manager = _llvm().create_new_module_pass_manager()
+    manager.add_sroa_pass()
+    manager.add_instruction_combine_pass()
+    manager.add_simplify_cfg_pass()
+    manager.add_loop_rotate_pass()
+    manager.add_simplify_cfg_pass()
+    return manager

@@ -43,6 +43,14 @@ def test_tiles_are_full_width_fmas_without_spills(record, register):
         assert not re.search(r"mm\d+, -?\d*\(%rsp\)", loop), (rows, strips)
 
 
+@pytest.mark.parametrize("record", [sets.AVX2, sets.AVX512], ids=["avx2", "avx512"])
+def test_tiles_keep_their_addresses_in_registers(record):
+    loops = inner_loops(jit.assembly(tiles.emit(dot_for(record, DataType.f32), 1024), record.features, X86))
+    for (rows, strips), loop in loops.items():
+        assert loop.count("\tmovq\t") <= 2, (rows, strips)
+        assert ("prefetcht0\t1024(" in loop) == (rows > 2)
+
+
 @pytest.mark.parametrize(
     ("record", "forbidden"),
     [(sets.AVX2, r"zmm|%k\d|mm(1[6-9]|[23]\d)"), (sets.GENERIC, r"[yz]mm|\tv")],

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, I64, Function, Value, Variable, vector
 from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, AMX_ROWS, ROW_HEADER, Dot
@@ -51,7 +52,7 @@ def emit(dot: Dot, lookahead: int = 0) -> str:
         for strips in range(1, dot.strips(rows) + 1):
             kernel = tile(rows + -rows % AMX_ROWS, strips, _AmxTile) if matrix_unit else tile(rows, strips, _VectorTile)
             (table + rows * TABLE_LINE + strips * 8).store(kernel)
-    return filler.source()
+    return jit.AS_WRITTEN + filler.source()
 
 
 def emit_matrix_unit(method: str) -> str:

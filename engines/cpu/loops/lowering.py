@@ -6,6 +6,7 @@ long as everything else. We need only the IR: ``jit`` optimizes the whole once.
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
 import typing
@@ -83,6 +84,17 @@ def numba_type(annotation: Any) -> Any:
     return {bool: types.boolean, ctypes.c_float: types.float32}.get(annotation, types.int64)
 
 
+@functools.cache
+def _typing_context() -> Any:
+    """A copy of Numba's that remembers its answers: for every ``+``, Numba tries each of NumPy's meanings first."""
+    shared = cpu_target.typing_context
+    context, resolve = copy.copy(shared), functools.cache(lambda *call: shared.resolve_function_type(*call, {}))
+    context.resolve_function_type = lambda function, arguments, keywords: (
+        shared.resolve_function_type(function, arguments, keywords) if keywords else resolve(function, tuple(arguments))
+    )
+    return context
+
+
 _lowered: dict[Any, Any] = {}
 
 
@@ -95,7 +107,7 @@ def native(function: F) -> F:
     flags = compiler.Flags()
     flags.error_model = "numpy"
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    contexts, library = (cpu_target.typing_context, cpu_target.target_context), _Library(function.__name__)
+    contexts, library = (_typing_context(), cpu_target.target_context), _Library(function.__name__)
     with compiler_lock.global_compiler_lock:
         lowered = compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library, _Pipeline)
 
