@@ -66,8 +66,8 @@ def dot_for(isa: Isa, stored: DataType, static: bool = False) -> Dot:
             return Dot(isa, Weave(stored, 4, 64), "u8", 12, static)
         if isa.vnni:
             return Dot(AVX512_VNNI if isa.bf16 else isa, Weave(stored, 4, 4), "u8", 4, static)
-        # vpmaddubsw would be quicker, but its sums saturate.
-        return Dot(isa, Weave(stored, 2, 2), "s16", 2, static)
+        # vpmaddubsw would be quicker, but its sums saturate. These two instructions do the work of two FMAs.
+        return Dot(isa, Weave(stored, 2, 2), "s16", 1, static)
     if stored == "bf16":
         if isa.amx:
             return Dot(isa, Weave(stored, 2, 32), "bf16", 6)
