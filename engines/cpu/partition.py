@@ -102,13 +102,13 @@ def _estimate(work: Work, machine: Machine, lanes: int, shares: int, crews: int)
     own_blocks = divide_up(blocks(s.hidden), shares)
     columns = own_blocks * WIDTH * s.gates
     fmas = _VECTOR_FMAS * machine.lanes
-    widens = work.speed == 1 and work.weight_size < F32  # to convert the weights costs about as much as a row
+    fewest_rows = 2 if work.speed == 1 and work.weight_size < F32 else 1  # a lone row waits for weights to be widened
 
     def product(rows: int, depth: int, working_set: int) -> float:
         size = columns * depth * work.weight_size
         near = min(1.0, 0.9 * caches.l2 / working_set)
         far = _L3_BYTES if working_set * shares <= caches.l3 else _MEMORY_BYTES
-        computing = (rows + widens) * columns * depth / fmas / work.speed
+        computing = max(rows, fewest_rows) * columns * depth / fmas / work.speed
         reading = size * (near / _L2_BYTES + (1 - near) / far)
         return max(computing, reading) + 0.25 * min(computing, reading)  # they overlap, but never wholly
 
