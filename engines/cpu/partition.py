@@ -21,7 +21,7 @@ CHUNK_SLOTS = 256  # enough rows for a product to hide the reading of its weight
 # Round figures for one core of a recent server, in nanoseconds. Only their ratios decide anything.
 _VECTOR_FMAS = 5.5  # in a nanosecond
 _CELL_FMAS = 25  # what the activation of a gate costs
-_L2_BYTES, _L3_BYTES, _MEMORY_BYTES, _NEIGHBOUR_BYTES = 80, 40, 15, 15  # in a nanosecond
+_L2_BYTES, _L3_BYTES, _MEMORY_BYTES, _NEIGHBOUR_BYTES = 80, 40, 15, 10  # in a nanosecond
 _PHASE, _BARRIER, _START = 40, 400, 1000
 _TASK, _LONGEST_TASK = 40e3, 40e6
 _WORTH_WAKING = 100e3
@@ -112,13 +112,18 @@ def _estimate(work: Work, machine: Machine, lanes: int, shares: int, crews: int)
         reading = size * (near / _L2_BYTES + (1 - near) / far)
         return max(computing, reading) + 0.25 * min(computing, reading)  # they overlap, but never wholly
 
+    def fetching(rows: int, width: int) -> float:
+        """Every share reads the whole of an operand, most of which the others wrote."""
+        return rows * width * work.weight_size * (1 - 1 / shares) / _NEIGHBOUR_BYTES
+
     all_weights = s.layers * columns * (s.input + s.initial) * work.weight_size
-    waiting = _BARRIER * math.log2(shares) + rows * s.state * F32 * (1 - 1 / shares) / _NEIGHBOUR_BYTES
+    waiting = _BARRIER * math.log2(shares) + fetching(rows, s.state * (s.gates if work.backward else 1))
     step = product(rows, s.initial, all_weights if chunk == 1 else columns * s.initial * work.weight_size)
     step += rows * columns * _CELL_FMAS / fmas + work.stages * (_PHASE + waiting)
-    inputs = product(rows * chunk, s.input, all_weights)
+    inputs = product(rows * chunk, s.input, all_weights) + fetching(rows * chunk, s.input)
     if work.backward:
         inputs += product(rows * chunk, s.input + s.initial, all_weights)
+        inputs += fetching(rows * chunk, s.initial + s.gates * s.hidden)
     teams = s.directions * lanes
     total = divide_up(teams, crews) * sweeps * s.layers * steps * (step + inputs / chunk)
     total += _START * (shares * crews > 1)

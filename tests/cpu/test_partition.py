@@ -41,6 +41,10 @@ def test_small_weights_are_divided_by_rows_and_large_ones_by_units():
     assert partition(lstm(100, 1, 1024), machine(8)).spread.shares == 8
 
 
+def test_a_small_backward_batch_is_divided_by_rows_as_its_shares_would_exchange_every_gate():
+    assert partition(lstm(28, 20, 96, backward=True), machine(2)).spread[:2] == (2, 1)
+
+
 @pytest.fixture
 def uncached():
     capacity = rnnl.get_primitive_cache_capacity()
