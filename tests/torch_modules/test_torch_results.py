@@ -1,11 +1,10 @@
 """The modules' outputs and gradients are torch.nn's."""
 
 import copy
-import random
 
 import pytest
 import torch
-from twins import KINDS, assert_close, assert_same, call, check, random_states, results, twins
+from twins import KINDS, assert_close, assert_same, call, check, check_random, random_states, results, twins
 
 from rnnl.frontends.torch import convert, tensors
 from rnnl.frontends.torch.replay import REPEATS
@@ -29,20 +28,6 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
-
-
-def check_random(kind, seed, dtype=torch.float32):
-    rng = random.Random(f"{kind}{seed}")
-    options = {name: rng.random() < 0.5 for name in ("bidirectional", "batch_first")}
-    hidden, steps, batch = rng.choice([4, 16, 19, 48]), rng.choice([1, 2, 5, 9]), rng.choice([1, 2, 7, 17])
-    inputs = rng.choice([1, 3, 20, hidden])
-    module, oracle = twins(kind, inputs, hidden, dtype, num_layers=rng.randint(1, 3), bias=seed % 4 > 0, **options)
-    form = ("padded", "packed", "unbatched", "padded", "sorted")[seed % 5]
-    shape = (steps,) if form == "unbatched" else (batch, steps) if module.batch_first else (steps, batch)
-    lengths = [rng.randint(1, steps) for _ in range(batch)]
-    lengths = {"packed": lengths, "sorted": sorted(lengths)[::-1]}.get(form)
-    states = random_states(module, *[batch] * (form != "unbatched")) if rng.random() < 0.7 else []
-    check(module, oracle, torch.randn(*shape, inputs), states, lengths)
 
 
 @pytest.mark.parametrize("seed", range(25))

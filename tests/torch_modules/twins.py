@@ -1,6 +1,7 @@
 """A drop-in module beside torch.nn's in float64, which is the oracle here."""
 
 import copy
+import random
 
 import torch
 from torch import nn
@@ -18,9 +19,9 @@ KINDS = {
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
 
-def twins(kind, inputs=5, hidden=7, dtype=torch.float32, **options):
+def twins(kind, inputs=5, hidden=7, dtype=torch.float32, device="cpu", **options):
     name, more = KINDS[kind]
-    module = getattr(ours, name)(inputs, hidden, **more, **options, dtype=dtype)
+    module = getattr(ours, name)(inputs, hidden, **more, **options, dtype=dtype, device=device)
     oracle = getattr(nn, name)(inputs, hidden, **more, **options, dtype=torch.float64)
     oracle.load_state_dict(module.state_dict())
     return module, oracle
@@ -45,22 +46,22 @@ def call(module, x, states=(), lengths=None):
 
 def results(module, x, states=(), lengths=None, loss=None):
     """The outputs, then the gradients of the input, the states and the parameters."""
-    dtype = next(module.parameters()).dtype
-    x, *states = leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in (x, *states)]
+    like = next(module.parameters())
+    x, *states = leaves = [tensor.detach().to(like).requires_grad_() for tensor in (x, *states)]
     outputs = call(module, x, states, lengths)
     total = (loss or wavy_loss)(outputs)
     return [*outputs, *torch.autograd.grad(total, [*leaves, *module.parameters()], materialize_grads=True)]
 
 
 def wavy_loss(outputs):
-    return sum((y * torch.arange(y.numel()).sin().view(y.shape).bfloat16().to(y.dtype)).sum() for y in outputs)
+    return sum((y * torch.arange(y.numel()).sin().view(y.shape).bfloat16().to(y)).sum() for y in outputs)
 
 
 def assert_close(found, expected, dtype=torch.float32):
     assert len(found) == len(expected)
     for position, (have, want) in enumerate(zip(found, expected)):
         assert (have.shape, have.dtype) == (want.shape, dtype), position
-        error = float((have.double() - want).detach().norm() / max(want.detach().norm(), 0.1))
+        error = float((have.to(want.device, torch.float64) - want).detach().norm() / max(want.detach().norm(), 0.1))
         assert error <= TOLERANCE[dtype], (position, want.shape)
 
 
@@ -71,11 +72,27 @@ def assert_same(found, expected):
 
 def check(module, oracle, x, states=(), lengths=None, loss=None):
     """Training, inference and frozen inference, against the oracle."""
-    dtype = next(module.parameters()).dtype
-    x, *states = [tensor.to(dtype) for tensor in (x, *states)]
+    like = next(module.parameters())
+    dtype = like.dtype
+    x, *states = [tensor.to(like) for tensor in (x, *states)]
     expected = results(oracle, x, states, lengths, loss)
     assert_close(results(module, x, states, lengths, loss), expected, dtype)
     with torch.no_grad():
         for each in (module, copy.deepcopy(module).freeze()):
             outputs = call(each, x, states, lengths)
             assert_close(outputs, expected[: 2 + (module.mode == "LSTM")], dtype)
+
+
+def check_random(kind, seed, dtype=torch.float32, device="cpu"):
+    rng = random.Random(f"{kind}{seed}")
+    options = {name: rng.random() < 0.5 for name in ("bidirectional", "batch_first")}
+    hidden, steps, batch = rng.choice([4, 16, 19, 48]), rng.choice([1, 2, 5, 9]), rng.choice([1, 2, 7, 17])
+    inputs = rng.choice([1, 3, 20, hidden])
+    options |= {"num_layers": rng.randint(1, 3), "bias": seed % 4 > 0}
+    module, oracle = twins(kind, inputs, hidden, dtype, device, **options)
+    form = ("padded", "packed", "unbatched", "padded", "sorted")[seed % 5]
+    shape = (steps,) if form == "unbatched" else (batch, steps) if module.batch_first else (steps, batch)
+    lengths = [rng.randint(1, steps) for _ in range(batch)]
+    lengths = {"packed": lengths, "sorted": sorted(lengths)[::-1]}.get(form)
+    states = random_states(module, *[batch] * (form != "unbatched")) if rng.random() < 0.7 else []
+    check(module, oracle, torch.randn(*shape, inputs), states, lengths)
