@@ -3,6 +3,8 @@
 The names here are the public API. The subpackages are private.
 """
 
+from rnnl.cells.errors import Error, InvalidArguments, Unimplemented
+from rnnl.cells.kinds import Activation, CellKind
 from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.constructors import (
     augru_backward_desc,
@@ -19,8 +21,6 @@ from rnnl.descriptors.constructors import (
     vanilla_rnn_forward_desc,
 )
 from rnnl.descriptors.enums import (
-    Activation,
-    CellKind,
     DataType,
     Direction,
     EngineKind,
@@ -32,11 +32,10 @@ from rnnl.descriptors.enums import (
     RnnFlags,
     ScratchpadMode,
 )
-from rnnl.descriptors.errors import Error, InvalidArguments, Unimplemented
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
-from rnnl.engines.engine import Engine, Stream
-from rnnl.engines.memory import Memory
+from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.engines.runtime.memory import Memory
 from rnnl.frontends.models.keras_import import from_keras
 from rnnl.frontends.models.model import Model, load
 from rnnl.frontends.models.onnx_import import from_onnx

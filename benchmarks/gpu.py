@@ -24,14 +24,14 @@ from race import TOLERANCE, median_call, read_cases
 
 import rnnl
 from rnnl.descriptors.enums import DataType
-from rnnl.engines import driver
-from rnnl.engines.buffers import dtype_of
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import intrinsics, records
 from rnnl.engines.cuda.kernels.fragments import prepared, zeros
 from rnnl.engines.cuda.kernels.trace import F32, I32, WARP, Kernel, Value
 from rnnl.engines.cuda.program import Program
 from rnnl.engines.cuda.tensor import Tensor
+from rnnl.engines.runtime import driver
+from rnnl.engines.runtime.buffers import dtype_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

@@ -16,12 +16,12 @@ from typing import NamedTuple
 from contenders import GATES, Case
 
 from rnnl import DataType
-from rnnl.engines import buffers, machine
 from rnnl.engines.cpu import isa as instruction_sets
 from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.codegen import tiles, x86
 from rnnl.engines.cpu.codegen.emit import F32, I16, I32, Function, Variable, vector
 from rnnl.engines.cpu.dots import Dot, dot_for
+from rnnl.engines.runtime import buffers, machine
 
 CHAINS = 12  # independent sums: more than the latency of an FMA times the units that run it
 WEIGHT_TYPES = {"int8": "s8", "bf16": "bf16"}

@@ -13,7 +13,7 @@ from race import read_cases
 
 from rnnl.descriptors.tensors import Sizes
 from rnnl.engines.cpu.partition import Machine, Partition, Work, partition
-from rnnl.engines.machine import Caches
+from rnnl.engines.runtime.machine import Caches
 
 THREADS = (2, 8, 32, 128)
 

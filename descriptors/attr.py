@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rnnl.cells.errors import finite, integer
 from rnnl.descriptors.enums import FpmathMode, ScratchpadMode
-from rnnl.descriptors.errors import finite, integer
 from rnnl.descriptors.scales import Scales
 
 

@@ -2,9 +2,10 @@
 
 from typing import Any, Protocol
 
-from rnnl.descriptors.cell_options import option_names
-from rnnl.descriptors.enums import Activation, CellKind, Direction, PropKind
-from rnnl.descriptors.errors import mismatch
+from rnnl.cells.errors import mismatch
+from rnnl.cells.kinds import Activation, CellKind
+from rnnl.cells.options import option_names
+from rnnl.descriptors.enums import Direction, PropKind
 from rnnl.descriptors.rnn_desc import Flags, RnnDesc
 from rnnl.descriptors.rules import tensor_names
 

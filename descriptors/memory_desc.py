@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Protocol
 
+from rnnl.cells.errors import InvalidArguments, integer, mismatch
 from rnnl.descriptors.enums import DataType, FormatKind, FormatTag
-from rnnl.descriptors.errors import InvalidArguments, integer, mismatch
 from rnnl.descriptors.scales import Scales
 
 MAX_BYTES = 2**63 - 1

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rnnl.cells.errors import InvalidArguments, instance
+from rnnl.cells.kinds import CellKind
+from rnnl.cells.options import CellOptions, checked_options
 from rnnl.descriptors import rules
-from rnnl.descriptors.cell_options import CellOptions, checked_options
-from rnnl.descriptors.enums import CellKind, Direction, PropKind, RnnFlags
-from rnnl.descriptors.errors import InvalidArguments, instance
+from rnnl.descriptors.enums import Direction, PropKind, RnnFlags
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.tensors import Sizes
 

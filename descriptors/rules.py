@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from rnnl.descriptors.enums import CellKind, Direction
-from rnnl.descriptors.errors import InvalidArguments, mismatch
+from rnnl.cells.errors import InvalidArguments, mismatch
+from rnnl.cells.kinds import CellKind
+from rnnl.descriptors.enums import Direction
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.tensors import CELLS, SYMBOLS, TENSORS, VALIDITY, Sizes, kind_of
 

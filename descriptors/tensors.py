@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rnnl.descriptors.enums import CellKind
+from rnnl.cells.kinds import CellKind
 
 
 class TensorKind(NamedTuple):

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from rnnl.cells.kinds import Activation
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.enums import Activation, DataType
+from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Sizes
-from rnnl.engines.precision import RANGES, data_qparams, state_type
+from rnnl.engines.runtime.precision import RANGES, data_qparams, state_type
 
 Value = Any  # anything with + - * among its own kind and with floats
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, Unimplemented, mismatch
-from rnnl.engines.buffers import Array
-from rnnl.engines.engine import Engine
+from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.onnx_graph import RESHAPING, Graph, Node
 from rnnl.frontends.models.onnx_node import INPUTS, OPERATORS, WEIGHTS, is_batch_first, layer_of

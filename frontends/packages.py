@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from rnnl.descriptors.errors import Error
+from rnnl.cells.errors import Error
 
 
 class MissingPackage(Error, ImportError):

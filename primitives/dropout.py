@@ -6,11 +6,11 @@ import time
 
 import numpy as np
 
-from rnnl.descriptors.errors import finite, instance, integer, mismatch
-from rnnl.engines import forks
-from rnnl.engines.dropout import Draw
-from rnnl.engines.engine import Stream
-from rnnl.engines.memory import Memory, address_of, array_of, wrap
+from rnnl.cells.errors import finite, instance, integer, mismatch
+from rnnl.engines.codegen.dropout import Draw
+from rnnl.engines.runtime import forks
+from rnnl.engines.runtime.engine import Stream
+from rnnl.engines.runtime.memory import Memory, address_of, array_of, wrap
 from rnnl.primitives import overlap, verbose
 
 # Each module has run(stream, src, dst, draw), for checked Memory objects that are not empty.

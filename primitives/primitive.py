@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 
-from rnnl.descriptors.errors import instance, mismatch
+from rnnl.cells.errors import instance, mismatch
 from rnnl.descriptors.rnn_desc import problem_string
 from rnnl.descriptors.tensors import Sizes
-from rnnl.engines.engine import Stream, same_device
-from rnnl.engines.memory import Memory
-from rnnl.engines.plan import Executor, Run
+from rnnl.engines.runtime.engine import Stream, same_device
+from rnnl.engines.runtime.memory import Memory
+from rnnl.engines.runtime.plan import Executor, Run
 from rnnl.primitives import verbose
 from rnnl.primitives.arguments import Signature
 from rnnl.primitives.primitive_desc import PrimitiveDesc

@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+from rnnl.cells.errors import Unimplemented, instance, integer, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen, thawed
 from rnnl.descriptors.enums import Query
-from rnnl.descriptors.errors import Unimplemented, instance, integer, mismatch
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, with_dims
 from rnnl.descriptors.rnn_desc import RnnDesc, problem_string, sizes_of
 from rnnl.descriptors.tensors import TENSORS, VALIDITY, Sizes
-from rnnl.engines.contents import problem_identity
-from rnnl.engines.engine import Engine
-from rnnl.engines.implementations import implementations
-from rnnl.engines.plan import Executor, Plan
+from rnnl.engines.runtime.contents import problem_identity
+from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.runtime.plan import Executor, Plan
 from rnnl.primitives import cache, verbose
+from rnnl.primitives.implementations import implementations
 
 _ARGUMENTS = (*TENSORS, *(f"diff_{name}" for name in TENSORS if name not in VALIDITY), "workspace", "scratchpad")
 _INDEXED = {

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.errors import InvalidArguments, mismatch
 from rnnl.descriptors.memory_desc import MemoryDesc, packing_of
 from rnnl.descriptors.tensors import MATRICES, kind_of
-from rnnl.engines import precision
-from rnnl.engines.buffers import Array
+from rnnl.engines.runtime import precision
+from rnnl.engines.runtime.buffers import Array
 
 _INTEGERS = {np.dtype(np.uint8): "u8", np.dtype(np.int8): "s8"}
 

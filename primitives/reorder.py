@@ -9,17 +9,17 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rnnl.cells.errors import instance, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import instance, mismatch
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import TENSORS
-from rnnl.engines import buffers, convert, device_buffers, driver
-from rnnl.engines.buffers import Array
-from rnnl.engines.device_queue import Queue
-from rnnl.engines.engine import Engine, Stream, queue_of, same_device
-from rnnl.engines.memory import Memory, array_of, borrow, wrap
-from rnnl.engines.precision import RANGES
+from rnnl.engines.runtime import buffers, convert, device_buffers, driver
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.device_queue import Queue
+from rnnl.engines.runtime.engine import Engine, Stream, queue_of, same_device
+from rnnl.engines.runtime.memory import Memory, array_of, borrow, wrap
+from rnnl.engines.runtime.precision import RANGES
 from rnnl.primitives import overlap, quantizing, verbose
 
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import masks
 
 import rnnl
-from rnnl.engines.dropout import philox
+from rnnl.engines.codegen.dropout import philox
 
 TYPES = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
 SEED, OFFSET = 0xF123456789ABCDEF, 0x8000000100000002

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import rnnl
-from rnnl.engines.machine import usable_cores
+from rnnl.engines.runtime.machine import usable_cores
 
 
 def test_the_cpu_engine():

@@ -164,7 +164,7 @@ def test_fork_while_another_thread_compiles(best_isa, tmp_path):
 
 LATE_IMPORTS = """
 import sys, numpy as np, rnnl
-from rnnl.engines import forks
+from rnnl.engines.runtime import forks
 
 class Witness:
     def find_spec(name, *_):

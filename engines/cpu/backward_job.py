@@ -11,7 +11,7 @@ from rnnl.engines.cpu.forward_job import ForwardJob, pitch
 from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
 from rnnl.engines.cpu.program import SCRATCHPAD, Copy, Place
 from rnnl.engines.cpu.records import BLOCK, F32, Gradients, Job, Matrix
-from rnnl.engines.strips import WIDTH, Section, View, blocks, dense_strides, round_up, with_gate_axis
+from rnnl.engines.runtime.strips import WIDTH, Section, View, blocks, dense_strides, round_up, with_gate_axis
 
 _TENSORS = ("src_layer", "src_iter", "src_iter_c", "attention", "dst_layer", "dst_iter", "dst_iter_c")
 

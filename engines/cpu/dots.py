@@ -13,7 +13,7 @@ from typing import Literal
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.cpu.isa import AVX512_VNNI, MAX_TILE_STRIPS, Isa
 from rnnl.engines.cpu.records import BLOCK
-from rnnl.engines.strips import WIDTH, Weave, round_up
+from rnnl.engines.runtime.strips import WIDTH, Weave, round_up
 
 AMX_ROWS = 16
 AMX_FEWEST_ROWS = 4  # below this, vector tiles keep up with the reading of the weights, and start sooner

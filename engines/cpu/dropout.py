@@ -6,14 +6,14 @@ import math
 import numpy as np
 
 from rnnl.descriptors.memory_desc import MAX_RANK, type_of
+from rnnl.engines.codegen.dropout import Draw, merged_axes
 from rnnl.engines.cpu import isa as instruction_sets
 from rnnl.engines.cpu import kernels
 from rnnl.engines.cpu.partition import divide_up, spread_transfer
 from rnnl.engines.cpu.program import Program
 from rnnl.engines.cpu.records import F32, Axis, Record
-from rnnl.engines.dropout import Draw, merged_axes
-from rnnl.engines.engine import Stream
-from rnnl.engines.memory import Memory, address_of
+from rnnl.engines.runtime.engine import Stream
+from rnnl.engines.runtime.memory import Memory, address_of
 
 CHUNK = 512  # elements whose words are drawn at a time
 

@@ -8,9 +8,7 @@ import sys
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, with_dims
 from rnnl.descriptors.rnn_desc import is_output
 from rnnl.descriptors.tensors import VALIDITY, Sizes, kind_of
-from rnnl.engines import precision, strips
 from rnnl.engines.cells import constants_of
-from rnnl.engines.contents import STAMP_BYTES
 from rnnl.engines.cpu import packing, records
 from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, ROW_HEADER, Dot
 from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
@@ -19,7 +17,9 @@ from rnnl.engines.cpu.partition import Partition, Work, divide_up, partition
 from rnnl.engines.cpu.problem import Problem
 from rnnl.engines.cpu.program import FILLER, PAGE, SCRATCHPAD, ZEROS, Arena, Copy, Place, Program
 from rnnl.engines.cpu.records import BLOCK, F32, Job, Matrix, Plain, Quantizer, Tensor
-from rnnl.engines.strips import Section, View, blocks, dense_strides, round_up, with_gate_axis
+from rnnl.engines.runtime import precision, strips
+from rnnl.engines.runtime.contents import STAMP_BYTES
+from rnnl.engines.runtime.strips import Section, View, blocks, dense_strides, round_up, with_gate_axis
 
 _PLAIN_BYTES = 64 << 10  # of weights that are packed on the way: a small part of L2
 

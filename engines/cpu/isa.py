@@ -9,9 +9,9 @@ import platform
 import sys
 from dataclasses import dataclass, replace
 
-from rnnl.descriptors.errors import mismatch
+from rnnl.cells.errors import mismatch
 from rnnl.engines.cpu import jit
-from rnnl.engines.strips import WIDTH
+from rnnl.engines.runtime.strips import WIDTH
 
 X86 = platform.machine().lower() in ("x86_64", "amd64")
 MAX_TILE_ROWS = 6

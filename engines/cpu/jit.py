@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rnnl.engines import cache_files, forks
+from rnnl.engines.runtime import cache_files, forks
 
 ENTRY = "entry"  # the function that a module exports
 AS_WRITTEN = "; as written\n"  # begins a source that needs no optimizing, which is half of the time to compile
@@ -73,7 +73,8 @@ def _linker() -> Any:
 @functools.cache
 def _sources() -> str:
     engines = Path(__file__).parent.parent
-    files = sorted([*engines.glob("*.py"), *engines.glob("cpu/**/*.py")]) or sorted(engines.glob("**/*.pyc"))
+    paths = [path for room in ("codegen", "cpu") for path in (engines / room).glob("**/*")]
+    files = sorted([path for path in paths if path.suffix == ".py"] or [p for p in paths if p.suffix == ".pyc"])
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 

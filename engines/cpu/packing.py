@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, type_of
-from rnnl.engines import strips
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.program import ZEROS, Copy, Place
 from rnnl.engines.cpu.records import F32
-from rnnl.engines.strips import View
+from rnnl.engines.runtime import strips
+from rnnl.engines.runtime.strips import View
 
 
 def copies(kernels: Kernels, plain: MemoryDesc, source: Place, packed: MemoryDesc, target: Place) -> Iterator[Copy]:

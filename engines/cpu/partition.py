@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from rnnl.descriptors.tensors import Sizes
 from rnnl.engines.cpu.records import F32
-from rnnl.engines.machine import Caches
-from rnnl.engines.strips import WIDTH, blocks
+from rnnl.engines.runtime.machine import Caches
+from rnnl.engines.runtime.strips import WIDTH, blocks
 
 CHUNK_SLOTS = 256  # enough rows for a product to hide the reading of its weights
 

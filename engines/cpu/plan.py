@@ -12,10 +12,7 @@ from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, packed, packing_of, type_of
 from rnnl.descriptors.rnn_desc import RnnDesc, sizes_of
 from rnnl.descriptors.tensors import MATRICES, Sizes
-from rnnl.engines import buffers, machine, precision, strips
-from rnnl.engines.buffers import CACHE_LINE, Array
 from rnnl.engines.cells import stages_of
-from rnnl.engines.contents import Contents
 from rnnl.engines.cpu import isa as instruction_sets
 from rnnl.engines.cpu import pool, schedule
 from rnnl.engines.cpu.backward_job import BackwardJob
@@ -26,9 +23,12 @@ from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Machine
 from rnnl.engines.cpu.problem import Problem
 from rnnl.engines.cpu.program import FILLER, SCRATCHPAD, ZEROS
-from rnnl.engines.engine import Engine, Stream
-from rnnl.engines.memory import Memory, address_of, array_of
-from rnnl.engines.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
+from rnnl.engines.runtime import buffers, machine, precision, strips
+from rnnl.engines.runtime.buffers import CACHE_LINE, Array
+from rnnl.engines.runtime.contents import Contents
+from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.engines.runtime.memory import Memory, address_of, array_of
+from rnnl.engines.runtime.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
 
 _KEPT_SHAPES = 16
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from rnnl.engines.cpu import kernels
 from rnnl.engines.cpu.records import MAILBOX_BYTES, Launch, Pool
-from rnnl.engines.engine import MAX_THREADS
+from rnnl.engines.runtime.engine import MAX_THREADS
 
 _RESUME = ctypes.c_int64(1)
 

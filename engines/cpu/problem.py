@@ -9,11 +9,11 @@ from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Sizes
 from rnnl.engines.cells import Stage
-from rnnl.engines.contents import STAMP_BYTES
 from rnnl.engines.cpu.dots import Dot
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.partition import Machine, divide_up
 from rnnl.engines.cpu.records import F32
+from rnnl.engines.runtime.contents import STAMP_BYTES
 
 
 class Problem(NamedTuple):

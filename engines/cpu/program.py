@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from rnnl.engines import buffers
 from rnnl.engines.cpu import pool
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Spread, spread_transfer
 from rnnl.engines.cpu.records import F32, SHARE_BYTES, Axis, Launch, Quantizer, Record, Transfer
-from rnnl.engines.strips import View
+from rnnl.engines.runtime import buffers
+from rnnl.engines.runtime.strips import View
 
 SCRATCHPAD = "scratchpad"
 # Two more names beside the arguments': a row of zeros, which absent inputs point at, and one of the states' zero.

@@ -7,7 +7,7 @@ padded to whole blocks of 16. Those of states (x, y, h and middle) may have a na
 import ctypes
 from typing import Any, TypeVar
 
-from rnnl.engines.strips import WIDTH
+from rnnl.engines.runtime.strips import WIDTH
 
 F32 = 4
 BLOCK = WIDTH * F32  # the bytes of a block of units

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rnnl.engines.buffers import Array, address_of
 from rnnl.engines.cpu.records import Schedule
+from rnnl.engines.runtime.buffers import Array, address_of
 
 
 def fill(schedule: Schedule, validity: Array) -> tuple[Array, int]:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rnnl.descriptors.errors import Unimplemented
-from rnnl.engines import cache_files
+from rnnl.cells.errors import Unimplemented
 from rnnl.engines.cuda.kernels.trace import ENTRY, Kernel
-from rnnl.engines.driver import INSTALL_ADVICE, Device
+from rnnl.engines.runtime import cache_files
+from rnnl.engines.runtime.driver import INSTALL_ADVICE, Device
 
 
 class Recipe(NamedTuple):

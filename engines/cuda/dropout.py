@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from rnnl.descriptors.errors import Unimplemented
+from rnnl.cells.errors import Unimplemented
 from rnnl.descriptors.memory_desc import type_of
+from rnnl.engines.codegen.dropout import WORDS, Draw, merged_axes, philox
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.intrinsics import load_number, store_number
@@ -15,9 +16,8 @@ from rnnl.engines.cuda.kernels.trace import I64, Kernel, Variable
 from rnnl.engines.cuda.program import MAX_COUNT, Program
 from rnnl.engines.cuda.tensor import Tensor, ceil_div
 from rnnl.engines.cuda.transfer import run_once
-from rnnl.engines.dropout import WORDS, Draw, merged_axes, philox
-from rnnl.engines.engine import Stream, queue_of
-from rnnl.engines.memory import Memory
+from rnnl.engines.runtime.engine import Stream, queue_of
+from rnnl.engines.runtime.memory import Memory
 
 _THREADS = 128
 

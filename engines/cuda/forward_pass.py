@@ -12,15 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rnnl.cells.errors import Unimplemented
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import Unimplemented
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, type_of, with_dims
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Sizes
-from rnnl.engines import precision
 from rnnl.engines.cells import Stage, constants_of
-from rnnl.engines.contents import STAMP_BYTES, stamp_of
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import forward, product, schedule
 from rnnl.engines.cuda.kernels.copy import AS_IS, DEQUANTIZE, QUANTIZE, CopyJob
@@ -29,6 +27,8 @@ from rnnl.engines.cuda.kernels.fragments import COLUMNS, UNITS
 from rnnl.engines.cuda.program import MAX_COUNT, Call, Program, move
 from rnnl.engines.cuda.tensor import ABSENT, CHUNK, Arena, Tensor, ceil_div, round_up
 from rnnl.engines.cuda.tiles import Tiles
+from rnnl.engines.runtime import precision
+from rnnl.engines.runtime.contents import STAMP_BYTES, stamp_of
 
 SCRATCHPAD, WORKSPACE, STATUS = "scratchpad", "workspace", "status"
 TAPE_FORMAT = "gpu"

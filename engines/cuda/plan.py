@@ -6,13 +6,12 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from rnnl.cells.errors import InvalidArguments
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import InvalidArguments
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, packed, packing_of
 from rnnl.descriptors.rnn_desc import RnnDesc, sizes_of
 from rnnl.descriptors.tensors import MATRICES, Sizes
-from rnnl.engines import contents, driver, precision
 from rnnl.engines.cells import stages_of
 from rnnl.engines.cuda import compiler
 from rnnl.engines.cuda.backward_pass import BackwardPass
@@ -22,12 +21,13 @@ from rnnl.engines.cuda.kernels.schedule import BAD_LENGTH
 from rnnl.engines.cuda.program import CONSTANTS, Program
 from rnnl.engines.cuda.tensor import CHUNK, round_up
 from rnnl.engines.cuda.tiles import Tiles
-from rnnl.engines.device_buffers import ALIGNMENT, Allocation, release
-from rnnl.engines.device_queue import Queue
-from rnnl.engines.driver import Device
-from rnnl.engines.engine import Engine, Stream, queue_of
-from rnnl.engines.memory import Memory, address_of
-from rnnl.engines.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
+from rnnl.engines.runtime import contents, driver, precision
+from rnnl.engines.runtime.device_buffers import ALIGNMENT, Allocation, release
+from rnnl.engines.runtime.device_queue import Queue
+from rnnl.engines.runtime.driver import Device
+from rnnl.engines.runtime.engine import Engine, Stream, queue_of
+from rnnl.engines.runtime.memory import Memory, address_of
+from rnnl.engines.runtime.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
 
 PERSISTENT_UNITS = 128  # eight warps, which leaves each thread 255 registers
 

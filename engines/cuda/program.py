@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rnnl.cells.errors import Unimplemented
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import Unimplemented
-from rnnl.engines.buffers import Array, dtype_of
 from rnnl.engines.cuda import compiler
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import copy, product, records
@@ -20,7 +19,8 @@ from rnnl.engines.cuda.kernels.copy import AS_IS, CopyJob
 from rnnl.engines.cuda.kernels.records import RANK, SLOT, Wide
 from rnnl.engines.cuda.kernels.trace import WARP
 from rnnl.engines.cuda.tensor import ABSENT, CHUNK, Arena, Tensor, ceil_div
-from rnnl.engines.driver import Device, Launch
+from rnnl.engines.runtime.buffers import Array, dtype_of
+from rnnl.engines.runtime.driver import Device, Launch
 
 CONSTANTS = "constants"
 MAX_COUNT = 2**31 - 2**24  # kernels count in 32 bits, and may step past the end

@@ -10,17 +10,17 @@ import numpy as np
 
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc, packing_of, type_of
-from rnnl.engines import convert
-from rnnl.engines.buffers import Array
 from rnnl.engines.cuda.kernels.copy import CopyJob
 from rnnl.engines.cuda.kernels.records import RANK
 from rnnl.engines.cuda.program import Program, move
 from rnnl.engines.cuda.tensor import Arena, Tensor
 from rnnl.engines.cuda.tiles import Forms, Tiles
-from rnnl.engines.device_buffers import download
-from rnnl.engines.device_queue import Queue
-from rnnl.engines.engine import Engine
-from rnnl.engines.memory import Memory, address_of, array_of
+from rnnl.engines.runtime import convert
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.device_buffers import download
+from rnnl.engines.runtime.device_queue import Queue
+from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.runtime.memory import Memory, address_of, array_of
 
 
 def copy(src: Memory, dst: Memory, queue: Queue) -> None:

@@ -14,11 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnl.descriptors.enums import CellKind, EngineKind
-from rnnl.descriptors.errors import Error, InvalidArguments
+from rnnl.cells.errors import Error, InvalidArguments
+from rnnl.cells.kinds import CellKind
+from rnnl.descriptors.enums import EngineKind
 from rnnl.descriptors.rnn_desc import problem_string
-from rnnl.engines.cache_files import cache_folder
-from rnnl.engines.engine import Engine
+from rnnl.engines.runtime.cache_files import cache_folder
+from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.command import problems
 from rnnl.frontends.command.models import engine_of, open_model
 from rnnl.frontends.models.block import Variant

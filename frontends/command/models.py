@@ -10,9 +10,9 @@ from functools import partial
 
 import numpy as np
 
-from rnnl.descriptors.errors import Error, InvalidArguments
-from rnnl.engines.buffers import Array
-from rnnl.engines.engine import Engine
+from rnnl.cells.errors import Error, InvalidArguments
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.models import files, onnx_import, quantizer, storage, torch_import
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.model import Model, load

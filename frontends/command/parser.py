@@ -9,8 +9,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from rnnl.descriptors.enums import CellKind, EngineKind, PropKind
-from rnnl.descriptors.errors import Error
+from rnnl.cells.errors import Error
+from rnnl.cells.kinds import CellKind
+from rnnl.descriptors.enums import EngineKind, PropKind
 from rnnl.frontends.command import kernels, models
 from rnnl.frontends.command.problems import TYPES
 

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnl.cells.errors import mismatch
+from rnnl.cells.kinds import CellKind
+from rnnl.cells.options import CellOptions
 from rnnl.descriptors.attr import PrimitiveAttr
-from rnnl.descriptors.cell_options import CellOptions
-from rnnl.descriptors.enums import CellKind, DataType, Direction, PropKind, RnnFlags
-from rnnl.descriptors.errors import mismatch
+from rnnl.descriptors.enums import DataType, Direction, PropKind, RnnFlags
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc, is_output
 from rnnl.descriptors.tensors import CELLS, MATRICES, VALIDITY, Sizes
-from rnnl.engines.engine import Engine, Stream
-from rnnl.engines.memory import Memory
+from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.engines.runtime.memory import Memory
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 from rnnl.primitives.reorder import reorder

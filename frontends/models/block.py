@@ -13,8 +13,8 @@ from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import MATRICES, VALIDITY, kind_of
-from rnnl.engines.engine import Engine
-from rnnl.engines.memory import Memory
+from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.runtime.memory import Memory
 from rnnl.frontends.models.layer import STATES, Layer
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc

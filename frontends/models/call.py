@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from rnnl.engines.buffers import Array
-from rnnl.engines.engine import Stream
-from rnnl.engines.memory import Memory
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.engine import Stream
+from rnnl.engines.runtime.memory import Memory
 from rnnl.frontends.models.block import Block, Variant
 from rnnl.frontends.models.layer import STATES
 from rnnl.frontends.models.state import StateLayout

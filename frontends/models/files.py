@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import InvalidArguments, mismatch
-from rnnl.engines.buffers import Array, dtype_of
+from rnnl.engines.runtime.buffers import Array, dtype_of
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, Unimplemented, mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models.layer import Layer, merged_bias, owned
 from rnnl.frontends.models.model import EngineLike, Model
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.tensors import MATRICES
-from rnnl.engines.buffers import Array, dtype_of
+from rnnl.engines.runtime.buffers import Array, dtype_of
 
 STATES = ("src_iter", "src_iter_c")
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rnnl.cells.errors import InvalidArguments, instance, mismatch
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import InvalidArguments, instance, mismatch
-from rnnl.engines.buffers import Array, dtype_of
-from rnnl.engines.engine import Engine, Stream
+from rnnl.engines.runtime.buffers import Array, dtype_of
+from rnnl.engines.runtime.engine import Engine, Stream
 from rnnl.frontends.models import storage
 from rnnl.frontends.models.block import Variant, stages_of
 from rnnl.frontends.models.call import Call

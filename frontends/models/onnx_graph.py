@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import Error, InvalidArguments, Unimplemented, mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import Error, InvalidArguments, Unimplemented, mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models import files
 from rnnl.frontends.packages import require
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, Unimplemented, mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models.layer import STATES, Layer, owned
 from rnnl.frontends.models.model import EngineLike, Model
 from rnnl.frontends.models.onnx_graph import RESHAPING, Graph, Node

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rnnl.descriptors.errors import Error, InvalidArguments, finite, instance, mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import Error, InvalidArguments, finite, instance, mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.report import LayerReport, Report

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models.block import Block
 from rnnl.frontends.models.layer import STATES, Layer
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, Unimplemented
+from rnnl.cells.errors import InvalidArguments, Unimplemented
 from rnnl.descriptors.tensors import MATRICES, PARAMETERS
-from rnnl.engines.buffers import Array
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models import files
 from rnnl.frontends.models.layer import STATES, Layer
 from rnnl.frontends.models.report import LayerReport, Report

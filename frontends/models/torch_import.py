@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, Unimplemented, mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models import files
 from rnnl.frontends.models.layer import Layer, gates_of, merged_bias, owned
 from rnnl.frontends.models.model import EngineLike, Model

@@ -1,6 +1,6 @@
 """TensorFlow's recurrent operations on NumPy arrays, with its argument names, order and defaults."""
 
-from rnnl.descriptors.errors import InvalidArguments as InvalidArgumentError
+from rnnl.cells.errors import InvalidArguments as InvalidArgumentError
 from rnnl.frontends.tf._backend import rnn
 from rnnl.frontends.tf._builtin_cells import BasicLSTMCell, BasicRNNCell, GRUCell, LSTMCell, LSTMStateTuple
 from rnnl.frontends.tf._cells import MultiRNNCell, RNNCell

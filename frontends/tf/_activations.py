@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.descriptors.enums import Activation
-from rnnl.descriptors.errors import Unimplemented
+from rnnl.cells.errors import Unimplemented
+from rnnl.cells.kinds import Activation
 
 _ALIASES = {"sigmoid": "logistic", "linear": "identity"}
 

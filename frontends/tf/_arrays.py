@@ -7,8 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, mismatch
-from rnnl.engines.buffers import CACHE_LINE, Array, address_of
+from rnnl.cells.errors import InvalidArguments, mismatch
+from rnnl.engines.runtime.buffers import CACHE_LINE, Array, address_of
 
 DType = np.dtype[Any]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.descriptors.errors import mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import checked_lengths, swap_unless, tensor
 from rnnl.frontends.tf._loop import Applied, apply_step, in_order, scan, sequences

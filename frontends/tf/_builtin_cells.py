@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.cell_options import checked_options
-from rnnl.descriptors.enums import CellKind
-from rnnl.descriptors.errors import finite, integer, mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import finite, integer, mismatch
+from rnnl.cells.kinds import CellKind
+from rnnl.cells.options import checked_options
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._activations import activation_options
 from rnnl.frontends.tf._arrays import DType, is_float, tensor

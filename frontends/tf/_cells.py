@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.descriptors.errors import integer, mismatch
+from rnnl.cells.errors import integer, mismatch
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import as_dtype, tensor
 from rnnl.frontends.tf._loop import Applied, Pullback, apply_step

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, finite, integer, mismatch
-from rnnl.engines.buffers import CACHE_LINE, Array
-from rnnl.engines.engine import Engine
+from rnnl.cells.errors import InvalidArguments, finite, integer, mismatch
+from rnnl.engines.runtime.buffers import CACHE_LINE, Array
+from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.tf._arrays import checked_lengths, empty, swap_unless, tensor
 from rnnl.frontends.tf._cudnn_params import cell_of, direction_count, network_of
 from rnnl.frontends.tf._layer import Batch, Layer, checked_engine

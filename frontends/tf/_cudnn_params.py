@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, integer, mismatch
-from rnnl.engines.buffers import Array
-from rnnl.engines.engine import Engine
+from rnnl.cells.errors import InvalidArguments, integer, mismatch
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.tf._arrays import F32, as_dtype, empty, tensor, working_type
 from rnnl.frontends.tf._layer import Cell, checked_engine
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.descriptors.errors import mismatch
-from rnnl.engines.buffers import Array
-from rnnl.engines.engine import Engine
+from rnnl.cells.errors import mismatch
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import checked_lengths
 from rnnl.frontends.tf._builtin_cells import BuiltinCell

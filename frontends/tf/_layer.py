@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnl.cells.errors import instance
 from rnnl.descriptors.attr import PrimitiveAttr
-from rnnl.descriptors.errors import instance
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
-from rnnl.engines.buffers import Array
-from rnnl.engines.engine import Engine, Stream
-from rnnl.engines.memory import Memory
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.engines.runtime.memory import Memory
 from rnnl.frontends.tf._arrays import DATA_TYPES, DType, empty, swap_unless
 from rnnl.primitives.dropout import dropout
 from rnnl.primitives.primitive import Primitive

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import is_float, swap_unless, tensor
 from rnnl.frontends.tf._nest import Nest

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.descriptors.errors import mismatch
+from rnnl.cells.errors import mismatch
 from rnnl.frontends.tf._arrays import tensor
 
 Nest = Any

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rnnl.descriptors.errors import mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import F32, DType, empty, tensor, working_type
 from rnnl.frontends.tf._layer import Batch, Cell, Layer

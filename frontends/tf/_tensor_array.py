@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, integer, mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import InvalidArguments, integer, mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.tf._arrays import DType, as_dtype, tensor
 
 _MAX_SIZE = 2**31 - 1

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnl.descriptors.errors import InvalidArguments, instance, mismatch
+from rnnl.cells.errors import InvalidArguments, instance, mismatch
 from rnnl.frontends.torch import passes, weights
 from rnnl.frontends.torch.padding import Padding
 from rnnl.frontends.torch.plans import Plan, Problem, Stack, forward_plan

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from rnnl.descriptors.errors import mismatch
+from rnnl.cells.errors import mismatch
 from rnnl.frontends.torch import tensors
 
 

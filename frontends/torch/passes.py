@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnl.descriptors.errors import Unimplemented
-from rnnl.engines.engine import Stream
+from rnnl.cells.errors import Unimplemented
+from rnnl.engines.runtime.engine import Stream
 from rnnl.frontends.torch import tensors, weights
 from rnnl.frontends.torch.plans import Pass, Plan, Problem, backward_plan, forward_plan
 from rnnl.frontends.torch.weights import Source, Weights

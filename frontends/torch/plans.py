@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.attr import PrimitiveAttr
-from rnnl.descriptors.enums import CellKind
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import CELLS, MATRICES
-from rnnl.engines.engine import Engine
-from rnnl.engines.memory import Memory
+from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.runtime.memory import Memory
 from rnnl.frontends.torch import tensors
 from rnnl.frontends.torch.tensors import DATA_TYPES, Slot
 from rnnl.primitives.primitive import Primitive

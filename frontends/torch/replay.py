@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from rnnl.engines.engine import Stream
-from rnnl.engines.plan import Run
+from rnnl.engines.runtime.engine import Stream
+from rnnl.engines.runtime.plan import Run
 from rnnl.frontends.torch import passes, tensors
 from rnnl.frontends.torch.plans import Pass, Plan, Problem, forward_plan
 from rnnl.frontends.torch.weights import Source, Weights

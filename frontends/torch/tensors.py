@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rnnl.cells.errors import mismatch
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import mismatch
 from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, type_of
-from rnnl.engines import buffers
-from rnnl.engines.buffers import CACHE_LINE, Array
-from rnnl.engines.engine import Engine, Stream
-from rnnl.engines.memory import Memory, wrap
+from rnnl.engines.runtime import buffers
+from rnnl.engines.runtime.buffers import CACHE_LINE, Array
+from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.engines.runtime.memory import Memory, wrap
 
 DATA_TYPES = {torch.float32: DataType.f32, torch.bfloat16: DataType.bf16, torch.float16: DataType.f16}
 

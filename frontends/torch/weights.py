@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import CELLS
-from rnnl.engines.memory import Memory
+from rnnl.engines.runtime.memory import Memory
 from rnnl.frontends.torch import tensors
 from rnnl.frontends.torch.plans import CELL_KINDS, Plan, Stack
 from rnnl.frontends.torch.tensors import Slot

@@ -9,7 +9,7 @@ import rnnl
 from rnnl.descriptors.tensors import Sizes
 from rnnl.engines.cpu import forward_job
 from rnnl.engines.cpu.partition import Machine, Work, partition
-from rnnl.engines.machine import Caches
+from rnnl.engines.runtime.machine import Caches
 
 
 def lstm(steps, batch, hidden, directions=1, backward=False):

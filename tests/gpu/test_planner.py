@@ -11,9 +11,9 @@ from helpers.problems import Problem, make
 import rnnl
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.rnn_desc import sizes_of
-from rnnl.engines import driver
 from rnnl.engines.cuda.kernels.trace import Kernel
 from rnnl.engines.cuda.plan import plan_for
+from rnnl.engines.runtime import driver
 
 with open(Path(__file__).parents[2] / "benchmarks/shapes.csv") as file:
     SHAPES = list(csv.DictReader(file))

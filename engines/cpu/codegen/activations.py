@@ -9,7 +9,7 @@ import math
 from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I32, Value
 from rnnl.engines.cpu.isa import Isa
-from rnnl.engines.precision import RANGES
+from rnnl.engines.runtime.precision import RANGES
 
 _LOG2_E = math.log2(math.e)
 # Adding this leaves a rounded exponent in the low bits. With the odd bias in it, ties would not go to even.

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, Function, Value, Variable, vector
 from rnnl.engines.cpu.dots import ROW_HEADER, Dot
-from rnnl.engines.precision import SMALLEST_PEAK
-from rnnl.engines.strips import WIDTH
+from rnnl.engines.runtime.precision import SMALLEST_PEAK
+from rnnl.engines.runtime.strips import WIDTH
 
 
 def emit(dot: Dot) -> str:

@@ -13,7 +13,7 @@ from rnnl.engines.cpu.codegen.activations import VectorMath
 from rnnl.engines.cpu.codegen.emit import F32, I32, I64, VOID, Function, Value, Variable, suffix, vector
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.records import BLOCK, Job, Tape
-from rnnl.engines.strips import WIDTH
+from rnnl.engines.runtime.strips import WIDTH
 
 _BLOCK = vector(F32, WIDTH)
 

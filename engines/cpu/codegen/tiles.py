@@ -22,7 +22,7 @@ from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, I64, Function, Value, Variable, vector
 from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, AMX_ROWS, ROW_HEADER, Dot
 from rnnl.engines.cpu.records import BLOCK, STRIDE_BYTES, TABLE_LINE, Tiles, offset_of
-from rnnl.engines.strips import WIDTH
+from rnnl.engines.runtime.strips import WIDTH
 
 Row = Value | int
 Column = tuple[int, int]  # a strip, and a register's first lane within it

@@ -10,7 +10,7 @@ from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
 from rnnl.engines.cpu.loops.intrinsics import call, prefetch, prefetch_to_write, read
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import BLOCK, F32, Job, Tensor
-from rnnl.engines.strips import WIDTH
+from rnnl.engines.runtime.strips import WIDTH
 
 
 class Chunk(NamedTuple):

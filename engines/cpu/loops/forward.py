@@ -25,7 +25,7 @@ from rnnl.engines.cpu.loops.intrinsics import call
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.product import Blocks, Operand, Result, group_of, hand_over, multiply_blocks, prepared
 from rnnl.engines.cpu.records import BLOCK, F32, Job
-from rnnl.engines.strips import WIDTH
+from rnnl.engines.runtime.strips import WIDTH
 
 
 @native

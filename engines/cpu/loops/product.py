@@ -6,7 +6,7 @@ from rnnl.engines.cpu.loops.chunks import Chunk
 from rnnl.engines.cpu.loops.intrinsics import call, prefetch, prefetch_to_write, read
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import BLOCK, F32, STRIDE_BYTES, TABLE_LINE, Job, Matrix, Tiles
-from rnnl.engines.strips import WIDTH
+from rnnl.engines.runtime.strips import WIDTH
 
 _HANDOVER_BYTES = 8192
 

@@ -10,7 +10,7 @@ from rnnl.engines.cpu.loops.intrinsics import call
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.product import Operand, Result, multiply, prepared
 from rnnl.engines.cpu.records import BLOCK, F32, BackwardJob, BackwardStage, Gradients
-from rnnl.engines.strips import WIDTH
+from rnnl.engines.runtime.strips import WIDTH
 
 
 class _Side(NamedTuple):

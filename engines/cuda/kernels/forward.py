@@ -13,7 +13,7 @@ from rnnl.engines.cuda.kernels.intrinsics import ScalarMath, load_number, store_
 from rnnl.engines.cuda.kernels.schedule import VALID
 from rnnl.engines.cuda.kernels.trace import F32, I8, I32, WARP, Kernel, Value, Variable
 from rnnl.engines.cuda.tensor import CHUNK, TILE, Tensor
-from rnnl.engines.precision import RANGES
+from rnnl.engines.runtime.precision import RANGES
 
 STEP_THREADS = UNITS * COLUMNS
 _STEP_WARPS = STEP_THREADS // WARP

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rnnl.engines.cuda.kernels.intrinsics import exchange, fma, mma, to_tf32
 from rnnl.engines.cuda.kernels.trace import F32, I32, Kernel, Value, Variable
-from rnnl.engines.precision import RANGES
+from rnnl.engines.runtime.precision import RANGES
 
 UNITS, COLUMNS = 16, 8  # of a tile of results
 QUARTER = 16  # bytes

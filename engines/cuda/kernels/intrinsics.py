@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from rnnl.engines.cuda.kernels.trace import F32, I8, I16, I32, Value
-from rnnl.engines.precision import RANGES
+from rnnl.engines.runtime.precision import RANGES
 
 # By the type of the operand. The weights have the same one, or s8 beside integers.
 MMA = {

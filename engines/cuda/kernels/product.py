@@ -9,7 +9,7 @@ from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, add_dot
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, magnitude, store_number
 from rnnl.engines.cuda.kernels.trace import F32, I32, WARP, Kernel, Variable
 from rnnl.engines.cuda.tensor import CHUNK, Tensor
-from rnnl.engines.precision import SMALLEST_PEAK
+from rnnl.engines.runtime.precision import SMALLEST_PEAK
 
 SIDES = (64, 128)  # of a block's square of results
 ROWS_A_BLOCK = 4  # of the kernel that quantizes

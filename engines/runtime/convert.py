@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from rnnl.descriptors.memory_desc import type_of
-from rnnl.engines import strips
-from rnnl.engines.buffers import Array, dtype_of
-from rnnl.engines.memory import Memory, array_of
+from rnnl.engines.runtime import strips
+from rnnl.engines.runtime.buffers import Array, dtype_of
+from rnnl.engines.runtime.memory import Memory, array_of
 
 
 def load(memory: Memory) -> Array:

@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.errors import InvalidArguments, mismatch
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import VALIDITY, Sizes
-from rnnl.engines.buffers import Array
-from rnnl.engines.memory import Memory, array_of
-from rnnl.engines.plan import Run
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.memory import Memory, array_of
+from rnnl.engines.runtime.plan import Run
 
 STAMP_BYTES = 64  # at the head of a workspace; a whole cache line, so that what follows stays aligned
 _MAGIC = b"rnnl.ws1"

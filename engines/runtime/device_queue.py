@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rnnl.descriptors.errors import Error
-from rnnl.engines.buffers import Array
-from rnnl.engines.device_buffers import Allocation, release
-from rnnl.engines.driver import Device
+from rnnl.cells.errors import Error
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.device_buffers import Allocation, release
+from rnnl.engines.runtime.driver import Device
 
 _STATUS_BYTES = 16
 _MOST_KEPT = 64

@@ -17,13 +17,13 @@ from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import packing_of
 from rnnl.descriptors.rnn_desc import RnnDesc, is_output
 from rnnl.descriptors.tensors import MATRICES, PARAMETERS, TENSORS, VALIDITY, Sizes
-from rnnl.engines import precision, strips
-from rnnl.engines.buffers import Array, allocate, dtype_of
 from rnnl.engines.cells import Inputs, Result, Stage, constants_of, stages_of
-from rnnl.engines.contents import STAMP_BYTES, Contents
-from rnnl.engines.engine import Engine, Stream
-from rnnl.engines.memory import Memory, array_of
-from rnnl.engines.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
+from rnnl.engines.runtime import precision, strips
+from rnnl.engines.runtime.buffers import Array, allocate, dtype_of
+from rnnl.engines.runtime.contents import STAMP_BYTES, Contents
+from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.engines.runtime.memory import Memory, array_of
+from rnnl.engines.runtime.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
 
 
 class _NumpyMath:

@@ -1,9 +1,9 @@
 """Each engine's implementations, best first."""
 
-from rnnl.engines import reference
 from rnnl.engines.cpu import plan as cpu
-from rnnl.engines.engine import Engine
-from rnnl.engines.plan import Implementation
+from rnnl.engines.reference import plan as reference
+from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.runtime.plan import Implementation
 
 
 def implementations(engine: Engine) -> tuple[Implementation, ...]:

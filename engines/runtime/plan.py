@@ -10,8 +10,8 @@ from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Sizes, kind_of
-from rnnl.engines.engine import Engine, Stream
-from rnnl.engines.memory import Memory
+from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.engines.runtime.memory import Memory
 
 Run = Callable[[], None]
 

@@ -15,13 +15,13 @@ from typing import Literal
 
 import numpy as np
 
+from rnnl.cells.errors import Unimplemented, mismatch
 from rnnl.descriptors.attr import Attributes, DataQparams, WeightsQparams
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import Unimplemented, mismatch
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.scales import Scales
 from rnnl.descriptors.tensors import MATRICES, VALIDITY
-from rnnl.engines.buffers import Array
+from rnnl.engines.runtime.buffers import Array
 
 Scheme = Literal["float", "static", "dynamic"]
 

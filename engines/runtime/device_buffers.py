@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from rnnl.cells.errors import Error, InvalidArguments, OutOfMemory, mismatch
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import Error, InvalidArguments, OutOfMemory, mismatch
-from rnnl.engines import dlpack
-from rnnl.engines.buffers import Array, address_of, dtype_of
-from rnnl.engines.driver import LEGACY_STREAM, Device
+from rnnl.engines.runtime import dlpack
+from rnnl.engines.runtime.buffers import Array, address_of, dtype_of
+from rnnl.engines.runtime.driver import LEGACY_STREAM, Device
 
 ALIGNMENT = 16  # of what kernels read in whole fragments
 

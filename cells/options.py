@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from rnnl.descriptors.enums import Activation, CellKind
-from rnnl.descriptors.errors import InvalidArguments, finite, mismatch
+from rnnl.cells.errors import InvalidArguments, finite, mismatch
+from rnnl.cells.kinds import Activation, CellKind
 
 
 class CellOptions(NamedTuple):

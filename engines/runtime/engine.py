@@ -7,10 +7,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from rnnl.cells.errors import Unimplemented, instance, integer, mismatch
 from rnnl.descriptors.enums import EngineKind
-from rnnl.descriptors.errors import Unimplemented, instance, integer, mismatch
-from rnnl.engines import driver, machine
-from rnnl.engines.device_queue import Queue
+from rnnl.engines.runtime import driver, machine
+from rnnl.engines.runtime.device_queue import Queue
 
 MAX_THREADS = 1024
 OLDEST_GPU = (8, 0)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnl.cells.errors import InvalidArguments, OutOfMemory, mismatch
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.errors import InvalidArguments, OutOfMemory, mismatch
-from rnnl.engines import dlpack, forks, machine
+from rnnl.engines.runtime import dlpack, forks, machine
 
 Array = NDArray[Any]
 

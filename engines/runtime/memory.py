@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, instance, mismatch
+from rnnl.cells.errors import InvalidArguments, instance, mismatch
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packing_of, type_of, with_dims
-from rnnl.engines import buffers, device_buffers, dlpack, driver
-from rnnl.engines.buffers import Array
-from rnnl.engines.engine import Engine
+from rnnl.engines.runtime import buffers, device_buffers, dlpack, driver
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.engine import Engine
 
 
 class Memory:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import Error, OutOfMemory
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import Error, OutOfMemory
+from rnnl.engines.runtime.buffers import Array
 
 INSTALL_ADVICE = 'pip install ".[cuda13]" in a clone of rnnl, or ".[cuda12]" for a driver of CUDA 12'
 LEGACY_STREAM = 1  # the default stream, as the driver, DLPack and __cuda_array_interface__ all number it

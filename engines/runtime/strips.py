@@ -29,9 +29,9 @@ from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc, packing_of, type_of
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.scales import Scales
-from rnnl.engines import precision
-from rnnl.engines.buffers import Array, dtype_of
 from rnnl.engines.cells import stages_of
+from rnnl.engines.runtime import precision
+from rnnl.engines.runtime.buffers import Array, dtype_of
 
 WIDTH = 16
 _FOOTER_BYTES = 2 * WIDTH * 4
