@@ -24,10 +24,11 @@ from race import TOLERANCE, median_call, read_cases
 
 import rnnl
 from rnnl.descriptors.enums import DataType
+from rnnl.engines.codegen.values import F32, I32, Value
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import intrinsics, records
 from rnnl.engines.cuda.kernels.fragments import prepared, zeros
-from rnnl.engines.cuda.kernels.trace import F32, I32, WARP, Kernel, Value
+from rnnl.engines.cuda.kernels.trace import WARP, Kernel
 from rnnl.engines.cuda.program import Program
 from rnnl.engines.cuda.tensor import Tensor
 from rnnl.engines.runtime import driver
@@ -66,9 +67,8 @@ SCALARS: dict[str, Callable[[Value], Value]] = {
     "logistic": MATH.logistic,
     "tanh": MATH.tanh,
     "exchange": lambda x: intrinsics.exchange(x, 2) - intrinsics.exchange(x, 16),
-    "magnitude": intrinsics.magnitude,
-    "product": lambda x: intrinsics.product(x, x) - 1,
-    "fma": lambda x: intrinsics.fma(x, x, x),
+    "product": lambda x: (x * x).rounded() - 1,
+    "fma": lambda x: x * x + x,
     "round to tf32": lambda x: intrinsics.to_tf32(x.cast("bitcast", I32)) & ~0x1FFF,
     **{f"round to {to}": lambda x, to=to: MATH.round_to(x * 32, to) for to in ("bf16", "f16", "s32", "s8", "u8")},
 }

@@ -42,7 +42,7 @@ def loaded(device: Device, recipe: Recipe) -> tuple[Any, int]:
 def compiled(recipe: Recipe, sm: int) -> Compiled:
     k = Kernel()
     threads = recipe.trace(k, *recipe.options)
-    k.builder.ret_void()
+    k.finish()
     key = hashlib.sha256(f"{k.module} {threads} {sm} {_toolchain()}".encode()).digest()
     code = cache_files.cached(f"rnnl_{key.hex()[:32]}.ptx", key, lambda: _to_ptx(k, threads, sm))
     return Compiled(code.decode(), threads)
@@ -53,9 +53,10 @@ def _to_ptx(k: Kernel, threads: int, sm: int) -> bytes:
 
     k.module.triple, k.module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
     nvvm.add_ir_version(k.module)
-    nvvm.set_cuda_kernel(k.function)
-    nvvm.set_launch_bounds(k.function, (threads, 1))  # or ptxas would spill a little to fit one more block
-    unit = nvvm.CompilationUnit({"arch": f"compute_{sm}", "opt": 3})  # without libdevice, which no kernel calls
+    nvvm.set_cuda_kernel(k.raw)
+    nvvm.set_launch_bounds(k.raw, (threads, 1))  # or ptxas would spill a little to fit one more block
+    # Without libdevice, which no kernel calls, and with no multiply-add but those that the kernel asks for.
+    unit = nvvm.CompilationUnit({"arch": f"compute_{sm}", "opt": 3, "fma": False})
     unit.add_module(str(k.module).encode())
     unit.verify()
     return bytes(unit.compile()).rstrip(b"\0")

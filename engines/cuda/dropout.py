@@ -8,11 +8,12 @@ from typing import NamedTuple
 from rnnl.cells.errors import Unimplemented
 from rnnl.descriptors.memory_desc import type_of
 from rnnl.engines.codegen.dropout import WORDS, Draw, merged_axes, philox
+from rnnl.engines.codegen.values import I64, Variable
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.intrinsics import load_number, store_number
 from rnnl.engines.cuda.kernels.records import Wide
-from rnnl.engines.cuda.kernels.trace import I64, Kernel, Variable
+from rnnl.engines.cuda.kernels.trace import Kernel
 from rnnl.engines.cuda.program import MAX_COUNT, Program
 from rnnl.engines.cuda.tensor import Tensor, ceil_div
 from rnnl.engines.cuda.transfer import run_once

@@ -4,16 +4,12 @@ They come from an exponential, so they saturate to exactly 0 and ±1, and let Na
 compete for the same units, while AMD's cores have others for additions, so the formulas prefer those.
 """
 
-import math
-
+from rnnl.engines.codegen.elementary import LOG2_E, ROUNDER, polynomial
 from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I32, Value
 from rnnl.engines.cpu.isa import Isa
-from rnnl.engines.runtime.precision import RANGES
 
-_LOG2_E = math.log2(math.e)
-# Adding this leaves a rounded exponent in the low bits. With the odd bias in it, ties would not go to even.
-_ROUNDER, _BIAS = 1.5 * 2**23, 127
+_BIAS = 127  # of an exponent. It is odd, so as part of the rounder it would keep ties from going to even.
 # Minimax fits on [-1/2, 1/2], highest power first. Of (2**f - 1) / f, with a relative error of 4e-7:
 _SLOPE = (0.00133335388, 0.00966624544, 0.0555050021, 0.240223513, 0.693147144)
 # and of _UNIT * 2**f, with one of 1e-7. _UNIT makes the first coefficient 1, which saves a multiplication.
@@ -21,33 +17,25 @@ _UNIT = 753.879028
 _POWER = (1, 7.29115105, 41.8458176, 181.098648, 522.549011, _UNIT)
 
 
-def _polynomial(coefficients: tuple[float, ...], x: Value) -> Value:
-    first, second, *others = coefficients
-    total = (x if first == 1 else x * first) + second
-    for coefficient in others:
-        total = total * x + coefficient
-    return total
-
-
 def _split(exponent: Value) -> tuple[Value, Value]:
     """2 to the nearest whole number, and what is left."""
-    shifted = exponent + _ROUNDER
-    return ((shifted.cast("bitcast", I32) + _BIAS) << 23).cast("bitcast", F32), exponent - (shifted - _ROUNDER)
+    shifted = exponent + ROUNDER
+    return ((shifted.cast("bitcast", I32) + _BIAS) << 23).cast("bitcast", F32), exponent - (shifted - ROUNDER)
 
 
 class VectorMath:
-    def __init__(self, isa: Isa, state_type: str, rounds: bool = True) -> None:
-        """Without ``rounds``, the store that follows does it."""
-        self._scales, self._quantized, self._rounds = "avx512dq" in isa.features, state_type in RANGES, rounds
+    def __init__(self, isa: Isa, quantized: bool) -> None:
+        """``quantized`` says that the results end as 8-bit integers."""
+        self._scales, self._quantized = "avx512dq" in isa.features, quantized
 
     def _one_plus_exponential(self, x: Value, rate: float) -> Value:
         """_UNIT * (1 + exp(rate * x)). Both ways give the same bits."""
-        exponent = (x * (rate * _LOG2_E)).rounded()
+        exponent = (x * (rate * LOG2_E)).rounded()
         if self._scales:
             fraction = x86.fraction(exponent)
-            return x86.scale(_polynomial(_POWER, fraction), exponent - fraction) + _UNIT
+            return x86.scale(polynomial(_POWER, fraction), exponent - fraction) + _UNIT
         scale, fraction = _split(exponent.clamp(-126, 127))
-        return scale * _polynomial(_POWER, fraction) + _UNIT
+        return scale * polynomial(_POWER, fraction) + _UNIT
 
     def logistic(self, x: Value) -> Value:
         return _UNIT / self._one_plus_exponential(x, -1)
@@ -55,15 +43,9 @@ class VectorMath:
     def tanh(self, x: Value) -> Value:
         if self._quantized:  # integers have no use for relative accuracy near 0
             return 1 - 2 * _UNIT / self._one_plus_exponential(x, 2)
-        scale, fraction = _split(x.clamp(-10.0, 10.0) * (2 * _LOG2_E))
-        expm1 = (scale * fraction) * _polynomial(_SLOPE, fraction) + (scale - 1)
+        scale, fraction = _split(x.clamp(-10.0, 10.0) * (2 * LOG2_E))
+        expm1 = (scale * fraction) * polynomial(_SLOPE, fraction) + (scale - 1)
         return expm1 / (expm1 + 2)
 
     def round_to(self, x: Value, data_type: str) -> Value:
-        return formats.rounded(x, data_type) if self._rounds else x
-
-    def clamp(self, x: Value, low: Value | float, high: Value | float) -> Value:
-        return x.clamp(low, high)
-
-    def where_positive(self, x: Value, then: Value | float, otherwise: Value | float) -> Value:
-        return (x > 0).select(x.like(then), otherwise)
+        return formats.rounded(x, data_type)

@@ -6,7 +6,6 @@ It walks the logical indices a chunk at a time: first the chunk's random words, 
 from __future__ import annotations
 
 import ctypes
-from typing import Any
 
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.dropout import WORDS, philox
@@ -17,16 +16,6 @@ from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.records import Axis
 
 _WORD_BYTES = 4
-
-
-class _Bits(Value):
-    """Integers that also have ^."""
-
-    def _new(self, raw: Any) -> Value:
-        return _Bits(self.function, raw)
-
-    def __xor__(self, other: Value) -> Value:
-        return self._apply("xor", "", other)
 
 
 def emit(isa: Isa, data_type: DataType) -> str:
@@ -85,7 +74,7 @@ class _Dropout:
         seed, offset, threshold = (self._job[name].splat(lanes) for name in ("seed", "offset", "threshold"))
         with f.loop(0, count, WORDS * lanes) as position:
             blocks = ((start + position) / WORDS).splat(lanes) + f.constant(vector(I64, lanes), range(lanes))
-            words = philox(*(_Bits(f, value.raw) for value in (blocks, seed, offset)))
+            words = philox(blocks, seed, offset)
             a, b, c, d = ((word > threshold - 1).cast("sext", I32) for word in words)
             both = range(2 * lanes)
             order = [word * lanes + block for block in range(lanes) for word in range(WORDS)]

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from rnnl.engines.cells import Stage
+from rnnl.engines.codegen.values import F32
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.forward import STEP_THREADS, StageJob, block_product, cell_inputs, is_valid, step_place
 from rnnl.engines.cuda.kernels.fragments import UNITS
 from rnnl.engines.cuda.kernels.intrinsics import ScalarMath, store_number
-from rnnl.engines.cuda.kernels.trace import F32, Kernel
+from rnnl.engines.cuda.kernels.trace import Kernel
 from rnnl.engines.cuda.tensor import Tensor
 
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rnnl.engines.codegen.values import F32, I8, I32, Value, Variable
 from rnnl.engines.cuda.kernels import records
-from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, product, store_number
+from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
 from rnnl.engines.cuda.kernels.records import TYPES, View, Wide
-from rnnl.engines.cuda.kernels.trace import F32, I8, I32, Kernel, Value, Variable
+from rnnl.engines.cuda.kernels.trace import Kernel
 from rnnl.engines.cuda.tensor import Tensor
 
 THREADS = 128
@@ -69,7 +70,7 @@ def copy(k: Kernel) -> int:
                     number = _load(k, job.src, source + term * job.by_term)
                     value.value = (term > 0).select(value.value + number, number)
             with k.when(job.conversion.equals(QUANTIZE)):
-                value.value = product(value.value, job.scale) + job.shift
+                value.value = (value.value * job.scale).rounded() + job.shift
             with k.when(job.conversion.equals(DEQUANTIZE)):
                 value.value = (value.value - job.shift) / job.scale
             target = _element(job.dst, outer, row, column)

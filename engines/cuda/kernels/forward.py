@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rnnl.engines.cells import Constants, Inputs, Stage
+from rnnl.engines.codegen.values import F32, I8, I32, Value, Variable
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, GateSums, Words, places, prepared
 from rnnl.engines.cuda.kernels.intrinsics import ScalarMath, load_number, store_number
 from rnnl.engines.cuda.kernels.schedule import VALID
-from rnnl.engines.cuda.kernels.trace import F32, I8, I32, WARP, Kernel, Value, Variable
+from rnnl.engines.cuda.kernels.trace import WARP, Kernel
 from rnnl.engines.cuda.tensor import CHUNK, TILE, Tensor
 from rnnl.engines.runtime.precision import RANGES
 

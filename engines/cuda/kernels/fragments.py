@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rnnl.engines.cuda.kernels.intrinsics import exchange, fma, mma, to_tf32
-from rnnl.engines.cuda.kernels.trace import F32, I32, Kernel, Value, Variable
+from rnnl.engines.codegen.values import F32, I32, Value, Variable
+from rnnl.engines.cuda.kernels.intrinsics import exchange, mma, to_tf32
+from rnnl.engines.cuda.kernels.trace import Kernel
 from rnnl.engines.runtime.precision import RANGES
 
 UNITS, COLUMNS = 16, 8  # of a tile of results
@@ -32,7 +33,7 @@ def prepared(kind: str, words: Words) -> Words:
 
 def add_dot(total: Variable, a: Words, b: Words) -> None:
     for left, right in zip(a, b):
-        total.value = fma(left, right, total.value)
+        total.value += left * right
 
 
 def add_tile(kind: str, totals: Sequence[Variable], low: Words, high: Words, b: Words) -> None:

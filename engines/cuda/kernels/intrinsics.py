@@ -1,9 +1,10 @@
 """Every PTX instruction that the kernels name themselves, and the number formats and activations built on them."""
 
-import math
 from collections.abc import Sequence
 
-from rnnl.engines.cuda.kernels.trace import F32, I8, I16, I32, Value
+from rnnl.engines.codegen.elementary import LOG2_E, polynomial
+from rnnl.engines.codegen.values import F32, I8, I16, I32, Value
+from rnnl.engines.cuda.kernels.trace import kernel_of
 from rnnl.engines.runtime.precision import RANGES
 
 # By the type of the operand. The weights have the same one, or s8 beside integers.
@@ -19,26 +20,13 @@ _TANH_SERIES = (62 / 2835, -17 / 315, 2 / 15, -1 / 3)
 
 def mma(kind: str, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
     text = f"mma.sync.aligned.{MMA[kind]} {{$0,$1,$2,$3}}, {{$4,$5,$6,$7}}, {{$8,$9}}, {{$10,$11,$12,$13}};"
-    return a[0].kernel.ptx(text, [sums[0].type] * 4, *a, *b, *sums, warp=True)
+    return kernel_of(a[0]).ptx(text, [sums[0].type] * 4, *a, *b, *sums, warp=True)
 
 
 def exchange(value: Value, distance: int) -> Value:
     """The value of the lane whose number differs in the bits of ``distance``."""
     text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-    return value.kernel.ptx(text, [I32], value.cast("bitcast", I32), warp=True)[0].cast("bitcast", value.type)
-
-
-def fma(a: Value, b: Value, c: Value) -> Value:
-    return a.kernel.call("llvm.fma.f32", F32, a, b, c)
-
-
-def product(a: Value, b: Value) -> Value:
-    """Rounded on its own, so never fused with an addition."""
-    return a.kernel.ptx("mul.rn.f32 $0, $1, $2;", [F32], a, b)[0]
-
-
-def magnitude(x: Value) -> Value:
-    return _unary("abs.f32", F32, x)
+    return kernel_of(value).ptx(text, [I32], value.cast("bitcast", I32), warp=True)[0].cast("bitcast", value.type)
 
 
 def to_tf32(word: Value) -> Value:
@@ -54,7 +42,7 @@ def to_bits(value: Value, data_type: str) -> Value:
     whole = _unary("cvt.rni.s32.f32", I32, value)
     if data_type == "s32":
         return whole
-    return whole.at_least(RANGES[data_type][0]).at_most(RANGES[data_type][1]).cast("trunc", I8)
+    return whole.clamp(*RANGES[data_type]).cast("trunc", I8)
 
 
 def from_bits(bits: Value, data_type: str) -> Value:
@@ -67,34 +55,27 @@ def from_bits(bits: Value, data_type: str) -> Value:
 
 def load_number(address: Value, data_type: str) -> Value:
     kind = {"f32": F32, "s32": I32, "bf16": I16, "f16": I16}.get(data_type, I8)
-    return from_bits(address.kernel.load(address, kind), data_type)
+    return from_bits(kernel_of(address).load(address, kind), data_type)
 
 
 def store_number(address: Value, data_type: str, value: Value) -> None:
-    address.kernel.store(address, to_bits(value, data_type))
+    kernel_of(address).store(address, to_bits(value, data_type))
 
 
 class ScalarMath:
     """Within a few units in the last place, in every data type: ``tanh.approx`` has only 11 bits."""
 
     def logistic(self, x: Value) -> Value:
-        return _unary("rcp.approx.ftz.f32", F32, 1 + _unary("ex2.approx.ftz.f32", F32, x * -math.log2(math.e)))
+        return _unary("rcp.approx.ftz.f32", F32, 1 + _unary("ex2.approx.ftz.f32", F32, x * -LOG2_E))
 
     def tanh(self, x: Value) -> Value:
-        square, series = x * x, x.like(_TANH_SERIES[0])
-        for coefficient in _TANH_SERIES[1:]:
-            series = series * square + coefficient
+        square = x * x
+        series = polynomial(_TANH_SERIES, square)
         return (square < 0.09).select(x + x * (square * series), 1 - 2 * self.logistic(x * -2))
 
     def round_to(self, x: Value, data_type: str) -> Value:
         return from_bits(to_bits(x, data_type), data_type)
 
-    def clamp(self, x: Value, low: Value | float, high: Value | float) -> Value:
-        return x.at_least(low).at_most(high)
-
-    def where_positive(self, x: Value, then: Value | float, otherwise: Value | float) -> Value:
-        return (x > 0).select(x.like(then), otherwise)
-
 
 def _unary(instruction: str, result: object, x: Value) -> Value:
-    return x.kernel.ptx(f"{instruction} $0, $1;", [result], x)[0]
+    return kernel_of(x).ptx(f"{instruction} $0, $1;", [result], x)[0]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rnnl.engines.codegen.elementary import absolute
+from rnnl.engines.codegen.values import F32, I32, Variable
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, add_dot, add_tile, places, prepared, zeros
-from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, magnitude, store_number
-from rnnl.engines.cuda.kernels.trace import F32, I32, WARP, Kernel, Variable
+from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
+from rnnl.engines.cuda.kernels.trace import WARP, Kernel
 from rnnl.engines.cuda.tensor import CHUNK, Tensor
 from rnnl.engines.runtime.precision import SMALLEST_PEAK
 
@@ -122,7 +124,7 @@ def quantize_rows(k: Kernel) -> int:
     with k.when(row < job.rows):
         largest = Variable(k.constant(I32, 0))  # as bits, which order magnitudes and put NaN above them all
         with k.loop(k.lane, job.columns, WARP) as column:
-            number = magnitude(load_number(job.src[direction, k.step, row, column], "f32"))
+            number = absolute(load_number(job.src[direction, k.step, row, column], "f32"))
             largest.value = largest.value.at_least(number.cast("bitcast", I32))
         for distance in (16, 8, 4, 2, 1):
             largest.value = largest.value.at_least(exchange(largest.value, distance))

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NewType
 
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.cuda.kernels.trace import F32, I32, I64, Kernel, Value
+from rnnl.engines.codegen.values import F32, I32, I64, Value
+from rnnl.engines.cuda.kernels.trace import Kernel
 from rnnl.engines.cuda.tensor import CHUNK, TILE, TILE_ROWS, Tensor
 
 RANK = 5

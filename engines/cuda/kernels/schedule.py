@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from rnnl.engines.codegen.values import I8, I32, I64, Variable
 from rnnl.engines.cuda.kernels import records
-from rnnl.engines.cuda.kernels.trace import I8, I32, I64, Kernel, Variable
+from rnnl.engines.cuda.kernels.trace import Kernel
 from rnnl.engines.cuda.tensor import Tensor
 
 THREADS = 128
