@@ -24,25 +24,14 @@ class CellOptions(NamedTuple):
         return {name: value for name, value, default in zip(self._fields, self, defaults) if value != default}
 
 
-def option_names(cell: CellKind) -> tuple[str, ...]:
-    if cell == "lstm":
-        return tuple(name for name in CellOptions._fields if name not in ("beta", "reset_gate_first"))
-    return (
-        "activation",
-        "alpha",
-        "clip",
-        *(["beta"] if cell == "vanilla_rnn" else ["gate_activation", "reset_gate_first"]),
-    )
-
-
-def checked_options(cell: CellKind, projects: bool, given: dict[str, Any]) -> CellOptions:
-    """``None`` stands for the default."""
+def options_among(names: tuple[str, ...], cell: CellKind, projects: bool, given: dict[str, Any]) -> CellOptions:
+    """``names`` are the options that the cell has. ``None`` stands for the default."""
     values: dict[str, Any] = {}
     for name, value in given.items():
         if value is None:
             continue
-        if name not in option_names(cell):
-            raise InvalidArguments(f"{name}: not an option of {cell}; expected one of {', '.join(option_names(cell))}")
+        if name not in names:
+            raise InvalidArguments(f"{name}: not an option of {cell}; expected one of {', '.join(names)}")
         if CellOptions.__annotations__[name] is bool:
             if not isinstance(value, bool):
                 raise mismatch(name, "True or False", repr(value))

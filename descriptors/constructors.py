@@ -2,9 +2,9 @@
 
 from typing import Any, Protocol
 
+from rnnl.cells.builtin import CELLS
 from rnnl.cells.errors import mismatch
 from rnnl.cells.kinds import Activation, CellKind
-from rnnl.cells.options import option_names
 from rnnl.descriptors.enums import Direction, PropKind
 from rnnl.descriptors.rnn_desc import Flags, RnnDesc
 from rnnl.descriptors.rules import tensor_names
@@ -42,7 +42,7 @@ def _checked_prop(prop_kind: PropKind | str, side: str) -> PropKind:
 
 def _name(function: object, cell: CellKind, side: str) -> None:
     name = f"{cell}_{side}_desc"
-    tensors, options = ", ".join(tensor_names(cell, side == "backward")), ", ".join(option_names(cell))
+    tensors, options = ", ".join(tensor_names(cell, side == "backward")), ", ".join(CELLS[cell].options)
     manual = f"Describe the {side} pass of {cell}.\n\nTensors, each a MemoryDesc: {tensors}.\n\nOptions: {options}."
     for attribute, value in (("__name__", name), ("__qualname__", name), ("__doc__", manual)):
         setattr(function, attribute, value)

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rnnl.cells.builtin import CELLS, Widths, built_in_graph, checked_options
 from rnnl.cells.errors import InvalidArguments, instance
+from rnnl.cells.graph import Graph
 from rnnl.cells.kinds import CellKind
-from rnnl.cells.options import CellOptions, checked_options
+from rnnl.cells.options import CellOptions
 from rnnl.descriptors import rules
-from rnnl.descriptors.enums import Direction, PropKind, RnnFlags
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
-from rnnl.descriptors.tensors import Sizes
+from rnnl.descriptors.enums import DataType, Direction, PropKind, RnnFlags
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, type_of, with_dims
+from rnnl.descriptors.tensors import TENSORS, VALIDITY, Extent, Sizes, is_sequence
 
 Flags = RnnFlags | str | Iterable[RnnFlags | str] | None
 
@@ -68,8 +70,33 @@ class RnnDesc:
         return f"{self.cell_kind}_{self.prop_kind.partition('_')[0]}_desc({', '.join(words)})"
 
 
-def sizes_of(desc: RnnDesc) -> Sizes:
-    return desc._sizes
+def extent_of(desc: RnnDesc) -> Extent:
+    return Extent(*desc._sizes[:4])
+
+
+def graph_of(desc: RnnDesc) -> Graph:
+    s, present = desc._sizes, desc.tensors.keys() & (*CELLS[desc.cell_kind].required, *CELLS[desc.cell_kind].optional)
+    return built_in_graph(
+        desc.cell_kind, desc.options, Widths(s.input, s.initial, s.hidden, s.state), frozenset(present)
+    )
+
+
+def problem_identity(desc: RnnDesc) -> tuple[object, ...]:
+    """What a forward and a backward descriptor must share, besides their extent."""
+    return graph_of(desc).digest, desc.direction, data_type_of(desc)
+
+
+def data_type_of(desc: RnnDesc) -> DataType:
+    """That of the input, in which products multiply."""
+    return type_of(desc._tensors[0][1])
+
+
+def concrete(name: str, layout: MemoryDesc, extent: Extent) -> MemoryDesc:
+    """With this T and N for its runtime dims."""
+    if RUNTIME_DIM not in layout.dims:
+        return layout
+    given = [extent.steps if is_sequence(name) and axis == 0 else extent.batch for axis in range(len(layout.dims))]
+    return with_dims(layout, [size if dim == RUNTIME_DIM else dim for dim, size in zip(layout.dims, given)])
 
 
 def is_output(desc: RnnDesc, name: str) -> bool:
@@ -79,13 +106,11 @@ def is_output(desc: RnnDesc, name: str) -> bool:
     return name.startswith("dst") or name in ("workspace", "scratchpad")
 
 
-def problem_string(desc: RnnDesc, sizes: Sizes | None = None) -> str:
+def problem_string(desc: RnnDesc, extent: Extent | None = None) -> str:
     """The problem in one word: ``lstm:forward_inference:left2right:f32:l1t50mb8_slc80_sic256_dhc256_dic256``."""
-    s = sizes or desc._sizes
-    steps, batch = ("*" if dim == RUNTIME_DIM else dim for dim in (s.steps, s.batch))
-    extras: list[str] = [
-        name for name in ("weights_peephole", "weights_projection", "seq_lengths", "mask") if name in desc.tensors
-    ]
+    s = desc._sizes
+    steps, batch = ("*" if dim == RUNTIME_DIM else dim for dim in (extent or s)[:2])
+    extras: list[str] = [name for name in ("weights_peephole", "weights_projection", *VALIDITY) if name in desc.tensors]
     if desc.tensors["src_layer"].data_type == "f32":  # accurate int8
         extras += [f"s8_{name}" for name, tensor in desc.tensors.items() if tensor.data_type == "s8"]
     words = [
@@ -104,7 +129,7 @@ def problem_string(desc: RnnDesc, sizes: Sizes | None = None) -> str:
 def _present_tensors(cell: CellKind, prop: PropKind, tensors: Mapping[str, MemoryDesc | None]) -> dict[str, MemoryDesc]:
     present = {name: desc for name, desc in tensors.items() if desc is not None and instance(name, desc, MemoryDesc)}
     names = rules.tensor_names(cell, prop == "backward")
-    known = rules.tensor_names(CellKind.lstm, True) + rules.tensor_names(CellKind.augru, True)
+    known = [*TENSORS, *(f"diff_{name}" for name in TENSORS if name not in VALIDITY)]
     for name in tensors:
         if name not in (names if name in present else known):  # code that serves all cells may pass None for the rest
             raise InvalidArguments(f"{name}: not a tensor of {cell} {prop}; expected one of {', '.join(names)}")

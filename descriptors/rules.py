@@ -2,32 +2,37 @@
 
 from collections.abc import Mapping
 
+from rnnl.cells.builtin import CELLS
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.enums import Direction
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
-from rnnl.descriptors.tensors import CELLS, SYMBOLS, TENSORS, VALIDITY, Sizes, kind_of
+from rnnl.descriptors.tensors import OPTIONAL, REQUIRED, SYMBOLS, TENSORS, VALIDITY, Sizes, kind_of
 
 Tensors = Mapping[str, MemoryDesc]
 
 
 def tensor_names(cell: CellKind, backward: bool) -> list[str]:
     """All that a descriptor of this kind may hold, in the order of the arguments."""
-    names = [name for name in TENSORS if name in CELLS[cell].required + CELLS[cell].optional]
+    names = [name for name in TENSORS if name in (*REQUIRED, *OPTIONAL, *CELLS[cell].required, *CELLS[cell].optional)]
     return names + [f"diff_{name}" for name in names if backward and name not in VALIDITY]
 
 
 def check_presence(cell: CellKind, backward: bool, tensors: Tensors) -> None:
-    for name in CELLS[cell].required:
+    for name in REQUIRED + CELLS[cell].required:
         if name not in tensors:
             raise mismatch(name, f"a MemoryDesc, as {cell} requires it", "none")
-    pairs = [("src_iter", "src_iter_c"), ("dst_iter", "dst_iter_c")] if cell == "lstm" else []
+    pairs = [("src_iter", "src_iter_c"), ("dst_iter", "dst_iter_c")] if "src_iter_c" in CELLS[cell].optional else []
     pairs += [(name, f"diff_{name}") for name in TENSORS if backward and name not in VALIDITY]
     for first, second in pairs:
         if (first in tensors) != (second in tensors):
             given, missing = (first, second) if first in tensors else (second, first)
             raise mismatch(missing, f"a MemoryDesc, as it goes together with {given}", "none")
-    if all(name in tensors for name in VALIDITY):
+    check_validity(tensors)
+
+
+def check_validity(tensors: Tensors) -> None:
+    if "seq_lengths" in tensors and "mask" in tensors:
         raise mismatch("seq_lengths and mask", "at most one of them", "both")
     for name, data_type in VALIDITY.items():
         if name in tensors and tensors[name].data_type != data_type:
@@ -41,7 +46,7 @@ def checked_sizes(cell: CellKind, direction: Direction, tensors: Tensors) -> Siz
     layers, *_, hidden = tensors["weights_layer"].dims
     state = tensors["weights_projection"].dims[-1] if "weights_projection" in tensors else hidden
     # One step never feeds its h back, so the initial one may be of another width, unless the cell mixes it in.
-    free_initial = steps in (0, 1) and cell in ("vanilla_rnn", "lstm")
+    free_initial = steps in (0, 1) and not CELLS[cell].mixes_h
     sizes = Sizes(
         steps=steps,
         batch=batch,

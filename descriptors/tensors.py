@@ -1,8 +1,6 @@
-"""The tables of tensors and gates: which cell takes what, and along which axes."""
+"""oneDNN's tensors, and their axes."""
 
 from typing import NamedTuple
-
-from rnnl.cells.kinds import CellKind
 
 
 class TensorKind(NamedTuple):
@@ -17,6 +15,7 @@ TENSORS = {
     "attention": TensorKind(("steps", "batch", 1), "tnc"),
     "seq_lengths": TensorKind(("batch",), "x"),
     "mask": TensorKind(("steps", "batch"), "tn"),
+    "resets": TensorKind(("steps", "batch"), "tn"),
     "weights_layer": TensorKind(("layers", "directions", "input", "gates", "hidden"), "ldigo"),
     "weights_iter": TensorKind(("layers", "directions", "initial", "gates", "hidden"), "ldigo"),
     "weights_peephole": TensorKind(("layers", "directions", 3, "hidden"), "ldgo"),
@@ -28,36 +27,36 @@ TENSORS = {
 }
 MATRICES = ("weights_layer", "weights_iter", "weights_projection")
 PARAMETERS = (*MATRICES, "weights_peephole", "bias")
-VALIDITY = {"seq_lengths": "s32", "mask": "u8"}  # with their only types; they have no gradient
+VALIDITY = {"seq_lengths": "s32", "mask": "u8", "resets": "u8"}  # with their only types; they have no gradient
 
 
 def kind_of(name: str) -> TensorKind:
     return TENSORS[name.removeprefix("diff_")]
 
 
-class CellTraits(NamedTuple):
-    gates: int
-    bias_rows: int
-    required: tuple[str, ...]
-    optional: tuple[str, ...]
+def is_sequence(name: str) -> bool:
+    return kind_of(name).axes[0] == "steps"
 
 
-_REQUIRED = ("src_layer", "weights_layer", "weights_iter", "dst_layer")
-_OPTIONAL = ("src_iter", "bias", "dst_iter", *VALIDITY)
-_LSTM_OPTIONAL = (*_OPTIONAL, "src_iter_c", "dst_iter_c", "weights_peephole", "weights_projection")
+def is_weight(name: str) -> bool:
+    return not {"steps", "batch"} & set(kind_of(name).axes)
 
-CELLS = {
-    CellKind.vanilla_rnn: CellTraits(1, 1, _REQUIRED, _OPTIONAL),
-    CellKind.lstm: CellTraits(4, 4, _REQUIRED, _LSTM_OPTIONAL),
-    CellKind.gru: CellTraits(3, 3, _REQUIRED, _OPTIONAL),
-    CellKind.lbr_gru: CellTraits(3, 4, _REQUIRED, _OPTIONAL),
-    CellKind.augru: CellTraits(3, 3, (*_REQUIRED, "attention"), _OPTIONAL),
-    CellKind.lbr_augru: CellTraits(3, 4, (*_REQUIRED, "attention"), _OPTIONAL),
-}
+
+REQUIRED = ("src_layer", "weights_layer", "weights_iter", "dst_layer")  # by every built-in cell
+OPTIONAL = ("src_iter", "bias", "dst_iter", *VALIDITY)
+
+
+class Extent(NamedTuple):
+    """How often a cell's step runs."""
+
+    steps: int
+    batch: int
+    layers: int = 1
+    directions: int = 1
 
 
 class Sizes(NamedTuple):
-    """Every dimension of a problem; ``SYMBOLS`` has oneDNN's names for them."""
+    """Every dimension of a built-in cell's tensors; ``SYMBOLS`` has oneDNN's names for them."""
 
     steps: int
     batch: int

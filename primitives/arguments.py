@@ -6,14 +6,13 @@ from collections.abc import Mapping
 
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
-from rnnl.descriptors.rnn_desc import is_output, sizes_of
-from rnnl.descriptors.tensors import Sizes
+from rnnl.descriptors.rnn_desc import extent_of, graph_of, is_output
+from rnnl.descriptors.tensors import Extent
 from rnnl.engines.runtime.engine import same_device
 from rnnl.engines.runtime.memory import Memory, address_of, array_of, borrow, wrap
 from rnnl.primitives import overlap
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
-_IN_PLACE = ({"src_iter", "dst_iter"}, {"src_iter_c", "dst_iter_c"})
 _OPAQUE = ("workspace", "scratchpad")
 
 
@@ -24,26 +23,28 @@ class Signature:
         self._pd, self._engine = pd, pd.engine
         self._names = frozenset(pd.args)
         self._outputs = frozenset(name for name in pd.args if is_output(pd.desc, name))
-        self._in_place = _IN_PLACE if pd.desc.prop_kind == "forward_inference" else ()
-        self._latest: tuple[Sizes, dict[str, MemoryDesc]] | None = None
+        self._described, self._leading = extent_of(pd.desc), next(iter(pd.desc.tensors.items()))
+        states = graph_of(pd.desc).states if pd.desc.prop_kind == "forward_inference" else ()
+        self._in_place = [{state.source, state.target} for state in states]
+        self._latest: tuple[Extent, dict[str, MemoryDesc]] | None = None
 
-    def check(self, args: Mapping[str, object]) -> tuple[dict[str, Memory], Sizes]:
-        """The arguments as Memory objects, and the sizes of this call."""
+    def check(self, args: Mapping[str, object]) -> tuple[dict[str, Memory], Extent]:
+        """The arguments as Memory objects, and the extent of this call."""
         if not isinstance(args, Mapping):
             raise mismatch("args", "a mapping from names to Memory objects or arrays", type(args).__name__)
         if args.keys() != self._names:
             args = self._without_absent(args)
-        sizes = self._sizes(args["src_layer"])
+        extent = self._extent(args)
         latest = self._latest
-        fresh = latest is None or latest[0] != sizes
+        fresh = latest is None or latest[0] != extent
         if latest is None or fresh:
-            latest = sizes, {name: self._pd._layout(name, sizes) for name in self._pd.args}
+            latest = extent, {name: self._pd._layout(name, extent) for name in self._pd.args}
         memories = {name: self._memory(name, desc, args[name]) for name, desc in latest[1].items()}
         for name in self._outputs:
             overlap.check_writable(name, array_of(memories[name]), check_strides=fresh)
         self._latest = latest
         self._check_apart(memories)
-        return memories, sizes
+        return memories, extent
 
     def _without_absent(self, args: Mapping[str, object]) -> Mapping[str, object]:
         given = {name: value for name, value in args.items() if not self._stands_for_absent(name, value)}
@@ -57,15 +58,15 @@ class Signature:
         empty = value is None or (isinstance(value, Memory) and not value.desc)
         return empty and not self._pd.arg_desc(name)
 
-    def _sizes(self, source: object) -> Sizes:
-        sizes = sizes_of(self._pd.desc)
-        if RUNTIME_DIM not in sizes:
-            return sizes
-        dims = source.desc.dims if isinstance(source, Memory) else borrow("src_layer", self._engine, source).shape
-        expected = sizes.dims("src_layer")
-        if len(dims) != 3 or any(want not in (RUNTIME_DIM, have) for want, have in zip(expected, dims)):
-            raise mismatch("src_layer", f"dims {expected}, which give this call's T and N", dims)
-        return Sizes(dims[0], dims[1], *sizes[2:])
+    def _extent(self, args: Mapping[str, object]) -> Extent:
+        extent = self._described
+        if RUNTIME_DIM not in extent:
+            return extent
+        (name, expected), source = self._leading, args[self._leading[0]]
+        dims = source.desc.dims if isinstance(source, Memory) else borrow(name, self._engine, source).shape
+        if len(dims) != 3 or any(want not in (RUNTIME_DIM, have) for want, have in zip(expected.dims, dims)):
+            raise mismatch(name, f"dims {expected.dims}, which give this call's T and N", dims)
+        return Extent(dims[0], dims[1], *extent[2:])
 
     def _memory(self, name: str, desc: MemoryDesc, value: object) -> Memory:
         if not isinstance(value, Memory):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from rnnl.cells.errors import instance, mismatch
 from rnnl.descriptors.rnn_desc import problem_string
-from rnnl.descriptors.tensors import Sizes
+from rnnl.descriptors.tensors import Extent
 from rnnl.engines.runtime.engine import Stream, same_device
 from rnnl.engines.runtime.memory import Memory
 from rnnl.engines.runtime.plan import Executor, Run
@@ -34,22 +34,22 @@ class Primitive:
     def execute(self, stream: Stream, args: Mapping[str, object]) -> None:
         """Check ``args``, which maps each of ``pd.args`` to a Memory or an array, and run."""
         self._check_stream(stream)
-        memories, sizes = self._signature.check(args)
+        memories, extent = self._signature.check(args)
         idle = self._pd._idle
         try:
             executor = idle.pop()
         except IndexError:
             executor = self._new_executor()
-        self._bind(executor, stream, memories, sizes)()
+        self._bind(executor, stream, memories, extent)()
         idle.append(executor)
 
     def bind(self, stream: Stream, args: Mapping[str, object]) -> Callable[[], None]:
         """Check ``args`` once, and return a function that runs on those buffers and keeps them alive."""
         self._check_stream(stream)
-        memories, sizes = self._signature.check(args)
+        memories, extent = self._signature.check(args)
 
         def another() -> Run:
-            return self._bind(self._new_executor(), stream, memories, sizes)
+            return self._bind(self._new_executor(), stream, memories, extent)
 
         # Callers that meet each take working state of their own. A lock would do too, until a fork stranded it.
         idle = [another()]
@@ -75,11 +75,11 @@ class Primitive:
         if engine is not self._pd._engine and not same_device(engine, self._pd.engine):
             raise mismatch("stream", f"one on {self._pd.engine}", stream)
 
-    def _bind(self, executor: Executor, stream: Stream, memories: Mapping[str, Memory], sizes: Sizes) -> Run:
-        run = executor.bind(stream, memories, sizes)
+    def _bind(self, executor: Executor, stream: Stream, memories: Mapping[str, Memory], extent: Extent) -> Run:
+        run = executor.bind(stream, memories, extent)
         if not verbose.level():
             return run
-        name, problem = self._pd.impl_info, problem_string(self._pd.desc, sizes)
+        name, problem = self._pd.impl_info, problem_string(self._pd.desc, extent)
 
         def timed() -> None:
             start = time.perf_counter()

@@ -10,10 +10,9 @@ from typing import Any, NoReturn
 from rnnl.cells.errors import Unimplemented, instance, integer, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen, thawed
 from rnnl.descriptors.enums import Query
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, with_dims
-from rnnl.descriptors.rnn_desc import RnnDesc, problem_string, sizes_of
-from rnnl.descriptors.tensors import TENSORS, VALIDITY, Sizes
-from rnnl.engines.runtime.contents import problem_identity
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
+from rnnl.descriptors.rnn_desc import RnnDesc, concrete, extent_of, problem_identity, problem_string
+from rnnl.descriptors.tensors import TENSORS, VALIDITY, Extent
 from rnnl.engines.runtime.engine import Engine
 from rnnl.engines.runtime.plan import Executor, Plan
 from rnnl.primitives import cache, verbose
@@ -80,8 +79,8 @@ class PrimitiveDesc:
         """The resolved descriptor of an argument, zero if it is absent. ``steps`` and ``batch`` fill runtime dims."""
         if not isinstance(name, str) or name not in _ARGUMENTS:
             raise mismatch("name", "one of " + ", ".join(_ARGUMENTS), repr(name))
-        sizes = self._sizes(steps, batch)
-        return self._layout(name, sizes) if name in self.args else MemoryDesc()
+        extent = self._extent(steps, batch)
+        return self._layout(name, extent) if name in self.args else MemoryDesc()
 
     def query(self, what: Query | str, index: int = 0, *, steps: int | None = None, batch: int | None = None) -> Any:
         """Answer as oneDNN does; a tensor that is absent, or an index past the end, gives the zero descriptor."""
@@ -95,7 +94,7 @@ class PrimitiveDesc:
         if what == "memory_consumption":
             if self._attr.scratchpad_mode == "user":
                 return 0
-            (size,) = self._layout("scratchpad", self._sizes(steps, batch)).dims
+            (size,) = self._layout("scratchpad", self._extent(steps, batch)).dims
             return size
         return self.impl_info if what == "impl_info" else getattr(self._desc, what)
 
@@ -121,11 +120,11 @@ class PrimitiveDesc:
         if ours.prop_kind != "backward":
             raise mismatch("hint", "None, as only a backward descriptor takes one", hint)
         # Either side may leave T or N to run time; the workspace's stamp settles it then.
-        same_sizes = all(a == b or RUNTIME_DIM in (a, b) for a, b in zip(sizes_of(ours), sizes_of(theirs)))
+        same_extent = all(a == b or RUNTIME_DIM in (a, b) for a, b in zip(extent_of(ours), extent_of(theirs)))
         if (
             theirs.prop_kind != "forward_training"
             or problem_identity(theirs) != problem_identity(ours)
-            or not same_sizes
+            or not same_extent
         ):
             raise mismatch("hint", f"the forward_training descriptor of {problem_string(ours)}", problem_string(theirs))
         interval = hint._attr.checkpoint_interval
@@ -154,19 +153,18 @@ class PrimitiveDesc:
                 verbose.report("decline", candidate.name, problem_string(self._desc), plan)
         return reasons
 
-    def _sizes(self, steps: int | None, batch: int | None) -> Sizes:
-        sizes = sizes_of(self._desc)
+    def _extent(self, steps: int | None, batch: int | None) -> Extent:
+        extent = extent_of(self._desc)
         for name, given in (("steps", steps), ("batch", batch)):
             if given is not None:
                 value = integer(name, given)
-                if getattr(sizes, name) not in (RUNTIME_DIM, value):
-                    raise mismatch(name, f"{getattr(sizes, name)}, as in the descriptor", value)
-                sizes = sizes._replace(**{name: value})
-        return sizes
+                if getattr(extent, name) not in (RUNTIME_DIM, value):
+                    raise mismatch(name, f"{getattr(extent, name)}, as in the descriptor", value)
+                extent = extent._replace(**{name: value})
+        return extent
 
-    def _layout(self, name: str, sizes: Sizes) -> MemoryDesc:
+    def _layout(self, name: str, extent: Extent) -> MemoryDesc:
         if name in self._plan.layouts:
-            layout = self._plan.layouts[name]
-            return with_dims(layout, sizes.dims(name)) if RUNTIME_DIM in layout.dims else layout
+            return concrete(name, self._plan.layouts[name], extent)
         measure = self._plan.workspace_size if name == "workspace" else self._plan.scratchpad_size
-        return MemoryDesc((RUNTIME_DIM if RUNTIME_DIM in sizes else measure(sizes),), "u8", "x")
+        return MemoryDesc((RUNTIME_DIM if RUNTIME_DIM in extent else measure(extent),), "u8", "x")

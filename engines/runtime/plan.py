@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
-from rnnl.descriptors.tensors import Sizes, kind_of
+from rnnl.descriptors.tensors import Extent, kind_of
 from rnnl.engines.runtime.engine import Engine, Stream
 from rnnl.engines.runtime.memory import Memory
 
@@ -19,7 +19,7 @@ Run = Callable[[], None]
 class Executor(Protocol):
     """The working state of one call at a time. It keeps none of the caller's buffers alive; a ``Run`` does."""
 
-    def bind(self, stream: Stream, memories: Mapping[str, Memory], sizes: Sizes) -> Run:
+    def bind(self, stream: Stream, memories: Mapping[str, Memory], extent: Extent) -> Run:
         """A function that runs on these checked arguments, valid until the next ``bind``."""
 
 
@@ -31,10 +31,10 @@ class Plan(ABC):
     tape_format: str  # what forward leaves in the workspace and backward needs there; empty for nothing
 
     @abstractmethod
-    def scratchpad_size(self, sizes: Sizes) -> int: ...
+    def scratchpad_size(self, extent: Extent) -> int: ...
 
     @abstractmethod
-    def workspace_size(self, sizes: Sizes) -> int: ...
+    def workspace_size(self, extent: Extent) -> int: ...
 
     @abstractmethod
     def compile(self) -> Callable[[], Executor]:

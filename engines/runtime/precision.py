@@ -16,28 +16,23 @@ from typing import Literal
 import numpy as np
 
 from rnnl.cells.errors import Unimplemented, mismatch
+from rnnl.cells.variants import RANGES as RANGES
 from rnnl.descriptors.attr import Attributes, DataQparams, WeightsQparams
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.rnn_desc import RnnDesc
+from rnnl.descriptors.rnn_desc import RnnDesc, data_type_of
 from rnnl.descriptors.scales import Scales
 from rnnl.descriptors.tensors import MATRICES, VALIDITY
 from rnnl.engines.runtime.buffers import Array
 
 Scheme = Literal["float", "static", "dynamic"]
 
-RANGES = {"u8": (0, 255), "s8": (-128, 127)}
 STATES = ("src_layer", "src_iter", "dst_layer", "dst_iter")  # the tensors under the data's scale and shift
 MAX_INT8_DEPTH = 1 << 16  # 255 * 128 times this still fits an s32 sum
 SMALLEST_PEAK = 1e-30  # a row of zeros is scaled as if this were its largest value
 
 
-def state_type(desc: RnnDesc) -> DataType:
-    """The type in which h recurs."""
-    return DataType(desc.tensors["src_layer"].data_type or "f32")
-
-
 def scheme_of(desc: RnnDesc, attr: Attributes) -> Scheme:
-    return "dynamic" if attr.dynamic_qparams else "static" if state_type(desc) in RANGES else "float"
+    return "dynamic" if attr.dynamic_qparams else "static" if data_type_of(desc) in RANGES else "float"
 
 
 def data_qparams(attr: Attributes) -> DataQparams:
@@ -47,16 +42,16 @@ def data_qparams(attr: Attributes) -> DataQparams:
 def zero_state(desc: RnnDesc, attr: Attributes) -> float:
     """What stands for a real 0 among the states."""
     static = scheme_of(desc, attr) == "static"
-    return float(quantize(np.zeros(()), *data_qparams(attr), state_type(desc))) if static else 0.0
+    return float(quantize(np.zeros(()), *data_qparams(attr), data_type_of(desc))) if static else 0.0
 
 
 def allows_bf16_products(desc: RnnDesc, attr: Attributes) -> bool:
-    return attr.fpmath_mode in ("bf16", "any") and state_type(desc) == "f32" and not attr.dynamic_qparams
+    return attr.fpmath_mode in ("bf16", "any") and data_type_of(desc) == "f32" and not attr.dynamic_qparams
 
 
 def objection(desc: RnnDesc, attr: Attributes) -> str | None:
     """Why no kernel takes these types and attributes. Scales that contradict the dims raise InvalidArguments."""
-    scheme, data, tensors = scheme_of(desc, attr), state_type(desc), desc.tensors
+    scheme, data, tensors = scheme_of(desc, attr), data_type_of(desc), desc.tensors
     if data == "s32":
         return "src_layer is s32; expected f32, bf16, f16, u8 or s8"
     if attr.has_static_qparams and scheme != "static":

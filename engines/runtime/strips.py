@@ -4,10 +4,10 @@ A strip is 16 columns of a matrix, row after row, so a product reads it from sta
 reads strips, as many side by side as its registers hold. Where one instruction sums over two or four rows, each
 column's elements of those rows lie together.
 
-A section has the gates of one stage, in the order
+A section has the weights of one product, in the order
 
-    (L, D, blocks of 16 units, gates, I, 16)                        for x·W
-    (L, D, blocks of 16 inputs, gates, units padded to 16, 16)      for dz·Wᵀ, the transposed form
+    (L, D, blocks of 16 units, planes, inputs, 16)                   for x·W
+    (L, D, blocks of 16 inputs, planes, units padded to 16, 16)      for dz·Wᵀ, the transposed form
 
 Padding is zero. A strip of s8 ends with the sums of its columns, which compensate for the operand's shift, as s32,
 and the inverses of their scales, as f32.
@@ -15,6 +15,7 @@ and the inverses of their scales, as f32.
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -24,14 +25,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from rnnl.descriptors.attr import Attributes
+from rnnl.cells.windows import Window
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc, packing_of, type_of
-from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.scales import Scales
-from rnnl.engines.cells import stages_of
 from rnnl.engines.runtime import precision
 from rnnl.engines.runtime.buffers import Array, dtype_of
+from rnnl.engines.runtime.operation import Operation
 
 WIDTH = 16
 _FOOTER_BYTES = 2 * WIDTH * 4
@@ -57,14 +57,23 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple([math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))])
 
 
-def with_gate_axis(values: Sequence[int], filler: int) -> tuple[int, ...]:
-    """The dims or strides of a matrix as (L, D, I, G, O); a projection has no G of its own."""
-    return tuple(values) if len(values) == 5 else (*values[:3], filler, values[3])
+def stack_of(dims: Sequence[int], window: Window) -> tuple[int, ...]:
+    """The layers and the directions of the tensor that has this window."""
+    return tuple(dims[:2]) if len(dims) > len(window.origin) else (1, 1)
 
 
 class Section(NamedTuple):
-    gates: tuple[int, ...]  # consecutive
+    weights: Window  # (R, inputs, G, units), where R is 1, or G if it is transposed
     transposed: bool
+
+    @property
+    def planes(self) -> int:
+        return self.weights.shape[0] * self.weights.shape[2]
+
+    def through(self, strides: Sequence[int]) -> tuple[int, int, int]:
+        """The strides of its planes, rows and columns in a plain tensor."""
+        by_run, by_row, by_plane, by_column = self.weights.strides(strides)
+        return by_run if self.transposed else by_plane, by_row, by_column
 
 
 class Weave(NamedTuple):
@@ -84,23 +93,23 @@ class Strips:
     scales: Scales | None
 
     def views(self, dims: Sequence[int]) -> dict[Section, View]:
-        """Where each section lies, as (L, D, blocks, gates, groups of rows, 16, rows of a group)."""
-        layers, directions, inputs, _, units = with_gate_axis(dims, 1)
+        """Where each section lies, as (L, D, blocks, planes, groups of rows, 16, rows of a group)."""
         stored, group, multiple = self.weave
         row, views, offset = WIDTH * stored.itemsize, {}, 0
         for section in self.sections:
-            gates = len(section.gates)
+            (_, rows, _, columns), planes = section.weights.shape, section.planes
             if section.transposed:
-                count, depth = blocks(inputs), round_up(units, WIDTH)
-                by_gate, by_block = depth * row, round_up(gates * depth, multiple) * row
+                depth = round_up(rows, WIDTH)
+                by_plane, by_block = depth * row, round_up(planes * depth, multiple) * row
             else:
-                count, depth = blocks(units), round_up(inputs, multiple)
-                by_gate = depth * row + _FOOTER_BYTES * (stored == "s8")
-                by_block = gates * by_gate
-            outer = dense_strides((layers, directions, count), by_block)
-            strides = (*outer, by_gate, group * row, group * stored.itemsize, stored.itemsize)
-            views[section] = View(offset, (layers, directions, count, gates, depth // group, WIDTH, group), strides)
-            offset = round_up(offset + layers * outer[0], 64)
+                depth = round_up(rows, multiple)
+                by_plane = depth * row + _FOOTER_BYTES * (stored == "s8")
+                by_block = planes * by_plane
+            counts = (*stack_of(dims, section.weights), blocks(columns))
+            outer = dense_strides(counts, by_block)
+            strides = (*outer, by_plane, group * row, group * stored.itemsize, stored.itemsize)
+            views[section] = View(offset, (*counts, planes, depth // group, WIDTH, group), strides)
+            offset = round_up(offset + counts[0] * outer[0], 64)
         return views
 
     def size(self, dims: tuple[int, ...], data_type: DataType) -> int:
@@ -108,21 +117,18 @@ class Strips:
         return offset + shape[0] * strides[0]
 
     def __repr__(self) -> str:
-        names = "|".join("".join(map(str, gates)) + "T" * transposed for gates, transposed in self.sections)
+        planes = "|".join(f"{section.planes}{'T' * section.transposed}" for section in self.sections)
+        parts = hashlib.blake2b(repr(self.sections).encode(), digest_size=8).hexdigest()
         stored, group, multiple = self.weave
-        return f"<packed: gates {names} in strips of {stored}x{group}/{multiple} {self.scales or ''}".strip() + ">"
+        text = f"<packed: {planes} planes {parts} in strips of {stored}x{group}/{multiple} {self.scales or ''}"
+        return text.strip() + ">"
 
 
-def strips_for(desc: RnnDesc, attr: Attributes, name: str, weave: Weave) -> Strips:
-    """The layout in which a pass reads a matrix. Backward with checkpoints runs forward too, and needs both forms."""
-    stages = stages_of(desc)
-    if name == "weights_layer":
-        groups = [stage.input_gates for stage in stages if stage.input_gates]
-    else:
-        groups = [stage.recurrent_gates for stage in stages if stage.matrix == name]
-    forms = [False] if desc.prop_kind != "backward" else [True, False] if attr.checkpoint_interval else [True]
-    scales = precision.matrix_scales(attr, name, desc.tensors[name].dims) if weave.stored == "s8" else None
-    return Strips(tuple(Section(gates, transposed) for transposed in forms for gates in groups), weave, scales)
+def strips_for(operation: Operation, name: str, weave: Weave) -> Strips:
+    """The layout in which a pass reads a matrix."""
+    dims = operation.desc.tensors[name].dims
+    scales = precision.matrix_scales(operation.attr, name, dims) if weave.stored == "s8" else None
+    return Strips(tuple(map(Section._make, operation.sections(name))), weave, scales)
 
 
 def strips_of(desc: MemoryDesc) -> Strips:
@@ -144,19 +150,17 @@ def _runs(real: int, size: int, total: int) -> list[tuple[int, int, int, int, bo
 
 def pieces(desc: MemoryDesc, plain_strides: Sequence[int]) -> Iterator[tuple[View, View | None]]:
     """Cover a packed tensor with views, each with its counterpart in a plain tensor, or None if it is padding."""
-    _, _, inputs, _, units = with_gate_axis(desc.dims, 1)
-    by_layer, by_direction, by_input, by_gate, by_unit = with_gate_axis(plain_strides, 0)
     for section, (offset, shape, strides) in strips_of(desc).views(desc.dims).items():
-        columns, rows = (inputs, units) if section.transposed else (units, inputs)
-        by_column, by_row = (by_input, by_unit) if section.transposed else (by_unit, by_input)
-        plain = (by_layer, by_direction, WIDTH * by_column, by_gate, shape[6] * by_row, by_column, by_row)
+        (_, rows, _, columns), first = section.weights.shape, section.weights.offset(plain_strides)
+        by_plane, by_row, by_column = section.through(plain_strides)
+        plain = (*plain_strides[:2], WIDTH * by_column, by_plane, shape[6] * by_row, by_column, by_row)
         for across, down in itertools.product(_runs(columns, WIDTH, shape[2]), _runs(rows, shape[6], shape[4])):
             (block, count, column, width, real_columns), (group, groups, row, height, real_rows) = across, down
             part = (*shape[:2], count, shape[3], groups, width, height)
             start = offset + block * strides[2] + group * strides[4] + column * strides[5] + row * strides[6]
-            there = View(block * plain[2] + section.gates[0] * by_gate + group * plain[4], part, plain)
+            there = View(first + block * plain[2] + group * plain[4], part, plain)
             yield View(start, part, strides), there if real_columns and real_rows else None
-        if spare := (strides[2] - shape[3] * strides[3]) // strides[4]:  # rows after the last gate's
+        if spare := (strides[2] - shape[3] * strides[3]) // strides[4]:  # rows after the last plane's
             yield View(offset + shape[3] * strides[3], (*shape[:3], 1, spare, *shape[5:]), strides), None
 
 
@@ -178,16 +182,22 @@ def unpack(packed: Array, desc: MemoryDesc) -> Array:
     return plain
 
 
+def seen_through(plain: Array, window: Window) -> Array:
+    """A view of the window's elements, in every layer and direction that ``plain`` has."""
+    stack = plain.ndim - len(window.origin)
+    shape, strides = plain.shape[:stack] + window.shape, plain.strides[:stack] + window.strides(plain.strides)
+    return _plain_view(plain, View(window.offset(plain.strides), shape, strides))
+
+
 def _fill_footers(plain: Array, desc: MemoryDesc, scales: Scales, packed: Array) -> None:
-    layers, directions, _, gates, units = with_gate_axis(desc.dims, 1)
-    sums = plain.astype(np.int8, copy=False).sum(2, np.int32, keepdims=True)
-    for position, values in enumerate((sums, np.broadcast_to(1 / scales.array, sums.shape))):
-        padded = np.zeros((layers, directions, gates, blocks(units) * WIDTH), values.dtype)
-        padded[..., :units] = values.reshape(layers, directions, gates, units)
-        by_block = padded.reshape(layers, directions, gates, -1, WIDTH).swapaxes(2, 3)
-        for section, (offset, shape, strides) in strips_of(desc).views(desc.dims).items():
+    integers, units = plain.astype(np.int8, copy=False), np.broadcast_to(1 / scales.array, plain.shape)
+    for section, (offset, shape, strides) in strips_of(desc).views(desc.dims).items():
+        sums = seen_through(integers, section.weights[0]).sum(2, np.int32)
+        for position, values in enumerate((sums, seen_through(units, section.weights[0, 0]))):
+            padded = np.zeros((*values.shape[:3], shape[2] * WIDTH), values.dtype)
+            padded[..., : values.shape[3]] = values
             line = View(offset + shape[4] * strides[4] + position * WIDTH * 4, (*shape[:4], WIDTH), (*strides[:4], 4))
-            _packed_view(packed, values.dtype, line)[...] = by_block[:, :, :, section.gates]
+            _packed_view(packed, values.dtype, line)[...] = padded.reshape(*values.shape[:3], -1, WIDTH).swapaxes(2, 3)
 
 
 def _packed_view(packed: Array, dtype: np.dtype[Any], view: View) -> Array:

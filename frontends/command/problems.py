@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnl.cells.builtin import CELLS
 from rnnl.cells.errors import mismatch
 from rnnl.cells.kinds import CellKind
 from rnnl.cells.options import CellOptions
@@ -15,7 +16,7 @@ from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.enums import DataType, Direction, PropKind, RnnFlags
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc, is_output
-from rnnl.descriptors.tensors import CELLS, MATRICES, VALIDITY, Sizes
+from rnnl.descriptors.tensors import MATRICES, OPTIONAL, REQUIRED, VALIDITY, Sizes
 from rnnl.engines.runtime.engine import Engine, Stream
 from rnnl.engines.runtime.memory import Memory
 from rnnl.primitives.primitive import Primitive
@@ -43,7 +44,7 @@ class Problem(NamedTuple):
     def describe(self, engine: Engine, hint: PrimitiveDesc | None = None, plain: bool = False) -> PrimitiveDesc:
         """With a bias and all states, which a problem string does not mention. ``plain`` weights are not packed."""
         traits = CELLS[self.cell]
-        names = [*traits.required, *(name for name in traits.optional if name not in _EXTRAS)]
+        names = [*REQUIRED, *traits.required, *(name for name in OPTIONAL + traits.optional if name not in _EXTRAS)]
         names += [name for name in _EXTRAS if name in self.words]
         names += [f"diff_{name}" for name in names if self.prop_kind == "backward" and name not in VALIDITY]
         tags = {"weights_layer": "ldigo", "weights_iter": "ldigo", "weights_projection": "ldio"} if plain else {}

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnl.cells.builtin import checked_options
 from rnnl.cells.errors import finite, integer, mismatch
 from rnnl.cells.kinds import CellKind
-from rnnl.cells.options import checked_options
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._activations import activation_options

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rnnl.cells.builtin import CELLS
 from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
-from rnnl.descriptors.tensors import CELLS, MATRICES
+from rnnl.descriptors.tensors import MATRICES
 from rnnl.engines.runtime.engine import Engine
 from rnnl.engines.runtime.memory import Memory
 from rnnl.frontends.torch import tensors

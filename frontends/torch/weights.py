@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rnnl.cells.builtin import CELLS
 from rnnl.descriptors.memory_desc import MemoryDesc
-from rnnl.descriptors.tensors import CELLS
 from rnnl.engines.runtime.memory import Memory
 from rnnl.frontends.torch import tensors
 from rnnl.frontends.torch.plans import CELL_KINDS, Plan, Stack

@@ -12,6 +12,7 @@ _TAGS = {  # plain, and the other one
     "attention": ("tnc", "ntc"),
     "seq_lengths": ("x", "x"),
     "mask": ("tn", "nt"),
+    "resets": ("tn", "nt"),
     "weights_layer": ("ldigo", "ldgoi"),
     "weights_iter": ("ldigo", "ldgoi"),
     "weights_projection": ("ldio", "ldoi"),

@@ -77,7 +77,7 @@ class _Weights:
         return inputs + self.dot(h, "weights_iter", self.iter[gate]) + self.bias[gate]
 
 
-def _network(p, tensors, valid):
+def _network(p, tensors, valid, cuts):
     step = {"vanilla_rnn": _vanilla, "lstm": _lstm}.get(p.cell, _gru)
     dims, valid = p.dims(), valid[..., None]
     kept = Format(p).kept
@@ -86,13 +86,17 @@ def _network(p, tensors, valid):
     attention = where(valid, tensors.get("attention", np.zeros(valid.shape)), 0.0)
     pieces = {"dst_layer": [], "dst_iter": [], "dst_iter_c": []}
     for d in range(p.directions):
-        times = range(p.steps)[:: -1 if d == 1 or p.direction == "right2left" else 1]
+        backwards = d == 1 or p.direction == "right2left"
+        times = range(p.steps)[:: -1 if backwards else 1]
+        fresh = (np.concatenate([cuts[1:], np.zeros_like(cuts[:1])]) if backwards else cuts)[..., None]
         sequence = {t: source[t] for t in times}
         for layer in range(p.layers):
             w = _Weights(p, tensors, layer, d)
             h = tensors["src_iter"][layer, d] if p.src_iter else np.full((p.batch, p.initial or p.state), zero)
             c = tensors["src_iter_c"][layer, d] if "src_iter_c" in tensors else np.zeros((p.batch, p.hidden))
             for t in times:
+                if p.resets:
+                    h, c = (where(fresh[t], np.full(value_of(s).shape, z), s) for s, z in ((h, zero), (c, 0.0)))
                 new_h, new_c = step(p, w, sequence[t], h, c, attention[t])
                 new_h = kept(new_h)
                 h, c = where(valid[t], new_h, h), where(valid[t], new_c, c)
@@ -102,7 +106,7 @@ def _network(p, tensors, valid):
         first = d * p.state if p.direction == "bidirectional_concat" else 0
         y = zero
         for t in times:
-            y = where(valid[t], sequence[t], y) if p.repeat else sequence[t]
+            y = where(valid[t], sequence[t], where(fresh[t], zero, y)) if p.repeat else sequence[t]
             pieces["dst_layer"].append((np.s_[t, :, first : first + p.state], y))
     outputs = {name: assemble(dims[name], parts) for name, parts in pieces.items() if name in dims}
     return {name: Format(p).result(name, value) for name, value in outputs.items()}
@@ -116,7 +120,7 @@ def _float64(problem, data):
 def forward(problem, data):
     """The outputs that the problem has, by name."""
     with np.errstate(all="ignore"):
-        return _network(problem, _float64(problem, data), problem.valid(data))
+        return _network(problem, _float64(problem, data), problem.valid(data), problem.cuts(data))
 
 
 def train(problem, data):
@@ -124,7 +128,7 @@ def train(problem, data):
     stored = Format(problem).stored
     inputs = {name: Var(value) for name, value in _float64(problem, data).items()}
     with np.errstate(all="ignore"):
-        outputs = _network(problem, inputs, problem.valid(data))
+        outputs = _network(problem, inputs, problem.valid(data), problem.cuts(data))
         backpropagate([(value, stored(f"diff_{name}", data[f"diff_{name}"])) for name, value in outputs.items()])
     results = {name: value_of(value) for name, value in outputs.items()}
     for name, var in inputs.items():

@@ -6,7 +6,7 @@ import numpy as np
 
 from helpers import formats
 
-VALIDITY = {"seq_lengths": "s32", "mask": "u8"}
+VALIDITY = {"seq_lengths": "s32", "mask": "u8", "resets": "u8"}
 PARAMETERS = ("weights_layer", "weights_iter", "weights_peephole", "weights_projection", "bias")
 DIRECTIONS = ("left2right", "right2left", "bidirectional_concat", "bidirectional_sum")
 CELLS = ("vanilla_rnn", "lstm", "gru", "lbr_gru", "augru", "lbr_augru")
@@ -55,6 +55,7 @@ class Problem:
     dst_iter: bool = True
     validity: str | None = None  # "seq_lengths" or "mask"
     repeat: bool = False
+    resets: bool = False
     activation: str | None = None
     gate_activation: str | None = None
     output_activation: str | None = None
@@ -99,6 +100,7 @@ class Problem:
             "attention": self.cell.endswith("augru") and (t, n, 1),
             "seq_lengths": self.validity == "seq_lengths" and (n,),
             "mask": self.validity == "mask" and (t, n),
+            "resets": self.resets and (t, n),
             "weights_layer": (*stack, self.input, self.gates, h),
             "weights_iter": (*stack, initial, self.gates, h),
             "weights_peephole": self.peephole and (*stack, 3, h),
@@ -129,6 +131,11 @@ class Problem:
             return np.arange(self.steps)[:, None] < data["seq_lengths"]
         return data["mask"] != 0 if self.validity else np.ones((self.steps, self.batch), bool)
 
+    def cuts(self, data):
+        """The resets that count, as (T, N) booleans."""
+        given = data["resets"] != 0 if self.resets else np.zeros((self.steps, self.batch), bool)
+        return given & self.valid(data) if self.validity == "seq_lengths" else given
+
     def data(self, **given):
         """Seeded inputs and ``diff_dst_*``, or the ``given`` ones, with NaN wherever nothing may be read."""
         rng, dims, data = np.random.default_rng(self.seed), self.dims(), {}
@@ -145,8 +152,8 @@ class Problem:
     def _random(self, rng, name, shape):
         if name == "seq_lengths":  # 0 and T are likelier than the rest
             return rng.integers(-1, self.steps + 2, shape).clip(0, self.steps).astype(np.int32)
-        if name == "mask":
-            return ((rng.random(shape) < 0.65) * rng.integers(1, 256, shape)).astype(np.uint8)
+        if name in ("mask", "resets"):
+            return ((rng.random(shape) < (0.65 if name == "mask" else 0.25)) * rng.integers(1, 256, shape)).astype(np.uint8)
         if name == "attention":
             return rng.random(shape, np.float32)
         # Gains below 1 keep the recurrence contracting, so that rounding errors do not grow with T.

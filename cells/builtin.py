@@ -1,0 +1,166 @@
+"""The built-in cells: their forward equations, and the oneDNN tensors that those read and write."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rnnl.cells.graph import Builder, Channels, Graph, State, Term
+from rnnl.cells.kinds import Activation, CellKind
+from rnnl.cells.options import CellOptions, options_among
+from rnnl.cells.windows import Window
+
+
+class Step(NamedTuple):
+    """What the equations are given. An optional tensor that is absent is None."""
+
+    options: CellOptions
+    x: Term
+    h: Term
+    c: Term
+    w: Window  # (inputs, gates, units), as is u
+    u: Window
+    b: Window
+    peephole: Window | None
+    projection: Window | None
+    attention: Term | None
+
+    def z(self, gate: int) -> Term:
+        return self.b[gate] + self.x @ self.w[:, gate] + self.h @ self.u[:, gate]
+
+    def gate(self, z: Term) -> Term:
+        return self.activated(self.options.gate_activation, self.clipped("clip", z))
+
+    def candidate(self, z: Term) -> Term:
+        return self.activated(self.options.activation, self.clipped("clip", z))
+
+    def clipped(self, option: str, z: Term) -> Term:
+        if not (limit := getattr(self.options, option)):
+            return z
+        return z.apply("clip", -z.number_like(option, limit), z.number_like(option, limit))
+
+    def activated(self, kind: Activation, z: Term) -> Term:
+        if kind in ("logistic", "tanh"):
+            return z.apply(str(kind))
+        if kind == "identity":
+            return z
+        if kind == "relu":
+            slope = z.number_like("alpha", self.options.alpha)
+            below = (slope * slope > 0).where(slope * z, 0)  # a slope of 0 must not turn -inf into NaN
+            return (z < 0).where(below, z).with_gradient_of((z > 0).where(z, slope * z))
+        line = z * (1 / 5 if kind == "hard_sigmoid" else 1 / 6) + 0.5
+        y = line.apply("clip", 0, 1)
+        return y.with_gradient_of((y * (1 - y) > 0).where(line, 0))  # none at the corners
+
+
+def vanilla_rnn(s: Step) -> tuple[Term, ...]:
+    return (s.candidate(s.z(0)),)
+
+
+def lstm(s: Step) -> tuple[Term, ...]:
+    def gate(number: int, peephole: int, c: Term) -> Term:
+        return s.gate(s.z(number) + s.peephole[peephole] * c if s.peephole else s.z(number))
+
+    i = gate(0, 0, s.c)
+    f = 1 - i if s.options.input_forget else gate(1, 1, s.c)
+    c = s.clipped("cell_clip", f * s.c + i * s.candidate(s.z(2)))
+    h = gate(3, 2, c) * s.activated(s.options.output_activation, c)
+    return s.clipped("proj_clip", h @ s.projection) if s.projection else h, c
+
+
+def gru(s: Step) -> tuple[Term, ...]:
+    return _blend(s, lambda reset: (reset * s.h) @ s.u[:, 2])
+
+
+def lbr_gru(s: Step) -> tuple[Term, ...]:
+    return _blend(s, lambda reset: reset * (s.b[3] + s.h @ s.u[:, 2]))
+
+
+def _blend(s: Step, recurrent: Callable[[Term], Term]) -> tuple[Term, ...]:
+    update, reset = (s.gate(s.z(gate)) for gate in ((1, 0) if s.options.reset_gate_first else (0, 1)))
+    if s.attention:
+        update = (1 - s.attention) * update
+    candidate = s.candidate(s.b[2] + s.x @ s.w[:, 2] + recurrent(reset))
+    return (update * s.h + (1 - update) * candidate,)
+
+
+class BuiltIn(NamedTuple):
+    equations: Callable[[Step], tuple[Term, ...]]  # to the new h, which is also the output, and the new c
+    gates: int
+    bias_rows: int
+    options: tuple[str, ...]
+    mixes_h: bool  # h is used outside a product too
+    required: tuple[str, ...] = ()  # besides the tensors that every cell has, as is the next
+    optional: tuple[str, ...] = ()
+
+
+_LSTM_OPTIONS = tuple(name for name in CellOptions._fields if name not in ("beta", "reset_gate_first"))
+_LSTM_TENSORS = ("src_iter_c", "dst_iter_c", "weights_peephole", "weights_projection")
+_GRU_OPTIONS = ("activation", "alpha", "clip", "gate_activation", "reset_gate_first")
+
+CELLS = {
+    CellKind.vanilla_rnn: BuiltIn(vanilla_rnn, 1, 1, ("activation", "alpha", "clip", "beta"), False),
+    CellKind.lstm: BuiltIn(lstm, 4, 4, _LSTM_OPTIONS, False, optional=_LSTM_TENSORS),
+    CellKind.gru: BuiltIn(gru, 3, 3, _GRU_OPTIONS, True),
+    CellKind.lbr_gru: BuiltIn(lbr_gru, 3, 4, _GRU_OPTIONS, True),
+    CellKind.augru: BuiltIn(gru, 3, 3, _GRU_OPTIONS, True, ("attention",)),
+    CellKind.lbr_augru: BuiltIn(lbr_gru, 3, 4, _GRU_OPTIONS, True, ("attention",)),
+}
+
+
+def checked_options(cell: CellKind, projects: bool, given: dict[str, Any]) -> CellOptions:
+    return options_among(CELLS[cell].options, cell, projects, given)
+
+
+class Widths(NamedTuple):
+    input: int
+    initial: int
+    hidden: int
+    state: int
+
+
+@functools.lru_cache(maxsize=256)
+def built_in_graph(kind: CellKind, options: CellOptions, widths: Widths, tensors: frozenset[str]) -> Graph:
+    """``tensors`` are those present of the cell's own."""
+    cell, builder, (channels, initial, hidden, state) = CELLS[kind], Builder(), widths
+    inputs = {
+        name: builder.add("input", (), width, (name, 0))
+        for name, width in (("src_layer", channels), ("attention", 1))
+        if name in ("src_layer", *tensors)
+    }
+    h, c = builder.add("state", (), initial, 0), builder.add("state", (), hidden, 1)
+
+    def optional(name: str, *dims: int) -> Window | None:
+        return Window.whole(name, dims) if name in tensors else None
+
+    step = Step(
+        options,
+        inputs["src_layer"],
+        h,
+        c,
+        Window.whole("weights_layer", (channels, cell.gates, hidden)),
+        Window.whole("weights_iter", (initial, cell.gates, hidden)),
+        Window.whole("bias", (cell.bias_rows, hidden)),
+        optional("weights_peephole", 3, hidden),
+        optional("weights_projection", hidden, state),
+        inputs.get("attention"),
+    )
+    new = cell.equations(step)
+    states = [
+        State(f"src_iter{suffix}", f"dst_iter{suffix}", 0, old.number, value.number)
+        for suffix, old, value in zip(("", "_c"), (h, c), new)
+    ]
+    narrow = ["src_layer", "src_iter", "dst_layer", "dst_iter"]
+    if initial != state:  # a single step from an h of another width, which is then a constant
+        unread = builder.add("state", (), state, len(states))
+        states.append(State("", "dst_iter", 0, unread.number, new[0].number))
+        states[0] = State("src_iter", "", 0, h.number, h.number)
+    return Graph(
+        tuple(builder.nodes),
+        tuple(Channels(name, 0, term.number) for name, term in inputs.items()),
+        tuple(states),
+        (Channels("dst_layer", 0, new[0].number),),
+        tuple(narrow),
+        stacks=True,
+    )

@@ -1,0 +1,46 @@
+"""The whole way from a cell's graph to what the engines run, remembered for each graph."""
+
+from __future__ import annotations
+
+import functools
+
+from rnnl.cells.derivative import derivative
+from rnnl.cells.graph import Graph
+from rnnl.cells.lowering import Taped, backward_program, forward_program
+from rnnl.cells.pieces import in_pieces
+from rnnl.cells.products import joined
+from rnnl.cells.program import Program
+from rnnl.cells.variants import in_type, with_resets
+
+
+class Passes:
+    """A graph in pieces and in its data type, with its derivative and its programs, each made on first use."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    @functools.cached_property
+    def differentiated(self) -> tuple[Graph, Graph]:
+        return derivative(self.graph)
+
+    @functools.cached_property
+    def inference(self) -> Program:
+        return forward_program(self.graph, training=False)[0]
+
+    @property
+    def training(self) -> Program:
+        """Forward, writing the tape."""
+        return self._training[0]
+
+    @functools.cached_property
+    def backward(self) -> Program:
+        return backward_program(self.differentiated[1], *self._training)
+
+    @functools.cached_property
+    def _training(self) -> tuple[Program, Taped]:
+        return forward_program(self.differentiated[0], training=True)
+
+
+@functools.lru_cache(maxsize=256)
+def passes_of(graph: Graph, resets: bool = False, data_type: str = "f32", scale: float = 1, shift: float = 0) -> Passes:
+    return Passes(in_type(joined(in_pieces(with_resets(graph) if resets else graph)), data_type, scale, shift))

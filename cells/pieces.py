@@ -1,0 +1,153 @@
+"""Takes slices and concatenations out of a graph, by cutting every value into the pieces that are used apart.
+
+So the quarters of a product become four products, which ``products`` joins again, and a product of a concatenation
+becomes a sum of two. Where cuts would breed, as when a state is rotated by one unit, a shift moves the units instead.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from rnnl.cells.graph import CONSTANT, Builder, Channels, Graph, Node, State, Term, total
+from rnnl.cells.operations import TABLE
+
+_ELASTIC = (*CONSTANT, "broadcast")  # any part of these is as cheap as the whole, so they need no cuts
+_MAX_PIECES = 512
+
+
+class _Cuts:
+    """Values that are linked, unit for unit at some distance, are cut in the same places."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = graph.nodes
+        self._links: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._cuts: dict[int, set[int]] = defaultdict(set)
+        for state in graph.states:
+            self._link(state.value, state.next, 0)
+        for number, node in enumerate(graph.nodes):
+            for arg in node.args if node.op in TABLE else ():
+                self._link(arg, number, 0)
+        for number, node in enumerate(graph.nodes):
+            if node.op in ("slice", "concatenate"):
+                self._try_to_see_through(number, node)
+
+    def spans(self, number: int) -> list[tuple[int, int]]:
+        """The start and the width of each piece."""
+        edges = [0, *sorted(self._cuts[number]), self._nodes[number].width]
+        return [(start, stop - start) for start, stop in pairwise(edges)]
+
+    def _link(self, first: int, second: int, distance: int) -> None:
+        if self._nodes[first].op not in _ELASTIC and self._nodes[second].op not in _ELASTIC:
+            self._links[first].append((second, distance))
+            self._links[second].append((first, -distance))
+
+    def _try_to_see_through(self, number: int, node: Node) -> None:
+        starts = _starts(self._nodes, node)
+        seeds = {(number, cut) for cut in (*starts, *self._cuts[number])}
+        for arg, start in zip(node.args, starts):
+            seeds |= {(number, start + cut) for cut in self._cuts[arg]} | {(arg, -start), (arg, node.width - start)}
+            seeds |= {(arg, cut - start) for cut in self._cuts[number]}
+        before = {end: len(self._links[end]) for end in (number, *node.args)}
+        for arg, start in zip(node.args, starts):
+            self._link(arg, number, start)
+        added, waiting = [], list(seeds)
+        while waiting:
+            value, cut = waiting.pop()
+            if not 0 < cut < self._nodes[value].width or cut in self._cuts[value] or self._nodes[value].op in _ELASTIC:
+                continue
+            if (value == number and (value, cut) not in seeds) or len(self._cuts[value]) == _MAX_PIECES:
+                for value, cut in added:
+                    self._cuts[value].remove(cut)
+                for end, count in before.items():
+                    del self._links[end][count:]
+                return
+            self._cuts[value].add(cut)
+            added.append((value, cut))
+            waiting += [(other, cut + distance) for other, distance in self._links[value]]
+
+
+def _starts(nodes: tuple[Node, ...], node: Node) -> list[int]:
+    """Where the first unit of each argument would be in the result."""
+    return [-node.attr] if node.op == "slice" else [0, *accumulate(nodes[arg].width for arg in node.args[:-1])]
+
+
+class _Pieces:
+    def __init__(self, graph: Graph) -> None:
+        self._nodes, self.builder, cuts = graph.nodes, Builder(), _Cuts(graph)
+        self.made: dict[int, list[tuple[int, Term]]] = {}
+        spans = [(state.value, start) for state in graph.states for start, _ in cuts.spans(state.value)]
+        self._states = {span: position for position, span in enumerate(spans)}
+        for number, node in enumerate(graph.nodes):
+            if node.op not in _ELASTIC:
+                self.made[number] = [(start, self._make(number, start, width)) for start, width in cuts.spans(number)]
+
+    def of(self, number: int) -> list[tuple[int, Term]]:
+        return self.made.get(number) or [(0, self.part(number, 0, self._nodes[number].width))]
+
+    def part(self, number: int, start: int, width: int) -> Term:
+        op, args, _, attr = self._nodes[number]
+        if op == "broadcast":
+            return self.part(args[0], 0, 1).widened(width)
+        if op in CONSTANT:
+            return self.builder.add(op, (), width, attr.part(0, start, width) if op == "vector" else attr)
+        return self._assembled(self.made[number], start, width)
+
+    def _assembled(self, pieces: list[tuple[int, Term]], start: int, width: int) -> Term:
+        terms = [
+            piece
+            if (first, piece.width) == (start, width)
+            else self.builder.add("shift", [piece], width, start - first)
+            for first, piece in pieces
+            if first < start + width and start < first + piece.width
+        ]
+        return total(terms)
+
+    def _make(self, number: int, start: int, width: int) -> Term:
+        node, add = self._nodes[number], self.builder.add
+        op, args, _, attr = node
+        if op == "input":
+            return add(op, (), width, (attr[0], attr[1] + start))
+        if op == "state":
+            return add(op, (), width, self._states[number, start])
+        if op == "product":
+            columns = attr.part(1, start, width)
+            return total([piece @ columns.part(0, first, piece.width) for first, piece in self.of(args[0])])
+        if op in ("sum", "max"):
+            return _reduced(op, [piece for _, piece in self.of(args[0])])
+        if op in TABLE:
+            return add(op, [self.part(arg, start, width) for arg in args], width, attr)
+        parts = []
+        for arg, first in zip(args, _starts(self._nodes, node)):
+            low, high = max(start, first), min(start + width, first + self._nodes[arg].width)
+            if low < high:
+                parts.append((low, self.part(arg, low - first, high - low)))
+        return self._assembled(parts, start, width)
+
+
+def _reduced(op: str, pieces: list[Term]) -> Term:
+    """Pieces of one width meet unit by unit first."""
+    combine, by_width = "add" if op == "sum" else "maximum", dict[int, Term]()
+    for piece in pieces:
+        by_width[piece.width] = by_width[piece.width].apply(combine, piece) if piece.width in by_width else piece
+    result, *others = (piece.reduced(op) for piece in by_width.values())
+    for other in others:
+        result = result.apply(combine, other)
+    return result
+
+
+def in_pieces(graph: Graph) -> Graph:
+    graph = graph.rewritten()
+    pieces = _Pieces(graph)
+
+    def channels(whole: tuple[Channels, ...]) -> tuple[Channels, ...]:
+        return tuple(Channels(it.tensor, start, piece.number) for it in whole for start, piece in pieces.of(it.value))
+
+    inputs, outputs = channels(graph.inputs), channels(graph.outputs)
+    states = tuple(
+        State(state.source, state.target, start, piece.number, pieces.part(state.next, start, piece.width).number)
+        for state in graph.states
+        for start, piece in pieces.of(state.value)
+    )
+    return replace(graph, nodes=tuple(pieces.builder.nodes), inputs=inputs, states=states, outputs=outputs).rewritten()

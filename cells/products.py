@@ -1,0 +1,43 @@
+"""Joins the products that share an operand, so that it is read once and their weights lie together."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import pairwise
+
+from rnnl.cells.graph import Builder, Graph, Node, Term
+from rnnl.cells.windows import Window, apart
+
+
+def joined(graph: Graph) -> Graph:
+    """With every ``product`` as a ``plane`` of ``products``."""
+    families: dict[object, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.op == "product":
+            families[node.args, node.attr.tensor, node.attr.shape, node.attr.steps].append(node)
+    places: dict[Node, tuple[Window, int]] = {}
+    for family in families.values():
+        family.sort(key=lambda node: node.attr)
+        places.update(zip(family, _as_planes([node.attr for node in family])))
+
+    def rule(node: Node, args: list[Term], builder: Builder) -> Term | None:
+        if node.op != "product":
+            return None
+        weights, plane = places[node]
+        return builder.add("plane", [builder.add("products", args, node.width, weights)], node.width, plane)
+
+    return graph.rewritten(rule)
+
+
+def _as_planes(windows: list[Window]) -> list[tuple[Window, int]]:
+    """One window for all, if they are evenly spaced. It may have a few planes that nothing uses."""
+    alone = [(window.with_axes([None, 0, None, 1]), 0) for window in windows]
+    if len(windows) > 1:
+        step = min(tuple(b - a for a, b in zip(one.origin, two.origin)) for one, two in pairwise(windows))
+        lattice = alone[0][0].repeated(2, 2 * len(windows), step)
+        planes = {lattice.part(2, plane, 1).origin: plane for plane in range(2 * len(windows))}
+        if all(window.origin in planes for window in windows):
+            shared = lattice.part(2, 0, planes[windows[-1].origin] + 1)
+            if apart([shared]):
+                return [(shared, planes[window.origin]) for window in windows]
+    return alone

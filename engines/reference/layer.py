@@ -1,0 +1,130 @@
+"""One layer of one direction, forward and backward: its graph, evaluated node by node and step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rnnl.cells.graph import Graph, Node
+from rnnl.cells.operations import TABLE
+from rnnl.engines.runtime import precision
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.operation import Operation
+from rnnl.engines.runtime.strips import seen_through
+
+Tensors = Mapping[str, Array]
+
+
+class Layer:
+    """``tensors`` has this layer's states, weights and their gradients, with real values; some may be missing.
+
+    Sequences are given in the direction's order, and static int8 ones hold the integers.
+    """
+
+    def __init__(self, operation: Operation, tensors: Tensors, valid: Array, fresh: Array) -> None:
+        """``fresh`` has the rows that a reset precedes."""
+        self._operation, self._tensors, self._valid, self._fresh = operation, tensors, valid, fresh
+        self._history: dict[int, list[Any]] = {}
+
+    def forward(self, sequences: Tensors) -> None:
+        graph = self._operation.passes.differentiated[0] if self._operation.is_backward else self._operation.graph
+        states = self._initial(graph)
+        self._restart(graph, states)
+        for step in range(len(self._valid)):
+            values = self._step(graph, step, sequences, states, lambda node: None)
+            if self._operation.is_backward:
+                self._history[step] = values
+        self._deliver(graph, states)
+
+    def backward(self, sequences: Tensors) -> None:
+        forward, graph = self._operation.passes.differentiated
+        states, tensors = self._initial(graph), self._tensors
+        previous = {state.source: state.value for state in forward.states}
+        for step, kept in reversed(self._history.items()):
+
+            def recalled(node: Node, kept: list[Any] = kept) -> Any:
+                return kept[forward.taped[node.attr] if node.op == "taped" else previous[node.attr]]
+
+            values = self._step(graph, step, sequences, states, recalled)
+            for window, value in graph.totals:
+                if (gradient := f"diff_{window.tensor}") in tensors:
+                    seen_through(tensors[gradient], window)[...] += values[value].sum(0)
+            for window, operand, planes in graph.outers:
+                for plane, value in enumerate(planes):
+                    target = seen_through(tensors[f"diff_{window.tensor}"], window[0, :, plane])
+                    target += values[operand].T @ values[value]
+        self._restart(graph, states)
+        self._deliver(graph, states)
+
+    def _initial(self, graph: Graph) -> list[Array]:
+        states = []
+        for state in graph.states:
+            width = graph.nodes[state.value].width
+            zero = precision.zero_state(self._operation.desc, self._operation.attr) * (state.name in graph.narrow)
+            states.append(np.full((self._valid.shape[1], width), zero))
+            if state.source in self._tensors:
+                states[-1][...] = self._tensors[state.source][:, state.start : state.start + width]
+        return states
+
+    def _restart(self, graph: Graph, states: Sequence[Array]) -> None:
+        zero = precision.zero_state(self._operation.desc, self._operation.attr)
+        for state, values in zip(graph.states, states):
+            if self._operation.restarts(state):
+                values[self._fresh] = zero * (state.name in graph.narrow)
+
+    def _deliver(self, graph: Graph, states: Sequence[Array]) -> None:
+        for state, values in zip(graph.states, states):
+            if state.target in self._tensors:
+                self._tensors[state.target][:, state.start : state.start + values.shape[1]] = values
+
+    def _step(
+        self, graph: Graph, step: int, sequences: Tensors, states: Sequence[Array], recalled: Callable[[Node], Any]
+    ) -> list[Any]:
+        rows, values = self._valid[step], list[Any]()
+        for node in graph.nodes:
+            op, args, width, attr = node
+            if op == "input":
+                value = sequences[attr[0]][step, rows, attr[1] : attr[1] + width]
+            elif op == "state":
+                value = states[attr][rows]
+            elif op in ("taped", "previous"):
+                value = recalled(node)
+            else:
+                value = self._computed(node, [values[arg] for arg in args])
+            values.append(value if op == "products" else np.broadcast_to(value, (np.count_nonzero(rows), width)))
+        for state, held in zip(graph.states, states):
+            held[rows] = values[state.next]
+        for tensor, start, output in graph.outputs:
+            if tensor in sequences:
+                sequences[tensor][step, rows, start : start + graph.nodes[output].width] = values[output]
+        return values
+
+    def _computed(self, node: Node, args: list[Any]) -> Any:
+        op, _, width, attr = node
+        if op in TABLE:
+            return TABLE[op].compute(*args, *([] if attr is None else [attr]))
+        if op in ("literal", "number"):
+            return float.fromhex(attr) if op == "literal" else attr[1]
+        if op == "vector":
+            return seen_through(self._tensors[attr.tensor], attr) if attr.tensor in self._tensors else 0.0
+        if op == "products":
+            operands = np.stack([self._as_multiplied(arg, attr.tensor) for arg in args], 1)
+            return np.tensordot(operands, seen_through(self._tensors[attr.tensor], attr))
+        if op == "shift":
+            units = np.arange(width) + attr
+            return np.where((units >= 0) & (units < args[0].shape[1]), args[0].take(units, 1, mode="clip"), 0)
+        if op in ("sum", "max"):
+            return getattr(args[0], op)(1, keepdims=True)
+        return args[0][:, attr] if op == "plane" else args[0]
+
+    def _as_multiplied(self, rows: Array, matrix: str) -> Any:
+        attr = self._operation.attr
+        if self._operation.scheme == "static":
+            scale, shift = precision.data_qparams(attr)
+            return (rows - shift) * (1 / scale)
+        if self._operation.scheme == "dynamic" and precision.matrix_has_scales(attr, matrix):
+            step = np.abs(rows).max(1, keepdims=True, initial=precision.SMALLEST_PEAK) / 127
+            return np.rint(rows / step) * step
+        return rows
