@@ -28,9 +28,9 @@ from rnnl.engines.codegen.values import F32, I32, Value
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import intrinsics, records
 from rnnl.engines.cuda.kernels.fragments import prepared, zeros
-from rnnl.engines.cuda.kernels.trace import WARP, Kernel
-from rnnl.engines.cuda.program import Program
-from rnnl.engines.cuda.tensor import Tensor
+from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
+from rnnl.engines.cuda.launches import Launches
+from rnnl.engines.cuda.regions import Region
 from rnnl.engines.runtime import driver
 from rnnl.engines.runtime.buffers import dtype_of
 
@@ -45,10 +45,10 @@ SMALL_GOAL, GOAL = 1.5, 0.5  # times cuDNN's speed: up to 16 rows and 128 units,
 
 
 class ProbeJob(NamedTuple):
-    words: Tensor  # (ROWS, 8), of which each thread replaces the first four
+    words: Region  # (ROWS, 8), of which each thread replaces the first four
 
 
-def probe(k: Kernel, name: str) -> int:
+def probe(k: GpuFunction, name: str) -> int:
     address = records.read(k, ProbeJob).words[k.block()[0] * WARP + k.thread,]
     a, b = k.load_words(address), k.load_words(address + 16)
     if name.startswith("mma"):
@@ -75,13 +75,13 @@ SCALARS: dict[str, Callable[[Value], Value]] = {
 
 
 def run_probe(device: Any, name: str, words: Any) -> Any:
-    program, stream = Program(device.processors), driver.LEGACY_STREAM
-    job = ProbeJob(Tensor.dense("words", 0, DataType.s32, (ROWS, 8)))
-    program.launch(Recipe(probe, (name,)), (ROWS // WARP, 1, 1), job)
-    data, jobs = device.allocate(words.nbytes), device.allocate(program.record_bytes)
+    launches, stream = Launches(device.processors), driver.LEGACY_STREAM
+    job = ProbeJob(Region.dense("words", 0, DataType.s32, (ROWS, 8)))
+    launches.launch(Recipe(probe, (name,)), (ROWS // WARP, 1, 1), job)
+    data, jobs = device.allocate(words.nbytes), device.allocate(launches.record_bytes)
     device.upload(data, words, stream)
-    device.upload(jobs, program.records({"words": data}), stream)
-    for launch in program.launches(device, jobs):
+    device.upload(jobs, launches.records({"words": data}), stream)
+    for launch in launches.on_device(device, jobs):
         device.launch(launch, stream)
     return device.download(data, words.nbytes, stream).view(np.float32).reshape(ROWS, 8)[:, :4]
 

@@ -1,165 +1,139 @@
-"""The launches of a backward pass: the steps in reverse, then large products for the inputs and the weights.
+"""The launches of a backward pass: its Program over the layers and steps in reverse, then the weights' gradients.
 
 Nothing is summed with atomics, so gradients are the same in every run.
 """
 
 from __future__ import annotations
 
-from itertools import accumulate
+import itertools
+from collections import defaultdict
 
-from rnnl.descriptors.tensors import Sizes
-from rnnl.engines.cuda.compiler import Recipe
-from rnnl.engines.cuda.forward_pass import F32, ForwardPass, Problem
-from rnnl.engines.cuda.kernels.backward import BackwardJob, backward_step, planes
+from rnnl.cells.program import OuterProduct, Ref, Stack
+from rnnl.cells.windows import Window, apart, cover_once
+from rnnl.descriptors.rnn_desc import is_output
+from rnnl.descriptors.tensors import Extent, is_weight
+from rnnl.engines.cuda.forward_pass import F32, Decisions, ForwardPass
 from rnnl.engines.cuda.kernels.copy import CopyJob
 from rnnl.engines.cuda.kernels.product import SIDES
 from rnnl.engines.cuda.kernels.schedule import VALID
-from rnnl.engines.cuda.program import Program, move
-from rnnl.engines.cuda.tensor import CHUNK, Tensor, ceil_div, round_up
-from rnnl.engines.cuda.tiles import gradient_type
+from rnnl.engines.cuda.launches import Launches, move
+from rnnl.engines.cuda.packing import gradient_type
+from rnnl.engines.cuda.phases import operand_kind
+from rnnl.engines.cuda.regions import CHUNK, Region, ceil_div, padded
 
 _CHUNKS_A_PART = 16  # at least, when the depth of a product is split to give every processor work
 
 
 class BackwardPass(ForwardPass):
-    def __init__(self, problem: Problem, sizes: Sizes) -> None:
-        super().__init__(problem, sizes)
-        _, batch, layers, directions = sizes[:4]
-        stages, take, data_type = problem.stages, self.scratch.take, gradient_type(self.type)
-        self._kind = "tf32" if problem.products.recurrent == "f16" else problem.products.recurrent
-        self._per_chunk = CHUNK // data_type.itemsize
-        *self._starts, width = accumulate([0, *(len(planes(stage)) * self.units(stage) for stage in stages)])
-        self._dz = take(data_type, directions, self.span, batch, width)
-        self._dy = take(F32, directions, self.span, batch, max(self.x.shape[-1], self.h.shape[-1]))
-        self._carries = {"": take(F32, *self.h[:, :, 0].shape), "_c": take(F32, *self.c[:, :, 0].shape)}
+    def __init__(self, decisions: Decisions, extent: Extent) -> None:
+        super().__init__(decisions, extent)
+        program, (_, batch, layers, directions) = self.operation.backward, extent
+        placed = dict(zip(program.tape, self.tape.values()))
+        self._frame, self._phases = self.laid_out(program, placed, backward=True)
+        self._initial: list[CopyJob] = []
+        if program.stack:
+            self._recall(program.stack, next(it for n, it in placed.items() if program.buffers[n].kind == "kept"))
 
         # The weights' gradients sum over the rows, so their operands are transposed first.
-        depth = round_up(self.span * batch, self._per_chunk)
-        self._dz_columns = take(data_type, directions, width, depth)
-        self._x_columns = take(data_type, directions, sizes.input, depth)
-        self._operand_columns = [
-            take(data_type, directions, count, depth) for count in (sizes.initial, sizes.hidden)[: len(stages)]
-        ]
-
-        def partial_sums(rows: int, columns: int) -> Tensor:
-            blocks = directions * ceil_div(rows, SIDES[0]) * ceil_div(columns, SIDES[0])
-            parts = max(1, min(2 * problem.processors // blocks, depth // self._per_chunk // _CHUNKS_A_PART))
-            return take(F32, layers, directions, parts, rows, columns)
-
-        self._partials = {
-            name: partial_sums(sizes.dims(name)[2], forms.forward.shape[2] * forms.forward.shape[3])
-            for name, forms in self.weights.items()
+        self._type = gradient_type(self.operation.data_type)
+        depth = padded(self.span * batch, self._type)
+        self._columns = {
+            buffer: self.scratch.take(self._type, directions, self._rows(buffer, 0, 0).shape[-1], depth)
+            for buffer in dict.fromkeys(buffer for it in program.outers for buffer in (it.operand, it.gradient.buffer))
         }
-        self._column_sums = partial_sums(1, width)
+        self._partials = []
+        for outer in program.outers:
+            rows, columns = outer.weights.shape[1], outer.weights.shape[2] * self._pitch(outer)
+            blocks = directions * ceil_div(rows, SIDES[0]) * ceil_div(columns, SIDES[0])
+            most = depth * self._type.itemsize // CHUNK // _CHUNKS_A_PART
+            parts = max(1, min(2 * decisions.processors // blocks, most))
+            self._partials.append(self.scratch.take(F32, layers, directions, parts, rows, columns))
 
-    def build(self) -> Program:
-        program, args, directions = self.program, self.args, range(self.sizes.directions)
-        staged = self.start()
-        staged += [move(carry, args.get(f"diff_dst_iter{suffix}")) for suffix, carry in self._carries.items()]
-        shares_rows = self.segment_count > 1 and len(directions) > 1
-        staged += [move(args["diff_src_layer"])] * shares_rows
-        repeats = "masked_output_repeat" in self.problem.desc.flags
+    def build(self) -> Launches:
+        frame, launches, (_, _, layers, directions) = self._frame, self.launches, self.extent
+        targets = {it.tensor: self.args[it.tensor] for it in frame.program.outputs if it.tensor in self.args}
+        zeroed, rounds = self._weight_gradients()
+        staged = [*self.start(), *self.prepared(frame), *self.initial_states(frame, restarts=False)]
+        staged += self._initial + zeroed
+        staged += [move(target) for target in targets.values() if directions > 1 and self.segment_count > 1]
+        staged += self.prepared(self.frame) if self.operation.interval else []
         for index in reversed(range(self.segment_count)):
             steps = self.segment(index)
-            if index:
-                staged += [move(h[:, :, 0], self.checkpoints[suffix][index - 1]) for suffix, h in self.states.items()]
-            elif self.recomputes:
-                staged += self.initial_states()
-            for d in directions:
-                dy = self.in_order(self.own_channels(args["diff_dst_layer"], d), d, steps)
-                staged.append(self.masked(self._dy[d, : len(steps)], dy, d, steps, repeats))
-            program.copy(*staged, *self.segment_inputs(steps))
+            launches.copy(*staged, *self.inputs(frame, steps, layers - 1), *self._resumed(index))
+            for layer in range(layers if self.operation.interval else 0):
+                self.phases.run(layer, steps)
+            for link in frame.program.inputs:
+                self.repeat(frame, self._phases, link, steps, backward=True)
+            for layer in reversed(range(layers)):
+                self._phases.run(layer, steps)
+                self._add_outers(layer, steps, adds=index < self.segment_count - 1)
+            finals = [] if index else [*self.final_states(frame, 0, restarts=True), *next(iter(rounds), [])]
+            self.deliver(frame, steps, 0, targets, directions > 1, finals)
             staged = []
-            if self.recomputes:
-                self.run_layers(steps)
-            for layer in reversed(range(self.sizes.layers)):
-                self._step_back(layer, steps)
-                self._add_weight_gradients(layer, steps, adds=index < self.segment_count - 1)
-            for d in directions:
-                dx = self.masked(self.in_order(args["diff_src_layer"], d, steps), self._dy[d], d, steps)
-                program.copy(dx._replace(adds=shares_rows or d > 0), *self._attention_gradient(steps))
-        program.copy(*self._results())
-        return program
+        for jobs in rounds[1:]:
+            launches.copy(*jobs)
+        return launches
 
-    def _columns(self, index: int, role: str, gate: int, count: int = 1) -> slice:
-        """Where some of a stage's planes lie in dz."""
-        stage = self.problem.stages[index]
-        role = "input" if role == "recurrent" and not stage.input_gates_differ else role
-        start = self._starts[index] + planes(stage).index((role, gate)) * self.units(stage)
-        return slice(start, start + count * self.units(stage))
+    def _recall(self, stack: Stack, kept: Region) -> None:
+        """A layer's input and its previous output are read where forward left them."""
+        frame, forward, layers = self._frame, self.operation.forward, self.extent.layers
+        assert stack.below is not None and forward.stack
+        for layer in range(1, layers):
+            frame.aliases[stack.below, layer] = kept[layer - 1, :, kept.shape[2] - self.span :]
+        if previous := stack.previous:
+            if not any((it.source, it.buffer) == (previous.source, forward.stack.output) for it in forward.states):
+                width = frame.program.buffers[previous.buffer].width  # a lone step, from a state of another width
+                kept = self.scratch.take(kept.type, layers, self.extent.directions, 1, self.extent.batch, 1, width)
+                initial = kept[:, :, 0, :, 0]
+                self._initial.append(move(initial, self.given_state(previous.source, previous.start, initial)))
+            frame.aliases |= {(previous.buffer, layer): kept[layer] for layer in range(layers)}
 
-    def _recurrent(self, layer: int, index: int) -> tuple[Tensor, slice]:
-        """A stage's transposed weights, and the columns of dz that they multiply."""
-        stage = self.problem.stages[index]
-        gates = stage.recurrent_gates
-        columns = self._columns(index, "recurrent", gates[0], len(gates))
-        return self.weights[stage.matrix].transposed[layer, :, gates[0]], columns
-
-    def _step_back(self, layer: int, steps: range) -> None:
-        if not steps:
-            return
-        program, stages, calls = self.program, self.problem.stages, []
-        dh, dc = (carry[layer, :, None] for carry in self._carries.values())
-        for index, stage in reversed(list(enumerate(stages))):
-            last = index == len(stages) - 1
-            weights, columns = self._recurrent(layer, 0 if last else index + 1)
-            common = self.stage_job(layer, index, steps, weights, self._dz[:, int(last) :, :, columns])
-            dz = self._dz[:, :, :, self._starts[index] :].split(self.units(stage))
-            recipe = Recipe(backward_step, (stage, last, self._kind))
-            calls.append(program.prepare(recipe, self.step_grid(stage), BackwardJob(common, self._dy, dh, dc, dz)))
-        program.repeat(calls, range(len(steps))[::-1])
-
-        weights, columns = self._recurrent(layer, 0)
-        same_width = self.sizes.initial == self.sizes.state
-        program.multiply(self._kind, dh[:, :, :, : weights.shape[1]], weights, self._dz[:, 0, :, columns], same_width)
-        dx = self._dy[:, : len(steps), :, : self.x.shape[-1]].merged(1)[:, None]
-        dz = self._dz[:, : len(steps), :, : self.sizes.gates * self.hidden].merged(1)
-        program.multiply(self._kind, dx, self.weights["weights_layer"].transposed[layer, :, 0], dz)
-
-    def _add_weight_gradients(self, layer: int, steps: range, adds: bool) -> None:
-        program, count = self.program, len(steps)
-        depth = round_up(count * self.sizes.batch, self._per_chunk)
-        levels = self.levels[:, steps.start : steps.stop].merged(1)[:, None]
-        targets = [tensor[:, :, :depth] for tensor in (self._dz_columns, self._x_columns, *self._operand_columns)]
-        sources = [self._dz[:, :count].merged(1), self.layer_input(layer, steps)]
-        sources += [self.operand(layer, index)[:, :count].merged(1) for index in range(len(self.problem.stages))]
-        least = VALID if self.validity else 0  # the state of a row that is not valid may be NaN
-        program.copy(*(move(t, s.permuted(0, 2, 1), levels=levels, least=least) for t, s in zip(targets, sources)))
-
-        dz, x, *operands = targets
-        program.multiply(self._kind, self._partials["weights_layer"][layer], dz, x, adds)
-        for index, (stage, operand) in enumerate(zip(self.problem.stages, operands)):
-            _, columns = self._recurrent(layer, index)
-            first = stage.recurrent_gates[0] * self.units(stage)
-            out = self._partials[stage.matrix][layer, :, :, :, first : first + columns.stop - columns.start]
-            program.multiply(self._kind, out, dz[:, columns], operand, adds)
-        if self.args.keys() & {"bias", "weights_peephole"}:
-            ones = program.uniform(1, dz.type, self.sizes.directions, 1, depth)
-            program.multiply(self._kind, self._column_sums[layer], dz, ones, adds)
-
-    def _attention_gradient(self, steps: range) -> list[CopyJob]:
-        if "attention" not in self.args:
+    def _resumed(self, index: int) -> list[CopyJob]:
+        """The copies after which a segment can run forward again."""
+        if not self.operation.interval:
             return []
-        terms = self._dz[0, :, :, self._columns(len(self.problem.stages) - 1, "attention", 0)].permuted(2, 0, 1)
-        return [move(self.in_order(self.args["diff_attention"], 0, steps), terms[:, :, :, None], summed=True)]
+        frame, jobs = self.frame, self.initial_states(self.frame)
+        for position, checkpoints in self.checkpoints.items() if index else ():
+            jobs[position] = move(frame.state(frame.program.states[position]), checkpoints[index - 1])
+        return [*jobs, *self.inputs(frame, self.segment(index), 0)]
 
-    def _results(self) -> list[CopyJob]:
-        args, sums = self.args, self._column_sums[:, :, :, 0].permuted(2, 0, 1, 3)
-        pairs = []  # each parameter's gradient, with its partial sums
-        for name, partials in self._partials.items():
-            terms = partials.permuted(2, 0, 1, 3, 4)
-            pairs.append((args[f"diff_{name}"], terms if name == "weights_projection" else terms.split(self.hidden)))
-        for index, stage in enumerate(self.problem.stages):
-            for input_gate, recurrent_gate, row in stage.sums:
-                if row is not None and "bias" in args:
-                    plane = ("recurrent", recurrent_gate or 0) if input_gate is None else ("input", input_gate)
-                    pairs.append((args["diff_bias"][:, :, row], sums[:, :, :, self._columns(index, *plane)]))
-            if stage.peephole:
-                terms = sums[:, :, :, self._columns(index, "peephole", 0, 3)].split(self.hidden)
-                pairs.append((args["diff_weights_peephole"], terms))
-        adds = "diff_weights_overwrite" not in self.problem.desc.flags
-        return [move(gradient, terms, summed=True, adds=adds) for gradient, terms in pairs] + [
-            move(args[name], carry)
-            for suffix, carry in self._carries.items()
-            if (name := f"diff_src_iter{suffix}") in args
-        ]
+    def _rows(self, buffer: int, layer: int, count: int) -> Region:
+        """(D, T and N, planes and units). Of a gradient, the planes keep their padding."""
+        traits, view = self._frame.program.buffers[buffer], self._frame.view(Ref(buffer), layer)[:, :count].merged(1)
+        return view.merged(2) if traits.gradient else view[:, :, 0, : traits.width]
+
+    def _pitch(self, outer: OuterProduct) -> int:
+        return padded(outer.weights.shape[3], self._type)
+
+    def _add_outers(self, layer: int, steps: range, adds: bool) -> None:
+        depth = padded(len(steps) * self.extent.batch, self._type)
+        levels = self.levels[:, steps.start : steps.stop].merged(1)[:, None]
+        least = VALID if self.validity else 0  # the values of a step that is not valid may be NaN
+        columns = {buffer: region[:, :, :depth] for buffer, region in self._columns.items()}
+        sources = [self._rows(buffer, layer, len(steps)).permuted(0, 2, 1) for buffer in columns]
+        self.launches.copy(*(move(*pair, levels=levels, least=least) for pair in zip(columns.values(), sources)))
+        kind = operand_kind(self.operation, self._type, backward=True)
+        for outer, partials in zip(self._frame.program.outers, self._partials):
+            gradient = columns[outer.gradient.buffer][:, outer.gradient.plane * self._pitch(outer) :]
+            self.launches.multiply(kind, partials[layer], gradient, columns[outer.operand], adds)
+
+    def _weight_gradients(self) -> tuple[list[CopyJob], list[list[CopyJob]]]:
+        """The copies that zero gradients first, and those that add up their partial sums, in rounds without overlap."""
+        program, terms = self._frame.program, defaultdict[str, list[tuple[Window, Region]]](list)
+        for weights, ref in program.totals:
+            terms[weights.tensor].append((weights, self._frame.plane(ref).permuted(2, 0, 1, 3)))
+        for outer, partials in zip(program.outers, self._partials):
+            sums = partials.permuted(2, 0, 1, 3, 4).split(self._pitch(outer))
+            terms[outer.weights.tensor].append((outer.weights, sums))
+        zeroed, queues = [], []
+        for name, gradient in self.args.items():
+            if is_output(self.desc, name) and is_weight(name):
+                own = terms[name.removeprefix("diff_")]
+                windows, overwrites = [window for window, _ in own], "diff_weights_overwrite" in self.desc.flags
+                adds = not (overwrites and cover_once(windows, gradient.shape))
+                zeroed += [move(gradient)] * (overwrites and adds)
+                targets = [gradient.through(it[0] if len(it.shape) == 4 else it) for it in windows]
+                jobs = [move(target, sums, summed=True, adds=adds) for target, (_, sums) in zip(targets, own)]
+                queues.append([jobs] if apart(windows) else [[job] for job in jobs])
+        rounds = itertools.zip_longest(*queues, fillvalue=list[CopyJob]())
+        return zeroed, [[job for jobs in together for job in jobs] for together in rounds]

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rnnl.cells.errors import Unimplemented
-from rnnl.engines.cuda.kernels.trace import ENTRY, Kernel
+from rnnl.engines.cuda.kernels.trace import ENTRY, GpuFunction
 from rnnl.engines.runtime import cache_files
 from rnnl.engines.runtime.driver import INSTALL_ADVICE, Device
 
 
 class Recipe(NamedTuple):
-    """A function that traces a kernel and returns the threads of its block, with what it takes besides the Kernel."""
+    """A function that traces a kernel and returns the threads of its block, with its other arguments."""
 
     trace: Callable[..., int]
     options: tuple[Hashable, ...] = ()
@@ -40,7 +40,7 @@ def loaded(device: Device, recipe: Recipe) -> tuple[Any, int]:
 
 
 def compiled(recipe: Recipe, sm: int) -> Compiled:
-    k = Kernel()
+    k = GpuFunction()
     threads = recipe.trace(k, *recipe.options)
     k.finish()
     key = hashlib.sha256(f"{k.module} {threads} {sm} {_toolchain()}".encode()).digest()
@@ -48,7 +48,7 @@ def compiled(recipe: Recipe, sm: int) -> Compiled:
     return Compiled(code.decode(), threads)
 
 
-def _to_ptx(k: Kernel, threads: int, sm: int) -> bytes:
+def _to_ptx(k: GpuFunction, threads: int, sm: int) -> bytes:
     from numba.cuda.cudadrv import nvvm
 
     k.module.triple, k.module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout

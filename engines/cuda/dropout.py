@@ -13,9 +13,9 @@ from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.intrinsics import load_number, store_number
 from rnnl.engines.cuda.kernels.records import Wide
-from rnnl.engines.cuda.kernels.trace import Kernel
-from rnnl.engines.cuda.program import MAX_COUNT, Program
-from rnnl.engines.cuda.tensor import Tensor, ceil_div
+from rnnl.engines.cuda.kernels.trace import GpuFunction
+from rnnl.engines.cuda.launches import MAX_COUNT, Launches
+from rnnl.engines.cuda.regions import Region, ceil_div
 from rnnl.engines.cuda.transfer import run_once
 from rnnl.engines.runtime.engine import Stream, queue_of
 from rnnl.engines.runtime.memory import Memory
@@ -26,8 +26,8 @@ _THREADS = 128
 class DropoutJob(NamedTuple):
     """There is one for each axis, from the last on."""
 
-    dst: Tensor
-    src: Tensor
+    dst: Region
+    src: Region
     extent: int
     axes: int
     elements: int
@@ -45,16 +45,16 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
     numbers = (len(axes), elements, Wide(draw.seed), Wide(draw.offset), Wide(draw.threshold), draw.scale)
     jobs = [
         DropoutJob(
-            Tensor("dst", 0, data_type, (n,), (by_dst,)), Tensor("src", 0, data_type, (n,), (by_src,)), n, *numbers
+            Region("dst", 0, data_type, (n,), (by_dst,)), Region("src", 0, data_type, (n,), (by_src,)), n, *numbers
         )
         for n, by_dst, by_src in axes
     ]
-    program = Program(queue.device.processors)
-    program.launch(Recipe(dropout, (data_type,)), (ceil_div(elements, WORDS * _THREADS), 1, 1), *jobs)
-    run_once(program, src, dst, queue)
+    launches = Launches(queue.device.processors)
+    launches.launch(Recipe(dropout, (data_type,)), (ceil_div(elements, WORDS * _THREADS), 1, 1), *jobs)
+    run_once(launches, src, dst, queue)
 
 
-def dropout(k: Kernel, data_type: str) -> int:
+def dropout(k: GpuFunction, data_type: str) -> int:
     job = records.read(k, DropoutJob)
     block = k.block()[0] * _THREADS + k.thread
     for position, word in enumerate(philox(block.cast("zext", I64), job.seed, job.offset)):

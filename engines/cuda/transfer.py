@@ -8,13 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from rnnl.cells.errors import InvalidArguments
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc, packing_of, type_of
 from rnnl.engines.cuda.kernels.copy import CopyJob
 from rnnl.engines.cuda.kernels.records import RANK
-from rnnl.engines.cuda.program import Program, move
-from rnnl.engines.cuda.tensor import Arena, Tensor
-from rnnl.engines.cuda.tiles import Forms, Tiles
+from rnnl.engines.cuda.launches import Launches, move
+from rnnl.engines.cuda.packing import Fragments, Packed
+from rnnl.engines.cuda.regions import Region, Space
 from rnnl.engines.runtime import convert
 from rnnl.engines.runtime.buffers import Array
 from rnnl.engines.runtime.device_buffers import download
@@ -26,21 +27,23 @@ from rnnl.engines.runtime.memory import Memory, address_of, array_of
 def copy(src: Memory, dst: Memory, queue: Queue) -> None:
     """Within one device, between bytes that do not overlap. At most one side is packed."""
     if not dst.desc.strides:
-        jobs = _forms("dst", dst.desc).packed_from(Tensor.of("src", src.desc))
+        jobs = [job for part in _placed("dst", dst.desc) for job in part.packed_from(Region.of("src", src.desc))]
     elif not src.desc.strides:
-        jobs = [_forms("src", src.desc).unpacked_into(Tensor.of("dst", dst.desc))]
+        parts = _placed("src", src.desc)
+        one_form = [part for part in parts if part.section.transposed == parts[0].section.transposed]
+        jobs = [part.unpacked_into(Region.of("dst", dst.desc)) for part in one_form]
     else:
-        jobs = list(_moves(Tensor.of("dst", dst.desc), Tensor.of("src", src.desc)))
-    program = Program(queue.device.processors)
-    program.copy(*jobs)
-    run_once(program, src, dst, queue)
+        jobs = list(_moves(Region.of("dst", dst.desc), Region.of("src", src.desc)))
+    launches = Launches(queue.device.processors)
+    launches.copy(*jobs)
+    run_once(launches, src, dst, queue)
 
 
-def run_once(program: Program, src: Memory, dst: Memory, queue: Queue) -> None:
+def run_once(launches: Launches, src: Memory, dst: Memory, queue: Queue) -> None:
     """Queue a few launches on the buffers named "src" and "dst", without a graph."""
-    if program.calls:
-        with queue.lend(program.records({"src": address_of(src), "dst": address_of(dst)})) as address:
-            for launch in program.launches(queue.device, address):
+    if launches.commands:
+        with queue.lend(launches.records({"src": address_of(src), "dst": address_of(dst)})) as address:
+            for launch in launches.on_device(queue.device, address):
                 queue.device.launch(launch, queue.handle)
         queue.note((src, dst))
 
@@ -71,13 +74,15 @@ def _dense(desc: MemoryDesc) -> MemoryDesc:
     return MemoryDesc(desc.dims, desc.data_type, strides=strides)
 
 
-def _forms(buffer: str, desc: MemoryDesc) -> Forms:
-    tiles = packing_of(desc)
-    assert isinstance(tiles, Tiles)
-    return tiles.place(Arena(buffer), desc.dims, type_of(desc))
+def _placed(buffer: str, desc: MemoryDesc) -> list[Packed]:
+    fragments = packing_of(desc)
+    assert isinstance(fragments, Fragments)
+    if not fragments.sections:
+        raise InvalidArguments(f"{buffer}: an earlier release chose this packed layout; ask a PrimitiveDesc again")
+    return fragments.place(Space(buffer), desc.dims)
 
 
-def _moves(dst: Tensor, src: Tensor) -> Iterator[CopyJob]:
+def _moves(dst: Region, src: Region) -> Iterator[CopyJob]:
     if dst.type == src.type == "s32":  # numbers pass through f32, but its bits come out as they went in
         dst, src = replace(dst, type=DataType.f32), replace(src, type=DataType.f32)
     if len(dst.shape) <= RANK:

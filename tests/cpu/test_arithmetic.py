@@ -14,6 +14,7 @@ from rnnl.engines.cpu import isa as sets
 from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.codegen.activations import VectorMath
 from rnnl.engines.cpu.codegen.emit import Function
+from rnnl.engines.cpu.signatures import FillCall
 from rnnl.engines.cuda.compiler import Recipe, compiled
 from rnnl.engines.cuda.kernels.intrinsics import ScalarMath
 from rnnl.engines.cuda.kernels.trace import ENTRY
@@ -60,7 +61,7 @@ def results_of(backend, x):
 
 
 def cpu_source(record):
-    f = Function("p", converts_f16="f16c" in record.features)
+    f = Function(FillCall, converts_f16="f16c" in record.features)
     with f.loop(0, f.constant(I64, COUNT * 4), 64) as offset:
         rows = [f.arguments[0] + offset + row * COUNT * 4 for row in range(3 + len(CASES))]
         x = [row.load(vector(F32, 16)) for row in rows[:3]]

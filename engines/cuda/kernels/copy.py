@@ -11,9 +11,9 @@ from typing import NamedTuple
 from rnnl.engines.codegen.values import F32, I8, I32, Value, Variable
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
-from rnnl.engines.cuda.kernels.records import TYPES, View, Wide
-from rnnl.engines.cuda.kernels.trace import Kernel
-from rnnl.engines.cuda.tensor import Tensor
+from rnnl.engines.cuda.kernels.records import TYPES, Addressing, Wide
+from rnnl.engines.cuda.kernels.trace import GpuFunction
+from rnnl.engines.cuda.regions import Region
 
 THREADS = 128
 AS_IS, QUANTIZE, DEQUANTIZE = range(3)
@@ -22,10 +22,10 @@ AS_IS, QUANTIZE, DEQUANTIZE = range(3)
 class CopyJob(NamedTuple):
     """The tensors have five axes, of which the last two are rows and columns."""
 
-    dst: Tensor
-    src: Tensor
+    dst: Region
+    src: Region
     by_term: Wide  # the stride from one term of a sum to the next
-    levels: Tensor  # an element is copied if its level is at least ``least``
+    levels: Region  # an element is copied if its level is at least ``least``
     tasks: int  # a task is a column of a band of rows
     second: int
     third: int
@@ -45,7 +45,7 @@ class CopyJob(NamedTuple):
     first_block: int = 0
 
 
-def copy(k: Kernel) -> int:
+def copy(k: GpuFunction) -> int:
     """The kernel's second parameter is the number of jobs."""
     block = k.block()[0]
     begun = (k.lane < k.step) & (block >= records.read(k, CopyJob, k.lane.at_most(k.step - 1)).first_block)
@@ -82,12 +82,12 @@ def copy(k: Kernel) -> int:
     return THREADS
 
 
-def _element(view: View, outer: list[Value], row: Value, column: Value) -> Value:
+def _element(view: Addressing, outer: list[Value], row: Value, column: Value) -> Value:
     chunk = column >> view.chunk_bits
     return view.row(*outer, row) + chunk * view.by_chunk + (column - (chunk << view.chunk_bits)) * view.strides[-1]
 
 
-def _load(k: Kernel, view: View, address: Value) -> Value:
+def _load(k: GpuFunction, view: Addressing, address: Value) -> Value:
     number = Variable(k.constant(F32, 0))
     for code, data_type in enumerate(TYPES):
         with k.when(view.type.equals(code)):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rnnl.engines.codegen.values import F32, I32, Value, Variable
 from rnnl.engines.cuda.kernels.intrinsics import exchange, mma, to_tf32
-from rnnl.engines.cuda.kernels.trace import Kernel
+from rnnl.engines.cuda.kernels.trace import GpuFunction
 from rnnl.engines.runtime.precision import RANGES
 
 UNITS, COLUMNS = 16, 8  # of a tile of results
@@ -20,7 +20,7 @@ QUARTER = 16  # bytes
 Words = Sequence[Value]
 
 
-def zeros(k: Kernel, kind: str, count: int) -> list[Variable]:
+def zeros(k: GpuFunction, kind: str, count: int) -> list[Variable]:
     return [Variable(k.constant(I32 if kind in RANGES else F32, 0)) for _ in range(count)]
 
 
@@ -45,28 +45,28 @@ def add_tile(kind: str, totals: Sequence[Variable], low: Words, high: Words, b: 
         total.value = value
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     unit: Value
     column: Value
 
 
-def places(k: Kernel, columns: int = COLUMNS) -> list[Place]:
+def positions(k: GpuFunction, columns: int = COLUMNS) -> list[Position]:
     """Where a lane's results lie in a tile. With one column, the odd lanes repeat the even ones."""
     g, q = k.lane >> 2, k.lane & 3
     if columns == 1:
-        return [Place(g + (q >> 1) * 8, q.like(0))]
-    return [Place(g + half, q * 2 + column) for half in (0, 8) for column in (0, 1)]
+        return [Position(g + (q >> 1) * 8, q.like(0))]
+    return [Position(g + half, q * 2 + column) for half in (0, 8) for column in (0, 1)]
 
 
-class GateSums:
-    """One tile for each gate. In f32 a lane sums its quarters for all the columns, so that no weight is read twice."""
+class PlaneSums:
+    """One tile for each plane. In f32 a lane sums its quarters for all the columns, so that no weight is read twice."""
 
-    def __init__(self, k: Kernel, kind: str, gates: int, columns: int = COLUMNS) -> None:
+    def __init__(self, k: GpuFunction, kind: str, planes: int, columns: int = COLUMNS) -> None:
         self._k, self._kind, self._columns = k, kind, columns
-        self._totals = [zeros(k, kind, 2 * columns if kind == "f32" else 4) for _ in range(gates)]
+        self._totals = [zeros(k, kind, 2 * columns if kind == "f32" else 4) for _ in range(planes)]
 
     def add(self, weights: Sequence[Sequence[Words]], operand: Callable[[Value], Words]) -> None:
-        """One chunk: the low and the high row of each gate's weights, and a loader of the operand's columns."""
+        """One chunk: the low and the high row of each plane's weights, and a loader of the operand's columns."""
         if self._kind != "f32":
             b = prepared(self._kind, operand(self._k.lane >> 2))
             for totals, (low, high) in zip(self._totals, weights):
@@ -79,9 +79,9 @@ class GateSums:
                     add_dot(totals[2 * column + half], a, b)
 
     def results(self) -> list[tuple[Value, ...]]:
-        """The gates' sums at each of the lane's places."""
-        gates = [[total.value for total in totals] for totals in self._totals]
-        return list(zip(*(map(self._across_quarters, gates) if self._kind == "f32" else gates)))
+        """The planes' sums at each of the lane's places."""
+        planes = [[total.value for total in totals] for totals in self._totals]
+        return list(zip(*(map(self._across_quarters, planes) if self._kind == "f32" else planes)))
 
     def _across_quarters(self, sums: list[Value]) -> list[Value]:
         for distance in (2, 1):  # each round, a lane hands over the half that it will not keep

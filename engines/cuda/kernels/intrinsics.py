@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rnnl.engines.codegen.elementary import LOG2_E, polynomial
 from rnnl.engines.codegen.values import F32, I8, I16, I32, Value
-from rnnl.engines.cuda.kernels.trace import kernel_of
+from rnnl.engines.cuda.kernels.trace import function_of
 from rnnl.engines.runtime.precision import RANGES
 
 # By the type of the operand. The weights have the same one, or s8 beside integers.
@@ -20,13 +20,13 @@ _TANH_SERIES = (62 / 2835, -17 / 315, 2 / 15, -1 / 3)
 
 def mma(kind: str, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
     text = f"mma.sync.aligned.{MMA[kind]} {{$0,$1,$2,$3}}, {{$4,$5,$6,$7}}, {{$8,$9}}, {{$10,$11,$12,$13}};"
-    return kernel_of(a[0]).ptx(text, [sums[0].type] * 4, *a, *b, *sums, warp=True)
+    return function_of(a[0]).ptx(text, [sums[0].type] * 4, *a, *b, *sums, warp=True)
 
 
 def exchange(value: Value, distance: int) -> Value:
     """The value of the lane whose number differs in the bits of ``distance``."""
     text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-    return kernel_of(value).ptx(text, [I32], value.cast("bitcast", I32), warp=True)[0].cast("bitcast", value.type)
+    return function_of(value).ptx(text, [I32], value.cast("bitcast", I32), warp=True)[0].cast("bitcast", value.type)
 
 
 def to_tf32(word: Value) -> Value:
@@ -53,13 +53,13 @@ def from_bits(bits: Value, data_type: str) -> Value:
     return bits if data_type == "f32" else bits.cast("zext" if data_type == "u8" else "sext", I32).cast("sitofp", F32)
 
 
-def load_number(address: Value, data_type: str) -> Value:
+def load_number(address: Value, data_type: str, constant: bool = False) -> Value:
     kind = {"f32": F32, "s32": I32, "bf16": I16, "f16": I16}.get(data_type, I8)
-    return from_bits(kernel_of(address).load(address, kind), data_type)
+    return from_bits(function_of(address).load(address, kind, constant), data_type)
 
 
 def store_number(address: Value, data_type: str, value: Value) -> None:
-    kernel_of(address).store(address, to_bits(value, data_type))
+    function_of(address).store(address, to_bits(value, data_type))
 
 
 class ScalarMath:
@@ -78,4 +78,4 @@ class ScalarMath:
 
 
 def _unary(instruction: str, result: object, x: Value) -> Value:
-    return kernel_of(x).ptx(f"{instruction} $0, $1;", [result], x)[0]
+    return function_of(x).ptx(f"{instruction} $0, $1;", [result], x)[0]

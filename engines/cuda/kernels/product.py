@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rnnl.engines.codegen.elementary import absolute
-from rnnl.engines.codegen.values import F32, I32, Variable
+from rnnl.engines.codegen.values import F32, I32, Value, Variable
 from rnnl.engines.cuda.kernels import records
-from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, add_dot, add_tile, places, prepared, zeros
+from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, add_dot, add_tile, positions, prepared, zeros
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
-from rnnl.engines.cuda.kernels.trace import WARP, Kernel
-from rnnl.engines.cuda.tensor import CHUNK, Tensor
+from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
+from rnnl.engines.cuda.regions import ABSENT, CHUNK, Region
 from rnnl.engines.runtime.precision import SMALLEST_PEAK
 
 SIDES = (64, 128)  # of a block's square of results
@@ -19,20 +19,41 @@ ROWS_A_BLOCK = 4  # of the kernel that quantizes
 _WARP_COLUMNS = 32
 
 
+class Compensation(NamedTuple):
+    """What turns the s32 sums of a product into real numbers."""
+
+    weight_units: Region  # (D, columns): the real value of a weight's integer 1
+    totals: Region  # likewise: the sums of the weights, for an operand with a shift
+    row_units: Region  # (D, rows): the real value of the operand's integer 1
+    shift: float
+
+
+EXACT = Compensation(ABSENT, ABSENT, ABSENT, 0.0)  # for a product of floats
+
+
+def real_sum(k: GpuFunction, raw: Value, how: Any, direction: Value, row: Value, column: Value) -> Value:
+    if raw.type == F32:
+        return raw
+    scale, total = (k.load(each[direction, column], F32, constant=True) for each in (how.weight_units, how.totals))
+    centred: Value = raw.cast("sitofp", F32) - how.shift * total
+    return (centred * scale * k.load(how.row_units[direction, row], F32, constant=True)).rounded()
+
+
 class ProductJob(NamedTuple):
     """out[d, part, j, i] = a[d, i] · b[d, j] over that part's chunks. Parts are added up later, in a fixed order."""
 
-    out: Tensor
-    a: Tensor
-    b: Tensor
+    out: Region
+    a: Region
+    b: Region
     a_rows: int
     b_rows: int
     chunks: int
     parts: int
     adds: int
+    how: Compensation
 
 
-def product(k: Kernel, kind: str, side: int) -> int:
+def product(k: GpuFunction, kind: str, side: int) -> int:
     job = records.read(k, ProductJob)
     threads = 2 * side
     b_block, a_block, plane = k.block()
@@ -93,7 +114,7 @@ def product(k: Kernel, kind: str, side: int) -> int:
     a_first, b_first = a_first + a_block * side, b_first + b_block * side
     for j in b_tiles:
         for column in (0, 1):
-            row = b_first + j + places(k)[column].column
+            row = b_first + j + positions(k)[column].column
             with k.when(row < job.b_rows):
                 start = job.out[direction, part, row] + (a_first + g) * 4
                 for i in a_tiles:
@@ -103,21 +124,23 @@ def product(k: Kernel, kind: str, side: int) -> int:
                             if total.value.type == F32:
                                 with k.when(job.adds > 0):
                                     total.value += k.load(address, F32)
-                            k.store(address, total.value)
+                            k.store(
+                                address, real_sum(k, total.value, job.how, direction, row, a_first + g + i + 8 * half)
+                            )
     return threads
 
 
 class QuantizeJob(NamedTuple):
     """Each row of src[d, step], as s8 on a scale of its own."""
 
-    dst: Tensor
-    row_units: Tensor  # (D, rows): the real value of the integer 1
-    src: Tensor
+    dst: Region
+    row_units: Region  # (D, rows): the real value of the integer 1
+    src: Region
     rows: int
     columns: int
 
 
-def quantize_rows(k: Kernel) -> int:
+def quantize_rows(k: GpuFunction) -> int:
     job = records.read(k, QuantizeJob)
     block, direction, _ = k.block()
     row = block * ROWS_A_BLOCK + k.warp

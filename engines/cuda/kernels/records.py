@@ -1,17 +1,17 @@
-"""A job is a NamedTuple of tensors, integers, floats and other such tuples. On the device it is 8-byte slots."""
+"""A job is a NamedTuple of regions, integers, floats and other such tuples. On the device it is 8-byte slots."""
 
 from __future__ import annotations
 
 import functools
 import struct
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NewType
 
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.values import F32, I32, I64, Value
-from rnnl.engines.cuda.kernels.trace import Kernel
-from rnnl.engines.cuda.tensor import CHUNK, TILE, TILE_ROWS, Tensor
+from rnnl.engines.cuda.kernels.trace import GpuFunction
+from rnnl.engines.cuda.regions import CHUNK, TILE, TILE_ROWS, Region
 
 RANK = 5
 SLOT = 8
@@ -19,17 +19,15 @@ TYPES = tuple(DataType)
 
 Wide = NewType("Wide", int)  # a field of 64 bits
 
-_TENSOR_SLOTS = RANK + 5
+_REGION_SLOTS = RANK + 5
 
 
-class View:
-    """A Tensor, as a kernel sees it."""
+class Addressing:
+    """A Region, as a kernel sees it."""
 
-    def __init__(self, k: Kernel, slots: Iterator[Value]) -> None:
-        self.address, *self.strides, self.by_tile, self.by_chunk = (
-            k.load(next(slots), I64, constant=True) for _ in range(RANK + 3)
-        )
-        self.chunk_bits, self.type = (k.load(next(slots), I32, constant=True) for _ in range(2))
+    def __init__(self, reader: Reader) -> None:
+        self.address, *self.strides, self.by_tile, self.by_chunk = (reader.take(Wide) for _ in range(RANK + 3))
+        self.chunk_bits, self.type = (reader.take(int) for _ in range(2))
 
     def __getitem__(self, indices: Sequence[Value | int]) -> Value:
         """The address of an element."""
@@ -42,27 +40,40 @@ class View:
         return self[(*outer, row % TILE_ROWS)] + (row // TILE_ROWS) * self.by_tile
 
 
-def read(k: Kernel, kind: type, position: Value | int = 0) -> Any:
-    """One of the kernel's jobs, with values and views as its fields. Those that go unused cost nothing."""
-    count = _slot_count(kind)
-    start = k.job + position * (count * SLOT)
-    slots = (start + SLOT * slot for slot in range(count))
+class Reader:
+    """Records that follow each other, with values and addressings as their fields. Unused fields cost nothing."""
 
-    def field(kind: type) -> Any:
-        if kind is Tensor:
-            return View(k, slots)
+    def __init__(self, k: GpuFunction, start: Value) -> None:
+        self._k, self._start, self._taken = k, start, 0
+
+    @property
+    def address(self) -> Value:
+        """Of the next record."""
+        return self._start + SLOT * self._taken
+
+    def take(self, kind: type) -> Any:
+        if kind is Region:
+            return Addressing(self)
         if nested := _fields(kind):
-            return kind(*map(field, nested))
-        return k.load(next(slots), {int: I32, Wide: I64}.get(kind, F32), constant=True)
+            return kind(*map(self.take, nested))
+        self._taken += 1
+        return self._k.load(self.address - SLOT, {int: I32, Wide: I64}.get(kind, F32), constant=True)
 
-    return field(kind)
+
+def read(k: GpuFunction, kind: type, position: Value | int = 0) -> Any:
+    """One of a kernel's jobs, if they are all of this kind."""
+    return Reader(k, k.job + position * size_of(kind)).take(kind)
+
+
+def size_of(*kinds: type) -> int:
+    return SLOT * sum(map(_slot_count, kinds))
 
 
 def write(value: Any, kind: type, slots: list[int], links: list[tuple[int, str]]) -> None:
     """Append a record, and note the slots to which the address of a buffer must be added."""
     if kind in (int, Wide):
         slots.append(value)
-    elif kind is Tensor:
+    elif kind is Region:
         links.append((len(slots), value.buffer))
         by_row, by_column = (0, 0, *value.strides)[-2:]
         per_chunk = CHUNK // value.type.itemsize
@@ -77,7 +88,7 @@ def write(value: Any, kind: type, slots: list[int], links: list[tuple[int, str]]
 
 
 def _slot_count(kind: type) -> int:
-    return _TENSOR_SLOTS if kind is Tensor else sum(map(_slot_count, _fields(kind))) or 1
+    return _REGION_SLOTS if kind is Region else sum(map(_slot_count, _fields(kind))) or 1
 
 
 @functools.cache

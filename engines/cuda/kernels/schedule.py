@@ -1,29 +1,33 @@
-"""The kernel that reads what the host cannot: the lengths or the mask, and the workspace's stamp."""
+"""The kernel that reads what the host cannot: the lengths or the mask, the resets, and the workspace's stamp."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from rnnl.engines.codegen.values import I8, I32, I64, Variable
+from rnnl.engines.codegen.values import I8, I32, I64, Value, Variable
 from rnnl.engines.cuda.kernels import records
-from rnnl.engines.cuda.kernels.trace import Kernel
-from rnnl.engines.cuda.tensor import Tensor
+from rnnl.engines.cuda.kernels.trace import GpuFunction
+from rnnl.engines.cuda.regions import Region
 
 THREADS = 128
-BEFORE, BETWEEN, VALID = range(3)  # a step's level: before a row's first valid step, invalid after it, or valid
+BEFORE, BETWEEN, VALID = range(3)  # a step's level: before its sequence's first valid step, invalid after it, or valid
 NEITHER, LENGTHS, MASK = range(3)
 IGNORE, WRITE, COMPARE = range(3)
 BAD_LENGTH, BAD_STAMP = 1, 2  # in the status, whose other words tell more
-STAMP_WORDS = 4  # of 8 bytes; the last one digests the valid steps
+STAMP_WORDS = 4  # of 8 bytes; the last one digests the valid steps and the resets
 
 
 class ScheduleJob(NamedTuple):
-    validity: Tensor  # (N,) or (T, N)
-    levels: Tensor  # (D, T, N), in each direction's own order
-    stamp: Tensor  # the workspace's
-    expected: Tensor  # all its words but the last
-    status: Tensor
+    validity: Region  # (N,) or (T, N)
+    resets: Region  # (T, N)
+    levels: Region  # (D, T, N), in each direction's own order
+    cuts: Region  # likewise: whether a reset lies between a step and the next valid one, or the end
+    uncut: Region  # (D, N): whether none precedes the first valid step
+    stamp: Region  # the workspace's
+    expected: Region  # all its words but the last
+    status: Region
     kind: int
+    has_resets: int
     stamping: int
     steps: int
     batch: int
@@ -31,10 +35,11 @@ class ScheduleJob(NamedTuple):
     first_reversed: int  # the first direction that runs right to left
 
 
-def schedule(k: Kernel) -> int:
+def schedule(k: GpuFunction) -> int:
     job = records.read(k, ScheduleJob)
     digest, bad_row = Variable(k.constant(I32, 0)), Variable(job.batch)
-    with k.loop(k.thread, (job.kind > NEITHER).select(job.directions * job.batch, 0), THREADS) as task:
+    tasks = ((job.kind > NEITHER) | (job.has_resets > 0)).select(job.directions * job.batch, 0)
+    with k.loop(k.thread, tasks, THREADS) as task:
         direction, row = task // job.batch, task % job.batch
         length, level = Variable(job.steps), Variable(k.constant(I32, BEFORE))
         with k.when(job.kind.equals(LENGTHS)):
@@ -42,15 +47,34 @@ def schedule(k: Kernel) -> int:
             bad_row.value = (
                 ((length.value < 0) | (length.value > job.steps)).select(row, job.batch).at_most(bad_row.value)
             )
-        with k.loop(0, job.steps) as step:
-            time = (direction >= job.first_reversed).select(job.steps - 1 - step, step)
-            valid = Variable(time < length.value)
+
+        def flags(step: Value) -> tuple[Value, Value]:
+            """Whether the step is valid, and whether a reset precedes it."""
+            backwards = direction >= job.first_reversed
+            time, boundary = backwards.select(job.steps - 1 - step, step), backwards.select(job.steps - step, step)
+            valid, reset = Variable(time < length.value), Variable((job.has_resets > 0) & (boundary < job.steps))
             with k.when(job.kind.equals(MASK)):
                 valid.value = k.load(job.validity[time, row], I8, constant=True).differs(0)
-            level.value = valid.value.select(level.value.like(VALID), level.value.at_most(BETWEEN))
+            with k.when(reset.value):
+                reset.value = k.load(job.resets[boundary, row], I8, constant=True).differs(0) & (
+                    boundary < length.value
+                )
+            return valid.value, reset.value
+
+        with k.loop(0, job.steps) as step:
+            valid, reset = flags(step)
+            level.value = valid.select(step.like(VALID), reset.select(step.like(BEFORE), level.value.at_most(BETWEEN)))
             k.store(job.levels[direction, step, row], level.value.cast("trunc", I8))
-            mixed = (time * job.batch + row + 1) * 0x2545F491
-            digest.value += valid.value.select((mixed ^ (mixed >> 15)) * 0x6C8E9CF5, 0)
+            for flag, factor in ((valid, 0x2545F491), (reset, 0x4F1BBCDD)):
+                mixed = ((direction * job.steps + step) * job.batch + row + 1) * factor
+                digest.value += flag.select((mixed ^ (mixed >> 15)) * 0x6C8E9CF5, 0)
+        with k.when(job.has_resets > 0):
+            pending = Variable(k.constant(I32, 0))
+            with k.loop(0, job.steps) as count:
+                k.store(job.cuts[direction, job.steps - 1 - count, row], pending.value.cast("trunc", I8))
+                valid, reset = flags(job.steps - 1 - count)
+                pending.value = reset.select(count.like(1), valid.select(count.like(0), pending.value))
+            k.store(job.uncut[direction, row], (1 - pending.value).cast("trunc", I8))
 
     findings = k.shared(THREADS * 8)
     k.store(findings(k.thread * 8), digest.value)

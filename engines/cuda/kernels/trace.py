@@ -19,8 +19,8 @@ _GLOBAL, _SHARED = 1, 3  # address spaces
 _CONSTRAINTS = {F32: "f", I32: "r", I16: "h"}
 
 
-class Kernel(Emitter):
-    """Its parameters are the address of its job, and the number of a time step."""
+class GpuFunction(Emitter):
+    """A kernel's parameters are the address of its jobs, and the number of a time step."""
 
     multiply_add = "fma"
 
@@ -93,8 +93,8 @@ class Kernel(Emitter):
         return address.cast("bitcast", kind.as_pointer(_SHARED))
 
 
-def kernel_of(value: Value) -> Kernel:
-    assert isinstance(value.function, Kernel)
+def function_of(value: Value) -> GpuFunction:
+    assert isinstance(value.function, GpuFunction)
     return value.function
 
 

@@ -1,4 +1,4 @@
-"""Tensor: strided elements at an offset into a named buffer, whose address is known only when a call is bound."""
+"""Region: strided elements at an offset into a named buffer, whose address is known only when a call is bound."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from rnnl.cells.windows import Window
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, type_of
+from rnnl.engines.runtime.strips import dense_strides, round_up
 
 CHUNK = 64  # the bytes of a row that a product takes at a time: 16 for each of four lanes
 TILE_ROWS = 8
@@ -18,12 +20,13 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def round_up(count: int, size: int) -> int:
-    return ceil_div(count, size) * size
+def padded(count: int, data_type: DataType) -> int:
+    """To whole chunks."""
+    return round_up(count, CHUNK // data_type.itemsize)
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Region:
     """Strides count bytes. With ``by_tile``, the last two axes lie in tiles, and that is the stride of eight rows."""
 
     buffer: str
@@ -34,15 +37,14 @@ class Tensor:
     by_tile: int = 0
 
     @staticmethod
-    def dense(buffer: str, offset: int, data_type: DataType, shape: Sequence[int]) -> Tensor:
-        strides = [math.prod(shape[axis + 1 :]) * data_type.itemsize for axis in range(len(shape))]
-        return Tensor(buffer, offset, data_type, tuple(shape), tuple(strides))
+    def dense(buffer: str, offset: int, data_type: DataType, shape: Sequence[int]) -> Region:
+        return Region(buffer, offset, data_type, tuple(shape), dense_strides(shape, data_type.itemsize))
 
     @staticmethod
-    def of(buffer: str, desc: MemoryDesc) -> Tensor:
-        return Tensor(buffer, 0, type_of(desc), desc.dims, byte_strides(desc))
+    def of(buffer: str, desc: MemoryDesc) -> Region:
+        return Region(buffer, 0, type_of(desc), desc.dims, byte_strides(desc))
 
-    def __getitem__(self, key: int | slice | tuple[int | slice | None, ...]) -> Tensor:
+    def __getitem__(self, key: int | slice | tuple[int | slice | None, ...]) -> Region:
         """As in NumPy."""
         axes = list(zip(self.shape, self.strides))
         offset, kept = self.offset, []
@@ -54,46 +56,52 @@ class Tensor:
             offset += stride * (chosen.start if isinstance(chosen, range) else chosen)
         return self._with(kept + axes, offset)
 
-    def permuted(self, *order: int) -> Tensor:
+    def through(self, window: Window) -> Region:
+        """The window's elements in each layer and direction. Weights that have neither count as having one."""
+        stack = list(zip(self.shape, self.strides))[: len(self.shape) - len(window.origin)] or [(1, 0)] * 2
+        axes = [*stack, *zip(window.shape, window.strides(self.strides))]
+        return self._with(axes, self.offset + window.offset(self.strides))
+
+    def permuted(self, *order: int) -> Region:
         return self._with([(self.shape[axis], self.strides[axis]) for axis in order], self.offset)
 
-    def merged(self, axis: int) -> Tensor:
+    def merged(self, axis: int) -> Region:
         """``axis`` and the next as one. They must be contiguous."""
         axes = list(zip(self.shape, self.strides))
         axes[axis : axis + 2] = [(self.shape[axis] * self.shape[axis + 1], self.strides[axis + 1])]
         return self._with(axes, self.offset)
 
-    def split(self, width: int) -> Tensor:
+    def split(self, width: int) -> Region:
         """The last axis as planes of ``width``."""
         *axes, (size, stride) = zip(self.shape, self.strides)
         return self._with([*axes, (size // width, width * stride), (width, stride)], self.offset)
 
-    def repeated(self, axis: int, count: int) -> Tensor:
+    def repeated(self, axis: int, count: int) -> Region:
         """The one element along ``axis``, ``count`` times over."""
         axes = list(zip(self.shape, self.strides))
         axes[axis] = (count, 0)
         return self._with(axes, self.offset)
 
-    def _with(self, axes: Sequence[tuple[int, int]], offset: int) -> Tensor:
+    def _with(self, axes: Sequence[tuple[int, int]], offset: int) -> Region:
         shape, strides = tuple([size for size, _ in axes]), tuple([stride for _, stride in axes])
-        return Tensor(self.buffer, offset, self.type, shape, strides, self.by_tile)
+        return Region(self.buffer, offset, self.type, shape, strides, self.by_tile)
 
 
-ABSENT = Tensor("", 0, DataType.f32, (), ())
+ABSENT = Region("", 0, DataType.f32, (), ())
 
 
-class Arena:
-    """Hands out the tensors of one buffer."""
+class Space:
+    """Hands out the regions of one buffer."""
 
     def __init__(self, buffer: str) -> None:
         self.buffer, self.size = buffer, 0
 
-    def take(self, data_type: DataType, *shape: int) -> Tensor:
-        tensor = Tensor.dense(self.buffer, self.size, data_type, shape)
+    def take(self, data_type: DataType, *shape: int) -> Region:
+        tensor = Region.dense(self.buffer, self.size, data_type, shape)
         self.size += round_up(math.prod(shape) * data_type.itemsize, 256)
         return tensor
 
-    def take_tiles(self, data_type: DataType, *shape: int) -> Tensor:
+    def take_tiles(self, data_type: DataType, *shape: int) -> Region:
         """Matrices in the order of the tensor cores' fragments. They must be whole tiles."""
         dense = self.take(data_type, *shape)
         strides = (*dense.strides[:-2], CHUNK, data_type.itemsize)

@@ -1,4 +1,4 @@
-"""A program is the launches of one call, their jobs, and the places in those where the call's addresses go."""
+"""The launches of one call, their jobs, and the places in those where the call's addresses go."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from rnnl.engines.cuda import compiler
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import copy, product, records
 from rnnl.engines.cuda.kernels.copy import AS_IS, CopyJob
+from rnnl.engines.cuda.kernels.product import EXACT, Compensation
 from rnnl.engines.cuda.kernels.records import RANK, SLOT, Wide
 from rnnl.engines.cuda.kernels.trace import WARP
-from rnnl.engines.cuda.tensor import ABSENT, CHUNK, Arena, Tensor, ceil_div
+from rnnl.engines.cuda.regions import ABSENT, CHUNK, Region, Space, ceil_div
 from rnnl.engines.runtime.buffers import Array, dtype_of
 from rnnl.engines.runtime.driver import Device, Launch
 
@@ -29,7 +30,7 @@ MAX_GRID = (MAX_COUNT, 65535, 65535)
 _BANDED_ELEMENTS = 1 << 18  # from here on a thread copies eight rows, which uses whole sectors in a transposition
 
 
-class Call(NamedTuple):
+class Command(NamedTuple):
     recipe: Recipe
     grid: tuple[int, int, int]
     job: int  # an offset among the records
@@ -37,11 +38,11 @@ class Call(NamedTuple):
 
 
 def move(
-    dst: Tensor,
-    src: Tensor | None = None,
+    dst: Region,
+    src: Region | None = None,
     *,
     summed: bool = False,
-    levels: Tensor = ABSENT,
+    levels: Region = ABSENT,
     least: int = 0,
     adds: bool = False,
     fill: float = 0.0,
@@ -63,39 +64,38 @@ def move(
     return CopyJob(dst, source, Wide(by_term), levels, *extents, terms, least, adds, kind, fill, scale, shift)
 
 
-class Program:
+class Launches:
     def __init__(self, processors: int) -> None:
         self.processors = processors
-        self.calls: list[Call] = []
-        self._arena, self._constants = Arena(CONSTANTS), bytearray()
+        self.commands: list[Command] = []
+        self._space, self._constants = Space(CONSTANTS), bytearray()
         self._slots: list[int] = []
         self._links: list[tuple[int, str]] = []
         self._arrays: tuple[Array, Array, list[str], Array] | None = None
 
-    def constant(self, values: ArrayLike, data_type: DataType = DataType.f32) -> Tensor:
+    def constant(self, values: ArrayLike, data_type: DataType = DataType.f32) -> Region:
         array = np.asarray(values).astype(dtype_of(data_type))
-        tensor = self._arena.take(data_type, *array.shape)
-        self._constants += array.tobytes().ljust(self._arena.size - tensor.offset, b"\0")
+        tensor = self._space.take(data_type, *array.shape)
+        self._constants += array.tobytes().ljust(self._space.size - tensor.offset, b"\0")
         return tensor
 
-    def uniform(self, value: float, data_type: DataType, *shape: int) -> Tensor:
-        """One value everywhere. A whole chunk of it is there, so that it can be a product's operand."""
-        chunk = self.constant(np.full(CHUNK // data_type.itemsize, value), data_type)
-        return Tensor(CONSTANTS, chunk.offset, data_type, shape, (0,) * len(shape))
+    def uniform(self, value: float, data_type: DataType, *shape: int) -> Region:
+        """One value everywhere."""
+        return Region(CONSTANTS, self.constant(value, data_type).offset, data_type, shape, (0,) * len(shape))
 
-    def prepare(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: tuple[Any, ...]) -> Call:
+    def prepare(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: object) -> Command:
         if any(count > most for count, most in zip(grid, MAX_GRID)):
             raise Unimplemented(f"the problem needs a grid of {grid} blocks, and a GPU takes at most {MAX_GRID}")
-        call = Call(recipe, grid, len(self._slots) * SLOT)
+        command = Command(recipe, grid, len(self._slots) * SLOT)
         for job in jobs:
             records.write(job, type(job), self._slots, self._links)
-        return call
+        return command
 
-    def launch(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: tuple[Any, ...]) -> None:
+    def launch(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: object) -> None:
         self.repeat([self.prepare(recipe, grid, *jobs)], range(1))
 
-    def repeat(self, calls: Sequence[Call], steps: range) -> None:
-        self.calls += [Call(*call[:3], step) for step in steps for call in calls if all(call.grid)]
+    def repeat(self, commands: Sequence[Command], steps: range) -> None:
+        self.commands += [Command(*it[:3], step) for step in steps for it in commands if all(it.grid)]
 
     def copy(self, *jobs: CopyJob) -> None:
         """All at once, so none may read or write what another writes."""
@@ -103,9 +103,11 @@ class Program:
         for group in (jobs[first : first + WARP] for first in range(0, len(jobs), WARP)):
             *starts, blocks = accumulate([0, *(ceil_div(job.tasks, copy.THREADS) for job in group)])
             placed = [job._replace(first_block=start) for job, start in zip(group, starts)]
-            self.calls.append(self.prepare(Recipe(copy.copy), (blocks, 1, 1), *placed)._replace(step=len(group)))
+            self.commands.append(self.prepare(Recipe(copy.copy), (blocks, 1, 1), *placed)._replace(step=len(group)))
 
-    def multiply(self, kind: str, out: Tensor, a: Tensor, b: Tensor, adds: bool = False) -> None:
+    def multiply(
+        self, kind: str, out: Region, a: Region, b: Region, adds: bool = False, how: Compensation = EXACT
+    ) -> None:
         """``out`` is (D, parts, rows of b, rows of a), and the last axis of ``b`` is the depth."""
         directions, parts, b_rows, a_rows = out.shape
         for side in reversed(product.SIDES):  # the largest that gives each processor a block
@@ -113,7 +115,7 @@ class Program:
             if math.prod(grid) >= self.processors:
                 break
         chunks = b.shape[-1] * b.type.itemsize // CHUNK
-        job = product.ProductJob(out, a, b, a_rows, b_rows, chunks, parts, adds)
+        job = product.ProductJob(out, a, b, a_rows, b_rows, chunks, parts, adds, how)
         self.launch(Recipe(product.product, (kind, side)), grid, job)
 
     @property
@@ -135,9 +137,9 @@ class Program:
         slots[linked] += np.array([addresses[name] for name in buffers])[which]
         return slots
 
-    def launches(self, device: Device, address: int) -> Iterator[Launch]:
+    def on_device(self, device: Device, address: int) -> Iterator[Launch]:
         """For records at ``address``. This compiles the kernels that the device does not have yet."""
         kernels: dict[int, tuple[Any, int]] = {}
-        for recipe, grid, job, step in self.calls:
+        for recipe, grid, job, step in self.commands:
             function, threads = kernels[job] = kernels.get(job) or compiler.loaded(device, recipe)
             yield Launch(function, grid, threads, address + job, step)

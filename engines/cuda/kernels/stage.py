@@ -1,0 +1,178 @@
+"""A stage of a Program on the device: what its code depends on, its job, and one thread's unit of it.
+
+The regions of buffers are (D, T, N, planes, units), with the steps in each direction's own order. Steps that are not
+valid are computed like the others, but leave the states alone and give no gradient. Padding is never written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnl.cells.program import Instruction, Kernel
+from rnnl.descriptors.enums import DataType
+from rnnl.engines.codegen.arithmetic import apply
+from rnnl.engines.codegen.values import F32, I8, Value
+from rnnl.engines.cuda.kernels.intrinsics import ScalarMath, load_number, store_number
+from rnnl.engines.cuda.kernels.product import Compensation
+from rnnl.engines.cuda.kernels.records import Reader, size_of
+from rnnl.engines.cuda.kernels.schedule import VALID
+from rnnl.engines.cuda.kernels.trace import GpuFunction
+from rnnl.engines.cuda.regions import Region
+
+READS, WRITES = ("load", "broadcast", "shift"), ("store", "sum", "max")
+NO_KERNEL = Kernel(False, (), ())
+
+
+class ProductForm(NamedTuple):
+    kind: str  # of the operand: f32, tf32, bf16, f16, u8 or s8
+    planes: int
+    port: int | None  # that takes the result straight from registers; otherwise it is stored
+    adds: bool
+    late: bool
+    first: int = 0  # the plane that is the port's own
+
+
+class StageForm(NamedTuple):
+    """All that is compiled in. It has no width."""
+
+    kernel: Kernel
+    types: tuple[DataType, ...]  # of the ports
+    products: tuple[ProductForm, ...] = ()
+
+    def uses(self, op: str) -> int:
+        return sum(it.op == op for it in self.kernel.code)
+
+    def written(self) -> set[int]:
+        return {it.attr[0] for it in self.kernel.code if it.op in WRITES}
+
+    def fields(self) -> list[list[type]]:
+        """The kinds of the records of its job, in the order of StageJob's fields."""
+        counts = (len(self.products), len(self.types), self.uses("number"), self.uses("shift"))
+        return [[kind] * count for kind, count in zip((Multiplication, Region, float, Shift), counts)]
+
+    def job_size(self) -> int:
+        return size_of(int, *(kind for kinds in self.fields() for kind in kinds))
+
+
+class Multiplication(NamedTuple):
+    weights: Region  # (D, G and units, depth), in tiles
+    operand: Region  # (D, T, N, depth)
+    result: Region
+    chunks: int
+    padded_units: int
+    how: Compensation
+
+
+class Shift(NamedTuple):
+    distance: int
+    width: int  # of what is shifted
+
+
+class StageJob(NamedTuple):
+    """On the device, the items of these lists are values and addressings."""
+
+    units: Any
+    products: list[Any]
+    ports: list[Any]
+    numbers: list[Any]
+    shifts: list[Any]
+
+    def records(self) -> list[Any]:
+        return [self.units, *self.products, *self.ports, *self.numbers, *self.shifts]
+
+    @staticmethod
+    def read(reader: Reader, form: StageForm) -> StageJob:
+        return StageJob(reader.take(int), *([reader.take(kind) for kind in kinds] for kinds in form.fields()))
+
+
+class Timeline(NamedTuple):
+    """The first job of every kernel that runs stages."""
+
+    levels: Region  # (D, T, N)
+    directions: int
+    steps: int
+    batch: int
+
+
+class Moment(NamedTuple):
+    """One step of one row."""
+
+    direction: Value
+    step: Value
+    row: Value
+
+    def is_valid(self, k: GpuFunction, timeline: Any) -> Value:
+        return k.load(timeline.levels[self], I8, constant=True).equals(VALID)
+
+
+class Unit:
+    """A thread's way to the buffers. Nothing writes to the ``steady`` ports while the kernel runs."""
+
+    def __init__(
+        self, k: GpuFunction, form: StageForm, job: StageJob, moment: Moment, unit: Value, steady: Collection[int] = ()
+    ) -> None:
+        self._k, self._form, self._job, self._moment, self._unit, self._steady = k, form, job, moment, unit, steady
+
+    def results(self, given: Callable[[Instruction], Value | None]) -> Iterator[tuple[Instruction, Value]]:
+        """Each instruction that writes, with its value. What is not ``given`` is read from memory."""
+        values: dict[int, Value] = {}
+        for position, instruction in enumerate(self._form.kernel.code):
+            op, args, attr = instruction
+            if op in READS:
+                values[position] = given(instruction) or self.read(instruction)
+            elif op == "literal":
+                values[position] = self._k.constant(F32, single(float.fromhex(attr)))
+            elif op == "number":
+                values[position] = self._job.numbers[attr]
+            elif op not in WRITES:
+                values[position] = apply(ScalarMath(), op, attr, *(values[arg] for arg in args))
+            elif self._form.kernel.ports[attr[0]].kind != "kept":  # that is the output's own buffer here
+                yield instruction, values[args[0]].rounded()
+
+    def read(self, instruction: Instruction) -> Value:
+        port, plane, *position = instruction.attr
+        if instruction.op != "shift":
+            return self._load(port, self._address(port, plane, 0 if instruction.op == "broadcast" else self._unit))
+        distance, width = self._job.shifts[position[0]]
+        inside = (self._unit + distance).clamp(0, width - 1)
+        return inside.equals(self._unit + distance).select(self._load(port, self._address(port, plane, inside)), 0)
+
+    def write(self, instruction: Instruction, value: Value, valid: Value, way: Value | int = 0) -> None:
+        """A total has a sum for each row and ``way``, where other buffers have a value for each row and step."""
+        k, (port, plane) = self._k, instruction.attr
+        traits, data_type = self._form.kernel.ports[port], self._form.types[port]
+        address = self._address(port, plane, self._unit, way if traits.kind == "total" else None)
+        if traits.kind in ("rows", "total"):
+            with k.when(valid):
+                store_number(address, data_type, value + k.load(address, F32) if traits.kind == "total" else value)
+        elif traits.kind == "history":
+            with k.either(valid) as (advancing, staying):
+                with advancing:
+                    store_number(address, data_type, value)
+                with staying:
+                    store_number(address, data_type, self._load(port, address - self._job.ports[port].strides[1]))
+        else:
+            self.store(instruction, valid.select(value, 0) if traits.gradient else value)
+
+    def store(self, instruction: Instruction, value: Value) -> None:
+        """Whether or not the step is valid."""
+        port, plane = instruction.attr
+        store_number(self._address(port, plane, self._unit), self._form.types[port], value)
+
+    def _address(self, port: int, plane: int, unit: Value | int, step: Value | int | None = None) -> Value:
+        direction, own_step, row = self._moment
+        start: Value = self._job.ports[port][direction, own_step if step is None else step, row, plane]
+        return start + unit * self._form.types[port].itemsize
+
+    def _load(self, port: int, address: Value) -> Value:
+        constant = port in self._steady or self._form.kernel.ports[port].kind == "vector"
+        return load_number(address, self._form.types[port], constant)
+
+
+def single(number: float) -> float:
+    """The nearest f32, which may be infinite."""
+    with np.errstate(over="ignore"):
+        return float(np.float32(number))
