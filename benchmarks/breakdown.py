@@ -27,7 +27,7 @@ HERTZ, SECONDS = 4000, 1.0
 LARGEST_KERNEL = 256 << 10
 PARTS = {
     "tiles": "tiles",
-    "pointwise": "cells",
+    "stages": "cells",
     "moves": "moves",
     "operands": "moves",
     "loop threads": "waits",

@@ -21,11 +21,18 @@ from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.codegen import tiles, x86
 from rnnl.engines.cpu.codegen.emit import F32, I16, I32, Function, Variable, vector
 from rnnl.engines.cpu.dots import Dot, dot_for
+from rnnl.engines.cpu.signatures import Address
 from rnnl.engines.runtime import buffers, machine
 
 CHAINS = 12  # independent sums: more than the latency of an FMA times the units that run it
 WEIGHT_TYPES = {"int8": "s8", "bf16": "bf16"}
 Probe = Callable[[int, int, int], None]
+
+
+class LoopCall(NamedTuple):
+    data: Address
+    size: int
+    turns: int
 
 
 def _compile(name: str, f: Function, isa: instruction_sets.Isa) -> Probe:
@@ -41,7 +48,7 @@ def _best_dot(mode: str) -> Dot:
 
 def _arithmetic_probe(dot: Dot) -> tuple[Probe, int]:
     """A loop of the dot's instruction on registers, and the operations in each turn of it."""
-    f, lanes = Function("pii"), dot.isa.lanes
+    f, lanes = Function(LoopCall), dot.isa.lanes
     data, _, turns = f.arguments
     group = 1 if dot.operand == "f32" else dot.weave.group
     if dot.isa.amx:
@@ -65,7 +72,7 @@ def _arithmetic_probe(dot: Dot) -> tuple[Probe, int]:
 
 def _reading_probe(isa: instruction_sets.Isa) -> Probe:
     """Reads four streams side by side, which the hardware prefetches better than one."""
-    f, kind = Function("pii"), vector(I32, isa.lanes)
+    f, kind = Function(LoopCall), vector(I32, isa.lanes)
     data, size, turns = f.arguments
     sums = [Variable(f.constant(kind, 0)) for _ in range(4)]
     with f.loop(0, turns):

@@ -8,21 +8,25 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from contenders import GATES, Case
+from contenders import Case
 from race import read_cases
 
-from rnnl.descriptors.tensors import Sizes
-from rnnl.engines.cpu.partition import Machine, Partition, Work, partition
+from rnnl.cells.builtin import Widths, built_in_graph
+from rnnl.cells.kinds import CellKind
+from rnnl.cells.options import CellOptions
+from rnnl.cells.passes import passes_of
+from rnnl.descriptors.tensors import Extent
+from rnnl.engines.cpu.partition import Machine, Partition, partition, work_of
 from rnnl.engines.runtime.machine import Caches
 
 THREADS = (2, 8, 32, 128)
 
 
 def divided(case: Case, threads: int) -> Partition:
-    gates = GATES[case.cell]
-    sizes = Sizes(case.steps, case.batch, case.layers, case.directions, gates, gates, case.input, *[case.hidden] * 4)
+    graph = built_in_graph(CellKind(case.cell), CellOptions(), Widths(case.input, *[case.hidden] * 3), frozenset())
+    extent = Extent(case.steps, case.batch, case.layers, case.directions)
     return partition(
-        Work(sizes, 2 if case.cell == "gru" else 1, False, 0), Machine(threads, 16, Caches(48 << 10, 1 << 20, 64 << 20))
+        work_of(passes_of(graph).inference), extent, Machine(threads, 16, Caches(48 << 10, 1 << 20, 64 << 20))
     )
 
 

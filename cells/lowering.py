@@ -317,7 +317,7 @@ class _StageWriter:
             key = ref.buffer, ref.previous
             self._code[position] = self._code[position]._replace(attr=(ports[key], ref.plane - refs[key].plane, *rest))
         kinds = [(lowering.buffers[ref.buffer], ref.previous) for ref in refs.values()]
-        described = tuple(Port(it.kind, it.narrow, it.gradient, previous) for it, previous in kinds)
+        described = tuple(Port(it.kind, it.narrow, it.gradient, previous, it.local) for it, previous in kinds)
         kernel = Kernel(self._time.by_rows, described, tuple(self._code))
         return Stage(self._units, products, kernel, tuple(refs.values()), tuple(self._numbers), tuple(self._shifts))
 

@@ -66,6 +66,7 @@ class Port(NamedTuple):
     narrow: bool
     gradient: bool
     previous: bool
+    local: bool = False
 
 
 class Instruction(NamedTuple):

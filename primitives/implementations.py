@@ -1,5 +1,6 @@
 """Each engine's implementations, best first."""
 
+from rnnl.engines.cpu import plan as cpu
 from rnnl.engines.reference import plan as reference
 from rnnl.engines.runtime.engine import Engine
 from rnnl.engines.runtime.plan import Implementation
@@ -10,4 +11,4 @@ def implementations(engine: Engine) -> tuple[Implementation, ...]:
         from rnnl.engines.cuda import plan  # only now, as it imports llvmlite
 
         return plan.IMPLEMENTATIONS
-    return (reference.IMPLEMENTATION,)
+    return (*cpu.implementations(), reference.IMPLEMENTATION)

@@ -9,18 +9,18 @@ from rnnl.descriptors.memory_desc import MAX_RANK, type_of
 from rnnl.engines.codegen.dropout import Draw, merged_axes
 from rnnl.engines.cpu import isa as instruction_sets
 from rnnl.engines.cpu import kernels
+from rnnl.engines.cpu.launches import Launches
 from rnnl.engines.cpu.partition import divide_up, spread_transfer
-from rnnl.engines.cpu.program import Program
 from rnnl.engines.cpu.records import F32, Axis, Record
 from rnnl.engines.runtime.engine import Stream
 from rnnl.engines.runtime.memory import Memory, address_of
 
-CHUNK = 512  # elements whose words are drawn at a time
+RUN = 512  # elements whose words are drawn at a time
 
 _NUMBERS = ("dst", "src", "elements", "by_task", "seed", "offset", "threshold", "scale_bits", "rank")
 
 
-class Job(Record):
+class DropoutJob(Record):
     _fields_ = (*((name, ctypes.c_int64) for name in _NUMBERS), ("axes", Axis * MAX_RANK))  # innermost first
 
 
@@ -29,11 +29,11 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
     task = kernels.emitted(isa, "dropout.emit", isa, type_of(dst.desc))
     elements, axes = math.prod(dst.desc.dims), [Axis(*axis) for axis in merged_axes(dst.desc, src.desc)]
     spread = spread_transfer(elements * F32, stream.engine.threads)
-    job = Job(
+    job = DropoutJob(
         dst=address_of(dst),
         src=address_of(src),
         elements=elements,
-        by_task=divide_up(elements, spread.shares * spread.parts * CHUNK) * CHUNK,
+        by_task=divide_up(elements, spread.shares * spread.parts * RUN) * RUN,
         seed=draw.seed,
         offset=draw.offset,
         threshold=draw.threshold,
@@ -41,6 +41,6 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
         rank=len(axes),
         axes=tuple(axes),
     )
-    program = Program()
-    program.launch(task, job, spread)
-    program.runner()()
+    launches = Launches()
+    launches.launch(task, job, spread)
+    launches.runner()()

@@ -1,6 +1,6 @@
 """From LLVM IR to an address that can be called, by way of a cache of object files.
 
-A file's key covers these sources, the target and LLVM's version.
+A file's key covers what the kernel computes, these sources, the target and LLVM's version.
 """
 
 import functools
@@ -73,7 +73,7 @@ def _linker() -> Any:
 @functools.cache
 def _sources() -> str:
     engines = Path(__file__).parent.parent
-    paths = [path for room in ("codegen", "cpu") for path in (engines / room).glob("**/*")]
+    paths = [path for room in ("runtime", "codegen", "cpu") for path in (engines / room).glob("**/*")]
     files = sorted([path for path in paths if path.suffix == ".py"] or [p for p in paths if p.suffix == ".pyc"])
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 

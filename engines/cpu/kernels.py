@@ -7,7 +7,7 @@ import functools
 import importlib
 from typing import Any
 
-from rnnl.engines.cells import Stage
+from rnnl.cells.program import Kernel
 from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.dots import Dot
 from rnnl.engines.cpu.isa import Isa, lookahead
@@ -47,11 +47,8 @@ class Kernels:
     def move(self, dst: str = "f32", src: str = "f32") -> int:
         return self._emitted(self._isa, "moves.emit", self._isa, str(dst), str(src))
 
-    def forward_cell(self, stages: tuple[Stage, ...], index: int, taped: bool, held: str) -> int:
-        return self._emitted(self._isa, "pointwise.emit_forward", self._isa, stages, index, taped, held)
-
-    def backward_cell(self, stages: tuple[Stage, ...], index: int) -> int:
-        return self._emitted(self._isa, "pointwise.emit_backward", self._isa, stages, index)
+    def stage(self, kernel: Kernel, held: str) -> int:
+        return self._emitted(self._isa, "stages.emit", self._isa, kernel, held)
 
     def convert(self, dot: Dot) -> int:
         return self._emitted(dot.isa, "operands.emit", dot)

@@ -1,18 +1,20 @@
 """The copies that pack a plain matrix of floats. Plain weights may change between calls, so every call makes them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, type_of
+from rnnl.descriptors.memory_desc import MemoryDesc, type_of
 from rnnl.engines.cpu.kernels import Kernels
-from rnnl.engines.cpu.program import ZEROS, Copy, Place
+from rnnl.engines.cpu.launches import ZEROS, Copy, Place
 from rnnl.engines.cpu.records import F32
 from rnnl.engines.runtime import strips
 from rnnl.engines.runtime.strips import View
 
 
-def copies(kernels: Kernels, plain: MemoryDesc, source: Place, packed: MemoryDesc, target: Place) -> Iterator[Copy]:
-    stored, have = strips.strips_of(packed).weave.stored, type_of(plain)
-    for here, there in strips.pieces(packed, byte_strides(plain)):
+def copies(
+    kernels: Kernels, source: Place, strides: Sequence[int], packed: MemoryDesc, target: Place
+) -> Iterator[Copy]:
+    stored, have = strips.strips_of(packed).weave.stored, type_of(packed)
+    for here, there in strips.pieces(packed, strides):
         pairs = here.shape[-1] == 2
         if there is None:
             zeros = View(0, here.shape, (0, 0, 0, 0, 0, F32, 0))

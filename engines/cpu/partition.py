@@ -9,9 +9,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from rnnl.descriptors.tensors import Sizes
+from rnnl.cells.operations import TABLE
+from rnnl.cells.program import Kernel, OuterProduct, Product, Program
+from rnnl.descriptors.tensors import Extent
 from rnnl.engines.cpu.records import F32
 from rnnl.engines.runtime.machine import Caches
 from rnnl.engines.runtime.strips import WIDTH, blocks
@@ -20,7 +23,6 @@ CHUNK_SLOTS = 256  # enough rows for a product to hide the reading of its weight
 
 # Round figures for one core of a recent server, in nanoseconds. Only their ratios decide anything.
 _VECTOR_FMAS = 5.5  # in a nanosecond
-_CELL_FMAS = 25  # what the activation of a gate costs
 _L2_BYTES, _L3_BYTES, _MEMORY_BYTES, _NEIGHBOUR_BYTES = 80, 40, 15, 10  # in a nanosecond
 _PHASE, _BARRIER, _START = 40, 400, 1000
 _TASK, _LONGEST_TASK = 40e3, 40e6
@@ -33,13 +35,53 @@ class Machine(NamedTuple):
     caches: Caches
 
 
+class Factor(NamedTuple):
+    """The weights of a product."""
+
+    depth: int
+    planes: int
+    units: int
+
+
 class Work(NamedTuple):
-    sizes: Sizes
-    stages: int
-    backward: bool
-    interval: int  # the steps between checkpoints, or 0
+    """What a program costs for each step of each row."""
+
+    recurrent: tuple[Factor, ...]
+    hoisted: tuple[Factor, ...]  # before or after the steps
+    outers: tuple[Factor, ...]
+    by_unit: tuple[tuple[int, int], ...]  # the kernels that threads divide by units: how many, and the FMAs of each
+    by_row: int  # the FMAs of the others
+    phases: int  # of a step
+    meets: bool  # a step needs the whole of the one before
+    interval: int = 0  # the steps between checkpoints, or 0
     weight_size: int = F32
     speed: int = 1  # of its products, against f32's
+
+
+def work_of(program: Program) -> Work:
+    def factors(products: Sequence[Product | OuterProduct]) -> tuple[Factor, ...]:
+        return tuple([Factor(runs * depth, *rest) for runs, depth, *rest in (it.weights.shape for it in products)])
+
+    def cost(kernel: Kernel) -> int:
+        return sum(TABLE[op].cost if op in TABLE else 1 for op, _, _ in kernel.code)
+
+    kernels = [(stage.units, stage.kernel) for stage in program.stages() if stage.kernel]
+    crosses = any(
+        op in ("broadcast", "shift") and stage.kernel.ports[attr[0]].kind in ("rows", "history")
+        for stage in program.stages(program.step)
+        if stage.kernel
+        for op, _, attr in stage.kernel.code
+    )
+    recurrent = program.products(program.step)
+    return Work(
+        factors(recurrent),
+        factors(program.products(program.before, program.after)),
+        factors(program.outers),
+        tuple((units, cost(kernel)) for units, kernel in kernels if not kernel.by_rows),
+        sum(blocks(units) * WIDTH * cost(kernel) for units, kernel in kernels if kernel.by_rows),
+        len(program.step),
+        bool(recurrent) or crosses or len(program.step) > 1 or any(phase.by_rows for phase in program.step),
+    )
 
 
 class Spread(NamedTuple):
@@ -58,10 +100,11 @@ class Spread(NamedTuple):
 
 
 class Partition(NamedTuple):
-    lanes: int  # the teams of one direction
+    splits: int  # the teams of one direction
     rows: int  # that a team has at a time
     sweeps: int  # how often it takes new ones
     chunk: int  # steps
+    fused: bool  # one phase runs all the steps of a chunk
     spread: Spread
 
 
@@ -70,13 +113,18 @@ def divide_up(count: int, divisor: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def partition(work: Work, machine: Machine) -> Partition:
-    sizes, options = work.sizes, []
-    for shares in _counts(min(machine.threads, blocks(sizes.hidden))):
-        for crews in _counts(min(machine.threads // shares, sizes.directions * max(sizes.batch, 1))):
-            for lanes in {max(1, crews // sizes.directions), min(crews, max(sizes.batch, 1))}:
-                options.append(_estimate(work, machine, lanes, shares, crews))
+def partition(work: Work, extent: Extent, machine: Machine) -> Partition:
+    options, batch = [], max(extent.batch, 1)
+    for shares in _counts(min(machine.threads, _most_blocks(work))):
+        for crews in _counts(min(machine.threads // shares, extent.directions * batch)):
+            for splits in {max(1, crews // extent.directions), min(crews, batch)}:
+                options.append(_estimate(work, extent, machine, splits, shares, crews))
     return min(options, key=lambda option: option.spread.nanoseconds)
+
+
+def _most_blocks(work: Work) -> int:
+    units = [factor.units for factor in work.recurrent or work.hoisted] + [units for units, _ in work.by_unit]
+    return blocks(max(units, default=1))
 
 
 def spread_transfer(size: int, threads: int) -> Spread:
@@ -91,46 +139,57 @@ def _counts(most: int) -> list[int]:
     return sorted({max(1, most // divisor) for divisor in (1, 2, 3)} | {1 << bit for bit in range(most.bit_length())})
 
 
-def _estimate(work: Work, machine: Machine, lanes: int, shares: int, crews: int) -> Partition:
+def _estimate(work: Work, extent: Extent, machine: Machine, splits: int, shares: int, crews: int) -> Partition:
     """``crews`` teams run at a time."""
-    s, caches = work.sizes, machine.caches
-    steps, lane_rows = max(s.steps, 1), divide_up(max(s.batch, 1), lanes)
-    sweeps = divide_up(lane_rows, CHUNK_SLOTS)
-    rows = divide_up(lane_rows, sweeps)
+    caches, steps, own_rows = machine.caches, max(extent.steps, 1), divide_up(max(extent.batch, 1), splits)
+    sweeps = divide_up(own_rows, CHUNK_SLOTS)
+    rows = divide_up(own_rows, sweeps)
     chunk = min(work.interval, steps) or divide_up(steps, divide_up(steps, CHUNK_SLOTS // rows))
-
-    own_blocks = divide_up(blocks(s.hidden), shares)
-    columns = own_blocks * WIDTH * s.gates
     fmas = _VECTOR_FMAS * machine.lanes
     fewest_rows = 2 if work.speed == 1 and work.weight_size < F32 else 1  # a lone row waits for weights to be widened
 
-    def product(rows: int, depth: int, working_set: int) -> float:
-        size = columns * depth * work.weight_size
-        near = min(1.0, 0.9 * caches.l2 / working_set)
-        far = _L3_BYTES if working_set * shares <= caches.l3 else _MEMORY_BYTES
-        computing = max(rows, fewest_rows) * columns * depth / fmas / work.speed
-        reading = size * (near / _L2_BYTES + (1 - near) / far)
+    def own(units: int) -> int:
+        return divide_up(blocks(units), shares) * WIDTH
+
+    def product(rows: int, weights: int, working_set: int) -> float:
+        near = min(1.0, 0.9 * caches.l2 / (working_set * work.weight_size or 1))
+        far = _L3_BYTES if working_set * work.weight_size * shares <= caches.l3 else _MEMORY_BYTES
+        computing = max(rows, fewest_rows) * weights / fmas / work.speed
+        reading = weights * work.weight_size * (near / _L2_BYTES + (1 - near) / far)
         return max(computing, reading) + 0.25 * min(computing, reading)  # they overlap, but never wholly
 
-    def fetching(rows: int, width: int) -> float:
+    def fetching(rows: int, factors: tuple[Factor, ...]) -> float:
         """Every share reads the whole of an operand, most of which the others wrote."""
-        return rows * width * work.weight_size * (1 - 1 / shares) / _NEIGHBOUR_BYTES
+        return rows * sum([it.depth for it in factors]) * work.weight_size * (1 - 1 / shares) / _NEIGHBOUR_BYTES
 
-    all_weights = s.layers * columns * (s.input + s.initial) * work.weight_size
-    waiting = _BARRIER * math.log2(shares) + fetching(rows, s.state * (s.gates if work.backward else 1))
-    step = product(rows, s.initial, all_weights if chunk == 1 else columns * s.initial * work.weight_size)
-    step += rows * columns * _CELL_FMAS / fmas + work.stages * (_PHASE + waiting)
-    inputs = product(rows * chunk, s.input, all_weights) + fetching(rows * chunk, s.input)
-    if work.backward:
-        inputs += product(rows * chunk, s.input + s.initial, all_weights)
-        inputs += fetching(rows * chunk, s.initial + s.gates * s.hidden)
-    teams = s.directions * lanes
-    total = divide_up(teams, crews) * sweeps * s.layers * steps * (step + inputs / chunk)
+    recurrent, hoisted, outers = (sum([own(it.units) * it.planes * it.depth for it in of]) for of in work[:3])
+    all_weights = extent.layers * (recurrent + hoisted)
+    step = product(rows, recurrent, all_weights if chunk == 1 else recurrent) + fetching(rows, work.recurrent)
+    step += (
+        rows * sum([own(units) * cost for units, cost in work.by_unit]) + divide_up(rows, shares) * work.by_row
+    ) / fmas
+    step += work.phases * (_PHASE + _BARRIER * math.log2(shares) * work.meets)
+    if work.by_row:  # the rows' owners fetch the products' results, and hand their own back
+        step += (
+            rows
+            * sum([it.planes * it.units for it in work.recurrent])
+            * F32
+            * (shares - 1)
+            / shares**2
+            / _NEIGHBOUR_BYTES
+        )
+    rest = sum(product(rows * chunk, weights, all_weights) for weights in (hoisted, outers))
+    rest += fetching(rows * chunk, work.hoisted + work.outers)
+    teams = extent.directions * splits
+    total = divide_up(teams, crews) * sweeps * extent.layers * steps * (step + rest / chunk)
     total += _START * (shares * crews > 1)
-    if work.backward:  # every further lane sums the weights' gradients into a copy of its own
-        total += (lanes - 1) * s.directions * all_weights * 3 / crews / _MEMORY_BYTES
+    # Every further split sums the weights' gradients into a copy of its own.
+    total += (splits - 1) * extent.directions * extent.layers * outers * work.weight_size * 3 / crews / _MEMORY_BYTES
 
-    parts = min(int(step / work.stages / _TASK), columns // (8 * WIDTH), 4) if shares * crews > 1 else 1
-    parts = min(max(1, parts, math.ceil((step + inputs) / _LONGEST_TASK)), own_blocks)
-    spread = Spread(teams, shares, parts, shares * crews, total, (step + inputs / chunk) / parts)
-    return Partition(lanes, rows, sweeps, chunk, spread)
+    own_blocks, planes = divide_up(_most_blocks(work), shares), sum([it.planes for it in work.recurrent])
+    planes = max(planes, *[it.planes for it in work.outers], 1)
+    parts = min(int(step / max(work.phases, 1) / _TASK), own_blocks * planes // 8, 4) if shares * crews > 1 else 1
+    parts = min(max(1, parts, math.ceil((step + rest) / _LONGEST_TASK)), own_blocks)
+    fused = work.phases > 0 and (shares * parts == 1 or not work.meets) and chunk * step + rest < _LONGEST_TASK
+    task = (step + rest / chunk) * (chunk if fused else 1) / parts
+    return Partition(splits, rows, sweeps, chunk, fused, Spread(teams, shares, parts, shares * crews, total, task))

@@ -1,7 +1,7 @@
 """The records that Python fills and compiled code reads. Addresses and strides count bytes.
 
-A *slot* is one valid step of one row. A *buffer* is an offset into a team's part of the scratchpad; it holds rows
-padded to whole blocks of 16. Those of states (x, y, h and middle) may have a narrow type, and all others f32.
+A *slot* is one valid step of one row. A buffer's rows are padded to whole blocks of 16. It holds f32, unless it is
+narrow and the tiles read a narrower type.
 """
 
 import ctypes
@@ -38,17 +38,62 @@ class Quantizer(Record):
 
 
 @record
-class Tensor(Record):
-    """A caller's tensor. ``outer`` is the time or the layer, and ``row`` the batch row or the gate."""
+class Span(Record):
+    """An array of records."""
 
-    quantizer: Quantizer  # first, so that the tensor can stand for it
+    first: int
+    end: int
+
+
+BY_ROW, BY_SLOT, BY_PREVIOUS_SLOT = range(3)
+
+
+@record
+class Area(Record):
+    """Some plane of a buffer. It is an offset into a team's part of the scratchpad, except that a fresh one is in the
+    thread's own part, one on the tape is within a step's tape, and totals have an address."""
+
+    offset: int
+    index: int  # which of BY_ROW, BY_SLOT and BY_PREVIOUS_SLOT counts its rows
+    by_team: int  # of totals
+    by_layer: int
+    by_owner: int
+    by_row: int
+    by_block: int
+    by_plane: int
+    width: int
+    plane: int  # on the tape, whose last block has no padding, these two stand for the strides
+    planes: int
+
+
+@record
+class Exchange(Record):
+    """A caller's tensor, and the buffer that has some channels of it. ``outer`` is the time or the layer."""
+
+    quantizer: Quantizer  # first, so that the exchange can stand for it
     address: int  # 0 for an absent output; an absent input points at zeros
     by_outer: int
     by_direction: int
     by_row: int
     by_channel: int
-    move: int  # the kernel that copies between it and a buffer
-    held_size: int  # of an element in that buffer
+    move: int  # the kernel that copies between the two
+    buffer: Area
+    held_size: int  # of an element in the buffer
+    layer: int  # that a sequence is an input or an output of
+    repeats: int  # it is an output, or the gradient of one, and an invalid step repeats the last
+    blank: int  # a row of what stands for 0 in the buffer
+
+
+@record
+class Carried(Record):
+    """A state. Its buffer has what is carried from chunk to chunk, and after that, if it is a history, the slots."""
+
+    source: Exchange
+    target: Exchange
+    saved: Exchange  # the checkpoints
+    copy: int  # the kernel that copies within its buffer
+    history: int
+    restarts: int  # a reset before the first step zeroes it
 
 
 @record
@@ -74,11 +119,11 @@ class Plain(Record):
 
     blocks: int  # at a time; 0 if the weights are packed already
     buffer: int  # in the thread's own memory
-    gates: int
-    rows: int  # of each gate
+    planes: int
+    rows: int  # of each plane
     padded_rows: int
     columns: int
-    by_gate: int
+    by_plane: int
     by_row: int
     by_column: int
 
@@ -91,7 +136,7 @@ class Matrix(Record):
     by_layer: int
     by_direction: int
     by_strip: int
-    gates: int
+    planes: int  # of the result
     depth: int
     plain: Plain
     tiles: Tiles
@@ -101,26 +146,59 @@ class Matrix(Record):
 
 
 @record
-class Stage(Record):
-    cell: int
+class ProductRecord(Record):
+    matrix: Matrix
+    operand: Area
+    result: Area
+    source: int  # the Exchange of an input that the lowest layer reads in place, or 0
+    fresh: int  # the result is [strips][rows][16] for one group of blocks
+    adds: int
+    late: int
+
+
+@record
+class StageRecord(Record):
+    products: Span
+    kernel: int
+    ports: int  # an array of Area
+    numbers: int  # of f32
+    shifts: int
     units: int
-    group: int  # how many blocks of units go through the product before the cell takes them
-    input: Matrix
-    recurrent: Matrix
-    zx: int  # buffer: the input products of a chunk
-    zx_row: int  # room for one share's blocks
-    zx_by_share: int  # each has rows of its own, though it counts blocks from the first of all
-    zh: int  # [strips][rows][16], in a thread's own memory: a group's recurrent products on their way to the cell
-    tape: int  # where this stage's part of a step's tape begins
-    tape_by_block: int
+    group: int  # how many blocks of units go through the products before the kernel takes them
+    awaited: Area  # what it writes that other threads will multiply by, if that has a width
+
+
+@record
+class PhaseRecord(Record):
+    stages: Span
+    by_rows: int
+
+
+@record
+class Routine(Record):
+    """A Program, laid out."""
+
+    inputs: Span  # of Exchange, as are the next three
+    outputs: Span
+    reverse_outputs: Span  # of the second direction
+    vectors: Span
+    states: Span  # of Carried
+    cuts: Area  # where the resets go, if it has a width
+    before: Span  # of PhaseRecord, as are the next two
+    step: Span
+    after: Span
+    opening: Span  # of stages, whose products the first phase of the first step begins with
+    backward: int
+    before_phases: int
+    step_phases: int  # of all a chunk's steps
+    phases: int  # in all, for one layer
+    by_step: int  # the phases of one step; 0 if one phase runs all the steps
 
 
 @record
 class Tape(Record):
-    """What training keeps of each step: every stage's arguments as [blocks][rows][planes][16], then h as [rows][units].
-
-    That is the order in which cells take them, so that they stream from memory. A last block has no padding.
-    """
+    """What training keeps of each step: each stage's values as [blocks][rows][planes][16], and a stack's outputs as
+    [rows][units]. That is the order in which kernels take them, so that they stream from memory."""
 
     address: int
     local: int  # if set, ``address`` is a buffer that holds one chunk of one team
@@ -128,94 +206,51 @@ class Tape(Record):
     by_direction: int
     by_step: int
     rows: int
-    h: int
 
 
 @record
-class Schedule(Record):
-    """The valid steps of each row. Rows are *ranked* longest first, so those still running are always a prefix."""
+class Ranking(Record):
+    """The valid steps of each row. Rows are ranked longest first, so those still running are always a prefix."""
 
     rows: int  # table by rank; 0 if every step is valid
     lengths: int  # table by rank
     starts: int  # table by rank, into ``times``
     times: int  # the valid times of each row, in order; 0 without a mask
+    resets: int  # (T, N) bytes, or 0
     chunks: int
 
 
 @record
 class Job(Record):
-    """A forward pass."""
+    """A forward pass, and what a backward one shares with it."""
 
     steps: int
     batch: int
     layers: int
-    input: int
-    initial: int
-    hidden: int
-    state: int
     reversed: int  # the first direction runs right to left
-    repeats: int  # an invalid step repeats the last output
-    alpha: float  # this and the next six are the cells' Constants
-    clip: float
-    cell_clip: float
-    proj_clip: float
-    scale: float
-    inverse_scale: float
-    shift: float
-    schedule: Schedule
+    ranking: Ranking
 
-    lanes: int
+    splits: int
     rows: int
     chunk: int
     parts: int
     tasks: int  # of each phase
-    stages: int
-    first_stage: Stage
-    second_stage: Stage
 
-    src_layer: Tensor
-    src_iter: Tensor
-    src_iter_c: Tensor
-    attention: Tensor
-    bias: Tensor
-    peephole: Tensor
-    dst_layer: Tensor
-    dst_layer_reverse: Tensor  # of the second direction
-    dst_iter: Tensor
-    dst_iter_c: Tensor
+    routine: Routine
     tape: Tape
-    saved_h: Tensor  # checkpoints: the states before each chunk
-    saved_c: Tensor
     by_checkpoint: int
-    has_c: int
-    bias_rows: int
-    peephole_rows: int
     zeros: int
-    filler: int  # a row of what stands for 0 among the states
     copy: int  # the kernel that copies between buffers of f32
-    copy_states: int
 
     scratch: int
     by_team: int
-    private: int  # each thread's own part of the scratchpad, for converted operands
+    private: int  # each thread's own part of the scratchpad
     by_thread: int
-    pitch: int  # the row stride of the buffers of f32 with an element for each unit
-    state_pitch: int
-    state_size: int
-    x_pitch: int
-    x_in_place: int  # the tiles read src_layer itself
-    x: int  # [slots]
-    y: int  # [layers][slots]
-    h: int  # [layers][rows]: the state before the chunk
-    c: int  # [layers][rows]
-    middle: int  # [rows]: what the first of two stages makes
-    parameters: int  # [bias rows, then peephole rows]
-    attention_column: int  # [slots][1]
 
 
 @record
-class Gradient(Record):
-    """Where the gradient of one matrix, as (L, D, I, G, O), is summed. G and O are dense, with room for a strip."""
+class GradientPlace(Record):
+    """Where the gradient of a matrix, as (L, D, inputs, planes, units), is summed. The last two axes are dense."""
 
     address: int
     by_layer: int
@@ -225,64 +260,49 @@ class Gradient(Record):
 
 
 @record
-class Gradients(Record):
-    """The first lane may sum straight into the caller's tensor; each other one has a copy, added in at the end."""
+class Side(Record):
+    """One operand of an OuterRecord. The first split may sum straight into the caller's tensor; each other one has
+    a copy, added in at the end."""
 
-    first: Gradient
-    others: Gradient
-    by_lane: int
-    dz: Matrix  # some strips of it at a time, packed at ``address`` in the thread's own memory
+    transposed: int  # buffer: [inputs][slots]
+    inputs: int
+    first: GradientPlace
+    others: GradientPlace
+    by_split: int
+    matrix: Matrix  # some strips of the gradient at a time, packed at ``address`` in the thread's own memory
 
 
 @record
-class BackwardStage(Record):
-    cell: int
-    group: int
-    gates: int
-    units: int
-    input: Matrix  # transposed, as is the next
-    recurrent: Matrix
-    diff_input: Gradients
-    diff_recurrent: Gradients
-    dz: int  # [slots][gates][units]: the gradients of the input products
-    dz_recurrent: int  # those of the recurrent products: the same buffer, unless the cell tells the two apart
-    dz_row: int
-    dz_gate: int
+class OuterRecord(Record):
+    """Some planes of gradients, and the operands whose transposes multiply them."""
+
+    gradient: Area
+    planes: int
+    sides: Span
+    splits_inputs: int  # tasks divide the result by its rows, not by its units
+
+
+@record
+class Transposed(Record):
+    source: Area
+    target: int
 
 
 @record
 class BackwardJob(Record):
     forward: Job
-    first_stage: BackwardStage
-    second_stage: BackwardStage
-    pack_dz: int  # the kernel for that
-    dz_multiple: int  # the depth that it is padded to; above 1, it is in pairs
-    dz_blocks: int  # how many are packed at a time
-    splits_inputs: int  # tasks divide the gradient of a matrix by its rows, not by its units
-    mixes_h: int  # the cell hands gradient to the previous h directly, besides through the product
-
-    diff_src_layer: Tensor
-    diff_src_layer_reverse: Tensor
-    diff_src_iter: Tensor
-    diff_src_iter_c: Tensor
-    diff_attention: Tensor
-    diff_dst_layer: Tensor
-    diff_dst_iter: Tensor
-    diff_dst_iter_c: Tensor
-
-    dx: int  # [slots]
-    dy: int  # [slots]: of the current layer's output, then of that of the layer below
-    dh: int  # [layers][rows]
-    dc: int  # [layers][rows]
-    dmiddle: int  # [rows]
-    dparameters: int  # [layers][bias rows, then peephole rows]
-    dattention: int  # [slots][blocks]
-    h_before: int  # [slots]
-    middle: int  # [slots]
+    routine: Routine
+    kept: Area  # a stack's outputs on the tape
+    below: Area  # where those of the layer below go, if it has a width
+    previous: Carried  # and those of the step before
+    totals: Span  # of Area
+    late: Span  # of stages with the late products alone
+    transposes: Span
     transposed_pitch: int
-    x_transposed: int  # [channels][slots], as are the next two
-    h_transposed: int
-    middle_transposed: int
+    outers: Span
+    pack: int  # the kernel that packs gradients as strips
+    pack_multiple: int  # the depth that it pads them to; above 1, they are in pairs
+    pack_blocks: int  # how many are packed at a time
 
 
 @record
@@ -319,7 +339,7 @@ class Launch(Record):
     A phase has ``shares * parts`` independent tasks. A share belongs to one thread, unless that one falls behind.
     """
 
-    task: int  # task(job, team, phase, share * parts + part, thread, whether its last task was of this phase)
+    task: int  # the kernel, which takes a TaskCall
     job: int
     teams: int
     phases: int

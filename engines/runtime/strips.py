@@ -150,10 +150,11 @@ def _runs(real: int, size: int, total: int) -> list[tuple[int, int, int, int, bo
 
 def pieces(desc: MemoryDesc, plain_strides: Sequence[int]) -> Iterator[tuple[View, View | None]]:
     """Cover a packed tensor with views, each with its counterpart in a plain tensor, or None if it is padding."""
+    by_layer, by_direction = plain_strides[:2]  # of no account if it has no such axes
     for section, (offset, shape, strides) in strips_of(desc).views(desc.dims).items():
         (_, rows, _, columns), first = section.weights.shape, section.weights.offset(plain_strides)
         by_plane, by_row, by_column = section.through(plain_strides)
-        plain = (*plain_strides[:2], WIDTH * by_column, by_plane, shape[6] * by_row, by_column, by_row)
+        plain = (by_layer, by_direction, WIDTH * by_column, by_plane, shape[6] * by_row, by_column, by_row)
         for across, down in itertools.product(_runs(columns, WIDTH, shape[2]), _runs(rows, shape[6], shape[4])):
             (block, count, column, width, real_columns), (group, groups, row, height, real_rows) = across, down
             part = (*shape[:2], count, shape[3], groups, width, height)

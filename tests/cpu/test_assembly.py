@@ -7,14 +7,18 @@ from helpers import harness, problems
 from llvmlite import binding
 
 from rnnl import DataType
-from rnnl.engines.cells import stages_of
+from rnnl.cells.passes import passes_of
+from rnnl.descriptors.rnn_desc import graph_of
 from rnnl.engines.cpu import isa as sets
 from rnnl.engines.cpu import jit
-from rnnl.engines.cpu.codegen import moves, pointwise, tiles
+from rnnl.engines.cpu.codegen import moves, stages, tiles
 from rnnl.engines.cpu.dots import dot_for
 
 X86 = "x86_64-unknown-linux-gnu"
-STAGES = stages_of(harness.describe(problems.make("peephole")))
+PASSES = passes_of(graph_of(harness.describe(problems.make("peephole"))))
+INFERENCE, TRAINING, BACKWARD = (
+    it.step[0].stages[0].kernel for it in (PASSES.inference, PASSES.training, PASSES.backward)
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -60,8 +64,8 @@ def test_a_set_uses_nothing_of_a_later_one(record, forbidden):
     sources = [
         tiles.emit(dot_for(record, DataType.f32)),
         moves.emit(record),
-        pointwise.emit_forward(record, STAGES, 0, True),
-        pointwise.emit_backward(record, STAGES, 0),
+        stages.emit(record, TRAINING),
+        stages.emit(record, BACKWARD),
     ]
     for source in sources:
         text = jit.assembly(source, record.features, X86)
@@ -70,14 +74,14 @@ def test_a_set_uses_nothing_of_a_later_one(record, forbidden):
 
 
 def test_avx512_cells_use_whole_registers():
-    text = jit.assembly(pointwise.emit_forward(sets.AVX512, STAGES, 0, False), sets.AVX512.features, X86)
+    text = jit.assembly(stages.emit(sets.AVX512, INFERENCE), sets.AVX512.features, X86)
     assert len(re.findall(r"vdivps\t.*zmm", text)) == 5
 
 
 def test_the_generic_record_compiles_for_arm():
     neon = sets.Isa("generic", 4, 24, ())
     assert "fmla\tv" in jit.assembly(tiles.emit(dot_for(neon, DataType.f32)), (), "aarch64-unknown-linux-gnu")
-    assert "fdiv\tv" in jit.assembly(pointwise.emit_backward(neon, STAGES, 0), (), "aarch64-unknown-linux-gnu")
+    assert "fdiv\tv" in jit.assembly(stages.emit(neon, BACKWARD), (), "aarch64-unknown-linux-gnu")
 
 
 @pytest.mark.parametrize(

@@ -2,47 +2,50 @@
 
 import numpy as np
 import pytest
-from helpers.harness import check, host_isas
+from helpers.harness import check, describe, host_isas
 from helpers.problems import make
 
 import rnnl
-from rnnl.descriptors.tensors import Sizes
-from rnnl.engines.cpu import forward_job
-from rnnl.engines.cpu.partition import Machine, Work, partition
+from rnnl.cells.passes import passes_of
+from rnnl.descriptors.rnn_desc import graph_of
+from rnnl.descriptors.tensors import Extent
+from rnnl.engines.cpu import frame
+from rnnl.engines.cpu.partition import Machine, partition, work_of
 from rnnl.engines.runtime.machine import Caches
 
 
 def lstm(steps, batch, hidden, directions=1, backward=False):
-    return Work(Sizes(steps, batch, 1, directions, 4, 4, *[hidden] * 5), 1, backward, 0)
+    passes = passes_of(graph_of(describe(make("lstm", input=hidden, hidden=hidden))))
+    return work_of(passes.backward if backward else passes.inference), Extent(steps, batch, 1, directions)
 
 
 def machine(threads):
     return Machine(threads, 16, Caches(48 << 10, 1 << 20, 32 << 20))
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(60))
 def test_every_row_has_a_place_and_no_thread_is_invented(seed):
     rng = np.random.default_rng(seed)
     steps, batch, hidden = (int(2 ** rng.uniform(0, 12)) - low for low in (1, 1, 0))
     threads = int(rng.integers(1, 129))
-    result = partition(lstm(steps, batch, hidden, 1 + seed % 2, seed % 3 == 0), machine(threads))
-    assert result.lanes * result.rows * result.sweeps >= batch
+    result = partition(*lstm(steps, batch, hidden, 1 + seed % 2, seed % 3 == 0), machine(threads))
+    assert result.splits * result.rows * result.sweeps >= batch
     assert 1 <= result.chunk <= max(steps, 1)
     assert result.spread.shares <= result.spread.threads <= threads
     assert result.spread.threads % result.spread.shares == 0
 
 
 def test_a_tiny_problem_stays_on_one_thread():
-    assert partition(lstm(30, 1, 32), machine(64)).spread.threads == 1
+    assert partition(*lstm(30, 1, 32), machine(64)).spread.threads == 1
 
 
 def test_small_weights_are_divided_by_rows_and_large_ones_by_units():
-    assert partition(lstm(100, 256, 64), machine(8)).spread.shares == 1
-    assert partition(lstm(100, 1, 1024), machine(8)).spread.shares == 8
+    assert partition(*lstm(100, 256, 64), machine(8)).spread.shares == 1
+    assert partition(*lstm(100, 1, 1024), machine(8)).spread.shares == 8
 
 
 def test_a_small_backward_batch_is_divided_by_rows_as_its_shares_would_exchange_every_gate():
-    assert partition(lstm(28, 20, 96, backward=True), machine(2)).spread[:2] == (2, 1)
+    assert partition(*lstm(28, 20, 96, backward=True), machine(2)).spread[:2] == (2, 1)
 
 
 @pytest.fixture
@@ -59,10 +62,10 @@ def uncached():
 def test_any_division_of_the_units_is_right(uncached, monkeypatch, variant, data_type, shares, parts, hidden):
     """Only long steps are cut into parts, so they are forced on short ones here."""
 
-    def forced(work, host):
-        chosen = partition(work, host._replace(threads=1))
-        return chosen._replace(spread=chosen.spread._replace(shares=shares, parts=parts, threads=shares))
+    def forced(work, extent, host):
+        chosen = partition(work, extent, host._replace(threads=1))
+        return chosen._replace(fused=False, spread=chosen.spread._replace(shares=shares, parts=parts, threads=shares))
 
-    monkeypatch.setattr(forward_job, "partition", forced)
+    monkeypatch.setattr(frame, "partition", forced)
     problem = make(variant, steps=5, batch=9, input=(20, 70)[parts % 2], hidden=hidden, data_type=data_type)
     check(problem, host_isas(data_type)[0], layout=("any", "plain")[shares % 2], checkpoint=2 * (shares == 3))

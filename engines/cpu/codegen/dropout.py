@@ -1,6 +1,6 @@
 """The dropout kernel, a task for the pool.
 
-It walks the logical indices a chunk at a time: first the chunk's random words, then the rows that cross it.
+It walks the logical indices a run at a time: first the run's random words, then the rows that cross it.
 """
 
 from __future__ import annotations
@@ -11,15 +11,16 @@ from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.dropout import WORDS, philox
 from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, Function, Value, Variable, vector
 from rnnl.engines.cpu.codegen.formats import ELEMENTS, narrowed, widened
-from rnnl.engines.cpu.dropout import CHUNK, Job
+from rnnl.engines.cpu.dropout import RUN, DropoutJob
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.records import Axis
+from rnnl.engines.cpu.signatures import TaskCall
 
 _WORD_BYTES = 4
 
 
 def emit(isa: Isa, data_type: DataType) -> str:
-    f = Function("piii", converts_f16="f16c" in isa.features)
+    f = Function(TaskCall, converts_f16="f16c" in isa.features)
     _Dropout(f, isa.lanes, data_type).emit()
     return f.source()
 
@@ -27,11 +28,11 @@ def emit(isa: Isa, data_type: DataType) -> str:
 class _Dropout:
     def __init__(self, f: Function, lanes: int, data_type: DataType) -> None:
         self._f, self._lanes, self._type = f, lanes, data_type
-        job, _, _, self._task = f.arguments
-        self._job = {name: (job + getattr(Job, name).offset).load(I64) for name, *_ in Job._fields_}
-        self._axes = job + Job.axes.offset
+        job, self._task = f.given.job, f.given.task
+        self._job = {name: (job + getattr(DropoutJob, name).offset).load(I64) for name, *_ in DropoutJob._fields_}
+        self._axes = job + DropoutJob.axes.offset
         with f.builder.goto_entry_block():
-            self._keeps = Value(f, f.builder.alloca(I32, CHUNK))
+            self._keeps = Value(f, f.builder.alloca(I32, RUN))
         self._keeps = self._keeps.cast("ptrtoint", I64).cast("inttoptr", PTR)  # llvmlite would hold it to its type
 
     def emit(self) -> None:
@@ -40,8 +41,8 @@ class _Dropout:
         last = f.intrinsic("smin", first + job["by_task"], job["elements"])
         columns, by_dst, by_src = self._axis(0)
         dense = by_dst.equals(self._type.itemsize) & by_src.equals(self._type.itemsize)
-        with f.loop(first, last, CHUNK) as start:
-            stop = f.intrinsic("smin", start + CHUNK, last)
+        with f.loop(first, last, RUN) as start:
+            stop = f.intrinsic("smin", start + RUN, last)
             self._draw(start, stop - start)
             with f.loop(start / columns, (stop - 1) / columns + 1) as row:
                 dst, src = self._row_addresses(row)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -23,6 +24,7 @@ from rnnl.engines.codegen.values import (
     vector,
 )  # fmt: skip
 from rnnl.engines.cpu import jit
+from rnnl.engines.cpu.signatures import fields_of, is_nested
 
 __all__ = [
     "F16", "F32", "I8", "I16", "I32", "I64", "PTR", "VOID", "Function", "Type", "Value", "Variable", "suffix", "vector",
@@ -30,10 +32,11 @@ __all__ = [
 
 
 class Function(Emitter):
-    """``signature`` has a ``p`` for each pointer and an ``i`` for each integer."""
+    """``given`` has its arguments, in the form of ``signature``, which is one of those in ``signatures``."""
 
-    def __init__(self, signature: str, module: Any = None, name: str = jit.ENTRY, converts_f16: bool = False) -> None:
-        super().__init__(module or ir.Module(), name, [PTR if letter == "p" else I64 for letter in signature])
+    def __init__(self, signature: type, module: Any = None, name: str = jit.ENTRY, converts_f16: bool = False) -> None:
+        super().__init__(module or ir.Module(), name, list(_types(signature)))
+        self.given = _nested(signature, iter(self.arguments))
         self.converts_f16 = converts_f16
         self.raw.attributes.add("nounwind")
 
@@ -50,3 +53,12 @@ class Function(Emitter):
     def source(self) -> str:
         self.finish()
         return str(self.module)
+
+
+def _types(signature: type) -> Iterator[Type]:
+    for field in fields_of(signature):
+        yield from _types(field) if is_nested(field) else [I64 if field is int else PTR]
+
+
+def _nested(signature: type, values: Iterator[Value]) -> Any:
+    return signature(*[_nested(field, values) if is_nested(field) else next(values) for field in fields_of(signature)])

@@ -1,7 +1,5 @@
 """The kernels that copy a strided matrix, or add it to another, converting its type.
 
-    move(dst, dst_row, dst_column, src, src_row, src_column, rows, columns, adds, quantizer)
-
 They gather inputs, scatter outputs, pack weights and transpose. Each side is a data type, a buffer's type, or one of
 
 * ``real``: f32 values whose counterparts on the other side are the integers of the quantizer. Adding to such a
@@ -15,11 +13,12 @@ from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.emit import F32, I32, Function, Value, vector
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.records import BLOCK, Quantizer, offset_of
+from rnnl.engines.cpu.signatures import MoveCall
 
 
 def emit(isa: Isa, dst: str = "f32", src: str = "f32") -> str:
-    f = Function("piipiiiiip", converts_f16="f16c" in isa.features)
-    with f.either(f.arguments[8] > 0) as (adding, copying):
+    f = Function(MoveCall, converts_f16="f16c" in isa.features)
+    with f.either(f.given.adds > 0) as (adding, copying):
         with adding:
             if dst != "pairs":
                 _Move(f, isa, dst, src, adds=True).emit()
@@ -31,8 +30,9 @@ def emit(isa: Isa, dst: str = "f32", src: str = "f32") -> str:
 class _Move:
     def __init__(self, f: Function, isa: Isa, dst: str, src: str, adds: bool) -> None:
         self._f, self._adds, self._square = f, adds, min(isa.lanes, 8)
-        self._dst, self._dst_row, self._dst_column, self._src, self._src_row, self._src_column = f.arguments[:6]
-        self._rows, self._columns, _, self._quantizer = f.arguments[6:]
+        self._dst, self._dst_row, self._dst_column = f.given.dst
+        self._src, self._src_row, self._src_column = f.given.src
+        self._rows, self._columns, self._quantizer = f.given.rows, f.given.columns, f.given.quantizer
         self._dst_side, self._src_side = dst, src
         self._dst_type, self._src_type = ("f32" if side in ("real", "pairs") else side for side in (dst, src))
         self._converts = adds or dst != src

@@ -1,7 +1,5 @@
 """The kernel that turns rows of f32 into the left operand of a dot.
 
-    convert(dst, dst_row, src, src_row, rows, depth)
-
 The integers of dynamic int8 are centred on 0 for s16, and on 128 for u8. Each such row follows its scale.
 """
 
@@ -12,15 +10,16 @@ from collections.abc import Iterator
 from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, Function, Value, Variable, vector
 from rnnl.engines.cpu.dots import ROW_HEADER, Dot
+from rnnl.engines.cpu.signatures import ConvertCall
 from rnnl.engines.runtime.precision import SMALLEST_PEAK
 from rnnl.engines.runtime.strips import WIDTH
 
 
 def emit(dot: Dot) -> str:
-    f = Function("pipiii")
-    dst, dst_row, src, src_row, rows, depth = f.arguments
-    with f.loop(0, rows) as index:
-        row = _Row(dot, src + index * src_row, dst + index * dst_row, depth)
+    f = Function(ConvertCall)
+    given = f.given
+    with f.loop(0, given.rows) as index:
+        row = _Row(dot, given.src + index * given.src_row, given.dst + index * given.dst_row, given.depth)
         if dot.operand == "bf16":
             row.round_to_bf16()
         else:

@@ -1,11 +1,7 @@
 """The register tiles: C = A·B, or C += A·B, for a few rows of A and a few strips of B.
 
-    tile(a, a_row, b, b_strip, depth, c, c_row, c_strip, adds, ahead, ahead_step, rows,
-         repeats, a_next, b_next, c_next, tiles)
-
 A's rows are contiguous. Each element of C is summed in the order of k, so a result does not depend on the vector
-tile that made it. A tile runs ``repeats`` times, moving on by the three ``next`` arguments. Meanwhile it
-prefetches strips from ``ahead`` on, ``ahead_step`` bytes for each STRIDE_BYTES that it reads.
+tile that made it.
 """
 
 from __future__ import annotations
@@ -22,6 +18,7 @@ from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, I64, Function, Value, Variable, vector
 from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, AMX_ROWS, ROW_HEADER, Dot
 from rnnl.engines.cpu.records import BLOCK, STRIDE_BYTES, TABLE_LINE, Tiles, offset_of
+from rnnl.engines.cpu.signatures import FillCall, PlainCall, TileCall
 from rnnl.engines.runtime.strips import WIDTH
 
 Row = Value | int
@@ -39,8 +36,8 @@ class _Footer(NamedTuple):
 
 def emit(dot: Dot, lookahead: int = 0) -> str:
     """A function that fills the table of ``Tiles`` at its argument."""
-    filler = Function("p")
-    (table,) = filler.arguments
+    filler = Function(FillCall)
+    table = filler.given.table
 
     @functools.cache
     def tile(rows: int, strips: int, kind: type[_Tile]) -> Value:
@@ -57,29 +54,36 @@ def emit(dot: Dot, lookahead: int = 0) -> str:
 
 def emit_matrix_unit(method: str) -> str:
     """What a thread calls before its AMX tiles, ``configure``, or after them, ``release``."""
-    f = Function("")
+    f = Function(PlainCall)
     getattr(x86.MatrixUnit(f), method)()
     return f.source()
 
 
 class _Tile:
     def __init__(self, module: ir.Module, dot: Dot, rows: int, strips: int, lookahead: int) -> None:
-        self.f = f = Function("pipiipiiipiiiiiip", module, f"tile_{rows}x{strips}", "f16c" in dot.isa.features)
-        a, self.a_row, b, self.b_strip, depth, c, self.c_row, self.c_strip, self.adds, *rest = f.arguments
-        ahead, self.ahead_step, self.real_rows, repeats, *steps, self.record = rest
-        self.dot, self.rows, self.lanes, self.cursor = dot, rows, dot.isa.lanes, Variable(ahead)
+        self.f = f = Function(TileCall, module, f"tile_{rows}x{strips}", "f16c" in dot.isa.features)
+        given = f.given
+        self.a_row, self.b_strip, self.c_row, self.c_strip = (
+            given.a.stride,
+            given.b.stride,
+            given.c.stride,
+            given.c_strip,
+        )
+        self.adds, self.ahead_step, self.real_rows, self.record = given.adds, given.ahead_step, given.rows, given.tiles
+        depth, panels = given.depth, (given.a, given.b, given.c)
+        self.dot, self.rows, self.lanes, self.cursor = dot, rows, dot.isa.lanes, Variable(given.ahead)
         self.credit, self.lookahead = Variable(f.constant(I64, 0)), lookahead
         self.columns = [(strip, lane) for strip in range(strips) for lane in range(0, WIDTH, self.lanes)]
         self.by_k = WIDTH * dot.weave.stored.itemsize
         self.sum_type = vector(I32 if dot.weave.stored == "s8" else F32, self.lanes)
         self.padded_depth = (depth + (dot.weave.depth_multiple - 1)) & -dot.weave.depth_multiple
-        corner = [Variable(address) for address in (a, b, c)]
-        with f.loop(0, repeats):
+        corner = [Variable(panel.address) for panel in panels]
+        with f.loop(0, given.repeats):
             self.a, b, self.c = (address.value for address in corner)
             self.strips = [b + self.b_strip * strip for strip in range(strips)]
             self.emit(depth)
-            for address, step in zip(corner, steps):
-                address.value += step
+            for address, panel in zip(corner, panels):
+                address.value += panel.by_repeat
         f.finish()
 
     def emit(self, depth: Value) -> None:

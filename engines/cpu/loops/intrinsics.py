@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
@@ -11,10 +11,12 @@ from numba.extending import intrinsic
 
 from rnnl.engines.cpu.isa import X86
 from rnnl.engines.cpu.loops.lowering import numba_type
+from rnnl.engines.cpu.signatures import fields_of, is_nested
 
 R = TypeVar("R")
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
+_BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
 def _operation(count: int, emit: Callable[..., Any]) -> Callable[..., int]:
@@ -91,9 +93,10 @@ def _set_float_mode(builder: Any, mode: Any) -> Any:
 
 FLUSH_DENORMALS = 0x9FC0 if X86 else 1 << 24  # and round to nearest, with every exception masked
 
-call = _operation(-1, _call)  # a C function at an address; a record passes as its address
+call_c = _operation(-1, _call)  # a C function at an address, on integers
 address_of = _operation(1, lambda builder, address: address)
 read = _operation(1, lambda builder, address: builder.load(_at(builder, address)))
+read_byte = _operation(1, lambda builder, at: builder.zext(builder.load(builder.inttoptr(at, _BYTE_POINTER)), _I64))
 observe = _operation(1, lambda builder, address: builder.load_atomic(_at(builder, address), "acquire", 8))
 publish = _operation(2, _publish)
 compare_and_swap = _operation(3, _swap)
@@ -103,6 +106,37 @@ prefetch_to_write = _operation(1, lambda builder, address: _prefetch(builder, ad
 pause = _operation(0, _pause)
 set_float_mode = _operation(1, _set_float_mode)  # gives the old one
 two_words = _operation(0, lambda builder: builder.ptrtoint(_stack(builder, ir.ArrayType(_I64, 2)), _I64))
+
+
+def _flattened(builder: Any, signature: Any, value: Any) -> Iterator[Any]:
+    for position, field in enumerate(fields_of(signature)):
+        item = builder.extract_value(value, position)
+        yield from _flattened(builder, field, item) if is_nested(field) else [_word(builder, item)]
+
+
+def _check(signature: Any, given: Any) -> None:
+    for name, field, kind in zip(signature._fields, fields_of(signature), given.types):
+        if is_nested(field):
+            fits = getattr(kind, "instance_class", None) is field
+        elif isinstance(field, type) and field is not int:
+            fits = kind == numba_type(field)
+        else:  # a record may stand for its address
+            fits = isinstance(kind, (types.Integer, types.Boolean) if field is int else (types.Integer, types.Record))
+        if not fits:
+            raise TypeError(f"{signature.__name__}.{name} must be {field}, not {kind}")
+        if is_nested(field):
+            _check(field, kind)
+
+
+def _call_kernel(context: Any, address: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _call(builder, values[0], *_flattened(builder, arguments.instance_class, values[1]))
+
+    _check(arguments.instance_class, arguments)
+    return types.int64(types.int64, arguments), generate
+
+
+call = cast(Callable[[int, tuple[object, ...]], int], intrinsic(_call_kernel))  # a kernel, on one of ``signatures``
 
 
 def record_at(kind: type[R]) -> Callable[[int], R]:

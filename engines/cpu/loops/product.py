@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from rnnl.engines.cpu.loops.chunks import Chunk
+from rnnl.engines.cpu.loops.chunks import Chunk, clear, copy
 from rnnl.engines.cpu.loops.intrinsics import call, prefetch, prefetch_to_write, read
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import BLOCK, F32, STRIDE_BYTES, TABLE_LINE, Job, Matrix, Tiles
+from rnnl.engines.cpu.signatures import ConvertCall, Panel, Strided, TileCall
 from rnnl.engines.runtime.strips import WIDTH
 
 _HANDOVER_BYTES = 8192
@@ -58,7 +59,9 @@ def prepared(job: Job, matrix: Matrix, thread: int, again: int, rows: Operand) -
         return rows
     address = job.private + thread * job.by_thread + matrix.operand
     if not again:
-        call(matrix.convert, address, matrix.operand_pitch, rows.address, rows.pitch, rows.rows, rows.depth)
+        call(
+            matrix.convert, ConvertCall(address, matrix.operand_pitch, rows.address, rows.pitch, rows.rows, rows.depth)
+        )
     return Operand(address, matrix.operand_pitch, rows.rows, rows.depth)
 
 
@@ -106,25 +109,26 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
                     down = min(last_tile, taller if tile < taller else last_tile) - tile
                     if down * tile_rows > rows - row:  # only the very last tile can be short
                         down -= 1
+                    left, result = a.address + row * a.pitch + k * tiles.operand_size, c.address + row * c.pitch
                     call(
                         read(tiles.table + tile_rows * TABLE_LINE + width * 8),
-                        a.address + row * a.pitch + k * tiles.operand_size,
-                        a.pitch,
-                        here,
-                        b_strip,
-                        count,
-                        c.address + row * c.pitch + strip * c.by_strip,
-                        c.pitch,
-                        c.by_strip,
-                        c.adds != 0 or piece > 0,
-                        here if across else ahead,
-                        ahead_step,
-                        tile_rows,
-                        along * down,
-                        0 if across else tile_rows * a.pitch,
-                        width * b_strip if across else 0,
-                        width * c.by_strip if across else tile_rows * c.pitch,
-                        tiles,
+                        TileCall(
+                            a=Panel(left, a.pitch, 0 if across else tile_rows * a.pitch),
+                            b=Panel(here, b_strip, width * b_strip if across else 0),
+                            c=Panel(
+                                result + strip * c.by_strip,
+                                c.pitch,
+                                width * c.by_strip if across else tile_rows * c.pitch,
+                            ),
+                            c_strip=c.by_strip,
+                            rows=tile_rows,
+                            depth=count,
+                            adds=c.adds != 0 or piece > 0,
+                            repeats=along * down,
+                            ahead=here if across else ahead,
+                            ahead_step=ahead_step,
+                            tiles=tiles,
+                        ),
                     )
                     ahead += down * (count * by_k * ahead_step // STRIDE_BYTES)
                     tile += down
@@ -138,10 +142,10 @@ def multiply_blocks(job: Job, chunk: Chunk, w: Matrix, layer: int, a: Operand, b
     b, plain, by_block = (
         w.address + layer * w.by_layer + chunk.direction * w.by_direction,
         w.plain,
-        w.gates * w.by_strip,
+        w.planes * w.by_strip,
     )
     if not plain.blocks:
-        count, sign = (last - first) * w.gates, 1 - 2 * back
+        count, sign = (last - first) * w.planes, 1 - 2 * back
         start, by_strip = b + first * by_block + back * (count - 1) * w.by_strip, sign * w.by_strip
         c = Result(c.address + back * (count - 1) * c.by_strip, c.pitch, sign * c.by_strip, c.adds)
         multiply(w.tiles, a, count, start, by_strip, start + count * by_strip * (onward != 0), c)
@@ -150,24 +154,10 @@ def multiply_blocks(job: Job, chunk: Chunk, w: Matrix, layer: int, a: Operand, b
     for start in range(first, last if a.rows else first, plain.blocks):
         count, to = min(plain.blocks, last - start), strips
         for column in range(start * WIDTH, (start + count) * WIDTH, WIDTH):
-            for gate in range(plain.gates):
-                source, columns = (
-                    b + gate * plain.by_gate + column * plain.by_column,
-                    min(WIDTH, plain.columns - column),
-                )
-                call(job.copy, to, BLOCK, F32, source, plain.by_row, plain.by_column, plain.rows, columns, 0)
-                call(
-                    job.copy,
-                    to + plain.rows * BLOCK,
-                    BLOCK,
-                    F32,
-                    job.zeros,
-                    0,
-                    F32,
-                    plain.padded_rows - plain.rows,
-                    WIDTH,
-                    0,
-                )
+            for plane in range(plain.planes):
+                source = Strided(b + plane * plain.by_plane + column * plain.by_column, plain.by_row, plain.by_column)
+                copy(job.copy, Strided(to, BLOCK, F32), source, plain.rows, min(WIDTH, plain.columns - column))
+                clear(job, to + plain.rows * BLOCK, BLOCK, plain.padded_rows - plain.rows, WIDTH)
                 to += plain.padded_rows * BLOCK
-        part = Result(c.address + (start - first) * w.gates * c.by_strip, c.pitch, c.by_strip, c.adds)
-        multiply(w.tiles, a, count * w.gates, strips, w.by_strip, strips, part)
+        part = Result(c.address + (start - first) * w.planes * c.by_strip, c.pitch, c.by_strip, c.adds)
+        multiply(w.tiles, a, count * w.planes, strips, w.by_strip, strips, part)

@@ -8,6 +8,7 @@ from rnnl.engines.cpu.loops.intrinsics import (
     FLUSH_DENORMALS,
     address_of,
     call,
+    call_c,
     compare_and_swap,
     increment,
     observe,
@@ -20,6 +21,7 @@ from rnnl.engines.cpu.loops.intrinsics import (
 )
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, Launch, Pool
+from rnnl.engines.cpu.signatures import TaskCall
 
 # The words of a share. Others watch DONE all the time, and touch CLAIMED only to steal.
 _CLAIMED, _DONE, _ATTENDED = 0, LINE_PAIR, LINE_PAIR + 8
@@ -40,7 +42,7 @@ _pool_at = record_at(Pool)
 @native
 def _now(pool: Pool) -> int:
     time = two_words()
-    call(pool.clock, pool.clock_id, time)
+    call_c(pool.clock, pool.clock_id, time)
     return read(time) * 1_000_000_000 + read(time + 8)
 
 
@@ -71,11 +73,12 @@ def _serve_team(launch: Launch, team: int, thread: int) -> bool:
                     waited += 1
                     pause()
                     if waited > _POLITENESS:
-                        call(pool.give_way)
+                        call_c(pool.give_way)
                 elif compare_and_swap(share + _CLAIMED, ticket, ticket + 1):
                     if stealing and ticket == end - parts:
                         publish(share + _ATTENDED, 0)  # its thread is not running: do not wait for it again
-                    call(launch.task, launch.job, team, phase, index * parts + ticket - (end - parts), thread, again)
+                    task = index * parts + ticket - (end - parts)
+                    call(launch.task, TaskCall(launch.job, team, phase, task, thread, again))
                     again = 1
                     if parts == 1:
                         publish(share + _DONE, end)  # a plain store does not wait for the task's own to land
@@ -93,14 +96,14 @@ def _serve_team(launch: Launch, team: int, thread: int) -> bool:
 def _serve(launch: Launch, thread: int) -> None:
     mode = set_float_mode(FLUSH_DENORMALS)
     if launch.start:
-        call(launch.start)
+        call_c(launch.start)
     crews = launch.threads // launch.shares
     first = thread // launch.shares * launch.teams // crews
     for turn in range(launch.teams):
         if not _serve_team(launch, (first + turn) % launch.teams, thread):
             break
     if launch.finish:
-        call(launch.finish)
+        call_c(launch.finish)
     set_float_mode(mode)
 
 
@@ -114,7 +117,7 @@ def _work(pool: Pool, mailbox: int) -> None:
             seat, turns = observe(mailbox), turns + 1
         if seat == _IDLE:
             if compare_and_swap(mailbox, _IDLE, _ASLEEP):
-                call(pool.acquire, read(mailbox + 8), 1)
+                call_c(pool.acquire, read(mailbox + 8), 1)
         elif compare_and_swap(mailbox, seat, -seat):
             _serve(_launch_at(seat // _SEATS), seat % _SEATS)
             publish(mailbox, _IDLE)
@@ -141,7 +144,7 @@ def _run(launch: Launch, resume: int) -> int:
         if compare_and_swap(mailbox, _IDLE, seats + thread):
             thread += 1
         elif wakes and compare_and_swap(mailbox, _ASLEEP, seats + thread):
-            call(pool.release, read(mailbox + 8))
+            call_c(pool.release, read(mailbox + 8))
             thread += 1
 
     _serve(launch, 0)
@@ -152,7 +155,7 @@ def _run(launch: Launch, resume: int) -> int:
             waited += 1
             pause()
             if waited > _POLITENESS:
-                call(pool.give_way)
+                call_c(pool.give_way)
             seat = observe(mailbox)
     if launch.threads > 1:
         pool.last_call = _now(pool)

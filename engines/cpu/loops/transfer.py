@@ -2,9 +2,10 @@
 
 import ctypes
 
-from rnnl.engines.cpu.loops.intrinsics import call, record_at
+from rnnl.engines.cpu.loops.intrinsics import address_of, call, record_at
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import Axis, Transfer
+from rnnl.engines.cpu.signatures import MoveCall, Strided
 
 _AXIS_BYTES = ctypes.sizeof(Axis)
 _axis_at = record_at(Axis)
@@ -31,17 +32,8 @@ def enter(address: int, team: int, phase: int, task: int, thread: int, again: in
                 dst += index * axis.by_dst
                 src += index * axis.by_src
             for copy in range(transfer.copies):
-                call(
-                    transfer.move,
-                    dst,
-                    rows.by_dst,
-                    columns.by_dst,
-                    src + copy * transfer.by_copy,
-                    rows.by_src,
-                    columns.by_src,
-                    min(transfer.band, rows.count - row),
-                    columns.count,
-                    transfer.adds or copy,
-                    transfer,
-                )
+                to = Strided(dst, rows.by_dst, columns.by_dst)
+                of = Strided(src + copy * transfer.by_copy, rows.by_src, columns.by_src)
+                count = min(transfer.band, rows.count - row)
+                call(transfer.move, MoveCall(to, of, count, columns.count, transfer.adds or copy, address_of(transfer)))
     return 0

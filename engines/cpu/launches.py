@@ -1,22 +1,25 @@
-"""A program is the launches of one call for one T and N, with the places where the call's addresses go."""
+"""The launches of one call for one T and N, with the places where the call's addresses go."""
 
 from __future__ import annotations
 
 import ctypes
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rnnl.engines.cpu import pool
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Spread, spread_transfer
-from rnnl.engines.cpu.records import F32, SHARE_BYTES, Axis, Launch, Quantizer, Record, Transfer
+from rnnl.engines.cpu.records import F32, SHARE_BYTES, Axis, Launch, Quantizer, Record, Span, Transfer
 from rnnl.engines.runtime import buffers
 from rnnl.engines.runtime.strips import View
 
 SCRATCHPAD = "scratchpad"
 # Two more names beside the arguments': a row of zeros, which absent inputs point at, and one of the states' zero.
 ZEROS, FILLER = "zeros", "filler"
+
+R = TypeVar("R", bound=Record)
 
 PAGE = 4096
 _BAND_BYTES = 256 << 10
@@ -65,18 +68,37 @@ class Arena:
         return self.take(size)
 
 
-class Program:
+class Launches:
     def __init__(self) -> None:
         self.scratch = Arena()
-        self._links: list[tuple[Record, str, str, int]] = []
+        self._links: dict[str, list[tuple[Record, str, int]]] = defaultdict(list)
+        self._addresses: dict[str, int] = {}
+        self._arrays: list[object] = []
         self._launches: list[tuple[Launch, object]] = []
 
     def link(self, record: Record, field: str, place: Place) -> None:
-        self._links.append((record, field, *place))
+        self._links[place.name].append((record, field, place.offset))
 
     def point_at(self, addresses: Mapping[str, int]) -> None:
-        for record, field, name, offset in self._links:
-            setattr(record, field, addresses[name] + offset)
+        for name, links in self._links.items():
+            if (address := addresses[name]) != self._addresses.get(name):
+                self._addresses.pop(name, None)  # so that an interrupt leaves none half changed
+                for record, field, offset in links:
+                    setattr(record, field, address + offset)
+                self._addresses[name] = address
+
+    def array(self, span: Span, kind: type[R], count: int) -> Sequence[R]:
+        """New records, which ``span`` now stands for."""
+        records = (kind * count)()
+        span.first = ctypes.addressof(records)
+        span.end = span.first + ctypes.sizeof(records)
+        self._arrays.append(records)
+        return list(records)
+
+    def table(self, kind: Any, values: Sequence[Any]) -> int:
+        """The address of a copy of some numbers."""
+        self._arrays.append(table := (kind * len(values))(*values))
+        return ctypes.addressof(table)
 
     def launch(self, task: int, job: Record, spread: Spread, *referents: object) -> Launch:
         """``referents`` are kept alive with the job."""

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from rnnl.engines.cpu.records import Schedule
+from rnnl.engines.cpu.records import Ranking
 from rnnl.engines.runtime.buffers import Array, address_of
 
 
-def fill(schedule: Schedule, validity: Array) -> tuple[Array, int]:
-    """Point ``schedule`` at new tables. Gives those, which the caller must keep alive, and the longest length."""
+def fill(ranking: Ranking, validity: Array) -> tuple[Array, int]:
+    """Point ``ranking`` at new tables. Gives those, which the caller must keep alive, and the longest length."""
     masked = validity.ndim == 2
     lengths = np.count_nonzero(validity, axis=0) if masked else validity
     rows = np.argsort(-lengths, kind="stable")
@@ -16,6 +16,6 @@ def fill(schedule: Schedule, validity: Array) -> tuple[Array, int]:
         columns += [(np.cumsum(lengths) - lengths)[rows], np.nonzero(validity.T)[1]]
     tables = np.concatenate(columns, dtype=np.int64)
     address, size = address_of(tables), len(rows) * tables.itemsize
-    schedule.rows, schedule.lengths, schedule.starts = address, address + size, address + 2 * size
-    schedule.times = address + 3 * size if masked else 0
+    ranking.rows, ranking.lengths, ranking.starts = address, address + size, address + 2 * size
+    ranking.times = address + 3 * size if masked else 0
     return tables, int(columns[1][0]) if len(rows) else 0

@@ -1,0 +1,53 @@
+"""What a plan knows before T and N, and the size of its workspace."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rnnl.descriptors.memory_desc import MemoryDesc
+from rnnl.descriptors.tensors import Extent
+from rnnl.engines.cpu.dots import Dot
+from rnnl.engines.cpu.isa import Isa
+from rnnl.engines.cpu.partition import Machine, Work, divide_up
+from rnnl.engines.cpu.records import F32
+from rnnl.engines.runtime.contents import STAMP_BYTES
+from rnnl.engines.runtime.operation import Operation
+
+
+class Choices(NamedTuple):
+    operation: Operation
+    layouts: dict[str, MemoryDesc]
+    packed: dict[str, MemoryDesc]  # each matrix as the tiles read it, even if it comes plain
+    dots: dict[str, Dot]
+    dot: Dot  # the narrowest of them
+    isa: Isa
+    machine: Machine
+    work: Work
+
+    @property
+    def held(self) -> str:
+        """The type of the narrow buffers. The operand's saves converting them, and must lose nothing."""
+        dot, data_type = self.dot, self.operation.data_type
+        if dot.static:
+            return "s8+128" if (data_type, dot.operand) == ("s8", "u8") else dot.operand
+        # Backward transposes its buffers as f32, and AMX would multiply the padding of a row, which may be NaN.
+        narrow = data_type == dot.operand == "bf16" and not self.operation.is_backward and not dot.isa.amx
+        return "bf16" if narrow else "f32"
+
+    @property
+    def held_size(self) -> int:
+        return F32 if self.held == "f32" else self.dot.operand_size
+
+    @property
+    def lift(self) -> int:
+        """What the narrow buffers add to their integers."""
+        return 128 * (self.held == "s8+128")
+
+    def workspace_size(self, extent: Extent) -> int:
+        """The stamp, then the tape as (L, D, T, ·), or the checkpoints' states as (checkpoints, L, D, N, ·)."""
+        program, interval = self.operation.forward, self.operation.interval
+        if interval:
+            floats = max(0, divide_up(extent.steps, interval) - 1) * program.state_floats()
+        else:
+            floats = extent.steps * program.tape_floats()
+        return STAMP_BYTES + extent.layers * extent.directions * extent.batch * floats * F32

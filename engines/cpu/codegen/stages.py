@@ -1,0 +1,253 @@
+"""The kernel of a stage, over some rows and blocks of units.
+
+Where threads divide the units, it takes a block down all the rows, in the order of the tape, and keeps totals in
+registers. Where they divide the rows, it takes a row across all the blocks, and keeps the sums over units there.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rnnl.cells.operations import TABLE
+from rnnl.cells.program import Kernel, Port
+from rnnl.engines.codegen import arithmetic
+from rnnl.engines.cpu import records
+from rnnl.engines.cpu.codegen import formats
+from rnnl.engines.cpu.codegen.activations import VectorMath
+from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, VOID, Function, Value, Variable, suffix, vector
+from rnnl.engines.cpu.isa import Isa
+from rnnl.engines.cpu.records import BLOCK, Area, StageRecord
+from rnnl.engines.cpu.signatures import StageCall
+from rnnl.engines.runtime.strips import WIDTH
+
+_BLOCK = vector(F32, WIDTH)
+_REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
+
+
+def emit(isa: Isa, kernel: Kernel, held: str = "f32") -> str:
+    """``held`` is the type of the narrow buffers."""
+    f = Function(StageCall, converts_f16="f16c" in isa.features)
+    body = _Body(f, kernel, held, VectorMath(isa, quantized=held not in ("f32", "bf16")))
+    (body.by_rows if kernel.by_rows else body.by_blocks)()
+    return f.source()
+
+
+class _Place:
+    """The addresses of one port."""
+
+    def __init__(self, f: Function, port: Port, record: Value, held: str) -> None:
+        given, at = f.given, f.given.at
+        self.port, self.on_tape = port, port.kind in ("tape", "kept")
+        self.type = held if port.narrow else "f32"
+        self._record, zero = record, at.rows.like(0)
+        offset, layer = self.field(Area.offset), at.layer * self.field(Area.by_layer)
+        self.by_row, self.by_block, self.by_plane = (
+            self.field(Area.by_row),
+            zero + WIDTH * formats.size(self.type),
+            zero + BLOCK,
+        )
+        if port.kind == "fresh":
+            self.by_row, self.by_plane = zero + BLOCK, at.rows * BLOCK
+            self.by_block = self.by_plane * self.field(Area.planes)
+            self.base = given.private + (
+                offset + self.by_plane * self.field(Area.plane) - given.first_block * self.by_block
+            )
+        elif self.on_tape:
+            self.base, self.by_block = (
+                at.tape + offset,
+                self.field(Area.by_block) if port.kind == "tape" else self.by_block,
+            )
+        elif port.kind in ("vector", "total"):
+            self.by_row, self.by_plane = zero, self.field(Area.by_plane)
+            own = given.team * self.field(Area.by_team) + given.owner * self.field(Area.by_owner)
+            self.base = (
+                given.scratch + offset if port.kind == "vector" else self.field(Area.offset, PTR) + own
+            ) + layer
+        else:
+            first = zero if port.kind == "rows" else at.previous if port.previous else at.slot
+            self.base = given.scratch + (offset + layer + first * self.by_row)
+            if port.gradient:
+                self.by_plane = self.field(Area.by_plane)
+            elif port.kind != "history" and not port.narrow:  # it may have the planes of a product
+                self.by_block = self.field(Area.by_block)
+            if port.local:
+                self.base += given.owner * self.field(Area.by_owner)
+        self._tape_row, self._tape_spacing = at.tape_row, at.tape_spacing
+        self._plane, self._planes = self.field(Area.plane), self.field(Area.planes)
+
+    def field(self, field: Any, kind: Any = I64) -> Value:
+        return (self._record + records.offset_of(field)).load(kind)
+
+    def at(self, row: Value, block: Value | int, plane: int, lanes: Value | int = WIDTH) -> Value:
+        """``lanes`` are those that the block has, as the tape has no padding."""
+        if self.on_tape:
+            row = self._tape_row + row * self._tape_spacing
+        if self.port.kind == "tape":
+            return self.base + (
+                self.by_block * block + (row * self._planes + self._plane + plane) * lanes * records.F32
+            )
+        return self.base + self.by_block * block + self.by_row * row + self.by_plane * plane
+
+    def read(self, address: Value) -> Value:
+        return formats.widened(address.load(vector(formats.ELEMENTS[self.type], WIDTH)), self.type)
+
+
+class _Body:
+    def __init__(self, f: Function, kernel: Kernel, held: str, math: VectorMath) -> None:
+        self._f, self._given, self._code, self._held, self._math = f, f.given, kernel.code, held, math
+        table = self._field(StageRecord.ports, PTR)
+        self._places = [_Place(f, port, table + n * ctypes.sizeof(Area), held) for n, port in enumerate(kernel.ports)]
+        self._units, self._lane_numbers = self._field(StageRecord.units), f.constant(vector(I32, WIDTH), range(WIDTH))
+        self._values: dict[int, Value] = {}
+        self._sums: dict[int, Variable] = {}  # totals or reductions, by instruction
+        self._loaded = {attr[0] for op, _, attr in kernel.code if op in ("load", "broadcast", "shift")}
+        self._writes: dict[int, list[int]] = {position: [] for position in range(len(kernel.code))}
+        for position, (op, args, attr) in enumerate(kernel.code):
+            if op in ("store", *_REDUCTIONS):  # at once, which frees a register, unless the old value may still be read
+                self._writes[len(kernel.code) - 1 if attr[0] in self._loaded else args[0]].append(position)
+            elif op == "literal":
+                self._values[position] = f.constant(_BLOCK, float.fromhex(attr))
+            elif op == "number":
+                self._values[position] = (self._field(StageRecord.numbers, PTR) + attr * 4).load(F32).splat(WIDTH)
+        # A block of the tape that is not whole goes by way of the stack, as masked loads and stores are slow.
+        taped = [
+            (op, *attr) for op, _, attr in kernel.code if op in ("load", "store") and self._places[attr[0]].on_tape
+        ]
+        self._detours: dict[tuple[str, int], tuple[Value, list[int]]] = {}
+        for op, port in dict.fromkeys((op, port) for op, port, _ in taped):
+            planes = [plane for *key, plane in taped if key == [op, port]]
+            self._detours[op, port] = f.stack((max(planes) + 1) * BLOCK), planes
+
+    def by_blocks(self) -> None:
+        f, given = self._f, self._given
+        with self._blocks() as block:
+            totals = self._start_sums("store")
+            for position in self._dear_constants():  # so that LLVM computes them once for all the rows
+                self._values[position] = self._value(position, given.first_row, block)
+            with f.loop(given.first_row, given.last_row) as row:
+                self._run(row, block)
+            for position in totals:
+                port, plane = self._code[position].attr
+                target = self._places[port].at(given.first_row, block, plane)
+                target.store(target.load(_BLOCK) + self._sums[position].value)
+
+    def by_rows(self) -> None:
+        with self._f.loop(self._given.first_row, self._given.last_row) as row:
+            reductions = self._start_sums(*_REDUCTIONS)
+            for position, instruction in enumerate(self._code):
+                if instruction.op == "broadcast":
+                    self._values[position] = self._value(position, row, self._given.first_block)
+            with self._blocks() as block:
+                self._run(row, block)
+            for position in reductions:
+                (op, _, (port, plane)), lanes = self._code[position], self._sums[position].value
+                for distance in (8, 4, 2, 1):
+                    others = lanes.shuffle([lane ^ distance for lane in range(WIDTH)])
+                    lanes = arithmetic.apply(self._math, _REDUCTIONS[op][0], None, lanes, others)
+                self._places[port].at(row, 0, plane).store(lanes)
+
+    def _field(self, field: Any, kind: Any = I64) -> Any:
+        return (self._given.stage + records.offset_of(field)).load(kind)
+
+    @contextmanager
+    def _blocks(self) -> Iterator[Value]:
+        with self._f.loop(self._given.first_block, self._given.last_block) as block:
+            self._lanes = (self._units - block * WIDTH).at_most(WIDTH)
+            self._real = self._lane_numbers < self._lanes.cast("trunc", I32).splat(WIDTH)
+            yield block
+
+    def _start_sums(self, *ops: str) -> list[int]:
+        for position, (op, _, attr) in enumerate(self._code):
+            if op in ops and (op != "store" or self._places[attr[0]].port.kind == "total"):
+                self._sums[position] = Variable(self._f.constant(_BLOCK, _REDUCTIONS.get(op, (op, 0.0))[1]))
+        return list(self._sums)
+
+    def _dear_constants(self) -> set[int]:
+        """The vectors that are worked on before they meet a row."""
+        vectors: dict[int, set[int]] = {}
+        for position, (op, args, attr) in enumerate(self._code):
+            if op in ("load", "broadcast") and self._places[attr[0]].port.kind == "vector":
+                vectors[position] = {position}
+            elif op in ("literal", "number") or (op in TABLE and all(arg in vectors for arg in args)):
+                vectors[position] = set().union(*[vectors[arg] for arg in args])
+        return set().union(*[found for position, found in vectors.items() if self._code[position].op in TABLE])
+
+    def _run(self, row: Value, block: Value) -> None:
+        given, whole = self._given, self._lanes.equals(WIDTH)
+        self._tape = {}
+        for (op, port), (detour, planes) in self._detours.items():
+            first = self._places[port].at(row, block, 0)
+            self._tape[op, port] = whole.select(first, detour)
+            for plane in planes:
+                (
+                    first + (self._places[port].by_block * given.blocks_ahead + given.tape_ahead + plane * BLOCK)
+                ).prefetch(2)
+        self._take_detours("load", row, block)
+        for position, instruction in enumerate(self._code):
+            if position not in self._values and instruction.op not in ("store", *_REDUCTIONS):
+                self._values[position] = self._value(position, row, block)
+            for write in self._writes[position]:
+                self._write(write, row, block)
+        self._take_detours("store", row, block)
+
+    def _take_detours(self, op: str, row: Value, block: Value) -> None:
+        f, detours = self._f, [(port, *rest) for (kind, port), rest in self._detours.items() if kind == op]
+        if detours:
+            with f.when(self._lanes < WIDTH):
+                for port, detour, planes in detours:
+                    for plane in planes:
+                        name, one = f"llvm.masked.{op}.{suffix(_BLOCK)}.p0", f.constant(I32, 1)
+                        there, here = self._places[port].at(row, block, plane, self._lanes), detour + plane * BLOCK
+                        if op == "load":
+                            here.store(f.call(name, _BLOCK, there, one, self._real, f.constant(_BLOCK, 0)))
+                        else:
+                            f.call(name, VOID, here.load(_BLOCK), there, one, self._real)
+
+    def _value(self, position: int, row: Value, block: Value) -> Value:
+        op, args, attr = self._code[position]
+        if op == "round" and attr == self._held == "bf16":  # so that it shares the work of the store
+            return formats.widened(formats.fitted(self._values[args[0]], attr), attr)
+        if op in TABLE:
+            return arithmetic.apply(self._math, op, attr, *[self._values[arg] for arg in args])
+        place, plane = self._places[attr[0]], attr[1]
+        if op == "broadcast":
+            address = place.at(row, 0, plane, 1)
+            return address.load(F32).splat(WIDTH) if place.type == "f32" else place.read(address).shuffle([0] * WIDTH)
+        if op == "shift":
+            width = place.field(Area.width)
+            first = (block * WIDTH + (self._field(StageRecord.shifts, PTR) + attr[2] * 8).load(I64)).clamp(
+                -WIDTH, width
+            )
+            units, end = (number.cast("trunc", I32).splat(WIDTH) for number in (first, width))
+            inside = (units + self._lane_numbers >= 0) & (units + self._lane_numbers < end)
+            return inside.select(place.read(place.at(row, 0, plane) + first * formats.size(place.type)), 0)
+        address = self._tape["load", attr[0]] + plane * BLOCK if place.on_tape else place.at(row, block, plane)
+        if place.port.local:
+            (address + place.by_block * self._given.blocks_ahead).prefetch(2)
+        return place.read(address)
+
+    def _write(self, position: int, row: Value, block: Value) -> None:
+        op, (arg,), (port, plane) = self._code[position]
+        place, value = self._places[port], self._values[arg]
+        if op in _REDUCTIONS:
+            combine, neutral = _REDUCTIONS[op]
+            total = self._sums[position]
+            total.value = arithmetic.apply(self._math, combine, None, total.value, self._real.select(value, neutral))
+        elif position in self._sums:
+            self._sums[position].value += value
+        elif place.on_tape:
+            (self._tape["store", port] + plane * BLOCK).store(value)
+        else:
+            target = place.at(row, block, plane)
+            if place.port.kind == "total":
+                value += target.load(_BLOCK)
+            elif place.port.gradient:
+                value = self._real.select(value, 0)
+                (target + self._given.blocks_ahead * BLOCK).prefetch(2)
+            elif place.type != "f32" and self._code[arg].op == "round":  # which fitting it does anyway
+                value = self._values[self._code[arg].args[0]]
+            target.store(formats.fitted(value, place.type))
