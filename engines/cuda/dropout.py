@@ -23,8 +23,8 @@ from rnnl.engines.runtime.memory import Memory
 _THREADS = 128
 
 
-class DropoutJob(NamedTuple):
-    """There is one for each axis, from the last on."""
+class AxisJob(NamedTuple):
+    """Dropout's job, once for each axis from the last on."""
 
     dst: Region
     src: Region
@@ -44,9 +44,7 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
         raise Unimplemented(f"dropout on a GPU takes at most {MAX_COUNT} elements, not {elements}")
     numbers = (len(axes), elements, Wide(draw.seed), Wide(draw.offset), Wide(draw.threshold), draw.scale)
     jobs = [
-        DropoutJob(
-            Region("dst", 0, data_type, (n,), (by_dst,)), Region("src", 0, data_type, (n,), (by_src,)), n, *numbers
-        )
+        AxisJob(Region("dst", 0, data_type, (n,), (by_dst,)), Region("src", 0, data_type, (n,), (by_src,)), n, *numbers)
         for n, by_dst, by_src in axes
     ]
     launches = Launches(queue.device.processors)
@@ -55,13 +53,13 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
 
 
 def dropout(k: GpuFunction, data_type: str) -> int:
-    job = records.read(k, DropoutJob)
+    job = records.read(k, AxisJob)
     block = k.block()[0] * _THREADS + k.thread
     for position, word in enumerate(philox(block.cast("zext", I64), job.seed, job.offset)):
         rest, dst, src = Variable(block * WORDS + position), Variable(job.dst.address), Variable(job.src.address)
         with k.when(rest.value < job.elements):
             with k.loop(0, job.axes) as number:
-                axis = records.read(k, DropoutJob, number)
+                axis = records.read(k, AxisJob, number)
                 index, rest.value = rest.value % axis.extent, rest.value // axis.extent
                 dst.value += index * axis.dst.strides[0]
                 src.value += index * axis.src.strides[0]

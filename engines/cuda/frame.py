@@ -69,8 +69,8 @@ class Frame:
         if ref.buffer in self._cut_buffers:
             return self._cuts[:, first_step:, :, None, None]
         region, kind = self.regions[ref.buffer], self.program.buffers[ref.buffer].kind
-        if region is ABSENT:
-            return region
+        if kind in ("fresh", "kept"):
+            return ABSENT
         region = self.aliases.get((ref.buffer, layer)) or region[layer % region.shape[0]]
         if kind == "history" and not ref.previous:
             region = region[:, 1:]
@@ -105,10 +105,10 @@ class Frame:
     def _take(self, number: int, space: Space) -> Region:
         (steps, batch, layers, directions), stack = self.segment, self.program.stack
         kind, width, planes, narrow, gradient, _ = self.program.buffers[number]
-        if kind in ("fresh", "kept") or number in self._cut_buffers:
+        recalled = stack and stack.previous and number == stack.previous.buffer
+        if kind in ("fresh", "kept") or number in self._cut_buffers or recalled:
             return ABSENT
-        recalled = stack is not None and number in (stack.below, stack.previous and stack.previous.buffer)
-        data_type = self._data_type if narrow or recalled else DataType.f32
+        data_type = self._data_type if narrow or (stack and number == stack.below) else DataType.f32
         data_type = gradient_type(self._data_type) if gradient else data_type
         copies = layers if number in self._lasting else min(layers, 2) if stack and number == stack.output else 1
         ways = max(1, min(steps, WAYS)) if number in self._hoisted else 1

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rnnl.cells.program import Phase, Product, Program, Ref, Stage
+from rnnl.cells.program import Instruction, Phase, Product, Program, Ref, Stage
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.frame import WAYS, Frame
@@ -18,6 +19,7 @@ from rnnl.engines.cuda.kernels.persistent import HeldProduct, HeldStage, HeldSta
 from rnnl.engines.cuda.kernels.product import EXACT, Compensation
 from rnnl.engines.cuda.kernels.stage import (
     NO_KERNEL,
+    READS,
     WRITES,
     Multiplication,
     ProductForm,
@@ -59,6 +61,29 @@ def not_persistent(program: Program) -> str | None:
 def _width(program: Program) -> int:
     depths = [it.weights.shape[1] for it in program.products(program.step)]
     return max(*depths, *(stage.units for stage in program.stages(program.step)))
+
+
+def _fused(phase: Phase) -> list[Stage]:
+    """A phase's only stage with products takes in the others of its width, which saves a launch at every step."""
+    multiplying = [stage for stage in phase.stages if stage.products]
+    if len(multiplying) != 1:
+        return list(phase.stages)
+    alike = [stage for stage in phase.stages if stage.units == multiplying[0].units]
+    return [functools.reduce(_joined, alike), *(stage for stage in phase.stages if stage not in alike)]
+
+
+def _joined(first: Stage, second: Stage) -> Stage:
+    one, other = first.kernel or NO_KERNEL, second.kernel or NO_KERNEL
+    code = list(one.code)
+    for op, args, attr in other.code:
+        if op in (*READS, *WRITES):
+            attr = (attr[0] + len(one.ports), attr[1], *(position + len(first.shifts) for position in attr[2:]))
+        elif op == "number":
+            attr += len(first.numbers)
+        code.append(Instruction(op, tuple(arg + len(one.code) for arg in args), attr))
+    kernel = one._replace(ports=one.ports + other.ports, code=tuple(code))
+    lists = (first.refs + second.refs, first.numbers + second.numbers, first.shifts + second.shifts)
+    return Stage(first.units, first.products + second.products, kernel, *lists)
 
 
 def operand_kind(operation: Operation, weights: DataType, backward: bool) -> str:
@@ -135,10 +160,11 @@ class Phases:
         order = range(len(self._steps))[:: -1 if self._backward else 1]
         commands, waiting = list[Command](), list[Stage]()
         for phase in self._program.step:
-            if multiplying := [stage for stage in phase.stages if stage.products]:
+            stages = _fused(phase)
+            if multiplying := [stage for stage in stages if stage.products]:
                 commands += [*self._by_rows(waiting), *self._with_products(multiplying)]
                 waiting = []
-            waiting += [stage for stage in phase.stages if not stage.products]
+            waiting += [stage for stage in stages if not stage.products]
         if not commands:
             self._launches.repeat(self._by_rows(waiting, len(order), stride=order.step), order[:1])
             return

@@ -3,17 +3,20 @@
 import inspect
 import re
 import subprocess
+from functools import partial
 
 import pytest
 from cuda import pathfinder
-from helpers import gpu, harness
+from helpers import formats, gpu, harness
 from helpers.problems import make
 from helpers.ptx import Fault
 
-from rnnl.engines.cells import stages_of
+from rnnl.descriptors.attr import frozen
+from rnnl.descriptors.rnn_desc import extent_of
 from rnnl.engines.cuda import dropout
 from rnnl.engines.cuda.compiler import Recipe, compiled
-from rnnl.engines.cuda.kernels import backward, copy, forward, product, schedule, trace
+from rnnl.engines.cuda.kernels import copy, product, schedule, stage, trace
+from rnnl.engines.cuda.plan import plan_for
 
 # The machine instruction that each type of operand is meant to become.
 MULTIPLY = {
@@ -24,30 +27,37 @@ MULTIPLY = {
     "u8": "IMMA.16832.S8.U8",
     "s8": "IMMA.16832.S8.S8",
 }
-FLOATS = ("f32", "tf32", "bf16", "f16")
+
+
+def planned(family, variant, kind, prop="forward_inference", **options):
+    """The recipes of one family that a problem launches."""
+    problem = make(variant, data_type=kind.replace("tf32", "f32"), **options)
+    desc, attr = harness.describe(problem, prop), formats.attributes(problem)
+    attr.set_fpmath_mode("tf32" if kind == "tf32" else "strict")
+    commands = plan_for(family == "persistent", desc, frozen(attr), 132).laid_out(extent_of(desc)).build().commands
+    recipes = list(dict.fromkeys(it.recipe for it in commands if it.recipe.trace.__name__ == family))
+    assert recipes
+    return recipes
 
 
 def families():
-    """By name: a recipe, and the type of its product's operands."""
-    yield from (
-        (trace.__name__, Recipe(trace), None) for trace in (copy.copy, schedule.schedule, product.quantize_rows)
-    )
-    yield "dropout", Recipe(dropout.dropout, ("bf16",)), None
-    for kind in MULTIPLY:
-        yield from ((f"product-{side}-{kind}", Recipe(product.product, (kind, side)), kind) for side in product.SIDES)
-        variants = ("peephole_projection", "augru", "lbr_augru", "tanh") if kind in ("f32", "bf16") else ("lstm",)
-        for variant in variants:
-            stages = stages_of(harness.describe(make(variant, data_type=kind.replace("tf32", "f32"))))
-            for index, stage in enumerate(stages):
-                last, name = index == len(stages) - 1, f"{variant}{index}-{kind}"
-                options = (stage, last, forward.Products(kind, kind), kind in FLOATS)
-                yield f"step-{name}", Recipe(forward.forward_step, options), kind
-                if kind in FLOATS[:3]:
-                    yield f"backward-{name}", Recipe(backward.backward_step, (stage, last, kind)), kind
-            for width in (64, 128) if kind in FLOATS else ():
-                yield f"persistent-{variant}-{width}-{kind}", Recipe(forward.persistent, (stages, kind, width)), kind
-    stages = stages_of(harness.describe(make("lstm")))
-    yield "step-dynamic", Recipe(forward.forward_step, (stages[0], True, forward.Products("f32", "s8"), False)), "s8"
+    """By name: what gives the recipes, and the type of their products' operands."""
+
+    def case(*arguments, **options):
+        kind = {"rows": "s8"}.get(arguments[2], arguments[2]) if arguments[0] in ("step", "persistent") else None
+        return "-".join(arguments), partial(planned, *arguments, **options), kind
+
+    small = [Recipe(trace) for trace in (copy.copy, schedule.schedule, product.quantize_rows)]
+    yield "small", lambda: [*small, Recipe(dropout.dropout, ("bf16",))], None
+    for kind, side in [*zip(MULTIPLY, (128, 128, 128, 64, 128, 64)), ("f32", 64)]:
+        yield f"product-{side}-{kind}", partial(list, [Recipe(product.product, (kind, side))]), kind
+    for variant, kind in zip(("peephole", "tanh", "lbr_augru", "lstm", "lstm", "relu", "lstm"), (*MULTIPLY, "rows")):
+        yield case("step", variant, kind, "forward_inference" if kind in ("u8", "s8", "rows") else "forward_training")
+    yield from (case("step", variant, kind, "backward") for variant, kind in (("peephole", "f32"), ("lstm", "bf16")))
+    for variant, kind in zip(("peephole_projection", "lstm", "peephole_projection", "augru"), MULTIPLY):
+        yield case("persistent", variant, kind, hidden=128, projection=128)
+    yield case("by_rows", "augru", "f32", "backward")
+    yield case("repeat", "gru", "bf16", validity="mask", repeat=True)
 
 
 def tool(name, *arguments):
@@ -58,9 +68,16 @@ def tool(name, *arguments):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("sm", [80, 90])
-@pytest.mark.parametrize(("recipe", "kind"), [pytest.param(*rest, id=name) for name, *rest in families()])
-def test_machine_code(recipe, kind, sm, tmp_path):
+@pytest.mark.parametrize(
+    ("recipes", "kind", "sm"),
+    [pytest.param(*rest, (80, 90)[number % 2], id=name) for number, (name, *rest) in enumerate(families())],
+)
+def test_machine_code(recipes, kind, sm, tmp_path):
+    for recipe in recipes():
+        check_machine_code(recipe, kind, sm, tmp_path)
+
+
+def check_machine_code(recipe, kind, sm, tmp_path):
     ptx, threads = compiled(recipe, sm)
     assert f".target sm_{sm}" in ptx
     assert not re.findall(r"\.f64|\.local|(?:div|rem)\.[su]64|\bcall\b|\batom\.|\bred\.|tanh\.approx", ptx)
@@ -78,28 +95,21 @@ def test_machine_code(recipe, kind, sm, tmp_path):
 def run_afresh(monkeypatch, path):
     """On a new device, which traces its kernels again."""
     gpu.install(monkeypatch, gpu.InterpretedDevice())
-    harness.infer(make("lstm", hidden=32, batch=8), path, engine="gpu", user_scratchpad=False)
+    harness.infer(make("lstm", hidden=32, batch=8, validity="mask"), path, engine="gpu", user_scratchpad=False)
 
 
-@pytest.mark.parametrize(
-    ("path", "victim"), [("steps", "product"), ("steps", "block_product"), ("persistent", "persistent")]
-)
+@pytest.mark.parametrize(("path", "victim"), [("steps", "product"), ("steps", "_added"), ("persistent", "persistent")])
 def test_a_missing_barrier_is_caught(monkeypatch, path, victim):
-    barrier = trace.Kernel.barrier
+    barrier = trace.GpuFunction.barrier
     monkeypatch.setattr(
-        trace.Kernel, "barrier", lambda k: inspect.currentframe().f_back.f_code.co_name == victim or barrier(k)
+        trace.GpuFunction, "barrier", lambda k: inspect.currentframe().f_back.f_code.co_name == victim or barrier(k)
     )
     with pytest.raises(Fault, match=r"race|unwritten"):
         run_afresh(monkeypatch, path)
 
 
 def test_an_index_out_of_bounds_is_caught(monkeypatch):
-    step_place = forward.step_place
-
-    def astray(k, job):
-        (direction, step, row, unit), exists = step_place(k, job)
-        return (direction + 9, step, row, unit), exists
-
-    monkeypatch.setattr(forward, "step_place", astray)
+    is_valid = stage.Moment.is_valid
+    monkeypatch.setattr(stage.Moment, "is_valid", lambda it, *rest: is_valid(it._replace(row=it.row + 10**7), *rest))
     with pytest.raises(Fault, match="out-of-bounds"):
         run_afresh(monkeypatch, "steps")

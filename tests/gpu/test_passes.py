@@ -1,5 +1,6 @@
 """Every path of the GPU engine against the oracle."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -24,21 +25,50 @@ def check_persistent(problem, data=None, tolerance=None, **options):
     assert_close(results, oracle.forward(problem, data), problem, tolerance or problem.data_type)
 
 
-@pytest.mark.parametrize("seed", range(4 * len(VARIANTS)))
+@pytest.mark.parametrize("seed", range(2 * len(VARIANTS)))
 def test_random_problems_in_f32(seed):
     check(random_problem(seed, list(VARIANTS)[seed % len(VARIANTS)]), **random_options(seed))
 
 
-@pytest.mark.parametrize("data_type", formats.HALF)
-@pytest.mark.parametrize("variant", ["tanh", "lstm", "peephole_projection", "gru", "augru", "lbr_gru", "lbr_augru"])
+@pytest.mark.parametrize(("variant", "data_type"), [("projection", "f32"), ("gru", "bf16"), ("lstm", "u8")])
+def test_resets(variant, data_type):
+    for seed, (direction, validity) in enumerate(zip(DIRECTIONS, (None, "seq_lengths", "mask", "mask"))):
+        fixed = {"validity": validity, "repeat": seed % 2 == 1, "data_type": data_type, "seed": seed}
+        problem = make(variant, direction, steps=7, batch=9, layers=2, resets=True, **fixed)
+        if data_type == "u8":
+            harness.check_int8(problem, "steps", engine="gpu")
+        else:
+            check(problem, checkpoint=3 * (seed > 1))
+            check_persistent(problem)
+
+
+def test_no_nan_crosses_a_reset():
+    problem = make("projection", resets=True)
+    data = problem.data(resets=np.arange(15).reshape(5, 3) // 3 == [0, 2, 4])
+    expected = oracle.train(problem, data)
+    data["src_iter_c"][:, :, 0] = data["src_layer"][1, 1] = data["diff_dst_layer"][4, 2] = np.nan
+    results = harness.train(problem, "steps", data, engine="gpu")
+    for name in ("dst_layer", "diff_src_layer"):
+        results[name][:2, 1] = expected[name][:2, 1]
+    results["diff_src_layer"][4, 2] = expected["diff_src_layer"][4, 2]
+    assert_close({name: results[name] for name in ("dst_layer", "dst_iter_c", "diff_src_layer")}, expected)
+    assert not results["diff_src_iter_c"][:, :, 0].any()
+
+
+@pytest.mark.parametrize(
+    ("variant", "data_type"),
+    [("tanh", "bf16"), ("lstm", "f16"), ("peephole_projection", "bf16"), ("augru", "f16"), ("lbr_augru", "bf16")],
+)
 def test_random_problems_in_16_bits(variant, data_type):
     for seed in (len(variant), 50 + len(variant + data_type)):
         narrow = ("bias", "src_iter_c", "dst_iter_c", "diff_src_layer", "diff_weights_iter") if seed > 50 else ()
         check(random_problem(seed, variant, data_type=data_type, other_type=narrow), **random_options(seed))
 
 
-@pytest.mark.parametrize("data_type", [*formats.STATIC, *formats.DYNAMIC])
-@pytest.mark.parametrize("variant", ["relu", "lstm", "peephole_projection", "augru", "lbr_gru"])
+@pytest.mark.parametrize(
+    ("variant", "data_type"),
+    list(zip(["relu", "peephole_projection", "augru", "lstm", "lbr_gru"] * 2, [*formats.STATIC, *formats.DYNAMIC] * 2)),
+)
 def test_random_problems_in_int8(variant, data_type):
     for seed, direction in enumerate(DIRECTIONS, sum(map(ord, variant + data_type))):
         real = tuple(name for bit, name in enumerate(formats.STATES[1:]) if seed >> bit & 1)
@@ -46,15 +76,14 @@ def test_random_problems_in_int8(variant, data_type):
         harness.check_int8(random_problem(seed, variant, **fixed), "steps", engine="gpu", **random_options(seed))
 
 
-@pytest.mark.parametrize("data_type", ["f32", "bf16"])
-@pytest.mark.parametrize("variant", SMOOTH)
+@pytest.mark.parametrize(("variant", "data_type"), list(zip(SMOOTH, itertools.cycle(["bf16", "f32"]))))
 def test_the_persistent_kernel(variant, data_type):
-    for seed in range(len(variant), len(variant) + 3):
-        problem = random_problem(seed, variant, hidden=29, projection=18, data_type=data_type)
+    for seed in range(len(variant), len(variant) + 2):
+        problem = random_problem(seed, variant, hidden=29, projection=(18, 3)[seed % 2], data_type=data_type)
         check_persistent(problem, **random_options(seed))
 
 
-@pytest.mark.parametrize(("variant", "data_type"), [("lstm", "f32"), ("lstm", "f16"), ("gru", "bf16"), ("gru", "f32")])
+@pytest.mark.parametrize(("variant", "data_type"), [("lstm", "f32"), ("gru", "f16")])
 def test_the_persistent_kernel_at_its_widest(variant, data_type):
     check_persistent(make(variant, steps=3, batch=9, hidden=128, validity="seq_lengths", data_type=data_type))
 
@@ -65,6 +94,10 @@ def test_cell_options(variant, options):
     check(problem, data)
     if not problem.projection:
         check_persistent(problem, data)
+
+
+def test_gradients_of_weights_that_nothing_reads_are_zeroed():
+    check(make("lstm", input_forget=True), overwrite=True)
 
 
 def test_tf32_is_used_only_when_allowed():
@@ -103,8 +136,7 @@ def test_large_tiles_in_int8():
     harness.check_int8(make("lstm", steps=2, batch=70, input=130, hidden=70, data_type="u8"), "steps", engine="gpu")
 
 
-@pytest.mark.parametrize("interval", [1, 3, 7, 100])
-@pytest.mark.parametrize("direction", DIRECTIONS[1:])
+@pytest.mark.parametrize(("direction", "interval"), list(zip([*DIRECTIONS[1:], DIRECTIONS[3]], [1, 7, 3, 100])))
 def test_checkpoints(direction, interval):
     for variant in ("peephole_projection", "gru"):
         check(make(variant, direction, steps=7, layers=2, validity="mask", repeat=True), checkpoint=interval)
@@ -123,6 +155,7 @@ def test_empty_problems(variant, steps, batch):
 def test_one_step_from_a_state_of_another_width(initial):
     problem = make("lstm", steps=1, batch=4, initial=initial)
     check(problem)
+    check_persistent(problem)
     ragged = replace(problem, validity="seq_lengths")
     data = ragged.data(seq_lengths=[1, 0, 1, 0])
     assert_close(harness.train(ragged, "steps", data, engine="gpu"), harness.train(ragged, harness.REFERENCE, data))

@@ -10,8 +10,8 @@ from helpers.problems import Problem, make
 
 import rnnl
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.rnn_desc import sizes_of
-from rnnl.engines.cuda.kernels.trace import Kernel
+from rnnl.descriptors.rnn_desc import extent_of
+from rnnl.engines.cuda.kernels.trace import GpuFunction
 from rnnl.engines.cuda.plan import plan_for
 from rnnl.engines.runtime import driver
 
@@ -22,7 +22,7 @@ with open(Path(__file__).parents[2] / "benchmarks/shapes.csv") as file:
 def laid_out(problem, prop, processors=132, persistent=False, **attributes):
     desc = harness.describe(problem, prop)
     plan = plan_for(persistent, desc, Attributes(**attributes), processors)
-    return plan if isinstance(plan, str) else plan.laid_out(sizes_of(desc))
+    return plan if isinstance(plan, str) else plan.laid_out(extent_of(desc))
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape["name"])
@@ -33,16 +33,16 @@ def test_launches_fit_a_gpu(shape):
     )
     stages = 2 if problem.cell == "gru" else 1
     for prop, processors in (("forward_inference", 132), ("backward", 20)):
-        calls = laid_out(problem, prop, processors).build().calls
+        calls = laid_out(problem, prop, processors).build().commands
         assert len(calls) <= problem.layers * (stages * problem.steps + 7) + 5
         assert all(0 < count <= most for call in calls for count, most in zip(call.grid, (2**31 - 1, 65535, 65535)))
         assert all(math.prod(call.grid) >= processors for call in calls if call.recipe.options[1:] == (128,))
     persistent = laid_out(problem, "forward_inference", persistent=True)
     assert isinstance(persistent, str) == (problem.hidden > 128)
     if problem.hidden <= 128:
-        calls = persistent.build().calls
+        calls = persistent.build().commands
         assert len(calls) == 2 * problem.layers + 2
-        assert calls[2].recipe.trace(Kernel(), *calls[2].recipe.options) == 256
+        assert calls[2].recipe.trace(GpuFunction(), *calls[2].recipe.options) == 256
 
 
 @pytest.mark.usefixtures("interpreter")
@@ -53,7 +53,8 @@ def test_the_order_of_the_paths():
 
     assert paths(make("lstm", hidden=128)) == ["gpu:persistent", "gpu:steps"]
     assert paths(make("lstm", hidden=129)) == paths(make("lstm"), "forward_training") == ["gpu:steps"]
-    assert paths(make("lstm", data_type="u8")) == paths(make("projection", projection=3)) == ["gpu:steps"]
+    assert paths(make("projection", projection=3)) == ["gpu:persistent", "gpu:steps"]
+    assert paths(make("lstm", data_type="u8")) == paths(make("projection", projection=129)) == ["gpu:steps"]
     with pytest.raises(rnnl.Unimplemented, match="gpu:steps: int8 is for inference only"):
         paths(make("lstm", data_type="u8"), "forward_training")
 

@@ -21,7 +21,7 @@ def test_golden_gpu_f32(path):
     problem, data, recorded = recordings.load(path)
     assert_as_recorded(infer(problem, "steps", data, engine="gpu"), recorded)
     assert_as_recorded(train(problem, "steps", data, engine="gpu"), recorded)
-    if not problem.initial and problem.hidden <= 128 and (problem.state - 1) // 16 == (problem.hidden - 1) // 16:
+    if max(problem.initial, problem.hidden, problem.state) <= 128:
         assert_as_recorded(infer(problem, "persistent", data, engine="gpu"), recorded)
 
 

@@ -137,3 +137,11 @@ def test_a_stale_workspace_is_raised_by_wait():
     rnnl.reorder(np.zeros(forward.args["workspace"].desc.dims), forward.args["workspace"])
     with pytest.raises(rnnl.InvalidArguments, match="no forward pass"):
         backward.run()
+
+
+def test_the_stamp_covers_the_resets():
+    problem = make("projection", resets=True)
+    _, backward = harness.training_calls(problem, "steps", engine="gpu")
+    backward.write({"resets": problem.data()["resets"] == 0})
+    with pytest.raises(rnnl.InvalidArguments, match="other resets"):
+        backward.run()
