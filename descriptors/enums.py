@@ -1,7 +1,9 @@
 """The enumerations. Each member equals its string, and a wrong string is answered with the right ones."""
 
 import re
+from collections.abc import Iterable
 from enum import StrEnum, auto
+from numbers import Integral
 from typing import Self
 
 from rnnl.descriptors.errors import mismatch
@@ -95,6 +97,16 @@ class Activation(Choice):
 class RnnFlags(Choice):
     diff_weights_overwrite = auto()
     masked_output_repeat = auto()
+
+
+def checked_flags(flags: object) -> frozenset[RnnFlags]:
+    """From one flag or a collection. None means none, and so does 0, as oneDNN's programs write it."""
+    if isinstance(flags, Integral) and flags:
+        raise mismatch("flags", f"0, or flags by name ({', '.join(RnnFlags)}): they are not bits", repr(flags))
+    if flags is None or isinstance(flags, Integral):
+        return frozenset()
+    given = flags if isinstance(flags, Iterable) and not isinstance(flags, str) else [flags]
+    return frozenset(RnnFlags(flag) for flag in given)  # type: ignore[arg-type]
 
 
 class ScratchpadMode(Choice):

@@ -8,12 +8,12 @@ from typing import Any
 
 from rnnl.descriptors import rules
 from rnnl.descriptors.cell_options import CellOptions, checked_options
-from rnnl.descriptors.enums import CellKind, Direction, PropKind, RnnFlags
+from rnnl.descriptors.enums import CellKind, Direction, PropKind, RnnFlags, checked_flags
 from rnnl.descriptors.errors import InvalidArguments, instance
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.tensors import Sizes
 
-Flags = RnnFlags | str | Iterable[RnnFlags | str] | None
+Flags = RnnFlags | str | Iterable[RnnFlags | str] | int | None
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -41,13 +41,11 @@ class RnnDesc:
         cell, prop, direction = CellKind(cell_kind), PropKind(prop_kind), Direction(direction)
         present = _present_tensors(cell, prop, tensors)
         rules.check_presence(cell, prop == "backward", present)
-        if isinstance(flags, str) or not isinstance(flags, Iterable):
-            flags = [] if flags is None else [flags]
         vars(self).update(
             cell_kind=cell,
             prop_kind=prop,
             direction=direction,
-            flags=frozenset(map(RnnFlags, flags)),
+            flags=checked_flags(flags),
             options=checked_options(cell, "weights_projection" in present, options),
             _tensors=tuple(present.items()),
             _sizes=rules.checked_sizes(cell, direction, present),

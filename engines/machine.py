@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,14 +58,27 @@ def _quotas(root: Path) -> Iterator[int]:
         controllers, _, path = line.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
+        for folder in _folders(root, Path("/", path), version=1 if controllers else 2):
             text = _read(folder / "cpu.max") or " ".join(_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period"))
             with contextlib.suppress(ValueError, ZeroDivisionError):  # "max", or no such file
                 quota, period = map(int, text.split())
                 if quota > 0:
                     yield math.floor(quota / period)
+
+
+def _folders(root: Path, group: Path, version: int) -> Iterator[Path]:
+    """Those of a control group and of the groups above it, as far as they are mounted."""
+    mounts = []  # the group that each shows, which in a container is not the topmost, and where
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, system = (part.split() for part in line.partition(" - "))
+        of_cpu = system[:1] == ["cgroup"] and "cpu" in system[-1].split(",")
+        if of_cpu if version == 1 else system[:1] == ["cgroup2"]:
+            top, point = (re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), path) for path in mount[3:5])
+            mounts.append((top, root / point.lstrip("/")))
+    usual = ("cpu", "cpu,cpuacct", "cpuacct,cpu") if version == 1 else ("", "unified")
+    for top, folder in mounts or [("/", root / "sys/fs/cgroup" / name) for name in usual]:
+        inside = group.relative_to(top) if group.is_relative_to(top) else Path()
+        yield from (folder / level for level in (inside, *inside.parents))
 
 
 def _read(path: Path) -> str:

@@ -46,10 +46,14 @@ def test_a_bad_thread_variable_is_named(monkeypatch, text):
         rnnl.Engine("cpu")
 
 
-def version_1(quota):
-    folder = "sys/fs/cgroup/cpu,cpuacct/job"
+def version_1(quota, folder="sys/fs/cgroup/cpu,cpuacct/job", group="cpu,cpuacct:/job"):
     files = {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": "100000"}
-    return files | {"proc/self/cgroup": "5:memory:/other\n4:cpu,cpuacct:/job"}
+    return files | {"proc/self/cgroup": f"5:memory:/other\n4:{group}"}
+
+
+def mounted(top, point, system="cgroup cgroup rw,cpuacct,cpu"):
+    other = "30 25 0:26 / /sys/fs/cgroup/cpuset rw - cgroup cgroup rw,cpuset"
+    return {"proc/self/mountinfo": f"{other}\n31 25 0:27 {top} {point} rw,nosuid shared:9 - {system}"}
 
 
 def version_2(own, parent="max 100000", root="max 100000"):
@@ -69,6 +73,24 @@ MACHINES = {
     "v2_garbage": (version_2("what", parent="1 0"), 16),
     "v1_quota": (version_1("300000"), 3),
     "v1_unlimited": (version_1("-1"), 16),
+    "v1_mounted_in_the_other_order": (version_1("300000", "sys/fs/cgroup/cpuacct,cpu/job"), 3),
+    "v1_listed_in_the_other_order": (version_1("300000", group="cpuacct,cpu:/job"), 3),
+    "v1_container": (
+        version_1("300000", "sys/fs/cgroup/cpuacct,cpu", "cpu,cpuacct:/docker/f00")
+        | mounted("/docker/f00", "/sys/fs/cgroup/cpuacct,cpu"),
+        3,
+    ),
+    "v1_group_within_a_container": (
+        version_1("300000", "sys/fs/cgroup/cpu/job", "cpu:/docker/f00/job")
+        | mounted("/docker/f00", "/sys/fs/cgroup/cpu"),
+        3,
+    ),
+    "v1_mounted_elsewhere": (version_1("300000", "my groups/job") | mounted("/", r"/my\040groups"), 3),
+    "v2_mounted_elsewhere": (
+        {"proc/self/cgroup": "0::/job", "cgroup2/job/cpu.max": "500000 100000"}
+        | mounted("/", "/cgroup2", "cgroup2 none rw"),
+        5,
+    ),
     "two_threads_a_core": (
         {f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 8},{i % 8 + 8}" for i in range(16)},
         8,

@@ -38,6 +38,10 @@ def test_every_option_tells_descriptors_apart():
     assert len(descs) == len(changes) * len(PROPS)
 
 
+def test_flags_of_zero_are_no_flags():
+    assert describe(make("lstm"), flags=0) == describe(make("lstm"), flags=())
+
+
 def test_spellings_of_one_descriptor_are_equal():
     problem = make("gru", bias=False, repeat=True)
     backwards = dict(reversed(tensor_descs(problem).items()))
@@ -117,7 +121,7 @@ def test_broken_rules_are_named(problem, pattern):
         ({"seq_lengths": MemoryDesc((3,), "s32"), "mask": MemoryDesc((5, 3), "u8")}, "seq_lengths and mask"),
         ({"dst_layer": f32(RUNTIME_DIM, 3, 19)}, "dst_layer"),
         ({"flags": "fast"}, "diff_weights_overwrite.*fast"),
-        ({"flags": 1}, "flags"),
+        ({"flags": 1}, "flags.*by name.*diff_weights_overwrite"),
     ],
     ids=str,
 )
