@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnl.descriptors.errors import Error, OutOfMemory
+from rnnl.engines import forks
 from rnnl.engines.buffers import Array
 
 INSTALL_ADVICE = 'pip install ".[cuda13]" in a clone of rnnl, or ".[cuda12]" for a driver of CUDA 12'
@@ -155,7 +156,7 @@ class Device:
 
 @functools.cache
 def _api() -> Any:
-    return importlib.import_module("cuda.bindings.driver")
+    return forks.imported("cuda.bindings.driver")
 
 
 def _call(name: str, *arguments: object) -> Any:

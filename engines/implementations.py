@@ -1,6 +1,6 @@
 """Each engine's implementations, best first."""
 
-from rnnl.engines import reference
+from rnnl.engines import forks, reference
 from rnnl.engines.cpu import plan as cpu
 from rnnl.engines.engine import Engine
 from rnnl.engines.plan import Implementation
@@ -8,7 +8,5 @@ from rnnl.engines.plan import Implementation
 
 def implementations(engine: Engine) -> tuple[Implementation, ...]:
     if engine.kind == "gpu":
-        from rnnl.engines.cuda import plan  # only now, as it imports llvmlite
-
-        return plan.IMPLEMENTATIONS
+        return tuple(forks.imported("rnnl.engines.cuda.plan").IMPLEMENTATIONS)  # only now, as it imports llvmlite
     return (*cpu.implementations(), reference.IMPLEMENTATION)

@@ -1,9 +1,9 @@
 """The optional packages, imported on first use."""
 
-import importlib
 from typing import Any
 
 from rnnl.descriptors.errors import Error
+from rnnl.engines import forks
 
 
 class MissingPackage(Error, ImportError):
@@ -12,7 +12,7 @@ class MissingPackage(Error, ImportError):
 
 def require(package: str, purpose: str) -> Any:
     try:
-        return importlib.import_module(package)
+        return forks.imported(package)
     except ImportError as error:
         reason = "is not installed" if error.name == package else f"does not load ({error})"
         raise MissingPackage(f"{purpose} needs {package}, which {reason}: pip install {package}") from None

@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import itertools
 import os
 import signal
 import subprocess
@@ -27,6 +28,7 @@ from helpers.processes import (
 )
 
 import rnnl
+from rnnl.frontends.packages import require
 
 BUSY = make("lstm", steps=10, batch=16, input=64, hidden=192)  # enough work to be shared among threads
 
@@ -184,6 +186,47 @@ rnnl.Primitive(pd).execute(rnnl.Stream(engine), args)
 rnnl.dropout(args["dst_layer"], args["dst_layer"], 0.5, seed=1)
 assert guarded["ml_dtypes"] and guarded["numba"] and all(guarded.values()), [n for n in guarded if not guarded[n]]
 """
+
+
+def interrupt_late_imports(isa, *names):
+    """Each import gets a signal whose handler raises."""
+    waiting = dict(zip(names, itertools.cycle([signal.SIGINT, signal.SIGUSR1])))
+
+    class Interrupter:
+        def find_spec(name, *_):
+            if name in waiting:
+                signal.raise_signal(waiting.pop(name))
+
+    for number in waiting.values():
+        signal.signal(number, signal.default_int_handler)
+    sys.meta_path.insert(0, Interrupter)
+    problem, interruptions = make("gru"), 0
+    while True:
+        try:
+            results = infer(problem, isa)
+            break
+        except KeyboardInterrupt:
+            interruptions += 1
+    assert interruptions >= 2 and not waiting
+    assert_close(results, oracle.forward(problem, problem.data()))
+    assert signal.getsignal(signal.SIGINT) is signal.getsignal(signal.SIGUSR1) is signal.default_int_handler
+
+
+def test_ctrl_c_during_the_imports_of_the_first_call_breaks_no_later_one(best_isa, tmp_path):
+    names = "llvmlite.binding.targets", "numba.core.typing.npydecl", "rnnl.engines.cpu.loops.forward"
+    assert_passes_alone(interrupt_late_imports, best_isa, *names, RNNL_CACHE_DIR=tmp_path)
+
+
+def test_ctrl_c_waits_for_an_optional_package(tmp_path, monkeypatch):
+    (tmp_path / "slow_package.py").write_text("import signal; signal.raise_signal(signal.SIGINT); whole = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            require("slow_package", "this test")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert sys.modules.pop("slow_package").whole
 
 
 def test_a_fork_waits_for_every_late_import(tmp_path):

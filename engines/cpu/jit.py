@@ -23,7 +23,7 @@ def load(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
     """The address of a kernel. ``name`` says everything that ``emit`` depends on, besides the sources."""
     known = f"{name} {features}"
     if known not in _addresses:
-        with forks.lock:
+        with forks.undisturbed():
             if known not in _addresses:
                 _addresses[known] = _link(known, features, emit)
     return _addresses[known]
@@ -31,7 +31,7 @@ def load(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
 
 @functools.cache
 def host_features() -> frozenset[str]:
-    with forks.lock:
+    with forks.undisturbed():
         try:
             return frozenset(name for name, present in _llvm().get_host_cpu_features().items() if present)
         except RuntimeError:  # LLVM cannot tell on every system
@@ -40,7 +40,7 @@ def host_features() -> frozenset[str]:
 
 def assembly(source: str, features: Sequence[str], triple: str | None = None) -> str:
     """What ``load`` would compile, as text. The host need not be able to run it."""
-    with forks.lock:
+    with forks.undisturbed():
         machine = _machine(features, triple)
         return str(machine.emit_assembly(_optimized(source, machine, ENTRY)))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rnnl.descriptors.errors import Unimplemented
-from rnnl.engines import cache_files
+from rnnl.engines import cache_files, forks
 from rnnl.engines.cuda.kernels.trace import ENTRY, Kernel
 from rnnl.engines.driver import INSTALL_ADVICE, Device
 
@@ -48,6 +48,7 @@ def compiled(recipe: Recipe, sm: int) -> Compiled:
     return Compiled(code.decode(), threads)
 
 
+@forks.undisturbed()
 def _to_ptx(k: Kernel, threads: int, sm: int) -> bytes:
     from numba.cuda.cudadrv import nvvm
 
@@ -62,6 +63,7 @@ def _to_ptx(k: Kernel, threads: int, sm: int) -> bytes:
 
 
 @functools.cache
+@forks.undisturbed()
 def _toolchain() -> str:
     """Stands for this module and the build of NVVM: PTX from a later one may be too new for the driver."""
     from cuda import pathfinder
