@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.errors import InvalidArguments, OutOfMemory, mismatch
-from rnnl.engines import dlpack, forks, machine
+from rnnl.engines import dlpack, forks, loans, machine
 
 Array = NDArray[Any]
 
@@ -55,11 +55,15 @@ def borrow(name: str, data: Any) -> Array:
             raise mismatch(name, "a plain array", "a masked array, whose mask would be ignored")
         return data.view(np.ndarray)  # ours, so that a later change of the caller's shape does not reach it
     try:
+        if loans.is_tensor(data):
+            loans.check_tensor(name, data)
         if hasattr(data, "__dlpack__"):
             array, is_bf16 = dlpack.take(data)
             return array.view(dtype_of(DataType.bf16)) if is_bf16 else array
         if not hasattr(data, "__cuda_array_interface__"):
             return np.asarray(memoryview(data))
+    except InvalidArguments:
+        raise
     except TypeError:
         raise mismatch(name, "an array (DLPack or the buffer protocol)", type(data).__name__) from None
     except (BufferError, RuntimeError, ValueError) as error:

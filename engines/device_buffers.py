@@ -18,7 +18,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.errors import Error, InvalidArguments, OutOfMemory, mismatch
-from rnnl.engines import dlpack
+from rnnl.engines import dlpack, loans
 from rnnl.engines.buffers import Array, address_of, dtype_of
 from rnnl.engines.driver import LEGACY_STREAM, Device
 
@@ -69,6 +69,8 @@ def borrow(device: Device, name: str, data: Any) -> Array:
     if isinstance(data, DeviceArray):
         return data
     try:
+        if loans.is_tensor(data):
+            loans.check_tensor(name, data)
         place = tuple(data.__dlpack_device__()) if hasattr(data, "__dlpack_device__") else None
         if place == (dlpack.CUDA, device.index):
             array, is_bf16 = dlpack.take_from_device(data, LEGACY_STREAM)
@@ -80,6 +82,8 @@ def borrow(device: Device, name: str, data: Any) -> Array:
                 if interface.get("stream") not in (None, LEGACY_STREAM):
                     device.synchronize(interface["stream"])
                 return array.view(dtype_of(DataType.bf16)) if array.dtype == "V2" else array
+    except InvalidArguments:
+        raise
     except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArguments(f"{name}: cannot use the memory of this {type(data).__name__}: {error}") from None
     expected = f"an array on GPU {device.index} (DLPack or __cuda_array_interface__, with no mask)"

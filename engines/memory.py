@@ -8,9 +8,10 @@ import numpy as np
 
 from rnnl.descriptors.errors import InvalidArguments, instance, mismatch
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packing_of, type_of, with_dims
-from rnnl.engines import buffers, device_buffers, dlpack, driver
+from rnnl.engines import buffers, device_buffers, dlpack, driver, loans
 from rnnl.engines.buffers import Array
 from rnnl.engines.engine import Engine
+from rnnl.engines.loans import Loan
 
 
 class Memory:
@@ -20,7 +21,7 @@ class Memory:
     of at least ``desc.size`` bytes.
     """
 
-    __slots__ = ("__weakref__", "_address", "_array", "_desc", "_engine")
+    __slots__ = ("__weakref__", "_address", "_array", "_desc", "_engine", "_loan", "_shown", "_watch")
 
     def __init__(self, desc: MemoryDesc, engine: Engine, data: object = None) -> None:
         instance("desc", desc, MemoryDesc)
@@ -29,11 +30,15 @@ class Memory:
             raise mismatch("desc", "a resolved layout, such as pd.arg_desc(name)", desc)
         if (packing := packing_of(desc)) and packing.engine != engine.kind:
             raise mismatch("engine", f"a {packing.engine} engine for {desc}", engine)
+        borrowed = data is not None
         if data is None and engine.kind == "gpu":
             data = device_buffers.allocate(driver.device(engine.index), "desc", desc.size)
         elif data is None:
             data = buffers.allocate("desc", desc.size)
         self._adopt("data", desc, engine, data)
+        self._loan = loan_of(data) if borrowed else None
+        self._shown = None if borrowed else self._array  # what numpy() gives views of
+        self._watch = self._loan.watch if self._loan else None
 
     def _adopt(self, name: str, desc: MemoryDesc, engine: Engine, data: object) -> None:
         array = borrow(name, engine, data)
@@ -56,13 +61,17 @@ class Memory:
 
     def numpy(self) -> Array:
         """The values, indexed by the logical dims: a view on the CPU, and from a GPU a copy, once it is idle."""
+        array = self._plain()
         if self._engine.kind == "cpu":
-            return self._plain().view()
+            if self._shown is None:
+                self._shown = self._loan.view(array) if self._loan else array
+            return self._shown.view()
         device = driver.device(self._engine.index)
         device.synchronize()
-        return device_buffers.download(device, self._plain(), driver.LEGACY_STREAM)
+        return device_buffers.download(device, array, driver.LEGACY_STREAM)
 
     def _plain(self) -> Array:
+        check_unmoved("data", self)
         if self._desc.format_kind == "rnn_packed":
             raise InvalidArguments(f"{self._desc} is packed and has no array view: reorder it into a plain Memory")
         return self._array
@@ -88,7 +97,7 @@ class Memory:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._engine.kind == "cpu" or not self._desc.strides:
             raise AttributeError("only plain memory on a GPU has __cuda_array_interface__")
-        return device_buffers.interface_of(self._array)
+        return device_buffers.interface_of(self._plain())
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Memory cannot be pickled or copied: store memory.numpy(), or reorder it into a new one")
@@ -98,10 +107,21 @@ class Memory:
 
 
 def wrap(name: str, desc: MemoryDesc, engine: Engine, data: object) -> Memory:
-    """``Memory(desc, engine, data)``, with errors that name the argument."""
+    """``Memory(desc, engine, data)`` for one call, with errors that name the argument. It takes no loan."""
     memory = Memory.__new__(Memory)
     memory._adopt(name, desc, engine, data)
+    memory._loan = memory._shown = memory._watch = None
     return memory
+
+
+def loan_of(data: object) -> Loan:
+    """What a user of these bytes must keep, and check, from one call to the next."""
+    return (data._loan or Loan()) if isinstance(data, Memory) else loans.loan_of(data)
+
+
+def check_unmoved(name: str, memory: Memory) -> None:
+    if memory._watch:
+        memory._watch.check(name)
 
 
 def borrow(name: str, engine: Engine, data: object) -> Array:

@@ -72,7 +72,9 @@ class Signature:
             return wrap(name, desc, self._engine, value)
         if value._engine is not self._engine and not same_device(value._engine, self._engine):
             raise mismatch(name, f"memory on {self._engine}", f"memory on {value.engine}; reorder it first")
-        have = value.desc
+        if value._watch:  # check_unmoved, without the cost of a call
+            value._watch.check(name)
+        have = value._desc
         if have is desc or have == desc:
             return value
         if name in _OPAQUE and have.data_type == "u8" and len(have.dims) == 1:  # a larger one will do

@@ -10,7 +10,7 @@ from rnnl.descriptors.errors import finite, instance, integer, mismatch
 from rnnl.engines import forks
 from rnnl.engines.dropout import Draw
 from rnnl.engines.engine import Stream
-from rnnl.engines.memory import Memory, address_of, array_of, wrap
+from rnnl.engines.memory import Memory, address_of, array_of, check_unmoved, wrap
 from rnnl.primitives import overlap, verbose
 
 # Each module has run(stream, src, dst, draw), for checked Memory objects that are not empty.
@@ -41,6 +41,8 @@ def dropout(
     for name, other in (("src", source.engine), ("stream", queue.engine)):
         if (other.kind, other.index) != (engine.kind, engine.index):
             raise mismatch(name, f"the device of dst, {engine}", other)
+    check_unmoved("src", source)
+    check_unmoved("dst", dst)
     overlap.check_writable("dst", array_of(dst))
     in_place = address_of(source) == address_of(dst) and source.desc == desc
     if not in_place and overlap.share_a_byte(array_of(source), array_of(dst)):

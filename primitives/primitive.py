@@ -9,7 +9,7 @@ from rnnl.descriptors.errors import instance, mismatch
 from rnnl.descriptors.rnn_desc import problem_string
 from rnnl.descriptors.tensors import Sizes
 from rnnl.engines.engine import Stream, same_device
-from rnnl.engines.memory import Memory
+from rnnl.engines.memory import Memory, loan_of
 from rnnl.engines.plan import Executor, Run
 from rnnl.primitives import verbose
 from rnnl.primitives.arguments import Signature
@@ -47,8 +47,10 @@ class Primitive:
         """Check ``args`` once, and return a function that runs on those buffers and keeps them alive."""
         self._check_stream(stream)
         memories, sizes = self._signature.check(args)
+        loans = {name: loan_of(args[name]) for name in memories}
+        watches = [(loan.watch.check, name) for name, loan in loans.items() if loan.watch]
 
-        def another() -> Run:
+        def another(kept: object = loans) -> Run:
             return self._bind(self._new_executor(), stream, memories, sizes)
 
         # Callers that meet each take working state of their own. A lock would do too, until a fork stranded it.
@@ -62,7 +64,12 @@ class Primitive:
             run()
             idle.append(run)
 
-        return bound
+        def watchful() -> None:
+            for check, name in watches:
+                check(name)
+            bound()
+
+        return watchful if watches else bound
 
     def __deepcopy__(self, memo: object) -> Primitive:
         return self

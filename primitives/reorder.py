@@ -14,11 +14,11 @@ from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.errors import instance, mismatch
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import TENSORS
-from rnnl.engines import buffers, convert, device_buffers, driver
+from rnnl.engines import buffers, convert, device_buffers, driver, forks, loans
 from rnnl.engines.buffers import Array
 from rnnl.engines.device_queue import Queue
 from rnnl.engines.engine import Engine, Stream, queue_of, same_device
-from rnnl.engines.memory import Memory, array_of, borrow, wrap
+from rnnl.engines.memory import Memory, array_of, borrow, check_unmoved, wrap
 from rnnl.engines.precision import RANGES
 from rnnl.primitives import overlap, quantizing, verbose
 
@@ -42,6 +42,9 @@ def reorder(
     dims = source.desc.dims if isinstance(source, Memory) else source.shape
     if dims != dst.desc.dims:
         raise mismatch("src", f"the logical dims of dst, {dst.desc.dims}", dims)
+    if isinstance(source, Memory):
+        check_unmoved("src", source)
+    check_unmoved("dst", dst)
     overlap.check_writable("dst", array_of(dst))
     layout = source.desc if isinstance(source, Memory) else None
     rescale = functools.partial(quantizing.rescaled, src=layout, dst=dst.desc, attr=attributes, arg=arg)
@@ -59,7 +62,7 @@ def reorder(
 
 def _with_gpu(src: Memory | Array, dst: Memory, rescale: Callable[[Array], Array], stream: Stream | None) -> None:
     """Floats that stay on one device are converted there. The rest goes by way of the host, which knows the scales."""
-    from rnnl.engines.cuda import transfer
+    transfer = forks.imported("rnnl.engines.cuda.transfer")
 
     with contextlib.ExitStack() as finish:
 
@@ -81,12 +84,14 @@ def _with_gpu(src: Memory | Array, dst: Memory, rescale: Callable[[Array], Array
             and not RANGES.keys() & {src.desc.data_type, dst.desc.data_type}
             and not overlap.share_a_byte(array_of(src), array_of(dst))
         ):
-            return transfer.copy(src, dst, queue(dst))
+            transfer.copy(src, dst, queue(dst))
+            return
         else:
             values = transfer.load(src, queue(src))
         if dst.engine.kind == "gpu":
-            return transfer.store(rescale(values), dst, queue(dst))
-        return convert.store(rescale(values), dst)
+            transfer.store(rescale(values), dst, queue(dst))
+        else:
+            convert.store(rescale(values), dst)
 
 
 @functools.cache
@@ -107,6 +112,8 @@ def _on_gpu(src: object, engine: Engine) -> Memory | Array:
 
 
 def _numbers(src: object, engine: Engine) -> Memory | Array:
+    if loans.is_tensor(src):
+        src = loans.materialized(src)
     if not isinstance(src, np.ndarray) and (index := device_buffers.index_of(src)) is not None:
         if not Engine.count("gpu"):
             raise mismatch("src", "host memory, as there is no GPU engine", "a CUDA array")
