@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from rnnl.descriptors.errors import Error, InvalidArguments
 from rnnl.engines.buffers import Array
 from rnnl.engines.engine import Engine
-from rnnl.frontends.models import files, onnx_import, quantizer, storage, torch_import
+from rnnl.frontends.models import files, onnx_file, onnx_import, quantizer, storage, torch_import
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.model import Model, load
 from rnnl.frontends.models.onnx_graph import Graph
 
 _CHOOSERS = {"node": "ONNX", "prefix": "PyTorch", "nonlinearity": "PyTorch"}
+# Names that promise a format, and so mislead on a file of another.
+_SUFFIXES = ".safetensors .onnx .ort .pt .pth .pt2 .ckpt .pkl .pickle .npy .npz .keras .h5 .hdf5 .pb .tflite .gguf"
+_SUFFIXES += " .json .csv .txt .mat .wav .zip .tar .gz"
 
 
 def inspect(options: Namespace) -> None:
@@ -51,6 +56,7 @@ def convert(options: Namespace) -> None:
     model = open_model(options.model, options)
     model = model.astype(options.dtype) if options.dtype else model
     model.save(options.output)
+    _warn_of_name(options, ".safetensors")
     print(model)
 
 
@@ -60,6 +66,7 @@ def quantize(options: Namespace) -> None:
     model = open_model(options.model, options)
     model = quantizer.quantize(model, map(_read_array, options.samples), max_error=options.max_error)
     model.save(options.output)
+    _warn_of_name(options, ".safetensors")
     print(model.report)
 
 
@@ -71,6 +78,7 @@ def run(options: Namespace) -> None:
     data = io.BytesIO()
     np.save(data, y.astype(np.float32, copy=False))
     files.write_atomically(options.output, data.getvalue())
+    _warn_of_name(options, ".npy")
 
 
 def engine_of(options: Namespace) -> Engine:
@@ -92,23 +100,36 @@ def open_model(path: str, options: Namespace) -> Model:
 def _format_of(path: str) -> str:
     """By its contents, whatever its name."""
     file = files.regular_file("model", path)
-    if file.suffix in (".keras", ".h5"):
-        raise InvalidArguments(f"{path} is a Keras file: load it with Keras, and give a layer to rnnl.from_keras")
-    if (metadata := files.safetensors_metadata(file)) is not None:
-        return "rnnl" if storage.KEY in metadata else "PyTorch"
-    with file.open("rb") as stream:
-        return "PyTorch" if stream.read(2).startswith((b"PK", b"\x80")) else "ONNX"  # a zip archive, or a pickle
+    found = files.expect_format(file, files.ONNX, files.CHECKPOINT, files.SAFETENSORS, files.UNKNOWN)
+    if found is files.SAFETENSORS:
+        return "rnnl" if storage.KEY in (files.safetensors_metadata(file) or ()) else "PyTorch"
+    return "PyTorch" if found is files.CHECKPOINT else "ONNX"
 
 
-def _check_output(output: str, *inputs: str | None) -> None:
-    for path in inputs:
-        if path and os.path.exists(output) and os.path.samefile(output, path):
-            raise InvalidArguments(f"the output would replace the input {path}")
+def _check_output(output: str, model: str, *others: str | None) -> None:
+    target = os.path.realpath(output)  # what the write replaces, which exists() may miss, as in "absent/../name"
+    if not os.path.exists(target):
+        return
+    inputs = {path: f"the input {path}" for path in (model, *others) if path}
+    if _format_of(model) == "ONNX":
+        inputs |= {str(it): f"{it}, the external data of {model}" for it in onnx_file.external_data(Path(model))}
+    for path, role in inputs.items():
+        if os.path.exists(real := os.path.realpath(path)) and os.path.samefile(target, real):
+            raise InvalidArguments(f"the output would replace {role}")
+
+
+def _warn_of_name(options: Namespace, written: str) -> None:
+    if (suffix := Path(options.output).suffix.lower()) != written and suffix in _SUFFIXES.split():
+        warning = f"{options.output} is a {written} file, although its name says {suffix}"
+        print(f"rnnl {options.command}: warning: {warning}", file=sys.stderr)
 
 
 def _read_array(path: str) -> Array:
-    with files.regular_file("input", path).open("rb") as file:
-        try:
-            return np.lib.format.read_array(file, allow_pickle=False)
-        except Exception as error:  # NumPy parses the header as Python, and passes on what that raises
-            raise InvalidArguments(f"{path} is not a whole .npy file of numbers: {error}") from None
+    file = files.regular_file("input", path)
+    if (found := files.identify(file)) is not files.NPY:
+        raise InvalidArguments(f"{path} is not a whole .npy file, but {found.what}: save one array with numpy.save")
+    try:
+        with file.open("rb") as stream:
+            return np.lib.format.read_array(stream, allow_pickle=False)
+    except Exception as error:  # NumPy parses the header as Python, and passes on what that raises
+        raise InvalidArguments(f"{path} is not a whole .npy file of numbers: {error}") from None

@@ -13,7 +13,7 @@ import numpy as np
 
 from rnnl.descriptors.errors import Error, InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.buffers import Array
-from rnnl.frontends.models import files
+from rnnl.frontends.models import files, onnx_file
 from rnnl.frontends.packages import require
 
 RESHAPING = ("Identity", "Squeeze", "Unsqueeze", "Reshape", "Flatten", "Transpose", "Dropout")
@@ -51,13 +51,7 @@ class Graph:
         self._folder: str | None = None
         if isinstance(source, str | os.PathLike):
             path = files.regular_file("source", source)
-            self._folder, source = str(path.parent), onnx.ModelProto()
-            try:
-                source.ParseFromString(path.read_bytes())
-            except require("google.protobuf.message", "ONNX").DecodeError:
-                source.Clear()
-            if not source.HasField("graph"):
-                raise InvalidArguments(f"{path} is truncated, or is not an ONNX model")
+            self._folder, source = str(path.parent), onnx_file.read(path)
         elif not isinstance(source, onnx.ModelProto):
             raise mismatch("source", "an onnx.ModelProto or a path", type(source).__name__)
         if source.functions:

@@ -1,0 +1,38 @@
+"""An ONNX file, and the files of external data that belong to it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from rnnl.descriptors.errors import InvalidArguments
+from rnnl.frontends.models import files
+from rnnl.frontends.packages import require
+
+
+def read(path: Path) -> Any:
+    """The ModelProto, without its external data."""
+    files.expect_format(path, files.ONNX, files.UNKNOWN)  # protobuf has no signature, so only parsing can tell
+    model = require("onnx", "reading an ONNX model").ModelProto()
+    try:
+        model.ParseFromString(path.read_bytes())
+    except require("google.protobuf.message", "ONNX").DecodeError:
+        model.Clear()
+    if not model.HasField("graph"):
+        files.expect_format(path, files.ONNX)
+        raise InvalidArguments(f"{path} is truncated or damaged: it starts as an ONNX model, but cannot be read")
+    return model
+
+
+def external_data(path: Path) -> set[Path]:
+    """Of every tensor, wherever it lies: in subgraphs, attributes and functions too."""
+    pending, locations = [read(path)], set()
+    for message in pending:
+        if message.DESCRIPTOR.name == "TensorProto":
+            locations |= {entry.value for entry in message.external_data if entry.key == "location"}
+            continue
+        for field, value in message.ListFields():
+            if field.message_type:
+                pending += [value] if hasattr(value, "ListFields") else value
+    folders = {path.parent, path.resolve().parent}  # a link to a model may lie elsewhere than its data
+    return {folder / name for folder in folders for name in locations if isinstance(name, str) and "\0" not in name}
