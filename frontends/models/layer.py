@@ -48,6 +48,11 @@ class Layer:
     def matrices(self) -> tuple[str, ...]:
         return tuple(name for name in MATRICES if name in self.weights)
 
+    @property
+    def precision(self) -> dict[str, str]:
+        """Of each matrix, in the words of the quantizer's report."""
+        return {name: "int8" if name in self.scales else "f32" for name in self.matrices}
+
     def multiplications(self, names: Sequence[str]) -> int:
         """Those of one step of one row with these matrices."""
         return sum(self.weights[name].size for name in names)

@@ -111,7 +111,7 @@ class Model:
         if x.ndim != 3 or x.shape[2] != self._input_size:
             raise mismatch("x", f"shape ({'N, T' if batch_first else 'T, N'}, {self._input_size})", x.shape)
         if lengths is not None or mask is not None:
-            name, validity = _validity(lengths, mask, x.shape[:2], batch_first)
+            name, validity = checked_validity(lengths, mask, x.shape[:2], batch_first)
         idle = self._idle.get((x.shape, name, not batch_first))
         try:
             call = idle.pop() if idle else None
@@ -200,7 +200,7 @@ def _check_stack(layers: Sequence[Layer], finish: str | None) -> None:
         raise mismatch("finish", f"one that suits a {layers[-1].direction} layer", repr(finish))
 
 
-def _validity(lengths: Any, mask: Any, shape: tuple[int, ...], batch_first: bool) -> tuple[str, Array]:
+def checked_validity(lengths: Any, mask: Any, shape: tuple[int, ...], batch_first: bool) -> tuple[str, Array]:
     """The primitive's argument, in a new array."""
     if mask is not None:
         if lengths is not None:

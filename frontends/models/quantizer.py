@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from rnnl.descriptors.errors import Error, InvalidArguments, finite, instance, mismatch
 from rnnl.engines.buffers import Array
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.report import LayerReport, Report
-from rnnl.frontends.models.state import real_array
+from rnnl.frontends.models.samples import Sample, checked_samples
 
 # For each layer, how much of it is int8: nothing, all but the input product, or all. The kernels have no other mix.
 Choice = tuple[int, ...]
 _FLOAT, _FLOAT_INPUT, _INT8 = _LEVELS = range(3)
 
+_FEW_STEPS = 4  # shorter samples hardly use the recurrent weights
+_STREAM_STEPS = 256
+_DRIFT = 1.5  # a stream with so many times the samples' error has drifted
 
-def quantize(model: Model, samples: Iterable[ArrayLike], *, max_error: float = 0.05) -> Model:
+
+def quantize(model: Model, samples: Iterable[Any], *, max_error: float = 0.05, batch_first: bool = False) -> Model:
     """An int8 model that takes and gives f32, with those products left in f32 that ``max_error`` calls for.
 
-    ``samples`` are typical inputs, each (T, N, C). ``max_error`` bounds the relative L2 error of ``y`` over them all.
+    ``samples`` are typical calls: each is ``x``, ``(x, state)``, or a dict of ``x`` and any of ``state``, ``lengths``
+    and ``mask``. ``max_error`` bounds the relative L2 error of ``y`` over all their valid steps. It warns if they are
+    too short to show how the error grows along a stream.
     """
     from tqdm import tqdm
 
@@ -33,7 +40,8 @@ def quantize(model: Model, samples: Iterable[ArrayLike], *, max_error: float = 0
         raise mismatch("max_error", "a number from 0 on", max_error)
     if not all(np.isfinite(array).all() for layer in model.layers for array in layer.weights.values()):
         raise InvalidArguments("model: some of its weights are NaN or infinite")
-    inputs = list(_checked(samples, model.input_size))
+    base = model.astype("f32")
+    inputs = list(checked_samples(base, samples, batch_first))
     # It shows on a terminal only, and after a second.
     with tqdm(desc="quantize", total=0, unit="run", delay=1, leave=False, disable=None) as bar:
 
@@ -41,24 +49,32 @@ def quantize(model: Model, samples: Iterable[ArrayLike], *, max_error: float = 0
             bar.total = (bar.total or 0) + planned
             bar.update(done)
 
-        search = _Search(model.astype("f32"), inputs, progress)
+        search = _Search(base, inputs, progress)
         choice = search.best(max_error)
-        return search.model(choice, search.report(choice, max_error))
+        report = search.report(choice, max_error)
+    small = search.model(choice, report)
+    if reason := _unseen_drift(base, small, report.error, inputs):
+        warnings.warn(reason, stacklevel=2)
+    return small
 
 
-def _checked(samples: Iterable[ArrayLike], channels: int) -> Iterator[Array]:
-    if not isinstance(samples, Iterable):
-        raise mismatch("samples", "an iterable of inputs", type(samples).__name__)
-    for position, sample in enumerate(samples):
-        name = f"samples[{position}]"
-        x = real_array(name, sample)
-        if x.ndim != 3 or x.shape[2] != channels:
-            raise mismatch(name, f"shape (T, N, {channels})", f"{x.shape}; a single input goes in a list, as [x]")
-        with np.errstate(over="ignore"):
-            x = x.astype(np.float32)  # a copy, as a generator may yield one buffer again and again
-        if not np.isfinite(x).all():
-            raise mismatch(name, "finite values", "NaN or infinity")
-        yield x
+def _unseen_drift(base: Model, small: Model, error: float, samples: Sequence[Sample]) -> str | None:
+    """Why longer sequences than the samples may have more than their ``error``, if there is a reason."""
+    lengths = np.concatenate([sample.lengths() for sample in samples])
+    typical = int(np.median(np.repeat(lengths, lengths)))  # by steps, as they make the error
+    if 2 * typical >= _STREAM_STEPS:
+        return None
+    frames = np.concatenate([sample.frames()[:_STREAM_STEPS] for sample in samples])
+    zeros = [np.zeros_like(array) for array in base._state.allocate(1)]  # a stored state may be for another N
+    stream = Sample(np.resize(frames, (_STREAM_STEPS, 1, base.input_size)), zeros, None)
+    drifted = _distance([stream.output(small)], [stream.output(base)])
+    if typical >= _FEW_STEPS and drifted <= _DRIFT * error:
+        return None
+    return (
+        f"samples of about {typical} step{'s' * (typical > 1)} are too short to show how the int8 state drifts: the "
+        f"error is {error:.2%} on them, and {drifted:.2%} with them joined into a stream of {_STREAM_STEPS} steps. "
+        "If the model is to run on longer sequences, or step by step with its state, quantize on whole streams"
+    )
 
 
 def _distance(got: Iterable[Array], wanted: Sequence[Array]) -> float:
@@ -71,9 +87,9 @@ def _distance(got: Iterable[Array], wanted: Sequence[Array]) -> float:
 
 
 class _Search:
-    def __init__(self, base: Model, inputs: list[Array], progress: Callable[[int, int], None]) -> None:
+    def __init__(self, base: Model, inputs: list[Sample], progress: Callable[[int, int], None]) -> None:
         self._base, self._inputs, self._progress = base, inputs, progress
-        if not any(x.size for x in inputs):
+        if not any(sample.lengths().any() for sample in inputs):
             raise mismatch("samples", "at least one step of input", "none")
         self._forms = [(it, it.quantized(it.matrices[1:]), it.quantized(it.matrices)) for it in base.layers]
         progress(len(inputs), 0)
@@ -108,14 +124,22 @@ class _Search:
 
     def report(self, choice: Choice, max_error: float) -> Report:
         self._progress(2 * len(choice) * len(self._inputs), 0)
-        rows, wanted, got = [], self._inputs, self._inputs
+        rows, span = [], range(0)
+        wanted = got = [sample.x for sample in self._inputs]
         for exact, layer in zip(self._base.layers, self._layers(choice)):
-            wanted = list(self._outputs(Model([exact], self._base.engine), wanted))
-            got = list(self._outputs(Model([layer], self._base.engine), got))
-            precision = {name: "int8" if name in layer.scales else "f32" for name in layer.matrices}
-            rows.append(LayerReport(precision, _distance(got, wanted)))
+            span = range(span.stop, span.stop + layer.directions)
+            wanted, got = self._through(exact, span, wanted), self._through(layer, span, got)
+            rows.append(LayerReport(layer.precision, _distance(got, wanted)))
         share = self._int8_count(choice) / self._int8_count((_INT8,) * len(choice))
         return Report(tuple(rows), self._errors[choice], max_error, share)
+
+    def _through(self, layer: Layer, state_rows: range, sequences: Sequence[Array]) -> list[Array]:
+        """The outputs of one layer, with each sample's mask and its part of the state."""
+        inputs = [
+            Sample(x, sample.states and self._base._state.rows(sample.states, state_rows), sample.mask)
+            for x, sample in zip(sequences, self._inputs)
+        ]
+        return list(self._outputs(Model([layer], self._base.engine), inputs))
 
     def _layers(self, choice: Choice) -> list[Layer]:
         return [forms[level] for forms, level in zip(self._forms, choice)]
@@ -139,8 +163,8 @@ class _Search:
         for choice in new:
             self._errors[choice] = _distance(self._outputs(self.model(choice), self._inputs), self._wanted)
 
-    def _outputs(self, model: Model, inputs: Sequence[Array]) -> Iterator[Array]:
-        for x in inputs:
-            y, _ = model(x)
+    def _outputs(self, model: Model, inputs: Sequence[Sample]) -> Iterator[Array]:
+        for sample in inputs:
+            y = sample.output(model)
             self._progress(0, 1)
             yield y

@@ -48,11 +48,15 @@ class StateLayout:
 
     def views(self, arrays: Sequence[Array], block: Block) -> list[Array]:
         """The block's rows of h, and of c, each as (L, D, N, ·)."""
-        first, stack = block.rows.start, (len(block.layers), block.layers[0].directions)
+        stack = len(block.layers), block.layers[0].directions
+        return [array.reshape(*stack, *array.shape[1:]) for array in self.rows(arrays, block.rows)]
+
+    def rows(self, arrays: Sequence[Array], rows: range) -> list[Array]:
+        """These rows of the model's L·D, which lie in one entry, of h and of c."""
         return [
-            array[first - part.rows.start :][: len(block.rows)].reshape(*stack, *array.shape[1:])
+            array[rows.start - part.rows.start :][: len(rows)]
             for part, array in zip(self._parts, arrays)
-            if first in part.rows
+            if rows.start in part.rows
         ]
 
     def fill(self, arrays: Sequence[Array], state: Any) -> None:

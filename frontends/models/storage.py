@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
 import zlib
 from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnl.descriptors.cell_options import CellOptions
 from rnnl.descriptors.errors import InvalidArguments, Unimplemented
 from rnnl.descriptors.tensors import MATRICES, PARAMETERS
 from rnnl.engines.buffers import Array
@@ -55,25 +58,49 @@ def read(path: Any) -> Stored:
         raise InvalidArguments(f"{path} is not an rnnl model, but {kind}: import it with from_torch or from_onnx")
     try:
         description = json.loads(metadata[KEY])
-        if (version := description["version"]) > VERSION:
+        if (version := _field(description, "version", int)) < 1:
+            raise ValueError(f"there is no version {version}")
+        if version > VERSION:
             raise Unimplemented(f"{path} is of a newer format, version {version}; this rnnl reads up to {VERSION}")
         arrays = files.read_safetensors(file, bool)
         if description["crc32"] != _checksum(arrays):
             raise ValueError("its tensors do not match their checksum")
-        layers = [_layer(position, entry, arrays) for position, entry in enumerate(description["layers"])]
+        layers = [_layer(position, entry, arrays) for position, entry in enumerate(_field(description, "layers", list))]
         if arrays:
             raise ValueError(f"no layer uses the tensor {min(arrays)}")
-        if report := description["report"]:
-            report = Report(**report | {"layers": tuple(LayerReport(**layer) for layer in report["layers"])})
-        return Stored(layers, description["finish"], report)
+        report = _field(description, "report", dict, NoneType)
+        report = None if report is None else _report(report, layers)
+        return Stored(layers, _field(description, "finish", str, NoneType), report)
     except InvalidArguments:
         raise
-    except (ValueError, TypeError, LookupError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise damaged(path, error) from None
 
 
 def damaged(path: Any, error: Exception) -> InvalidArguments:
     return InvalidArguments(f"{path} is damaged: {f'it lacks {error}' if isinstance(error, KeyError) else error}")
+
+
+def _field(entry: Any, name: str, *kinds: type) -> Any:
+    """By its exact type, as a bool would pass for a number."""
+    if not isinstance(entry, dict):
+        raise TypeError(f"a {type(entry).__name__} stands where an object with {name} belongs")
+    if type(entry[name]) not in kinds:
+        raise TypeError(f"{name} must be of type {kinds[0].__name__}, not {type(entry[name]).__name__}")
+    return entry[name]
+
+
+def _report(entry: Mapping[str, Any], layers: Sequence[Layer]) -> Report:
+    def figure(owner: Any, name: str, most: float = math.inf) -> float:
+        if not 0 <= (value := float(_field(owner, name, float, int))) <= most:
+            raise ValueError(f"its report has {name} = {value}")
+        return value
+
+    rows = [LayerReport(_field(row, "precision", dict), figure(row, "error")) for row in _field(entry, "layers", list)]
+    if [row.precision for row in rows] != [layer.precision for layer in layers]:
+        raise ValueError("its report is of other layers")
+    bound = figure(entry, "max_error")
+    return Report(tuple(rows), figure(entry, "error", bound), bound, figure(entry, "int8_share", 1))
 
 
 def _layer(position: int, entry: Mapping[str, Any], arrays: dict[str, Array]) -> Layer:
@@ -82,7 +109,10 @@ def _layer(position: int, entry: Mapping[str, Any], arrays: dict[str, Array]) ->
         group: {name: arrays.pop(key) for name in names if (key := f"{position}.{group}.{name}") in arrays}
         for group, names in _GROUPS.items()
     }
-    layer = Layer(entry["cell"], entry["direction"], tuple(map(dict, entry["options"])), **groups)
+    options = tuple(_field(entry, "options", list))
+    if not all(isinstance(side, dict) and side.keys() <= {*CellOptions._fields, "flags"} for side in options):
+        raise ValueError(f"the options of layer {position} are not those of a cell")
+    layer = Layer(_field(entry, "cell", str), _field(entry, "direction", str), options, **groups)
     if layer.directions != len(layer.weights["weights_iter"]):
         raise ValueError(f"layer {position} has options for {layer.directions} directions")
     for name, array in layer.weights.items():

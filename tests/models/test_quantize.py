@@ -1,12 +1,14 @@
 """quantize, on models whose weak products are planted."""
 
 import re
+import warnings
 
 import numpy as np
 import pytest
-from stacks import assert_same_bits, distance, module, noise
+from stacks import assert_same_bits, distance, like, module, noise
 
 import rnnl
+from rnnl.frontends.models.layer import Layer
 
 SAMPLES = [noise(12, 4, 16, seed=1), noise(5, 2, 16, seed=2)]
 
@@ -79,6 +81,63 @@ def test_dead_channels_and_a_generator_that_reuses_its_buffer():
     assert small.report.error == pytest.approx(error_of(small, model, samples), rel=1e-4)
 
 
+def test_a_sample_carries_a_state_which_each_layer_of_the_report_gets():
+    layers = [*rnnl.from_torch(module("LSTM", 16, 8, 2, bidirectional=True)).layers]
+    model = rnnl.Model([*layers, *rnnl.from_torch(module("GRU", 16, 24)).layers])
+    x, state = SAMPLES[0], like(model(SAMPLES[0])[1])
+    small = rnnl.quantize(model, [(x, state)])
+    assert small.report == rnnl.quantize(model, [{"x": x, "state": state}]).report != rnnl.quantize(model, [x]).report
+    assert small.report.error == pytest.approx(distance(small(x, state)[0], model(x, state)[0]), rel=1e-4)
+    assert small.report.layers[-1].error == pytest.approx(small.report.error, rel=1e-2)
+    assert rnnl.quantize(model, [tuple(x)]).report == rnnl.quantize(model, [(x, None)]).report
+
+
+@pytest.mark.parametrize("like_keras", [False, True])
+def test_padding_does_not_count_in_either_order_of_axes(like_keras):
+    model = rnnl.from_torch(module("GRU", 16, 24))
+    if like_keras:  # go_backwards, whose masked steps repeat an output
+        layer = Layer("lbr_gru", "right2left", ({"flags": "masked_output_repeat"},), model.layers[0].weights)
+        model = rnnl.Model([layer], finish="reverse")
+    x, lengths = SAMPLES[0].copy(), np.array([12, 0, 5, 9])
+    mask = np.arange(12)[:, None] < lengths
+    x[~mask] = np.nan
+    wanted = rnnl.quantize(model, [x[:n, row : row + 1] for row, n in enumerate(lengths)]).report
+    holes = np.random.default_rng(0).permutation(24) < 12
+    spread, spread_mask = np.full((24, 4, 16), 1e30, np.float32), np.zeros((24, 4), int)
+    spread[holes], spread_mask[holes] = x, mask
+    for sample, batch_first in [
+        ({"x": x, "lengths": lengths}, False),
+        ({"x": spread, "mask": spread_mask}, False),
+        ({"x": x.swapaxes(0, 1), "lengths": lengths}, True),
+        ({"x": x.swapaxes(0, 1), "mask": mask.T}, True),
+    ]:
+        report = rnnl.quantize(model, [sample], batch_first=batch_first).report
+        assert (report.error, report.layers[0].error) == pytest.approx((wanted.error,) * 2, rel=1e-3)
+
+
+def test_samples_too_short_to_show_drift_get_a_warning():
+    easy, slow, stream = rnnl.from_torch(module("LSTM", 16, 24)), module("LSTM", 16, 24), noise(200, 1, 16)
+    state = easy(stream)[1]
+    for samples, options in [
+        (list(stream[:, None]), {}),
+        ([(frame, state) for frame in stream[:20, None]], {}),
+        ([stream], {"batch_first": True}),
+        ([{"x": SAMPLES[0], "lengths": [2, 1, 2, 2]}], {}),
+    ]:
+        with pytest.warns(UserWarning, match="about (1 step|2 steps) are too short"):
+            rnnl.quantize(easy, samples, **options)
+
+    slow.weight_hh_l0.data *= 40  # chaotic, so its errors grow with time
+    with pytest.warns(UserWarning, match="about 5 steps") as caught:
+        small = rnnl.quantize(rnnl.from_torch(slow), np.split(stream, 40), max_error=0.2)
+    assert caught[0].filename == __file__
+    assert error_of(small, rnnl.from_torch(slow), [stream]) > 2 * small.report.error
+
+    with warnings.catch_warnings(action="error"):
+        for samples in ([stream], SAMPLES, [stream, *stream[:50, None]]):
+            rnnl.quantize(easy, samples)
+
+
 def test_bad_arguments():
     model = rnnl.from_torch(module("GRU", 16, 24, bias=False))
     for arguments, max_error, message in [
@@ -87,6 +146,13 @@ def test_bad_arguments():
         ((model, SAMPLES[0]), 0.05, r"samples\[0\]: .* in a list"),
         ((model, [SAMPLES[0], SAMPLES[1] * np.nan]), 0.05, r"samples\[1\]: expected finite"),
         ((model, [0 * SAMPLES[0]]), 0.05, "all zero"),
+        ((model, {"x": SAMPLES[0]}), 0.05, "in a list"),
+        ((model, [{"x": SAMPLES[0], "length": [1] * 4}]), 0.05, "the key x.*'length'"),
+        ((model, [(SAMPLES[0], None, [1] * 4)]), 0.05, "a dict to give lengths"),
+        ((model, [(SAMPLES[0], noise(1, 2, 24))]), 0.05, r"samples\[0\]: state: expected shape"),
+        ((model, [(SAMPLES[0], noise(1, 4, 24) * np.inf)]), 0.05, "finite"),
+        ((model, [{"x": SAMPLES[0], "lengths": [13] * 4}]), 0.05, r"samples\[0\]: lengths"),
+        ((model, [{"x": SAMPLES[0], "lengths": [0] * 4}]), 0.05, "at least one step"),
         ((model, SAMPLES), -1, "max_error"),
         ((model, SAMPLES), np.nan, "max_error"),
         ((module(), SAMPLES), 0.05, "rnnl.Model"),

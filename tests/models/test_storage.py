@@ -2,6 +2,8 @@
 
 import json
 import os
+from functools import reduce
+from operator import getitem, setitem
 from pathlib import Path
 
 import numpy as np
@@ -93,7 +95,9 @@ def test_foreign_newer_and_altered_files(path, tmp_path):
         lambda description, _: description["layers"].pop(),
         lambda description, _: description.update(finish="twist"),
         lambda description, _: description.update(version="1"),
+        lambda description, _: description.update(version=0),
         lambda description, _: description["layers"][0].update(cell="gru"),
+        lambda description, _: description["layers"][0].update(options=[{"bias": None}] * 2),
         lambda description, _: description["layers"][1].update(direction="left2right"),
         lambda description, _: description["layers"][0].update(options=[{"clip": -1}] * 2),
         lambda description, _: description["layers"][0].update(options=[]),
@@ -107,6 +111,33 @@ def test_a_file_that_contradicts_itself_is_called_damaged(path, change):
     rewrite(path, change)
     with pytest.raises(rnnl.InvalidArguments, match="damaged"):
         rnnl.load(path)
+
+
+def fields(value, way=()):
+    """The way to each part of a JSON value, and the part."""
+    for key, part in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield (*way, key), part
+        yield from fields(part, (*way, key))
+
+
+def test_a_field_of_another_kind_or_an_untrue_report_is_called_damaged(model, path):
+    rnnl.quantize(model, [X]).save(path)
+    whole, edits = path.read_bytes(), []
+    rewrite(path, lambda description, _: edits.extend(fields(description)))
+    edits = [
+        (way, other)
+        for way, value in edits
+        for other in ("small", "", True, [], {}, None)
+        if type(other) is not type(value) and way != ("crc32",) and (way, other) != (("report",), None)
+    ]
+    edits += [(("report", "error"), value) for value in (-1, np.nan, 10**400, 0.5)]
+    edits += [(("report", "int8_share"), 2), (("report", "layers"), []), (("report",), {})]
+    edits += [(("report", "layers", 0, "precision", "weights_iter"), "f32")]
+    for way, other in edits:
+        path.write_bytes(whole)
+        rewrite(path, lambda it, _, way=way, other=other: setitem(reduce(getitem, way[:-1], it), way[-1], other))
+        with pytest.raises(rnnl.InvalidArguments, match="damaged"):
+            rnnl.load(path)
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(model, path, monkeypatch):
