@@ -1,0 +1,157 @@
+"""An importer proves what it made: the source and the model run on the same seeded input, and must agree.
+
+The model runs on the reference implementation, so a proof compiles nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from rnnl.descriptors.errors import Error, Unimplemented
+from rnnl.engines.buffers import Array
+from rnnl.frontends.models.block import Block, Variant
+from rnnl.frontends.models.layer import Layer
+from rnnl.frontends.models.model import Model
+from rnnl.frontends.models.state import StateLayout
+from rnnl.primitives.primitive_desc import PrimitiveDesc
+
+F32_ROUNDING = 2.0**-21  # a few units in the last place, as a long sum has
+_MARGIN = 8  # how many times the expected effect of rounding a result may be off
+_STEPS, _BATCH = 5, 3
+_MAGNITUDES = (10, 1e3, 1e6)  # of the rows of the large probe
+_LONG_STEPS, _LONG_MULTIPLICATIONS = (40, 1100), 500_000_000  # the long probe has as many steps as it can afford
+
+
+class Probe(NamedTuple):
+    """The arguments of a Model's call, with time first."""
+
+    about: str  # completes "differs ..."
+    x: Array
+    state: Any = None
+    lengths: Array | None = None
+    mask: Array | None = None
+
+
+def short_probes(model: Model) -> list[Probe]:
+    """Enough for a framework's own class: one call from zeros, and one from a given state."""
+    rng = np.random.default_rng(0)
+    x = _noise(rng, _STEPS, _BATCH, model.input_size)
+    return [Probe("on a short sequence", x), Probe("from a given state", -x, _state(model, rng, np.float32(0.5)))]
+
+
+def searching_probes(model: Model, validity: Literal["lengths", "mask"] | None = None) -> Iterator[Probe]:
+    """For a user's own code, which may clip large values, cut long sequences or keep a state between calls."""
+    rng, channels = np.random.default_rng(1), model.input_size
+    first, second = short_probes(model)
+    yield from (first, Probe("on a second call", second.x), second)
+    magnitudes = np.array(_MAGNITUDES, np.float32)[:, None]
+    yield Probe("on large input", first.x * magnitudes)
+    yield Probe("from a large state", first.x, _state(model, rng, magnitudes))
+    silent = first.x.copy()
+    silent[1], silent[-2:, 0] = 0, 0
+    yield Probe("on steps of zeros", silent)
+    if validity == "lengths":
+        yield Probe("on rows of different lengths", first.x, lengths=np.array([2, _STEPS, 1]))
+    elif validity == "mask":
+        yield Probe("under a mask", first.x, mask=np.array([[1, 0, 1], [1, 1, 0], [1, 1, 1], [0, 0, 1], [0, 1, 1]]) > 0)
+    yield Probe("on a single step", _noise(rng, 1, 1, channels))
+    each_step = sum(layer.multiplications(layer.matrices) for layer in model.layers)
+    steps = int(np.clip(_LONG_MULTIPLICATIONS // each_step, *_LONG_STEPS))
+    yield Probe(f"on {steps} steps", _noise(rng, steps, 1, channels))
+
+
+def prove(
+    model: Model,
+    source: str,
+    run: Callable[[Probe], tuple[Any, Any] | None],
+    probes: Iterable[Probe],
+    rounding: float = F32_ROUNDING,
+) -> None:
+    """Raise Unimplemented, naming ``source``, unless ``run`` gives the f32 ``model``'s results on every probe.
+
+    ``run`` returns ``(y, state)`` as the model does, in NumPy arrays, with None for what the source does not give; or
+    None for a probe that the source does not take. ``rounding`` is the relative error of the source's arithmetic.
+    """
+    exact, rounded, compared = _OnReference(model, model.layers), None, False
+    for probe in probes:
+        try:
+            theirs = run(probe)
+        except Error:
+            raise
+        except Exception as error:  # the user's code may raise anything
+            cause = f"{type(error).__name__}: {error}"
+            raise Unimplemented(f"{source} could not be run {probe.about} to check the import ({cause})") from error
+        if theirs is None:
+            continue
+        ours, compared = exact.run(probe), True
+        if _difference(theirs, ours, ours, rounding):
+            # A recurrence can amplify rounding without bound, so see how far this one does before blaming the source.
+            rounded = rounded or _OnReference(model, _rounded(model.layers, rounding))
+            if difference := _difference(theirs, ours, rounded.run(probe), rounding):
+                raise Unimplemented(
+                    f"{source} does not compute what its weights alone would: {probe.about}, {difference}"
+                )
+    if not compared:
+        raise Unimplemented(f"{source} could not be run to check the import")
+
+
+class _ReferenceBlock(Block):
+    def _describe(self, variant: Variant) -> PrimitiveDesc:
+        pd = super()._describe(variant)
+        while following := pd.next_impl():
+            pd = following
+        return pd
+
+
+class _OnReference(Model):
+    def __init__(self, like: Model, layers: Iterable[Layer]) -> None:
+        super().__init__(list(layers), "cpu", like._finish)
+        self._stages = [
+            [_ReferenceBlock(block.layers, block.rows.start, self.data_type, self.engine) for block in stage]
+            for stage in self._stages
+        ]
+
+    def run(self, probe: Probe) -> tuple[Array, Any]:
+        with np.errstate(all="ignore"):
+            return self(probe.x, probe.state, lengths=probe.lengths, mask=probe.mask)
+
+
+def _noise(rng: np.random.Generator, *shape: int) -> Array:
+    return rng.standard_normal(shape, np.float32)
+
+
+def _state(model: Model, rng: np.random.Generator, magnitudes: Any) -> Any:
+    layout = StateLayout(model.layers, np.dtype(np.float32))
+    return layout.nested([_noise(rng, *array.shape) * magnitudes for array in layout.allocate(_BATCH)])
+
+
+def _rounded(layers: Iterable[Layer], rounding: float) -> Iterator[Layer]:
+    rng = np.random.default_rng(2)
+    for layer in layers:
+        errors = {name: 1 + rounding * _noise(rng, *array.shape) for name, array in layer.weights.items()}
+        yield replace(layer, weights={name: array * errors[name] for name, array in layer.weights.items()})
+
+
+def _difference(theirs: Any, ours: Any, rounded: Any, rounding: float, name: str = "") -> str | None:
+    """In words, the first array of ``theirs`` that is further from ``ours`` than rounding explains."""
+    if theirs is None:
+        return None
+    if isinstance(ours, tuple | list):
+        if not isinstance(theirs, tuple | list) or len(theirs) != len(ours):
+            return f"its {name or 'result'} does not have {len(ours)} parts"
+        names = [name] * len(ours) if name else ["output", "final state"]
+        found = (_difference(a, b, c, rounding, part) for a, b, c, part in zip(theirs, ours, rounded, names))
+        return next(filter(None, found), None)
+    if not isinstance(theirs, np.ndarray) or theirs.shape != ours.shape:
+        return f"its {name} is {getattr(theirs, 'shape', type(theirs).__name__)}, not of shape {ours.shape}"
+    with np.errstate(all="ignore"):
+        size, amplified, error = (
+            np.abs(array, dtype=np.float64).max(axis=(0, 2)) for array in (ours, rounded - ours, theirs - ours)
+        )
+        allowed = _MARGIN * (rounding * np.maximum(size, 1) + amplified)
+    wrong = np.isfinite(allowed) & ~(error <= allowed)  # a row that overflows proves nothing
+    return f"its {name} differs by {error[wrong].max():.2g}" if wrong.any() else None
