@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rnnl.descriptors.errors import Error
-from rnnl.engines import forks
+from rnnl.cells.errors import Error
+from rnnl.engines.runtime import forks
 
 
 class MissingPackage(Error, ImportError):

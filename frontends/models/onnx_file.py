@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from rnnl.descriptors.errors import InvalidArguments
+from rnnl.cells.errors import InvalidArguments
 from rnnl.frontends.models import files
 from rnnl.frontends.packages import require
 

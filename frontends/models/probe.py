@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import Error, Unimplemented
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import Error, Unimplemented
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models.block import Block, Variant
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.model import Model

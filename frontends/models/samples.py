@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, mismatch
-from rnnl.engines.buffers import Array
+from rnnl.cells.errors import InvalidArguments, mismatch
+from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models.model import Model, checked_validity
 from rnnl.frontends.models.state import real_array
 

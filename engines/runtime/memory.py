@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from rnnl.descriptors.errors import InvalidArguments, instance, mismatch
+from rnnl.cells.errors import InvalidArguments, instance, mismatch
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packing_of, type_of, with_dims
-from rnnl.engines import buffers, device_buffers, dlpack, driver, loans
-from rnnl.engines.buffers import Array
-from rnnl.engines.engine import Engine
-from rnnl.engines.loans import Loan
+from rnnl.engines.runtime import buffers, device_buffers, dlpack, driver, loans
+from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.runtime.loans import Loan
 
 
 class Memory:

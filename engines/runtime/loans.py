@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnl.descriptors.errors import InvalidArguments, mismatch
+from rnnl.cells.errors import InvalidArguments, mismatch
 
 _keepers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the address of their bytes
 
