@@ -8,16 +8,9 @@ import numpy as np
 
 from rnnl.cells.errors import finite, instance, integer, mismatch
 from rnnl.engines.codegen.dropout import Draw
-from rnnl.engines.runtime import forks
-from rnnl.engines.runtime.engine import Stream
+from rnnl.engines.runtime.engine import Stream, same_device
 from rnnl.engines.runtime.memory import Memory, address_of, array_of, check_unmoved, wrap
-from rnnl.primitives import overlap, verbose
-
-# Each module has run(stream, src, dst, draw), for checked Memory objects that are not empty.
-_KERNELS = {
-    "cpu": "rnnl.engines.cpu.dropout",
-    "gpu": "rnnl.engines.cuda.dropout",
-}
+from rnnl.primitives import back_ends, overlap, verbose
 
 
 def dropout(
@@ -39,7 +32,7 @@ def dropout(
     if (source.desc.dims, source.desc.data_type) != (desc.dims, desc.data_type) or not source.desc.strides:
         raise mismatch("src", f"plain memory with the dims and the type of dst, {desc}", source.desc)
     for name, other in (("src", source.engine), ("stream", queue.engine)):
-        if (other.kind, other.index) != (engine.kind, engine.index):
+        if not same_device(other, engine):
             raise mismatch(name, f"the device of dst, {engine}", other)
     check_unmoved("src", source)
     check_unmoved("dst", dst)
@@ -48,7 +41,7 @@ def dropout(
     if not in_place and overlap.share_a_byte(array_of(source), array_of(dst)):
         raise mismatch("dst", "src itself, or bytes of its own", "memory that overlaps src")
     if desc.size:
-        forks.imported(_KERNELS[engine.kind]).run(queue, source, dst, draw)
+        back_ends.dropout_of(engine).run(queue, source, dst, draw)
     if stream is None:
         queue.wait()
     if verbose.level():

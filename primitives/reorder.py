@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -14,13 +13,12 @@ from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import TENSORS
-from rnnl.engines.runtime import buffers, convert, device_buffers, driver, forks, loans
+from rnnl.engines.runtime import buffers, loans
 from rnnl.engines.runtime.buffers import Array
-from rnnl.engines.runtime.device_queue import Queue
-from rnnl.engines.runtime.engine import Engine, Stream, queue_of, same_device
+from rnnl.engines.runtime.engine import Engine, Stream, device_of, engine_holding, queue_on, same_device
 from rnnl.engines.runtime.memory import Memory, array_of, borrow, check_unmoved, wrap
 from rnnl.engines.runtime.precision import RANGES
-from rnnl.primitives import overlap, quantizing, verbose
+from rnnl.primitives import back_ends, overlap, quantizing, verbose
 
 
 def reorder(
@@ -48,11 +46,9 @@ def reorder(
     overlap.check_writable("dst", array_of(dst))
     layout = source.desc if isinstance(source, Memory) else None
     rescale = functools.partial(quantizing.rescaled, src=layout, dst=dst.desc, attr=attributes, arg=arg)
-    with np.errstate(all="ignore"):
-        if dst.desc and (dst.engine.kind == "gpu" or (isinstance(source, Memory) and source.engine.kind == "gpu")):
-            _with_gpu(source, dst, rescale, stream)
-        elif dst.desc:
-            convert.store(rescale(convert.load(source) if isinstance(source, Memory) else source), dst)
+    if dst.desc:
+        with np.errstate(all="ignore"):
+            _transfer(source, dst, rescale, stream)
     if verbose.level():
         verbose.report(
             "exec", f"{dst.engine.kind}:reorder", str(dst.desc).replace(", ", " "), time.perf_counter() - start
@@ -60,64 +56,47 @@ def reorder(
     return dst
 
 
-def _with_gpu(src: Memory | Array, dst: Memory, rescale: Callable[[Array], Array], stream: Stream | None) -> None:
+def _transfer(src: Memory | Array, dst: Memory, rescale: Callable[[Array], Array], stream: Stream | None) -> None:
     """Floats that stay on one device are converted there. The rest goes by way of the host, which knows the scales."""
-    transfer = forks.imported("rnnl.engines.cuda.transfer")
-
-    with contextlib.ExitStack() as finish:
-
-        def queue(memory: Memory) -> Queue:
-            if stream and same_device(stream.engine, memory.engine):
-                return queue_of(stream)
-            default = _default_queue(driver.device(memory.engine.index))
-            default.device.synchronize()
-            finish.callback(default.wait)
-            return default
-
-        if not isinstance(src, Memory):
-            values = src
-        elif src.engine.kind == "cpu":
-            values = convert.load(src)
-        elif (
-            same_device(src.engine, dst.engine)
-            and (src.desc.strides or dst.desc.strides)
-            and not RANGES.keys() & {src.desc.data_type, dst.desc.data_type}
-            and not overlap.share_a_byte(array_of(src), array_of(dst))
-        ):
-            transfer.copy(src, dst, queue(dst))
-            return
-        else:
-            values = transfer.load(src, queue(src))
-        if dst.engine.kind == "gpu":
-            transfer.store(rescale(values), dst, queue(dst))
-        else:
-            convert.store(rescale(values), dst)
+    if isinstance(src, Memory):
+        transfer = back_ends.transfer_of(src.engine)
+        with queue_on(src.engine, stream) as queue:
+            if _stays(src, dst):
+                transfer.copy(src, dst, queue)
+                return
+            values = transfer.load(src, queue)
+    else:
+        values = src
+    with queue_on(dst.engine, stream) as queue:
+        back_ends.transfer_of(dst.engine).store(rescale(values), dst, queue)
 
 
-@functools.cache
-def _default_queue(device: driver.Device) -> Queue:
-    return Queue(device, driver.LEGACY_STREAM)
+def _stays(src: Memory, dst: Memory) -> bool:
+    """Whether a kernel of the device can spare the values the way to the host and back."""
+    return (
+        not device_of(src.engine).is_host
+        and same_device(src.engine, dst.engine)
+        and bool(src.desc.strides or dst.desc.strides)
+        and not RANGES.keys() & {src.desc.data_type, dst.desc.data_type}
+        and not overlap.share_a_byte(array_of(src), array_of(dst))
+    )
 
 
-def _on_gpu(src: object, engine: Engine) -> Memory | Array:
+def _on_device(src: object, engine: Engine) -> Memory | Array:
     """Another library's array as a Memory; or, if no descriptor fits it, as a copy on the host."""
     array = borrow("src", engine, src)
     types = [kind for kind in DataType if buffers.dtype_of(kind) == array.dtype]
     if types and array.ndim and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides):
         strides = [stride // array.itemsize for stride in array.strides]
         return wrap("src", MemoryDesc(array.shape, types[0], strides=strides), engine, array)
-    device = driver.device(engine.index)
-    device.synchronize()
-    return _numbers(device_buffers.download(device, array, driver.LEGACY_STREAM), engine)
+    return _numbers(device_of(engine).to_numpy(array), engine)
 
 
 def _numbers(src: object, engine: Engine) -> Memory | Array:
     if loans.is_tensor(src):
         src = loans.materialized(src)
-    if not isinstance(src, np.ndarray) and (index := device_buffers.index_of(src)) is not None:
-        if not Engine.count("gpu"):
-            raise mismatch("src", "host memory, as there is no GPU engine", "a CUDA array")
-        return _on_gpu(src, Engine("gpu", engine.index if index < 0 else index))
+    if holder := engine_holding("src", src, engine):
+        return _on_device(src, holder)
     if isinstance(src, list | tuple):
         try:
             src = np.array(src)

@@ -1,4 +1,4 @@
-"""Values into and out of a Memory, whatever its layout and type."""
+"""Values into and out of a Memory on the host, whatever its layout and type. The host has no use for a queue."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ from rnnl.engines.runtime.buffers import Array, dtype_of
 from rnnl.engines.runtime.memory import Memory, array_of
 
 
-def load(memory: Memory) -> Array:
+def load(memory: Memory, queue: object = None) -> Array:
     """The values, indexed by the logical dims; a view unless they are packed."""
     array = array_of(memory)
     return strips.unpack(array, memory.desc) if memory.desc.format_kind == "rnn_packed" else array
 
 
-def store(values: Array, memory: Memory) -> None:
+def store(values: Array, memory: Memory, queue: object = None) -> None:
     target = array_of(memory)
     with np.errstate(all="ignore"):  # too large for a float type is infinity, whatever the caller's np.seterr
         values = _in_range(values, dtype_of(type_of(memory.desc)))

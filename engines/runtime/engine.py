@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from rnnl.cells.errors import Unimplemented, instance, integer, mismatch
 from rnnl.descriptors.enums import EngineKind
-from rnnl.engines.runtime import driver, machine
+from rnnl.engines.runtime import device_buffers, machine
 from rnnl.engines.runtime.device_queue import Queue
+from rnnl.engines.runtime.devices import DEVICES, ComputeDevice, HostQueue
 
 MAX_THREADS = 1024
-OLDEST_GPU = (8, 0)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -23,24 +26,31 @@ class Engine:
     kind: EngineKind
     index: int
     threads: int
+    if TYPE_CHECKING:  # no field, so that dataclasses.asdict gives the constructor's arguments
+        _device: ComputeDevice
 
     def __init__(self, kind: EngineKind | str, index: int = 0, *, threads: int | None = None) -> None:
         kind = EngineKind(kind)
-        if not self.count(kind):
-            raise Unimplemented(f"no gpu engine: {driver.census()}")
-        vars(self).update(
-            kind=kind,
-            index=integer("index", index, 0, self.count(kind) - 1),
-            threads=_default_threads() if threads is None else integer("threads", threads, 1, MAX_THREADS),
-        )
-        if kind == "gpu" and (found := driver.device(self.index).capability) < OLDEST_GPU:
-            raise Unimplemented(f"GPU {index} has compute capability {found}, and the kernels need {OLDEST_GPU}")
+        if isinstance(found := DEVICES[kind].census(), str):
+            raise Unimplemented(f"no {kind} engine: {found}")
+        index = integer("index", index, 0, found - 1)
+        self._set(kind, index, _default_threads() if threads is None else integer("threads", threads, 1, MAX_THREADS))
+        device_of(self).check_supported()
+
+    def _set(self, kind: EngineKind, index: int, threads: int) -> None:
+        vars(self).update(kind=kind, index=index, threads=threads, _device=DEVICES[kind](index))
 
     @staticmethod
     def count(kind: EngineKind | str) -> int:
         """How many devices of this kind there are."""
-        found = 1 if EngineKind(kind) == "cpu" else driver.census()
+        found = DEVICES[EngineKind(kind)].census()
         return found if isinstance(found, int) else 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"kind": self.kind, "index": self.index, "threads": self.threads}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self._set(**state)  # unchecked: a file that names a GPU still opens where there is none
 
     def __repr__(self) -> str:
         return f"Engine({self.kind!r}, {self.index}, threads={self.threads})"
@@ -55,30 +65,39 @@ class Stream:
     """
 
     engine: Engine
-    _queue: Queue | None
+    _queue: Queue | HostQueue
     _owner: object
 
     def __init__(self, engine: Engine, *, handle: object = None) -> None:
-        queue = None
-        if instance("engine", engine, Engine).kind == "gpu":
-            device = driver.device(engine.index)
-            queue = Queue(device, None) if handle is None else _borrowed_queue(device, _stream_address(handle))
-        elif handle is not None:
-            raise mismatch("handle", "None for a CPU engine", repr(handle))
+        queue = device_of(instance("engine", engine, Engine)).queue(handle)
         vars(self).update(engine=engine, _queue=queue, _owner=handle)
 
     @property
     def handle(self) -> int | None:
         """The address of the CUDA stream, or None on the CPU."""
-        return self._queue.handle if self._queue else None
+        return self._queue.handle
 
     def wait(self) -> None:
         """Return when all the work given to this stream is done. On a GPU, raise if it met bad contents."""
-        if self._queue:
-            self._queue.wait()
+        self._queue.wait()
+
+    def __copy__(self) -> Stream:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.handle is not None:
+            raise TypeError("a CUDA stream belongs to one process: pickle stream.engine instead")
+        return {"engine": self.engine}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        Stream.__init__(self, state["engine"])
 
     def __repr__(self) -> str:
         return f"Stream({self.engine})"
+
+
+def device_of(engine: Engine) -> ComputeDevice:
+    return engine._device
 
 
 def same_device(first: Engine, second: Engine) -> bool:
@@ -86,20 +105,24 @@ def same_device(first: Engine, second: Engine) -> bool:
 
 
 def queue_of(stream: Stream) -> Queue:
-    assert stream._queue, "only a GPU stream has a queue"
+    assert isinstance(stream._queue, Queue), "only a GPU stream has a queue of the driver's"
     return stream._queue
 
 
-@functools.lru_cache(maxsize=256)
-def _borrowed_queue(device: driver.Device, handle: int) -> Queue:
-    """Shared, so that wrapping a framework's stream at every call allocates nothing."""
-    return Queue(device, handle)
+def queue_on(engine: Engine, stream: Stream | None) -> contextlib.AbstractContextManager[Queue | HostQueue]:
+    """The stream's queue if it is on the engine's device; else one whose work is done when the context ends."""
+    if stream and same_device(stream.engine, engine):
+        return contextlib.nullcontext(stream._queue)
+    return device_of(engine).idle_queue()
 
 
-def _stream_address(handle: Any) -> int:
-    if protocol := getattr(handle, "__cuda_stream__", None):
-        handle = (protocol() if callable(protocol) else protocol)[1]
-    return integer("handle", getattr(handle, "cuda_stream", handle))
+def engine_holding(name: str, data: object, near: Engine) -> Engine | None:
+    """That of another library's array, or None for host memory. If it names no index, ``near`` gives one."""
+    if isinstance(data, np.ndarray) or (index := device_buffers.index_of(data)) is None:
+        return None
+    if not Engine.count("gpu"):
+        raise mismatch(name, "host memory, as there is no GPU engine", "a CUDA array")
+    return Engine("gpu", near.index if index < 0 else index)
 
 
 def _default_threads() -> int:

@@ -43,11 +43,14 @@ class Watch:
             )
 
     def keeper(self) -> object:
-        """An owner of the host bytes that outlasts a move, for views, which nothing can check.
+        """An owner of the bytes that outlasts a move, for views, which nothing can check.
 
-        The storage gives it the allocation and borrows that back. As after ``tensor.numpy()``, it cannot be resized.
+        A storage on the host gives it the allocation and borrows that back. As after ``tensor.numpy()``, it cannot be
+        resized. One on a GPU must stay in the hands of PyTorch's allocator, which knows its streams.
         """
         storage, torch = self._storage, sys.modules["torch"]
+        if storage.device.type != "cpu":
+            return storage
         if not self._size or storage.is_shared() or not hasattr(storage, "_swap_data_ptr_"):
             return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
         keeper: Any = _keepers.get(self._start)
@@ -64,9 +67,10 @@ class Loan(NamedTuple):
     watch: Watch | None = None
 
     def view(self, array: NDArray[Any]) -> NDArray[Any]:
-        """A view of borrowed host bytes that stays safe to use on its own."""
+        """A view of borrowed bytes that stays safe to use on its own."""
         kept = array, self.pin, self.watch and self.watch.keeper()
-        return np.asarray(SimpleNamespace(__array_interface__=array.__array_interface__, kept=kept)).view(array.dtype)
+        holder = SimpleNamespace(__array_interface__=array.__array_interface__, kept=kept)
+        return np.asarray(holder).view(array.dtype, type(array))
 
 
 def loan_of(data: Any) -> Loan:

@@ -8,9 +8,9 @@ import numpy as np
 
 from rnnl.cells.errors import InvalidArguments, instance, mismatch
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packing_of, type_of, with_dims
-from rnnl.engines.runtime import buffers, device_buffers, dlpack, driver, loans
+from rnnl.engines.runtime import buffers, loans
 from rnnl.engines.runtime.buffers import Array
-from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.runtime.engine import Engine, device_of
 from rnnl.engines.runtime.loans import Loan
 
 
@@ -30,25 +30,19 @@ class Memory:
             raise mismatch("desc", "a resolved layout, such as pd.arg_desc(name)", desc)
         if (packing := packing_of(desc)) and packing.engine != engine.kind:
             raise mismatch("engine", f"a {packing.engine} engine for {desc}", engine)
-        borrowed = data is not None
-        if data is None and engine.kind == "gpu":
-            data = device_buffers.allocate(driver.device(engine.index), "desc", desc.size)
-        elif data is None:
-            data = buffers.allocate("desc", desc.size)
-        self._adopt("data", desc, engine, data)
-        self._loan = loan_of(data) if borrowed else None
-        self._shown = None if borrowed else self._array  # what numpy() gives views of
+        self._adopt("data", desc, engine, device_of(engine).allocate("desc", desc.size) if data is None else data)
+        self._loan = None if data is None else loan_of(data)
         self._watch = self._loan.watch if self._loan else None
+        self._shown: Array | None = None
 
     def _adopt(self, name: str, desc: MemoryDesc, engine: Engine, data: object) -> None:
-        array = borrow(name, engine, data)
+        device = engine._device
+        array = device.borrow(name, data)
         if RUNTIME_DIM in desc.dims:
             desc = _concrete(name, desc, array)
         self._desc, self._engine = desc, engine
-        self._array = array if _is_logical_view(desc, array) else _from_flat(name, desc, array)
-        if engine.kind == "gpu":
-            alignment = self._array.itemsize if desc.strides else device_buffers.ALIGNMENT
-            self._array = device_buffers.aligned(name, self._array, alignment)
+        array = array if _is_logical_view(desc, array) else _from_flat(name, desc, array)
+        self._array = device.aligned(name, array, desc)
         self._address = buffers.address_of(self._array)
 
     @property
@@ -61,43 +55,32 @@ class Memory:
 
     def numpy(self) -> Array:
         """The values, indexed by the logical dims: a view on the CPU, and from a GPU a copy, once it is idle."""
-        array = self._plain()
-        if self._engine.kind == "cpu":
-            if self._shown is None:
-                self._shown = self._loan.view(array) if self._loan else array
-            return self._shown.view()
-        device = driver.device(self._engine.index)
-        device.synchronize()
-        return device_buffers.download(device, array, driver.LEGACY_STREAM)
+        return device_of(self._engine).to_numpy(self._plain())
 
     def _plain(self) -> Array:
+        """The logical view, fit to outlive this object."""
         check_unmoved("data", self)
         if self._desc.format_kind == "rnn_packed":
             raise InvalidArguments(f"{self._desc} is packed and has no array view: reorder it into a plain Memory")
-        return self._array
+        if self._shown is None:
+            self._shown = self._loan.view(self._array) if self._loan else self._array
+        return self._shown
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False and self._engine.kind == "gpu":
-            raise InvalidArguments("GPU memory becomes a NumPy array only by a copy")
-        return np.array(self.numpy(), dtype, copy=copy)
+        return np.array(device_of(self._engine).to_numpy(self._plain(), may_copy=copy is not False), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        if self._engine.kind == "cpu":
-            return dlpack.give(self.numpy(), **options)
-        if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
-            raise BufferError("GPU memory is exported only in place; memory.numpy() and reorder() make copies")
-        if options.get("stream") != -1:  # which asks for no synchronization
-            driver.device(self._engine.index).synchronize()
-        return dlpack.give_from_device(self._plain(), self._engine.index, options.get("max_version"))
+        return device_of(self._engine).to_dlpack(self._plain(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (dlpack.CUDA, self._engine.index) if self._engine.kind == "gpu" else (dlpack.CPU, 0)
+        return device_of(self._engine).dlpack_kind, self._engine.index
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if self._engine.kind == "cpu" or not self._desc.strides:
-            raise AttributeError("only plain memory on a GPU has __cuda_array_interface__")
-        return device_buffers.interface_of(self._plain())
+        if not self._desc.strides:
+            raise AttributeError("only plain memory has __cuda_array_interface__")
+        check_unmoved("data", self)
+        return device_of(self._engine).cuda_array_interface(self._array)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Memory cannot be pickled or copied: store memory.numpy(), or reorder it into a new one")
@@ -125,9 +108,7 @@ def check_unmoved(name: str, memory: Memory) -> None:
 
 
 def borrow(name: str, engine: Engine, data: object) -> Array:
-    if engine.kind == "cpu":
-        return buffers.borrow(name, data)
-    return device_buffers.borrow(driver.device(engine.index), name, data)
+    return engine._device.borrow(name, data)
 
 
 def array_of(memory: Memory) -> Array:

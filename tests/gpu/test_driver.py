@@ -13,7 +13,7 @@ FOLDER = Path(__file__).parent
 
 
 def python(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(FOLDER.parent)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(FOLDER.parent), *sys.path])}
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
 
