@@ -11,8 +11,9 @@ from rnnl.descriptors.errors import InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.buffers import Array
 from rnnl.engines.engine import Engine
 from rnnl.frontends.models.model import Model
-from rnnl.frontends.models.onnx_graph import RESHAPING, Graph, Node
+from rnnl.frontends.models.onnx_graph import CASTS, FILLS, RESHAPING, Graph, Node, initializers
 from rnnl.frontends.models.onnx_node import INPUTS, OPERATORS, WEIGHTS, is_batch_first, layer_of
+from rnnl.frontends.models.onnx_values import QUANTIZERS, evaluate
 from rnnl.frontends.models.state import real_array
 from rnnl.frontends.packages import require
 
@@ -25,7 +26,8 @@ from onnx.backend import base
 __all__ = ["Backend"]
 
 # What exporters put around and between recurrent nodes. ONNX's own evaluator runs these.
-_GLUE = (*RESHAPING, "Constant", "ConstantOfShape", "Shape", "Gather", "Slice", "Split", "Concat", "Expand", "Cast")
+_GLUE = {*RESHAPING, *CASTS, *FILLS, *QUANTIZERS, "Constant", "Shape", "Gather", "Slice", "Split", "Concat", "Expand"}
+_GLUE |= {"Tile", "Mul", "Equal", "Where"}  # with which PyTorch spreads a state and computes shapes
 _KINDS = {"CPU": "cpu", "CUDA": "gpu"}
 
 
@@ -69,38 +71,52 @@ class _Prepared(base.BackendRep):
     def __init__(self, graph: Graph, engine: Engine) -> None:
         self._graph, self._engine = graph, engine
         proto = graph.model.graph
-        self._constants = {tensor.name: graph.array(tensor) for tensor in proto.initializer}
-        self._inputs = [value.name for value in proto.input if value.name not in self._constants]
+        self._constants = {name: graph.array(tensor) for name, tensor in initializers(proto).items()}
+        self._inputs = [value.name for value in proto.input]
+        self._required = [name for name in self._inputs if name not in self._constants]
         self._outputs = [value.name for value in proto.output]
         self._results = base.namedtupledict("Outputs", self._outputs)
-        self._models: dict[int, Model] = {}  # of the nodes whose weights are constant, so packed once
+        self._models: dict[int, Model] = {}  # with the file's own weights, so packed once
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """``inputs`` are in the graph's order, or in a mapping by name."""
-        if not isinstance(inputs, Mapping):
-            inputs = inputs if isinstance(inputs, Sequence) else [inputs]
-            if len(inputs) != len(self._inputs):
-                raise mismatch("inputs", f"one for each of {self._inputs}", len(inputs))
-            inputs = dict(zip(self._inputs, inputs))
-        if inputs.keys() != set(self._inputs):
-            raise mismatch("inputs", self._inputs, list(inputs))
-        values = self._constants | {name: real_array(name, value) for name, value in inputs.items()}
+        """``inputs`` are in the graph's order, or in a mapping by name. Those with an initializer may be left out."""
+        feeds = self._feeds(inputs)
+        values, fed = self._constants | feeds, set(feeds)  # the names of what depends on a feed
         for node in self._graph.nodes:
             if unknown := [name for name in node.proto.input if name and name not in values]:
                 raise InvalidArguments(f"{node.name}: nothing before it makes its input {unknown[0]}")
             arguments = [values[name] if name else None for name in node.proto.input]
-            run = self._recurrent if node.op in OPERATORS else self._graph.evaluate
-            values.update(zip(node.proto.output, run(node, arguments)))
+            if node.op in OPERATORS:
+                own = not any(name in fed for role, name in zip(INPUTS, node.proto.input) if role in WEIGHTS)
+                results = self._recurrent(node, arguments, own)
+            else:
+                results = evaluate(self._graph, node, arguments)
+            values.update(zip(node.proto.output, results))
+            if fed.intersection(node.proto.input):
+                fed.update(filter(None, node.proto.output))
         return tuple.__new__(self._results, [values[name] for name in self._outputs])
 
-    def _recurrent(self, node: Node, arguments: Sequence[Array | None]) -> list[Array]:
+    def _feeds(self, inputs: Any) -> dict[str, Array]:
+        optional = [name for name in self._inputs if name in self._constants]
+        wanted = f"one for each of {self._required}" + f", and perhaps for {optional}" * bool(optional)
+        if not isinstance(inputs, Mapping):
+            inputs = inputs if isinstance(inputs, Sequence) else [inputs]
+            names = self._required if len(inputs) == len(self._required) else self._inputs[: len(inputs)]
+            if len(names) != len(inputs) or not set(self._required) <= set(names):
+                raise mismatch("inputs", wanted, len(inputs))
+            inputs = dict(zip(names, inputs))
+        if not set(self._required) <= inputs.keys() <= set(self._inputs):
+            raise mismatch("inputs", wanted, list(inputs))
+        return {name: real_array(name, value) for name, value in inputs.items()}
+
+    def _recurrent(self, node: Node, arguments: Sequence[Array | None], own_weights: bool) -> list[Array]:
         given = {name: value for name, value in zip(INPUTS, arguments) if value is not None}
         x, batch_first = given["X"], is_batch_first(node)
         if x.dtype == np.float64:
             raise Unimplemented(f"{node.name}: X is double, and rnnl computes in float")
         if x.ndim != 3:
             raise mismatch(f"X of {node.name}", "3 dims", x.shape)
-        model = self._model(node, given)
+        model = self._model(node, given, own_weights)
         layer, batch = model.layers[0], x.shape[0 if batch_first else 1]
         zeros = np.zeros((layer.directions, batch, layer.state_sizes[0]), np.float32)
         states = [
@@ -113,11 +129,10 @@ class _Prepared(base.BackendRep):
         results = [y, *(state.swapaxes(0, 1) for state in finals)] if batch_first else [y.swapaxes(1, 2), *finals]
         return [np.ascontiguousarray(result, x.dtype) for result in results]
 
-    def _model(self, node: Node, given: Mapping[str, Array]) -> Model:
-        if id(node) in self._models:
+    def _model(self, node: Node, given: Mapping[str, Array], own_weights: bool) -> Model:
+        if own_weights and id(node) in self._models:
             return self._models[id(node)]
-        weights = {name: given[name] for name in WEIGHTS if name in given}
-        model = Model([layer_of(node, weights)], self._engine)
-        if all(self._graph.is_constant(node, INPUTS.index(name)) for name in weights):
+        model = Model([layer_of(node, {name: given[name] for name in WEIGHTS if name in given})], self._engine)
+        if own_weights:
             self._models[id(node)] = model
         return model

@@ -1,4 +1,4 @@
-"""Questions about an ONNX graph: what makes a value, whether it is constant, and what it is."""
+"""The structure of an ONNX graph: what makes a value, what it depends on, and what its shape is."""
 
 from __future__ import annotations
 
@@ -6,24 +6,45 @@ import contextlib
 import functools
 import os
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.errors import Error, InvalidArguments, Unimplemented, mismatch
+from rnnl.descriptors.errors import InvalidArguments, mismatch
 from rnnl.engines.buffers import Array
 from rnnl.frontends.models import files, onnx_file
 from rnnl.frontends.packages import require
 
 RESHAPING = ("Identity", "Squeeze", "Unsqueeze", "Reshape", "Flatten", "Transpose", "Dropout")
-_MOVING = (*RESHAPING, "Slice", "Split", "Gather", "Expand", "Tile", "Cast", "CastLike")
-_RANDOM = ("Random", "Multinomial", "Bernoulli")
+CASTS = ("Cast", "CastLike")
+FILLS = ("ConstantOfShape", "ConstantFill")
+MEASURES = ("Shape", "Size")
+
+
+class Value(NamedTuple):
+    name: str  # empty for an input that is absent
+    scope: Mapping[str, Any]  # from each visible name to its Node or its tensor; None for an input of the graph
+
+    @property
+    def maker(self) -> Any:
+        return self.scope.get(self.name)
+
+    @property
+    def op(self) -> str:
+        """That of its maker; empty if that is no node."""
+        return self.maker.op if isinstance(self.maker, Node) else ""
+
+    @property
+    def key(self) -> tuple[int, str]:
+        """Sibling subgraphs may use the same names."""
+        return id(self.maker), self.name
 
 
 class Node(NamedTuple):
     proto: Any
-    scope: Mapping[str, Any]  # from each visible name to its Node or its TensorProto; None for an input
+    scope: Mapping[str, Any]
+    bodies: dict[str, list[Value]]  # the outputs of each subgraph
 
     @property
     def name(self) -> str:
@@ -34,112 +55,64 @@ class Node(NamedTuple):
         domain = self.proto.domain
         return str(self.proto.op_type if domain in ("", "ai.onnx") else f"{domain}.{self.proto.op_type}")
 
-    def input(self, position: int) -> str:
-        """Empty for one that is absent."""
-        return str(self.proto.input[position]) if position < len(self.proto.input) else ""
+    @property
+    def inputs(self) -> list[Value]:
+        return [Value(name, self.scope) for name in self.proto.input]
+
+    @property
+    def is_random(self) -> bool:
+        return self.op.startswith(("Random", "Multinomial", "Bernoulli"))
+
+    def input(self, position: int) -> Value:
+        return Value(self.proto.input[position] if position < len(self.proto.input) else "", self.scope)
+
+    def output(self, position: int) -> Value:
+        return Value(self.proto.output[position] if position < len(self.proto.output) else "", self.scope)
 
     def attributes(self) -> dict[str, Any]:
         helper = require("onnx", "ONNX").helper
         return {attribute.name: helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
 
 
+class Declared(NamedTuple):
+    """What a file says of a tensor, or ONNX infers."""
+
+    element: int = 0  # ONNX's number of the type; 0 if it is not known
+    dims: list[int | str] | None = None  # a dim that is not fixed has a name, which may be empty
+
+
 class Graph:
     """``nodes`` has those of the subgraphs too."""
 
     def __init__(self, source: Any) -> None:
-        self._onnx = onnx = require("onnx", "reading an ONNX model")
         self._folder: str | None = None
         if isinstance(source, str | os.PathLike):
             path = files.regular_file("source", source)
             self._folder, source = str(path.parent), onnx_file.read(path)
-        elif not isinstance(source, onnx.ModelProto):
+        self._onnx = onnx = require("onnx", "reading an ONNX model")
+        if not isinstance(source, onnx.ModelProto):
             raise mismatch("source", "an onnx.ModelProto or a path", type(source).__name__)
         if source.functions:
             with contextlib.suppress(RuntimeError, onnx.checker.ValidationError):
                 source = require("onnx.inliner", "ONNX").inline_local_functions(source)
         self.model = source
-        self.nodes = list(self._walk(source.graph, ChainMap()))
+        self.nodes: list[Node] = []
+        self._add(source.graph, ChainMap(), None)
 
-    def _walk(self, graph: Any, outer: ChainMap[str, Any]) -> Iterator[Node]:
-        scope = outer.new_child({value.name: None for value in graph.input})
-        scope.update({tensor.name: tensor for tensor in graph.initializer})
+    def _add(self, graph: Any, outer: ChainMap[str, Any], owner: Node | None) -> list[Value]:
+        """Returns its outputs. The inputs of a loop's body count as made by the loop."""
+        scope = outer.new_child({value.name: owner for value in graph.input})
+        scope.update(initializers(graph))
         for proto in graph.node:
-            node = Node(proto, scope)
+            node = Node(proto, scope, {})
             scope.update({name: node for name in proto.output if name})
-            yield node
-            for subgraph in _subgraphs(proto):
-                yield from self._walk(subgraph, scope)
-
-    def ancestors(self, node: Node, position: int, through_shapes: bool = True) -> Iterator[Any]:
-        """The nodes and tensors that an input is computed from, and None for what is known only at run time."""
-        pending, seen = [(node.scope, node.input(position))], set()
-        for scope, name in pending:
-            maker = scope.get(name)
-            if not name or id(maker) in seen:
-                continue
-            seen.add(id(maker))
-            yield maker
-            if isinstance(maker, Node):
-                if maker.op.startswith(_RANDOM) or _subgraphs(maker.proto):
-                    yield None
-                elif through_shapes or maker.op not in ("Shape", "Size"):
-                    pending += [
-                        (maker.scope, name) for name in maker.proto.input[: 1 if maker.op == "CastLike" else None]
-                    ]
-
-    def is_constant(self, node: Node, position: int, through_shapes: bool = True) -> bool:
-        return all(maker is not None for maker in self.ancestors(node, position, through_shapes))
-
-    def value(
-        self, node: Node, position: int, known: Mapping[str, Array] | None = None, any_size: bool = False
-    ) -> Array:
-        """An input's value. With ``any_size``, one that is repeated to a size known at run time comes unrepeated."""
-        try:
-            return self._value(node.scope, node.input(position), dict(known or {}), any_size)
-        except Error:
-            raise
-        except Exception as error:  # ONNX's evaluator has no error type of its own
-            raise Unimplemented(f"cannot compute the input {node.input(position)} of {node.name}: {error}") from error
-
-    def _value(self, scope: Mapping[str, Any], name: str, known: dict[str, Array], any_size: bool) -> Array:
-        if name in known:
-            return known[name]
-        maker = scope.get(name)
-        if maker is None:
-            raise LookupError(f"{name} is known only at run time")
-        if not isinstance(maker, Node):
-            return known.setdefault(name, self.array(maker))
-        if any_size and maker.op == "ConstantOfShape" and not self.is_constant(maker, 0):
-            fill = maker.attributes().get("value")
-            return np.zeros(()) if fill is None else self.array(fill).reshape(())
-        if (
-            any_size
-            and maker.op in _MOVING
-            and not all(self.is_constant(maker, n) for n in range(len(maker.proto.input)))
-        ):
-            data = self._value(maker.scope, maker.input(0), known, any_size)
-            if data.size and (data == data.flat[0]).all():
-                return np.asarray(data.flat[0])
-            if maker.op in ("Expand", "Tile"):
-                return data
-        inputs = [self._value(maker.scope, it, known, any_size) if it else None for it in maker.proto.input]
-        known.update(zip(maker.proto.output, self.evaluate(maker, inputs)))
-        return known[name]
-
-    def evaluate(self, node: Node, inputs: Sequence[Array | None]) -> list[Array]:
-        """The outputs of a node that is not recurrent."""
-        if node.op == "Constant" and "value" in (attributes := node.attributes()):
-            return [self.array(attributes["value"])]
-        feeds = {name: value for name, value in zip(node.proto.input, inputs) if name}
-        helper = self._onnx.helper
-        ends = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (feeds, node.proto.output))
-        opsets = {"" if it.domain == "ai.onnx" else it.domain: it.version for it in self.model.opset_import}
-        evaluator = require("onnx.reference", "ONNX").ReferenceEvaluator(
-            helper.make_graph([node.proto], "", *ends), opsets
-        )
-        return [np.asarray(value) for value in evaluator.run(None, feeds)]
+            self.nodes.append(node)
+            node.bodies.update({it.name: self._add(it.g, scope, node) for it in proto.attribute if it.HasField("g")})
+        return [Value(value.name, scope) for value in graph.output]
 
     def array(self, tensor: Any) -> Array:
+        if isinstance(tensor, self._onnx.SparseTensorProto):
+            return self._dense(tensor)
         if self._onnx.external_data_helper.uses_external_data(tensor) and self._folder is None:
             raise InvalidArguments(f"{tensor.name} is external data that was not loaded: pass the model's path")
         try:
@@ -147,18 +120,67 @@ class Graph:
         except (ValueError, TypeError, KeyError, OSError, self._onnx.checker.ValidationError) as error:
             raise InvalidArguments(f"cannot read the tensor {tensor.name}: {error}") from None
 
+    def _dense(self, sparse: Any) -> Array:
+        values, indices = self.array(sparse.values), self.array(sparse.indices)
+        try:
+            dense = np.zeros(tuple(sparse.dims), values.dtype)
+            dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)] = values
+        except (ValueError, TypeError, IndexError) as error:
+            raise InvalidArguments(f"cannot read the tensor {sparse.values.name}: {error}") from None
+        return dense
+
+    def declared(self, value: Value) -> Declared:
+        if (tensor := self._types.get(value.name)) is None:
+            return Declared()
+        dims = [dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in tensor.shape.dim]
+        return Declared(tensor.elem_type, dims if tensor.HasField("shape") else None)
+
     @functools.cached_property
-    def shapes(self) -> dict[str, list[int]]:
-        """What ONNX can infer, with 0 for a dim that is not fixed."""
+    def _types(self) -> dict[str, Any]:
         try:
             graphs = [self._onnx.shape_inference.infer_shapes(self.model, data_prop=True).graph]
         except (self._onnx.shape_inference.InferenceError, self._onnx.checker.ValidationError, ValueError):
             graphs = [self.model.graph]
         for graph in graphs:
-            graphs += [subgraph for proto in graph.node for subgraph in _subgraphs(proto)]
-        values = (value for graph in graphs for value in (*graph.input, *graph.value_info, *graph.output))
-        return {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in values}
+            graphs += [it.g for proto in graph.node for it in proto.attribute if it.HasField("g")]
+        values = (value for graph in graphs for value in (*graph.output, *graph.value_info, *graph.input))
+        return {value.name: value.type.tensor_type for value in values}
 
 
-def _subgraphs(proto: Any) -> list[Any]:
-    return [attribute.g for attribute in proto.attribute if attribute.HasField("g")]
+def initializers(graph: Any) -> dict[str, Any]:
+    return {it.name: it for it in graph.initializer} | {it.values.name: it for it in graph.sparse_initializer}
+
+
+def operands(node: Node) -> list[Value]:
+    """All that its outputs depend on, but for a tensor that only lends its type."""
+    return [*node.inputs[: 1 if node.op == "CastLike" else None], *(it for body in node.bodies.values() for it in body)]
+
+
+def contents(node: Node) -> list[Value]:
+    """The operands whose elements go into its outputs, and not those that only give or have a shape."""
+    if node.op in (*MEASURES, *FILLS):
+        return []
+    return node.inputs[:1] if node.op in ("Expand", "Tile", "Reshape") else operands(node)
+
+
+def ancestors(value: Value, follow: Callable[[Node], list[Value]] = operands) -> Iterator[Any]:
+    """The nodes and tensors that a value is computed from, and None for the inputs of the graph."""
+    pending, seen = [value], set()
+    for it in pending:
+        if it.name and id(it.maker) not in seen:
+            seen.add(id(it.maker))
+            yield it.maker
+            pending += follow(it.maker) if it.op else []
+
+
+def is_constant(value: Value, follow: Callable[[Node], list[Value]] = operands) -> bool:
+    return not any(it is None or (isinstance(it, Node) and it.is_random) for it in ancestors(value, follow))
+
+
+def origin(value: Value, passes: Callable[[Node], bool]) -> Value:
+    """The value before those nodes that pass their first input on."""
+    seen = set()  # a malformed graph may have a cycle
+    while value.op and value.key not in seen and value.name == value.maker.output(0).name and passes(value.maker):
+        seen.add(value.key)
+        value = value.maker.input(0)
+    return value

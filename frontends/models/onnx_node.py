@@ -100,6 +100,8 @@ def _check_shapes(node: Node, inputs: Mapping[str, Array], count: int, gates: in
                 f"{name} of {node.name}", "a tensor of that operator", getattr(inputs.get(name), "shape", None)
             )
     channels, state = (inputs[name].shape[1 if quantized else 2] for name in "WR")
+    if hidden and hidden != state and inputs["R"].size == count * gates * state * state:
+        raise mismatch(f"hidden_size of {node.name}", f"{state}, as in its weights", hidden)
     hidden = hidden or state
     rows = gates * hidden
     shapes = {
