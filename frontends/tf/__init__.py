@@ -13,16 +13,20 @@ from rnnl.frontends.tf._cudnn_params import (
 from rnnl.frontends.tf._dynamic import bidirectional_dynamic_rnn, dynamic_rnn
 from rnnl.frontends.tf._tensor_array import TensorArray, tensor_array_grad
 from rnnl.frontends.tf._vjp import vjp
+from rnnl.frontends.tf._wrappers import DeviceWrapper, DropoutWrapper, ResidualWrapper
 
 __all__ = [
     "BasicLSTMCell",
     "BasicRNNCell",
+    "DeviceWrapper",
+    "DropoutWrapper",
     "GRUCell",
     "InvalidArgumentError",
     "LSTMCell",
     "LSTMStateTuple",
     "MultiRNNCell",
     "RNNCell",
+    "ResidualWrapper",
     "TensorArray",
     "bidirectional_dynamic_rnn",
     "cudnn_rnn_backprop_v3",

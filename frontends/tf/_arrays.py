@@ -1,8 +1,10 @@
 """Callers' values as checked NumPy arrays, and new arrays for results."""
 
+import functools
+import inspect
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -11,9 +13,26 @@ from rnnl.descriptors.errors import InvalidArguments, mismatch
 from rnnl.engines.buffers import CACHE_LINE, Array, address_of
 
 DType = np.dtype[Any]
+P = ParamSpec("P")
+R = TypeVar("R")
 
 F32 = np.dtype(np.float32)
 DATA_TYPES = {F32: "f32", np.dtype(np.float16): "f16", np.dtype(ml_dtypes.bfloat16): "bf16"}
+
+
+def raw_op(function: Callable[P, R]) -> Callable[P, R]:
+    """As in ``tf.raw_ops``, an attribute given as None has its default."""
+    parameters = inspect.signature(function).parameters
+    defaults = {name: it.default for name, it in parameters.items() if it.default is not it.empty}
+    defaults_by_position = {position: defaults.get(name) for position, name in enumerate(parameters)}
+
+    @functools.wraps(function)
+    def operation(*args: Any, **kwargs: Any) -> R:
+        ordered: Any = [defaults_by_position.get(i) if value is None else value for i, value in enumerate(args)]
+        named: Any = {name: defaults.get(name) if value is None else value for name, value in kwargs.items()}
+        return function(*ordered, **named)
+
+    return operation
 
 
 def as_dtype(name: str, value: Any) -> DType:

@@ -11,7 +11,7 @@ from rnnl.descriptors.errors import mismatch
 from rnnl.engines.buffers import Array
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import checked_lengths, swap_unless, tensor
-from rnnl.frontends.tf._loop import Applied, apply_step, in_order, scan, sequences
+from rnnl.frontends.tf._loop import Applied, apply_step, in_order, one_run, scan, sequences
 from rnnl.frontends.tf._nest import Nest
 
 Result = tuple[Nest, Nest, tuple[Nest, ...]]
@@ -75,7 +75,8 @@ def run_rnn(
         return applied._replace(pullback=pullback)
 
     x = nest.map_leaves(lambda leaf: leaf[order], x)
-    outputs, finals, back = scan(step, x, states, None if valid is None else valid[order], not zero_output_for_mask)
+    with one_run():
+        outputs, finals, back = scan(step, x, states, None if valid is None else valid[order], not zero_output_for_mask)
     kept = slice(0 if return_all_outputs else steps - 1, None)
     last = nest.map_leaves(lambda leaf: leaf[-1, ...].copy(), outputs)
     result = last, in_order(time_major, nest.map_leaves(lambda leaf: leaf[kept], outputs)), finals

@@ -15,7 +15,7 @@ from rnnl.engines.buffers import Array
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._activations import activation_options
 from rnnl.frontends.tf._arrays import DType, is_float, tensor
-from rnnl.frontends.tf._cells import SteppedCell, split_state
+from rnnl.frontends.tf._cells import SteppedCell, check_layer_keywords, split_state
 from rnnl.frontends.tf._layer import Batch, Cell, checked_engine
 from rnnl.frontends.tf._loop import Applied
 from rnnl.frontends.tf._nest import Nest
@@ -47,6 +47,8 @@ class BuiltinCell(SteppedCell):
     def __init__(self, cell: Cell, num_units: int, weights: Weights, *initializers: Initializer) -> None:
         if weights is not None and not isinstance(weights, Mapping):
             raise TypeError(f"weights: expected a mapping from names to arrays, got {type(weights).__name__}")
+        if not all(initializer is None or callable(initializer) for initializer in initializers):
+            raise TypeError(f"an initializer must be a function of the shape, or None, but there are {initializers}")
         self._cell, self.weights, self._initializers = cell, weights, initializers
         self._units = self.state_size = self.output_size = integer("num_units", num_units, 1)
 
@@ -115,7 +117,9 @@ class BasicRNNCell(BuiltinCell):
         dtype: Any = None,
         *,
         weights: Weights = None,
+        **kwargs: Any,
     ) -> None:
+        check_layer_keywords(self, kwargs)
         super().__init__(Cell("vanilla_rnn", activation_options(activation)), num_units, weights, None, None)
 
     def _shapes(self, rows: int) -> dict[str, tuple[int, ...]]:
@@ -139,7 +143,9 @@ class GRUCell(BuiltinCell):
         dtype: Any = None,
         *,
         weights: Weights = None,
+        **kwargs: Any,
     ) -> None:
+        check_layer_keywords(self, kwargs)
         cell = Cell("gru", activation_options(activation))
         super().__init__(cell, num_units, weights, kernel_initializer, bias_initializer)
 
@@ -182,7 +188,9 @@ class LSTMCell(BuiltinCell):
         dtype: Any = None,
         *,
         weights: Weights = None,
+        **kwargs: Any,
     ) -> None:
+        check_layer_keywords(self, kwargs)
         self._projection = 0 if num_proj is None else integer("num_proj", num_proj)
         clips = {"cell_clip": cell_clip, "proj_clip": proj_clip if self._projection else None}
         options = tuple(checked_options(CellKind.lstm, True, clips).changed().items())
@@ -228,7 +236,9 @@ class BasicLSTMCell(LSTMCell):
         dtype: Any = None,
         *,
         weights: Weights = None,
+        **kwargs: Any,
     ) -> None:
+        check_layer_keywords(self, kwargs)
         super().__init__(
             num_units, forget_bias=forget_bias, state_is_tuple=state_is_tuple, activation=activation, weights=weights
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,12 @@ from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import as_dtype, tensor
 from rnnl.frontends.tf._loop import Applied, Pullback, apply_step
 from rnnl.frontends.tf._nest import Nest
+
+# Those of a Keras layer, which TensorFlow's cells take too.
+_LAYER_KEYWORDS = {
+    *("trainable", "name", "dtype", "dynamic", "autocast", "activity_regularizer", "implementation"),
+    *("input_dim", "input_shape", "batch_input_shape", "batch_size", "_scope", "_reuse"),
+}
 
 
 class RNNCell:
@@ -121,6 +127,12 @@ def split_state(state: Nest, widths: Sequence[int]) -> list[Nest]:
     if array.shape[1:] != (sum(widths),):
         raise mismatch("state", f"shape (N, {sum(widths)})", array.shape)
     return list(np.split(array, np.cumsum(widths[:-1], dtype=int), axis=1))
+
+
+def check_layer_keywords(cell: RNNCell, keywords: Mapping[str, Any]) -> None:
+    """They have no effect, but a misspelt argument must not pass for one of them."""
+    if unknown := keywords.keys() - _LAYER_KEYWORDS:
+        raise TypeError(f"{type(cell).__name__} got an unexpected keyword argument {min(unknown)!r}")
 
 
 def checked_cell(name: str, cell: Any) -> Any:

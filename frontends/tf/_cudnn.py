@@ -14,7 +14,7 @@ import numpy as np
 from rnnl.descriptors.errors import InvalidArguments, finite, integer, mismatch
 from rnnl.engines.buffers import CACHE_LINE, Array
 from rnnl.engines.engine import Engine
-from rnnl.frontends.tf._arrays import checked_lengths, empty, swap_unless, tensor
+from rnnl.frontends.tf._arrays import checked_lengths, empty, raw_op, swap_unless, tensor
 from rnnl.frontends.tf._cudnn_params import cell_of, direction_count, network_of
 from rnnl.frontends.tf._layer import Batch, Layer, checked_engine
 
@@ -134,6 +134,7 @@ class _Call:
         return self.batch.drop(src, dst, self.rate, seed, (offset * len(self.layers) + layer) % 2**64)
 
 
+@raw_op
 def cudnn_rnn_v3(
     input: Any,
     input_h: Any,
@@ -182,6 +183,7 @@ def cudnn_rnn_v3(
     return Outputs._make([*call.results(x, finals), reserve, np.zeros(0, np.int8)])
 
 
+@raw_op
 def cudnn_rnn_backprop_v3(
     input: Any,
     input_h: Any,

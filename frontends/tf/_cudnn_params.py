@@ -10,7 +10,7 @@ import numpy as np
 from rnnl.descriptors.errors import InvalidArguments, integer, mismatch
 from rnnl.engines.buffers import Array
 from rnnl.engines.engine import Engine
-from rnnl.frontends.tf._arrays import F32, as_dtype, empty, tensor, working_type
+from rnnl.frontends.tf._arrays import F32, as_dtype, empty, raw_op, tensor, working_type
 from rnnl.frontends.tf._layer import Cell, checked_engine
 
 _MODES = {  # with their numbers of gates
@@ -59,7 +59,8 @@ class Network(NamedTuple):
     def checked_params(self, params: Any, dtype: Any = None) -> Array:
         flat = tensor("params", params, dtype)
         if flat.shape != (self.size,):
-            sizes = f"{self.layers} layers of {self.hidden} units on {self.input} inputs"
+            direction = _DIRECTIONS[self.directions - 1]
+            sizes = f"{self.layers} {direction} layers of {self.hidden} units on {self.input} inputs"
             raise mismatch("params", f"shape ({self.size},), as cudnn_rnn_params_size gives for {sizes}", flat.shape)
         return np.ascontiguousarray(flat, working_type("params", flat.dtype) if dtype else None)
 
@@ -168,6 +169,7 @@ def network_of(
     return Network(cell, gates, layers, direction_count(direction), channels, hidden, projection, skips)
 
 
+@raw_op
 def cudnn_rnn_params_size(
     num_layers: int,
     num_units: int,
@@ -198,6 +200,7 @@ def cudnn_rnn_params_size(
     return kind.type(size)
 
 
+@raw_op
 def cudnn_rnn_params_to_canonical(
     num_layers: int,
     num_units: int,
@@ -228,6 +231,7 @@ def cudnn_rnn_params_to_canonical(
     return result
 
 
+@raw_op
 def cudnn_rnn_canonical_to_params(
     num_layers: int,
     num_units: int,

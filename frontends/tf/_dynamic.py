@@ -16,9 +16,10 @@ from rnnl.frontends.tf._arrays import checked_lengths
 from rnnl.frontends.tf._builtin_cells import BuiltinCell
 from rnnl.frontends.tf._cells import MultiRNNCell, checked_cell, initial_state_of, is_unchanged, zeros
 from rnnl.frontends.tf._layer import Batch, checked_engine
-from rnnl.frontends.tf._loop import Applied, apply_step, in_order, scan, sequences
+from rnnl.frontends.tf._loop import Applied, apply_step, in_order, one_run, scan, select, sequences
 from rnnl.frontends.tf._nest import Nest
 from rnnl.frontends.tf._sweep import sweep
+from rnnl.frontends.tf._wrappers import Wrapper
 
 
 def dynamic_rnn(
@@ -82,7 +83,8 @@ def run_dynamic(
     if len(cells) == 2 and _run_together(*cells):
         outputs, finals, back = sweep(cells, "bidirectional_concat", x, states, batch, training)
     else:
-        outputs, finals, back = _apart(cells, x, states, batch, training)
+        with one_run():
+            outputs, finals, back = _apart(cells, x, states, batch, training)
     outputs = in_order(time_major, outputs)
 
     def gradients(d_result: Nest) -> dict[str, Nest]:
@@ -127,6 +129,8 @@ def _run(batch: Batch, training: bool, backwards: bool, cell: Any, x: Nest, stat
     """One cell over all the steps. A stack goes layer by layer, so that its built-in cells run as primitives."""
     if isinstance(cell, MultiRNNCell) and is_unchanged(cell):
         return cell._chain(partial(_run, batch, training, backwards), x, state)
+    if isinstance(cell, Wrapper) and is_unchanged(cell) and cell._takes_sequences:
+        return _without_padding(batch, cell._around(partial(_run, batch, training, backwards), x, state, 2, training))
     if not (isinstance(cell, BuiltinCell) and is_unchanged(cell)):
         return _in_the_loop(batch, training, backwards, cell, x, state)
     (y,), (final,), back = sweep([cell], "right2left" if backwards else "left2right", x, [state], batch, training)
@@ -136,6 +140,12 @@ def _run(batch: Batch, training: bool, backwards: bool, cell: Any, x: Nest, stat
         return dx, d_initial, d_weights
 
     return Applied(y, final, pullback)
+
+
+def _without_padding(batch: Batch, applied: Applied) -> Applied:
+    valid = None if batch.lengths is None else np.arange(batch.steps)[:, None] < batch.lengths
+    y, final, back = applied
+    return Applied(select(valid, y, None), final, lambda dy, d_state: back(select(valid, dy, None), d_state))
 
 
 def _in_the_loop(batch: Batch, training: bool, backwards: bool, cell: Any, x: Nest, state: Nest) -> Applied:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,18 @@ from rnnl.frontends.tf._tensor_array import TensorArray, tensor_array_grad
 
 # From the gradients of the output and the new state to those of the input, the state and the weights.
 Pullback = Callable[[Nest, Nest], tuple[Nest, Nest, Nest]]
+
+# What cells keep for one call of a loop, however deep in other cells they lie: variational dropout's masks.
+RUN: ContextVar[dict[object, Array]] = ContextVar("rnnl.frontends.tf.run")
+
+
+@contextlib.contextmanager
+def one_run() -> Iterator[None]:
+    token = RUN.set({})
+    try:
+        yield
+    finally:
+        RUN.reset(token)
 
 
 class Applied(NamedTuple):
@@ -78,8 +92,8 @@ def scan(
             output = nest.map_leaves(np.zeros_like, nest.arrays("output", applied.output))
             results = [TensorArray(leaf.dtype, count) for leaf in nest.flatten(output)]
         fresh = nest.shaped_like(f"the output of step {t}", output, applied.output)
-        output = _select(rows, fresh, output if repeats else None)
-        state = _select(rows, nest.shaped_like(f"the new state of step {t}", state, applied.state), state)
+        output = select(rows, fresh, output if repeats else None)
+        state = select(rows, nest.shaped_like(f"the new state of step {t}", state, applied.state), state)
         for result, leaf in zip(results, nest.flatten(output)):
             result.write(t, leaf)
         tape.append((applied.pullback, nest.pack(applied.state, itertools.repeat(0))))
@@ -96,10 +110,10 @@ def scan(
             rows, (back, layout) = None if valid is None else valid[t], tape[t]
             dy = nest.pack(output, [accumulator.read(t) for accumulator in d_results])
             if repeats and rows is not None and t:
-                _add(d_results, t - 1, _select(~rows, dy, None))
-            dx, ds, dw = back(_select(rows, dy, None), nest.pack(layout, nest.flatten(_select(rows, d_state, None))))
-            _add(d_sources, t, _select(rows, nest.gradient_of("the gradient of a step's input", x, dx), None))
-            d_state = _select(rows, nest.gradient_of("the gradient of a step's state", state, ds), d_state)
+                _add(d_results, t - 1, select(~rows, dy, None))
+            dx, ds, dw = back(select(rows, dy, None), nest.pack(layout, nest.flatten(select(rows, d_state, None))))
+            _add(d_sources, t, select(rows, nest.gradient_of("the gradient of a step's input", x, dx), None))
+            d_state = select(rows, nest.gradient_of("the gradient of a step's state", state, ds), d_state)
             d_weights.add(dw)
         return nest.pack(inputs, [accumulator.stack() for accumulator in d_sources]), d_state, d_weights.total()
 
@@ -154,7 +168,7 @@ def _without_nan(sequence: Array, valid: Array | None) -> Array:
     return np.where(_spread(valid, sequence) | np.isfinite(sequence), sequence, sequence.dtype.type(0))
 
 
-def _select(rows: Array | None, then: Nest, otherwise: Nest) -> Nest:
+def select(rows: Array | None, then: Nest, otherwise: Nest) -> Nest:
     """``otherwise`` may be None for zeros."""
     if rows is None:
         return then

@@ -16,7 +16,7 @@ def is_nested(value: Nest) -> bool:
 
 
 def flatten(nest: Nest) -> list[Any]:
-    return [leaf for child in _children(nest) for leaf in flatten(child)] if is_nested(nest) else [nest]
+    return [leaf for child in children(nest) for leaf in flatten(child)] if is_nested(nest) else [nest]
 
 
 def pack(like: Nest, leaves: Iterable[Any]) -> Nest:
@@ -48,19 +48,19 @@ def gradient_of(name: str, value: Nest, given: Nest) -> Nest:
     keys = [set(nest) if isinstance(nest, Mapping) else None for nest in (value, given)]
     if not is_nested(given) or len(given) != len(value) or keys[0] != keys[1]:
         raise mismatch(name, f"the structure {map_leaves(np.shape, value)}", map_leaves(np.shape, given))
-    return _rebuild(value, [gradient_of(name, *pair) for pair in zip(_children(value), _children(given))])
+    return _rebuild(value, [gradient_of(name, *pair) for pair in zip(children(value), children(given))])
 
 
-def _children(nest: Nest) -> list[Nest]:
+def children(nest: Nest) -> list[Nest]:
     return [nest[key] for key in sorted(nest)] if isinstance(nest, Mapping) else list(nest)
 
 
-def _rebuild(like: Nest, children: list[Nest]) -> Nest:
+def _rebuild(like: Nest, parts: list[Nest]) -> Nest:
     if isinstance(like, Mapping):
-        by_key = dict(zip(sorted(like), children))
+        by_key = dict(zip(sorted(like), parts))
         return {key: by_key[key] for key in like}
-    return type(like)(*children) if hasattr(like, "_fields") else type(like)(children)
+    return type(like)(*parts) if hasattr(like, "_fields") else type(like)(parts)
 
 
 def _pack(like: Nest, leaves: Iterator[Any]) -> Nest:
-    return _rebuild(like, [_pack(child, leaves) for child in _children(like)]) if is_nested(like) else next(leaves)
+    return _rebuild(like, [_pack(child, leaves) for child in children(like)]) if is_nested(like) else next(leaves)

@@ -19,24 +19,57 @@ Shape = tuple[int | None, ...] | None
 class TensorArray:
     """A list of arrays, each written once. It keeps copies, and an operation that fails changes nothing."""
 
+    # As class attributes, they also serve arrays pickled without them.
+    _closed = False
+    _handle: TensorArray | None = None
+
     def __init__(
         self,
         dtype: Any,
-        size: int = 0,
+        size: int | None = 0,
+        dynamic_size: bool | None = False,
+        clear_after_read: bool | None = True,
+        tensor_array_name: str | None = None,
+        handle: TensorArray | None = None,
+        flow: Any = None,
+        infer_shape: bool | None = False,
+        element_shape: Iterable[int | None] | int | None = None,
+        colocate_with_first_write_call: bool = True,
+        name: str | None = None,
         *,
-        dynamic_size: bool = False,
-        clear_after_read: bool = True,
-        element_shape: Iterable[int | None] | None = None,
         identical_element_shapes: bool = False,
     ) -> None:
+        """With the ``handle`` and ``flow`` of another array, this one has the same slots and options."""
+        clears = clear_after_read is None or bool(clear_after_read)
+        if handle is not None:
+            own = {"size": size, "dynamic_size": dynamic_size, "clear_after_read": not clears}
+            own |= {"tensor_array_name": bool(tensor_array_name), "element_shape": element_shape is not None}
+            self._share(handle, as_dtype("dtype", dtype), flow, [option for option, given in own.items() if given])
+            return
+        if flow is not None:
+            raise mismatch("handle", "that of the flow's array, as a flow holds no values", None)
+        if size is None:
+            raise mismatch("size", "an integer, as there is no handle", None)
         self._dtype, self._size = as_dtype("dtype", dtype), integer("size", size, 0, _MAX_SIZE)
-        self._grows, self._clears = bool(dynamic_size), bool(clear_after_read)
-        self._element_shape, self._identical = _checked_shape(element_shape), bool(identical_element_shapes)
+        self._grows, self._clears = bool(dynamic_size), clears
+        self._element_shape = _checked_shape(element_shape)
+        self._identical = bool(infer_shape or identical_element_shapes)
         self._values: dict[int, Array] = {}
         self._shapes: dict[int, tuple[int, ...]] = {}  # they outlast the values
         self._read: set[int] = set()
         self._accumulates = False
         self._accumulators: dict[str, TensorArray] = {}
+
+    def _share(self, handle: TensorArray, dtype: DType, flow: Any, options: Sequence[str]) -> None:
+        _check_handle(handle)
+        if options:
+            raise InvalidArguments(f"{options[0]}: it cannot be given with a handle, whose array has its own")
+        if flow is None:
+            raise mismatch("flow", "that of the handle's array", None)
+        if dtype != handle.dtype:
+            raise mismatch("dtype", f"{handle.dtype}, that of the handle", dtype)
+        handle._handle = handle.handle
+        self.__dict__ = handle.__dict__
 
     @property
     def dtype(self) -> DType:
@@ -51,8 +84,8 @@ class TensorArray:
         return self._element_shape
 
     @property
-    def handle(self) -> Self:
-        return self
+    def handle(self) -> TensorArray:
+        return self._handle or self
 
     @property
     def flow(self) -> np.float32:
@@ -61,6 +94,14 @@ class TensorArray:
 
     def size(self, name: str | None = None) -> int:
         return self._size
+
+    def identity(self) -> Self:
+        return self
+
+    def close(self, name: str | None = None) -> None:
+        """Free the values. Nothing can be read or written afterwards."""
+        self._closed = True
+        self._values.clear()
 
     def write(self, index: int, value: Any, name: str | None = None) -> Self:
         return self._store([integer("index", index, 0, _MAX_SIZE - 1)], [tensor("value", value, self._dtype)])
@@ -101,6 +142,7 @@ class TensorArray:
         """The accumulator for ``source``, whose writes add up. From now on this array does not grow."""
         if not isinstance(source, str):
             raise TypeError(f"source: expected a string, got {type(source).__name__}")
+        self._check_open()
         if self._accumulates:
             raise InvalidArguments("handle: a gradient accumulator has no accumulator of its own")
         self._grows = False
@@ -113,6 +155,10 @@ class TensorArray:
     def __repr__(self) -> str:
         return f"<TensorArray of {self._size} {self._dtype} elements of shape {self._element_shape}>"
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InvalidArguments("handle: this TensorArray has been closed")
+
     def _rows(self, value: Any) -> Array:
         array = tensor("value", value, self._dtype)
         if not array.ndim:
@@ -120,6 +166,7 @@ class TensorArray:
         return array
 
     def _store(self, indices: Sequence[int], values: Iterable[Array]) -> Self:
+        self._check_open()
         pending: dict[int, Array] = {}
         element_shape = self._element_shape
         for index, value in zip(indices, values):
@@ -141,6 +188,7 @@ class TensorArray:
         return self
 
     def _load(self, indices: Sequence[int], combine: Callable[[list[Array]], Array]) -> Array:
+        self._check_open()
         values, seen = [], {}
         for index in indices:
             if index >= self._size and not (self._accumulates and self._known_shape() is not None):
@@ -187,10 +235,14 @@ def tensor_array_grad(
     handle: TensorArray, flow_in: Any, source: str, name: str | None = None
 ) -> tuple[TensorArray, Any]:
     """``tf.raw_ops.TensorArrayGradV3``: the accumulator of this array and source, and the flow."""
-    if not isinstance(handle, TensorArray):
-        raise TypeError(f"handle: expected a TensorArray, got {type(handle).__name__}")
+    _check_handle(handle)
     flow = np.float32(tensor("flow_in", flow_in, shape=())[()])
     return handle.grad(source), flow
+
+
+def _check_handle(handle: Any) -> None:
+    if not isinstance(handle, TensorArray):
+        raise TypeError(f"handle: expected a TensorArray, got {type(handle).__name__}")
 
 
 def _counts(name: str, value: Any) -> list[int]:
@@ -201,8 +253,9 @@ def _counts(name: str, value: Any) -> list[int]:
 
 
 def _checked_shape(shape: Any) -> Shape:
-    if shape is None:
+    if shape is None or getattr(shape, "rank", 0) is None:  # tf.TensorShape(None)
         return None
+    shape = [shape] if isinstance(shape, int | np.integer) else shape
     if not isinstance(shape, Iterable):
         raise TypeError(f"element_shape: expected a sequence of sizes or None, got {shape!r}")
     dims = [-1 if dim is None else integer("element_shape", dim, -1) for dim in shape]

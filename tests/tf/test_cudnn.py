@@ -292,7 +292,8 @@ def test_bad_conversions():
     [
         ("rnn_mode", "elman", "rnn_mode: .*rnn_relu"),
         ("input_mode", "skip_input", "input_size: .*skip_input"),
-        ("direction", None, "direction"),
+        ("direction", "up", "direction: "),
+        ("direction", None, "params: .* unidirectional layers"),
         ("dropout", 1.5, "dropout"),
         ("seed", 0.5, "seed"),
         ("offset", -1, "offset"),

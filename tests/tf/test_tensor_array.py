@@ -81,6 +81,48 @@ def test_values_are_copied_both_ways():
     assert_near([array.read(0), array.grad("g").read(0)], [ROWS, 2 * ROWS], 0)
 
 
+def test_tensorflows_order_of_arguments_and_its_nones():
+    array = tf.TensorArray(np.float32, 1, True, False, "slots", None, None, True, [None], False, "name")
+    assert array.write(1, [1.0, 2.0]).identity().element_shape == (2,)
+    assert_near([array.stack(), array.read(1)], [np.float32([[0, 0], [1, 2]]), np.float32([1, 2])], 0)
+    refuses(array, lambda: array.write(2, [1.0]), "shape")
+    for array in (tf.TensorArray(np.float32, 2), tf.TensorArray(np.float32, 2, *[None] * 9)):
+        assert_near(array.write(0, [1.0]).write(1, [2.0, 3.0]).concat(), np.float32([1, 2, 3]), 0)
+        refuses(array, lambda array=array: array.read(0), "twice")
+        refuses(array, lambda array=array: array.write(2, [1.0]), "does not grow")
+    assert tf.TensorArray(np.float32, element_shape=3).element_shape == (3,)
+
+
+def test_a_handle_gives_the_same_slots():
+    first = tf.TensorArray(np.float32, dynamic_size=True).write(0, 1.0)
+    second = tf.TensorArray(np.float32, size=None, handle=first.handle, flow=first.flow).write(1, 2.0)
+    assert second.handle is first.handle is first
+    assert_near(first.stack(), np.float32([1, 2]), 0)
+    refuses(first, lambda: second.read(0), "twice")
+    handle, flow = tf.tensor_array_grad(second.handle, second.flow, "g")
+    tf.TensorArray(np.float32, handle=handle, flow=flow).write(0, 3.0).write(0, 4.0)
+    assert first.grad("g").read(0) == 7
+    shared = {"dtype": np.float32, "handle": first, "flow": 0.0}
+    wrong = {"size": 2, "dynamic_size": True, "clear_after_read": False, "tensor_array_name": "a", "element_shape": ()}
+    for name, value in (wrong | {"flow": None, "handle": None, "dtype": np.int32}).items():
+        refuses(first, lambda name=name, value=value: tf.TensorArray(**shared | {name: value}), f"^{name}")
+    refuses(first, lambda: tf.TensorArray(np.float32, None), "no handle")
+
+
+def test_a_closed_array_refuses_everything():
+    array = tf.TensorArray(np.float32, 2, element_shape=()).write(0, 1.0)
+    array.close(name="done")
+    for action in (lambda: array.read(0), lambda: array.write(1, 1.0), array.stack, lambda: array.grad("g")):
+        refuses(array, action, "closed")
+
+
+def test_an_array_pickled_by_the_first_release():
+    array = tf.TensorArray.__new__(tf.TensorArray)
+    vars(array).update(_dtype=np.dtype("f4"), _size=2, _grows=False, _clears=True, _element_shape=None, _read=set())
+    vars(array).update(_identical=False, _values={0: ROWS}, _shapes={0: (6, 2)}, _accumulates=False, _accumulators={})
+    assert_near(array.handle.identity().write(1, ROWS).stack(), np.stack([ROWS, ROWS]), 0)
+
+
 def test_python_numbers_take_the_type():
     array = tf.TensorArray(np.float16, 2).write(0, 1).write(np.int32(1), 2.5)
     assert array.stack().dtype == np.float16
