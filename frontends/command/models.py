@@ -64,7 +64,8 @@ def quantize(options: Namespace) -> None:
     """Make an int8 model that stays within an error bound on the samples."""
     _check_output(options.output, options.model, *options.samples)
     model = open_model(options.model, options)
-    model = quantizer.quantize(model, map(_read_array, options.samples), max_error=options.max_error)
+    samples = map(_read_array, options.samples)
+    model = quantizer.quantize(model, samples, max_error=options.max_error, batch_first=options.batch_first)
     model.save(options.output)
     _warn_of_name(options, ".safetensors")
     print(model.report)

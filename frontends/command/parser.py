@@ -6,6 +6,7 @@ import argparse
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -25,6 +26,8 @@ class _Parser(argparse.ArgumentParser):
 
 def execute(arguments: Sequence[str], version: str) -> int:
     options = _parser(version).parse_args(arguments)
+    usual = warnings.formatwarning  # it shows a line of our source, which says nothing to the user of a command
+    warnings.formatwarning = lambda message, *_, **__: f"rnnl {options.command}: warning: {_one_line(str(message))}\n"
     try:
         options.action(options)
         sys.stdout.flush()
@@ -37,6 +40,8 @@ def execute(arguments: Sequence[str], version: str) -> int:
         return FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
+    finally:
+        warnings.formatwarning = usual
     return 0
 
 
@@ -91,6 +96,7 @@ def _parser(version: str) -> _Parser:
     sub.add_argument("output", help="the safetensors file to write")
     sub.add_argument("--samples", nargs="+", required=True, metavar="X.npy", help="typical inputs, each (T, N, C)")
     sub.add_argument("--max-error", type=_amount, default=0.05, help="the bound on y's relative L2 error (0.05)")
+    sub.add_argument("--batch-first", action="store_true", help="the samples are (N, T, C)")
 
     sub = command(models.run, source, engine)
     sub.add_argument("model", help=_MODEL)

@@ -38,7 +38,7 @@ _BACK_END = "rnnl.frontends.onnx.Backend"
 def stacks(graph: Graph) -> list[list[Node]]:
     """The longest runs of nodes that a Model can stand for."""
     found: dict[int, list[Node]] = {}
-    continued = set()
+    continued: set[int] = set()
     for node in (it for it in graph.nodes if it.op in OPERATORS):
         y = origin(node.input(_X), lambda it: it.op in (*RESHAPING, *CASTS))
         below = found.get(id(y.maker), [])
@@ -83,7 +83,7 @@ def _gets_output(graph: Graph, below: list[Node], node: Node) -> bool:
 def _marks(shape: tuple[int, ...]) -> Array:
     """Seeded fractions of 8 bits: a cast to f16 or bf16 keeps them, and one to integers or to 8 bits does not."""
     odd = np.arange(129, 256, 2, dtype=np.float32) / 256
-    choices = np.outer(np.float32([-1, -0.5, 0.25, 1]), odd).ravel()
+    choices = np.concatenate([-odd, -odd / 2, odd / 4, odd])
     return choices[np.random.default_rng(0).integers(len(choices), size=shape, dtype=np.uint8)]
 
 
@@ -127,7 +127,7 @@ def _nameless(value: object) -> object:
 
 
 def _runs_to_the_end(graph: Graph, stack: Sequence[Node], node: Node) -> bool:
-    """Whether the graph gives every row T steps. False if the lengths are the caller's; an error if they are neither."""
+    """Whether the graph gives every row T steps. False if the lengths are the caller's; an error if neither."""
     lengths, role = node.input(_LENGTHS), f"sequence_lens of {node.name}"
     if not lengths.name:
         return True
@@ -157,13 +157,7 @@ def stored_state(graph: Graph, stack: Sequence[Node], node: Node, position: int,
     state, role = node.input(position), f"{INPUTS[position]} of {node.name}"
     if not state.name or _is_zero(graph, state, role):
         return None
-    # PyTorch sorts a packed batch by length, and the state with it. A Model takes the rows in any order.
-    sorts = {id(it) for it in ancestors(node.input(_LENGTHS)) if isinstance(it, Node) and it.op == "TopK"}
-
-    def is_sorting(it: Node) -> bool:
-        return it.op == "Gather" and id(_integers(it.input(1)).maker) in sorts and it.attributes().get("axis") == 1
-
-    makers = list(ancestors(state, lambda it: it.inputs[:1] if is_sorting(it) else contents(it)))
+    makers = list(ancestors(state, lambda it: it.inputs[:1] if _picks_rows(it) else contents(it)))
     nodes = [it for it in makers if isinstance(it, Node)]
     if any(it is None for it in makers):
         return None
@@ -173,12 +167,26 @@ def stored_state(graph: Graph, stack: Sequence[Node], node: Node, position: int,
     found = []
     for sizes in (*_SIZES, (1, 1)):
         probe = Probe(graph, stack, *sizes)
-        for sort in filter(is_sorting, reversed(nodes)):
-            probe.assume(sort.output(0), probe.of(sort.input(0), role))
+        for pick in filter(_picks_rows, reversed(nodes)):
+            rows = probe.of(pick.input(0), role)
+            if not (_sorts_by_length(pick, node) or (rows.ndim == 3 and (rows == rows[:, :1]).all())):
+                return None  # a table, in which an input looks the state up
+            probe.assume(pick.output(0), rows)
         found.append(_rows(probe.of(state, role), node, role, ends))
     if not all(np.array_equal(it, found[0], equal_nan=True) for it in found):
         raise Unimplemented(f"{role} changes with the size of the input, so no Model can store it: use {_BACK_END}")
     return found[0] if found[0].any() else None
+
+
+def _picks_rows(node: Node) -> bool:
+    """By indices that are known only at run time."""
+    return node.op == "Gather" and node.attributes().get("axis") in (1, -2) and not is_constant(node.input(1), contents)
+
+
+def _sorts_by_length(pick: Node, node: Node) -> bool:
+    """PyTorch sorts a packed batch, and the state with it. A Model takes the rows in any order."""
+    order = _integers(pick.input(1))
+    return order.op == "TopK" and any(it is order.maker for it in ancestors(node.input(_LENGTHS)))
 
 
 def _rows(state: Array, node: Node, role: str, ends: tuple[int, int]) -> Array:

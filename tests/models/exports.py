@@ -49,7 +49,7 @@ class Case(NamedTuple):
 def case_of(seed, dynamo):
     pick = random.Random(seed).choice
     flag = (False, True)
-    return Case(
+    case = Case(
         seed,
         dynamo,
         pick(["LSTM", "GRU", "LSTM", "GRU", "RNN"]),
@@ -65,6 +65,7 @@ def case_of(seed, dynamo):
         pick([True, True, False]),
         None if dynamo else pick([None, 9, 10, 11, 12, 13, 14, 17]),
     )
+    return case._replace(opset=10) if (case.opset, case.packed) == (9, "unsorted") else case  # PyTorch needs it to sort
 
 
 class Net(nn.Module):

@@ -8,8 +8,10 @@ import sysconfig
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from graphs import graph, recurrent
 from helpers import optional
 from stacks import assert_close, distance, module, noise, torch_results
 
@@ -28,7 +30,7 @@ def command(tmp_path, monkeypatch, capsys):
     torch.save(torch.nn.ModuleDict({"a": module("GRU", 5, 7, 2), "b": module("LSTM")}).state_dict(), "net.pt")
     np.save("x.npy", X)
 
-    def run(line, *more, status=0):
+    def run(line, *more, status=0, warns=False):
         monkeypatch.setattr(sys, "argv", ["rnnl", *line.split(), *map(str, more)])
         try:
             code = main()
@@ -36,8 +38,8 @@ def command(tmp_path, monkeypatch, capsys):
             code = stop.code
         out, err = capsys.readouterr()
         assert code == status, err
-        assert len(err.splitlines()) == bool(status)
-        return err if status else out
+        assert len(err.splitlines()) == bool(status or warns)
+        return err if status or warns else out
 
     return run
 
@@ -83,6 +85,7 @@ def test_inspect_convert_quantize_and_run(command):
     report = command("quantize net.pt int8.safetensors --prefix a --samples x.npy x.npy --max-error 0.03")
     assert "(at most 3.00%), 100.0% of multiplications in int8" in report
     assert report in command("inspect int8.safetensors")
+    assert report == command("quantize net.pt int8 --prefix a --samples turned.npy --max-error 0.03 --batch-first")
     for precision in ("bf16", "int8"):
         command(f"run {precision}.safetensors x.npy y.npy --lengths lengths.npy --threads 1")
         assert 1e-4 < distance(np.load("y.npy"), want) < 0.03
@@ -150,6 +153,8 @@ def test_after_warm_nothing_is_compiled(command, tmp_path):
         ("convert net.pt out", 1, "prefix: expected one of 'a', 'b'"),
         ("convert net.pt out --node a", 1, "--node is for ONNX files"),
         ("convert net.pt net.pt --prefix a", 1, "would replace the input"),
+        ("convert net.pt absent/../net.pt --prefix a", 1, "would replace the input"),
+        ("run net.pt x.npy x.npy/ --prefix a", 1, "would replace the input"),
         ("convert net.pt absent/out --prefix a", 1, "absent/out: No such file"),
         ("run net.pt net.pt out --prefix a", 1, "not a whole .npy file"),
         ("run net.pt x.npy out --prefix a --lengths x.npy", 1, "lengths: expected"),
@@ -167,6 +172,63 @@ def test_errors_take_one_line_and_write_nothing(command, line, status, message):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert message in command(line, status=status)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+@pytest.mark.parametrize("line", ["convert {} {}", "quantize {} {} --samples x.npy", "run {} x.npy {}"])
+def test_no_command_replaces_external_data(command, line):
+    """Each tensor has a file: the weights, and two that the import never reads, in a subgraph."""
+    node, weights = recurrent("GRU", channels=5)
+    constant = onnx.helper.make_node("Constant", [], ["c"], value=onnx.numpy_helper.from_array(X, "attribute"))
+    branches = {"then_branch": graph([constant], {}, ["c"], {}), "else_branch": graph([], {}, ["deep"], {"deep": X})}
+    choice = onnx.helper.make_node("If", ["flag"], ["z"], **{name: it.graph for name, it in branches.items()})
+    source = graph([node, choice], {"x": X, "flag": np.array(True)}, ["y", "z"], weights)
+    os.mkdir("folder")
+    options = {"all_tensors_to_one_file": False, "size_threshold": 0, "convert_attribute": True}
+    onnx.save(source, "folder/m.onnx", save_as_external_data=True, **options)
+    command(line.format("folder/m.onnx", "x.npy.old"))
+    command(line.format("folder/m.onnx", "x.npy.old"))  # an earlier output may be replaced
+    for target, name in (("folder/r", "soft"), ("folder", "door"), ("folder/m.onnx", "alias")):
+        os.symlink(target, name)
+    os.link("folder/b", "hard")
+    before = {path: path.read_bytes() for path in Path("folder").iterdir()}
+    for output in (
+        "folder/w",
+        "folder/deep",
+        "folder/attribute",
+        "soft",
+        "hard",
+        "door/w",
+        os.path.abspath("folder/w"),
+    ):
+        for model in ("folder/m.onnx", "alias"):
+            assert f"the external data of {model}" in command(line.format(model, output), status=1)
+    assert {path: path.read_bytes() for path in Path("folder").iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["out.onnx", "out.ONNX", "out.pt", "out.H5", "out.npz"])
+def test_a_name_that_promises_another_format_gets_a_warning(command, name):
+    assert f"warning: {name} is a .safetensors file" in command(f"convert net.pt {name} --prefix a", warns=True)
+    assert "lbr_gru 5 -> 7" in command(f"inspect {name}")
+    assert f"warning: {name} is a .npy file" in command(f"run net.pt x.npy {name} --prefix a", warns=True)
+    command("convert net.pt fine.SafeTensors --prefix a")
+
+
+def test_a_warning_of_the_library_takes_one_line(command):
+    np.save("step.npy", X[:1])
+    line = [sys.executable, "-m", "rnnl", "quantize", "net.pt", "out", "--prefix", "b", "--samples", "step.npy"]
+    result = subprocess.run(line, capture_output=True, text=True, check=True)
+    assert re.fullmatch(r"rnnl quantize: warning: samples .*\n", result.stderr)
+
+
+def test_a_whole_file_of_another_kind_is_named(command):
+    np.savez("arrays.npz", x=X)
+    Path("lfs.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
+    Path("model.KERAS").write_bytes(bytes(range(99)))
+    for name, what in (("arrays.npz", ".npz archive"), ("lfs.onnx", "LFS pointer"), ("model.KERAS", "Keras file")):
+        for line in ("inspect {}", "convert {} out", "bench {}", "warm {}", "run net.pt {} out --prefix a"):
+            message = command(line.format(name), status=1)
+            assert what in message
+            assert "truncated" not in message
 
 
 def test_warm_says_when_it_cannot_write(command, monkeypatch):

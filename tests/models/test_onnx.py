@@ -1,57 +1,19 @@
 """from_onnx and the back end, against ONNX Runtime and ONNX's own tests."""
 
-import io
 import unittest
 import warnings
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
+from graphs import C, H, N, X, concatenated, exported, graph, recurrent, runtime, single
 from onnx import TensorProto, helper, numpy_helper
 from stacks import assert_close, assert_same_bits, distance, like, module, noise, torch_results
 
 import rnnl
 from rnnl.frontends.models import call
 from rnnl.frontends.onnx import Backend
-
-T, N, C, H = 5, 3, 4, 6
-X = noise(T, N, C)
-GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-
-
-def graph(nodes, inputs, outputs, constants, opset=17):
-    ins = [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), None) for n, a in inputs.items()]
-    outs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
-    tensors = [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()]
-    opsets = [helper.make_opsetid("", opset)]
-    return helper.make_model(helper.make_graph(nodes, "test", ins, outs, tensors), opset_imports=opsets, ir_version=8)
-
-
-def recurrent(op, name="", x="x", channels=C, hidden=H, extra=(), **attributes):
-    """A node, and its weights."""
-    d, rows = 2 if attributes.get("direction") == "bidirectional" else 1, GATES[op] * hidden
-    shapes = {"w": (d, rows, channels), "r": (d, rows, hidden), "b": (d, 2 * rows), "p": (d, 3 * hidden)}
-    weights = {name + key: noise(*shape, seed=seed) / 3 for seed, (key, shape) in enumerate(shapes.items())}
-    inputs = [x, *list(weights)[:3], *[*extra, "", "", ""][: 3 if op == "LSTM" else 2], *[name + "p"] * (op == "LSTM")]
-    outputs = [name + key for key in ("y", "y_h", "y_c")[: 2 + (op == "LSTM")]]
-    return helper.make_node(op, inputs, outputs, name or None, hidden_size=hidden, **attributes), weights
-
-
-def single(op="LSTM", **attributes):
-    node, weights = recurrent(op, **attributes)
-    return graph([node], {"x": X}, node.output, weights)
-
-
-def runtime(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
-
-
-def concatenated(y, *states):
-    return y.swapaxes(1, 2).reshape(len(y), y.shape[2], -1), *states
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
@@ -129,13 +91,6 @@ def test_nodes_with_anything_else_between_are_two_candidates(between):
     assert_close(rnnl.from_onnx(source, node="a")(X), concatenated(*runtime(source, {"x": X})))
 
 
-def exported(net, x, **options):
-    file = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(net, (torch.tensor(x),), file, dynamo=False, input_names=["x"], **options)
-    return onnx.load_from_string(file.getvalue())
-
-
 @pytest.mark.parametrize("options", [{}, {"dynamic_axes": {"x": [0, 1]}, "do_constant_folding": False}], ids=str)
 @pytest.mark.parametrize(("kind", "bidirectional"), [("LSTM", True), ("GRU", False), ("RNN", True)])
 def test_a_stack_that_pytorch_exported_takes_any_size(kind, bidirectional, options):
@@ -210,6 +165,7 @@ def test_what_cannot_run_exactly_is_refused_by_name():
         (single(novelty=1), rnnl.Unimplemented, "attribute novelty"),
         (single(activations=["Tanh"]), rnnl.InvalidArguments, "3 names"),
         (single(clip="wide"), rnnl.InvalidArguments, "clip of y: expected a value of type FLOAT, got STRING"),
+        (graph([node], {"x": X}, [], weights | {"w": np.int8(weights["w"])}), rnnl.Error, "W of y: expected float"),
         (single(direction="sideways"), rnnl.InvalidArguments, "direction"),
         (graph([node], {"x": X}, [], weights | {"lengths": [1, 2, 3]}), rnnl.Unimplemented, "sequence_lens"),
         (graph([node], {"x": X}, [], weights | {"b": noise(1, 5)}), rnnl.InvalidArguments, r"B of y: .*\(1, 36\)"),
@@ -220,6 +176,15 @@ def test_what_cannot_run_exactly_is_refused_by_name():
     ]:
         with pytest.raises(kind, match=message):
             rnnl.from_onnx(source)
+
+
+@pytest.mark.parametrize("size", [H + 1, H // 2, -H])
+def test_a_hidden_size_that_contradicts_the_weights(size):
+    source = single()
+    source.graph.node[0].attribute[0].i = size
+    for use in (rnnl.from_onnx, lambda it: Backend.run_model(it, [X])):
+        with pytest.raises(rnnl.InvalidArguments, match=f"hidden_size of y: expected {H}, .* got {size}"):
+            use(source)
 
 
 def test_onnx_backend_tests():
@@ -246,6 +211,23 @@ def test_the_back_end_reads_its_weights_at_each_run():
         prepared.run([X])
     with pytest.raises(rnnl.Unimplemented, match="double"):
         prepared.run(feeds | {"x": np.float64(X)})
+
+
+def test_a_feed_takes_the_place_of_an_initializer_for_one_run():
+    node, weights = recurrent("GRU", extra=["", "h"])
+    defaults = {"h": noise(1, N, H), "raw": weights.pop("w"), "r": weights["r"]}
+    nodes = [helper.make_node("Identity", ["raw"], ["w"]), node]
+    source = graph(nodes, {"x": X} | defaults, node.output, weights | defaults)
+    prepared = Backend.prepare(source)
+    for names in (["raw"], [], ["r"], ["h"], ["raw"], []):
+        feeds = {"x": X} | {name: -defaults[name] for name in names}
+        assert_close(prepared.run(feeds), runtime(source, feeds))
+    for count in (1, 2, 4):
+        feeds = dict(list(({"x": X} | {name: -it for name, it in defaults.items()}).items())[:count])
+        assert_close(prepared.run(list(feeds.values())), runtime(source, feeds))
+    for feeds in ({"x": X, "b": weights["b"]}, defaults, [X] * 5):  # b is no input, so it is a constant
+        with pytest.raises(rnnl.InvalidArguments, match=r"one for each of \['x'\], and perhaps for \['h', 'raw', 'r'"):
+            prepared.run(feeds)
 
 
 def test_the_back_end_refuses_other_operators_and_devices():
