@@ -3,8 +3,9 @@
 The names here are the public API. The subpackages are private.
 """
 
-from rnnl.cells.errors import Error, InvalidArguments, Unimplemented
+from rnnl.cells.errors import Error, InvalidArguments, OutOfMemory, Unimplemented
 from rnnl.cells.kinds import Activation, CellKind
+from rnnl.cells.options import CellOptions
 from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.constructors import (
     augru_backward_desc,
@@ -36,11 +37,15 @@ from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.engines.runtime.engine import Engine, Stream
 from rnnl.engines.runtime.memory import Memory
+from rnnl.frontends import pickles as _pickles
 from rnnl.frontends.models.keras_import import from_keras
+from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.model import Model, load
 from rnnl.frontends.models.onnx_import import from_onnx
 from rnnl.frontends.models.quantizer import quantize
+from rnnl.frontends.models.report import LayerReport, Report
 from rnnl.frontends.models.torch_import import from_torch
+from rnnl.frontends.packages import MissingPackage
 from rnnl.primitives.cache import get_primitive_cache_capacity, set_primitive_cache_capacity
 from rnnl.primitives.dropout import dropout
 from rnnl.primitives.primitive import Primitive
@@ -53,6 +58,7 @@ __all__ = [
     "RUNTIME_DIM",
     "Activation",
     "CellKind",
+    "CellOptions",
     "DataType",
     "Direction",
     "Engine",
@@ -62,14 +68,19 @@ __all__ = [
     "FormatTag",
     "FpmathMode",
     "InvalidArguments",
+    "Layer",
+    "LayerReport",
     "Memory",
     "MemoryDesc",
+    "MissingPackage",
     "Model",
+    "OutOfMemory",
     "Primitive",
     "PrimitiveAttr",
     "PrimitiveDesc",
     "PropKind",
     "Query",
+    "Report",
     "RnnDesc",
     "RnnFlags",
     "ScratchpadMode",
@@ -97,3 +108,5 @@ __all__ = [
     "vanilla_rnn_backward_desc",
     "vanilla_rnn_forward_desc",
 ]
+
+_pickles.publish(__name__)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,10 +17,16 @@ class DataQparams(NamedTuple):
     scale: float
     shift: float
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)  # as its getter promises no more
+
 
 class WeightsQparams(NamedTuple):
     mask: int
     scales: tuple[float, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)  # as its getter promises no more
 
 
 class DynamicQparams(NamedTuple):
@@ -114,6 +120,26 @@ class PrimitiveAttr:
 
     def get_checkpoint_interval(self) -> int:
         return self._values.checkpoint_interval
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The calls that make it again: the keywords of each setter, beside any attributes of the user's."""
+        values = self._values
+        calls = {
+            "set_rnn_data_qparams": values.data_qparams and values.data_qparams._asdict(),
+            "set_rnn_weights_qparams": values.weights_qparams and values.weights_qparams._asdict(),
+            "set_rnn_weights_projection_qparams": values.projection_qparams and values.projection_qparams._asdict(),
+            "set_rnn_dynamic_qparams": self.get_rnn_dynamic_qparams(),
+            "set_fpmath_mode": {"mode": values.fpmath_mode},
+            "set_scratchpad_mode": {"mode": values.scratchpad_mode},
+            "set_checkpoint_interval": {"steps": values.checkpoint_interval},
+        }
+        others = {name: value for name, value in vars(self).items() if name != "_values"}
+        return others | {"setter calls": {name: keywords for name, keywords in calls.items() if keywords}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_values": Attributes()} | state)  # release 0.1.0 stored _values itself
+        for name, keywords in vars(self).pop("setter calls", {}).items():
+            getattr(PrimitiveAttr, name)(self, **keywords)
 
     def __eq__(self, other: object) -> bool:
         return self._values == other._values if isinstance(other, PrimitiveAttr) else NotImplemented

@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any, ClassVar, Protocol
 
 from rnnl.cells.errors import InvalidArguments, integer, mismatch
+from rnnl.descriptors import pickling
 from rnnl.descriptors.enums import DataType, FormatKind, FormatTag
 from rnnl.descriptors.scales import Scales
 
@@ -31,7 +32,7 @@ _LOGICAL_ORDER = {"nt": "tn", "ntc": "tnc", "ldgoi": "ldigo", "ldoi": "ldio"}
 
 
 class Packing(Hashable, Protocol):
-    """A layout that an engine chose for its own use."""
+    """A layout that an engine chose for its own use. It is a dataclass, whose fields are in pickles."""
 
     engine: ClassVar[str]
 
@@ -112,6 +113,15 @@ class MemoryDesc:
 
     def __hash__(self) -> int:
         return hash(self._identity)
+
+    def __getstate__(self) -> pickling.State:
+        return pickling.memory_desc_state(self, self._tag, self._packing)
+
+    def __setstate__(self, state: pickling.State) -> None:
+        arguments, packing = pickling.memory_desc_arguments(state)
+        MemoryDesc.__init__(self, **arguments)
+        if packing:
+            self._set(self.dims, self.data_type, FormatKind.rnn_packed, packing=packing)
 
     def __repr__(self) -> str:
         if not self:

@@ -9,7 +9,7 @@ from typing import Any
 from rnnl.cells.errors import InvalidArguments, instance
 from rnnl.cells.kinds import CellKind
 from rnnl.cells.options import CellOptions, checked_options
-from rnnl.descriptors import rules
+from rnnl.descriptors import pickling, rules
 from rnnl.descriptors.enums import Direction, PropKind, RnnFlags, checked_flags
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.tensors import Sizes
@@ -56,6 +56,12 @@ class RnnDesc:
     def tensors(self) -> dict[str, MemoryDesc]:
         """The descriptors of the tensors that are present, by name."""
         return dict(self._tensors)
+
+    def __getstate__(self) -> pickling.State:
+        return pickling.rnn_desc_state(self)
+
+    def __setstate__(self, state: pickling.State) -> None:
+        RnnDesc.__init__(self, **pickling.rnn_desc_arguments(state))
 
     def __repr__(self) -> str:
         options = self.options.changed() | ({"flags": sorted(self.flags)} if self.flags else {})

@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from rnnl.engines.runtime import forks
+from rnnl.descriptors.pickling import PACKINGS, State
+from rnnl.descriptors.scales import Scales
+from rnnl.engines.runtime import forks, strips
 from rnnl.engines.runtime.engine import Engine
 
 
@@ -23,3 +25,18 @@ def dropout_of(engine: Engine) -> Any:
 
 def transfer_of(engine: Engine) -> Any:
     return forks.imported(_BACK_ENDS[engine.kind].transfer)
+
+
+def _strips(sections: Any, weave: Any, scales: State | None) -> strips.Strips:
+    return strips.Strips(tuple(map(strips.Section._make, sections)), strips.Weave(*weave), _scales(scales))
+
+
+def _tiles(scales: State | None, **fields: Any) -> Any:
+    return forks.imported("rnnl.engines.cuda.tiles").Tiles(scales=_scales(scales), **fields)
+
+
+def _scales(fields: State | None) -> Scales | None:
+    return Scales(**fields) if fields else None
+
+
+PACKINGS.update(cpu=_strips, gpu=_tiles)  # for unpickling a MemoryDesc, which knows no engine

@@ -20,7 +20,7 @@ from rnnl.cells.errors import InvalidArguments, mismatch
 _keepers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the address of their bytes
 
 
-class Watch:
+class StorageWatch:
     """Where a tensor's bytes were. It keeps their storage, which the tensor may give up."""
 
     __slots__ = ("_address", "_size", "_start", "_storage", "_tensor")
@@ -64,7 +64,7 @@ class Watch:
 
 class Loan(NamedTuple):
     pin: object = None  # while it lives, the owner refuses to move its bytes
-    watch: Watch | None = None
+    watch: StorageWatch | None = None
 
     def view(self, array: NDArray[Any]) -> NDArray[Any]:
         """A view of borrowed bytes that stays safe to use on its own."""
@@ -81,7 +81,7 @@ def loan_of(data: Any) -> Loan:
             return Loan(weakref.ref(data))  # which NumPy heeds even in resize(refcheck=False)
         data = owner
     if is_tensor(data):
-        return Loan(watch=Watch(data) if data.numel() else None)
+        return Loan(watch=StorageWatch(data) if data.numel() else None)
     # An array made by np.ndarray(buffer=...) or np.memmap refers to its bytearray or mmap, but does not lock it.
     with contextlib.suppress(BufferError, TypeError, ValueError):
         return Loan(memoryview(data))

@@ -79,6 +79,9 @@ class Layer:
             weights[name] = np.rint(weights[name] * scales[name][:, None]).astype(np.int8)
         return replace(self, weights=weights, scales=scales)
 
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        Layer.__init__(self, **state)  # which gives their defaults to fields that are newer than the pickle
+
     def __repr__(self) -> str:
         words = [f"{self.cell} {self.input_size} -> {self.output_size}", self.direction]
         words += ["peepholes"] * ("weights_peephole" in self.weights)

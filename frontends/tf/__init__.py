@@ -1,11 +1,13 @@
 """TensorFlow's recurrent operations on NumPy arrays, with its argument names, order and defaults."""
 
 from rnnl.cells.errors import InvalidArguments as InvalidArgumentError
+from rnnl.frontends import pickles as _pickles
 from rnnl.frontends.tf._backend import rnn
 from rnnl.frontends.tf._builtin_cells import BasicLSTMCell, BasicRNNCell, GRUCell, LSTMCell, LSTMStateTuple
 from rnnl.frontends.tf._cells import MultiRNNCell, RNNCell
-from rnnl.frontends.tf._cudnn import cudnn_rnn_backprop_v3, cudnn_rnn_v3
+from rnnl.frontends.tf._cudnn import CudnnGradients, CudnnOutputs, cudnn_rnn_backprop_v3, cudnn_rnn_v3
 from rnnl.frontends.tf._cudnn_params import (
+    CudnnCanonical,
     cudnn_rnn_canonical_to_params,
     cudnn_rnn_params_size,
     cudnn_rnn_params_to_canonical,
@@ -18,6 +20,9 @@ from rnnl.frontends.tf._wrappers import DeviceWrapper, DropoutWrapper, ResidualW
 __all__ = [
     "BasicLSTMCell",
     "BasicRNNCell",
+    "CudnnCanonical",
+    "CudnnGradients",
+    "CudnnOutputs",
     "DeviceWrapper",
     "DropoutWrapper",
     "GRUCell",
@@ -39,3 +44,5 @@ __all__ = [
     "tensor_array_grad",
     "vjp",
 ]
+
+_pickles.publish(__name__)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from rnnl.frontends.tf._cells import SteppedCell, check_layer_keywords, split_st
 from rnnl.frontends.tf._layer import Batch, Cell, checked_engine
 from rnnl.frontends.tf._loop import Applied
 from rnnl.frontends.tf._nest import Nest
+from rnnl.frontends.tf._stored import Field
 from rnnl.frontends.tf._sweep import LSTM_ORDER, Blocks, sweep
 
 Initializer = Callable[..., Any] | None
@@ -43,6 +44,15 @@ class BuiltinCell(SteppedCell):
     """
 
     _forget_bias = 0.0
+    _stored: ClassVar = {
+        "_cell": Field("kind and options", tuple, Cell._make),
+        "_units": Field("num_units"),
+        "_initializers": Field("initializers"),
+        "_projection": Field("num_proj"),
+        "_peepholes": Field("peepholes"),
+        "_forget_bias": Field("forget_bias"),
+        "_state_is_tuple": Field("state_is_tuple"),
+    }
 
     def __init__(self, cell: Cell, num_units: int, weights: Weights, *initializers: Initializer) -> None:
         if weights is not None and not isinstance(weights, Mapping):

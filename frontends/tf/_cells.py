@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import as_dtype, tensor
 from rnnl.frontends.tf._loop import Applied, Pullback, apply_step
 from rnnl.frontends.tf._nest import Nest
+from rnnl.frontends.tf._stored import Field, StoredByName
 
 # Those of a Keras layer, which TensorFlow's cells take too.
 _LAYER_KEYWORDS = {
@@ -52,7 +53,7 @@ class RNNCell:
         return self.zero_state(batch_size, dtype)
 
 
-class SteppedCell(RNNCell):
+class SteppedCell(RNNCell, StoredByName):
     """One of our own cells, whose ``_step`` gives both the call and its derivative."""
 
     def call(self, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
@@ -76,6 +77,8 @@ def is_unchanged(cell: SteppedCell) -> bool:
 
 class MultiRNNCell(SteppedCell):
     """Cells on top of each other. The gradient of its weights is a tuple with that of each cell."""
+
+    _stored: ClassVar = {"_cells": Field("cells"), "_state_is_tuple": Field("state_is_tuple")}
 
     def __init__(self, cells: Sequence[Any], state_is_tuple: bool = True) -> None:
         if not isinstance(cells, list | tuple):

@@ -24,7 +24,7 @@ _HEADER = struct.Struct("16sQQ")  # a digest of the call, and the seed and the o
 _calls: dict[int, Iterator[int]] = {}  # by seed
 
 
-class Outputs(NamedTuple):
+class CudnnOutputs(NamedTuple):
     output: Array
     output_h: Array
     output_c: Array
@@ -32,7 +32,7 @@ class Outputs(NamedTuple):
     host_reserved: Array
 
 
-class Gradients(NamedTuple):
+class CudnnGradients(NamedTuple):
     input_backprop: Array
     input_h_backprop: Array
     input_c_backprop: Array
@@ -154,7 +154,7 @@ def cudnn_rnn_v3(
     *,
     offset: int | None = None,
     engine: Engine | str | None = None,
-) -> Outputs:
+) -> CudnnOutputs:
     """``tf.raw_ops.CudnnRNNV3``.
 
     The dropout masks follow from the seeds and ``offset``, which by default counts the calls that have drawn masks
@@ -180,7 +180,7 @@ def cudnn_rnn_v3(
         workspace = reserve[parts[number]] if is_training else None
         layer.forward(call.of_layer(number, x, call.states), call.of_layer(number, y, finals), workspace)
         x = call.drop(y, call.new_output(), number, *masks) if drops and inner else y
-    return Outputs._make([*call.results(x, finals), reserve, np.zeros(0, np.int8)])
+    return CudnnOutputs._make([*call.results(x, finals), reserve, np.zeros(0, np.int8)])
 
 
 @raw_op
@@ -209,7 +209,7 @@ def cudnn_rnn_backprop_v3(
     name: str | None = None,
     *,
     engine: Engine | str | None = None,
-) -> Gradients:
+) -> CudnnGradients:
     """``tf.raw_ops.CudnnRNNBackpropV3``. The attributes and the engine must be those of the forward call."""
     tensors, modes = (input, input_h, input_c, params, sequence_lengths), (rnn_mode, input_mode, direction)
     call = _Call(tensors, modes, dropout, (seed, seed2), num_proj, time_major, engine)
@@ -237,7 +237,7 @@ def cudnn_rnn_backprop_v3(
         diff_states.append(diffs)
         y, dy = below, call.drop(dx, dx, number - 1, *masks) if drops else dx
     states = [np.concatenate(layers[::-1]) if count > 1 else layers[0] for layers in zip(*diff_states)]
-    return Gradients._make([*call.results(dy, states), gradient.astype(call.dtype, copy=False)])
+    return CudnnGradients._make([*call.results(dy, states), gradient.astype(call.dtype, copy=False)])
 
 
 def _checked_reserve(reserve_space: Any, size: int, digest: bytes) -> tuple[Array, list[int]]:

@@ -24,7 +24,7 @@ _DIRECTIONS = ("unidirectional", "bidirectional")
 _GRU_ORDER = [1, 0, 2]  # cuDNN has the reset gate first; the exchange is its own inverse
 
 
-class Canonical(NamedTuple):
+class CudnnCanonical(NamedTuple):
     weights: list[Array]
     biases: list[Array]
 
@@ -64,9 +64,9 @@ class Network(NamedTuple):
             raise mismatch("params", f"shape ({self.size},), as cudnn_rnn_params_size gives for {sizes}", flat.shape)
         return np.ascontiguousarray(flat, working_type("params", flat.dtype) if dtype else None)
 
-    def canonical(self, params: Array) -> Canonical:
+    def canonical(self, params: Array) -> CudnnCanonical:
         """As views."""
-        result = Canonical([], [])
+        result = CudnnCanonical([], [])
         for layer in range(self.layers):
             for inputs, recurrent, projection, biases in zip(*self._views(params, layer)):
                 result.weights.extend([*inputs, *recurrent, *([projection] if self.projection else [])])
@@ -218,7 +218,7 @@ def cudnn_rnn_params_to_canonical(
     name: str | None = None,
     *,
     engine: Engine | str | None = None,
-) -> Canonical:
+) -> CudnnCanonical:
     """Copies of the (out, in) matrices and of the biases, one for each gate, in cuDNN's order."""
     checked_engine(engine)
     network = network_of(num_layers, num_units, input_size, rnn_mode, input_mode, direction, num_proj)

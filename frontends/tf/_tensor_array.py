@@ -3,25 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from rnnl.cells.errors import InvalidArguments, integer, mismatch
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.tf._arrays import DType, as_dtype, tensor
+from rnnl.frontends.tf._stored import Field, StoredByName
 
 _MAX_SIZE = 2**31 - 1
 
 Shape = tuple[int | None, ...] | None
 
 
-class TensorArray:
+class TensorArray(StoredByName):
     """A list of arrays, each written once. It keeps copies, and an operation that fails changes nothing."""
 
     # As class attributes, they also serve arrays pickled without them.
     _closed = False
     _handle: TensorArray | None = None
+
+    _stored: ClassVar = {
+        "_dtype": Field("dtype"),
+        "_size": Field("size"),
+        "_grows": Field("dynamic_size"),
+        "_clears": Field("clear_after_read"),
+        "_element_shape": Field("element_shape"),
+        "_identical": Field("identical_element_shapes"),
+        "_values": Field("values"),
+        "_shapes": Field("shapes"),
+        "_read": Field("read"),
+        "_accumulates": Field("accumulates"),
+        "_accumulators": Field("accumulators"),
+        "_closed": Field("closed"),
+        "_handle": Field("handle"),
+    }
 
     def __init__(
         self,
@@ -70,6 +87,10 @@ class TensorArray:
             raise mismatch("dtype", f"{handle.dtype}, that of the handle", dtype)
         handle._handle = handle.handle
         self.__dict__ = handle.__dict__
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self.__dict__ = self.handle.__dict__
 
     @property
     def dtype(self) -> DType:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from rnnl.frontends.tf._builtin_cells import LSTMStateTuple
 from rnnl.frontends.tf._cells import SteppedCell, check_layer_keywords, checked_cell, initial_state_of
 from rnnl.frontends.tf._loop import RUN, Applied, apply_step
 from rnnl.frontends.tf._nest import Nest
+from rnnl.frontends.tf._stored import Field
 
 Apply = Callable[[Any, Nest, Nest], Applied]  # runs a cell for one step, or for all of them
 
@@ -28,11 +29,11 @@ class Wrapper(SteppedCell):
         self.cell = checked_cell("cell", cell)
 
     @property
-    def state_size(self) -> Nest:  # type: ignore[override]
+    def state_size(self) -> Nest:
         return self.cell.state_size
 
     @property
-    def output_size(self) -> Nest:  # type: ignore[override]
+    def output_size(self) -> Nest:
         return self.cell.output_size
 
     def zero_state(self, batch_size: int, dtype: Any) -> Nest:
@@ -61,6 +62,8 @@ class ResidualWrapper(Wrapper):
     For gradients that function has an attribute ``vjp(inputs, outputs)``, which returns ``(result, pullback)``, where
     ``pullback(d_result)`` returns ``(d_inputs, d_outputs)``.
     """
+
+    _stored: ClassVar = {"_function": Field("residual_fn"), "_takes_sequences": Field("takes_sequences")}
 
     def __init__(self, cell: Any, residual_fn: Callable[[Any, Any], Any] | None = None, **kwargs: Any) -> None:
         super().__init__(cell, **kwargs)
@@ -101,6 +104,15 @@ class DropoutWrapper(Wrapper):
     With ``variational_recurrent`` all the steps and rows of one call of a loop share their masks.
     """
 
+    _stored: ClassVar = {
+        "_visitor": Field("dropout_state_filter_visitor"),
+        "_takes_sequences": Field("takes_sequences"),
+        **{
+            f"_{part}": Field(part, lambda dropout: dropout.arguments(), lambda arguments: _Dropout(*arguments))
+            for part in ("inputs", "outputs", "states")
+        },
+    }
+
     def __init__(
         self,
         cell: Any,
@@ -115,7 +127,7 @@ class DropoutWrapper(Wrapper):
         **kwargs: Any,
     ) -> None:
         super().__init__(cell, **kwargs)
-        self._visitor = _optional_function("dropout_state_filter_visitor", dropout_state_filter_visitor) or _all_but_c
+        self._visitor = _optional_function("dropout_state_filter_visitor", dropout_state_filter_visitor)
         entropy = np.random.SeedSequence(None if seed is None else integer("seed", seed, -(2**63)) % 2**64)
         chances = {"input": input_keep_prob, "output": output_keep_prob, "state": state_keep_prob}
         self._inputs, self._outputs, self._states = (
@@ -137,7 +149,7 @@ class DropoutWrapper(Wrapper):
         drop_x = self._inputs.drawn(x, leading)
         y, new_state, back = apply(self.cell, drop_x(x), state)
         drop_y = self._outputs.drawn(y, leading)
-        drop_state = self._states.drawn(new_state, 1, self._visitor)
+        drop_state = self._states.drawn(new_state, 1, self._visitor or _all_but_c)
 
         def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
             dx, d_initial, d_weights = back(drop_y(dy), drop_state(d_state))
@@ -149,12 +161,19 @@ class DropoutWrapper(Wrapper):
 class _Dropout:
     """That of one part of a cell."""
 
-    def __init__(self, name: str, keep: Any, variational: bool, generator: np.random.Generator) -> None:
+    def __init__(
+        self, name: str, keep: Any, variational: bool, generator: np.random.Generator, masks: Any = ()
+    ) -> None:
         self.keep = float(tensor(name, keep, None if hasattr(keep, "dtype") else np.dtype(float), ()))
         if not 0 <= self.keep <= 1:
             raise mismatch(name, "a probability from 0 to 1", keep)
         self._name, self._variational, self._generator = name, variational, generator
-        self._outside_loops: dict[object, Array] = {}
+        self._outside_loops: dict[Any, Array] = {(self, *place): mask for place, mask in masks}
+
+    def arguments(self) -> tuple[Any, ...]:
+        """Those that make one that goes on where this one is."""
+        masks = [(key[1:], mask) for key, mask in self._outside_loops.items()]
+        return self._name, self.keep, self._variational, self._generator, masks
 
     def drawn(self, like: Nest, leading: int, visitor: Any = None) -> Callable[[Nest], Nest]:
         """New masks, as the function that applies them, which is its own pullback."""

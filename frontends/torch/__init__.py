@@ -9,6 +9,9 @@ except ModuleNotFoundError as error:
         'rnnl.frontends.torch needs PyTorch: pip install torch, or pip install ".[torch]" in a clone', name="torch"
     ) from None
 
-from rnnl.frontends.torch.modules import GRU, LSTM, RNN, convert
+from rnnl.frontends import pickles as _pickles
+from rnnl.frontends.torch.modules import GRU, LSTM, RNN, ShapeError, convert
 
-__all__ = ["GRU", "LSTM", "RNN", "convert"]
+__all__ = ["GRU", "LSTM", "RNN", "ShapeError", "convert"]
+
+_pickles.publish(__name__)

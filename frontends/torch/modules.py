@@ -73,7 +73,7 @@ class _Recurrent(nn.RNNBase):
         """Run on any form of input, by way of (T, N, C)."""
         if x.shape[-1:] != (self.input_size,) or x.dim() not in ((2, 3) if isinstance(input, Tensor) else (2,)):
             forms = "(T, N, C), (N, T, C) with batch_first, or (T, C) if unbatched or packed"
-            raise _ShapeError(f"input: expected {forms}, with C = input_size = {self.input_size}, got {tuple(x.shape)}")
+            raise ShapeError(f"input: expected {forms}, with C = input_size = {self.input_size}, got {tuple(x.shape)}")
         if isinstance(input, PackedSequence):
             padding = Padding(input)
             self._check_states(initial, (padding.batch,), x)
@@ -178,7 +178,14 @@ class _Recurrent(nn.RNNBase):
         """Packed weights belong to one machine. A copy stays frozen, and packs its own."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state.pop("_replay", None)
-        return state | {"_packed": {} if self.frozen else None}
+        state.pop("_packed", None)
+        return state | {"frozen": self.frozen}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        frozen = state.pop("frozen", False) or state.pop("_packed", None) is not None  # the second is release 0.1.0's
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._keep({} if frozen else None)
 
 
 class RNN(_Recurrent, nn.RNN):
@@ -210,19 +217,19 @@ def convert(module: _Model) -> _Model:
     return module
 
 
-class _ShapeError(InvalidArguments, RuntimeError):
+class ShapeError(InvalidArguments, RuntimeError):
     """Also a RuntimeError, which is what ``torch.nn`` raises for most tensors that do not fit."""
 
 
 def _check(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
     if tensor.shape != shape:
-        raise _ShapeError(f"{name}: expected shape {shape}, got {tuple(tensor.shape)}")
+        raise ShapeError(f"{name}: expected shape {shape}, got {tuple(tensor.shape)}")
     if tensor.dtype != like.dtype or tensor.device != like.device:
-        raise _ShapeError(
+        raise ShapeError(
             f"{name}: expected {like.dtype} on {like.device}, as the input is, got {tensor.dtype} on {tensor.device}"
         )
     if not _has_bytes(tensor):
-        raise _ShapeError(f"{name}: expected a dense tensor with data of its own, got {type(tensor)}, {tensor.layout}")
+        raise ShapeError(f"{name}: expected a dense tensor with data of its own, got {type(tensor)}, {tensor.layout}")
 
 
 def _has_bytes(tensor: Tensor) -> bool:
