@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rnnl.descriptors.errors import InvalidArguments, Unimplemented, mismatch
+from rnnl.descriptors.errors import InvalidArguments, mismatch
 from rnnl.engines.buffers import Array
 from rnnl.frontends.models.layer import STATES, Layer
 from rnnl.frontends.models.model import EngineLike, Model
-from rnnl.frontends.models.onnx_graph import Graph, Node, is_constant
+from rnnl.frontends.models.onnx_graph import Graph, Node
 from rnnl.frontends.models.onnx_node import INPUTS, QUANTIZED, WEIGHTS, layer_of
-from rnnl.frontends.models.onnx_stacks import check_lengths, stacks, stored_state
-from rnnl.frontends.models.onnx_values import Values
+from rnnl.frontends.models.onnx_stacks import check_lengths, stacks, stored_state, weight
 
 
 def from_onnx(source: Any, *, node: str | None = None, engine: EngineLike = None) -> Model:
@@ -45,7 +44,7 @@ def chains(graph: Graph) -> list[list[Node]]:
 def layers_of(graph: Graph, chain: Sequence[Node]) -> list[Layer]:
     layers = []
     for node in chain:
-        layer = layer_of(node, _weights(graph, node))
+        layer = layer_of(node, _weights(graph, chain, node))
         states = zip(STATES, map(INPUTS.index, ("initial_h", "initial_c")), layer.state_sizes)
         initial = {name: stored_state(graph, chain, node, at, (layer.directions, size)) for name, at, size in states}
         layers.append(replace(layer, initial={name: state for name, state in initial.items() if state is not None}))
@@ -53,14 +52,10 @@ def layers_of(graph: Graph, chain: Sequence[Node]) -> list[Layer]:
     return layers
 
 
-def _weights(graph: Graph, node: Node) -> dict[str, Array]:
-    values, weights = Values(graph), {}
-    for name, value in zip(INPUTS, node.inputs):
-        if name in WEIGHTS and value.name:
-            role = f"{name} of {node.name}"
-            if not is_constant(value):
-                raise Unimplemented(f"{role} is known only at run time: use rnnl.frontends.onnx.Backend")
-            weights[name] = values.of(value, role)
-            if node.op != QUANTIZED and weights[name].dtype.kind != "f" and weights[name].dtype.name != "bfloat16":
-                raise mismatch(role, "float values", weights[name].dtype)
+def _weights(graph: Graph, chain: Sequence[Node], node: Node) -> dict[str, Array]:
+    given = [name for name in WEIGHTS if node.input(INPUTS.index(name)).name]
+    weights = {name: weight(graph, chain, node, INPUTS.index(name)) for name in given}
+    for name, array in weights.items():
+        if node.op != QUANTIZED and array.dtype.kind != "f" and array.dtype.name != "bfloat16":
+            raise mismatch(f"{name} of {node.name}", "float values", array.dtype)
     return weights

@@ -1,4 +1,4 @@
-"""Which recurrent nodes of an ONNX graph are one stack, and what the graph gives them as lengths and initial states."""
+"""Which recurrent nodes of an ONNX graph are one stack, and what it gives them as weights, lengths and states."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _gets_output(graph: Graph, below: list[Node], node: Node) -> bool:
     """Whether X is the Y below, with its directions concatenated. A probe goes through, so any spelling will do."""
     maker = below[-1]
     try:
-        directions, *sizes = Values(graph).of(maker.input(_R), "R").shape
+        directions, *sizes = weight(graph, below, maker, _R).shape
         hidden = sizes[0 if maker.op == QUANTIZED else 1]
         for steps, batch in _SIZES:
             probe = Probe(graph, below, steps, batch)
@@ -143,6 +143,18 @@ def _runs_to_the_end(graph: Graph, stack: Sequence[Node], node: Node) -> bool:
                 f"make it an input of the graph, or use {_BACK_END}"
             )
     return True
+
+
+def weight(graph: Graph, stack: Sequence[Node], node: Node, position: int) -> Array:
+    """PyTorch may cut it into gates by a size that it reads from the shape of an input."""
+    value, role = node.input(position), f"{INPUTS[position]} of {node.name}"
+    if is_constant(value):
+        return Values(graph).of(value, role)
+    if is_constant(value, contents):
+        first, second = (Probe(graph, stack, *sizes).of(value, role) for sizes in _SIZES)
+        if np.array_equal(first, second):
+            return first
+    raise Unimplemented(f"{role} is known only at run time: use {_BACK_END}")
 
 
 def check_lengths(graph: Graph, stack: Sequence[Node]) -> None:

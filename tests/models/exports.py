@@ -112,7 +112,9 @@ def export(net):
     axes = [x_axes, *([it.dim() // 2] * ("N" in case.axes) for it in tensors[1:])]
     with warnings.catch_warnings(action="ignore"):
         if case.dynamo:
-            first, *rest = (dict.fromkeys(it, torch.export.Dim.DYNAMIC) for it in axes)
+            for operator in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+                operator._dispatch_cache.clear()  # or only the first export of a process keeps T dynamic
+            first, *rest = (dict.fromkeys(it, torch.export.Dim.AUTO) for it in axes)
             shapes = {"x": first} | ({"rest": tuple(rest)} if rest else {})
             options = {"dynamic_shapes": shapes if case.axes else None, "optimize": case.folded, "verbose": False}
             return torch.onnx.export(net, tensors, dynamo=True, **options).model_proto
