@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -17,7 +18,8 @@ from rnnl.frontends.torch import passes, weights
 from rnnl.frontends.torch.padding import Padding
 from rnnl.frontends.torch.plans import Plan, Problem, Stack, forward_plan
 from rnnl.frontends.torch.replay import Replay
-from rnnl.frontends.torch.tensors import DATA_TYPES
+from rnnl.frontends.torch.tensors import DATA_TYPES, dense, has_bytes
+from rnnl.frontends.torch.watch import Watch
 from rnnl.frontends.torch.weights import Source
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -25,6 +27,8 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 class _Recurrent(nn.RNNBase):
     _packed: dict[str, list[Source]] | None = None  # by layout; None unless frozen
+    _watch: Watch | None = None  # of the parameters, since they were first packed
+    _uses_kernels = True  # from_torch turns it off in the copy that it runs
 
     @property
     def frozen(self) -> bool:
@@ -48,7 +52,7 @@ class _Recurrent(nn.RNNBase):
     def forward(self, input: Any, hx: Any = None) -> Any:
         is_packed = isinstance(input, PackedSequence)
         x = input.data if is_packed else instance("input", input, Tensor)
-        if not _is_native(x) or _is_transformed():
+        if not _is_native(x) or _is_transformed() or not self._uses_kernels:
             return super().forward(input, hx)
         initial = self._states(hx)
         if torch.is_autocast_enabled(device := "cpu" if x.is_cpu else "cuda"):
@@ -96,7 +100,7 @@ class _Recurrent(nn.RNNBase):
 
     def _run(self, x: Tensor, padding: Padding | None, initial: list[Tensor], casts: bool) -> Sequence[Tensor]:
         stack, x, lengths = self._stack(), x.resolve_neg(), padding.lengths if padding else None
-        initial = [state.resolve_neg().contiguous() for state in initial]
+        initial = [dense(state) for state in initial]
         drops = self.training and self.dropout and stack.layers > 1
         packed = self._packed
         if packed is not None and not drops and not self._records(x, *initial):
@@ -104,6 +108,10 @@ class _Recurrent(nn.RNNBase):
             plan = forward_plan(problem, "forward_inference", True)
             if plan.packing not in packed:
                 packed[plan.packing] = self._pack(plan, stack, x, casts)
+                self._watch = self._watch or Watch(self)
+            if (watch := self._watch) and (changed := watch.changed()):
+                advice = "still runs on the weights that it packed: call freeze() again, or unfreeze()"
+                warnings.warn(f"{changed} has changed, but this frozen {self.mode} {advice}", stacklevel=1)
             return self._replay.infer(problem, plan, x, lengths, initial, packed[plan.packing])
         parameters = self._checked_parameters(stack, x, casts)
         if not drops:
@@ -161,7 +169,7 @@ class _Recurrent(nn.RNNBase):
             return weights.pack(plan, weights.from_parameters(stack, self._checked_parameters(stack, like, casts)))
 
     def _keep(self, packed: dict[str, list[Source]] | None) -> None:
-        self._packed, self._replay = packed, Replay()
+        self._packed, self._watch, self._replay = packed, Watch(self) if packed else None, Replay()
 
     def _repack_later(self) -> None:
         self._keep({} if self.frozen else None)
@@ -174,10 +182,17 @@ class _Recurrent(nn.RNNBase):
         self._repack_later()
         super()._load_from_state_dict(*args, **keywords)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig":  # torch.ao.quantization sets it on every module, then swaps only torch.nn's own classes
+            advice = "to quantize it, do so before convert(), or use rnnl.quantize(rnnl.from_torch(module), samples)"
+            warnings.warn(f"PyTorch's quantization leaves rnnl's {self.mode} in float: {advice}", stacklevel=2)
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         """Packed weights belong to one machine. A copy stays frozen, and packs its own."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state.pop("_replay", None)
+        state.pop("_watch", None)
         return state | {"_packed": {} if self.frozen else None}
 
 
@@ -221,17 +236,12 @@ def _check(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> N
         raise _ShapeError(
             f"{name}: expected {like.dtype} on {like.device}, as the input is, got {tensor.dtype} on {tensor.device}"
         )
-    if not _has_bytes(tensor):
+    if not has_bytes(tensor):
         raise _ShapeError(f"{name}: expected a dense tensor with data of its own, got {type(tensor)}, {tensor.layout}")
 
 
-def _has_bytes(tensor: Tensor) -> bool:
-    """Not so for sparse, fake, distributed and other tensors that only stand for their values."""
-    return tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
 def _is_native(x: Tensor) -> bool:
-    return x.dtype in DATA_TYPES and (x.is_cpu or x.is_cuda) and _has_bytes(x) and x.numel() > 0
+    return x.dtype in DATA_TYPES and (x.is_cpu or x.is_cuda) and has_bytes(x) and x.numel() > 0
 
 
 def _is_transformed() -> bool:

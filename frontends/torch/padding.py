@@ -50,7 +50,7 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, rows: Tensor, count: int, pads: bool) -> Tensor:
         ctx.reverse = rows, count, not pads
-        matrix = matrix.resolve_neg().contiguous()
+        matrix = tensors.dense(matrix)
         return tensors.scatter_rows(matrix, rows, count) if pads else tensors.gather_rows(matrix, rows)
 
     @staticmethod

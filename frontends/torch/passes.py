@@ -79,7 +79,7 @@ class Recurrence(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, *dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise Unimplemented("second-order gradients (create_graph=True) need torch.nn's RNN, LSTM or GRU")
-        saved = iter(ctx.saved_tensors)
+        saved = map(Tensor.resolve_neg, ctx.saved_tensors)
         tape = [dict(zip(names, saved)) for names in ctx.names]
         return None, *_backward(ctx.problem, tape, ctx.weight_names, dy, dfinal)
 
@@ -92,6 +92,7 @@ def _backward(
         problem = problem._replace(strides=x.stride())
     if dy is None:
         dy = x.new_zeros(()).expand(problem.steps, problem.batch, stack.directions * stack.state)
+    dy = dy.resolve_neg()  # before its strides are read, as the copy may have others
     has_final = any(gradient is not None for gradient in dfinal)
     plan = backward_plan(problem, dy.stride(), has_final)
     stream = tensors.stream_for(plan.engine)
@@ -101,11 +102,11 @@ def _backward(
     if has_final:
         for name, width, gradient in zip(_FINAL, (stack.state, stack.hidden), dfinal):
             shape = stack.layers * stack.directions, problem.batch, width
-            gradient = x.new_zeros(shape) if gradient is None else gradient.resolve_neg().contiguous()
+            gradient = x.new_zeros(shape) if gradient is None else tensors.dense(gradient)
             given[name] = given[f"diff_{name}"] = gradient  # any readable tensor stands in for an output not kept
     given["dst_layer"] = x.new_empty((problem.steps, problem.batch, stack.directions * stack.state))
 
-    dx, dparameters = dy.resolve_neg(), list[Tensor]()
+    dx, dparameters = dy, list[Tensor]()
     for each, kept in zip(plan.passes, reversed(tape)):
         given["src_layer"] = kept["src_layer"].contiguous() if each.part.layer else x
         given.update({name: tensor.contiguous() for name, tensor in kept.items() if name != "src_layer"})

@@ -34,6 +34,16 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def has_bytes(tensor: Tensor) -> bool:
+    """Not so for sparse, fake, distributed and other tensors that only stand for their values."""
+    return tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Contiguous, with its values in its bytes: those of a view with the negative bit have the other sign."""
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
+
+
 def engine_for(device: torch.device, threads: int) -> Engine:
     return Engine("cpu", threads=threads) if device.type == "cpu" else Engine("gpu", device.index)
 
@@ -80,6 +90,13 @@ def _bytes_at(address: int, size: int) -> Array:
 def _rows(tensor: Tensor, count: int) -> Array:
     """A contiguous tensor as rows of bytes. ``numpy()`` knows no bf16, and forbids resizing the tensor for good."""
     return _bytes_at(_checked("tensor", tensor.data_ptr()), tensor.nbytes).reshape(count, -1)
+
+
+def first_bytes(tensor: Tensor, most: int) -> memoryview:
+    """A live view of the start of a tensor on the CPU, valid while its address stays. Elsewhere it is empty."""
+    if not on_host(tensor) or not tensor.data_ptr() or not tensor.numel():
+        return memoryview(b"")
+    return _bytes_at(tensor.data_ptr(), min(most, tensor.nbytes if tensor.is_contiguous() else tensor.itemsize)).data
 
 
 def scratchpad(size: int, like: Tensor) -> Tensor:

@@ -43,9 +43,9 @@ def from_parameters(stack: Stack, parameters: Sequence[Tensor]) -> list[Source]:
 
 
 def _weights(stack: Stack, parameters: Sequence[Tensor]) -> Weights:
-    weights = {"weights_layer": parameters[0].contiguous(), "weights_iter": parameters[1].contiguous()}
+    weights = {"weights_layer": tensors.dense(parameters[0]), "weights_iter": tensors.dense(parameters[1])}
     if stack.projection:
-        weights["weights_projection"] = parameters[-1].contiguous()
+        weights["weights_projection"] = tensors.dense(parameters[-1])
     if stack.bias:
         first, second = parameters[2].float(), parameters[3]
         bias = first + second
