@@ -94,6 +94,44 @@ def test_derived_weights_come_from_the_module_and_never_from_a_state_dict(change
         rnnl.from_torch(rnn.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"rnn.norm.weight": torch.ones(7)}, "rnn.norm.weight lies among the recurrent weights"),
+        ({"rnn.gain": torch.tensor(2.0)}, "rnn.gain lies among"),
+        ({"rnn.weight_hh_l0_scale": torch.tensor(2.0)}, "weight_hh_l0_scale is not a plain parameter"),
+        ({"rnn.weight_hh_l0_raw": torch.ones(28, 7)}, "weight drop, rename it to weight_hh_l0"),
+        ({"weight_hh_l0_raw": torch.ones(28, 7)}, "weight drop, rename it to weight_hh_l0"),  # in the wrapper
+    ],
+)
+def test_a_state_dict_with_more_than_a_plain_module_has(tmp_path, extra, message):
+    weights = {f"rnn.{name}": value for name, value in module().state_dict().items()}
+    weights |= {"head.weight": torch.ones(2, 7), "rnn2.gain": torch.ones(1), "rnn.calls": torch.tensor(3)}
+    safetensors.torch.save_file(weights | extra, tmp_path / "file")
+    assert_close(rnnl.from_torch(weights)(X), torch_results(module(), X))
+    for source in (weights | extra, tmp_path / "file"):
+        with pytest.raises(rnnl.Unimplemented, match=message):
+            rnnl.from_torch(source, prefix="rnn")
+
+
+def test_integer_weights_in_a_file(tmp_path):
+    weights = {name: (value * 256).to(torch.int8) for name, value in module().state_dict().items()}
+    safetensors.torch.save_file(weights, tmp_path / "file")
+    with pytest.raises(rnnl.InvalidArguments, match="int8"):
+        rnnl.from_torch(tmp_path / "file")
+
+
+def test_float8_and_negative_views_are_read_by_their_values():
+    rnn = module().to(torch.float8_e4m3fn)
+    models = [rnnl.from_torch(rnn), rnnl.from_torch(rnn.state_dict())]
+    views = {name: torch.complex(value, -value).conj().imag for name, value in rnn.float().state_dict().items()}
+    other = module(seed=1)
+    other.load_state_dict(views, assign=True)
+    assert other.weight_hh_l0.is_neg()
+    for model in (*models, rnnl.from_torch(views), rnnl.from_torch(other)):
+        assert_close(model(X), torch_results(rnn, X))
+
+
 class Trap:
     def __init__(self, path):
         self.path = str(path)
@@ -108,7 +146,8 @@ def test_no_code_in_a_file_is_run(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         torch.jit.save(torch.jit.script(module()), tmp_path / "script")
         assert_close(rnnl.from_torch(torch.jit.load(tmp_path / "script"))(X), torch_results(module(), X))
-    for name, message in (("trap", "would run code"), ("whole", "state_dict"), ("script", "TorchScript")):
+    assert_close(rnnl.from_torch(tmp_path / "trap")(X), torch_results(module(), X))
+    for name, message in (("whole", "would run code; save module.state_dict"), ("script", "TorchScript")):
         with pytest.raises(rnnl.InvalidArguments, match=message):
             rnnl.from_torch(tmp_path / name)
     assert not (tmp_path / "sprung").exists()
@@ -133,6 +172,12 @@ def test_a_truncated_file(tmp_path, save):
         ({"bias_hh_l0": noise(27)}, r"bias_hh_l0: expected shape \(28,\)"),
         ({"weight_ih_l0": noise(28)}, "expected a matrix"),
         ({"weight_ih_l0": "text"}, "real numbers"),
+        ({"weight_ih_l0": np.ones((28, 5), np.int8)}, "weight_ih_l0: expected float values, got int8"),
+        ({"bias_ih_l0": np.ones(28, bool)}, "float values, got bool"),
+        ({"weight_ih_l0": np.ones((28, 5), np.complex64)}, "complex64"),
+        ({"weight_ih_l0": torch.ones(28, 5, dtype=torch.uint8)}, "float values, got torch.uint8"),
+        ({"weight_ih_l0": torch.ones(28, 5, dtype=torch.complex64).conj()}, "float values, got torch.complex64"),
+        ({"_all_weight_values.0.param": "text"}, "packed weights"),
         ({"weight_ih_l0": torch.empty(28, 5, device="meta")}, "on meta"),
     ],
 )
