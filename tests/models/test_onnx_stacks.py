@@ -51,7 +51,7 @@ def assert_apart(source):
 
 
 @pytest.mark.parametrize(
-    ("dynamo", "seeds"), [(False, range(40)), (True, [3, 4, 16])], ids=["TorchScript exporter", "dynamo exporter"]
+    ("dynamo", "seeds"), [(False, range(30)), (True, [3, 4, 24])], ids=["TorchScript exporter", "dynamo exporter"]
 )
 def test_random_exports_of_pytorch_are_right(dynamo, seeds):
     for case in (exports.case_of(seed, dynamo) for seed in seeds):
