@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-import sys
+import os
+import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rnnl.descriptors.errors import InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.buffers import Array
+from rnnl.frontends.models import files, keras_proof
+from rnnl.frontends.models.keras_parts import (
+    Keras,
+    cells_of,
+    is_keras,
+    is_of_keras_2,
+    lineage,
+    sides_of,
+    zeroes_masked_steps,
+)
 from rnnl.frontends.models.layer import Layer, merged_bias, owned
 from rnnl.frontends.models.model import EngineLike, Model
 
-_PACKAGES = ("keras", "tf_keras", "tensorflow")
 _CELLS = {"SimpleRNNCell": "vanilla_rnn", "LSTMCell": "lstm", "GRUCell": "gru"}
+_GATES = {"vanilla_rnn": 1, "lstm": 4, "gru": 3, "lbr_gru": 3}
 _ACTIVATIONS = {"tanh": "tanh", "sigmoid": "logistic", "relu": "relu", "linear": "identity"}
 _DEFAULTS = {"activation": "tanh", "gate_activation": "logistic"}
 
@@ -21,71 +33,89 @@ _DEFAULTS = {"activation": "tanh", "gate_activation": "logistic"}
 def from_keras(layer: Any, *, engine: EngineLike = None) -> Model:
     """Import a built ``SimpleRNN``, ``LSTM``, ``GRU``, ``RNN`` of their cells, or ``Bidirectional`` of one.
 
-    Called with ``batch_first=True``, the model's ``y`` is what the layer gives with ``return_sequences=True``.
+    Called with ``batch_first=True``, the model's ``y`` is what the layer gives with ``return_sequences=True``. The
+    layer is run on a little seeded input to prove it, and is left as it was.
     """
-    two_way = "Bidirectional" in _lineage(layer)
-    if not two_way and "RNN" not in _lineage(layer):
+    if isinstance(layer, str | os.PathLike):
+        raise _path_error(layer)
+    two_way = "Bidirectional" in lineage(layer)
+    if not two_way and "RNN" not in lineage(layer):
         expected = "a Keras SimpleRNN, LSTM, GRU, RNN or Bidirectional layer, such as model.get_layer(name)"
         raise mismatch("layer", expected, type(layer).__name__)
     if layer.stateful:
         raise Unimplemented(
-            "stateful=True: a Model keeps no state between calls. Set layer.stateful = False for the import, "
-            "and pass each call the state that the one before returned"
+            "stateful=True: a Model keeps no state between calls. Set layer.stateful = False for the import"
+            + (", on its forward_layer and backward_layer too" if two_way else "")
+            + ", and pass each call the state that the one before returned"
         )
-    if not two_way:
-        return Model(_layers(layer), engine, "reverse" if layer.go_backwards else None)
-    _check_stock(layer)
+    if two_way:
+        model = Model([_both_ways(layer)], engine, layer.merge_mode if layer.merge_mode in ("mul", "ave") else None)
+    else:
+        model = Model(_layers(layer, layer), engine, "reverse" if layer.go_backwards else None)
+    keras_proof.prove(model, layer)
+    if any(it.unroll and it.go_backwards and it.zero_output_for_mask for it in sides_of(layer)):
+        message = "with unroll=True, Keras may zero the wrong steps of a masked backward pass; y is as without it"
+        warnings.warn(f"{layer.name}: {message}", stacklevel=2)
+    return model
+
+
+def _path_error(path: Any) -> InvalidArguments:
+    advice = "Load a Keras file with keras.models.load_model(path), and pass model.get_layer(name)"
+    kind = f", which is {files.identify(Path(path)).what}" if os.path.isfile(path) else ""
+    return mismatch("layer", "a Keras layer", f"the path {str(path)!r}{kind}. {advice}")
+
+
+def _both_ways(layer: Any) -> Layer:
     if layer.merge_mode is None:
         raise Unimplemented("merge_mode=None: a Model has one output. Import with 'concat', and split y in two")
     if layer.forward_layer.go_backwards:
         raise Unimplemented("go_backwards=True inside Bidirectional: swap its two layers, or import each by itself")
-    forward, *deeper = _layers(layer.forward_layer)
-    backward, *_ = _layers(layer.backward_layer)
+    forward, *deeper = _layers(layer, layer.forward_layer)
+    backward, *_ = _layers(layer, layer.backward_layer)
     shapes = [{name: array.shape for name, array in side.weights.items()} for side in (forward, backward)]
     alike = forward.cell == backward.cell and shapes[0] == shapes[1]
     if deeper or _ or not alike or (layer.merge_mode == "sum" and forward.options != backward.options):
         raise Unimplemented(
             "Bidirectional of unlike or stacked cells: import its forward_layer and backward_layer apart"
         )
-    both = Layer(
+    return Layer(
         forward.cell,
         "bidirectional_sum" if layer.merge_mode == "sum" else "bidirectional_concat",
         forward.options + backward.options,
         {name: np.concatenate([forward.weights[name], backward.weights[name]]) for name in forward.weights},
     )
-    return Model([both], engine, layer.merge_mode if layer.merge_mode in ("mul", "ave") else None)
 
 
-def _is_keras(thing: Any) -> bool:
-    return str(getattr(thing, "__module__", "")).partition(".")[0] in _PACKAGES
+def _layers(layer: Any, rnn: Any) -> list[Layer]:
+    """Those of ``rnn``, which is ``layer`` or a side of it."""
+    if "RNN" not in lineage(rnn):
+        raise Unimplemented(f"Bidirectional of {type(rnn).__name__}: only one of an RNN layer can be imported")
+    return [_layer(rnn, cell, zeroes_masked_steps(layer, rnn)) for cell in cells_of(rnn)]
 
 
-def _lineage(thing: Any) -> list[str]:
-    return [kind.__name__ for kind in type(thing).__mro__ if _is_keras(kind)]
+def _arrays(rnn: Any, cell: Any) -> list[Array]:
+    """By attribute, as Keras' own code reads them: a subclass may derive them from other weights."""
+    if not cell.weights:
+        raise InvalidArguments(f"layer: {rnn.name} has no weights yet; build it, or call it once")
+    keras, arrays = Keras(cell), []
+    for name in ("kernel", "recurrent_kernel", "bias")[: 2 + bool(cell.use_bias)]:
+        if getattr(cell, name, None) is None:
+            raise Unimplemented(f"cell {type(cell).__name__} has no {name} among its weights")
+        arrays.append(keras.array(getattr(cell, name), None))
+        if arrays[-1].dtype.kind in "iub" or "float8" in arrays[-1].dtype.name:
+            raise Unimplemented(f"cell {type(cell).__name__} has a quantized {name}, of {arrays[-1].dtype}")
+    return arrays
 
 
-def _check_stock(thing: Any) -> None:
-    if not _is_keras(type(thing).call):
-        raise Unimplemented(f"{type(thing).__name__} has a call method of its own, which rnnl cannot run")
-
-
-def _layers(rnn: Any) -> list[Layer]:
-    _check_stock(rnn)
-    cells = rnn.cell.cells if "StackedRNNCells" in _lineage(rnn.cell) else [rnn.cell]
-    return [_layer(rnn, cell) for cell in cells]
-
-
-def _layer(rnn: Any, cell: Any) -> Layer:
-    kind = next((_CELLS[name] for name in _lineage(cell) if name in _CELLS), None)
+def _layer(rnn: Any, cell: Any, zeroes: bool) -> Layer:
+    kind = next((_CELLS[name] for name in lineage(cell) if name in _CELLS), None)
     if kind is None:
         raise Unimplemented(f"cell {type(cell).__name__}: only {', '.join(_CELLS)} can be imported")
-    _check_stock(cell)
     kind = "lbr_gru" if kind == "gru" and cell.reset_after else kind
-    arrays = cell.get_weights()
-    if not arrays:
-        raise InvalidArguments(f"layer: {rnn.name} has no weights yet; build it, or call it once")
-    if len(arrays) != 2 + bool(cell.use_bias):
-        raise Unimplemented(f"cell {type(cell).__name__} has weights beyond kernel, recurrent_kernel and bias")
+    arrays, width = _arrays(rnn, cell), _GATES[kind] * cell.units
+    shapes = [(*arrays[0].shape[:1], width), (cell.units, width), (2, width) if kind == "lbr_gru" else (width,)]
+    if any(array.shape != shape for array, shape in zip(arrays, shapes)):
+        raise Unimplemented(f"cell {type(cell).__name__} has weights of other shapes than Keras' own, {shapes}")
     kernel, recurrent = (owned(array).reshape(1, len(array), -1, cell.units) for array in arrays[:2])
     weights: dict[str, Array] = {"weights_layer": kernel, "weights_iter": recurrent}
     if cell.use_bias and kind == "lbr_gru":
@@ -95,7 +125,7 @@ def _layer(rnn: Any, cell: Any) -> Layer:
     options = {"activation": _activation("activation", cell.activation)}
     if kind != "vanilla_rnn":
         options["gate_activation"] = _activation("recurrent_activation", cell.recurrent_activation)
-    if not rnn.zero_output_for_mask:
+    if not zeroes:
         options["flags"] = "masked_output_repeat"
     changed = {name: value for name, value in options.items() if value != _DEFAULTS.get(name)}
     return Layer(kind, "right2left" if rnn.go_backwards else "left2right", (changed,), weights)
@@ -103,10 +133,9 @@ def _layer(rnn: Any, cell: Any) -> Layer:
 
 def _activation(argument: str, function: Any) -> str:
     name = getattr(function, "__name__", type(function).__name__)
-    if _is_keras(function) and name == "hard_sigmoid":  # Keras 3 changed its slope
-        package = function.__module__.partition(".")[0]
-        return "hard_sigmoid" if sys.modules[package].__version__.startswith("2.") else "hard_sigmoid6"
-    if not _is_keras(function) or name not in _ACTIVATIONS:
+    if is_keras(function) and name == "hard_sigmoid":  # Keras 3 changed its slope
+        return "hard_sigmoid" if is_of_keras_2(function) else "hard_sigmoid6"
+    if not is_keras(function) or name not in _ACTIVATIONS:
         known = ", ".join([*_ACTIVATIONS, "hard_sigmoid"])
         raise Unimplemented(f"{argument}={name}: rnnl runs only Keras' own {known}")
     return _ACTIVATIONS[name]

@@ -22,7 +22,7 @@ _FLOAT, _FLOAT_INPUT, _INT8 = _LEVELS = range(3)
 
 _FEW_STEPS = 4  # shorter samples hardly use the recurrent weights
 _STREAM_STEPS = 256
-_DRIFT = 1.5  # a stream with so many times the samples' error has drifted
+_DRIFT = 1.25, 2  # times the samples' error: a stream under the first has not drifted, and one over the second has
 
 
 def quantize(model: Model, samples: Iterable[Any], *, max_error: float = 0.05, batch_first: bool = False) -> Model:
@@ -53,13 +53,13 @@ def quantize(model: Model, samples: Iterable[Any], *, max_error: float = 0.05, b
         choice = search.best(max_error)
         report = search.report(choice, max_error)
     small = search.model(choice, report)
-    if reason := _unseen_drift(base, small, report.error, inputs):
+    if reason := _unseen_drift(base, small, report, inputs):
         warnings.warn(reason, stacklevel=2)
     return small
 
 
-def _unseen_drift(base: Model, small: Model, error: float, samples: Sequence[Sample]) -> str | None:
-    """Why longer sequences than the samples may have more than their ``error``, if there is a reason."""
+def _unseen_drift(base: Model, small: Model, report: Report, samples: Sequence[Sample]) -> str | None:
+    """Why longer sequences than the samples may have more than the reported error, if there is a reason."""
     lengths = np.concatenate([sample.lengths() for sample in samples])
     typical = int(np.median(np.repeat(lengths, lengths)))  # by steps, as they make the error
     if 2 * typical >= _STREAM_STEPS:
@@ -68,7 +68,8 @@ def _unseen_drift(base: Model, small: Model, error: float, samples: Sequence[Sam
     zeros = [np.zeros_like(array) for array in base._state.allocate(1)]  # a stored state may be for another N
     stream = Sample(np.resize(frames, (_STREAM_STEPS, 1, base.input_size)), zeros, None)
     drifted = _distance([stream.output(small)], [stream.output(base)])
-    if typical >= _FEW_STEPS and drifted <= _DRIFT * error:
+    error = report.error
+    if typical >= _FEW_STEPS and drifted <= np.clip(report.max_error, _DRIFT[0] * error, _DRIFT[1] * error):
         return None
     return (
         f"samples of about {typical} step{'s' * (typical > 1)} are too short to show how the int8 state drifts: the "

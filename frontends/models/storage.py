@@ -53,9 +53,14 @@ def write(path: Any, stored: Stored) -> None:
 def read(path: Any) -> Stored:
     file = files.regular_file("path", path)
     metadata = files.safetensors_metadata(file)
-    if metadata is None or KEY not in metadata:
-        kind = "not a safetensors file" if metadata is None else "a safetensors file of another program"
-        raise InvalidArguments(f"{path} is not an rnnl model, but {kind}: import it with from_torch or from_onnx")
+    if metadata is None:
+        if (kind := files.identify(file)) == files.SAFETENSORS:
+            raise damaged(path, ValueError("its safetensors header cannot be read"))
+        raise InvalidArguments(f"{path} is not an rnnl model, but not a safetensors file at all. It is {kind}")
+    if KEY not in metadata:
+        raise InvalidArguments(
+            f"{path} is not an rnnl model, but a safetensors file of another program: import it with from_torch"
+        )
     try:
         description = json.loads(metadata[KEY])
         if (version := _field(description, "version", int)) < 1:

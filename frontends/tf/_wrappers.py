@@ -28,11 +28,11 @@ class Wrapper(SteppedCell):
         self.cell = checked_cell("cell", cell)
 
     @property
-    def state_size(self) -> Nest:  # type: ignore[override]
+    def state_size(self) -> Nest:
         return self.cell.state_size
 
     @property
-    def output_size(self) -> Nest:  # type: ignore[override]
+    def output_size(self) -> Nest:
         return self.cell.output_size
 
     def zero_state(self, batch_size: int, dtype: Any) -> Nest:

@@ -71,10 +71,14 @@ def test_foreign_newer_and_altered_files(path, tmp_path):
     (tmp_path / "flipped").write_bytes(path.read_bytes()[:-1] + b"\x7f")
     (tmp_path / "garbled").write_bytes(path.read_bytes().replace(b'"shape"', b'"shape:'))
     rewrite(path, lambda description, _: description.update(version=2, layers=None))
+    (tmp_path / "model.H5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(100))
+    np.savez(tmp_path / "arrays.npz", x=X)
     os.mkfifo(tmp_path / "pipe")
     for file, message in [
         (tmp_path / "other", "not an rnnl model, but a safetensors file of another program"),
-        (__file__, "not an rnnl model, but not a safetensors file"),
+        (__file__, "not an rnnl model, but not a safetensors file .* a text file"),
+        (tmp_path / "model.H5", "HDF5.*load_model"),
+        (tmp_path / "arrays.npz", "NumPy .npz"),
         (path, "newer format, version 2"),
         (tmp_path / "flipped", "damaged: .* checksum"),
         (tmp_path / "garbled", "damaged: .* header"),
