@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.descriptors.enums import DataType
+from rnnl.engines.runtime import forks
 from rnnl.engines.runtime.buffers import Array, dtype_of
 
 _LENGTH_BYTES = 8
@@ -156,8 +157,7 @@ def safetensors_metadata(path: Path) -> dict[str, str] | None:
 
 
 def read_safetensors(path: Path, wanted: Callable[[str], object]) -> dict[str, Array]:
-    import safetensors
-
+    safetensors = forks.imported("safetensors")
     dtype_of(DataType.bf16)  # which teaches NumPy the type's name
     try:
         with safetensors.safe_open(path, "np") as file:

@@ -14,6 +14,7 @@ import numpy as np
 from rnnl.cells.errors import InvalidArguments, Unimplemented
 from rnnl.cells.options import CellOptions
 from rnnl.descriptors.tensors import MATRICES, PARAMETERS
+from rnnl.engines.runtime import forks
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models import files
 from rnnl.frontends.models.layer import STATES, Layer
@@ -31,8 +32,6 @@ class Stored(NamedTuple):
 
 
 def write(path: Any, stored: Stored) -> None:
-    import safetensors.numpy
-
     arrays = {
         f"{position}.{group}.{name}": np.ascontiguousarray(array)
         for position, layer in enumerate(stored.layers)
@@ -47,15 +46,21 @@ def write(path: Any, stored: Stored) -> None:
         "report": report and report._asdict() | {"layers": [layer._asdict() for layer in report.layers]},
         "crc32": _checksum(arrays),
     }
-    files.write_atomically(path, safetensors.numpy.save(arrays, {KEY: json.dumps(description)}))
+    save = forks.imported("safetensors.numpy").save
+    files.write_atomically(path, save(arrays, {KEY: json.dumps(description)}))
 
 
 def read(path: Any) -> Stored:
     file = files.regular_file("path", path)
     metadata = files.safetensors_metadata(file)
-    if metadata is None or KEY not in metadata:
-        kind = "not a safetensors file" if metadata is None else "a safetensors file of another program"
-        raise InvalidArguments(f"{path} is not an rnnl model, but {kind}: import it with from_torch or from_onnx")
+    if metadata is None:
+        if (kind := files.identify(file)) == files.SAFETENSORS:
+            raise damaged(path, ValueError("its safetensors header cannot be read"))
+        raise InvalidArguments(f"{path} is not an rnnl model, but not a safetensors file at all. It is {kind}")
+    if KEY not in metadata:
+        raise InvalidArguments(
+            f"{path} is not an rnnl model, but a safetensors file of another program: import it with from_torch"
+        )
     try:
         description = json.loads(metadata[KEY])
         if (version := _field(description, "version", int)) < 1:
