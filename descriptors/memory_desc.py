@@ -32,7 +32,7 @@ _LOGICAL_ORDER = {"nt": "tn", "ntc": "tnc", "ldgoi": "ldigo", "ldoi": "ldio"}
 
 
 class Packing(Hashable, Protocol):
-    """A layout that an engine chose for its own use. It is a dataclass, whose fields are in pickles."""
+    """A layout that an engine chose for its own use."""
 
     engine: ClassVar[str]
 

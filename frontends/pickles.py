@@ -6,6 +6,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from rnnl.descriptors import pickling
+from rnnl.primitives import packings
+
 # What has moved, as "module:name", and where it is now. Whatever tests/data/pickles names must stay or be listed.
 OLD_NAMES = {
     "rnnl.descriptors.cell_options:CellOptions": "rnnl:CellOptions",
@@ -15,11 +18,12 @@ OLD_NAMES = {
     "rnnl.descriptors.errors:InvalidArguments": "rnnl:InvalidArguments",
     "rnnl.descriptors.errors:OutOfMemory": "rnnl:OutOfMemory",
     "rnnl.descriptors.errors:Unimplemented": "rnnl:Unimplemented",
+    "rnnl.engines.cuda.tiles:Tiles": "rnnl.primitives.packings:OldTiles",
     "rnnl.engines.engine:Engine": "rnnl:Engine",
     "rnnl.engines.engine:Stream": "rnnl:Stream",
     "rnnl.engines.memory:Memory": "rnnl:Memory",
-    "rnnl.engines.strips:Section": "rnnl.engines.runtime.strips:Section",
-    "rnnl.engines.strips:Strips": "rnnl.engines.runtime.strips:Strips",
+    "rnnl.engines.strips:Section": "rnnl.primitives.packings:OldSection",
+    "rnnl.engines.strips:Strips": "rnnl.primitives.packings:OldStrips",
     "rnnl.engines.strips:Weave": "rnnl.engines.runtime.strips:Weave",
     "rnnl.frontends.tf._cudnn:Gradients": "rnnl.frontends.tf:CudnnGradients",
     "rnnl.frontends.tf._cudnn:Outputs": "rnnl.frontends.tf:CudnnOutputs",
@@ -27,6 +31,8 @@ OLD_NAMES = {
     "rnnl.frontends.torch.modules:_ShapeError": "rnnl.frontends.torch:ShapeError",
 }
 _LATE_PACKAGES = ("rnnl.frontends.tf", "rnnl.frontends.torch")  # public, but not imported with rnnl
+
+pickling.PACKINGS.update(packings.CODECS)
 
 
 def publish(package: str) -> None:

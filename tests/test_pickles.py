@@ -64,11 +64,12 @@ def test_errors_keep_their_classes(opened):
     assert list(map(type, errors)) == kinds and "tpu" in str(errors[1])
 
 
-@pytest.mark.parametrize("name", ["lstm", "relu", "augru", "rows"])
+@pytest.mark.parametrize("name", ["lstm", "relu", "augru", "rows", "gru"])
 def test_descriptors_attributes_and_streams_run(opened, name):
     core, problem = opened("core.pkl"), PROBLEMS[name]
     values, data = core["values"], problem.data()
-    pd = rnnl.PrimitiveDesc(values["descs"][name], values["engine"], values["attrs"][name])
+    desc = core["with_packed_weights"] if name == "gru" else values["descs"][name]
+    pd = rnnl.PrimitiveDesc(desc, values["engine"], values["attrs"][name])
     args = {each: rnnl.Memory(pd.arg_desc(each), pd.engine) for each in pd.args}
     for each in args.keys() & data.keys() - set(problem.outputs()):
         rnnl.reorder(data[each], args[each], attr=pd.attr, arg=each)
@@ -79,8 +80,9 @@ def test_descriptors_attributes_and_streams_run(opened, name):
 
 
 def assert_packs_as_todays(old, engine):
-    assert old == stored.packed(engine)
-    for name in ("lstm", "rows"):
+    today = stored.packed(engine)
+    assert old["relu"] == today["relu"] and pickle.loads(pickle.dumps(today)) == today
+    for name in ("lstm", "gru", "rows"):
         weights = PROBLEMS[name].data()["weights_iter"]
         plain = rnnl.Memory(rnnl.MemoryDesc(weights.shape, "f32", "ldigo"), engine)
         rnnl.reorder(rnnl.reorder(weights, rnnl.Memory(old[name], engine)), plain)

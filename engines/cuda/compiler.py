@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rnnl.cells.errors import Unimplemented
-from rnnl.engines.cuda.kernels.trace import ENTRY, Kernel
-from rnnl.engines.runtime import cache_files, forks
+from rnnl.engines.cuda.kernels.trace import ENTRY, GpuFunction
+from rnnl.engines.runtime import cache_files
 from rnnl.engines.runtime.driver import INSTALL_ADVICE, Device
 
 
 class Recipe(NamedTuple):
-    """A function that traces a kernel and returns the threads of its block, with what it takes besides the Kernel."""
+    """A function that traces a kernel and returns the threads of its block, with its other arguments."""
 
     trace: Callable[..., int]
     options: tuple[Hashable, ...] = ()
@@ -40,23 +40,24 @@ def loaded(device: Device, recipe: Recipe) -> tuple[Any, int]:
 
 
 def compiled(recipe: Recipe, sm: int) -> Compiled:
-    k = Kernel()
+    k = GpuFunction()
     threads = recipe.trace(k, *recipe.options)
-    k.builder.ret_void()
+    k.finish()
     key = hashlib.sha256(f"{k.module} {threads} {sm} {_toolchain()}".encode()).digest()
     code = cache_files.cached(f"rnnl_{key.hex()[:32]}.ptx", key, lambda: _to_ptx(k, threads, sm))
     return Compiled(code.decode(), threads)
 
 
 @forks.undisturbed()
-def _to_ptx(k: Kernel, threads: int, sm: int) -> bytes:
+def _to_ptx(k: GpuFunction, threads: int, sm: int) -> bytes:
     from numba.cuda.cudadrv import nvvm
 
     k.module.triple, k.module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
     nvvm.add_ir_version(k.module)
-    nvvm.set_cuda_kernel(k.function)
-    nvvm.set_launch_bounds(k.function, (threads, 1))  # or ptxas would spill a little to fit one more block
-    unit = nvvm.CompilationUnit({"arch": f"compute_{sm}", "opt": 3})  # without libdevice, which no kernel calls
+    nvvm.set_cuda_kernel(k.raw)
+    nvvm.set_launch_bounds(k.raw, (threads, 1))  # or ptxas would spill a little to fit one more block
+    # Without libdevice, which no kernel calls, and with no multiply-add but those that the kernel asks for.
+    unit = nvvm.CompilationUnit({"arch": f"compute_{sm}", "opt": 3, "fma": False})
     unit.add_module(str(k.module).encode())
     unit.verify()
     return bytes(unit.compile()).rstrip(b"\0")

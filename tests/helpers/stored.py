@@ -23,6 +23,7 @@ PROBLEMS = {
     "lstm": make("projection", "bidirectional_sum", validity="mask", repeat=True, cell_clip=2.0, hidden=5, input=3),
     "relu": make("relu", hidden=5, input=3),
     "augru": make("lbr_augru", gate_activation="hard_sigmoid", hidden=5, input=3),
+    "gru": make("gru", hidden=5, input=3),
     "u8": make("projection", data_type="u8", hidden=5, input=3),
     "rows": make("gru", data_type="rows", hidden=5, input=3),
 }
@@ -46,6 +47,12 @@ def packed(engine):
             name: rnnl.PrimitiveDesc(harness.describe(each), engine, formats.attributes(each)).arg_desc("weights_iter")
             for name, each in PROBLEMS.items()
         }
+
+
+def with_packed_weights(engine):
+    """A GRU's descriptor with the layouts that a primitive descriptor chose."""
+    pd = rnnl.PrimitiveDesc(harness.describe(PROBLEMS["gru"]), engine)
+    return harness.describe(PROBLEMS["gru"], **{name: pd.arg_desc(name) for name in ("weights_layer", "weights_iter")})
 
 
 def values():
@@ -80,6 +87,7 @@ def core():
         "names": public_names(rnnl),
         "values": values(),
         "packed": packed(engine),
+        "with_packed_weights": with_packed_weights(engine),
         "stream": rnnl.Stream(engine),
         "errors": [
             rnnl.Error("plain"),
