@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rnnl.cells.errors import Unimplemented
 from rnnl.engines.cuda.kernels.trace import ENTRY, GpuFunction
-from rnnl.engines.runtime import cache_files
+from rnnl.engines.runtime import cache_files, forks
 from rnnl.engines.runtime.driver import INSTALL_ADVICE, Device
 
 
