@@ -1,7 +1,10 @@
 """The enumerations of descriptors and queries."""
 
+from collections.abc import Iterable
 from enum import auto
+from numbers import Integral
 
+from rnnl.cells.errors import mismatch
 from rnnl.cells.kinds import Choice
 
 
@@ -63,6 +66,16 @@ class Direction(Choice):
 class RnnFlags(Choice):
     diff_weights_overwrite = auto()
     masked_output_repeat = auto()
+
+
+def checked_flags(flags: object) -> frozenset[RnnFlags]:
+    """From one flag or a collection. None means none, and so does 0, as oneDNN's programs write it."""
+    if isinstance(flags, Integral) and flags:
+        raise mismatch("flags", f"0, or flags by name ({', '.join(RnnFlags)}): they are not bits", repr(flags))
+    if flags is None or isinstance(flags, Integral):
+        return frozenset()
+    given = flags if isinstance(flags, Iterable) and not isinstance(flags, str) else [flags]
+    return frozenset(RnnFlags(flag) for flag in given)  # type: ignore[arg-type]
 
 
 class ScratchpadMode(Choice):

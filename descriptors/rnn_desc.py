@@ -11,12 +11,12 @@ from rnnl.cells.errors import InvalidArguments, instance
 from rnnl.cells.graph import Graph
 from rnnl.cells.kinds import CellKind
 from rnnl.cells.options import CellOptions
-from rnnl.descriptors import rules
-from rnnl.descriptors.enums import DataType, Direction, PropKind, RnnFlags
+from rnnl.descriptors import pickling, rules
+from rnnl.descriptors.enums import DataType, Direction, PropKind, RnnFlags, checked_flags
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, type_of, with_dims
 from rnnl.descriptors.tensors import TENSORS, VALIDITY, Extent, Sizes, is_sequence
 
-Flags = RnnFlags | str | Iterable[RnnFlags | str] | None
+Flags = RnnFlags | str | Iterable[RnnFlags | str] | int | None
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -44,13 +44,11 @@ class RnnDesc:
         cell, prop, direction = CellKind(cell_kind), PropKind(prop_kind), Direction(direction)
         present = _present_tensors(cell, prop, tensors)
         rules.check_presence(cell, prop == "backward", present)
-        if isinstance(flags, str) or not isinstance(flags, Iterable):
-            flags = [] if flags is None else [flags]
         vars(self).update(
             cell_kind=cell,
             prop_kind=prop,
             direction=direction,
-            flags=frozenset(map(RnnFlags, flags)),
+            flags=checked_flags(flags),
             options=checked_options(cell, "weights_projection" in present, options),
             _tensors=tuple(present.items()),
             _sizes=rules.checked_sizes(cell, direction, present),
@@ -60,6 +58,12 @@ class RnnDesc:
     def tensors(self) -> dict[str, MemoryDesc]:
         """The descriptors of the tensors that are present, by name."""
         return dict(self._tensors)
+
+    def __getstate__(self) -> pickling.State:
+        return pickling.rnn_desc_state(self)
+
+    def __setstate__(self, state: pickling.State) -> None:
+        RnnDesc.__init__(self, **pickling.rnn_desc_arguments(state))
 
     def __repr__(self) -> str:
         options = self.options.changed() | ({"flags": sorted(self.flags)} if self.flags else {})

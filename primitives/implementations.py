@@ -2,13 +2,12 @@
 
 from rnnl.engines.cpu import plan as cpu
 from rnnl.engines.reference import plan as reference
+from rnnl.engines.runtime import forks
 from rnnl.engines.runtime.engine import Engine
 from rnnl.engines.runtime.plan import Implementation
 
 
 def implementations(engine: Engine) -> tuple[Implementation, ...]:
     if engine.kind == "gpu":
-        from rnnl.engines.cuda import plan  # only now, as it imports llvmlite
-
-        return plan.IMPLEMENTATIONS
+        return tuple(forks.imported("rnnl.engines.cuda.plan").IMPLEMENTATIONS)  # only now, as it imports llvmlite
     return (*cpu.implementations(), reference.IMPLEMENTATION)

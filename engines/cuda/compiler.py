@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rnnl.cells.errors import Unimplemented
 from rnnl.engines.cuda.kernels.trace import ENTRY, GpuFunction
-from rnnl.engines.runtime import cache_files
+from rnnl.engines.runtime import cache_files, forks
 from rnnl.engines.runtime.driver import INSTALL_ADVICE, Device
 
 
@@ -48,6 +48,7 @@ def compiled(recipe: Recipe, sm: int) -> Compiled:
     return Compiled(code.decode(), threads)
 
 
+@forks.undisturbed()
 def _to_ptx(k: GpuFunction, threads: int, sm: int) -> bytes:
     from numba.cuda.cudadrv import nvvm
 
@@ -63,6 +64,7 @@ def _to_ptx(k: GpuFunction, threads: int, sm: int) -> bytes:
 
 
 @functools.cache
+@forks.undisturbed()
 def _toolchain() -> str:
     """Stands for this module and the build of NVVM: PTX from a later one may be too new for the driver."""
     from cuda import pathfinder

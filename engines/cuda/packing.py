@@ -57,12 +57,10 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True)
 class Fragments:
-    """The defaults are for layouts that an earlier release pickled. No pass reads those."""
-
     engine: ClassVar[str] = "gpu"
 
-    sections: tuple[Section, ...] = ()
-    stored: DataType = DataType.f32  # in the sections that are not transposed
+    sections: tuple[Section, ...]
+    stored: DataType  # in the sections that are not transposed
     scales: Scales | None = None
 
     def place(self, space: Space, dims: tuple[int, ...]) -> list[Packed]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from rnnl.cells.errors import InvalidArguments
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc, packing_of, type_of
 from rnnl.engines.cuda.kernels.copy import CopyJob
@@ -77,8 +76,6 @@ def _dense(desc: MemoryDesc) -> MemoryDesc:
 def _placed(buffer: str, desc: MemoryDesc) -> list[Packed]:
     fragments = packing_of(desc)
     assert isinstance(fragments, Fragments)
-    if not fragments.sections:
-        raise InvalidArguments(f"{buffer}: an earlier release chose this packed layout; ask a PrimitiveDesc again")
     return fragments.place(Space(buffer), desc.dims)
 
 

@@ -48,6 +48,11 @@ class Layer:
     def matrices(self) -> tuple[str, ...]:
         return tuple(name for name in MATRICES if name in self.weights)
 
+    @property
+    def precision(self) -> dict[str, str]:
+        """Of each matrix, in the words of the quantizer's report."""
+        return {name: "int8" if name in self.scales else "f32" for name in self.matrices}
+
     def multiplications(self, names: Sequence[str]) -> int:
         """Those of one step of one row with these matrices."""
         return sum(self.weights[name].size for name in names)
@@ -73,6 +78,9 @@ class Layer:
             scales[name] = 127 / np.where(peaks > 1e-20, peaks, np.float32(1))
             weights[name] = np.rint(weights[name] * scales[name][:, None]).astype(np.int8)
         return replace(self, weights=weights, scales=scales)
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        Layer.__init__(self, **state)  # which gives their defaults to fields that are newer than the pickle
 
     def __repr__(self) -> str:
         words = [f"{self.cell} {self.input_size} -> {self.output_size}", self.direction]

@@ -1,11 +1,13 @@
 """TensorFlow's recurrent operations on NumPy arrays, with its argument names, order and defaults."""
 
 from rnnl.cells.errors import InvalidArguments as InvalidArgumentError
+from rnnl.frontends import pickles as _pickles
 from rnnl.frontends.tf._backend import rnn
 from rnnl.frontends.tf._builtin_cells import BasicLSTMCell, BasicRNNCell, GRUCell, LSTMCell, LSTMStateTuple
 from rnnl.frontends.tf._cells import MultiRNNCell, RNNCell
-from rnnl.frontends.tf._cudnn import cudnn_rnn_backprop_v3, cudnn_rnn_v3
+from rnnl.frontends.tf._cudnn import CudnnGradients, CudnnOutputs, cudnn_rnn_backprop_v3, cudnn_rnn_v3
 from rnnl.frontends.tf._cudnn_params import (
+    CudnnCanonical,
     cudnn_rnn_canonical_to_params,
     cudnn_rnn_params_size,
     cudnn_rnn_params_to_canonical,
@@ -13,16 +15,23 @@ from rnnl.frontends.tf._cudnn_params import (
 from rnnl.frontends.tf._dynamic import bidirectional_dynamic_rnn, dynamic_rnn
 from rnnl.frontends.tf._tensor_array import TensorArray, tensor_array_grad
 from rnnl.frontends.tf._vjp import vjp
+from rnnl.frontends.tf._wrappers import DeviceWrapper, DropoutWrapper, ResidualWrapper
 
 __all__ = [
     "BasicLSTMCell",
     "BasicRNNCell",
+    "CudnnCanonical",
+    "CudnnGradients",
+    "CudnnOutputs",
+    "DeviceWrapper",
+    "DropoutWrapper",
     "GRUCell",
     "InvalidArgumentError",
     "LSTMCell",
     "LSTMStateTuple",
     "MultiRNNCell",
     "RNNCell",
+    "ResidualWrapper",
     "TensorArray",
     "bidirectional_dynamic_rnn",
     "cudnn_rnn_backprop_v3",
@@ -35,3 +44,5 @@ __all__ = [
     "tensor_array_grad",
     "vjp",
 ]
+
+_pickles.publish(__name__)

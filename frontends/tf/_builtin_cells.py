@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._activations import activation_options
 from rnnl.frontends.tf._arrays import DType, is_float, tensor
-from rnnl.frontends.tf._cells import SteppedCell, split_state
+from rnnl.frontends.tf._cells import SteppedCell, check_layer_keywords, split_state
 from rnnl.frontends.tf._layer import Batch, Cell, checked_engine
 from rnnl.frontends.tf._loop import Applied
 from rnnl.frontends.tf._nest import Nest
+from rnnl.frontends.tf._stored import Field
 from rnnl.frontends.tf._sweep import LSTM_ORDER, Blocks, sweep
 
 Initializer = Callable[..., Any] | None
@@ -43,10 +44,21 @@ class BuiltinCell(SteppedCell):
     """
 
     _forget_bias = 0.0
+    _stored: ClassVar = {
+        "_cell": Field("kind and options", tuple, Cell._make),
+        "_units": Field("num_units"),
+        "_initializers": Field("initializers"),
+        "_projection": Field("num_proj"),
+        "_peepholes": Field("peepholes"),
+        "_forget_bias": Field("forget_bias"),
+        "_state_is_tuple": Field("state_is_tuple"),
+    }
 
     def __init__(self, cell: Cell, num_units: int, weights: Weights, *initializers: Initializer) -> None:
         if weights is not None and not isinstance(weights, Mapping):
             raise TypeError(f"weights: expected a mapping from names to arrays, got {type(weights).__name__}")
+        if not all(initializer is None or callable(initializer) for initializer in initializers):
+            raise TypeError(f"an initializer must be a function of the shape, or None, but there are {initializers}")
         self._cell, self.weights, self._initializers = cell, weights, initializers
         self._units = self.state_size = self.output_size = integer("num_units", num_units, 1)
 
@@ -115,7 +127,9 @@ class BasicRNNCell(BuiltinCell):
         dtype: Any = None,
         *,
         weights: Weights = None,
+        **kwargs: Any,
     ) -> None:
+        check_layer_keywords(self, kwargs)
         super().__init__(Cell("vanilla_rnn", activation_options(activation)), num_units, weights, None, None)
 
     def _shapes(self, rows: int) -> dict[str, tuple[int, ...]]:
@@ -139,7 +153,9 @@ class GRUCell(BuiltinCell):
         dtype: Any = None,
         *,
         weights: Weights = None,
+        **kwargs: Any,
     ) -> None:
+        check_layer_keywords(self, kwargs)
         cell = Cell("gru", activation_options(activation))
         super().__init__(cell, num_units, weights, kernel_initializer, bias_initializer)
 
@@ -182,7 +198,9 @@ class LSTMCell(BuiltinCell):
         dtype: Any = None,
         *,
         weights: Weights = None,
+        **kwargs: Any,
     ) -> None:
+        check_layer_keywords(self, kwargs)
         self._projection = 0 if num_proj is None else integer("num_proj", num_proj)
         clips = {"cell_clip": cell_clip, "proj_clip": proj_clip if self._projection else None}
         options = tuple(checked_options(CellKind.lstm, True, clips).changed().items())
@@ -228,7 +246,9 @@ class BasicLSTMCell(LSTMCell):
         dtype: Any = None,
         *,
         weights: Weights = None,
+        **kwargs: Any,
     ) -> None:
+        check_layer_keywords(self, kwargs)
         super().__init__(
             num_units, forget_bias=forget_bias, state_is_tuple=state_is_tuple, activation=activation, weights=weights
         )

@@ -153,7 +153,9 @@ class Problem:
         if name == "seq_lengths":  # 0 and T are likelier than the rest
             return rng.integers(-1, self.steps + 2, shape).clip(0, self.steps).astype(np.int32)
         if name in ("mask", "resets"):
-            return ((rng.random(shape) < (0.65 if name == "mask" else 0.25)) * rng.integers(1, 256, shape)).astype(np.uint8)
+            return ((rng.random(shape) < (0.65 if name == "mask" else 0.25)) * rng.integers(1, 256, shape)).astype(
+                np.uint8
+            )
         if name == "attention":
             return rng.random(shape, np.float32)
         # Gains below 1 keep the recurrence contracting, so that rounding errors do not grow with T.
