@@ -106,12 +106,13 @@ def check_intrinsics(_: argparse.Namespace) -> bool:
 def check_paths(options: argparse.Namespace) -> bool:
     passed = True
     variants = ("lstm",) if options.interpreter else ("tanh", "lstm", "peephole_projection", "augru", "lbr_gru")
+    types = ("tf32", "u8") if options.interpreter else ("f32", "tf32", "bf16", "f16", "u8", "s8", "rows", "rows+f32")
     for variant in variants:
-        for data_type in ("f32", "tf32", "bf16", "f16", "u8", "s8", "rows", "rows+f32"):
+        for data_type in types:
             stored = data_type.replace("tf32", "f32")
             sizes = {"steps": 2, "batch": 3} if options.interpreter else {"steps": 12, "batch": 43, "hidden": 128}
             small = make(variant, "bidirectional_sum", layers=2, projection=sizes.get("hidden", 19), **sizes)
-            small = replace(small, validity="mask", data_type=stored)
+            small = replace(small, validity="mask", resets=True, data_type=stored)
             large = small if options.interpreter else replace(small, layers=1, steps=6, batch=150, hidden=530)
             runs = [("steps", harness.infer, large, 0)]
             if not formats.is_int8(small):

@@ -56,6 +56,7 @@ def families():
     yield from (case("step", variant, kind, "backward") for variant, kind in (("peephole", "f32"), ("lstm", "bf16")))
     for variant, kind in zip(("peephole_projection", "lstm", "peephole_projection", "augru"), MULTIPLY):
         yield case("persistent", variant, kind, hidden=128, projection=128)
+    yield case("persistent", "lstm", "f32", hidden=128)
     yield case("by_rows", "augru", "f32", "backward")
     yield case("repeat", "gru", "bf16", validity="mask", repeat=True)
 

@@ -24,7 +24,7 @@ class InterpretedDevice:
     def __init__(self, capability=(8, 0)):
         self.capability, self.machine = capability, ptx.Device()
         self.sizes, self.counts = {}, collections.Counter()
-        self._work = collections.defaultdict(collections.deque)  # by stream
+        self._work = collections.defaultdict(collections.deque)  # by stream, for those that have any
         self._given, self._done = collections.Counter(), collections.Counter()
         self._blocking, self._numbers = set(), itertools.count(0x1000, 0x10)
         self._lock, self._running, self._to_free = threading.RLock(), False, []
@@ -127,7 +127,7 @@ class InterpretedDevice:
     def _enqueue(self, stream, work, after=()):
         with self._lock:
             stream = stream or 1
-            others = self._blocking if stream == 1 else [1] if stream in self._blocking else []
+            others = self._blocking & self._work.keys() if stream == 1 else [1] if stream in self._blocking else []
             self._work[stream].append(([*dict(after).items(), *((s, self._given[s]) for s in others)], work))
             self._given[stream] += 1
 
@@ -137,6 +137,8 @@ class InterpretedDevice:
             for pair in earlier:
                 self._run(*pair)
             self._work[stream].popleft()
+            if not self._work[stream]:
+                del self._work[stream]
             self._done[stream] += 1
             work()
 

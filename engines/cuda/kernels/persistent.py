@@ -21,7 +21,7 @@ from rnnl.engines.cuda.kernels.step import weight_words
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
 from rnnl.engines.cuda.regions import CHUNK, Region
 
-_HELD_REGISTERS = {"f32": 160, "tf32": 72, "bf16": 96, "f16": 96}  # of a thread's 255, for the weights
+_HELD_REGISTERS = {"f32": 156, "tf32": 64, "bf16": 96, "f16": 96}  # of a thread's 255, for the weights
 _FREE_LOADS = 8  # each further value that a step loads takes its registers from the weights
 
 
@@ -115,7 +115,8 @@ class _Block:
         return Moment(self._direction, step, (self._first_row + position.column).at_most(self.timeline.batch - 1))
 
     def owns(self, position: Position, units: Value) -> Value:
-        return self._distinct & (self._first_row + position.column < self.timeline.batch) & (position.unit < units)
+        exists: Value = self._first_row + position.column < self.timeline.batch
+        return self._distinct & exists & (position.unit < units)
 
     def publish(self, buffer: int, position: Position, step: Value, units: Value, value: Value) -> None:
         """For the products that read the buffer as ``step`` begins, or within the step before."""
@@ -208,5 +209,5 @@ class _Owner:
 
 
 def _ref(stage: HeldStage, instruction: Instruction) -> Ref:
-    port, plane = instruction.attr
-    return stage.refs[port]._replace(plane=stage.refs[port].plane + plane)
+    ref: Ref = stage.refs[instruction.attr[0]]
+    return ref._replace(plane=ref.plane + instruction.attr[1])

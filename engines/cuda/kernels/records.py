@@ -26,8 +26,10 @@ class Addressing:
     """A Region, as a kernel sees it."""
 
     def __init__(self, reader: Reader) -> None:
-        self.address, *self.strides, self.by_tile, self.by_chunk = (reader.take(Wide) for _ in range(RANK + 3))
-        self.chunk_bits, self.type = (reader.take(int) for _ in range(2))
+        fields: list[Value] = [reader.take(Wide) for _ in range(RANK + 3)]
+        self.address, *self.strides, self.by_tile, self.by_chunk = fields
+        self.chunk_bits: Value = reader.take(int)
+        self.type: Value = reader.take(int)
 
     def __getitem__(self, indices: Sequence[Value | int]) -> Value:
         """The address of an element."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.elementary import maximum
@@ -26,12 +26,12 @@ _REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
 
 
 class RowsJob(NamedTuple):
-    """``count`` steps from the launch's own on, ``stride`` apart, dealt out to ``ways`` blocks for each row.
+    """``turns`` steps from the launch's own on, ``stride`` apart, dealt out to ``ways`` blocks for each row.
 
     The stages follow, each as the position of its form and its job.
     """
 
-    count: int
+    turns: int
     stride: int
     ways: int
     stages: int
@@ -40,14 +40,14 @@ class RowsJob(NamedTuple):
 def by_rows(k: GpuFunction, forms: tuple[StageForm, ...]) -> int:
     """A block takes one row through the stages in order, step after step."""
     reader, (block, direction, _) = records.Reader(k, k.job), k.block()
-    timeline, walk = reader.take(Timeline), reader.take(RowsJob)
+    timeline, job = reader.take(Timeline), reader.take(RowsJob)
     way, row = block // timeline.batch, block % timeline.batch
     widest = max(form.uses("sum") + form.uses("max") for form in forms)
     shared = k.shared(max(1, widest) * _WARPS * 4)
-    with k.loop(way, walk.count, walk.ways) as turn:
-        moment = Moment(direction, k.step + turn * walk.stride, row)
+    with k.loop(way, job.turns, job.ways) as turn:
+        moment = Moment(direction, k.step + turn * job.stride, row)
         valid, cursor = moment.is_valid(k, timeline), Variable(reader.address)
-        with k.loop(0, walk.stages):
+        with k.loop(0, job.stages):
             start = cursor.value
             for position, form in enumerate(forms):
                 own = records.Reader(k, start)
@@ -102,7 +102,7 @@ class RepeatJob(NamedTuple):
 
 def repeat(k: GpuFunction, data_type: DataType, backward: bool) -> int:
     """Gives each step that is not valid the last valid one's output. Backward, that one gets their gradients."""
-    job: Any = records.read(k, RepeatJob)
+    job = records.read(k, RepeatJob)
     (row, direction, _), steps = k.block(), job.timeline.steps
     with k.loop(k.thread, job.units, THREADS) as unit:
         carry = Variable(k.load(job.carry[direction, row, unit], F32))

@@ -137,8 +137,9 @@ class Unit:
         if instruction.op != "shift":
             return self._load(port, self._address(port, plane, 0 if instruction.op == "broadcast" else self._unit))
         distance, width = self._job.shifts[position[0]]
-        inside = (self._unit + distance).clamp(0, width - 1)
-        return inside.equals(self._unit + distance).select(self._load(port, self._address(port, plane, inside)), 0)
+        wanted: Value = self._unit + distance
+        inside = wanted.clamp(0, width - 1)
+        return inside.equals(wanted).select(self._load(port, self._address(port, plane, inside)), 0)
 
     def write(self, instruction: Instruction, value: Value, valid: Value, way: Value | int = 0) -> None:
         """A total has a sum for each row and ``way``, where other buffers have a value for each row and step."""
@@ -164,8 +165,9 @@ class Unit:
 
     def _address(self, port: int, plane: int, unit: Value | int, step: Value | int | None = None) -> Value:
         direction, own_step, row = self._moment
-        start: Value = self._job.ports[port][direction, own_step if step is None else step, row, plane]
-        return start + unit * self._form.types[port].itemsize
+        start = self._job.ports[port][direction, own_step if step is None else step, row, plane]
+        address: Value = start + unit * self._form.types[port].itemsize
+        return address
 
     def _load(self, port: int, address: Value) -> Value:
         constant = port in self._steady or self._form.kernel.ports[port].kind == "vector"
