@@ -3,6 +3,7 @@
 The names here are the public API. The subpackages are private.
 """
 
+from rnnl import ops as ops
 from rnnl.cells.errors import Error, InvalidArguments, OutOfMemory, Unimplemented
 from rnnl.cells.kinds import Activation, CellKind
 from rnnl.cells.options import CellOptions
@@ -45,6 +46,7 @@ from rnnl.frontends.models.onnx_import import from_onnx
 from rnnl.frontends.models.quantizer import quantize
 from rnnl.frontends.models.report import LayerReport, Report
 from rnnl.frontends.models.torch_import import from_torch
+from rnnl.frontends.own_cells.cell import Cell
 from rnnl.frontends.packages import MissingPackage
 from rnnl.primitives.cache import get_primitive_cache_capacity, set_primitive_cache_capacity
 from rnnl.primitives.dropout import dropout
@@ -57,6 +59,7 @@ __version__ = "0.1.0"
 __all__ = [
     "RUNTIME_DIM",
     "Activation",
+    "Cell",
     "CellKind",
     "CellOptions",
     "DataType",

@@ -67,8 +67,8 @@ def derivative(graph: Graph) -> tuple[Graph, Graph]:
         tuple(states),
         tuple(outputs),
         stacks=graph.stacks,
-        totals=tuple(totals),
-        outers=tuple(outers),
+        totals=tuple(it for it in totals if it.weights.tensor not in graph.fixed),
+        outers=tuple(it for it in outers if it.weights.tensor not in graph.fixed),
     ).rewritten()
     taped = {node.attr: None for node in backward.nodes if node.op == "taped"}
     positions = {value: position for position, value in enumerate(taped)}

@@ -92,6 +92,7 @@ class Graph:
     outputs: tuple[Channels, ...]
     narrow: tuple[str, ...] = ()  # the tensors whose values are of the data's type at every step
     stacks: bool = False  # a layer's only output is the first input of the next; states and weights lead with (L, D)
+    fixed: tuple[str, ...] = ()  # the weights that have no gradient
     data_type: str = "f32"
     taped: tuple[int, ...] = ()  # what training keeps
     totals: tuple[Total, ...] = ()

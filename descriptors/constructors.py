@@ -33,7 +33,7 @@ class _VanillaConstructor(Protocol):
     ) -> RnnDesc: ...
 
 
-def _checked_prop(prop_kind: PropKind | str, side: str) -> PropKind:
+def checked_prop(prop_kind: PropKind | str, side: str) -> PropKind:
     prop = PropKind(prop_kind)
     if not prop.startswith(side):
         raise mismatch("prop_kind", " or ".join(kind for kind in PropKind if kind.startswith(side)), prop)
@@ -52,7 +52,7 @@ def _constructor(cell: CellKind, side: str) -> _Constructor:
     def describe(
         prop_kind: PropKind | str, direction: Direction | str, *, flags: Flags = None, **keywords: Any
     ) -> RnnDesc:
-        return RnnDesc(cell, _checked_prop(prop_kind, side), direction, keywords, flags)
+        return RnnDesc(cell, checked_prop(prop_kind, side), direction, keywords, flags)
 
     _name(describe, cell, side)
     return describe
@@ -67,7 +67,7 @@ def _vanilla_constructor(side: str) -> _VanillaConstructor:
         flags: Flags = None,
         **keywords: Any,
     ) -> RnnDesc:
-        prop = _checked_prop(prop_kind, side)
+        prop = checked_prop(prop_kind, side)
         return RnnDesc(CellKind.vanilla_rnn, prop, direction, keywords | {"activation": Activation(activation)}, flags)
 
     _name(describe, CellKind.vanilla_rnn, side)

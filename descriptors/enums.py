@@ -31,6 +31,8 @@ class FormatTag(Choice):
     x = auto()
     tn = auto()
     nt = auto()
+    nc = auto()
+    io = auto()
     tnc = auto()
     ntc = auto()
     ldnc = auto()

@@ -59,6 +59,26 @@ class RnnDesc:
         """The descriptors of the tensors that are present, by name."""
         return dict(self._tensors)
 
+    def _graph(self) -> Graph:
+        s, cell = self._sizes, CELLS[self.cell_kind]
+        present = frozenset(self.tensors.keys() & (*cell.required, *cell.optional))
+        return built_in_graph(self.cell_kind, self.options, Widths(s.input, s.initial, s.hidden, s.state), present)
+
+    def _extent(self) -> Extent:
+        return Extent(*self._sizes[:4])
+
+    def _data_type(self) -> DataType:
+        return type_of(self._tensors[0][1])
+
+    def _words(self, steps: object, batch: object) -> list[str]:
+        s, tensors = self._sizes, self.tensors
+        extras = [name for name in ("weights_peephole", "weights_projection", *VALIDITY) if name in tensors]
+        if self._data_type() == "f32":  # accurate int8
+            extras += [f"s8_{name}" for name, tensor in tensors.items() if tensor.data_type == "s8"]
+        sizes = f"l{s.layers}t{steps}mb{batch}_slc{s.input}_sic{s.initial}_dhc{s.hidden}_dic{s.state}"
+        options = [f"{name}={value}" for name, value in self.options.changed().items()]
+        return [self.cell_kind, self.prop_kind, self.direction, self._data_type(), sizes, *extras, *options]
+
     def __getstate__(self) -> pickling.State:
         return pickling.rnn_desc_state(self)
 
@@ -75,14 +95,11 @@ class RnnDesc:
 
 
 def extent_of(desc: RnnDesc) -> Extent:
-    return Extent(*desc._sizes[:4])
+    return desc._extent()
 
 
 def graph_of(desc: RnnDesc) -> Graph:
-    s, present = desc._sizes, desc.tensors.keys() & (*CELLS[desc.cell_kind].required, *CELLS[desc.cell_kind].optional)
-    return built_in_graph(
-        desc.cell_kind, desc.options, Widths(s.input, s.initial, s.hidden, s.state), frozenset(present)
-    )
+    return desc._graph()
 
 
 def problem_identity(desc: RnnDesc) -> tuple[object, ...]:
@@ -92,7 +109,7 @@ def problem_identity(desc: RnnDesc) -> tuple[object, ...]:
 
 def data_type_of(desc: RnnDesc) -> DataType:
     """That of the input, in which products multiply."""
-    return type_of(desc._tensors[0][1])
+    return desc._data_type()
 
 
 def concrete(name: str, layout: MemoryDesc, extent: Extent) -> MemoryDesc:
@@ -112,22 +129,8 @@ def is_output(desc: RnnDesc, name: str) -> bool:
 
 def problem_string(desc: RnnDesc, extent: Extent | None = None) -> str:
     """The problem in one word: ``lstm:forward_inference:left2right:f32:l1t50mb8_slc80_sic256_dhc256_dic256``."""
-    s = desc._sizes
-    steps, batch = ("*" if dim == RUNTIME_DIM else dim for dim in (extent or s)[:2])
-    extras: list[str] = [name for name in ("weights_peephole", "weights_projection", *VALIDITY) if name in desc.tensors]
-    if desc.tensors["src_layer"].data_type == "f32":  # accurate int8
-        extras += [f"s8_{name}" for name, tensor in desc.tensors.items() if tensor.data_type == "s8"]
-    words = [
-        desc.cell_kind,
-        desc.prop_kind,
-        desc.direction,
-        desc.tensors["src_layer"].data_type,
-        f"l{s.layers}t{steps}mb{batch}_slc{s.input}_sic{s.initial}_dhc{s.hidden}_dic{s.state}",
-        *extras,
-        *(f"{name}={value}" for name, value in desc.options.changed().items()),
-        *sorted(desc.flags),
-    ]
-    return ":".join(word for word in words if word)
+    steps, batch = ("*" if dim == RUNTIME_DIM else dim for dim in (extent or extent_of(desc))[:2])
+    return ":".join([*desc._words(steps, batch), *sorted(desc.flags)])
 
 
 def _present_tensors(cell: CellKind, prop: PropKind, tensors: Mapping[str, MemoryDesc | None]) -> dict[str, MemoryDesc]:

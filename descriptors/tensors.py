@@ -1,6 +1,9 @@
 """oneDNN's tensors, and their axes."""
 
+import functools
 from typing import NamedTuple
+
+from rnnl.cells.tracing.recording import CAPTURED, DERIVED
 
 
 class TensorKind(NamedTuple):
@@ -30,16 +33,32 @@ PARAMETERS = (*MATRICES, "weights_peephole", "bias")
 VALIDITY = {"seq_lengths": "s32", "mask": "u8", "resets": "u8"}  # with their only types; they have no gradient
 
 
+# A user's cell has these too, and may have many of each, named by their paths. Its states have no layer or direction.
+_OWN = {
+    "constants": TensorKind(("batch", "hidden"), "nc"),
+    **dict.fromkeys(("weights", CAPTURED, DERIVED), TensorKind((), "io")),
+}
+
+
+def role_of(name: str) -> str:
+    return name.removeprefix("diff_").partition(".")[0]
+
+
+def is_a_name(name: object) -> bool:
+    return isinstance(name, str) and role_of(name) in (*TENSORS, "constants", "weights")
+
+
+@functools.lru_cache(maxsize=1024)
 def kind_of(name: str) -> TensorKind:
-    return TENSORS[name.removeprefix("diff_")]
+    return TENSORS.get(role_of(name)) or _OWN[role_of(name)]
 
 
 def is_sequence(name: str) -> bool:
-    return kind_of(name).axes[0] == "steps"
+    return "steps" in kind_of(name).axes
 
 
 def is_weight(name: str) -> bool:
-    return not {"steps", "batch"} & set(kind_of(name).axes)
+    return "batch" not in kind_of(name).axes
 
 
 REQUIRED = ("src_layer", "weights_layer", "weights_iter", "dst_layer")  # by every built-in cell

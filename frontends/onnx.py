@@ -10,11 +10,11 @@ import numpy as np
 from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.runtime.buffers import Array
 from rnnl.engines.runtime.engine import Engine
+from rnnl.frontends.arguments import real_array
 from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.onnx_graph import CASTS, FILLS, RESHAPING, Graph, Node, initializers
 from rnnl.frontends.models.onnx_node import INPUTS, OPERATORS, WEIGHTS, is_batch_first, layer_of
 from rnnl.frontends.models.onnx_values import QUANTIZERS, evaluate
-from rnnl.frontends.models.state import real_array
 from rnnl.frontends.packages import require
 
 if not TYPE_CHECKING:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from rnnl.cells.errors import instance, mismatch
+from rnnl.descriptors.cell_desc import CellDesc
 from rnnl.descriptors.rnn_desc import problem_string
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.runtime.engine import Stream, same_device
@@ -13,6 +15,7 @@ from rnnl.engines.runtime.memory import Memory, loan_of
 from rnnl.engines.runtime.plan import Executor, Run
 from rnnl.primitives import verbose
 from rnnl.primitives.arguments import Signature
+from rnnl.primitives.captured import CapturingExecutor
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
 
@@ -24,6 +27,8 @@ class Primitive:
         self._pd = instance("pd", pd, PrimitiveDesc)
         self._signature = Signature(pd)
         self._new_executor = pd._plan.compile()
+        if isinstance(pd.desc, CellDesc) and (captured := pd.desc.trace.captured):
+            self._new_executor = partial(CapturingExecutor, self._new_executor, captured, pd._plan.layouts, pd.engine)
         if verbose.level():
             verbose.report("create:kernels", pd.impl_info, problem_string(pd.desc), time.perf_counter() - start)
 

@@ -9,14 +9,16 @@ from typing import Any, NoReturn
 
 from rnnl.cells.errors import Unimplemented, instance, integer, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen, thawed
+from rnnl.descriptors.cell_desc import CellDesc
 from rnnl.descriptors.enums import Query
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc, concrete, extent_of, problem_identity, problem_string
-from rnnl.descriptors.tensors import TENSORS, VALIDITY, Extent
+from rnnl.descriptors.tensors import TENSORS, VALIDITY, Extent, role_of
 from rnnl.engines.runtime.engine import Engine
 from rnnl.engines.runtime.plan import Executor, Plan
 from rnnl.primitives import cache, verbose
 from rnnl.primitives.implementations import implementations
+from rnnl.primitives.preludes import plan_with_preludes
 
 _ARGUMENTS = (*TENSORS, *(f"diff_{name}" for name in TENSORS if name not in VALIDITY), "workspace", "scratchpad")
 _INDEXED = {
@@ -25,6 +27,11 @@ _INDEXED = {
     "dst_md": ("dst_layer", "dst_iter", "dst_iter_c"),
     "workspace_md": ("workspace",),
     "scratchpad_md": ("scratchpad",),
+}
+_ROLES = {
+    "src_md": ("src_layer", "src_iter", "constants"),
+    "weights_md": ("weights",),
+    "dst_md": ("dst_layer", "dst_iter"),
 }
 
 
@@ -73,12 +80,13 @@ class PrimitiveDesc:
         """The names that an execution needs."""
         workspace = () if self._desc.prop_kind == "forward_inference" else ("workspace",)
         scratchpad = ("scratchpad",) if self._attr.scratchpad_mode == "user" else ()
-        return (*self._plan.layouts, *workspace, *scratchpad)
+        return (*self._desc.tensors, *workspace, *scratchpad)
 
     def arg_desc(self, name: str, *, steps: int | None = None, batch: int | None = None) -> MemoryDesc:
         """The resolved descriptor of an argument, zero if it is absent. ``steps`` and ``batch`` fill runtime dims."""
-        if not isinstance(name, str) or name not in _ARGUMENTS:
-            raise mismatch("name", "one of " + ", ".join(_ARGUMENTS), repr(name))
+        if not isinstance(name, str) or name not in (*_ARGUMENTS, *self.args):
+            known = self.args if isinstance(self._desc, CellDesc) else _ARGUMENTS
+            raise mismatch("name", "one of " + ", ".join(known), repr(name))
         extent = self._extent(steps, batch)
         return self._layout(name, extent) if name in self.args else MemoryDesc()
 
@@ -87,7 +95,10 @@ class PrimitiveDesc:
         what, index = Query(what), integer("index", index)
         if what.endswith("_md"):
             names = _INDEXED[what.removeprefix("diff_")]
-            if what.endswith("weights_md"):  # only here do the indices close up
+            if isinstance(self._desc, CellDesc) and what.removeprefix("diff_") in _ROLES:
+                roles = _ROLES[what.removeprefix("diff_")]
+                names = tuple(name for name in self.args if role_of(name) in roles and not name.startswith("diff_"))
+            elif what.endswith("weights_md"):  # only here do the indices close up
                 names = tuple(name for name in names if name in self.args)
             prefix = "diff_" if what.startswith("diff_") else ""
             return self.arg_desc(prefix + names[index], steps=steps, batch=batch) if names[index:] else MemoryDesc()
@@ -136,9 +147,12 @@ class PrimitiveDesc:
     def _choose(self, first: int) -> list[str] | None:
         """Take the first candidate from ``first`` on that accepts; failing that, return their reasons."""
         start, reasons, level = time.perf_counter(), [], verbose.level()
-        problem = repr((self._desc, self._attr, self._engine))
+        desc = self._desc.with_captured() if isinstance(self._desc, CellDesc) else self._desc
+        problem = repr((desc, self._attr, self._engine))
         for position, candidate in list(enumerate(self._candidates))[first:]:
-            make = partial(candidate.plan, self._desc, self._attr, self._engine)
+            make = partial(candidate.plan, desc, self._attr, self._engine)
+            if isinstance(desc, CellDesc) and desc.trace.preludes:
+                make = partial(plan_with_preludes, self._candidates[position:], desc, self._attr, self._engine)
             plan, hit = cache.cached_plan(candidate.name + problem, make)
             if isinstance(plan, Plan) and plan.tape_format and self._hinted_tape not in (None, plan.tape_format):
                 plan = "it cannot read the workspace of the hint's implementation"

@@ -12,7 +12,7 @@ from rnnl.cells.errors import instance, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc
-from rnnl.descriptors.tensors import TENSORS
+from rnnl.descriptors.tensors import TENSORS, is_a_name
 from rnnl.engines.runtime import buffers, loans
 from rnnl.engines.runtime.buffers import Array
 from rnnl.engines.runtime.engine import Engine, Stream, device_of, engine_holding, queue_on, same_device
@@ -33,7 +33,7 @@ def reorder(
     instance("dst", dst, Memory)
     if stream is not None:
         instance("stream", stream, Stream)
-    if arg is not None and (not isinstance(arg, str) or arg.removeprefix("diff_") not in TENSORS):
+    if arg is not None and not is_a_name(arg):
         raise mismatch("arg", "one of " + ", ".join(TENSORS), repr(arg))
     attributes = Attributes() if attr is None else frozen(instance("attr", attr, PrimitiveAttr))
     source = src if isinstance(src, Memory) else _numbers(src, dst.engine)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
@@ -82,7 +83,9 @@ class BackwardLayout(ForwardLayout):
                 self._rounds |= {} if apart(windows) else {name: 0}
                 if self._adds[name] and not accumulates:
                     view = self.view(name)
-                    zeros, move = View(0, view.shape, (0,) * len(view.shape)), self.kernels.move(self.side(name))
+                    densest = min(range(len(view.shape)), key=lambda axis: view.strides[axis] or math.inf)
+                    zeros = View(0, view.shape, tuple(F32 * (axis == densest) for axis in range(len(view.shape))))
+                    move = self.kernels.move(self.side(name))
                     self.before.append(Copy(Place(name), view, Place(ZEROS), zeros, move))
 
     def _collect(

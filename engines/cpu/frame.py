@@ -7,7 +7,7 @@ import sys
 
 from rnnl.descriptors.memory_desc import byte_strides
 from rnnl.descriptors.rnn_desc import concrete, is_output
-from rnnl.descriptors.tensors import Extent, is_sequence
+from rnnl.descriptors.tensors import Extent, is_sequence, role_of
 from rnnl.engines.cpu import packing
 from rnnl.engines.cpu.choices import Choices
 from rnnl.engines.cpu.dots import ROW_HEADER, Dot
@@ -71,7 +71,7 @@ class Frame:
             return
         if is_sequence(name):
             _, dims, (record.by_outer, record.by_row, record.by_channel) = self.view(name)
-            desc, of_output = self.operation.desc, name.removeprefix("diff_").startswith("dst")
+            desc, of_output = self.operation.desc, role_of(name) == "dst_layer"
             record.repeats = of_output and "masked_output_repeat" in desc.flags
             if of_output and desc.direction == "bidirectional_concat":
                 record.by_direction = dims[-1] // 2 * record.by_channel

@@ -11,7 +11,7 @@ from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, packed, packing_of, type_of
 from rnnl.descriptors.rnn_desc import RnnDesc, extent_of
-from rnnl.descriptors.tensors import Extent
+from rnnl.descriptors.tensors import Extent, is_weight
 from rnnl.engines.cpu import isa as instruction_sets
 from rnnl.engines.cpu import pool, ranking
 from rnnl.engines.cpu.backward_layout import BackwardLayout
@@ -140,9 +140,10 @@ class _Executor:
         call, choices = _Call(self._plan, extent), self._plan.choices
         operation = choices.operation
         zero = int(precision.zero_state(operation.desc, operation.attr)) + choices.lift
+        weights = [dim for name, layout in choices.layouts.items() if is_weight(name) for dim in layout.dims]
         for name, value in ((ZEROS, 0), (FILLER, zero)):
             if name not in self._own:
-                self._reserve(name, pitch(max(node.width for node in operation.graph.nodes)))
+                self._reserve(name, pitch(max([*(node.width for node in operation.graph.nodes), *weights])))
                 self._own[name].view(np.uint8 if choices.held_size == 1 else np.int16)[:] = value
         if owns_scratchpad:
             self._reserve(SCRATCHPAD, call.layout.launches.scratch.size)

@@ -10,6 +10,7 @@ from rnnl.cells.windows import Window, cover_once
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides
 from rnnl.descriptors.rnn_desc import RnnDesc, data_type_of, graph_of
+from rnnl.descriptors.tensors import role_of
 from rnnl.engines.runtime import precision
 
 
@@ -57,4 +58,4 @@ class Operation:
 
     def restarts(self, state: Carry | State) -> bool:
         """Whether a reset before the first valid step zeroes this state's initial value, or backward its gradient."""
-        return "constants" not in (it.removeprefix("diff_").partition(".")[0] for it in (state.source, state.target))
+        return "constants" not in (role_of(state.source), role_of(state.target))

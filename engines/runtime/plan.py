@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.memory_desc import MemoryDesc
+from rnnl.descriptors.cell_desc import dense
+from rnnl.descriptors.memory_desc import MemoryDesc, type_of
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Extent, kind_of
 from rnnl.engines.runtime.engine import Engine, Stream
@@ -47,7 +48,10 @@ class Implementation(NamedTuple):
 
 
 def plain_layout(name: str, desc: MemoryDesc) -> MemoryDesc:
-    return MemoryDesc(desc.dims, desc.data_type, kind_of(name).plain_tag) if desc.format_kind == "any" else desc
+    if desc.format_kind != "any":
+        return desc
+    tags = [tag for tag in (kind_of(name).plain_tag, "nc", "x") if len(tag) == len(desc.dims)]
+    return MemoryDesc(desc.dims, desc.data_type, tags[0]) if tags else dense(desc.dims, type_of(desc))
 
 
 def repack_advice(name: str) -> str:

@@ -18,6 +18,7 @@ import numpy as np
 from rnnl.cells.errors import Unimplemented, mismatch
 from rnnl.cells.variants import RANGES as RANGES
 from rnnl.descriptors.attr import Attributes, DataQparams, WeightsQparams
+from rnnl.descriptors.cell_desc import CellDesc, matrices_of
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.rnn_desc import RnnDesc, data_type_of
 from rnnl.descriptors.scales import Scales
@@ -52,6 +53,8 @@ def allows_bf16_products(desc: RnnDesc, attr: Attributes) -> bool:
 def objection(desc: RnnDesc, attr: Attributes) -> str | None:
     """Why no kernel takes these types and attributes. Scales that contradict the dims raise InvalidArguments."""
     scheme, data, tensors = scheme_of(desc, attr), data_type_of(desc), desc.tensors
+    if isinstance(desc, CellDesc):
+        return _objection_to_own(desc, attr)
     if data == "s32":
         return "src_layer is s32; expected f32, bf16, f16, u8 or s8"
     if attr.has_static_qparams and scheme != "static":
@@ -75,6 +78,18 @@ def objection(desc: RnnDesc, attr: Attributes) -> str | None:
                 matrix_scales(attr, name, tensors[name].dims)
             except Unimplemented as error:
                 return str(error)
+    return None
+
+
+def _objection_to_own(desc: CellDesc, attr: Attributes) -> str | None:
+    data, matrices = data_type_of(desc), matrices_of(desc.trace)
+    if attr.has_static_qparams or attr.dynamic_qparams:
+        return "int8 is for the built-in cells only"
+    for name, tensor in desc.tensors.items():
+        allowed = (data,) if name in matrices else ("f32", "bf16", "f16")
+        if name not in VALIDITY and tensor.data_type not in allowed:
+            context = "with this src_layer " * (name in matrices)
+            return f"{name} is {tensor.data_type}; {context}it must be {' or '.join(allowed)}"
     return None
 
 

@@ -170,7 +170,7 @@ def pack(plain: Array, desc: MemoryDesc, packed: Array) -> None:
     stored = dtype_of(strips.weave.stored)
     for here, there in pieces(desc, plain.strides):
         for row in range(here.shape[-1]):  # NumPy is slow over an innermost axis this short
-            _packed_view(packed, stored, here)[..., row] = _plain_view(plain, there)[..., row] if there else 0
+            _packed_view(packed, stored, here)[..., row] = plain_view(plain, there)[..., row] if there else 0
     if strips.scales:
         _fill_footers(plain, desc, strips.scales, packed)
 
@@ -179,7 +179,7 @@ def unpack(packed: Array, desc: MemoryDesc) -> Array:
     plain, stored = np.empty(desc.dims, dtype_of(type_of(desc))), dtype_of(strips_of(desc).weave.stored)
     for here, there in pieces(desc, plain.strides):
         if there:
-            _plain_view(plain, there)[...] = _packed_view(packed, stored, here)
+            plain_view(plain, there)[...] = _packed_view(packed, stored, here)
     return plain
 
 
@@ -187,7 +187,7 @@ def seen_through(plain: Array, window: Window) -> Array:
     """A view of the window's elements, in every layer and direction that ``plain`` has."""
     stack = plain.ndim - len(window.origin)
     shape, strides = plain.shape[:stack] + window.shape, plain.strides[:stack] + window.strides(plain.strides)
-    return _plain_view(plain, View(window.offset(plain.strides), shape, strides))
+    return plain_view(plain, View(window.offset(plain.strides), shape, strides))
 
 
 def _fill_footers(plain: Array, desc: MemoryDesc, scales: Scales, packed: Array) -> None:
@@ -205,7 +205,7 @@ def _packed_view(packed: Array, dtype: np.dtype[Any], view: View) -> Array:
     return np.ndarray(view.shape, dtype, packed, view.offset, view.strides)
 
 
-def _plain_view(plain: Array, view: View) -> Array:
+def plain_view(plain: Array, view: View) -> Array:
     raw = plain.view(f"u{plain.itemsize}") if plain.dtype.kind == "V" else plain  # as_strided knows no bf16
     start = as_strided(raw, (2,), (view.offset,))[1:]
     return as_strided(start, view.shape, view.strides).view(plain.dtype)

@@ -24,7 +24,7 @@ from rnnl.primitives.reorder import reorder
 class Variant(NamedTuple):
     """What differs between the calls of one block, besides T and N."""
 
-    validity: str | None = None  # seq_lengths or mask
+    validity: tuple[str, ...] = ()  # of seq_lengths, mask and resets
     tag: str = "tnc"
 
 
@@ -62,9 +62,9 @@ class Block:
         for name, channels, data_type in zip(STATES, layer.state_sizes, (self._data_type, "f32")):
             state = MemoryDesc((count, layer.directions, RUNTIME_DIM, channels), data_type, "ldnc")
             tensors[name] = tensors[name.replace("src", "dst")] = state
-        if name_of_validity := variant.validity:
-            axes, tag = kind_of(name_of_validity)
-            tensors[name_of_validity] = MemoryDesc([RUNTIME_DIM] * len(axes), VALIDITY[name_of_validity], tag)
+        for name in variant.validity:
+            axes, tag = kind_of(name)
+            tensors[name] = MemoryDesc([RUNTIME_DIM] * len(axes), VALIDITY[name], tag)
         options = dict(layer.options[0])
         flags = options.pop("flags", None)
         attr = PrimitiveAttr()

@@ -32,7 +32,7 @@ class Call:
         stream: Stream,
         variant: Variant,
         x: Array,
-        validity: Array | None,
+        validity: dict[str, Array],
         repeats: bool,
     ) -> None:
         self.x, self.validity = x, validity
@@ -48,8 +48,7 @@ class Call:
             pd = stage[0].prepared(variant)[0].pd
             if "src_layer" not in inputs:
                 inputs["src_layer"] = self._input(pd, "src_layer", self._logical(self.y))
-            if variant.validity and variant.validity not in inputs and validity is not None:
-                inputs[variant.validity] = self._input(pd, variant.validity, validity)
+            inputs |= {name: self._input(pd, name, array) for name, array in validity.items() if name not in inputs}
             hosts = [self._sequence(block.layers[0].output_size) for block in stage]
             outputs = [self._run(block, inputs, layout, host) for block, host in zip(stage, hosts)]
             if len(stage) == 1:

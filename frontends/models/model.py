@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rnnl.cells.errors import InvalidArguments, instance, mismatch
+from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.runtime.buffers import Array, dtype_of
 from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.frontends.arguments import checked_engine, checked_validity, real_array
 from rnnl.frontends.models import storage
 from rnnl.frontends.models.block import Variant, stages_of
 from rnnl.frontends.models.call import Call
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.report import Report
-from rnnl.frontends.models.state import StateLayout, real_array
+from rnnl.frontends.models.state import StateLayout
 
 EngineLike = Engine | str | None
 
@@ -51,7 +52,7 @@ class Model:
         report: Report | None = None,
     ) -> None:
         self._layers, self._finish, self._report = tuple(layers), finish, report
-        self._engine = _engine(engine)
+        self._engine = checked_engine(engine)
         _check_stack(self._layers, finish)
         first = self._layers[0]
         self._data_type = DataType.f32 if first.scales else _FLOATS[first.weights["weights_iter"].dtype.name]
@@ -99,30 +100,32 @@ class Model:
         *,
         lengths: ArrayLike | None = None,
         mask: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
         batch_first: bool = False,
     ) -> tuple[Array, Any]:
         """``y`` (T, N, D·H) and the final state, from ``x`` (T, N, C) and ``h`` or ``(h, c)``, each (L·D, N, ·).
 
         A step beyond its row's length, or with a zero in ``mask`` (T, N), leaves the state alone.
-        ``batch_first`` swaps T and N in ``x``, ``y`` and ``mask``. The arguments are never written.
+        ``resets`` (T, N) is nonzero where a new sequence begins, from a state of zeros.
+        ``batch_first`` swaps T and N in ``x``, ``y``, ``mask`` and ``resets``. The arguments are never written.
         """
         x = real_array("x", x)
-        name = validity = None
+        validity = {}
         if x.ndim != 3 or x.shape[2] != self._input_size:
             raise mismatch("x", f"shape ({'N, T' if batch_first else 'T, N'}, {self._input_size})", x.shape)
-        if lengths is not None or mask is not None:
-            name, validity = checked_validity(lengths, mask, x.shape[:2], batch_first)
-        idle = self._idle.get((x.shape, name, not batch_first))
+        if lengths is not None or mask is not None or resets is not None:
+            validity = checked_validity(lengths, mask, resets, x.shape[:2], batch_first)
+        idle = self._idle.get((x.shape, not batch_first, *validity))
         try:
             call = idle.pop() if idle else None
         except IndexError:  # another thread took the last one
             call = None
         if call is None:
-            call = self._new_call(x, name, validity, batch_first, repeats=idle is not None)
+            call = self._new_call(x, validity, batch_first, repeats=idle is not None)
         else:
             call.x[...] = x
-            if call.validity is not None:
-                call.validity[...] = validity
+            for name, array in validity.items():
+                call.validity[name][...] = array
         y, states = call.y, call.states
         self._state.fill(states, state)
         for step in call.steps:
@@ -134,17 +137,17 @@ class Model:
             y = _FINISHES[self._finish](y, 1 if batch_first else 0)
         return y, self._state.nested(states)
 
-    def _new_call(self, x: Array, name: str | None, validity: Array | None, batch_first: bool, repeats: bool) -> Call:
+    def _new_call(self, x: Array, validity: dict[str, Array], batch_first: bool, repeats: bool) -> Call:
         """A small shape that comes a second time gets a bound call with buffers of its own."""
         moved = x.shape[0] * x.shape[1] * (self._input_size + self._layers[-1].output_size) * self._dtype.itemsize
         moved += x.shape[0 if batch_first else 1] * self._state.bytes_per_row()
         if moved <= _STAGED_BYTES and not repeats:
-            self._idle[x.shape, name, not batch_first] = []
+            self._idle[x.shape, not batch_first, *validity] = []
             with contextlib.suppress(KeyError):
                 while len(self._idle) > _KEPT_SHAPES:
                     self._idle.popitem(last=False)
         x = np.array(x, self._dtype, order="C", copy=True if repeats or not x.flags.aligned else None)
-        variant = Variant(name, "ntc" if batch_first else "tnc")
+        variant = Variant(tuple(validity), "ntc" if batch_first else "tnc")
         return Call(self._stages, self._state, Stream(self._engine), variant, x, validity, repeats)
 
     def astype(self, data_type: DataType | str) -> Model:
@@ -177,17 +180,11 @@ class Model:
 
 def load(path: str | os.PathLike[str], *, engine: EngineLike = None) -> Model:
     """The model that ``Model.save`` wrote."""
-    chosen, stored = _engine(engine), storage.read(path)
+    chosen, stored = checked_engine(engine), storage.read(path)
     try:
         return Model(stored.layers, chosen, stored.finish, stored.report)
     except (ValueError, TypeError, LookupError) as error:
         raise storage.damaged(path, error) from None
-
-
-def _engine(engine: EngineLike) -> Engine:
-    if engine is None or isinstance(engine, str):
-        return Engine("cpu" if engine is None else engine)
-    return instance("engine", engine, Engine)
 
 
 def _check_stack(layers: Sequence[Layer], finish: str | None) -> None:
@@ -198,22 +195,3 @@ def _check_stack(layers: Sequence[Layer], finish: str | None) -> None:
             raise mismatch(f"layer {position}", f"{before.output_size} input channels", layer.input_size)
     if finish not in (None, "reverse", *(_FINISHES if layers[-1].direction == "bidirectional_concat" else ())):
         raise mismatch("finish", f"one that suits a {layers[-1].direction} layer", repr(finish))
-
-
-def checked_validity(lengths: Any, mask: Any, shape: tuple[int, ...], batch_first: bool) -> tuple[str, Array]:
-    """The primitive's argument, in a new array."""
-    if mask is not None:
-        if lengths is not None:
-            raise mismatch("lengths and mask", "at most one of them", "both")
-        mask = real_array("mask", mask)
-        if mask.shape != shape:
-            raise mismatch("mask", f"shape {'(N, T)' if batch_first else '(T, N)'} = {shape}", mask.shape)
-        return "mask", np.not_equal(mask.T if batch_first else mask, 0, order="C").view(np.uint8)
-    steps, batch = shape[::-1] if batch_first else shape
-    lengths = real_array("lengths", lengths)
-    if lengths.shape != (batch,) or (batch and lengths.dtype.kind not in "iu"):
-        raise mismatch("lengths", f"integers of shape (N,) = ({batch},)", f"{lengths.dtype} of shape {lengths.shape}")
-    if batch and lengths.astype(np.uint64).max() > steps:  # negative ones are huge as unsigned
-        row = int(np.argmax((lengths < 0) | (lengths.astype(np.uint64) > steps)))
-        raise mismatch("lengths", f"lengths from 0 to T = {steps}", f"{lengths[row]} in row {row}")
-    return "seq_lengths", lengths.astype(np.int32)

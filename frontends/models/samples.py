@@ -9,8 +9,8 @@ import numpy as np
 
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.engines.runtime.buffers import Array
-from rnnl.frontends.models.model import Model, checked_validity
-from rnnl.frontends.models.state import real_array
+from rnnl.frontends.arguments import checked_validity, real_array
+from rnnl.frontends.models.model import Model
 
 _KEYS = ("x", "state", "lengths", "mask")
 
@@ -78,7 +78,7 @@ def _sample(
 ) -> Sample:
     inputs, states, valid = np.array(x.swapaxes(0, 1) if batch_first else x, np.float32, order="C"), None, None
     if lengths is not None or mask is not None:
-        _, validity = checked_validity(lengths, mask, x.shape[:2], batch_first)
+        (validity,) = checked_validity(lengths, mask, None, x.shape[:2], batch_first).values()
         valid = np.arange(len(inputs))[:, None] < validity if mask is None else validity != 0
         inputs[~valid] = 0  # padding may hold anything
     if state is not None:

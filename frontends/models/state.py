@@ -9,6 +9,7 @@ import numpy as np
 
 from rnnl.cells.errors import mismatch
 from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.arguments import real_array
 from rnnl.frontends.models.block import Block
 from rnnl.frontends.models.layer import STATES, Layer
 
@@ -98,18 +99,3 @@ def _entries(name: str, value: Any, count: int, expected: str) -> tuple[Any, ...
     if len(value) != count:
         raise mismatch(name, expected, f"{len(value)} entries")
     return tuple(value)
-
-
-def real_array(name: str, values: Any) -> Array:
-    if type(values) is np.ndarray:
-        array = values
-    elif isinstance(values, np.ma.MaskedArray):
-        raise mismatch(name, "a plain array", "a masked array, whose mask would be ignored")
-    else:
-        try:
-            array = np.asarray(values)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise mismatch(name, "an array of real numbers", f"{type(values).__name__} ({error})") from None
-    if array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16":
-        raise mismatch(name, "an array of real numbers", array.dtype if array.ndim else type(values).__name__)
-    return array

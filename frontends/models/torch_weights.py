@@ -11,8 +11,8 @@ import numpy as np
 
 from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.arguments import real_array
 from rnnl.frontends.models.layer import Layer, gates_of, merged_bias, owned
-from rnnl.frontends.models.state import real_array
 from rnnl.frontends.models.torch_pickle import StandIn
 
 PLAIN = re.compile(r"(?:weight|bias)_(?:ih|hh|hr)(?:_l\d+(?:_reverse)?)?")

@@ -12,11 +12,12 @@ from rnnl.cells.builtin import checked_options
 from rnnl.cells.errors import finite, integer, mismatch
 from rnnl.cells.kinds import CellKind
 from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.arguments import checked_engine
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._activations import activation_options
 from rnnl.frontends.tf._arrays import DType, is_float, tensor
 from rnnl.frontends.tf._cells import SteppedCell, check_layer_keywords, split_state
-from rnnl.frontends.tf._layer import Batch, Cell, checked_engine
+from rnnl.frontends.tf._layer import Batch, Cell
 from rnnl.frontends.tf._loop import Applied
 from rnnl.frontends.tf._nest import Nest
 from rnnl.frontends.tf._stored import Field

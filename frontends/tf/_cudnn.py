@@ -14,9 +14,10 @@ import numpy as np
 from rnnl.cells.errors import InvalidArguments, finite, integer, mismatch
 from rnnl.engines.runtime.buffers import CACHE_LINE, Array
 from rnnl.engines.runtime.engine import Engine
+from rnnl.frontends.arguments import checked_engine
 from rnnl.frontends.tf._arrays import checked_lengths, empty, raw_op, swap_unless, tensor
 from rnnl.frontends.tf._cudnn_params import cell_of, direction_count, network_of
-from rnnl.frontends.tf._layer import Batch, Layer, checked_engine
+from rnnl.frontends.tf._layer import Batch, Layer
 
 # reserve_space holds this, then each layer's workspace, then the output of each layer but the last.
 _HEADER = struct.Struct("16sQQ")  # a digest of the call, and the seed and the offset of its masks

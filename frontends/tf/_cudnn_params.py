@@ -10,8 +10,9 @@ import numpy as np
 from rnnl.cells.errors import InvalidArguments, integer, mismatch
 from rnnl.engines.runtime.buffers import Array
 from rnnl.engines.runtime.engine import Engine
+from rnnl.frontends.arguments import checked_engine
 from rnnl.frontends.tf._arrays import F32, as_dtype, empty, raw_op, tensor, working_type
-from rnnl.frontends.tf._layer import Cell, checked_engine
+from rnnl.frontends.tf._layer import Cell
 
 _MODES = {  # with their numbers of gates
     "rnn_relu": (Cell("vanilla_rnn", (("activation", "relu"),)), 1),

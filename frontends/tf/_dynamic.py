@@ -11,11 +11,12 @@ import numpy as np
 from rnnl.cells.errors import mismatch
 from rnnl.engines.runtime.buffers import Array
 from rnnl.engines.runtime.engine import Engine
+from rnnl.frontends.arguments import checked_engine
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import checked_lengths
 from rnnl.frontends.tf._builtin_cells import BuiltinCell
 from rnnl.frontends.tf._cells import MultiRNNCell, checked_cell, initial_state_of, is_unchanged, zeros
-from rnnl.frontends.tf._layer import Batch, checked_engine
+from rnnl.frontends.tf._layer import Batch
 from rnnl.frontends.tf._loop import Applied, apply_step, in_order, one_run, scan, select, sequences
 from rnnl.frontends.tf._nest import Nest
 from rnnl.frontends.tf._sweep import sweep

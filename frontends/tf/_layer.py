@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.cells.errors import instance
 from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
@@ -29,12 +28,6 @@ _KEPT_PRIMITIVES = 32  # each keeps its scratchpad
 _SOURCES, _RESULTS = ("src_layer", "src_iter", "src_iter_c"), ("dst_layer", "dst_iter", "dst_iter_c")
 
 _Layouts = tuple[tuple[str, tuple[int, ...], DType, tuple[int, ...]], ...]  # name, shape, type, strides in bytes
-
-
-def checked_engine(engine: Engine | str | None) -> Engine:
-    if engine is None or isinstance(engine, str):
-        return Engine("cpu" if engine is None else engine)
-    return instance("engine", engine, Engine)
 
 
 def _reads_host_memory(engine: Engine) -> bool:

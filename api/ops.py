@@ -1,0 +1,30 @@
+"""Functions for the step of a ``Cell`` that NumPy lacks. They also run on plain arrays."""
+
+from rnnl.cells.functions import (
+    gelu,
+    layer_norm,
+    log_sigmoid,
+    relu,
+    rms_norm,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    stop_gradient,
+)
+from rnnl.frontends import pickles as _pickles
+
+__all__ = [
+    "gelu",
+    "layer_norm",
+    "log_sigmoid",
+    "relu",
+    "rms_norm",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "stop_gradient",
+]
+
+_pickles.publish(__name__)

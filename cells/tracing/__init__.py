@@ -1,0 +1,1 @@
+"""From a step written in NumPy to its graph."""

@@ -1,0 +1,200 @@
+"""The four things that are done with traced arrays: element-wise operations, reductions, joining and contraction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rnnl.cells.graph import Builder, Term, total
+from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.recording import Recording
+from rnnl.cells.tracing.rows import Rows, assembled, concatenated
+from rnnl.cells.tracing.weights import Scope, Weights
+
+ALL = slice(None)
+
+
+def lifted(recording: Recording, value: Any) -> Traced:
+    if isinstance(value, Traced):
+        value.recording.count(0)
+        return value
+    if isinstance(value, int | float | np.generic) and not isinstance(value, np.complexfloating | np.flexible):
+        return Weights.computed(
+            recording, (), type(value) if isinstance(value, bool | np.bool_) else "f4", "literal", (), float(value)
+        )
+    array = value if isinstance(value, np.ndarray) else np.asarray(value)
+    if hasattr(array, "recordmask") or (array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16"):
+        recording.refuse(
+            f"an operand of type {type(value).__name__} ({array.dtype})", "use plain arrays of real numbers"
+        )
+    return Weights(recording, recording.capture(array), array.dtype)
+
+
+def result_type(operands: Sequence[Traced]) -> np.dtype[Any]:
+    """Only for the step to look at: the arithmetic itself is f32."""
+    arrays = [it for it in operands if not (isinstance(it, Weights) and it.op == "literal")]
+    types = {it.dtype for it in arrays if it.dtype.kind in "fV"}
+    return types.pop() if len(types) == 1 else np.dtype("f4")
+
+
+def aligned(recording: Recording, operands: Sequence[Traced]) -> tuple[list[Traced], int | None]:
+    """Broadcast to one shape, and the batch's axis in that."""
+    shapes = " and ".join(str(it.shape) for it in operands)
+    from_end = {it.row_axis - it.ndim for it in operands if it.row_axis is not None}
+    try:
+        dims = np.broadcast_shapes(*[it.dims for it in operands])
+    except ValueError:
+        recording.reject(f"operands of shapes {shapes} do not broadcast")
+    if len(from_end) > 1 or any(dims[axis] > 1 for axis in from_end):
+        recording.refuse(
+            f"broadcasting {shapes}, which mixes rows,", "use keepdims, and pass rows' own values as constants"
+        )
+    return [it.expanded(dims) for it in operands], len(dims) + from_end.pop() if from_end else None
+
+
+def flat(value: Traced) -> Term:
+    assert isinstance(value, Rows | Weights)
+    return value.flat()
+
+
+def elementwise(recording: Recording, op: str, *values: Any, attr: Any = None, dtype: Any = None) -> Traced:
+    operands, row_axis = aligned(recording, [lifted(recording, value) for value in values])
+    dims, dtype = operands[0].dims, dtype or result_type(operands)
+    if row_axis is None:
+        return Weights.computed(recording, dims, dtype, op, operands, attr)
+    width = math.prod(dims)
+    terms = [
+        recording.builder.literal(it.attr, width) if isinstance(it, Weights) and it.op == "literal" else flat(it)
+        for it in operands
+    ]
+    return Rows.of(recording, _applied(op, terms, attr), dims, row_axis, dtype)
+
+
+def _applied(op: str, terms: Sequence[Term], attr: Any) -> Term:
+    """A quotient by 1 + exp(x) becomes a logistic function, whose gradient does not overflow."""
+    if op == "divide" and terms[1].node.op == "add":
+        for one, power in (terms[1].args, terms[1].args[::-1]):
+            if one.is_literal(1) and power.node.op == "exp":
+                return terms[0] * (-power.args[0]).apply("logistic")
+    if op in ("add", "multiply"):
+        return terms[0] + terms[1] if op == "add" else terms[0] * terms[1]
+    return terms[0].apply(op, *terms[1:], attr=attr)
+
+
+def _largest(term: Term) -> Term:
+    """Its gradient is divided among the units that attain it."""
+    peak = term.reduced("max").with_gradient_of(0)
+    attains = term.apply("equal", peak)
+    return peak.with_gradient_of(attains.where(term, 0).reduced("sum") / attains.reduced("sum"))
+
+
+def reduced(value: Traced, op: str, axis: int) -> Traced:
+    """The sum or the max along an axis, which keeps a length of 1."""
+    recording, dims = value.recording, (*value.dims[:axis], 1, *value.dims[axis + 1 :])
+    if axis == value.row_axis:
+        recording.mixes_rows(f"a {op} over the batch's axis")
+    reduce: Callable[[Term], Term] = _largest if op == "max" else lambda term: term.reduced(op)
+    last = [*(other for other in range(value.ndim) if other != axis), axis]
+    if isinstance(value, Weights):
+        target = recording.derive(dims)
+        value.permuted(last).written_to(target.with_axes(last), reduce)
+        return Weights(recording, target, result_type([value]))
+    assert isinstance(value, Rows) and value.row_axis is not None
+    storage, lines = [value.storage.term], value.units.transpose(last).reshape(-1, value.dims[axis])
+    if op == "sum" and math.prod(dims[axis:]) > 1:  # of heads, say, whose units meet one by one
+        term = total([assembled(recording, storage, units) for units in lines.T])
+    else:
+        term = concatenated([reduce(assembled(recording, storage, units)) for units in lines])
+    return Rows.of(recording, term, dims, value.row_axis, result_type([value]))
+
+
+def joined(recording: Recording, values: Sequence[Any], axis: int) -> Traced:
+    parts = [lifted(recording, value) for value in values]
+    axis = range(parts[0].ndim)[axis]
+    row_axes, shapes = {part.row_axis for part in parts}, ", ".join(str(part.shape) for part in parts)
+    if len(row_axes) > 1 or axis in row_axes:
+        recording.mixes_rows(f"joining arrays of shapes {shapes} along axis {axis}")
+    if len({(*part.dims[:axis], -1, *part.dims[axis + 1 :]) for part in parts}) > 1:
+        recording.reject(f"arrays of shapes {shapes} cannot be joined along axis {axis}")
+    lengths, (row_axis,) = [part.dims[axis] for part in parts], row_axes
+    dims = (*parts[0].dims[:axis], sum(lengths), *parts[0].dims[axis + 1 :])
+    dtype = bool if all(part.dtype == bool for part in parts) else result_type(parts)
+    if row_axis is None:
+        target = recording.derive(dims)
+        for position, part in enumerate(parts):
+            assert isinstance(part, Weights)
+            part.written_to(target.part(axis, sum(lengths[:position]), lengths[position]))
+        return Weights(recording, target, dtype)
+    terms, units, first = [], [], 0
+    for part in parts:
+        assert isinstance(part, Rows)
+        terms.append(part.storage.term)
+        units.append(part.units + first)
+        first += part.storage.term.width
+    return Rows.of(recording, assembled(recording, terms, np.concatenate(units, axis).ravel()), dims, row_axis, dtype)
+
+
+def arranged(value: Traced, labels: str, wanted: str) -> Traced:
+    """With the axes in the wanted order: a new one for each label that it lacks, and the sum over each that is left."""
+    if len(set(labels)) < len(labels):
+        value.recording.refuse("a diagonal", "use slices")
+    for axis, label in enumerate(labels):
+        value = value if label in wanted else reduced(value, "sum", axis)
+    value = value.picked(tuple(ALL if label in wanted else 0 for label in labels))
+    labels = "".join(label for label in labels if label in wanted)
+    value = value.permuted([labels.index(label) for label in wanted if label in labels])
+    return value.picked(tuple(ALL if label in labels else None for label in wanted))
+
+
+def contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) -> Traced:
+    """An einsum of two."""
+    if isinstance(a, Weights) and isinstance(b, Rows):
+        return contracted(b, b_labels, a, a_labels, wanted)
+    recording, sizes = a.recording, dict(zip(a_labels, a.dims))
+    summed = "".join(label for label in a_labels if label in b_labels and label not in wanted)
+    for label, dim in zip(b_labels, b.dims):
+        if sizes.setdefault(label, dim) != dim and (label in summed or 1 not in (dim, sizes[label])):
+            recording.reject(f"a product of shapes {a.shape} and {b.shape}, whose lengths differ")
+        sizes[label] = max(dim, sizes[label])
+    if isinstance(b, Rows) or not summed:
+        order = wanted + summed
+        return arranged(
+            elementwise(recording, "multiply", arranged(a, a_labels, order), arranged(b, b_labels, order)),
+            order,
+            wanted,
+        )
+
+    # One label is the rows of a product, one its columns and one its depth. The others are looped over, as heads are.
+    if a.row_axis is None:
+        rows = [label for label in wanted if label not in b_labels][-1:] or ["<"]
+    elif (rows := [a_labels[a.row_axis]])[0] not in wanted or sizes[rows[0]] > 1:
+        recording.mixes_rows(f"a product of shapes {a.shape} and {b.shape}")
+    columns = [label for label in wanted if label not in a_labels][-1:] or [">"]
+    loops = "".join(label for label in wanted if label not in (*rows, *columns))
+    counts, depths = ([sizes[label] for label in labels] for labels in (loops, summed[:-1]))
+    a = arranged(a, a_labels, loops + summed[:-1] + rows[0] + summed[-1])
+    b = arranged(b, b_labels, loops + summed + columns[0])
+    a, b = (it.expanded((*counts, *it.dims[len(counts) :])) for it in (a, b))
+    assert isinstance(b, Weights)
+    dims, dtype = (*counts, a.dims[-2], b.dims[-1]), result_type([a, b])
+
+    def product(at: tuple[int, ...], term: Callable[[Any], Term]) -> Term:
+        keys = [(*at, *depth, ALL, ALL) for depth in np.ndindex(*depths)]
+        return total([term(a.picked(key)) @ b.picked(key).as_matrix() for key in keys])
+
+    result: Traced
+    if a.row_axis is None:
+        result = Weights(recording, target := recording.derive(dims), dtype)
+        for at in np.ndindex(*counts):
+            scope = Scope(Builder())
+            scope.finish(recording, product(at, scope.term), target[at])
+    else:
+        result = Rows.of(
+            recording, concatenated([product(at, flat) for at in np.ndindex(*counts)]), dims, len(counts), dtype
+        )
+    labels = loops + rows[0] + columns[0]
+    result = result.picked(tuple(ALL if label in wanted else 0 for label in labels))
+    return arranged(result, "".join(label for label in labels if label in wanted), wanted)

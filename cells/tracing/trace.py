@@ -1,0 +1,148 @@
+"""Calls a step on traced arrays, and makes a graph of what it does."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnl.cells import nests
+from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
+from rnnl.cells.graph import Channels, Graph, State
+from rnnl.cells.nests import Form
+from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.recording import CAPTURED, Prelude, Recording, whole
+from rnnl.cells.tracing.rows import Rows
+from rnnl.cells.tracing.weights import Weights
+
+_TRACINGS = 4  # which must agree
+
+
+class Leaf(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # without T and N
+    dtype: np.dtype[Any]
+
+
+class Example(NamedTuple):
+    """What a step is traced for."""
+
+    forms: tuple[Form | str | None, ...]  # of its three or four arguments
+    leaves: tuple[Leaf, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    graph: Graph
+    output_form: Form | str | None = None
+    output_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    preludes: tuple[Prelude, ...] = ()
+    derived: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the dims of what the preludes make
+    captured: dict[str, np.ndarray[Any, Any]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        preludes = [(graph.digest, *windows) for graph, *windows in self.preludes]
+        return hashlib.blake2b(repr((self.graph.digest, preludes, self.derived)).encode(), digest_size=16).digest()
+
+
+def target_of(state: str) -> str:
+    return "dst_iter" + state.removeprefix("src_iter") if state.startswith("src_iter") else state
+
+
+def traced(step: Callable[..., Any], example: Example) -> Trace:
+    first = _trace_once(step, example)
+    for _ in range(_TRACINGS - 1):
+        other = _trace_once(step, example)
+        same = (first.digest, first.output_form) == (other.digest, other.output_form)
+        if not same or not all(map(_are_equal, first.captured.values(), other.captured.values())):
+            raise Unimplemented(
+                f"{_file_of(step)}: a step that differs from call to call, as with a random draw or a counter, cannot "
+                "be compiled; draw such values outside, and pass them in with x"
+            )
+    return first
+
+
+def _are_equal(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
+    return first is second or (first.shape == second.shape and first.tobytes() == second.tobytes())
+
+
+def _file_of(step: Any) -> str:
+    for function in (step, getattr(step, "func", None), type(step).__call__):
+        if code := getattr(function, "__code__", None):
+            return str(code.co_filename)
+    return repr(step)
+
+
+def _trace_once(step: Callable[..., Any], example: Example) -> Trace:
+    recording, arrays, values = Recording(), dict[str, Traced](), dict[str, int]()
+    for name, shape, dtype in example.leaves:
+        if name.startswith("weights"):
+            arrays[name] = Weights(recording, whole(name, shape), dtype)
+            continue
+        states = sum(not known.startswith("src_layer") for known in values)
+        op, attr = ("input", (name, 0)) if name.startswith("src_layer") else ("state", states)
+        term = recording.builder.add(op, (), math.prod(shape), attr)
+        arrays[name], values[name] = (rows := Rows.of(recording, term, (1, *shape), 0, dtype)), term.number
+        rows.storage.is_constant = name.startswith("constants")
+    try:
+        result = step(*[nests.rebuilt(form, arrays) for form in example.forms])
+        if not recording.refusal:
+            return _finished(recording, example, values, result)
+    except RecursionError:
+        raise Unimplemented(f"{_file_of(step)}: the step is too large, or too deep, to be compiled") from None
+    except Exception as error:
+        if recording.refusal in (None, error):
+            raise
+    finally:
+        recording.is_open = False
+    assert recording.refusal
+    raise recording.refusal from None
+
+
+def _finished(recording: Recording, example: Example, values: Mapping[str, int], result: Any) -> Trace:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise mismatch("the step's result", "a pair: the output, and the new state", type(result).__name__)
+    form, outputs = nests.flattened("dst_layer", result[0])
+    new = nests.matched("the step's new state", example.forms[1], result[1])
+    shapes, states = {leaf.name: leaf.shape for leaf in example.leaves}, []
+    for name, value in values.items():
+        if name.startswith("src_iter"):
+            rows = _as_rows(f"the step's new {name}", new.get(name), recording)
+            if rows.dims[1:] != shapes[name]:
+                raise mismatch(f"the step's new {name}", f"the old one's shape, {('N', *shapes[name])}", rows.shape)
+            states.append(State(name, target_of(name), 0, value, rows.flat().number))
+        elif name.startswith("constants"):
+            states.append(State(name, "", 0, value, value))
+    outputs = {name: _as_rows(f"the step's output {name}", value, recording) for name, value in outputs.items()}
+    leaving = tuple(Channels(name, 0, rows.flat().number) for name, rows in outputs.items())
+    inputs = tuple(Channels(name, 0, value) for name, value in values.items() if name.startswith("src_layer"))
+    graph = Graph(tuple(recording.builder.nodes), inputs, tuple(states), leaving).rewritten()
+
+    needed, preludes = set(graph.windows("vector", "product")), []
+    for prelude in reversed(recording.preludes):
+        if prelude.output.tensor in needed:
+            needed |= {*prelude.graph.windows("vector", "product"), *(window.tensor for window in prelude.inputs)}
+            preludes.append(prelude)
+    fixed = tuple(sorted(name for name in needed if name.startswith(CAPTURED)))
+    return Trace(
+        replace(graph, fixed=fixed),
+        form,
+        {name: rows.dims[1:] for name, rows in outputs.items()},
+        tuple(prelude._replace(graph=replace(prelude.graph, fixed=fixed)) for prelude in reversed(preludes)),
+        {name: dims for name, dims in recording.derived.items() if name in needed},
+        {name: recording.captured[name] for name in fixed},
+    )
+
+
+def _as_rows(what: str, value: Any, recording: Recording) -> Rows:
+    if not isinstance(value, Rows) or value.row_axis != 0:
+        got = f"shape {value.shape}" if isinstance(value, Traced | np.ndarray) else repr(value)
+        raise InvalidArguments(f"{what}: expected an array whose first axis is the batch, got {got}")
+    value.recording.count(0)
+    return value

@@ -1,0 +1,106 @@
+"""NumPy's element-wise functions on traced arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rnnl.cells.tracing.algebra import elementwise, lifted
+from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.recording import Recording
+
+Function = Callable[..., Any]  # of the recording and the operands
+
+_SAME = "subtract divide negative absolute sqrt exp expm1 log log1p tanh sin cos erf logaddexp trunc".split()  # noqa: SIM905
+
+
+def _direct(op: str, swapped: bool = False, dtype: Any = None) -> Function:
+    return lambda recording, *values: elementwise(recording, op, *values[:: -1 if swapped else 1], dtype=dtype)
+
+
+def _or_logical(op: str, logical: str) -> Function:
+    """NumPy's + and * of truth values are `or` and `and`."""
+
+    def apply(recording: Recording, *values: Any) -> Traced:
+        operands = [lifted(recording, value) for value in values]
+        if all(operand.dtype == bool for operand in operands):
+            return elementwise(recording, logical, *operands, dtype=bool)
+        return elementwise(recording, op, *operands)
+
+    return apply
+
+
+def truth(recording: Recording, value: Any) -> Traced:
+    value = lifted(recording, value)
+    return value if value.dtype == bool else elementwise(recording, "not_equal", value, 0, dtype=bool)  # type: ignore[no-any-return]
+
+
+def _logical(op: str, bitwise: bool = False) -> Function:
+    def apply(recording: Recording, *values: Any) -> Traced:
+        if bitwise and any(lifted(recording, value).dtype != bool for value in values):
+            recording.refuse("a bitwise operation on numbers", "compare them first")
+        operands = [truth(recording, value) for value in values]
+        return elementwise(recording, op, *operands, *[0] * (2 - len(values)), dtype=bool)
+
+    return apply
+
+
+def _power(recording: Recording, base: Any, exponent: Any) -> Any:
+    if isinstance(base, int | float | np.number) and base > 0:
+        return np.exp(exponent * math.log(base))
+    if not isinstance(exponent, int | float | np.number) or not abs(exponent) <= 2**20:
+        recording.refuse("a power whose exponent is not a plain number", "write np.exp(exponent * np.log(base))")
+    number = float(exponent)
+    if number <= 0:
+        return 1 / _power(recording, base, -number) if number else np.ones_like(base * 1.0)
+    if not number.is_integer():
+        return np.sqrt(base) if number == 0.5 else elementwise(recording, "power", base, attr=number)
+    if number == 1:
+        return base * 1.0
+    half = _power(recording, base, number // 2)
+    return half * half * base if number % 2 else half * half
+
+
+def _sign(recording: Recording, x: Any) -> Any:
+    constant = elementwise(recording, "surrogate", x, 0)  # which is its own sign if it is 0 or NaN
+    return np.where(x > 0, 1.0, np.where(x < 0, -1.0, constant))
+
+
+def _floor(recording: Recording, x: Any) -> Any:
+    return np.trunc(x) - (np.trunc(x) > x)
+
+
+UFUNCS: dict[str, Function] = {
+    **{name: _direct(name) for name in _SAME},
+    **{name: _direct(name, dtype=bool) for name in ("less", "less_equal", "equal", "not_equal")},
+    "greater": _direct("less", swapped=True, dtype=bool),
+    "greater_equal": _direct("less_equal", swapped=True, dtype=bool),
+    "add": _or_logical("add", "maximum"),
+    "multiply": _or_logical("multiply", "minimum"),
+    "maximum": _or_logical("maximum", "maximum"),
+    "minimum": _or_logical("minimum", "minimum"),
+    **{
+        f"{family}_{name}": _logical(op, family == "bitwise")
+        for family in ("logical", "bitwise")
+        for name, op in (("and", "minimum"), ("or", "maximum"), ("xor", "not_equal"))
+    },
+    "logical_not": _logical("equal"),
+    "invert": _logical("equal", bitwise=True),
+    "fabs": _direct("absolute"),
+    "expit": _direct("logistic"),
+    "power": _power,
+    "float_power": _power,
+    "sign": _sign,
+    "floor": _floor,
+    "ceil": lambda recording, x: -_floor(recording, -x),
+    "positive": lambda recording, x: x * 1.0,
+    "square": lambda recording, x: x * x,
+    "reciprocal": lambda recording, x: 1 / x,
+    "isnan": lambda recording, x: x != x,
+    "exp2": lambda recording, x: np.exp(x * math.log(2)),
+    "log2": lambda recording, x: np.log(x) * (1 / math.log(2)),
+    "log10": lambda recording, x: np.log(x) * (1 / math.log(10)),
+}

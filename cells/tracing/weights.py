@@ -1,0 +1,168 @@
+"""Weights: a traced array that is the same for every row and step.
+
+It is a window on a tensor, or element-wise arithmetic on windows, which the kernels that meet it with rows do on the
+way. Anything else, and a matrix that a product reads, is computed once a call by a prelude, into a derived tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rnnl.cells.graph import Builder, Channels, Graph, Term
+from rnnl.cells.tracing.arrays import Key, Traced
+from rnnl.cells.tracing.recording import Prelude, Recording
+from rnnl.cells.tracing.rows import concatenated
+from rnnl.cells.windows import Window, apart
+
+
+class Weights(Traced):
+    row_axis = None
+
+    def __init__(
+        self,
+        recording: Recording,
+        window: Window,
+        dtype: Any,
+        op: str = "",
+        parts: Sequence[Weights] = (),
+        attr: Any = None,
+    ) -> None:
+        """Without ``op`` it is the window. With one, the window only gives the shape, which the parts have too."""
+        recording.count()
+        if not all(window.shape):
+            recording.refuse("an array without elements", "leave it out")
+        self.recording, self.window, self.dims, self.dtype = recording, window, window.shape, np.dtype(dtype)
+        self.op, self.parts, self.attr = op, parts, attr
+
+    @classmethod
+    def computed(cls, recording: Recording, dims: Sequence[int], dtype: Any, op: str, *rest: Any) -> Weights:
+        return cls(recording, Window.whole("", dims), dtype, op, *rest)
+
+    def picked(self, key: Key) -> Weights:
+        if any(isinstance(entry, list) or (isinstance(entry, slice) and (entry.step or 1) < 0) for entry in key):
+            self.recording.refuse("indexing weights by a list, or backwards,", "use slices, or reorder the weights")
+
+        def pick(window: Window) -> Window:
+            axes: list[int | None] = []
+            for axis, entry in enumerate(entry for entry in key if entry is not None):
+                chosen = range(window.shape[axis])[entry]
+                window = window.part(
+                    axis, *((chosen, 1) if isinstance(chosen, int) else (chosen.start, len(chosen), chosen.step))
+                )
+            counter = iter(range(len(window.shape)))
+            for entry in key:
+                own = None if entry is None else next(counter)
+                axes += [] if isinstance(entry, int) else [own]
+            return window.with_axes(axes)
+
+        return self._viewed(pick)
+
+    def permuted(self, axes: Sequence[int]) -> Weights:
+        return self._viewed(lambda window: window.with_axes(axes))
+
+    def expanded(self, dims: tuple[int, ...]) -> Weights:
+        def expand(window: Window) -> Window:
+            window = window.with_axes([*[None] * (len(dims) - self.ndim), *range(self.ndim)])
+            for axis, dim in enumerate(dims):
+                window = window if window.shape[axis] == dim else window.repeated(axis, dim, (0,) * len(window.origin))
+            return window
+
+        return self if dims == self.dims else self._viewed(expand)
+
+    def reshaped(self, dims: tuple[int, ...], row_axis: int | None = None) -> Weights:
+        if row_axis is not None:
+            self.recording.refuse("the batch size in the shape of weights", "let them broadcast")
+        if _refined(self.window, dims):
+            return self._viewed(lambda window: _refined(window, dims) or window)
+        result = self.recording.derive(dims)  # which is dense, so that its last axis reaches every element
+        flat = Window(result.tensor, result.origin, (math.prod(dims),), ((*result.origin[1:], 1),))
+        self.written_to(_refined(flat, self.dims) or flat)
+        return Weights(self.recording, result, self.dtype)
+
+    def flat(self) -> Term:
+        """All the elements in order, as a value of the step."""
+        *outer, _ = dims = tuple(dim for dim in self.dims if dim > 1) or (1,)
+        squeezed, scope = self.reshaped(dims), Scope(self.recording.builder)
+        return concatenated([scope.term(squeezed.picked((*at, slice(None)))) for at in np.ndindex(*outer)])
+
+    def as_matrix(self) -> Window:
+        """A window with its values, and no element twice."""
+        if not self.op and apart([self.window]):
+            return self.window
+        scope = Scope(Builder())
+        key = scope.term(self).number, tuple(scope.builder.nodes), tuple(scope.inputs), self.dims
+        if key not in self.recording.copies:
+            self.recording.copies[key] = self.written_to(self.recording.derive(self.dims))
+        return self.recording.copies[key]
+
+    def written_to(self, target: Window, change: Callable[[Term], Term] = lambda term: term) -> Window:
+        """Add the preludes that give each row of ``target`` the changed values of that row."""
+        lead = (None,) * (2 - self.ndim)
+        values = self.picked((*lead, *[slice(None)] * self.ndim))
+        rows = target.with_axes([*lead, *range(self.ndim)])
+        for at in np.ndindex(*values.dims[:-2]):
+            scope = Scope(Builder())
+            scope.finish(self.recording, change(scope.term(values.picked((*at, slice(None), slice(None))))), rows[at])
+        return target
+
+    def _viewed(self, change: Callable[[Window], Window]) -> Weights:
+        known: dict[int, Weights] = {}
+
+        def view(weights: Weights) -> Weights:
+            if id(weights) not in known:
+                parts = [view(part) for part in weights.parts]
+                known[id(weights)] = Weights(
+                    self.recording, change(weights.window), weights.dtype, weights.op, parts, weights.attr
+                )
+            return known[id(weights)]
+
+        return view(self)
+
+
+def _refined(window: Window, dims: Sequence[int]) -> Window | None:
+    """The same elements in the same order, if ``dims`` only divide its axes."""
+    steps, waiting = [], [pair for pair in zip(window.shape, window.steps) if pair[0] > 1]
+    for dim in reversed(dims):
+        count, step = waiting.pop() if dim > 1 else (1, (0,) * len(window.origin))
+        if count % dim:
+            return None
+        steps.append(step)
+        waiting += [(count // dim, tuple(dim * move for move in step))] if count > dim else []
+    return Window(window.tensor, window.origin, tuple(dims), tuple(steps[::-1]))
+
+
+class Scope:
+    """A graph that takes weights in: one of their axes as its units, and another, in a prelude, as its rows."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.inputs: dict[Window, Term] = {}
+        self._known: dict[int, tuple[Weights, Term]] = {}
+
+    def term(self, weights: Weights) -> Term:
+        if id(weights) not in self._known:
+            self._known[id(weights)] = weights, self._made(weights).widened(weights.dims[-1])
+        return self._known[id(weights)][1]
+
+    def finish(self, recording: Recording, result: Term, target: Window) -> None:
+        recording.count(len(self.builder.nodes) + 50)  # for the launch that it costs
+        inputs = tuple(Channels(term.node.attr[0], 0, term.number) for term in self.inputs.values())
+        graph = Graph(tuple(self.builder.nodes), inputs, (), (Channels("dst_layer", 0, result.number),))
+        recording.preludes.append(Prelude(graph, tuple(self.inputs), target))
+
+    def _made(self, weights: Weights) -> Term:
+        window, width = weights.window, weights.dims[-1]
+        if weights.op == "literal":
+            return self.builder.literal(weights.attr, width)
+        if weights.op:
+            return self.builder.add(weights.op, [self.term(part) for part in weights.parts], width, weights.attr)
+        if not any(window.steps[-1]):
+            window = window.part(len(window.shape) - 1, 0, 1)
+        if len(window.shape) == 2 and window.shape[0] > 1 and any(window.steps[0]):
+            leaf = ("input", (), window.shape[1], (f"src_layer.{len(self.inputs)}", 0))
+            return self.inputs.get(window) or self.inputs.setdefault(window, self.builder.add(*leaf))
+        return self.builder.add("vector", (), window.shape[-1], window[0] if len(window.shape) == 2 else window)

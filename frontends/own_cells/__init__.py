@@ -1,0 +1,1 @@
+"""Users' own cells: ``Cell``, and its scans over arrays."""

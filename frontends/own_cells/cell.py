@@ -1,0 +1,172 @@
+"""Cell: one step written in NumPy, which runs on the tuned kernels, forward and backward."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from rnnl.cells import nests
+from rnnl.cells.errors import instance, mismatch
+from rnnl.cells.nests import Nest
+from rnnl.cells.passes import passes_of
+from rnnl.cells.summary import summary
+from rnnl.cells.tracing.trace import Example, Leaf, Trace, traced
+from rnnl.descriptors.cell_desc import CellDesc, checked_extent, with_inferred
+from rnnl.descriptors.constructors import checked_prop
+from rnnl.descriptors.enums import Direction, PropKind
+from rnnl.descriptors.memory_desc import MemoryDesc, type_of
+from rnnl.descriptors.rnn_desc import Flags, RnnDesc
+from rnnl.descriptors.tensors import VALIDITY, is_weight
+from rnnl.engines.runtime.buffers import dtype_of
+from rnnl.engines.runtime.engine import Engine
+from rnnl.frontends.own_cells.scans import Arguments, Pullback, Scanner
+
+_KEPT_SCANNERS = 64
+
+
+class Cell:
+    """Wraps ``step(x, state, weights)``, or ``step(x, state, weights, constants)``, which gives (output, new state).
+
+    Each argument and result is an array, or a nest of tuples, lists and dicts of them. All but weights are (N, width).
+    """
+
+    def __init__(self, step: Callable[..., Any]) -> None:
+        if not callable(step):
+            raise mismatch("step", "a function of (x, state, weights)", type(step).__name__)
+        self._step: Callable[..., Any] = step._step if isinstance(step, Cell) else step
+        self._name: str = getattr(step, "__name__", type(step).__name__)
+        self._traces: dict[Example, Trace] = {}
+        self._scanners: dict[object, Scanner] = {}
+        functools.update_wrapper(self, step, updated=())
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """One step, in plain NumPy."""
+        return self._step(*args, **keywords)
+
+    def scan(
+        self,
+        x: Nest,
+        state: Nest,
+        weights: Nest,
+        *,
+        constants: Nest = None,
+        lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        reverse: bool = False,
+        engine: Engine | str | None = None,
+    ) -> tuple[Nest, Nest]:
+        """The outputs of all the steps of ``x``, which is (T, N, width), and the final state."""
+        given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
+        return self._scanner(given).scan(given)
+
+    def vjp(
+        self,
+        x: Nest,
+        state: Nest,
+        weights: Nest,
+        *,
+        constants: Nest = None,
+        lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        reverse: bool = False,
+        engine: Engine | str | None = None,
+    ) -> tuple[tuple[Nest, Nest], Pullback]:
+        """What ``scan`` gives, and a function from the gradients of those two to the gradients of the arguments."""
+        given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
+        return self._scanner(given).vjp(given)
+
+    def forward_desc(
+        self,
+        prop_kind: PropKind | str,
+        direction: Direction | str,
+        *,
+        src_layer: Nest,
+        src_iter: Nest,
+        weights: Nest,
+        constants: Nest = None,
+        seq_lengths: MemoryDesc | None = None,
+        mask: MemoryDesc | None = None,
+        resets: MemoryDesc | None = None,
+        flags: Flags = None,
+    ) -> RnnDesc:
+        """Describe a forward pass by nests of MemoryDesc. Those of the outputs are inferred."""
+        given = {"src_layer": src_layer, "src_iter": src_iter, "weights": weights, "constants": constants}
+        validity = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
+        return self._describe(checked_prop(prop_kind, "forward"), direction, given, validity, flags)
+
+    def backward_desc(
+        self,
+        prop_kind: PropKind | str,
+        direction: Direction | str,
+        *,
+        src_layer: Nest,
+        src_iter: Nest,
+        weights: Nest,
+        constants: Nest = None,
+        seq_lengths: MemoryDesc | None = None,
+        mask: MemoryDesc | None = None,
+        resets: MemoryDesc | None = None,
+        flags: Flags = None,
+    ) -> RnnDesc:
+        """Describe the backward pass by the same arguments. Every ``diff_`` tensor is inferred too."""
+        given = {"src_layer": src_layer, "src_iter": src_iter, "weights": weights, "constants": constants}
+        validity = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
+        return self._describe(checked_prop(prop_kind, "backward"), direction, given, validity, flags)
+
+    def __repr__(self) -> str:
+        return f"<Cell {self._name}>"
+
+    def __str__(self) -> str:
+        lines = [f"Cell {self._name}{'' if self._traces else ', not traced yet'}"]
+        for example, trace in list(self._traces.items()):
+            lines.append("  for " + ", ".join(f"{name} {shape}" for name, shape, _ in example.leaves))
+            lines += [f"    {line}" for line in summary(passes_of(trace.graph), len(trace.preludes))]
+        return "\n".join(lines)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a decorator it has taken the step's name, and is then pickled by that."""
+        name = getattr(self, "__qualname__", "")
+        found = functools.reduce(
+            lambda it, part: getattr(it, part, None), name.split("."), sys.modules.get(self.__module__)
+        )
+        return name if found is self else (Cell, (self._step,))
+
+    def _trace(self, example: Example) -> Trace:
+        return self._traces.get(example) or self._traces.setdefault(example, traced(self._step, example))
+
+    def _scanner(self, given: Arguments) -> Scanner:
+        if not (scanner := self._scanners.get(given.key)):
+            if len(self._scanners) >= _KEPT_SCANNERS:
+                self._scanners.clear()
+            scanner = self._scanners[given.key] = Scanner(self._name, self._trace(given.example()), given)
+        return scanner
+
+    def _describe(
+        self, prop: PropKind, direction: Any, given: Mapping[str, Nest], validity: Mapping[str, Any], flags: Flags
+    ) -> CellDesc:
+        if (direction := Direction(direction)).startswith("bidirectional"):
+            raise mismatch("direction", "left2right or right2left", direction)
+        parts = [nests.flattened(name, nest) for name, nest in given.items() if name != "constants" or nest is not None]
+        leaves = {name: leaf for _, found in parts for name, leaf in found.items()}
+        leaves |= {
+            name: desc for name, desc in validity.items() if desc is not None and instance(name, desc, MemoryDesc)
+        }
+        tensors = {name: instance(name, desc, MemoryDesc) for name, desc in leaves.items()}
+        extent = checked_extent(tensors)
+        seen = [
+            Leaf(name, desc.dims if is_weight(name) else desc.dims[-1:], dtype_of(type_of(desc)))
+            for name, desc in tensors.items()
+            if name not in VALIDITY
+        ]
+        trace = self._trace(Example(tuple(form for form, _ in parts), tuple(seen)))
+        tensors, data_type = with_inferred(tensors, trace, extent, prop == "backward"), type_of(tensors[seen[0].name])
+        desc = CellDesc(self._name, trace, prop, direction, tensors, extent, data_type, flags)
+        method = self.backward_desc if prop == "backward" else self.forward_desc
+        keywords = {name: nests.rebuilt(form, tensors) for name, (form, _) in zip(given, parts)}
+        return desc.changed(origin=functools.partial(method, prop, direction, **keywords, **validity, flags=desc.flags))
