@@ -105,8 +105,8 @@ class _Lowering:
         sections: list[list[Phase]] = [[], [], []]
         times = sorted({*self._sinks, *self._products})
         for (section, _), together in itertools.groupby(times, lambda time: time[:2]):
-            stages = [(time, stage) for time in together for stage in self._stages(time)]
-            sections[section].append(Phase(stages[0][0].by_rows, tuple(stage for _, stage in stages)))
+            if stages := [(time, stage) for time in together for stage in self._stages(time)]:
+                sections[section].append(Phase(stages[0][0].by_rows, tuple(stage for _, stage in stages)))
         stack = None
         if graph.stacks and self._backward:
             stack = Stack(inputs[-1].buffer, outputs[0].buffer, inputs[0].buffer, *previous)
@@ -138,7 +138,9 @@ class _Lowering:
         key = (value, self._is_narrow(value) if narrow is None else narrow)
         time = time or self.schedule.stored_at[value]
         number = self._copies.get(key)
-        if number is None or kind == "history" or (kind == "slots" and self.buffers[number].kind == "rows"):
+        found = None if number is None else self.buffers[number].kind
+        too_early = found == "history" and time.section == BEFORE  # only the steps write a state
+        if number is None or kind == "history" or (kind, found) == ("slots", "rows") or too_early:
             number = self._copies[key] = self.new(kind, self.nodes[value].width, narrow=key[1])
         self._sinks[time].append(_Sink(value, "store", Ref(number)))
         return number
