@@ -22,12 +22,16 @@ class Step(NamedTuple):
     w: Window  # (inputs, gates, units), as is u
     u: Window
     b: Window
+    b_iter: Window | None  # a second bias, which goes with the recurrent product, as in PyTorch and cuDNN
     peephole: Window | None
     projection: Window | None
     attention: Term | None
 
+    def bias(self, gate: int) -> Term:
+        return self.x.like(self.b[gate]) + (self.b_iter[gate] if self.b_iter else 0)
+
     def z(self, gate: int) -> Term:
-        return self.b[gate] + self.x @ self.w[:, gate] + self.h @ self.u[:, gate]
+        return self.bias(gate) + self.x @ self.w[:, gate] + self.h @ self.u[:, gate]
 
     def gate(self, z: Term) -> Term:
         return self.activated(self.options.gate_activation, self.clipped("clip", z))
@@ -70,18 +74,19 @@ def lstm(s: Step) -> tuple[Term, ...]:
 
 
 def gru(s: Step) -> tuple[Term, ...]:
-    return _blend(s, lambda reset: (reset * s.h) @ s.u[:, 2])
+    return _blend(s, lambda reset: s.bias(2) + s.x @ s.w[:, 2] + (reset * s.h) @ s.u[:, 2])
 
 
 def lbr_gru(s: Step) -> tuple[Term, ...]:
-    return _blend(s, lambda reset: reset * (s.b[3] + s.h @ s.u[:, 2]))
+    recurrent = (s.b_iter[2] if s.b_iter else s.b[3]) + s.h @ s.u[:, 2]
+    return _blend(s, lambda reset: s.b[2] + s.x @ s.w[:, 2] + reset * recurrent)
 
 
-def _blend(s: Step, recurrent: Callable[[Term], Term]) -> tuple[Term, ...]:
+def _blend(s: Step, candidate_sum: Callable[[Term], Term]) -> tuple[Term, ...]:
     update, reset = (s.gate(s.z(gate)) for gate in ((1, 0) if s.options.reset_gate_first else (0, 1)))
     if s.attention:
         update = (1 - s.attention) * update
-    candidate = s.candidate(s.b[2] + s.x @ s.w[:, 2] + recurrent(reset))
+    candidate = s.candidate(candidate_sum(reset))
     return (update * s.h + (1 - update) * candidate,)
 
 
@@ -141,7 +146,8 @@ def built_in_graph(kind: CellKind, options: CellOptions, widths: Widths, tensors
         c,
         Window.whole("weights_layer", (channels, cell.gates, hidden)),
         Window.whole("weights_iter", (initial, cell.gates, hidden)),
-        Window.whole("bias", (cell.bias_rows, hidden)),
+        Window.whole("bias", (cell.gates if "bias_iter" in tensors else cell.bias_rows, hidden)),
+        optional("bias_iter", cell.gates, hidden),
         optional("weights_peephole", 3, hidden),
         optional("weights_projection", hidden, state),
         inputs.get("attention"),

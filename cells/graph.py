@@ -290,3 +290,10 @@ Operand = Term | Window | float
 
 def total(terms: Sequence[Term]) -> Term:
     return functools.reduce(Term.__add__, terms)
+
+
+def sum_of_inputs(count: int, width: int) -> Graph:
+    builder = Builder()
+    inputs = [builder.add("input", (), width, (f"src_layer.{position}", 0)) for position in range(count)]
+    output = Channels("dst_layer", 0, total([builder.literal(0, width), *inputs]).number)
+    return Graph(tuple(builder.nodes), tuple(Channels(it.node.attr[0], 0, it.number) for it in inputs), (), (output,))

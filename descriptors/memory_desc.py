@@ -129,7 +129,8 @@ class MemoryDesc:
         layout = (
             f"strides={self.strides}" if self.strides and not self._tag else repr(self._packing or layout_name(self))
         )
-        return f"MemoryDesc({self.dims}, {self.data_type!r}, {layout})"
+        room = f", within {pitch_of(self)} channels" * (pitch_of(self) > max(self.dims[-1], 1))
+        return f"MemoryDesc({self.dims}, {self.data_type!r}, {layout}{room})"
 
 
 def type_of(desc: MemoryDesc) -> DataType:
@@ -161,7 +162,23 @@ def packed(desc: MemoryDesc, packing: Packing) -> MemoryDesc:
 
 def with_dims(desc: MemoryDesc, dims: Iterable[int]) -> MemoryDesc:
     """A descriptor with runtime dims, made concrete."""
-    return MemoryDesc(dims, desc.data_type, desc._tag or "any")
+    result = MemoryDesc(dims, desc.data_type, desc._tag or "any")
+    if pitch_of(desc) <= max(desc.dims[-1], 1):
+        return result
+    return MemoryDesc(result.dims, desc.data_type, strides=spaced(result, pitch_of(desc)).strides)
+
+
+def spaced(desc: MemoryDesc, pitch: int) -> MemoryDesc:
+    """Some channels of a sequence that has ``pitch`` of them. Unlike strides, that goes with runtime dims."""
+    assert desc._tag in ("tnc", "ntc")
+    result, strides = MemoryDesc(), _dense_strides((*desc.dims[:-1], pitch), desc._tag)
+    result._set(desc.dims, desc.data_type, desc.format_kind, strides, desc._tag)
+    return result
+
+
+def pitch_of(desc: MemoryDesc) -> int:
+    """The length that a tag's last axis has room for."""
+    return desc.strides[desc._tag == "tnc"] if desc.strides and desc._tag in ("tnc", "ntc") else desc.dims[-1]
 
 
 def _integers(name: str, values: Any) -> tuple[int, ...]:

@@ -61,7 +61,7 @@ class RnnDesc:
 
     def _graph(self) -> Graph:
         s, cell = self._sizes, CELLS[self.cell_kind]
-        present = frozenset(self.tensors.keys() & (*cell.required, *cell.optional))
+        present = frozenset(self.tensors.keys() & (*cell.required, *cell.optional, "bias_iter"))
         return built_in_graph(self.cell_kind, self.options, Widths(s.input, s.initial, s.hidden, s.state), present)
 
     def _extent(self) -> Extent:
@@ -72,7 +72,9 @@ class RnnDesc:
 
     def _words(self, steps: object, batch: object) -> list[str]:
         s, tensors = self._sizes, self.tensors
-        extras = [name for name in ("weights_peephole", "weights_projection", *VALIDITY) if name in tensors]
+        extras = [
+            name for name in ("weights_peephole", "weights_projection", "bias_iter", *VALIDITY) if name in tensors
+        ]
         if self._data_type() == "f32":  # accurate int8
             extras += [f"s8_{name}" for name, tensor in tensors.items() if tensor.data_type == "s8"]
         sizes = f"l{s.layers}t{steps}mb{batch}_slc{s.input}_sic{s.initial}_dhc{s.hidden}_dic{s.state}"

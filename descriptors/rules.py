@@ -53,7 +53,7 @@ def checked_sizes(cell: CellKind, direction: Direction, tensors: Tensors) -> Siz
         layers=layers,
         directions=2 if direction.startswith("bidirectional") else 1,
         gates=CELLS[cell].gates,
-        bias_rows=CELLS[cell].bias_rows,
+        bias_rows=CELLS[cell].gates if "bias_iter" in tensors else CELLS[cell].bias_rows,
         input=channels,
         initial=tensors["weights_iter"].dims[2] if free_initial else state,
         hidden=hidden,

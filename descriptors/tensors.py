@@ -24,6 +24,7 @@ TENSORS = {
     "weights_peephole": TensorKind(("layers", "directions", 3, "hidden"), "ldgo"),
     "weights_projection": TensorKind(("layers", "directions", "hidden", "state"), "ldio"),
     "bias": TensorKind(("layers", "directions", "bias_rows", "hidden"), "ldgo"),
+    "bias_iter": TensorKind(("layers", "directions", "gates", "hidden"), "ldgo"),
     "dst_layer": TensorKind(("steps", "batch", "output"), "tnc"),
     "dst_iter": TensorKind(("layers", "directions", "batch", "state"), "ldnc"),
     "dst_iter_c": TensorKind(("layers", "directions", "batch", "hidden"), "ldnc"),
@@ -62,7 +63,7 @@ def is_weight(name: str) -> bool:
 
 
 REQUIRED = ("src_layer", "weights_layer", "weights_iter", "dst_layer")  # by every built-in cell
-OPTIONAL = ("src_iter", "bias", "dst_iter", *VALIDITY)
+OPTIONAL = ("src_iter", "bias", "bias_iter", "dst_iter", *VALIDITY)
 
 
 class Extent(NamedTuple):

@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from rnnl.cells.errors import Unimplemented
-from rnnl.cells.graph import Builder, Channels, Graph, total
+from rnnl.cells.graph import sum_of_inputs
 from rnnl.cells.tracing.recording import Prelude
 from rnnl.cells.tracing.trace import Trace
 from rnnl.cells.windows import Window
@@ -60,11 +60,7 @@ def _read_by(prelude: Prelude) -> list[str]:
 
 
 def _sum(target: Window, *terms: Window) -> Prelude:
-    builder, width = Builder(), target.shape[1]
-    inputs = [builder.add("input", (), width, (f"src_layer.{position}", 0)) for position in range(len(terms))]
-    output = Channels("dst_layer", 0, total([builder.literal(0, width), *inputs]).number)
-    channels = tuple(Channels(term.node.attr[0], 0, term.number) for term in inputs)
-    return Prelude(Graph(tuple(builder.nodes), channels, (), (output,)), terms, target)
+    return Prelude(sum_of_inputs(len(terms), target.shape[1]), terms, target)
 
 
 def _diff(window: Window) -> Window:

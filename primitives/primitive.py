@@ -39,7 +39,9 @@ class Primitive:
     def execute(self, stream: Stream, args: Mapping[str, object]) -> None:
         """Check ``args``, which maps each of ``pd.args`` to a Memory or an array, and run."""
         self._check_stream(stream)
-        memories, extent = self._signature.check(args)
+        self._run(stream, *self._signature.check(args))
+
+    def _run(self, stream: Stream, memories: Mapping[str, Memory], extent: Extent) -> None:
         idle = self._pd._idle
         try:
             executor = idle.pop()

@@ -23,7 +23,7 @@ from rnnl.primitives.preludes import plan_with_preludes
 _ARGUMENTS = (*TENSORS, *(f"diff_{name}" for name in TENSORS if name not in VALIDITY), "workspace", "scratchpad")
 _INDEXED = {
     "src_md": ("src_layer", "src_iter", "src_iter_c"),
-    "weights_md": ("weights_layer", "weights_iter", "weights_peephole", "weights_projection", "bias"),
+    "weights_md": ("weights_layer", "weights_iter", "weights_peephole", "weights_projection", "bias", "bias_iter"),
     "dst_md": ("dst_layer", "dst_iter", "dst_iter_c"),
     "workspace_md": ("workspace",),
     "scratchpad_md": ("scratchpad",),

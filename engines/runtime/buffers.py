@@ -1,5 +1,7 @@
 """Host bytes as NumPy arrays: allocated, or borrowed from another library without a copy."""
 
+import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,9 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "u8": np.dtype(np.uint8),
 }
 
+# All of memory, counted from just past the header that every Python object has.
+_WORDS = memoryview((ctypes.c_char * (1 << 62)).from_address(object.__basicsize__)).cast("B").cast("Q")
+
 
 def dtype_of(data_type: DataType) -> np.dtype[Any]:
     if data_type not in _DTYPES:
@@ -30,7 +35,13 @@ def dtype_of(data_type: DataType) -> np.dtype[Any]:
 
 
 def address_of(array: Array) -> int:
-    return array.ctypes.data
+    """An array object begins with it, in NumPy's ABI. ``array.ctypes.data`` takes as long as a small step."""
+    return _WORDS[id(array) >> 3]
+
+
+def bytes_at(address: int, size: int) -> Array:
+    interface = {"version": 3, "data": (address or CACHE_LINE, False), "shape": (size,), "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))  # which takes no null pointer
 
 
 def allocate(name: str, size: int) -> Array:

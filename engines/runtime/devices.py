@@ -60,6 +60,10 @@ class ComputeDevice(ABC):
         """Zeroed bytes."""
 
     @abstractmethod
+    def bytes_at(self, address: int, size: int) -> Array:
+        """An array that owns nothing."""
+
+    @abstractmethod
     def borrow(self, name: str, data: object) -> Array:
         """An array over the very bytes of ``data``, which must lie on this device."""
 
@@ -97,6 +101,7 @@ class Cpu(ComputeDevice):
         return contextlib.nullcontext(_HOST_QUEUE)
 
     allocate = staticmethod(buffers.allocate)
+    bytes_at = staticmethod(buffers.bytes_at)
     borrow = staticmethod(buffers.borrow)
     to_dlpack = staticmethod(dlpack.give)
 
@@ -136,6 +141,9 @@ class Gpu(ComputeDevice):
 
     def allocate(self, name: str, size: int) -> Array:
         return device_buffers.allocate(self._driver, name, size)
+
+    def bytes_at(self, address: int, size: int) -> Array:
+        return buffers.bytes_at(address, size).view(device_buffers.DeviceArray)
 
     def borrow(self, name: str, data: object) -> Array:
         return device_buffers.borrow(self._driver, name, data)

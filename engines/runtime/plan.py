@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from rnnl.descriptors.attr import Attributes
@@ -15,6 +15,7 @@ from rnnl.engines.runtime.engine import Engine, Stream
 from rnnl.engines.runtime.memory import Memory
 
 Run = Callable[[], None]
+Entry = Callable[[Stream, int, int, Sequence[int]], None]  # of T, N, and the address of each argument
 
 
 class Executor(Protocol):

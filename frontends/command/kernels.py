@@ -22,7 +22,6 @@ from rnnl.engines.runtime.cache_files import cache_folder
 from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.command import problems
 from rnnl.frontends.command.models import engine_of, open_model
-from rnnl.frontends.models.block import Variant
 from rnnl.frontends.models.model import Model
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
@@ -106,8 +105,8 @@ def warm(options: Namespace) -> None:
     chosen = [problems.parse(it) if _is_problem(it) else open_model(it, options) for it in subjects]
     for subject in tqdm(chosen, desc="warm", unit="problem", leave=False, disable=None):
         if isinstance(subject, Model):
-            for block, validity in itertools.product(itertools.chain(*subject._stages), (None, "seq_lengths", "mask")):
-                block.prepared(Variant(validity))
+            for validity in ((), ("seq_lengths",), ("mask",)):
+                subject._levels.prepare("tnc", *validity)
         else:
             for plain in (False, True):
                 Primitive(subject.describe(engine, plain=plain))

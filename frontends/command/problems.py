@@ -27,9 +27,10 @@ TYPES = ("f32", "bf16", "f16", "u8", "s8", "int8")
 EXAMPLE = "lstm:forward_inference:left2right:f32:l1t50mb8_slc80_sic256_dhc256_dic256"
 DEFAULT_STEPS, DEFAULT_BATCH = 100, 1
 
+_STEPS_BETWEEN_RESETS = 20  # on average
 _SIZES = r"l(#)t(#|\*)mb(#|\*)_slc(#)_sic(#)_dhc(#)_dic(#)".replace("#", r"\d{1,18}")
 _PROBLEM = re.compile(rf"(?:.*,)?(\w+):(\w+):(\w+):(\w+):{_SIZES}((?::[^:,]+)*)(?:,.*)?")
-_EXTRAS = ("weights_peephole", "weights_projection", *VALIDITY)
+_EXTRAS = ("weights_peephole", "weights_projection", "bias_iter", *VALIDITY)
 _DATA = ("src_layer", "src_iter", "dst_layer", "dst_iter")
 
 
@@ -95,11 +96,13 @@ class Problem(NamedTuple):
         return attr
 
     def _filled(self, pd: PrimitiveDesc, name: str) -> Memory:
-        """Values of a usual size. Every step is valid."""
+        """Values of a usual size. Every step is valid, and resets are few."""
         memory = Memory(pd.arg_desc(name), pd.engine)
         if name == "workspace" or is_output(pd.desc, name):
             return memory
         dims = memory.desc.dims
+        if name == "resets":
+            return reorder(np.random.default_rng(0).random(dims) < 1 / _STEPS_BETWEEN_RESETS, memory)
         if name in VALIDITY:
             return reorder(np.full(dims, self.sizes.steps if name == "seq_lengths" else 1), memory)
         values = np.random.default_rng(0).random(dims, np.float32)
@@ -134,7 +137,7 @@ def parse(text: str, steps: int | None = None, batch: int | None = None) -> Prob
         layers=int(layers),
         directions=2 if order.startswith("bidirectional") else 1,
         gates=traits.gates,
-        bias_rows=traits.bias_rows,
+        bias_rows=traits.gates if "bias_iter" in words else traits.bias_rows,
         input=channels,
         initial=initial,
         hidden=hidden,

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,21 +12,19 @@ from numpy.typing import ArrayLike
 
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.runtime.buffers import Array, dtype_of
-from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.engines.runtime.buffers import Array, address_of, dtype_of
+from rnnl.engines.runtime.engine import Engine, Stream, device_of
 from rnnl.frontends.arguments import checked_engine, checked_validity, real_array
 from rnnl.frontends.models import storage
-from rnnl.frontends.models.block import Variant, stages_of
-from rnnl.frontends.models.call import Call
 from rnnl.frontends.models.layer import Layer
+from rnnl.frontends.models.levels import Levels
 from rnnl.frontends.models.report import Report
 from rnnl.frontends.models.state import StateLayout
+from rnnl.frontends.stacks.staging import Staging
 
 EngineLike = Engine | str | None
 
 _FLOATS = {"float32": DataType.f32, "bfloat16": DataType.bf16, "float16": DataType.f16}
-_STAGED_BYTES = 256 << 10  # up to here, copying into a bound call costs less than checking new buffers
-_KEPT_SHAPES = 16
 
 # What Keras does to y after the recurrence. Each takes y and its time axis.
 _FINISHES: dict[str, Callable[[Array, int], Array]] = {
@@ -44,6 +40,8 @@ class Model:
     It keeps no state between calls and never changes, so any number of threads may call it at once.
     """
 
+    _on_reference = False
+
     def __init__(
         self,
         layers: Sequence[Layer],
@@ -57,10 +55,9 @@ class Model:
         first = self._layers[0]
         self._data_type = DataType.f32 if first.scales else _FLOATS[first.weights["weights_iter"].dtype.name]
         self._dtype, self._input_size = dtype_of(self._data_type), first.input_size
-        self._stages = list(stages_of(self._layers, self._data_type, self._engine))
-        self._state = StateLayout(self._layers, self._dtype)
-        # The bound calls that no thread is using. No lock guards them, so a fork cannot strand one.
-        self._idle: OrderedDict[object, list[Call]] = OrderedDict()
+        self._state, self._width = StateLayout(self._layers, self._dtype), self._layers[-1].output_size
+        self._levels = Levels(self._layers, self._state, self._data_type, self._engine, self._on_reference)
+        self._host_stream = Stream(self._engine) if device_of(self._engine).is_host else None
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -86,7 +83,7 @@ class Model:
     @property
     def impl_info(self) -> tuple[str, ...]:
         """The implementation of each primitive, in order. Equal layers share one primitive."""
-        return tuple(block.impl_info for stage in self._stages for block in stage)
+        return self._levels.impl_info
 
     @property
     def report(self) -> Report | None:
@@ -109,46 +106,38 @@ class Model:
         ``resets`` (T, N) is nonzero where a new sequence begins, from a state of zeros.
         ``batch_first`` swaps T and N in ``x``, ``y``, ``mask`` and ``resets``. The arguments are never written.
         """
-        x = real_array("x", x)
+        if type(x) is not np.ndarray or x.dtype is not self._dtype or not x.flags.c_contiguous:
+            with np.errstate(all="ignore"):
+                x = np.asarray(real_array("x", x), self._dtype, "C")
+        shape = x.shape
+        if len(shape) != 3 or shape[2] != self._input_size:
+            raise mismatch("x", f"shape ({'N, T' if batch_first else 'T, N'}, {self._input_size})", shape)
+        steps, batch, tag = (shape[1], shape[0], "ntc") if batch_first else (shape[0], shape[1], "tnc")
         validity = {}
-        if x.ndim != 3 or x.shape[2] != self._input_size:
-            raise mismatch("x", f"shape ({'N, T' if batch_first else 'T, N'}, {self._input_size})", x.shape)
         if lengths is not None or mask is not None or resets is not None:
-            validity = checked_validity(lengths, mask, resets, x.shape[:2], batch_first)
-        idle = self._idle.get((x.shape, not batch_first, *validity))
-        try:
-            call = idle.pop() if idle else None
-        except IndexError:  # another thread took the last one
-            call = None
-        if call is None:
-            call = self._new_call(x, validity, batch_first, repeats=idle is not None)
+            validity = checked_validity(lengths, mask, resets, shape[:2], batch_first)
+        y, final = np.empty((shape[0], shape[1], self._width), self._dtype), self._state.allocate(batch)
+        initial = self._state.initial(final, state)
+        runner, weights = self._levels.ready.get((tag, *validity)) or self._levels.prepare(tag, *validity)
+        if (
+            stream := self._host_stream
+        ) and not runner.needs_spare:  # a single step is short enough for staging to count
+            before, after, valid = map(address_of, initial), map(address_of, final), map(address_of, validity.values())
+            runner.infer(stream, steps, batch, address_of(x), address_of(y), [*before], [*after], weights, [*valid])
         else:
-            call.x[...] = x
-            for name, array in validity.items():
-                call.validity[name][...] = array
-        y, states = call.y, call.states
-        self._state.fill(states, state)
-        for step in call.steps:
-            step()
-        if idle is not None:
-            y, states = y.copy(), [array.copy() for array in states]
-            idle.append(call)
+            staging = Staging(stream or Stream(self._engine))
+            ends = staging.given(x), staging.result(y)
+            before, after, valid = (
+                map(staging.given, initial),
+                map(staging.result, final),
+                map(staging.given, validity.values()),
+            )
+            spare = staging.spare(runner.spare_size(steps, batch))
+            runner.infer(staging.stream, steps, batch, *ends, [*before], [*after], weights, [*valid], spare)
+            staging.finish()
         if self._finish:
             y = _FINISHES[self._finish](y, 1 if batch_first else 0)
-        return y, self._state.nested(states)
-
-    def _new_call(self, x: Array, validity: dict[str, Array], batch_first: bool, repeats: bool) -> Call:
-        """A small shape that comes a second time gets a bound call with buffers of its own."""
-        moved = x.shape[0] * x.shape[1] * (self._input_size + self._layers[-1].output_size) * self._dtype.itemsize
-        moved += x.shape[0 if batch_first else 1] * self._state.bytes_per_row()
-        if moved <= _STAGED_BYTES and not repeats:
-            self._idle[x.shape, not batch_first, *validity] = []
-            with contextlib.suppress(KeyError):
-                while len(self._idle) > _KEPT_SHAPES:
-                    self._idle.popitem(last=False)
-        x = np.array(x, self._dtype, order="C", copy=True if repeats or not x.flags.aligned else None)
-        variant = Variant(tuple(validity), "ntc" if batch_first else "tnc")
-        return Call(self._stages, self._state, Stream(self._engine), variant, x, validity, repeats)
+        return y, self._state.nested(final)
 
     def astype(self, data_type: DataType | str) -> Model:
         """A model whose matrices, ``y`` and ``h`` are f32, bf16 or f16. The biases and ``c`` stay f32."""

@@ -13,11 +13,9 @@ import numpy as np
 
 from rnnl.cells.errors import Error, Unimplemented
 from rnnl.engines.runtime.buffers import Array
-from rnnl.frontends.models.block import Block, Variant
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.state import StateLayout
-from rnnl.primitives.primitive_desc import PrimitiveDesc
 
 F32_ROUNDING = 2.0**-21  # a few units in the last place, as a long sum has
 _MARGIN = 8  # how many times the expected effect of rounding a result may be off
@@ -99,21 +97,11 @@ def prove(
         raise Unimplemented(f"{source} could not be run to check the import")
 
 
-class _ReferenceBlock(Block):
-    def _describe(self, variant: Variant) -> PrimitiveDesc:
-        pd = super()._describe(variant)
-        while following := pd.next_impl():
-            pd = following
-        return pd
-
-
 class _OnReference(Model):
+    _on_reference = True
+
     def __init__(self, like: Model, layers: Iterable[Layer]) -> None:
         super().__init__(list(layers), "cpu", like._finish)
-        self._stages = [
-            [_ReferenceBlock(block.layers, block.rows.start, self.data_type, self.engine) for block in stage]
-            for stage in self._stages
-        ]
 
     def run(self, probe: Probe) -> tuple[Array, Any]:
         with np.errstate(all="ignore"):

@@ -29,9 +29,9 @@ _DRIFT = 1.25, 2  # times the samples' error: a stream under the first has not d
 def quantize(model: Model, samples: Iterable[Any], *, max_error: float = 0.05, batch_first: bool = False) -> Model:
     """An int8 model that takes and gives f32, with those products left in f32 that ``max_error`` calls for.
 
-    ``samples`` are typical calls: each is ``x``, ``(x, state)``, or a dict of ``x`` and any of ``state``, ``lengths``
-    and ``mask``. ``max_error`` bounds the relative L2 error of ``y`` over all their valid steps. It warns if they are
-    too short to show how the error grows along a stream.
+    ``samples`` are typical calls: each is ``x``, ``(x, state)``, or a dict of ``x`` and any of ``state``, ``lengths``,
+    ``mask`` and ``resets``. ``max_error`` bounds the relative L2 error of ``y`` over all their valid steps. It warns if
+    they are too short to show how the error grows along a stream.
     """
     tqdm = forks.imported("tqdm").tqdm
     if any(layer.scales for layer in instance("model", model, Model).layers):
@@ -135,9 +135,9 @@ class _Search:
         return Report(tuple(rows), self._errors[choice], max_error, share)
 
     def _through(self, layer: Layer, state_rows: range, sequences: Sequence[Array]) -> list[Array]:
-        """The outputs of one layer, with each sample's mask and its part of the state."""
+        """The outputs of one layer, with each sample's mask, its resets and its part of the state."""
         inputs = [
-            Sample(x, sample.states and self._base._state.rows(sample.states, state_rows), sample.mask)
+            sample._replace(x=x, states=sample.states and self._base._state.rows(sample.states, state_rows))
             for x, sample in zip(sequences, self._inputs)
         ]
         return list(self._outputs(Model([layer], self._base.engine), inputs))

@@ -12,7 +12,7 @@ from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.arguments import checked_validity, real_array
 from rnnl.frontends.models.model import Model
 
-_KEYS = ("x", "state", "lengths", "mask")
+_KEYS = ("x", "state", "lengths", "mask", "resets")
 
 
 class Sample(NamedTuple):
@@ -21,10 +21,15 @@ class Sample(NamedTuple):
     x: Array
     states: list[Array] | None  # flat, as StateLayout allocates them
     mask: Array | None  # (T, N) of bool
+    resets: Array | None = None  # (T, N)
 
     def lengths(self) -> Array:
-        """The valid steps of each row."""
-        return np.full(self.x.shape[1], len(self.x)) if self.mask is None else np.asarray(self.mask.sum(axis=0))
+        """The valid steps of each sequence: a row, or a part of one between resets."""
+        valid = np.ones(self.x.shape[:2], bool) if self.mask is None else self.mask
+        if self.resets is None:
+            return np.asarray(valid.sum(axis=0))
+        sequences = np.cumsum(self.resets, axis=0, dtype=np.intp) + np.arange(valid.shape[1]) * (len(valid) + 1)
+        return np.bincount(sequences[valid])
 
     def frames(self) -> Array:
         """The valid steps as (count, C), one row after the other."""
@@ -33,7 +38,8 @@ class Sample(NamedTuple):
 
     def output(self, model: Model) -> Array:
         """``y``, with zeros at the padding, where a Keras layer would repeat an output and so count it twice."""
-        y, _ = model(self.x, None if self.states is None else model._state.nested(self.states), mask=self.mask)
+        state = None if self.states is None else model._state.nested(self.states)
+        y, _ = model(self.x, state, mask=self.mask, resets=self.resets)
         if self.mask is not None:
             y[~self.mask[:: -1 if model._finish == "reverse" else 1]] = 0
         return y
@@ -64,24 +70,32 @@ def checked_samples(model: Model, samples: Iterable[Any], batch_first: bool) -> 
 def _arguments(name: str, sample: Any) -> dict[str, Any]:
     if isinstance(sample, Mapping):
         if "x" not in sample or any(key not in _KEYS for key in sample):
-            raise mismatch(name, "the key x, and any of state, lengths and mask", list(sample))
+            raise mismatch(name, "the key x, and any of state, lengths, mask and resets", list(sample))
         return dict(sample)
     if isinstance(sample, tuple) and sample and real_array(name, sample[0]).ndim == 3:  # else it is x, step by step
         if len(sample) > 2:
-            raise mismatch(name, "(x, state), or a dict to give lengths or a mask", f"a tuple of {len(sample)}")
+            raise mismatch(name, "(x, state), or a dict to give lengths, a mask or resets", f"a tuple of {len(sample)}")
         return dict(zip(_KEYS, sample))
     return {"x": sample}
 
 
 def _sample(
-    model: Model, batch_first: bool, x: Array, state: Any = None, lengths: Any = None, mask: Any = None
+    model: Model,
+    batch_first: bool,
+    x: Array,
+    state: Any = None,
+    lengths: Any = None,
+    mask: Any = None,
+    resets: Any = None,
 ) -> Sample:
     inputs, states, valid = np.array(x.swapaxes(0, 1) if batch_first else x, np.float32, order="C"), None, None
+    validity = checked_validity(lengths, mask, resets, x.shape[:2], batch_first)
     if lengths is not None or mask is not None:
-        (validity,) = checked_validity(lengths, mask, None, x.shape[:2], batch_first).values()
-        valid = np.arange(len(inputs))[:, None] < validity if mask is None else validity != 0
+        valid = np.arange(len(inputs))[:, None] < validity["seq_lengths"] if mask is None else validity["mask"] != 0
+        if resets is not None and mask is None:  # past a row's length they are ignored, but not on a masked step
+            validity["resets"] &= valid
         inputs[~valid] = 0  # padding may hold anything
     if state is not None:
         states = model._state.allocate(inputs.shape[1])
         model._state.fill(states, state)
-    return Sample(inputs, states, valid)
+    return Sample(inputs, states, valid, validity.get("resets"))

@@ -10,7 +10,6 @@ import numpy as np
 from rnnl.cells.errors import mismatch
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.arguments import real_array
-from rnnl.frontends.models.block import Block
 from rnnl.frontends.models.layer import STATES, Layer
 
 
@@ -40,17 +39,31 @@ class StateLayout:
             names = [name] if len(sizes) == 1 else [f"{name}'s h", f"{name}'s c"]
             self._parts += map(_Part, names, (rows, rows), sizes, (dtype, np.dtype(np.float32)))
             self._counts.append(len(sizes))
-
-    def bytes_per_row(self) -> int:
-        return sum(len(part.rows) * part.channels * part.dtype.itemsize for part in self._parts)
+        self._shapes = [(len(part.rows), part.channels, part.dtype) for part in self._parts]
 
     def allocate(self, batch: int) -> list[Array]:
-        return [np.empty((len(part.rows), batch, part.channels), part.dtype) for part in self._parts]
+        return [np.empty((rows, batch, channels), dtype) for rows, channels, dtype in self._shapes]
 
-    def views(self, arrays: Sequence[Array], block: Block) -> list[Array]:
-        """The block's rows of h, and of c, each as (L, D, N, ·)."""
-        stack = len(block.layers), block.layers[0].directions
-        return [array.reshape(*stack, *array.shape[1:]) for array in self.rows(arrays, block.rows)]
+    def seat(self, row: int) -> tuple[int, int]:
+        """Which array has this row of the model's L·D of h, and where."""
+        return next((number, row - part.rows.start) for number, part in enumerate(self._parts) if row in part.rows)
+
+    def initial(self, final: Sequence[Array], state: Any) -> Sequence[Array]:
+        """The caller's own arrays, if they are like ``final``, as a carried state is. Otherwise ``final``, filled."""
+        given = state if type(state) is tuple and len(final) > 1 else (state,)
+        if len(given) == len(final) and not self._listed:
+            for ours, theirs in zip(final, given):
+                if not (
+                    type(theirs) is np.ndarray
+                    and theirs.dtype is ours.dtype
+                    and theirs.shape == ours.shape
+                    and theirs.strides == ours.strides
+                ):
+                    break
+            else:
+                return given
+        self.fill(final, state)
+        return final
 
     def rows(self, arrays: Sequence[Array], rows: range) -> list[Array]:
         """These rows of the model's L·D, which lie in one entry, of h and of c."""
@@ -70,8 +83,7 @@ class StateLayout:
             for count, entry in zip(self._counts, _entries("state", state, len(self._counts), "one for each layer")):
                 given += (entry,) if count == 1 else _entries("state", entry, 2, "a pair (h, c) for an LSTM layer")
         for part, array, values in zip(self._parts, arrays, given):
-            if type(values) is not np.ndarray or values.dtype is not part.dtype:  # a carried state needs no check
-                values = real_array(part.name, values)
+            values = real_array(part.name, values)
             if values.shape != array.shape:
                 raise mismatch(part.name, f"shape (L·D, N, channels) = {array.shape}", values.shape)
             array[...] = values

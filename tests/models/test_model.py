@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from helpers import processes
 from stacks import assert_close, assert_same_bits, distance, leaves, like, module, noise, torch_results
 
 import rnnl
-from rnnl.frontends.models import call
+from rnnl.frontends.models import model as model_module
+from rnnl.frontends.stacks import staging
 
 
 @pytest.fixture(params=[False, True], ids=["one way", "two ways"])
@@ -26,14 +28,15 @@ def rnn(request):
 def memory(request, monkeypatch):
     """The second goes through Memory, reorder and numpy(), as a GPU engine does."""
     if request.param == "staged":
-        monkeypatch.setattr(call, "uses_host_memory", lambda stream: False)
+        for module in (model_module, staging):
+            monkeypatch.setattr(module, "device_of", lambda engine: SimpleNamespace(is_host=False))
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize(("steps", "batch"), [(1, 1), (6, 3), (3, 3), (12, 500)])
 def test_every_call_of_a_shape_is_right_and_keeps_its_results(rnn, memory, steps, batch, batch_first):
     model, kept = rnnl.from_torch(rnn), []
-    for seed in range(4):  # the second call of a small shape binds it, and the later ones reuse that
+    for seed in range(4):
         x = noise(steps, batch, 5, seed=seed)
         state = like(kept[0][0][1], seed) if seed % 2 else None
         given = copy.deepcopy((x, state or ()))
@@ -119,13 +122,17 @@ def test_a_large_input_is_not_copied():
         assert peak < x.nbytes / 4
 
 
-def test_many_shapes_keep_few_buffers():
+def test_a_new_shape_leaves_nothing_behind():
     model = rnnl.from_torch(module("GRU"))
-    for steps in range(1, 60):
-        for _ in range(2):
-            model(noise(steps, 1, 5))
-    gc.collect()
-    assert sum(type(thing) is call.Call and thing.y.shape[2] == 7 for thing in gc.get_objects()) <= 16
+
+    def objects_after(lengths):
+        for steps in lengths:
+            model(noise(steps, 1 + steps % 7, 5))
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(range(1, 40))
+    assert objects_after(range(40, 240)) < before + 100
 
 
 @pytest.mark.parametrize(("data_type", "name", "tolerance"), [("bf16", "bfloat16", 2e-2), ("f16", "float16", 3e-3)])

@@ -1,0 +1,1 @@
+"""The one runner of layer stacks, under Model, the PyTorch modules and the TensorFlow operations."""
