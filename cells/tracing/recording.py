@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import sysconfig
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -25,11 +26,15 @@ class Prelude(NamedTuple):
 
 
 def place_in_step() -> str:
-    """The innermost line of the user's that is running."""
+    """The innermost line of the step that is running, outside installed libraries unless the step is in one."""
     frame: FrameType | None = sys._getframe()
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("rnnl", "numpy", "functools"):
+    places: list[str] = []
+    while frame and not (places and frame.f_globals.get("__name__") == "rnnl.cells.tracing.trace"):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("rnnl", "numpy", "functools"):
+            places.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the step"
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    return min(places, key=lambda place: place.startswith(libraries), default="the step")
 
 
 class BatchSize:
@@ -38,40 +43,41 @@ class BatchSize:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         self._recording.refuse("the batch size as a number", "give shape[0] only to reshape, or use zeros_like")
 
     def __eq__(self, other: object) -> bool:
         return self is other or self._refuse()
-
-    def __hash__(self) -> int:
-        return id(self)
 
     def __repr__(self) -> str:
         return "N"
 
     __index__ = __int__ = __float__ = __bool__ = __neg__ = __array__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _refuse
-    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __divmod__ = __rdivmod__ = _refuse
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __and__ = __rand__ = __or__ = __ror__ = _refuse
+    __hash__ = __pos__ = __abs__ = __round__ = __xor__ = __rxor__ = __invert__ = bit_length = _refuse
 
 
 class Recording:
     def __init__(self) -> None:
         self.builder, self.batch = Builder(), BatchSize(self)
         self.captured: dict[str, np.ndarray[Any, Any]] = {}
+        self.contents: dict[str, np.ndarray[Any, Any]] = {}  # copies of those, as the step used them
         self.derived: dict[str, tuple[int, ...]] = {}
         self.preludes: list[Prelude] = []
         self.copies: dict[object, Window] = {}  # of expressions that have been computed already
         self.refusal: Error | None = None  # kept, as NumPy or the step itself may swallow it
         self.is_open = True
+        self.place = ""  # for messages, if the step only replays code that is the user's
         self._operations = 0
 
     def refuse(self, what: str, instead: str) -> NoReturn:
-        self._fail(Unimplemented(f"{place_in_step()}: {what} cannot be compiled; {instead}"))
+        self._fail(Unimplemented(f"{self.place or place_in_step()}: {what} cannot be compiled; {instead}"))
 
     def reject(self, what: str) -> NoReturn:
         """For what NumPy would not do either."""
-        self._fail(InvalidArguments(f"{place_in_step()}: {what}"))
+        self._fail(InvalidArguments(f"{self.place or place_in_step()}: {what}"))
 
     def mixes_rows(self, what: str) -> NoReturn:
         self.refuse(f"{what}, which mixes or picks rows of the batch,", "work along the last axes only")
@@ -84,11 +90,17 @@ class Recording:
             self.refuse(f"a step of more than {MAX_OPERATIONS} operations, which is too large,", "divide it into cells")
 
     def capture(self, array: np.ndarray[Any, Any]) -> Window:
-        name = next(
-            (name for name, known in self.captured.items() if known is array), f"{CAPTURED}.{len(self.captured)}"
-        )
-        self.captured[name] = array
+        """An array that the step itself changes between two uses counts as two."""
+        uses = (name for name, known in self.captured.items() if known is array)
+        name = next((name for name in uses if are_equal(self.contents[name], array)), None)
+        if name is None:
+            name = f"{CAPTURED}.{len(self.captured)}"
+            self.captured[name], self.contents[name] = array, array.copy()
         return whole(name, array.shape)
+
+    def lasting(self, name: str) -> np.ndarray[Any, Any]:
+        """The captured array itself, so that later edits count, unless the step changed it after using it."""
+        return self.captured[name] if are_equal(self.captured[name], self.contents[name]) else self.contents[name]
 
     def derive(self, shape: tuple[int, ...]) -> Window:
         name = f"{DERIVED}.{len(self.derived)}"
@@ -98,6 +110,10 @@ class Recording:
     def _fail(self, error: Error) -> NoReturn:
         self.refusal = self.refusal or error
         raise error
+
+
+def are_equal(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
+    return first.shape == second.shape and first.tobytes() == second.tobytes()
 
 
 def whole(name: str, shape: tuple[int, ...]) -> Window:

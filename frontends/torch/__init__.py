@@ -11,7 +11,8 @@ except ModuleNotFoundError as error:
 
 from rnnl.frontends import pickles as _pickles
 from rnnl.frontends.torch.modules import GRU, LSTM, RNN, ShapeError, convert
+from rnnl.frontends.torch.scan.module import Scan
 
-__all__ = ["GRU", "LSTM", "RNN", "ShapeError", "convert"]
+__all__ = ["GRU", "LSTM", "RNN", "Scan", "ShapeError", "convert"]
 
 _pickles.publish(__name__)

@@ -1,0 +1,137 @@
+"""A program as a node of autograd, and as the operator ``rnnl::scan`` that PyTorch's graphs can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnnl.cells.errors import InvalidArguments, Unimplemented
+from rnnl.descriptors.tensors import VALIDITY
+from rnnl.frontends.torch.scan.program import Program
+
+_PROGRAMS: dict[str, Program] = {}  # those that a graph may name. They hold none of a cell's tensors.
+
+
+def register(program: Program) -> str:
+    _PROGRAMS.setdefault(program.key, program)
+    return program.key
+
+
+def run(program: Program, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
+    """Without the operator, whose dispatch takes longer than a short scan."""
+    if _records(arguments):
+        return _Recurrence.apply(program, validity, reverse, *arguments)  # type: ignore[no-untyped-call]
+    return program.forward(arguments, validity, reverse, 0)[:-1]
+
+
+def run_in_graph(key: str, arguments: list[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
+    steps, batch, _ = arguments[0].shape
+    fixed, each = _workspace_bound(key) if _records(arguments) else (0, 0)
+    return scan(key, arguments, *[validity.get(name) for name in VALIDITY], reverse, fixed + each * steps * batch)[:-1]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _workspace_bound(key: str) -> tuple[int, int]:
+    return _program(key).workspace_bound
+
+
+def _records(arguments: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(it.requires_grad for it in arguments)
+
+
+class _Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, validity: Mapping[str, Tensor], reverse: bool, *arguments: Tensor) -> Any:
+        *results, workspace = program.forward(arguments, validity, reverse, None)
+        ctx.program, ctx.validity, ctx.reverse = program, validity, reverse
+        # Detached, so that assigning to a tensor's .data cannot change what backward finds there.
+        ctx.save_for_backward(workspace, *[it.detach() for it in arguments])
+        return tuple(results)
+
+    @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, *incoming: Tensor) -> Any:
+        _check_backward(incoming)
+        workspace, *arguments = ctx.saved_tensors
+        gradients = ctx.program.backward(arguments, ctx.validity, ctx.reverse, workspace, incoming)
+        return None, None, None, *_for_all_arguments(ctx.program, gradients)
+
+
+def _check_backward(incoming: Sequence[Tensor]) -> None:
+    if torch.is_grad_enabled():
+        raise Unimplemented("Scan has no second-order gradients (create_graph=True); call the cell in a Python loop")
+    functorch = torch._C._functorch
+    if any(functorch.is_legacy_batchedtensor(it) or functorch.is_batchedtensor(it) for it in incoming):
+        raise Unimplemented("Scan has no batched gradients (vmap, is_grads_batched); call backward once for each")
+
+
+def _for_all_arguments(program: Program, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+    remaining = iter(gradients)
+    return [next(remaining) if is_learned else None for is_learned in program.learned]
+
+
+def _program(key: str) -> Program:
+    if key not in _PROGRAMS:
+        raise InvalidArguments("rnnl::scan: this graph was made in another process; trace the Scan again in this one")
+    return _PROGRAMS[key]
+
+
+def _named(validity: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    return {name: it for name, it in zip(VALIDITY, validity) if it is not None}
+
+
+@torch.library.custom_op("rnnl::scan", mutates_args=())
+def scan(
+    key: str,
+    arguments: list[Tensor],
+    lengths: Tensor | None,
+    mask: Tensor | None,
+    resets: Tensor | None,
+    reverse: bool,
+    workspace_size: int,
+) -> list[Tensor]:
+    return _program(key).forward(arguments, _named((lengths, mask, resets)), reverse, workspace_size)
+
+
+@torch.library.custom_op("rnnl::scan_backward", mutates_args=())
+def _scan_backward(
+    key: str,
+    arguments: list[Tensor],
+    lengths: Tensor | None,
+    mask: Tensor | None,
+    resets: Tensor | None,
+    reverse: bool,
+    workspace: Tensor,
+    incoming: list[Tensor],
+) -> list[Tensor]:
+    if not workspace.numel():  # the graph was made without gradients
+        workspace = _program(key).forward(arguments, _named((lengths, mask, resets)), reverse, None)[-1]
+    return _program(key).backward(arguments, _named((lengths, mask, resets)), reverse, workspace, incoming)
+
+
+@scan.register_fake
+def _(key: str, arguments: list[Tensor], *rest: Any) -> list[Tensor]:
+    return [*_program(key).empty_results(arguments[0]), arguments[0].new_empty(rest[-1], dtype=torch.uint8)]
+
+
+@_scan_backward.register_fake
+def _(key: str, arguments: list[Tensor], *rest: Any) -> list[Tensor]:
+    return _program(key).empty_gradients(arguments)
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.key, arguments, *validity, ctx.reverse, _ = inputs
+    ctx.save_for_backward(*validity, output[-1], *arguments)
+
+
+def _pull_back(ctx: Any, incoming: list[Tensor]) -> Any:
+    _check_backward(incoming[:-1])
+    lengths, mask, resets, workspace, *arguments = ctx.saved_tensors
+    gradients = _scan_backward(ctx.key, arguments, lengths, mask, resets, ctx.reverse, workspace, incoming[:-1])
+    return None, _for_all_arguments(_program(ctx.key), gradients), *[None] * 5
+
+
+scan.register_autograd(_pull_back, setup_context=_save)

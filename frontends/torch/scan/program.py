@@ -1,0 +1,153 @@
+"""Program: the primitives of a recorded step, run on tensors' own memory, for every T and N."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rnnl.cells import nests
+from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
+from rnnl.descriptors.cell_desc import CellDesc, dense, matrices_of
+from rnnl.descriptors.enums import Direction, PropKind
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
+from rnnl.descriptors.tensors import VALIDITY, Extent, is_sequence
+from rnnl.engines.runtime.engine import Engine
+from rnnl.frontends.torch import tensors
+from rnnl.frontends.torch.scan.steps import Step
+from rnnl.frontends.torch.scan.tracing import Setting
+from rnnl.frontends.torch.tensors import DATA_TYPES
+from rnnl.primitives.primitive import Primitive
+from rnnl.primitives.primitive_desc import PrimitiveDesc
+
+_ANY_EXTENT = Extent(RUNTIME_DIM, RUNTIME_DIM)
+
+
+class Program:
+    """Its arguments are x, the state and the weights, and its results the outputs and the final state.
+
+    Each is dense, has its type in ``types``, and, unless it is a weight, one axis of units.
+    """
+
+    def __init__(self, name: str, step: Step, setting: Setting, weights: Sequence[Tensor]) -> None:
+        self.name, self.device = name, setting.device
+        given = [*setting.given, *((f"weights.{n}", tuple(it.shape), it.dtype) for n, it in enumerate(weights))]
+        self.arguments = tuple(name for name, _, _ in given)
+        self.learned = tuple(name in step.learned or not name.startswith("weights") for name in self.arguments)
+        self.results = tuple(target_of(rows.name) for rows in step.results)
+        self.trace = trace = _trace_of(step, setting, given, self.learned)
+
+        # Products are narrow if the cell's all are, as they are under autocast.
+        kinds = step.product_types or {rows.dtype for rows in setting.given if rows.name.startswith("src_layer")}
+        self._type = next(iter(kinds)) if len(kinds) == 1 and kinds <= DATA_TYPES.keys() else torch.float32
+        narrow = matrices_of(trace) | {self.arguments[0]}
+        self.types = {
+            name: self._type if dtype == self._type or name in narrow else torch.float32 for name, _, dtype in given
+        }
+        self.dims = {
+            name: (shape or (1,)) if name.startswith("weights") else (math.prod(shape),) for name, shape, _ in given
+        }
+        for name, (source, shape, dtype) in zip(self.results, step.results):
+            self.types[name] = self.types.get(source, self._type if dtype == self._type else torch.float32)
+            self.dims[name] = (math.prod(shape),)
+        self._captured = {
+            name: torch.tensor(array, dtype=self._type if name in narrow else torch.float32, device=self.device)
+            for name, array in trace.captured.items()
+        }
+        contents = [array.tobytes() for array in trace.captured.values()]
+        identity = repr((trace.digest, self.types, self.dims, self.learned, self.device, contents))
+        self.key = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
+
+    def empty_results(self, x: Tensor) -> list[Tensor]:
+        return [
+            x.new_empty((*x.shape[not is_sequence(name) : 2], *self.dims[name]), dtype=self.types[name])
+            for name in self.results
+        ]
+
+    def empty_gradients(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+        return [it.new_empty(it.shape) for it, is_learned in zip(arguments, self.learned) if is_learned]
+
+    @cached_property
+    def workspace_bound(self) -> tuple[int, int]:
+        """Bytes, and more for each step of each row, for a graph that must know the size before T and N."""
+        pd = _primitive(self, "forward_training", False, (), tensors.engine_for(self.device, 1)).pd
+        least, most = (pd.arg_desc("workspace", steps=size, batch=size).size for size in (1, 1024))
+        return 2 * least, -(-most // 1024**2)
+
+    def forward(
+        self, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], reverse: bool, workspace_size: int | None
+    ) -> list[Tensor]:
+        """The results, and then the workspace: of the size that it needs for None, and for 0 empty, with no tape."""
+        x, prop = arguments[0], "forward_inference" if workspace_size == 0 else "forward_training"
+        primitive, results = self._primitive(prop, reverse, validity), self.empty_results(x)
+        if workspace_size is None:
+            workspace_size = primitive.pd.arg_desc("workspace", steps=x.shape[0], batch=x.shape[1]).size
+        workspace = tensors.workspace(workspace_size, x)
+        named = {**dict(zip((*self.arguments, *self.results), (*arguments, *results))), **validity}
+        self._execute(primitive, named | ({"workspace": workspace} if workspace_size else {}))
+        return [*results, workspace]
+
+    def backward(
+        self,
+        arguments: Sequence[Tensor],
+        validity: Mapping[str, Tensor],
+        reverse: bool,
+        workspace: Tensor,
+        incoming: Sequence[Tensor],
+    ) -> list[Tensor]:
+        """The gradients of the arguments that are learned."""
+        gradients = self.empty_gradients(arguments)
+        learned = [name for name, is_learned in zip(self.arguments, self.learned) if is_learned]
+        named = dict(zip(self.arguments, arguments), **validity, workspace=workspace)
+        incoming = [tensors.dense(it) for it in incoming]
+        named.update(zip(self.results, incoming))  # no kernel reads the results again, so the caller may change them
+        named.update(zip([f"diff_{name}" for name in (*self.results, *learned)], (*incoming, *gradients)))
+        self._execute(self._primitive("backward", reverse, validity), named)
+        return gradients
+
+    def desc(self, prop: str, reverse: bool, validity: Sequence[str]) -> CellDesc:
+        layouts = {}
+        for name, dims in self.dims.items():
+            kind = DATA_TYPES[self.types[name]]
+            is_weight, extent = name.startswith("weights"), _ANY_EXTENT[not is_sequence(name) : 2]
+            layouts[name] = dense(dims, kind) if is_weight else MemoryDesc((*extent, *dims), kind)
+        if prop == "backward":
+            layouts |= {f"diff_{name}": it for name, it in layouts.items() if name not in self.trace.graph.fixed}
+        layouts |= {name: MemoryDesc(_ANY_EXTENT[name == "seq_lengths" : 2], VALIDITY[name]) for name in validity}
+        direction = Direction.right2left if reverse else Direction.left2right
+        flags, kind = "diff_weights_overwrite" if prop == "backward" else None, DATA_TYPES[self._type]
+        desc = CellDesc(self.name, self.trace, PropKind(prop), direction, layouts, _ANY_EXTENT, kind, flags)
+        return desc.with_captured()
+
+    def _primitive(self, prop: str, reverse: bool, validity: Mapping[str, Tensor]) -> Primitive:
+        engine = tensors.engine_for(self.device, torch.get_num_threads())
+        return _primitive(self, prop, reverse, tuple(validity), engine)
+
+    def _execute(self, primitive: Primitive, named: Mapping[str, Tensor]) -> None:
+        args = {name: tensors.dense(tensor.detach()) for name, tensor in named.items()}
+        primitive.execute(tensors.stream_for(primitive.pd.engine), args | self._captured)
+
+
+@lru_cache(maxsize=128)
+def _primitive(program: Program, prop: str, reverse: bool, validity: tuple[str, ...], engine: Engine) -> Primitive:
+    hint = _primitive(program, "forward_training", reverse, validity, engine).pd if prop == "backward" else None
+    return Primitive(PrimitiveDesc(program.desc(prop, reverse, validity), engine, hint=hint))
+
+
+def _trace_of(step: Step, setting: Setting, given: Sequence[Any], learned: Sequence[bool]) -> Trace:
+    def replay(*arguments: Any) -> Any:
+        found = (nests.flattened(*pair)[1] for pair in zip(("src_layer", "src_iter", "weights"), arguments))
+        return step.replay(setting.forms[1], {name: it for arrays in found for name, it in arrays.items()})
+
+    leaves = tuple(Leaf(name, shape, np.dtype("?" if dtype == torch.bool else "f4")) for name, shape, dtype in given)
+    trace = traced(replay, Example((*setting.forms, nests.flattened("weights", step.weights)[0]), leaves))
+    fixed = (*trace.graph.fixed, *(leaf.name for leaf, is_learned in zip(leaves, learned) if not is_learned))
+    preludes = tuple(it._replace(graph=replace(it.graph, fixed=fixed)) for it in trace.preludes)
+    return replace(trace, graph=replace(trace.graph, fixed=fixed), preludes=preludes)

@@ -1,0 +1,288 @@
+"""Recorder: lists the operators that a cell runs on fake tensors, whose batch size is a symbol without a value.
+
+It works where ``make_fx`` does, and keeps what that loses: the user's lines, ``no_grad``, and which tensor is which.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rnnl.cells.errors import Unimplemented
+from rnnl.cells.tracing.recording import MAX_OPERATIONS
+from rnnl.frontends.torch.scan import aten
+from rnnl.frontends.torch.scan.snapshot import Snapshot, is_library, place_of_forward
+from rnnl.frontends.torch.scan.steps import BATCH, Call, Constant, Step, Value
+from rnnl.frontends.torch.tensors import has_bytes
+
+BATCH_AS_NUMBER = "the batch size as a number", "give x.shape[0] only to view, expand or zeros, and do not use len(x)"
+READS_A_VALUE = "branching on a value, or taking it out of its tensor,", "use torch.where, and keep values in tensors"
+CHANGES_THE_CELL = "carry what changes in the state, and return what you want to keep as an output"
+_UNKNOWN = "write it with the operations in the manual's table, or compute it outside and pass it in with x"
+_MEANINGLESS = ("layout", "device", "pin_memory", "memory_format", "non_blocking")
+_FILLS = ("zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty")
+_SHAPED = ("view", "_unsafe_view", "expand")
+
+
+@dataclass(eq=False)
+class _Storage:
+    has_rows: bool
+    is_given: bool = False
+    writes: int = 0
+
+
+@dataclass(frozen=True)
+class _Known:
+    tensor: Tensor  # kept, so that no other gets its id
+    value: Value | None  # None for a constant, which is a real tensor
+    storage: _Storage
+    writes: int | None = None  # those that it has seen, unless it sees them all, as a plain view of rows does
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, snapshot: Snapshot, follows_gradients: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.step, self.snapshot, self.follows_gradients = Step(), snapshot, follows_gradients
+        self.refusal: Unimplemented | None = None  # kept, as the cell may swallow it
+        self._shapes = ShapeEnv()
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shapes, static_shapes=True)
+        with self._shapes.ignore_fresh_unbacked_symbols():
+            self.batch = self._shapes.create_unbacked_symint()
+        torch._check(self.batch >= 1)
+        self._symbol, self._asserts = self.batch.node.expr, self._shapes.num_deferred_runtime_asserts
+        self._known: dict[int, _Known] = {}
+        self._positions = {id(tensor): position for position, tensor in enumerate(snapshot.tensors)}
+        self._count, self._is_paused, self._outer = 0, False, ""
+
+    def place(self) -> str:
+        """The innermost line of the user's that is running, within the cell."""
+        frame: FrameType | None = sys._getframe()
+        while frame and (name := frame.f_globals.get("__name__")) != f"{__package__}.tracing":
+            if not is_library(name):
+                return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            frame = frame.f_back
+        return place_of_forward(self.snapshot.cell)
+
+    def refuse(self, what: str, instead: str, place: str = "") -> NoReturn:
+        self.refusal = self.refusal or Unimplemented(f"{place or self.place()}: {what} cannot be compiled; {instead}")
+        raise self.refusal
+
+    def given(self, name: str, tensor: Tensor) -> None:
+        self._known[id(tensor)] = _Known(tensor, Value(name), _Storage(not name.startswith("weights"), True))
+
+    def known_tensors(self) -> list[Tensor]:
+        return [known.tensor for known in self._known.values()]
+
+    def emit(self, name: str, *args: Any) -> Value:
+        return self._emit(name, args, {}, 1)[0]
+
+    def rebind(self, tensor: Tensor, value: Value) -> None:
+        storage = self._lookup(tensor).storage
+        self._known[id(tensor)] = _Known(tensor, value, storage, storage.writes)
+
+    def argument(self, it: Any, passes_gradient: bool = True) -> Any:
+        """What stands for it in a call."""
+        if isinstance(it, torch.SymInt | torch.SymFloat | torch.SymBool):
+            expression = it.node.expr
+            if expression != self._symbol and not expression.is_Integer:
+                self.refuse("a number or a shape computed from the batch size", "keep the batch as an axis of its own")
+            return BATCH if expression == self._symbol else int(expression)
+        if not isinstance(it, Tensor):
+            return it
+        known = self._lookup(it)
+        if known.value is None:
+            array = it.detach().to("cpu", torch.float32 if it.dtype != torch.bool else None).numpy()
+            return Constant(array.tobytes(), array.shape, array.dtype)
+        if known.writes not in (None, known.storage.writes):
+            self.refuse("a view of a tensor that was then changed in place", "write a = a + b in place of a += b")
+        if it.requires_grad and not passes_gradient:
+            return self.emit("stop_gradient", known.value)
+        if it.requires_grad and isinstance(known.value.key, str):
+            self.step.learned.add(known.value.key)
+        return known.value
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+    def whole(self, name: str, function: Callable[..., Any], args: Any, keywords: Any) -> Any:
+        """Record a function as one operator, where those that PyTorch runs for it would fold the batch."""
+        if self.is_constant(args, keywords) or not _fits(name, args, keywords):
+            return function(*args, **keywords)
+        with self.paused():
+            result = function(*args, **keywords)
+        with torch.utils._python_dispatch._disable_current_modes():
+            self._record(name, args, keywords, result)
+        return result
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        keywords, name = kwargs or {}, func.overloadpacket.__name__
+        if func.namespace == "prim" or name.startswith(("sym_", "is_contiguous")):
+            return func(*args, **keywords)
+        if self._is_paused:
+            return self._faked(func, args, keywords)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            advice = "draw such values outside and pass them in with x, or use eval() for dropout"
+            self.refuse(f"a random draw ({name}), as by dropout in training,", advice)
+        if name == "lift_fresh" and id(args[0]) not in self._positions:
+            self._known[id(args[0])] = _Known(args[0], None, _Storage(False))
+        if self.is_constant(args, keywords) or (name in _FILLS and not _has_symbol(args)):
+            return self._computed(func, name, args, keywords)
+        if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
+            self.refuse(*READS_A_VALUE)
+
+        in_place = func._schema.is_mutable and name.endswith("_") and torch.Tag.inplace_view not in func.tags
+        plain = name.removesuffix("_") if in_place else name
+        needed = {key: it for key, it in keywords.items() if key not in _MEANINGLESS}
+        if func._schema.is_mutable and (not in_place or self._lookup(args[0]).storage.is_given):
+            self.refuse(f"{name} into a parameter, a buffer, x or the state, or with out=,", CHANGES_THE_CELL)
+        if func.namespace != "aten" or not (name in _FILLS or _fits(plain, args, needed)):
+            return self._decomposed(func, args, keywords)
+        if name == "index":  # by one list of numbers; a mask would give a shape that depends on values
+            args = args[0], [it if it is None else self._indices(it) for it in args[1]]
+        result = self._faked(func, args, keywords)
+        if name == "index":
+            args = args[0], [it if it is None else it.tolist() for it in args[1]]
+        if name in _FILLS:
+            fill = args[-1] if name.endswith("full") else float(name.endswith("ones"))
+            number = Constant(np.float32(fill).tobytes(), (), np.dtype("f4")) if not _has_symbol(fill) else fill
+            self._record("broadcast", (number, list(result.shape), result.dtype), {}, result)
+        elif in_place:
+            self._write(plain, args, needed)
+        else:
+            self._record(name, (args[0], list(result.shape)) if name in _SHAPED else args, needed, result)
+        return result
+
+    def _faked(self, func: Any, args: Any, keywords: Any) -> Any:
+        with self.fake_mode:
+            result = func(*args, **keywords)
+        if self._shapes.num_deferred_runtime_asserts > self._asserts or self.batch.node.expr != self._symbol:
+            advice = "pass each row's own values in the state or with x, and keep the batch as an axis of its own"
+            self.refuse(f"{func.overloadpacket.__name__}, which here fits only some batch sizes,", advice)
+        return result
+
+    def _indices(self, tensor: Tensor) -> Tensor:
+        if self._lookup(tensor).value or tensor.dtype != torch.int64 or tensor.dim() != 1:
+            self.refuse("indexing by a tensor", "use slices, a list of numbers, or torch.where")
+        return tensor
+
+    def is_constant(self, *arguments: Any) -> bool:
+        tensors = [it for it in tree_leaves(arguments) if isinstance(it, Tensor)]
+        return not _has_symbol(arguments) and all(self._lookup(it).value is None for it in tensors)
+
+    def _computed(self, func: Any, name: str, args: Any, keywords: Any) -> Any:
+        """What comes of numbers alone, such as ``eye(n)``, is computed now."""
+        if name.startswith("new_"):
+            args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
+        result = func(*args, **keywords)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor):
+                self._known[id(tensor)] = _Known(tensor, None, _Storage(False))
+        return result
+
+    def _decomposed(self, func: Any, args: Any, keywords: Any) -> Any:
+        outer, self._outer = self._outer, self._outer or func.overloadpacket.__name__
+        try:
+            with self:
+                result = _decompositions().get(func, func.decompose)(*args, **keywords)
+            if result is NotImplemented:
+                self.refuse(f"the operator {self._outer}", _UNKNOWN)
+        finally:
+            self._outer = outer
+        return result
+
+    def _lookup(self, tensor: Tensor) -> _Known:
+        if id(tensor) not in self._known:
+            if id(tensor) not in self._positions:
+                if isinstance(tensor, FakeTensor):
+                    self.refuse("the use of this result", _UNKNOWN)
+                self.refuse("a tensor whose origin cannot be followed", "make it an attribute or a buffer of the cell")
+            if not (has_bytes(tensor) or isinstance(tensor, FakeTensor)):
+                self.refuse(f"a weight of type {type(tensor).__name__}, {tensor.layout},", "use a plain, dense tensor")
+            self.given(f"weights.{len(self.step.weights)}", tensor)
+            self.step.weights.append(self._positions[id(tensor)])
+        return self._known[id(tensor)]
+
+    def _emit(self, name: str, args: Any, keywords: Any, count: int) -> tuple[Value, ...]:
+        if len(self.step.calls) > MAX_OPERATIONS:
+            self.refuse(f"a step of more than {MAX_OPERATIONS} operations, which is too large,", "divide it into cells")
+        results = tuple(map(Value, range(self._count, self._count + count)))
+        self._count += count
+        self.step.calls.append(Call(name, tuple(args), keywords, results, self.place()))
+        return results
+
+    def _call(self, name: str, args: Any, keywords: Any, results: Sequence[Tensor]) -> tuple[Value, ...]:
+        passes = torch.is_grad_enabled() and name != "detach"
+        for tensor in results:
+            tree_map(self.argument, list(tensor.shape))
+            if tensor.dtype.is_complex or (tensor.dtype == torch.float64 and tensor.dim()):
+                self.refuse(f"{name} in {tensor.dtype}", "use float32, bfloat16 or float16")
+        if name in aten.PRODUCTS:
+            self.step.product_types.add(results[0].dtype)
+        passes_on = passes or not self.follows_gradients
+        return self._emit(name, *tree_map(lambda it: self.argument(it, passes_on), (args, keywords)), len(results))
+
+    def _record(self, name: str, args: Any, keywords: Any, result: Any) -> None:
+        results = tree_leaves(result)
+        values = self._call(name, args, keywords, results)
+        for tensor, value in zip(results[: 1 if name in aten.WITH_BY_PRODUCTS else None], values):
+            if name in aten.VIEWS:
+                base = self._lookup(args[0])
+                is_cut = args[0].requires_grad and (name == "detach" or not torch.is_grad_enabled())
+                sees_all = base.writes is None and base.storage.has_rows and not (is_cut and self.follows_gradients)
+                known = _Known(tensor, value, base.storage, None if sees_all else base.storage.writes)
+            else:
+                known = _Known(tensor, value, _Storage(_has_symbol(list(tensor.shape))))
+            self._known[id(tensor)] = known
+
+    def _write(self, name: str, args: Any, keywords: Any) -> None:
+        target, known = args[0], self._lookup(args[0])
+        is_hidden = target.requires_grad and self.follows_gradients and not torch.is_grad_enabled()
+        if is_hidden or known.value is None or known.writes is not None:
+            what = f"{name}_ in place under no_grad, on a detached tensor, or on a view of weights or numbers"
+            self.refuse(what, "write a = a + b in place of a += b")
+        (value,) = self._call(name, args, keywords, [target])
+        known.storage.writes += 1
+        if known.storage.has_rows:
+            self.emit("assign", known.value, value)
+        else:
+            self._known[id(target)] = replace(known, value=value)
+
+
+def _has_symbol(arguments: Any) -> bool:
+    return any(isinstance(it, torch.SymInt | torch.SymFloat | torch.SymBool) for it in tree_leaves(arguments))
+
+
+_signature = cache(inspect.signature)
+
+
+def _fits(name: str, args: Any, keywords: Any) -> bool:
+    try:
+        _signature(aten.OPERATORS[name]).bind(*args, **keywords)
+    except (KeyError, TypeError):
+        return False
+    return True
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    return dict(core_aten_decompositions().items())

@@ -1,0 +1,89 @@
+"""Step: the operators that one call of a cell ran, which are run again on rnnl's traced arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map
+
+from rnnl.cells import nests
+from rnnl.cells.functions import stop_gradient
+from rnnl.cells.nests import Form, Nest
+from rnnl.cells.tracing.algebra import lifted
+from rnnl.cells.tracing.functions import assign
+from rnnl.frontends.torch.scan import aten
+
+BATCH = "<N>"  # stands for the batch size among arguments
+
+
+class Rows(NamedTuple):
+    """A tensor of x or of the state, an output or a new state. The shape has neither T nor N."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Value:
+    """An argument's name, or the number of a result."""
+
+    key: str | int
+
+
+@dataclass(frozen=True)
+class Constant:
+    data: bytes
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def array(self) -> np.ndarray[Any, Any]:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+class Call(NamedTuple):
+    name: str
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    results: tuple[Value, ...]
+    place: str
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = aten.OPERATORS | {
+    "stop_gradient": stop_gradient,
+    "with_gradient_of": aten.with_gradient_of,
+    "assign": assign,
+    "broadcast": lambda x, shape, dtype: np.broadcast_to(x, shape).astype(aten.numpy_type(dtype)),
+}
+
+
+@dataclass
+class Step:
+    calls: list[Call] = field(default_factory=list)
+    weights: list[int] = field(default_factory=list)  # positions among the snapshot's tensors
+    learned: set[str] = field(default_factory=set)  # the arguments that a gradient may reach
+    product_types: set[torch.dtype] = field(default_factory=set)
+    output_form: Form | str | None = None
+    results: dict[Rows, Value] = field(default_factory=dict)  # the outputs, then the new states
+
+    def replay(self, state_form: Form | str | None, arrays: Mapping[str, Any]) -> tuple[Nest, Nest]:
+        """The output and the new state, of traced arrays by name."""
+        recording = next(iter(arrays.values())).recording
+        values: dict[Any, Any] = {Value(name): array for name, array in arrays.items()} | {BATCH: recording.batch}
+
+        def resolved(it: Any) -> Any:
+            if isinstance(it, Constant) and it not in values:
+                values[it] = lifted(recording, it.array() if it.shape else it.array().item())
+            return values[it] if isinstance(it, Value | Constant) or it is BATCH else it
+
+        for call in self.calls:
+            recording.place = f"{call.place}: {call.name}"
+            args, keywords = tree_map(resolved, (call.args, call.keywords))
+            made = _OPERATORS[call.name](*args, **keywords)
+            values.update(zip(call.results, made if isinstance(made, list | tuple) else [made]))
+        results = {rows.name: values[value] for rows, value in self.results.items()}
+        return nests.rebuilt(self.output_form, results), nests.rebuilt(state_form, results)
