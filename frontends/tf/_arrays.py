@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from rnnl.cells.errors import InvalidArguments, mismatch
+from rnnl.cells.tracing.arrays import Traced
 from rnnl.engines.runtime.buffers import CACHE_LINE, Array, address_of
 
 DType = np.dtype[Any]
@@ -59,7 +60,7 @@ def working_type(name: str, dtype: DType) -> DType:
 def tensor(name: str, value: Any, dtype: DType | None = None, shape: tuple[int, ...] | None = None) -> Array:
     """As in TensorFlow, Python's numbers take the type that is wanted, or float32, and arrays must have it."""
     try:
-        array = np.asarray(value)
+        array: Array = value if isinstance(value, Traced) else np.asarray(value)  # type: ignore[assignment]
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArguments(f"{name}: cannot make an array of this {type(value).__name__}: {error}") from None
     if array.dtype.kind not in "biufc" and array.dtype not in DATA_TYPES:
@@ -86,6 +87,16 @@ def checked_lengths(name: str, value: Any, steps: int, rows: int, wrong_type: ty
         row = int(np.argmax((lengths < 0) | (lengths > steps)))
         raise mismatch(name, f"lengths from 0 to T = {steps}", f"{lengths[row]} in row {row}")
     return lengths.astype(np.int32) if shortest < steps else None
+
+
+def checked_flags(name: str, value: Any, steps: int, rows: int, time_major: bool) -> Array | None:
+    """A mask or resets, laid out like the inputs, as a private (T, N) array of bool."""
+    if value is None:
+        return None
+    flags, shape = tensor(name, value), (steps, rows) if time_major else (rows, steps)
+    if flags.shape not in (shape, (*shape, 1)):
+        raise mismatch(name, f"shape {shape} or {(*shape, 1)}", flags.shape)
+    return np.ascontiguousarray(swap_unless(time_major, flags.reshape(shape) != 0))
 
 
 def swap_unless(time_major: bool, array: Array) -> Array:

@@ -9,8 +9,12 @@ import numpy as np
 
 from rnnl.cells.errors import mismatch
 from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.engine import Engine
+from rnnl.frontends.arguments import checked_engine
 from rnnl.frontends.tf import _nest as nest
-from rnnl.frontends.tf._arrays import checked_lengths, swap_unless, tensor
+from rnnl.frontends.tf._arrays import checked_flags, checked_lengths, swap_unless, tensor
+from rnnl.frontends.tf._compiled import compiled_scan
+from rnnl.frontends.tf._layer import Batch
 from rnnl.frontends.tf._loop import Applied, apply_step, in_order, one_run, scan, sequences
 from rnnl.frontends.tf._nest import Nest
 
@@ -29,10 +33,15 @@ def rnn(
     time_major: bool = False,
     zero_output_for_mask: bool = False,
     return_all_outputs: bool = True,
+    *,
+    resets: Any = None,
+    compile: bool = False,
+    engine: Engine | str | None = None,
 ) -> Result:
     """Call ``step_function(x, states + constants)`` for each step; return ``(last_output, outputs, new_states)``.
 
-    With ``go_backwards`` the outputs stay in processing order. ``unroll`` has no effect.
+    With ``go_backwards`` the outputs stay in processing order. ``unroll`` has no effect, nor has ``engine`` without
+    ``compile``.
     """
     return run_rnn(False, **locals())[0]
 
@@ -49,6 +58,9 @@ def run_rnn(
     time_major: bool,
     zero_output_for_mask: bool,
     return_all_outputs: bool,
+    resets: Any,
+    compile: bool,
+    engine: Engine | str | None,
     **without_effect: Any,
 ) -> tuple[Result, Callable[[Nest], dict[str, Nest]]]:
     if not callable(step_function):
@@ -60,23 +72,26 @@ def run_rnn(
     if mask is not None and not states:
         raise mismatch("initial_states", "at least one state, as there is a mask", "none")
     states, order = nest.arrays("initial_states", states), slice(None, None, -1 if go_backwards else 1)
-    valid = _validity(mask, input_length, steps, rows, time_major)
-    constant_arrays = nest.arrays("constants", extras) if training else ()
+    lengths = None
+    if mask is None and input_length is not None and tensor("input_length", input_length).ndim:
+        lengths = checked_lengths("input_length", input_length, steps, rows, TypeError)
+    resets = checked_flags("resets", resets, steps, rows, time_major)
+    batch = Batch(steps, rows, lengths, bool(time_major), checked_engine(engine), resets=resets)
+    flags = batch.valid() if mask is None else checked_flags("mask", mask, steps, rows, time_major)
 
-    def step(x: Nest, state: tuple[Nest, ...]) -> Applied:
-        applied = apply_step(step_function, x, state + extras, training)
-        back = applied.pullback
-
-        def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
-            dx, d_both, d_weights = back(dy, d_state)
-            d_both = nest.gradient_of("the gradient of a step's states and constants", states + constant_arrays, d_both)
-            return dx, d_both[: len(states)], (d_both[len(states) :], d_weights)
-
-        return applied._replace(pullback=pullback)
-
-    x = nest.map_leaves(lambda leaf: leaf[order], x)
+    # From here on all is in the order of processing.
+    valid, cuts = (None if it is None else it[order] for it in (flags, batch.cuts(go_backwards)))
+    x, repeats = nest.map_leaves(lambda leaf: leaf[order], x), valid is not None and not zero_output_for_mask
     with one_run():
-        outputs, finals, back = scan(step, x, states, None if valid is None else valid[order], not zero_output_for_mask)
+        if compile:
+            batch = batch._replace(lengths=None, resets=cuts)
+            outputs, finals, back = compiled_scan(
+                step_function, x, states, batch, training, constants=extras, mask=valid, repeats=repeats
+            )
+        else:
+            outputs, finals, back = scan(
+                _step(step_function, states, extras, training), x, states, valid, repeats, cuts
+            )
     kept = slice(0 if return_all_outputs else steps - 1, None)
     last = nest.map_leaves(lambda leaf: leaf[-1, ...].copy(), outputs)
     result = last, in_order(time_major, nest.map_leaves(lambda leaf: leaf[kept], outputs)), finals
@@ -101,13 +116,19 @@ def _listed(name: str, values: Any) -> tuple[Nest, ...]:
     return tuple(values or ())
 
 
-def _validity(mask: Any, input_length: Any, steps: int, rows: int, time_major: bool) -> Array | None:
-    if mask is not None:
-        flags, shape = tensor("mask", mask), (steps, rows) if time_major else (rows, steps)
-        if flags.shape not in (shape, (*shape, 1)):
-            raise mismatch("mask", f"shape {shape} or {(*shape, 1)}", flags.shape)
-        return swap_unless(time_major, flags.reshape(shape) != 0)
-    if input_length is None or not tensor("input_length", input_length).ndim:
-        return None
-    lengths = checked_lengths("input_length", input_length, steps, rows, TypeError)
-    return None if lengths is None else np.arange(steps)[:, None] < lengths
+def _step(function: Any, states: Nest, extras: Nest, training: bool) -> Callable[[Nest, Nest], Applied]:
+    """For the general loop, to which the constants are as the weights are."""
+    constant_arrays = nest.arrays("constants", extras) if training else ()
+
+    def step(x: Nest, state: tuple[Nest, ...]) -> Applied:
+        applied = apply_step(function, x, state + extras, training)
+        back = applied.pullback
+
+        def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
+            dx, d_both, d_weights = back(dy, d_state)
+            d_both = nest.gradient_of("the gradient of a step's states and constants", states + constant_arrays, d_both)
+            return dx, d_both[: len(states)], (d_both[len(states) :], d_weights)
+
+        return applied._replace(pullback=pullback)
+
+    return step

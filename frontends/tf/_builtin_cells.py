@@ -11,6 +11,7 @@ import numpy as np
 from rnnl.cells.builtin import checked_options
 from rnnl.cells.errors import finite, integer, mismatch
 from rnnl.cells.kinds import CellKind
+from rnnl.cells.tracing.rows import Rows
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.arguments import checked_engine
 from rnnl.frontends.tf import _nest as nest
@@ -18,10 +19,11 @@ from rnnl.frontends.tf._activations import activation_options
 from rnnl.frontends.tf._arrays import DType, is_float, tensor
 from rnnl.frontends.tf._cells import SteppedCell, check_layer_keywords, split_state
 from rnnl.frontends.tf._layer import Batch, Cell
-from rnnl.frontends.tf._loop import Applied
+from rnnl.frontends.tf._loop import Applied, no_pullback
 from rnnl.frontends.tf._nest import Nest
 from rnnl.frontends.tf._stored import Field
 from rnnl.frontends.tf._sweep import LSTM_ORDER, Blocks, sweep
+from rnnl.frontends.tf._traced_builtin import traced_step
 
 Initializer = Callable[..., Any] | None
 Weights = Mapping[str, Any] | None
@@ -102,6 +104,8 @@ class BuiltinCell(SteppedCell):
         x = tensor("inputs", inputs)
         if x.ndim != 2:
             raise mismatch("inputs", "shape (N, C)", x.shape)
+        if isinstance(inputs, Rows):
+            return Applied(*traced_step(self, inputs, state), no_pullback)
         batch = Batch(1, len(x), None, True, checked_engine(None))
         (y,), (final,), back = sweep([self], "left2right", x[None], [state], batch, training)
 

@@ -25,8 +25,8 @@ _LAYER_KEYWORDS = {
 class RNNCell:
     """A subclass has ``state_size``, ``output_size`` and ``call`` (or ``__call__``).
 
-    For gradients it also has ``vjp(inputs, state)``, which returns ``((output, new_state), pullback)``, where
-    ``pullback(d_output, d_new_state)`` returns ``(d_inputs, d_state, d_weights)``.
+    For gradients without ``compile=True`` it also has ``vjp(inputs, state)``, which returns ``((output, new_state),
+    pullback)``, where ``pullback(d_output, d_new_state)`` returns ``(d_inputs, d_state, d_weights)``.
     """
 
     state_size: Nest

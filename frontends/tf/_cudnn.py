@@ -15,7 +15,7 @@ from rnnl.cells.errors import InvalidArguments, finite, integer, mismatch
 from rnnl.engines.runtime.buffers import CACHE_LINE, Array
 from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.arguments import checked_engine
-from rnnl.frontends.tf._arrays import checked_lengths, empty, raw_op, swap_unless, tensor
+from rnnl.frontends.tf._arrays import checked_flags, checked_lengths, empty, raw_op, swap_unless, tensor
 from rnnl.frontends.tf._cudnn_params import cell_of, direction_count, network_of
 from rnnl.frontends.tf._layer import Batch, Layer
 
@@ -53,7 +53,7 @@ class _Call:
         time_major: bool,
         engine: Engine | str | None,
     ) -> None:
-        given_x, given_h, given_c, params, lengths = tensors
+        given_x, given_h, given_c, params, lengths, resets = tensors
         self.time_major, directions = bool(time_major), direction_count(modes[2])
         x = self._three_axes("input", tensor("input", given_x))
         self.dtype = x.dtype
@@ -73,6 +73,7 @@ class _Call:
             checked_lengths("sequence_lengths", lengths, steps, rows, InvalidArguments),
             self.time_major,
             checked_engine(engine),
+            resets=checked_flags("resets", resets, steps, rows, self.time_major),
         )
         self.x, self.states = x, self.checked_states("input_{}", given_h, given_c)
         self.params = network.checked_params(params, x.dtype)
@@ -117,7 +118,15 @@ class _Call:
         return [*arrays, np.zeros((), self.dtype)][:3]
 
     def digest(self) -> bytes:
-        call = (self.network, self.x.shape, self.dtype.name, self.time_major, self.rate, self.seed)
+        call = (
+            self.network,
+            self.x.shape,
+            self.dtype.name,
+            self.time_major,
+            self.rate,
+            self.seed,
+            self.batch.resets is None,
+        )
         return hashlib.blake2b(repr(call).encode(), digest_size=16).digest()
 
     def reserve_parts(self) -> tuple[list[slice], int]:
@@ -153,6 +162,7 @@ def cudnn_rnn_v3(
     time_major: bool = True,
     name: str | None = None,
     *,
+    resets: Any = None,
     offset: int | None = None,
     engine: Engine | str | None = None,
 ) -> CudnnOutputs:
@@ -161,7 +171,7 @@ def cudnn_rnn_v3(
     The dropout masks follow from the seeds and ``offset``, which by default counts the calls that have drawn masks
     with those seeds. Two zero seeds take fresh entropy.
     """
-    tensors, modes = (input, input_h, input_c, params, sequence_lengths), (rnn_mode, input_mode, direction)
+    tensors, modes = (input, input_h, input_c, params, sequence_lengths, resets), (rnn_mode, input_mode, direction)
     call = _Call(tensors, modes, dropout, (seed, seed2), num_proj, time_major, engine)
     offset = None if offset is None else integer("offset", offset, 0, 2**64 - 1)
     count, drops, masks = len(call.layers), bool(is_training) and call.drops, (0, 0)
@@ -209,10 +219,11 @@ def cudnn_rnn_backprop_v3(
     time_major: bool = True,
     name: str | None = None,
     *,
+    resets: Any = None,
     engine: Engine | str | None = None,
 ) -> CudnnGradients:
-    """``tf.raw_ops.CudnnRNNBackpropV3``. The attributes and the engine must be those of the forward call."""
-    tensors, modes = (input, input_h, input_c, params, sequence_lengths), (rnn_mode, input_mode, direction)
+    """``tf.raw_ops.CudnnRNNBackpropV3``. The attributes, resets and engine must be those of the forward call."""
+    tensors, modes = (input, input_h, input_c, params, sequence_lengths, resets), (rnn_mode, input_mode, direction)
     call = _Call(tensors, modes, dropout, (seed, seed2), num_proj, time_major, engine)
     y, finals = call.checked_output("output", output), call.checked_states("output_{}", output_h, output_c)
     dy = call.checked_output("output_backprop", output_backprop)

@@ -1,4 +1,4 @@
-"""dynamic_rnn and bidirectional_dynamic_rnn: built-in cells go to the primitives, and others to the general loop."""
+"""dynamic_rnn and bidirectional_dynamic_rnn: built-in cells go to the primitives, and others too, if compiled."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from rnnl.cells.errors import mismatch
-from rnnl.engines.runtime.buffers import Array
 from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.arguments import checked_engine
 from rnnl.frontends.tf import _nest as nest
-from rnnl.frontends.tf._arrays import checked_lengths
+from rnnl.frontends.tf._arrays import checked_flags, checked_lengths
 from rnnl.frontends.tf._builtin_cells import BuiltinCell
 from rnnl.frontends.tf._cells import MultiRNNCell, checked_cell, initial_state_of, is_unchanged, zeros
+from rnnl.frontends.tf._compiled import compiled_scan
 from rnnl.frontends.tf._layer import Batch
 from rnnl.frontends.tf._loop import Applied, apply_step, in_order, one_run, scan, select, sequences
 from rnnl.frontends.tf._nest import Nest
@@ -34,6 +34,8 @@ def dynamic_rnn(
     time_major: bool = False,
     scope: Any = None,
     *,
+    resets: Any = None,
+    compile: bool = False,
     engine: Engine | str | None = None,
 ) -> tuple[Nest, Nest]:
     """``tf.compat.v1.nn.dynamic_rnn``: returns ``(outputs, state)``."""
@@ -53,6 +55,8 @@ def bidirectional_dynamic_rnn(
     time_major: bool = False,
     scope: Any = None,
     *,
+    resets: Any = None,
+    compile: bool = False,
     engine: Engine | str | None = None,
 ) -> tuple[tuple[Nest, Nest], tuple[Nest, Nest]]:
     """``tf.compat.v1.nn.bidirectional_dynamic_rnn``: returns ``((output_fw, output_bw), (state_fw, state_bw))``."""
@@ -67,6 +71,8 @@ def run_dynamic(
     dtype: Any,
     swap_memory: bool,
     time_major: bool,
+    resets: Any,
+    compile: bool,
     engine: Engine | str | None,
     **others: Any,
 ) -> tuple[tuple[Nest, Nest], Callable[[Nest], dict[str, Nest]]]:
@@ -80,12 +86,13 @@ def run_dynamic(
     states = [_initial_state(name, others[name], cell, rows, dtype) for name, cell in zip(names, cells)]
     # About the square root of T, and a power of two, so that few primitives serve every T.
     interval = 1 << steps.bit_length() // 2 if training and swap_memory else 0
-    batch = Batch(steps, rows, lengths, bool(time_major), checked_engine(engine), interval)
+    resets = checked_flags("resets", resets, steps, rows, time_major)
+    batch = Batch(steps, rows, lengths, bool(time_major), checked_engine(engine), interval, resets)
     if len(cells) == 2 and _run_together(*cells):
         outputs, finals, back = sweep(cells, "bidirectional_concat", x, states, batch, training)
     else:
         with one_run():
-            outputs, finals, back = _apart(cells, x, states, batch, training)
+            outputs, finals, back = _apart(cells, x, states, partial(_run, batch, training, compile))
     outputs = in_order(time_major, outputs)
 
     def gradients(d_result: Nest) -> dict[str, Nest]:
@@ -116,8 +123,8 @@ def _run_together(first: Any, second: Any) -> bool:
     )
 
 
-def _apart(cells: list[Any], x: Nest, states: list[Nest], batch: Batch, training: bool) -> Applied:
-    sides = [_run(batch, training, d == 1, cell, x, state) for d, (cell, state) in enumerate(zip(cells, states))]
+def _apart(cells: list[Any], x: Nest, states: list[Nest], run: Callable[[bool, Any, Nest, Nest], Applied]) -> Applied:
+    sides = [run(d == 1, cell, x, state) for d, (cell, state) in enumerate(zip(cells, states))]
 
     def pullback(d_outputs: Nest, d_states: Nest) -> tuple[Nest, Nest, Nest]:
         dx, d_initial, d_weights = zip(*(side.pullback(dy, ds) for side, dy, ds in zip(sides, d_outputs, d_states)))
@@ -126,13 +133,16 @@ def _apart(cells: list[Any], x: Nest, states: list[Nest], batch: Batch, training
     return Applied([side.output for side in sides], [side.state for side in sides], pullback)
 
 
-def _run(batch: Batch, training: bool, backwards: bool, cell: Any, x: Nest, state: Nest) -> Applied:
+def _run(batch: Batch, training: bool, compiles: bool, backwards: bool, cell: Any, x: Nest, state: Nest) -> Applied:
     """One cell over all the steps. A stack goes layer by layer, so that its built-in cells run as primitives."""
+    inner = partial(_run, batch, training, compiles, backwards)
     if isinstance(cell, MultiRNNCell) and is_unchanged(cell):
-        return cell._chain(partial(_run, batch, training, backwards), x, state)
+        return cell._chain(inner, x, state)
     if isinstance(cell, Wrapper) and is_unchanged(cell) and cell._takes_sequences:
-        return _without_padding(batch, cell._around(partial(_run, batch, training, backwards), x, state, 2, training))
+        return _without_padding(batch, cell._around(inner, x, state, 2, training))
     if not (isinstance(cell, BuiltinCell) and is_unchanged(cell)):
+        if compiles:
+            return compiled_scan(cell, x, state, batch, training, backwards=backwards)
         return _in_the_loop(batch, training, backwards, cell, x, state)
     (y,), (final,), back = sweep([cell], "right2left" if backwards else "left2right", x, [state], batch, training)
 
@@ -144,8 +154,7 @@ def _run(batch: Batch, training: bool, backwards: bool, cell: Any, x: Nest, stat
 
 
 def _without_padding(batch: Batch, applied: Applied) -> Applied:
-    valid = None if batch.lengths is None else np.arange(batch.steps)[:, None] < batch.lengths
-    y, final, back = applied
+    valid, (y, final, back) = batch.valid(), applied
     return Applied(select(valid, y, None), final, lambda dy, d_state: back(select(valid, dy, None), d_state))
 
 
@@ -154,18 +163,12 @@ def _in_the_loop(batch: Batch, training: bool, backwards: bool, cell: Any, x: Ne
         dtype = nest.flatten((state, x))[0].dtype
         empty, dx = zeros(cell.output_size, (0, batch.rows), dtype), nest.map_leaves(np.zeros_like, x)
         return Applied(empty, nest.map_leaves(np.copy, state), lambda _, d_state: (dx, d_state, None))
-    times, lengths = np.arange(batch.steps)[:, None], batch.steps if batch.lengths is None else batch.lengths
-    valid = times < lengths
-
-    def mirrored(leaf: Array) -> Array:
-        return leaf[np.where(valid, lengths - 1 - times, times), np.arange(batch.rows)]
 
     def turned(arrays: Nest) -> Nest:
-        """Each row's own steps in reverse, which is its own inverse and its own derivative."""
-        return nest.map_leaves(mirrored, arrays) if backwards else arrays
+        return nest.map_leaves(batch.mirrored, arrays) if backwards and arrays is not None else arrays
 
     step = partial(apply_step, cell, training=training)
-    y, final, back = scan(step, turned(x), state, None if batch.lengths is None else valid, False)
+    y, final, back = scan(step, turned(x), state, batch.valid(), False, turned(batch.cuts(backwards)))
 
     def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
         dx, d_initial, d_weights = back(turned(dy), d_state)

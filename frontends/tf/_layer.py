@@ -26,6 +26,10 @@ from rnnl.primitives.reorder import reorder
 
 _KEPT_PRIMITIVES = 32  # each keeps its scratchpad
 _SOURCES, _RESULTS = ("src_layer", "src_iter", "src_iter_c"), ("dst_layer", "dst_iter", "dst_iter_c")
+_VALIDITY = {
+    "seq_lengths": MemoryDesc((RUNTIME_DIM,), "s32", "x"),
+    "resets": MemoryDesc((RUNTIME_DIM, RUNTIME_DIM), "u8", "tn"),
+}
 
 _Layouts = tuple[tuple[str, tuple[int, ...], DType, tuple[int, ...]], ...]  # name, shape, type, strides in bytes
 
@@ -48,6 +52,22 @@ class Batch(NamedTuple):
     time_major: bool
     engine: Engine
     checkpoint_interval: int = 0
+    resets: Array | None = None  # (T, N) of bool
+
+    def valid(self) -> Array | None:
+        return None if self.lengths is None else np.arange(self.steps)[:, None] < self.lengths
+
+    def mirrored(self, sequence: Array) -> Array:
+        """Each row's own steps in reverse, which is its own inverse and its own derivative."""
+        times, lengths = np.arange(self.steps)[:, None], self.steps if self.lengths is None else self.lengths
+        return sequence[np.where(times < lengths, lengths - 1 - times, times), np.arange(self.rows)]
+
+    def cuts(self, backwards: bool) -> Array | None:
+        """The times before whose step the state is zeros, when they are taken in this direction."""
+        if self.resets is None:
+            return None
+        resets = self.resets if (valid := self.valid()) is None else self.resets & valid
+        return np.concatenate([resets[1:], np.zeros_like(resets[:1])]) if backwards else resets
 
     def sequence(self, channels: int, dtype: DType, room: Array | None = None) -> Array:
         """A sequence in the caller's order of axes: a new one, or one that lies in the bytes of ``room``."""
@@ -69,7 +89,7 @@ class _Problem(NamedTuple):
     cell: Cell
     direction: str
     weights: _Layouts
-    ragged: bool
+    validity: tuple[str, ...]
     time_major: bool
     engine: Engine
     checkpoint_interval: int
@@ -84,9 +104,11 @@ class Layer:
     def __init__(self, cell: Cell, direction: str, weights: Mapping[str, Array], batch: Batch) -> None:
         self._given = {name: _with_plain_strides(array) for name, array in weights.items()}
         self._batch, self._dtype = batch, weights["weights_iter"].dtype
-        self._problem = _Problem(cell, direction, _layouts(self._given), batch.lengths is not None, *batch[3:])
-        if batch.lengths is not None:
-            self._given["seq_lengths"] = batch.lengths
+        validity = {} if batch.lengths is None else {"seq_lengths": batch.lengths}
+        validity |= {} if batch.resets is None else {"resets": batch.resets.view(np.uint8)}
+        settings = batch.time_major, batch.engine, batch.checkpoint_interval
+        self._problem = _Problem(cell, direction, _layouts(self._given), tuple(validity), *settings)
+        self._given |= validity
 
     def workspace_size(self) -> int:
         pd = _primitive(self._problem, "forward_training").pd
@@ -161,8 +183,7 @@ def _primitive(problem: _Problem, prop_kind: str, gradients: _Layouts = ()) -> P
             tensors[prefix + names[0]] = MemoryDesc((RUNTIME_DIM, RUNTIME_DIM, width), data_type, tag)
             for name, size in zip(names[1:], state_widths):
                 tensors[prefix + name] = MemoryDesc((1, directions, RUNTIME_DIM, size), data_type, "ldnc")
-    if problem.ragged:
-        tensors["seq_lengths"] = MemoryDesc((RUNTIME_DIM,), "s32", "x")
+    tensors |= {name: _VALIDITY[name] for name in problem.validity}
     attr = PrimitiveAttr()
     attr.set_checkpoint_interval(problem.checkpoint_interval)
     flags, hint = ("diff_weights_overwrite", _primitive(problem, "forward_training").pd) if gradients else (None, None)

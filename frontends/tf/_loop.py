@@ -77,9 +77,17 @@ def _items(name: str, result: Any, count: int) -> Any:
 
 
 def scan(
-    step: Callable[[Nest, Nest], Applied], inputs: Nest, state: Nest, valid: Array | None, repeats: bool
+    step: Callable[[Nest, Nest], Applied],
+    inputs: Nest,
+    state: Nest,
+    valid: Array | None,
+    repeats: bool,
+    cuts: Array | None,
 ) -> Applied:
-    """Run T > 0 steps. Where ``valid`` (T, N) is false the state stays, and the output is zero or ``repeats``."""
+    """Run T > 0 steps. Where ``valid`` (T, N) is false the state stays, and the output is zero or ``repeats``.
+
+    Before the steps in ``cuts`` (T, N), the state and the output to repeat become zeros.
+    """
     sources = [_unstacked(_without_nan(leaf, valid)) for leaf in nest.flatten(inputs)]
     count = sources[0].size()
     tape: list[tuple[Pullback, Nest]] = []  # with zeros in the step's own structure of the state
@@ -87,6 +95,8 @@ def scan(
     output: Nest = None
     for t in range(count):
         rows = None if valid is None else valid[t]
+        if cuts is not None:
+            state, output = select(~cuts[t], state, None), select(~cuts[t], output, None) if t else None
         applied = step(nest.pack(inputs, [source.read(t) for source in sources]), state)
         if not t:
             output = nest.map_leaves(np.zeros_like, nest.arrays("output", applied.output))
@@ -109,11 +119,13 @@ def scan(
         for t in reversed(range(count)):
             rows, (back, layout) = None if valid is None else valid[t], tape[t]
             dy = nest.pack(output, [accumulator.read(t) for accumulator in d_results])
+            uncut = None if cuts is None else ~cuts[t]
             if repeats and rows is not None and t:
-                _add(d_results, t - 1, select(~rows, dy, None))
+                _add(d_results, t - 1, select(uncut, select(~rows, dy, None), None))
             dx, ds, dw = back(select(rows, dy, None), nest.pack(layout, nest.flatten(select(rows, d_state, None))))
             _add(d_sources, t, select(rows, nest.gradient_of("the gradient of a step's input", x, dx), None))
             d_state = select(rows, nest.gradient_of("the gradient of a step's state", state, ds), d_state)
+            d_state = select(uncut, d_state, None)
             d_weights.add(dw)
         return nest.pack(inputs, [accumulator.stack() for accumulator in d_sources]), d_state, d_weights.total()
 

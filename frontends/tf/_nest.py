@@ -1,4 +1,7 @@
-"""Nested tuples, lists and mappings, with anything else as a leaf."""
+"""Nested tuples, lists and mappings, with anything else as a leaf.
+
+Unlike ``cells.nests``, these follow ``tf.nest``: keys are sorted, None is a leaf, and nests pair up by position.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -6,13 +9,9 @@ from typing import Any
 import numpy as np
 
 from rnnl.cells.errors import mismatch
+from rnnl.cells.nests import Nest as Nest
+from rnnl.cells.nests import is_nested as is_nested
 from rnnl.frontends.tf._arrays import tensor
-
-Nest = Any
-
-
-def is_nested(value: Nest) -> bool:
-    return isinstance(value, tuple | list | Mapping)
 
 
 def flatten(nest: Nest) -> list[Any]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -187,9 +190,14 @@ class _Dropout:
     def _mask(self, position: int, like: Array, leading: int) -> Array:
         if not is_float(like.dtype):
             raise mismatch(self._name, "arrays of a float type to drop out", like.dtype)
+        if source := _MASK_SOURCE.get(None):
+            return source(Draw(self, position, like.shape[leading:]))
         if not self._variational:
             return self._generator.random(like.shape) < self.keep
-        masks, shape = RUN.get(self._outside_loops), like.shape[leading:]
+        return self._shared_mask(position, like.shape[leading:])
+
+    def _shared_mask(self, position: int, shape: tuple[int, ...]) -> Array:
+        masks = RUN.get(self._outside_loops)
         if (self, position, shape) not in masks:
             masks[self, position, shape] = self._generator.random(shape) < self.keep
         return masks[self, position, shape]
@@ -199,6 +207,41 @@ class _Dropout:
             return values
         array = tensor(self._name, values)
         return np.where(mask, array / (self.keep or 1), 0).astype(array.dtype, copy=False)
+
+
+class Draw(NamedTuple):
+    """A mask that a step asks for."""
+
+    dropout: _Dropout
+    position: int
+    shape: tuple[int, ...]  # of one row
+
+
+_MASK_SOURCE: ContextVar[Callable[[Draw], Array]] = ContextVar("rnnl.frontends.tf.masks")
+
+
+@contextlib.contextmanager
+def masks_from(source: Callable[[Draw], Array]) -> Iterator[None]:
+    """A compiled step draws nothing: its masks are among its inputs."""
+    token = _MASK_SOURCE.set(source)
+    try:
+        yield
+    finally:
+        _MASK_SOURCE.reset(token)
+
+
+def masks_of_steps(draws: Sequence[Draw], steps: int, rows: int) -> list[Array]:
+    """For each of a step's draws, the (T, N, ...) masks that a loop would get from the same generators."""
+    masks: dict[int, Array] = {}
+    for dropout in dict.fromkeys(draw.dropout for draw in draws):
+        own = {number: draw for number, draw in enumerate(draws) if draw.dropout is dropout}
+        if dropout._variational:
+            masks |= {number: dropout._shared_mask(*draw[1:]) for number, draw in own.items()}
+            continue
+        ends = np.cumsum([rows * math.prod(draw.shape) for draw in own.values()])
+        parts = np.split(dropout._generator.random((steps, ends[-1])) < dropout.keep, ends[:-1], axis=1)
+        masks |= {number: part.reshape(steps, rows, *draw.shape) for (number, draw), part in zip(own.items(), parts)}
+    return [np.broadcast_to(masks[number], (steps, rows, *draw.shape)) for number, draw in enumerate(draws)]
 
 
 def _all_but_c(state: Nest) -> Nest:
