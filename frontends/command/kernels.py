@@ -105,8 +105,8 @@ def warm(options: Namespace) -> None:
     chosen = [problems.parse(it) if _is_problem(it) else open_model(it, options) for it in subjects]
     for subject in tqdm(chosen, desc="warm", unit="problem", leave=False, disable=None):
         if isinstance(subject, Model):
-            for validity in ((), ("seq_lengths",), ("mask",)):
-                subject._levels.prepare("tnc", *validity)
+            for valid, resets in itertools.product(((), ("seq_lengths",), ("mask",)), ((), ("resets",))):
+                subject._levels.prepare("tnc", *valid, *resets)
         else:
             for plain in (False, True):
                 Primitive(subject.describe(engine, plain=plain))

@@ -73,9 +73,11 @@ def quantize(options: Namespace) -> None:
 
 def run(options: Namespace) -> None:
     """Run a model on a .npy file."""
-    _check_output(options.output, options.model, options.input, options.lengths, options.mask)
-    x, lengths, mask = (path and _read_array(path) for path in (options.input, options.lengths, options.mask))
-    y, _ = open_model(options.model, options)(x, lengths=lengths, mask=mask, batch_first=options.batch_first)
+    paths = options.input, options.lengths, options.mask, options.resets
+    _check_output(options.output, options.model, *paths)
+    x, lengths, mask, resets = (path and _read_array(path) for path in paths)
+    model = open_model(options.model, options)
+    y, _ = model(x, lengths=lengths, mask=mask, resets=resets, batch_first=options.batch_first)
     data = io.BytesIO()
     np.save(data, y.astype(np.float32, copy=False))
     files.write_atomically(options.output, data.getvalue())

@@ -105,7 +105,8 @@ def _parser(version: str) -> _Parser:
     sub.add_argument("output", help="the .npy file to write: f32, of shape (T, N, D*H)")
     sub.add_argument("--lengths", metavar="FILE.npy", help="integers of shape (N,)")
     sub.add_argument("--mask", metavar="FILE.npy", help="of shape (T, N); nonzero is valid")
-    sub.add_argument("--batch-first", action="store_true", help="swap T and N in the input, the output and the mask")
+    sub.add_argument("--resets", metavar="FILE.npy", help="of shape (T, N); nonzero where a new sequence begins")
+    sub.add_argument("--batch-first", action="store_true", help="swap T and N in the input, output, mask and resets")
 
     sub = command(kernels.bench, source, engine)
     sub.add_argument("subject", help=f"{_MODEL}; or a problem string, or a whole line, of RNNL_VERBOSE=1")

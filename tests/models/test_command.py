@@ -81,6 +81,10 @@ def test_inspect_convert_quantize_and_run(command):
     command("convert net.pt f32.safetensors --prefix a")
     command("run f32.safetensors turned.npy y --mask mask.npy --batch-first")
     assert_close(np.load("y").swapaxes(0, 1), want)
+    np.save("twice.npy", np.concatenate([X, X]))
+    np.save("resets.npy", np.tile(np.arange(12)[:, None] == 6, 3))
+    command("run f32.safetensors twice.npy y --resets resets.npy")
+    assert_close(np.load("y")[6:, 0], want[:, 0])
     command("convert f32.safetensors bf16.safetensors --dtype bf16")
     report = command("quantize net.pt int8.safetensors --prefix a --samples x.npy x.npy --max-error 0.03")
     assert "(at most 3.00%), 100.0% of multiplications in int8" in report
@@ -104,6 +108,7 @@ def test_the_options_that_inspect_lists_pick_onnx_nodes(command):
     [
         f"lstm:backward:bidirectional_sum:f32:{SIZES}:weights_peephole:weights_projection:mask:diff_weights_overwrite",
         f"vanilla_rnn:forward_inference:right2left:f32:{SIZES}:seq_lengths:activation=relu:alpha=0.5",
+        f"gru:backward:right2left:f32:{SIZES}:seq_lengths:resets",
         f"lbr_augru:forward_training:left2right:bf16:{SIZES}",
         f"lstm:forward_inference:left2right:u8:{SIZES}:weights_projection",
         f"augru:forward_inference:left2right:s8:{SIZES}",

@@ -115,6 +115,18 @@ def test_padding_does_not_count_in_either_order_of_axes(like_keras):
         assert (report.error, report.layers[0].error) == pytest.approx((wanted.error,) * 2, rel=1e-3)
 
 
+def test_a_sample_with_resets_counts_as_its_episodes():
+    model, x = rnnl.from_torch(module("LSTM", 16, 24, 2, bidirectional=True)), SAMPLES[0]
+    resets = np.tile(np.arange(12)[:, None] == 5, 4)
+    wanted = rnnl.quantize(model, [x[:5], x[5:]]).report
+    for sample, batch_first in [
+        ({"x": x, "resets": resets}, False),
+        ({"x": x.swapaxes(0, 1), "resets": resets.T}, True),
+    ]:
+        report = rnnl.quantize(model, [sample], batch_first=batch_first).report
+        assert (report.error, report.layers[0].error) == pytest.approx((wanted.error, wanted.layers[0].error), rel=1e-3)
+
+
 def test_samples_too_short_to_show_drift_get_a_warning():
     easy, slow, stream = rnnl.from_torch(module("LSTM", 16, 24)), module("LSTM", 16, 24), noise(200, 1, 16)
     state = easy(stream)[1]
@@ -122,6 +134,7 @@ def test_samples_too_short_to_show_drift_get_a_warning():
         (list(stream[:, None]), {}),
         ([(frame, state) for frame in stream[:20, None]], {}),
         ([stream], {"batch_first": True}),
+        ([{"x": stream, "resets": np.arange(200)[:, None] % 2}], {}),
         ([{"x": SAMPLES[0], "lengths": [2, 1, 2, 2]}], {}),
     ]:
         with pytest.warns(UserWarning, match="about (1 step|2 steps) are too short"):
