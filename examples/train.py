@@ -14,7 +14,8 @@ import argparse
 import sys
 import time
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from pronounce import FIRST_LETTER, Array, load_dictionary, tokenize
@@ -50,6 +51,29 @@ def load_words(rng: np.random.Generator) -> tuple[Words, Words]:
     words = Words(*tokenize(list(dictionary)), np.array([ranks[pattern] for pattern in patterns]))
     held_out, rest = np.split(rng.permutation(len(patterns)), [HELD_OUT])
     return words.take(rest[words.labels[rest] < PATTERNS]), words.take(held_out)
+
+
+class Network(Protocol):
+    params: dict[str, Array]
+
+    def logits(self, batch: Words) -> Array: ...
+    def gradients(self, batch: Words) -> tuple[float, dict[str, Array]]: ...
+
+
+Model = TypeVar("Model", bound=Network)
+
+
+def cross_entropy(logits: Array, labels: Array) -> tuple[float, Array]:
+    """Its mean over the batch, and the gradient of that."""
+    chances = np.exp(logits - logits.max(axis=1, keepdims=True))
+    chances /= chances.sum(axis=1, keepdims=True)
+    return float(-np.log(chances[range(N), labels]).mean()), (chances - np.eye(PATTERNS, dtype=np.float32)[labels]) / N
+
+
+def embedding_gradient(tokens: Array, diff_inputs: Array) -> Array:
+    one_hot = np.eye(TOKENS, dtype=np.float32)[tokens.ravel()]
+    gradient: Array = one_hot.T @ diff_inputs.reshape(T * N, C)  # padding has no gradient
+    return gradient
 
 
 def describe_lstm(engine: rnnl.Engine) -> tuple[rnnl.PrimitiveDesc, rnnl.PrimitiveDesc]:
@@ -98,7 +122,6 @@ class Classifier:
         shapes = {name: forward.arg_desc(name).dims for name in LSTM_WEIGHTS} | {"head": (2, H, PATTERNS)}
         self.params = {name: rng.standard_normal(shape, np.float32) * 0.1 for name, shape in shapes.items()}
         self.params["embedding"] = rng.standard_normal((TOKENS, C), np.float32)
-        self.pack()
 
     def pack(self) -> None:
         """Give the kernels the current weights."""
@@ -110,6 +133,7 @@ class Classifier:
         return self.backward_args[name].numpy()
 
     def logits(self, batch: Words) -> Array:
+        self.pack()
         self.tensor("src_layer")[:] = self.params["embedding"][batch.tokens]
         self.tensor("seq_lengths")[:] = batch.lengths
         self.run_forward()
@@ -119,11 +143,7 @@ class Classifier:
 
     def gradients(self, batch: Words) -> tuple[float, dict[str, Array]]:
         """The mean cross-entropy, and its gradient for each parameter."""
-        logits = self.logits(batch)
-        chances = np.exp(logits - logits.max(axis=1, keepdims=True))
-        chances /= chances.sum(axis=1, keepdims=True)
-        loss = -np.log(chances[range(N), batch.labels]).mean()
-        diff_logits = (chances - np.eye(PATTERNS, dtype=np.float32)[batch.labels]) / N
+        loss, diff_logits = cross_entropy(self.logits(batch), batch.labels)
 
         # The loss reads only dst_iter, so the other outputs' gradients stay zero, as they were allocated.
         self.tensor("diff_dst_iter")[0] = diff_logits @ self.params["head"].mT
@@ -132,9 +152,8 @@ class Classifier:
 
         grads = {name: self.tensor(f"diff_{name}") for name in LSTM_WEIGHTS}
         grads["head"] = self.tensor("dst_iter")[0].mT @ diff_logits
-        one_hot = np.eye(TOKENS, dtype=np.float32)[batch.tokens.ravel()]
-        grads["embedding"] = one_hot.T @ self.tensor("diff_src_layer").reshape(T * N, C)  # padding has no gradient
-        return float(loss), grads
+        grads["embedding"] = embedding_gradient(batch.tokens, self.tensor("diff_src_layer"))
+        return loss, grads
 
 
 class Adam:
@@ -152,7 +171,7 @@ class Adam:
             self.params[name] -= rate * mean / (np.sqrt(square) + 1e-8)
 
 
-def accuracy(model: Classifier, words: Words) -> float:
+def accuracy(model: Network, words: Words) -> float:
     batches = [words.take(indices) for indices in np.arange(len(words.labels)).reshape(-1, N)]
     return float(np.mean([model.logits(batch).argmax(axis=1) == batch.labels for batch in batches]))
 
@@ -163,8 +182,9 @@ def baseline(training: Words, held_out: Words) -> float:
     return float(np.mean(counts.argmax(axis=1)[held_out.lengths] == held_out.labels))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def fit(make_model: Callable[[np.random.Generator], Model], description: str | None) -> Model:
+    """Train a model as the command line says, and print how well it does."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--steps", type=int, default=1500, help=f"batches of {N} words (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="for the split, the weights and the batches")
     options = parser.parse_args()
@@ -173,7 +193,7 @@ def main() -> None:
 
     rng = np.random.default_rng(options.seed)
     training, held_out = load_words(rng)
-    model = Classifier(rng)
+    model = make_model(rng)
     adam = Adam(model.params)
 
     start = time.perf_counter()
@@ -181,15 +201,14 @@ def main() -> None:
         for step in progress:
             loss, grads = model.gradients(training.take(rng.integers(len(training.labels), size=N)))
             adam.step(grads, rate=0.02 * (1 - step / options.steps))
-            model.pack()
             progress.set_postfix(loss=f"{loss:.2f}", refresh=False)
     seconds = time.perf_counter() - start
 
     print(f"accuracy: {accuracy(model, held_out):.1%} of {HELD_OUT:,} held-out words get the right stress pattern")
     print(f"baseline: {baseline(training, held_out):.1%} with the commonest pattern for the word's length")
     print(f"time: {seconds:.1f} s for {options.steps:,} batches of {N} words")
-    print(f"impl_info: {model.impl_info}")
+    return model
 
 
 if __name__ == "__main__":
-    main()
+    print(f"impl_info: {fit(Classifier, __doc__).impl_info}")

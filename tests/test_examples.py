@@ -12,7 +12,7 @@ import pytest
 from helpers import optional
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-OPTIONS = {"pronounce.py": ["--list"], "train.py": ["--steps", "200"]}
+OPTIONS = {"pronounce.py": ["--list"], "train.py": ["--steps", "200"], "own_cell.py": ["--steps", "300"]}
 
 
 def python(*args, cwd):
@@ -118,10 +118,17 @@ def test_streaming_matches_one_call(output):
     assert number(output("streaming.py"), "difference") < 1e-5
 
 
-def test_train_beats_its_baseline(output):
-    text = output("train.py")
+@pytest.mark.parametrize("name", ["train.py", "own_cell.py"])
+def test_training_beats_its_baseline(output, name):
+    text = output(name)
     assert number(text, "baseline") > 25
     assert number(text, "accuracy") > number(text, "baseline") + 20
+
+
+def test_the_recurrent_policy_remembers_its_cue(output):
+    text = output("policy.py")
+    assert number(text, "memoryless") == pytest.approx(50, abs=5)
+    assert number(text, "recurrent") > 90
 
 
 def test_speakers_tells_voices_apart_in_f32_and_int8(output):
