@@ -19,11 +19,15 @@ class Form(NamedTuple):
     parts: tuple[Form | str | None, ...]
 
 
+def is_nested(value: Nest) -> bool:
+    return isinstance(value, tuple | list | Mapping)
+
+
 def flattened(name: str, nest: Nest) -> tuple[Form | str | None, dict[str, Any]]:
     leaves: dict[str, Any] = {}
 
     def visit(path: str, part: Nest, depth: int) -> Form | str | None:
-        if isinstance(part, tuple | list | Mapping):
+        if is_nested(part):
             if depth == _MAX_DEPTH:
                 raise mismatch(name, f"a nest at most {_MAX_DEPTH} deep", "a deeper one, or one that holds itself")
             keys = tuple(part) if isinstance(part, Mapping) else tuple(range(len(part)))
@@ -43,7 +47,10 @@ def rebuilt(form: Form | str | None, leaves: Mapping[str, Any]) -> Nest:
         return None if form is None else leaves[form]
     parts = [rebuilt(part, leaves) for part in form.parts]
     if issubclass(form.kind, Mapping):
-        return dict(zip(form.keys, parts))
+        mapping: Any = form.kind.__new__(form.kind) if issubclass(form.kind, dict) else {}  # an OrderedDict, say
+        for key, part in zip(form.keys, parts):
+            mapping[key] = part
+        return mapping
     return (
         form.kind(*parts) if hasattr(form.kind, "_fields") else parts if issubclass(form.kind, list) else tuple(parts)
     )
@@ -62,14 +69,14 @@ def matched(what: str, form: Form | str | None, nest: Nest) -> dict[str, Any]:
         if nest is not None:
             raise mismatch(what, "None", type(nest).__name__)
         return {}
-    is_nested = isinstance(nest, tuple | list | Mapping)
+    nested = is_nested(nest)
     if isinstance(form, str):
-        if is_nested:
+        if nested:
             raise mismatch(what, f"an array for {form}", f"a {type(nest).__name__}")
         return {form: nest}
-    keys = set(nest) if isinstance(nest, Mapping) else set(range(len(nest))) if is_nested else None
+    keys = set(nest) if isinstance(nest, Mapping) else set(range(len(nest))) if nested else None
     if keys != set(form.keys) or isinstance(nest, Mapping) != issubclass(form.kind, Mapping):
         expected = f"a dict of {list(form.keys)}" if issubclass(form.kind, Mapping) else f"{len(form.keys)} entries"
-        got = f"a dict of {list(nest)}" if isinstance(nest, Mapping) else f"{len(nest)}" if is_nested else "one array"
+        got = f"a dict of {list(nest)}" if isinstance(nest, Mapping) else f"{len(nest)}" if nested else "one array"
         raise mismatch(what, expected, got)
     return {n: leaf for key, part in zip(form.keys, form.parts) for n, leaf in matched(what, part, nest[key]).items()}

@@ -13,6 +13,7 @@ from rnnl.cells import nests
 from rnnl.cells.errors import mismatch
 from rnnl.cells.nests import Nest
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of
+from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.cell_desc import CellDesc, dense, matrices_of, with_inferred
 from rnnl.descriptors.enums import DataType, Direction, PropKind
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, type_of
@@ -47,6 +48,9 @@ class Arguments:
         resets: Any,
         reverse: bool,
         engine: Any,
+        *,
+        repeats: bool = False,
+        checkpoint_interval: int = 0,
     ) -> None:
         given = {"src_layer": x, "src_iter": state, "weights": weights} | (
             {} if constants is None else {"constants": constants}
@@ -71,9 +75,10 @@ class Arguments:
                     raise mismatch(spoken + name[len(role) :], axes + known, f"shape {array.shape}")
         self.validity = checked_validity(lengths, mask, resets, self.extent)
         self.reverse, self.engine = bool(reverse), checked_engine(engine)
+        self.flags, self.checkpoint_interval = ("masked_output_repeat",) * repeats, checkpoint_interval
         layouts = [(array.dtype, array.flags.fnc) for array in self.arrays.values()]
         settings = (*self.validity, self.reverse, self.engine, os.environ.get("RNNL_MAX_CPU_ISA"))
-        self.key = (*self.forms, *self.shapes.values(), *layouts, *settings)
+        self.key = (*self.forms, *self.shapes.values(), *layouts, *settings, repeats, checkpoint_interval)
 
     def example(self) -> Example:
         """The step sees float64 as the f32 that it is rounded to."""
@@ -86,6 +91,8 @@ class Scanner:
         self._name, self._trace, self._engine, self._stream = name, trace, given.engine, Stream(given.engine)
         self._direction = Direction.right2left if given.reverse else Direction.left2right
         self._forms, self._in_place = given.forms, device_of(given.engine).is_host
+        self._flags, self._attr = given.flags, PrimitiveAttr()
+        self._attr.set_checkpoint_interval(given.checkpoint_interval)
         self._passes: dict[str, tuple[Primitive, dict[str, MemoryDesc]]] = {}
 
         # As in NumPy, a product is narrow only if both its factors are.
@@ -154,13 +161,12 @@ class Scanner:
         if prop not in self._passes:
             backward = prop == "backward"
             tensors = with_inferred(self._tensors, self._trace, _ANY_EXTENT, backward)
-            flags, hint = (
-                ("diff_weights_overwrite", self._prepared("forward_training")[0].pd) if backward else (None, None)
-            )
+            flags = self._flags + ("diff_weights_overwrite",) * backward
+            hint = self._prepared("forward_training")[0].pd if backward else None
             desc = CellDesc(
                 self._name, self._trace, PropKind(prop), self._direction, tensors, _ANY_EXTENT, self._type, flags
             )
-            pd = PrimitiveDesc(desc.with_captured(), self._engine, hint=hint)
+            pd = PrimitiveDesc(desc.with_captured(), self._engine, self._attr, hint=hint)
             self._passes[prop] = Primitive(pd), {name: pd.arg_desc(name) for name in pd.args if name != "workspace"}
         return self._passes[prop]
 
