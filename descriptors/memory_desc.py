@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Set
+from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Protocol
@@ -174,6 +174,16 @@ def spaced(desc: MemoryDesc, pitch: int) -> MemoryDesc:
     result, strides = MemoryDesc(), _dense_strides((*desc.dims[:-1], pitch), desc._tag)
     result._set(desc.dims, desc.data_type, desc.format_kind, strides, desc._tag)
     return result
+
+
+def strides_for(desc: MemoryDesc, dims: Sequence[Any]) -> tuple[Any, ...]:
+    """Those that a descriptor with runtime dims has for these dims, which may be anything that multiplies."""
+    assert desc._tag
+    logical, strides, stride = _LOGICAL_ORDER.get(desc._tag, desc._tag), [0] * len(dims), 1
+    for letter in reversed(desc._tag):
+        axis = logical.index(letter)
+        strides[axis], stride = stride, stride * (pitch_of(desc) if letter == "c" else dims[axis])
+    return tuple(strides)
 
 
 def pitch_of(desc: MemoryDesc) -> int:

@@ -116,10 +116,12 @@ def data_type_of(desc: RnnDesc) -> DataType:
 
 def concrete(name: str, layout: MemoryDesc, extent: Extent) -> MemoryDesc:
     """With this T and N for its runtime dims."""
-    if RUNTIME_DIM not in layout.dims:
-        return layout
+    return with_dims(layout, dims_for(name, layout, extent)) if RUNTIME_DIM in layout.dims else layout
+
+
+def dims_for(name: str, layout: MemoryDesc, extent: Extent) -> tuple[int, ...]:
     given = [extent.steps if is_sequence(name) and axis == 0 else extent.batch for axis in range(len(layout.dims))]
-    return with_dims(layout, [size if dim == RUNTIME_DIM else dim for dim, size in zip(layout.dims, given)])
+    return tuple([size if dim == RUNTIME_DIM else dim for dim, size in zip(layout.dims, given)])
 
 
 def is_output(desc: RnnDesc, name: str) -> bool:

@@ -25,8 +25,8 @@ class Signature:
         self._outputs = frozenset(name for name in pd.args if is_output(pd.desc, name))
         self._described, self._leading = extent_of(pd.desc), next(iter(pd.desc.tensors.items()))
         states = graph_of(pd.desc).states if pd.desc.prop_kind == "forward_inference" else ()
-        self._in_place = [{state.source, state.target} for state in states]
-        self._latest: tuple[Extent, dict[str, MemoryDesc]] | None = None
+        self.in_place = [{state.source, state.target} for state in states]
+        self.has_passed = False  # so the outputs' layouts are known not to overlap themselves
 
     def check(self, args: Mapping[str, object]) -> tuple[dict[str, Memory], Extent]:
         """The arguments as Memory objects, and the extent of this call."""
@@ -35,15 +35,11 @@ class Signature:
         if args.keys() != self._names:
             args = self._without_absent(args)
         extent = self._extent(args)
-        latest = self._latest
-        fresh = latest is None or latest[0] != extent
-        if latest is None or fresh:
-            latest = extent, {name: self._pd._layout(name, extent) for name in self._pd.args}
-        memories = {name: self._memory(name, desc, args[name]) for name, desc in latest[1].items()}
+        memories = {name: self._memory(name, self._pd._layout(name, extent), args[name]) for name in self._pd.args}
         for name in self._outputs:
-            overlap.check_writable(name, array_of(memories[name]), check_strides=fresh)
-        self._latest = latest
+            overlap.check_writable(name, array_of(memories[name]), check_strides=not self.has_passed)
         self._check_apart(memories)
+        self.has_passed = True
         return memories, extent
 
     def _without_absent(self, args: Mapping[str, object]) -> Mapping[str, object]:
@@ -93,7 +89,7 @@ class Signature:
                 if name not in self._outputs and other not in self._outputs:
                     continue
                 first, second = memories[name], memories[other]
-                if start == other_start and {name, other} in self._in_place and first.desc == second.desc:
+                if start == other_start and {name, other} in self.in_place and first.desc == second.desc:
                     continue
                 if overlap.share_a_byte(array_of(first), array_of(second)):
                     output, rest = (name, other) if name in self._outputs else (other, name)

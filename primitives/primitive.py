@@ -12,11 +12,12 @@ from rnnl.descriptors.rnn_desc import problem_string
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.runtime.engine import Stream, same_device
 from rnnl.engines.runtime.memory import Memory, loan_of
-from rnnl.engines.runtime.plan import Executor, Run
+from rnnl.engines.runtime.plan import Entry, Executor, Run
 from rnnl.primitives import verbose
 from rnnl.primitives.arguments import Signature
 from rnnl.primitives.captured import CapturingExecutor
 from rnnl.primitives.primitive_desc import PrimitiveDesc
+from rnnl.primitives.usual_arguments import UsualArguments
 
 
 class Primitive:
@@ -26,9 +27,11 @@ class Primitive:
         start = time.perf_counter()
         self._pd = instance("pd", pd, PrimitiveDesc)
         self._signature = Signature(pd)
+        self._usual = UsualArguments(pd, self._signature)
         self._new_executor = pd._plan.compile()
         if isinstance(pd.desc, CellDesc) and (captured := pd.desc.trace.captured):
             self._new_executor = partial(CapturingExecutor, self._new_executor, captured, pd._plan.layouts, pd.engine)
+        self._native = pd._native = pd._native or self._native_entry(shares_scratchpads=False)
         if verbose.level():
             verbose.report("create:kernels", pd.impl_info, problem_string(pd.desc), time.perf_counter() - start)
 
@@ -39,7 +42,14 @@ class Primitive:
     def execute(self, stream: Stream, args: Mapping[str, object]) -> None:
         """Check ``args``, which maps each of ``pd.args`` to a Memory or an array, and run."""
         self._check_stream(stream)
-        self._run(stream, *self._signature.check(args))
+        if self._native and verbose.VARIABLE not in verbose.ENVIRONMENT and (call := self._usual.addresses(args)):
+            self._native(stream, *call)
+        else:
+            self._run(stream, *self._signature.check(args))
+
+    def _native_entry(self, shares_scratchpads: bool) -> Entry | None:
+        captures = isinstance(self._pd.desc, CellDesc) and self._pd.desc.trace.captured
+        return None if captures else self._pd._plan.native_entry(shares_scratchpads)
 
     def _run(self, stream: Stream, memories: Mapping[str, Memory], extent: Extent) -> None:
         idle = self._pd._idle

@@ -2,6 +2,11 @@
 
 import os
 import sys
+from collections.abc import Container
+
+# For the shortest calls: to ask ``os.environ`` for a missing name takes a fifth as long as a small step.
+ENVIRONMENT: Container[object] = getattr(os.environ, "_data", os.environ)
+VARIABLE = "RNNL_VERBOSE" if ENVIRONMENT is os.environ else os.environ.encodekey("RNNL_VERBOSE")
 
 
 def level() -> int:

@@ -7,18 +7,34 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from rnnl.cells.program import OuterProduct, Ref
+from rnnl.cells.program import OuterProduct, Ref, Stage
 from rnnl.cells.windows import Window, apart, cover_once
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.tensors import is_weight
+from rnnl.engines.cpu.calls import SCRATCHPAD
 from rnnl.engines.cpu.dots import dot_for
+from rnnl.engines.cpu.formulas import Size, least, most
 from rnnl.engines.cpu.forward_layout import ForwardLayout
 from rnnl.engines.cpu.frame import pitch
+from rnnl.engines.cpu.images import Place, draft
 from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
-from rnnl.engines.cpu.launches import SCRATCHPAD, ZEROS, Copy, Place
-from rnnl.engines.cpu.records import BLOCK, F32, Area, BackwardJob, Job, Matrix, OuterRecord, Record, Side, Transposed
+from rnnl.engines.cpu.launches import Copy
+from rnnl.engines.cpu.records import (
+    BLOCK,
+    F32,
+    BackwardJob,
+    GradientPlace,
+    Job,
+    Matrix,
+    OuterRecord,
+    Record,
+    Side,
+    Transposed,
+)
 from rnnl.engines.cpu.routines import RoutineLayout
 from rnnl.engines.runtime.strips import WIDTH, View, blocks, dense_strides, round_up
+
+_FEW_SLOTS = 64  # with more, packing the operands of a matrix's gradient pays
 
 
 def _by_gradient(outers: Sequence[OuterProduct]) -> dict[tuple[Ref, int], list[OuterProduct]]:
@@ -36,31 +52,28 @@ def _by_gradient(outers: Sequence[OuterProduct]) -> dict[tuple[Ref, int], list[O
 
 class BackwardLayout(ForwardLayout):
     def new_records(self) -> tuple[Record, Job]:
-        self._back = BackwardJob()
+        self._back = draft(BackwardJob)
         return self._back, self._back.forward
 
-    def phases(self, chunks: int) -> int:
-        layers, replay = self.extent.layers, 1 + self.extent.layers * self.job.routine.phases
-        return chunks * (self.job.tape.local * replay + layers * (self._back.routine.phases + 2))
+    def phases(self) -> tuple[Size, int]:
+        layers, replay = self.extent.layers, super().phases()[0]
+        return self.job.tape.local * replay + layers * (self._back.routine.phases + 2), 0
 
     def fill(self) -> None:
-        back, program = self._back, self.operation.backward
+        back, program = self._back, self.program
         if self.job.tape.local:
             super().fill()
         routine = self._routine = RoutineLayout(self, program, back.routine, True, self.job.tape.rows)
         routine.lay_sequences()
         routine.lay_phases()
-        late = [
-            stage._replace(products=tuple(p for p in stage.products if p.late), kernel=None)
-            for stage in program.stages()
-        ]
-        routine.stages(back.late, [stage for stage in late if stage.products], self.job.rows)
+        late = [Stage(it.units, tuple(p for p in it.products if p.late), None) for it in program.stages()]
+        back.late = routine.stages([stage for stage in late if stage.products], self.job.rows)
         if stack := program.stack:
             assert stack.below is not None
             back.kept = routine.area(Ref(next(n for n in program.tape if program.buffers[n].kind == "kept")))
             back.below = routine.area(Ref(stack.below))
             if stack.previous:
-                routine.carry(back.previous, stack.previous)
+                back.previous = routine.carried(stack.previous)
                 earlier = self.operation.forward.states
                 position = [state.source for state in earlier].index(stack.previous.source)
                 floats = sum(self.operation.forward.buffers[state.buffer].width for state in earlier[:position])
@@ -71,7 +84,7 @@ class BackwardLayout(ForwardLayout):
 
     def _survey_gradients(self) -> None:
         """A gradient that its windows cover once is written by them. Any other is cleared first, and added to."""
-        program, accumulates = self.operation.backward, "diff_weights_overwrite" not in self.operation.desc.flags
+        program, accumulates = self.program, "diff_weights_overwrite" not in self.operation.desc.flags
         self._adds: dict[str, bool] = {}
         self._rounds: dict[str, int] = {}  # of those whose windows overlap: how many copies go to each so far
         for name, layout in self.choices.layouts.items():
@@ -86,10 +99,10 @@ class BackwardLayout(ForwardLayout):
                     densest = min(range(len(view.shape)), key=lambda axis: view.strides[axis] or math.inf)
                     zeros = View(0, view.shape, tuple(F32 * (axis == densest) for axis in range(len(view.shape))))
                     move = self.kernels.move(self.side(name))
-                    self.before.append(Copy(Place(name), view, Place(ZEROS), zeros, move))
+                    self.before.append(Copy(Place(name), view, self.zeros, zeros, move))
 
     def _collect(
-        self, window: Window, place: Place, strides: Sequence[int], adds: bool, copies: int, by_copy: int
+        self, window: Window, place: Place, strides: Sequence[Size], adds: bool, copies: Size, by_copy: Size
     ) -> None:
         """At the end, sum some copies of a window's gradient into the caller's tensor."""
         name = f"diff_{window.tensor}"
@@ -103,62 +116,74 @@ class BackwardLayout(ForwardLayout):
         )
 
     def _lay_totals(self) -> None:
-        program, splits = self.operation.backward, self.job.splits
-        buffers = sorted({ref.buffer for _, ref in program.totals})
-        for record, number in zip(self.launches.array(self._back.totals, Area, len(buffers)), buffers):
-            self._routine.place(record, Ref(number))
-        for window, ref in program.totals:
-            if f"diff_{window.tensor}" in self._adds:
-                area, adds = self._routine.area(ref), self._adds[f"diff_{window.tensor}"]
-                by_copy, strides = area.by_owner or area.by_team, (area.by_layer, splits * area.by_team, F32)
-                self._collect(window, Place(SCRATCHPAD, area.offset), strides, adds, strides[1] // by_copy, by_copy)
+        totals, splits = self.program.totals, self.job.splits
+        self._back.totals = [self._routine.area(Ref(number)) for number in sorted({ref.buffer for _, ref in totals})]
+        for window, ref in totals:
+            if (name := f"diff_{window.tensor}") in self._adds:
+                area = self._routine.area(ref)
+                copies, by_copy = (splits * self.tasks, area.by_owner) if area.by_owner else (splits, area.by_team)
+                strides = (area.by_layer, splits * area.by_team, F32)
+                self._collect(window, area.offset, strides, self._adds[name], copies, by_copy)
 
     def _lay_outers(self) -> None:
-        back, slots, outers = self._back, self.slots, self.operation.backward.outers
-        back.transposed_pitch = pitch(slots)
-        by_block, transposed = WIDTH * back.transposed_pitch, dict.fromkeys([outer.operand for outer in outers], 0)
-        for record, number in zip(self.launches.array(back.transposes, Transposed, len(transposed)), transposed):
-            record.source = self._routine.area(Ref(number))
-            record.target = transposed[number] = self.team.take(blocks(record.source.width) * by_block)
-
+        back, slots, outers = self._back, self.slots, self.program.outers
         # Where the hardware multiplies no faster in a narrow type, the gradients might as well keep their precision.
         dot = self.choices.dot if self.choices.dot.operand == "bf16" else dot_for(self.choices.isa, DataType.f32)
+        few = (self.extent.steps * self.extent.batch <= _FEW_SLOTS) & (self.job.splits < 2)
+        in_place = few * (dot.operand == "f32" and all(self._is_dense(outer.weights) for outer in outers))
+        back.transposed_pitch, back.pack_multiple = pitch(slots), dot.weave.depth_multiple
         back.pack = self.kernels.move("pairs" if dot.operand == "bf16" else "f32")
-        back.pack_blocks = round_up(self.choices.machine.caches.l2 // 4 // (slots * BLOCK) or 1, MAX_TILE_STRIPS)
-        back.pack_multiple, groups = dot.weave.depth_multiple, _by_gradient(outers)
-        most = max((blocks(outer.weights.shape[2] * outer.weights.shape[3]) for outer in outers), default=0)
-        packed = self.private.take(min(back.pack_blocks, most) * by_block)
-        for outer, (ref, planes) in zip(self.launches.array(back.outers, OuterRecord, len(groups)), groups):
-            outer.gradient, outer.planes, parts = self._routine.area(ref), planes, groups[ref, planes]
+        back.pack_blocks = round_up(most(1, self.choices.machine.caches.l2 // 4 // BLOCK // slots), MAX_TILE_STRIPS)
+        by_block, transposes = WIDTH * back.transposed_pitch, dict[int, Transposed]()
+        for number in dict.fromkeys(outer.operand for outer in outers):
+            source = self._routine.area(Ref(number))
+            target = self.team.take(blocks(source.width) * by_block)
+            transposes[number] = draft(Transposed, source=source, target=target, needed=1 - in_place)
+        widest = max((blocks(outer.weights.shape[2] * outer.weights.shape[3]) for outer in outers), default=0)
+        packed = self.private.take(least(back.pack_blocks, widest) * by_block)
+        back.transposes, back.outers = list(transposes.values()), []
+        for (ref, planes), parts in _by_gradient(outers).items():
+            outer = draft(OuterRecord, gradient=self._routine.area(ref), planes=planes, sides=[])
+            outer.in_place = in_place * self.kernels.plain_product("strided")
             # Threads that write whole rows of a gradient keep out of each other's prefetches, but each packs all the
             # planes. That pays if there is little to pack, or each has many rows to use it for.
             inputs = sum(part.weights.shape[1] for part in parts)
-            outer.splits_inputs = inputs // self.tasks >= min(2 * slots, 128 * dot.speed)
-            for side, part in zip(self.launches.array(outer.sides, Side, len(parts)), parts):
-                side.transposed, side.inputs = transposed[part.operand], part.weights.shape[1]
-                side.matrix = Matrix(packed, by_strip=by_block, depth=slots)
+            outer.splits_inputs = inputs // self.tasks >= least(2 * slots, 128 * dot.speed)
+            for operand, _, weights in parts:
+                side = draft(Side, operand=transposes[operand].source, transposed=transposes[operand].target)
+                side.inputs, side.matrix = (
+                    weights.shape[1],
+                    draft(Matrix, address=packed, by_strip=by_block, depth=slots),
+                )
                 self.tiles(side.matrix, dot, side.inputs)
                 # Here the strips stay in the cache, and the result is written row by row, as prefetchers like.
                 side.matrix.tiles.cached_bytes = 1
-                self._lay_places(side, part.weights[0])
+                self._lay_places(side, weights[0], in_place)
+                outer.sides.append(side)
+            back.outers.append(outer)
 
-    def _lay_places(self, side: Side, window: Window) -> None:
+    def _is_dense(self, window: Window) -> bool:
+        """Whether a kernel may write a matrix's gradient straight into the caller's tensor, along one of its axes."""
+        name = f"diff_{window.tensor}"
+        return self.side(name) == "f32" and name not in self._rounds and F32 in window.strides(self.strides(name))[1::2]
+
+    def _lay_places(self, side: Side, window: Window, in_place: Size) -> None:
         """Where the first split and the others sum the gradient of (inputs, planes, units)."""
+
+        def place_of(address: Place, strides: Sequence[Size], adds: bool = False) -> GradientPlace:
+            record = draft(GradientPlace, address=address, adds=adds)
+            record.by_layer, record.by_direction, record.by_input = strides
+            return record
+
         name, (inputs, planes, units) = f"diff_{window.tensor}", window.shape
         theirs = self.strides(name)
-        by_input, by_plane, by_unit = window.strides(theirs)
-        dense = by_unit == F32 and (planes == 1 or by_plane == units * F32)
+        by_input, side.by_plane, side.by_unit = window.strides(theirs)
+        side.theirs = place_of(Place(name, window.offset(theirs)), (*theirs[:2], by_input), self._adds[name])
+        dense = side.by_unit == F32 and (planes == 1 or side.by_plane == units * F32)
         direct = self.side(name) == "f32" and dense and units >= WIDTH and name not in self._rounds
         side.by_split, *ours = dense_strides((1, *self.extent[2:], inputs), pitch(planes * units + WIDTH))
-        copies = self.job.splits - direct
-        place = Place(SCRATCHPAD, self.launches.scratch.take(copies * side.by_split))
+        copies = (self.job.splits - direct) * (1 - in_place)
+        place = Place(SCRATCHPAD, self.scratch.take(copies * side.by_split))
         self._collect(window, place, (*ours, units * F32, F32), direct or self._adds[name], copies, side.by_split)
-        first = (Place(name, window.offset(theirs)), (*theirs[:2], by_input), self._adds[name])
-        targets = (
-            [first, (place, ours, False)]
-            if direct
-            else [(place, ours, False), (place.shifted(side.by_split), ours, False)]
-        )
-        for record, (target, strides, adds) in zip((side.first, side.others), targets):
-            (record.by_layer, record.by_direction, record.by_input), record.adds = strides, adds
-            self.launches.link(record, "address", target)
+        side.first = side.theirs if direct else place_of(place, ours)
+        side.others = place_of(place.shifted(side.by_split * (not direct)), ours)

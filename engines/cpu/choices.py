@@ -13,6 +13,8 @@ from rnnl.engines.cpu.records import F32
 from rnnl.engines.runtime.contents import STAMP_BYTES
 from rnnl.engines.runtime.operation import Operation
 
+TAPE_FORMAT = "cpu"
+
 
 class Choices(NamedTuple):
     operation: Operation
@@ -23,6 +25,7 @@ class Choices(NamedTuple):
     isa: Isa
     machine: Machine
     work: Work
+    kept_floats: int  # in the workspace, for each step of each row or else for each checkpoint
 
     @property
     def held(self) -> str:
@@ -45,9 +48,7 @@ class Choices(NamedTuple):
 
     def workspace_size(self, extent: Extent) -> int:
         """The stamp, then the tape as (L, D, T, ·), or the checkpoints' states as (checkpoints, L, D, N, ·)."""
-        program, interval = self.operation.forward, self.operation.interval
-        if interval:
-            floats = max(0, divide_up(extent.steps, interval) - 1) * program.state_floats()
-        else:
-            floats = extent.steps * program.tape_floats()
-        return STAMP_BYTES + extent.layers * extent.directions * extent.batch * floats * F32
+        steps, batch, layers, directions = extent
+        if interval := self.operation.interval:
+            steps = max(0, divide_up(steps, interval) - 1)
+        return STAMP_BYTES + layers * directions * batch * steps * self.kept_floats * F32

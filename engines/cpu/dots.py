@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rnnl.descriptors.enums import DataType
+from rnnl.engines.cpu.formulas import Size
 from rnnl.engines.cpu.isa import AVX512_VNNI, MAX_TILE_STRIPS, Isa
 from rnnl.engines.cpu.records import BLOCK
 from rnnl.engines.runtime.strips import WIDTH, Weave, round_up
@@ -53,10 +54,9 @@ class Dot:
             return 2 if rows > AMX_ROWS else MAX_TILE_STRIPS
         return _TALL_STRIPS if rows > self.max_rows else self.isa.tile_strips(rows)
 
-    def operand_pitch(self, depth: int) -> int:
-        """The row stride of a converted operand: an odd number of cache lines, as for every buffer."""
-        size = ROW_HEADER + round_up(depth, max(16, self.weave.depth_multiple)) * self.operand_size
-        return (round_up(size, BLOCK) // BLOCK | 1) * BLOCK
+    def operand_bytes(self, depth: Size) -> Size:
+        """Of a converted row."""
+        return ROW_HEADER + round_up(depth, max(16, self.weave.depth_multiple)) * self.operand_size
 
 
 def dot_for(isa: Isa, stored: DataType, static: bool = False) -> Dot:

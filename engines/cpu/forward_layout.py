@@ -1,70 +1,56 @@
-"""Lays out a forward pass: its job, its workspace and its launches."""
+"""Lays out a forward pass: its job, its workspace, and the record of the whole call."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rnnl.descriptors.tensors import Extent
-from rnnl.engines.cpu.choices import Choices
+from rnnl.engines.cpu import pool
+from rnnl.engines.cpu.calls import SCRATCHPAD
+from rnnl.engines.cpu.choices import TAPE_FORMAT, Choices
 from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS
+from rnnl.engines.cpu.formulas import Size, most
 from rnnl.engines.cpu.frame import Frame, pitch
+from rnnl.engines.cpu.images import Place, draft
 from rnnl.engines.cpu.kernels import Kernels
-from rnnl.engines.cpu.launches import SCRATCHPAD, ZEROS, Place
+from rnnl.engines.cpu.launches import launch, transfer
 from rnnl.engines.cpu.partition import divide_up
-from rnnl.engines.cpu.records import BLOCK, F32, Carried, Job, Record
+from rnnl.engines.cpu.records import BLOCK, COMPARES_STAMP, F32, WRITES_STAMP, CallRecord, Carried, Flags, Job, Record
 from rnnl.engines.cpu.routines import RoutineLayout
-from rnnl.engines.runtime.contents import STAMP_BYTES
+from rnnl.engines.runtime import contents
 from rnnl.engines.runtime.strips import dense_strides
 
-_WORKSPACE = Place("workspace", STAMP_BYTES)
+_WORKSPACE = Place("workspace", contents.STAMP_BYTES)
 
 
 class ForwardLayout(Frame):
     """The backward one adds to it."""
 
-    def __init__(self, choices: Choices, extent: Extent, kernels: Kernels) -> None:
-        super().__init__(choices, extent, kernels)
-        root, self.job = self.new_records()
-        job, launches, spread, threads = self.job, self.launches, self.partition.spread, choices.machine.threads
+    def __init__(self, choices: Choices, kernels: Kernels) -> None:
+        super().__init__(choices, kernels)
+        self._root, self.job = self.new_records()
+        job, spread = self.job, self.partition.spread
         self.team.take(BLOCK)  # a shift may read a block before its buffer, or after it
         self._describe()
         self.fill()
         # AMX reads whole registers of rows, past the last of a buffer.
-        widest = max(node.width for node in self.operation.graph.nodes)
-        self.team.take(BLOCK + (choices.dot.row_multiple - 1) * pitch(widest, choices.held_size))
-
+        self.team.take(BLOCK + (choices.dot.row_multiple - 1) * pitch(self.widest, choices.held_size))
         job.by_team, job.by_thread = self.team.take_pages(0), self.private.take_pages(0)
-        launches.link(job, "scratch", Place(SCRATCHPAD, launches.scratch.take_pages(spread.teams * job.by_team)))
-        launches.link(job, "private", Place(SCRATCHPAD, launches.scratch.take_pages(spread.threads * job.by_thread)))
-        launches.transfer(kernels, self.before, threads)
-        backward = self.operation.is_backward
-        self._launch = launches.launch(kernels.loop("backward" if backward else "forward"), root, spread)
-        if choices.isa.amx:
-            matrix_unit = kernels.matrix_unit(choices.isa)  # even if unused, so that no other T or N compiles it
-            if backward or self.slots >= AMX_FEWEST_ROWS:
-                self._launch.start, self._launch.finish = matrix_unit
-        for copies in self.after:
-            launches.transfer(kernels, copies, threads)
-        self.set_longest(extent.steps if extent.batch else 0)
-
-    def set_longest(self, steps: int) -> None:
-        """Run only as many chunks as the longest row needs."""
-        chunks = self.job.ranking.chunks = max(1, divide_up(steps, self.partition.chunk))
-        self._launch.phases = self.partition.sweeps * self.phases(chunks)
+        job.scratch = Place(SCRATCHPAD, self.scratch.take_pages(spread.teams * job.by_team))
+        job.private = Place(SCRATCHPAD, self.scratch.take_pages(spread.threads * job.by_thread))
 
     def new_records(self) -> tuple[Record, Job]:
-        job = Job()
+        job = draft(Job)
         return job, job
 
-    def phases(self, chunks: int) -> int:
-        """Of one sweep."""
-        return chunks * (1 + self.extent.layers * self.job.routine.phases) + 1
+    def phases(self) -> tuple[Size, int]:
+        """Those of a chunk, and the others of a sweep."""
+        return 1 + self.extent.layers * self.job.routine.phases, 1
 
     def fill(self) -> None:
         routine = RoutineLayout(self, self.operation.forward, self.job.routine, False, self.job.tape.rows)
         routine.lay_sequences(outputs=not self.operation.is_backward)
         routine.lay_phases()
-        self.lay_checkpoints(routine.states)
+        self.lay_checkpoints(self.job.routine.states)
 
     def lay_checkpoints(self, states: Sequence[Carried], offset: int = 0) -> None:
         if self.operation.interval:
@@ -73,10 +59,33 @@ class ForwardLayout(Frame):
             self.job.by_checkpoint, *strides = dense_strides(shape, F32)
             for saved in (state.saved for state in states):
                 saved.by_outer, saved.by_direction, saved.by_row, saved.by_channel = strides
-                self.launches.link(
-                    saved, "address", _WORKSPACE.shifted(offset - self.job.by_checkpoint)
-                )  # none for chunk 0
+                saved.address = _WORKSPACE.shifted(offset - self.job.by_checkpoint)  # chunk 0 needs none
                 offset += saved.buffer.width * F32
+
+    def call_record(self) -> CallRecord:
+        choices, kernels, threads, backward = (
+            self.choices,
+            self.kernels,
+            self.choices.machine.threads,
+            self.operation.is_backward,
+        )
+        call = draft(CallRecord, steps=-1, scratchpad_needed=self.scratch.size, pool=pool.workers().address)
+        main = launch(
+            kernels.loop("backward" if backward else "forward"), self._root, self.partition.spread, 2 * threads
+        )
+        if choices.isa.amx:
+            main.start, main.finish = (
+                kernel * (backward | (self.slots >= AMX_FEWEST_ROWS)) for kernel in kernels.matrix_unit(choices.isa)
+            )
+        call.phases_by_chunk, call.other_phases = (self.partition.sweeps * count for count in self.phases())
+        main.phases = self.job.ranking.chunks * call.phases_by_chunk + call.other_phases
+        later = [each for copies in self.after for each in transfer(kernels, copies, threads)]
+        call.launches = [*transfer(kernels, self.before, threads), main, *later]
+        call.main, call.job, call.threads = main, self._root, most(*[each.threads for each in call.launches])
+        for each in call.launches:
+            each.pool = call.pool
+        self._describe_contents(call)
+        return call
 
     def _describe(self) -> None:
         """What both passes need."""
@@ -84,14 +93,37 @@ class ForwardLayout(Frame):
         job.steps, job.batch, job.layers = steps, self.batch, layers
         job.reversed = operation.desc.direction == "right2left"
         job.splits, job.rows, _, job.chunk, _, spread = self.partition
-        job.parts, job.tasks, job.copy = spread.parts, self.tasks, self.kernels.move()
-        self.launches.link(job, "zeros", Place(ZEROS))
+        job.parts, job.tasks, job.copy, job.zeros = spread.parts, self.tasks, self.kernels.move(), self.zeros
+        job.ranking.chunks = most(1, divide_up(steps * (batch > 0), job.chunk))
         floats = operation.forward.tape_floats()
         if operation.tapes and operation.interval:
             tape.by_layer, tape.by_step, _ = dense_strides((layers, job.chunk, job.rows * floats), F32)
             tape.rows, tape.local, tape.address = job.rows, True, self.team.take(layers * tape.by_layer)
         elif operation.tapes:
-            tape.rows = max(1, batch)
-            shape = (layers, directions, steps, batch * floats)
-            tape.by_layer, tape.by_direction, tape.by_step, _ = dense_strides(shape, F32)
-            self.launches.link(tape, "address", _WORKSPACE)
+            tape.rows, tape.address = most(1, batch), _WORKSPACE
+            tape.by_layer, tape.by_direction, tape.by_step, _ = dense_strides(
+                (layers, directions, steps, batch * floats), F32
+            )
+
+    def _describe_contents(self, call: CallRecord) -> None:
+        layouts, operation, (steps, batch, *_) = self.choices.layouts, self.operation, self.extent
+        call.masked = "mask" in layouts
+        call.validity, call.resets = self._flags("mask" if call.masked else "seq_lengths"), self._flags("resets")
+        if call.masked or "seq_lengths" in layouts:  # four words for each row, one for each length, and the valid times
+            call.ranked = self.batch if call.masked else batch
+            call.tables_needed = 8 * (1 + call.ranked * (4 + steps * call.masked) + (steps + 1) * (call.ranked > 0))
+        if "resets" in layouts:
+            call.tables_needed += 1 + steps * self.batch
+        call.stamp = contents.stamp_of(operation, TAPE_FORMAT, self.extent._replace(steps=0, batch=0))
+        call.stamp += contents.validity_kind(operation).to_bytes(8, "little")
+        if operation.desc.prop_kind != "forward_inference":
+            call.workspace, call.stamping = (
+                Place("workspace"),
+                COMPARES_STAMP if operation.is_backward else WRITES_STAMP,
+            )
+
+    def _flags(self, name: str) -> Flags:
+        if name not in self.choices.layouts:
+            return draft(Flags, by_row=-1)
+        *_, by_step, by_row = 0, *self.view(name).strides
+        return draft(Flags, address=Place(name), by_step=by_step, by_row=by_row)

@@ -50,6 +50,9 @@ class Kernels:
     def stage(self, kernel: Kernel, held: str) -> int:
         return self._emitted(self._isa, "stages.emit", self._isa, kernel, held)
 
+    def plain_product(self, form: str) -> int:
+        return self._emitted(self._isa, f"plain_products.emit_{form}", self._isa)
+
     def convert(self, dot: Dot) -> int:
         return self._emitted(dot.isa, "operands.emit", dot)
 

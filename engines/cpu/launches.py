@@ -1,39 +1,21 @@
-"""The launches of one call for one T and N, with the places where the call's addresses go."""
+"""The launches of one call, as drafts."""
 
 from __future__ import annotations
 
-import ctypes
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from rnnl.engines.cpu import pool
+from rnnl.engines.cpu.formulas import Formula, Size, choose, is_never, most
+from rnnl.engines.cpu.images import Blank, Place, draft
 from rnnl.engines.cpu.kernels import Kernels
-from rnnl.engines.cpu.partition import Spread, spread_transfer
-from rnnl.engines.cpu.records import F32, SHARE_BYTES, Axis, Launch, Quantizer, Record, Span, Transfer
-from rnnl.engines.runtime import buffers
+from rnnl.engines.cpu.partition import Spread, divide_up, spread_transfer
+from rnnl.engines.cpu.records import F32, SHARE_BYTES, Axis, Launch, Quantizer, Record, Transfer
+from rnnl.engines.runtime.buffers import CACHE_LINE
 from rnnl.engines.runtime.strips import View
-
-SCRATCHPAD = "scratchpad"
-# Two more names beside the arguments': a row of zeros, which absent inputs point at, and one of the states' zero.
-ZEROS, FILLER = "zeros", "filler"
-
-R = TypeVar("R", bound=Record)
 
 PAGE = 4096
 _BAND_BYTES = 256 << 10
-_CLOCK_NANOSECONDS = 20e3
-
-
-class Place(NamedTuple):
-    """An offset into an argument."""
-
-    name: str
-    offset: int = 0
-
-    def shifted(self, distance: int) -> Place:
-        return Place(self.name, self.offset + distance)
 
 
 class Copy(NamedTuple):
@@ -41,12 +23,12 @@ class Copy(NamedTuple):
 
     dst: Place
     dst_view: View
-    src: Place
+    src: Place | Blank
     src_view: View
     move: int
     adds: bool = False
-    copies: int = 1
-    by_copy: int = 0
+    copies: Size = 1  # 0 leaves dst alone
+    by_copy: Size = 0
     quantizer: Quantizer | None = None
     keeps_order: bool = False  # the last two axes are the kernel's rows and columns, whatever their strides
 
@@ -55,107 +37,70 @@ class Arena:
     """Hands out offsets."""
 
     def __init__(self) -> None:
-        self.size = 0
+        self.size: Size = 0
 
-    def take(self, size: int) -> int:
-        offset = self.size
-        self.size += -(-size // buffers.CACHE_LINE) * buffers.CACHE_LINE
+    def take(self, size: Size) -> Size:
+        offset, self.size = self.size, self.size + divide_up(size, CACHE_LINE) * CACHE_LINE
         return offset
 
-    def take_pages(self, size: int) -> int:
+    def take_pages(self, size: Size) -> Size:
         """Pages of its own, as a prefetcher that ran into another thread's would take its lines away."""
-        self.size += -self.size % PAGE
+        self.size = divide_up(self.size, PAGE) * PAGE
         return self.take(size)
 
 
-class Launches:
-    def __init__(self) -> None:
-        self.scratch = Arena()
-        self._links: dict[str, list[tuple[Record, str, int]]] = defaultdict(list)
-        self._addresses: dict[str, int] = {}
-        self._arrays: list[object] = []
-        self._launches: list[tuple[Launch, object]] = []
+def launch(task: int, job: Record | int, spread: Spread, most_shares: int) -> Launch:
+    """Its board is not in the scratchpad, so that nothing a user writes there can derail the threads."""
+    return draft(Launch, task=task, job=job, phases=1, board=Blank(most_shares * SHARE_BYTES), **spread.fields())
 
-    def link(self, record: Record, field: str, place: Place) -> None:
-        self._links[place.name].append((record, field, place.offset))
 
-    def point_at(self, addresses: Mapping[str, int]) -> None:
-        for name, links in self._links.items():
-            if (address := addresses[name]) != self._addresses.get(name):
-                self._addresses.pop(name, None)  # so that an interrupt leaves none half changed
-                for record, field, offset in links:
-                    setattr(record, field, address + offset)
-                self._addresses[name] = address
-
-    def array(self, span: Span, kind: type[R], count: int) -> Sequence[R]:
-        """New records, which ``span`` now stands for."""
-        records = (kind * count)()
-        span.first = ctypes.addressof(records)
-        span.end = span.first + ctypes.sizeof(records)
-        self._arrays.append(records)
-        return list(records)
-
-    def table(self, kind: Any, values: Sequence[Any]) -> int:
-        """The address of a copy of some numbers."""
-        self._arrays.append(table := (kind * len(values))(*values))
-        return ctypes.addressof(table)
-
-    def launch(self, task: int, job: Record, spread: Spread, *referents: object) -> Launch:
-        """``referents`` are kept alive with the job."""
-        launch = Launch(task, ctypes.addressof(job), spread.teams, 1, spread.shares, spread.parts, spread.threads)
-        launch.long = spread.worth_waking
-        launch.tasks_between_clocks = math.ceil(_CLOCK_NANOSECONDS / max(spread.task_nanoseconds, 100))
-        self._launches.append((launch, (job, referents)))
-        return launch
-
-    def transfer(self, kernels: Kernels, copies: Sequence[Copy], threads: int) -> None:
-        """One launch for all of ``copies``, which must not overlap."""
-        copies = [copy for copy in copies if all(copy.dst_view.shape) and copy.copies]
-        if not copies:
-            return
-        spread = spread_transfer(sum(math.prod(copy.dst_view.shape) * F32 * copy.copies for copy in copies), threads)
-        records: list[Transfer] = []
-        referents = []
-        for copy in copies:
-            columns, rows, *outer = _loop_order(copy)
-            axes = (Axis * len(outer))(*outer)
-            record = Transfer(
-                following=ctypes.addressof(records[-1]) if records else 0,
-                tasks=spread.shares * spread.parts,
-                move=copy.move,
-                quantizer=copy.quantizer or Quantizer(),
-                adds=copy.adds,
-                copies=copy.copies,
-                by_copy=copy.by_copy,
-                columns=columns,
-                rows=rows,
-                band=max(1, _BAND_BYTES // (columns.count * F32 * 8)) * 8 if not outer else rows.count,
-                outer=ctypes.addressof(axes),
-                outer_count=len(outer),
-            )
-            self.link(record, "dst", copy.dst.shifted(copy.dst_view.offset))
-            self.link(record, "src", copy.src.shifted(copy.src_view.offset))
-            records.append(record)
-            referents.append(axes)
-        self.launch(kernels.loop("transfer"), records[-1], spread, records, referents)
-
-    def runner(self) -> Callable[..., None]:
-        """The boards are ours, not in the scratchpad, so that nothing a user writes there can derail the threads."""
-        launches = [launch for launch, _ in self._launches]
-        sizes = [launch.teams * launch.shares * SHARE_BYTES for launch in launches]
-        boards = buffers.allocate("the threads' counters", sum(sizes))
-        address = buffers.address_of(boards)
-        for launch, size in zip(launches, sizes):
-            launch.board, address = address, address + size
-        return pool.runner(launches, self, boards)
+def transfer(kernels: Kernels, copies: Sequence[Copy], threads: int) -> list[Launch]:
+    """One launch for all of ``copies``, which must not overlap; or none, if they are known to be empty."""
+    if not copies:
+        return []
+    task = kernels.loop("transfer")  # even if it is not needed, so that no other T or N has anything to compile
+    sizes = [math.prod(copy.dst_view.shape) * F32 * copy.copies for copy in copies]
+    spread, record = spread_transfer(sum(sizes), threads), None
+    for copy, size in zip(copies, sizes):
+        if is_never(size):
+            continue
+        columns, rows, *outer = _loop_order(copy)
+        record = draft(
+            Transfer,
+            following=record or 0,
+            tasks=spread.shares * spread.parts,
+            move=copy.move,
+            quantizer=copy.quantizer or draft(Quantizer),
+            dst=copy.dst.shifted(copy.dst_view.offset),
+            src=copy.src.shifted(copy.src_view.offset) if isinstance(copy.src, Place) else copy.src,
+            adds=copy.adds,
+            copies=choose(size, copy.copies, 0),
+            by_copy=copy.by_copy,
+            columns=columns,
+            rows=rows,
+            band=most(1, rows.count) if outer else most(1, _BAND_BYTES // most(1, columns.count * F32 * 8)) * 8,
+            outer=outer,
+        )
+    if not record:
+        return []
+    result = launch(task, record, spread, threads)
+    result.phases = sum(sizes) > 0
+    return [result]
 
 
 def _loop_order(copy: Copy) -> list[Axis]:
     """The axes, innermost first: the destination's densest, then the source's if that is another."""
-    triples = zip(copy.dst_view.shape, copy.dst_view.strides, copy.src_view.strides)
+
+    def distance(stride: Size) -> float:
+        return math.inf if type(stride) is Formula else stride
+
+    axes = [
+        draft(Axis, count=count, by_dst=to, by_src=of)
+        for count, to, of in zip(*copy.dst_view[1:], copy.src_view.strides)
+    ]
     if copy.keeps_order:
-        return [Axis(*triple) for triple in triples][::-1]
-    axes = sorted((Axis(*triple) for triple in triples if triple[0] > 1), key=lambda axis: axis.by_dst)
-    if len(axes) > 2 and axes[0].by_src > F32:
-        axes.insert(1, axes.pop(min(range(1, len(axes)), key=lambda position: axes[position].by_src)))
-    return axes + [Axis(1, 0, 0)] * (2 - len(axes))
+        return axes[::-1]
+    axes = sorted((axis for axis in axes if distance(axis.count) > 1), key=lambda axis: distance(axis.by_dst))
+    if len(axes) > 2 and distance(axes[0].by_src) > F32:
+        axes.insert(1, axes.pop(min(range(1, len(axes)), key=lambda position: distance(axes[position].by_src))))
+    return axes + [draft(Axis, count=1) for _ in range(2 - len(axes))]

@@ -3,29 +3,30 @@
 from collections.abc import Iterator, Sequence
 
 from rnnl.descriptors.memory_desc import MemoryDesc, type_of
+from rnnl.engines.cpu.images import Blank, Place
 from rnnl.engines.cpu.kernels import Kernels
-from rnnl.engines.cpu.launches import ZEROS, Copy, Place
+from rnnl.engines.cpu.launches import Copy
 from rnnl.engines.cpu.records import F32
 from rnnl.engines.runtime import strips
 from rnnl.engines.runtime.strips import View
 
 
 def copies(
-    kernels: Kernels, source: Place, strides: Sequence[int], packed: MemoryDesc, target: Place
+    kernels: Kernels, source: Place, strides: Sequence[int], packed: MemoryDesc, target: Place, zeros: Blank
 ) -> Iterator[Copy]:
     stored, have = strips.strips_of(packed).weave.stored, type_of(packed)
     for here, there in strips.pieces(packed, strides):
         pairs = here.shape[-1] == 2
         if there is None:
-            zeros = View(0, here.shape, (0, 0, 0, 0, 0, F32, 0))
-            yield _copy(target, here, Place(ZEROS), zeros, kernels.move("f32" if pairs else stored))
+            blank = View(0, here.shape, (0, 0, 0, 0, 0, F32, 0))
+            yield _copy(target, here, zeros, blank, kernels.move("f32" if pairs else stored))
         elif pairs and (have, there.strides[-1]) != (stored, stored.itemsize):
             yield _copy(target, here, source, there, kernels.move("pairs", have))._replace(keeps_order=True)
         else:  # a pair that already lies together moves like an f32
             yield _copy(target, here, source, there, kernels.move() if pairs else kernels.move(stored, have))
 
 
-def _copy(target: Place, here: View, source: Place, there: View, move: int) -> Copy:
+def _copy(target: Place, here: View, source: Place | Blank, there: View, move: int) -> Copy:
     """The last axis, which runs within a word, is the kernel's business."""
     dst_view, src_view = (View(offset, shape[:-1], strides[:-1]) for offset, shape, strides in (here, there))
     return Copy(target, dst_view, source, src_view, move)

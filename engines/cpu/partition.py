@@ -7,7 +7,6 @@ after every step. A model of both costs picks the mix.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from rnnl.cells.operations import TABLE
 from rnnl.cells.program import Kernel, OuterProduct, Product, Program
 from rnnl.descriptors.tensors import Extent
+from rnnl.engines.cpu.formulas import Size, choose, is_never, least, most, whole
 from rnnl.engines.cpu.records import F32
 from rnnl.engines.runtime.machine import Caches
 from rnnl.engines.runtime.strips import WIDTH, blocks
@@ -26,7 +26,7 @@ _VECTOR_FMAS = 5.5  # in a nanosecond
 _L2_BYTES, _L3_BYTES, _MEMORY_BYTES, _NEIGHBOUR_BYTES = 80, 40, 15, 10  # in a nanosecond
 _PHASE, _BARRIER, _START = 40, 400, 1000
 _TASK, _LONGEST_TASK = 40e3, 40e6
-_WORTH_WAKING = 100e3
+_WORTH_WAKING, _CLOCK = 100e3, 20e3
 
 
 class Machine(NamedTuple):
@@ -87,39 +87,46 @@ def work_of(program: Program) -> Work:
 class Spread(NamedTuple):
     """The shape of a launch."""
 
-    teams: int
-    shares: int
-    parts: int  # the tasks in a share: more of them let an idle thread take some over
-    threads: int
-    nanoseconds: float
-    task_nanoseconds: float
+    teams: Size
+    shares: Size
+    parts: Size  # the tasks in a share: more of them let an idle thread take some over
+    threads: Size
+    nanoseconds: Size
+    task_nanoseconds: Size
 
-    @property
-    def worth_waking(self) -> bool:
-        return self.nanoseconds > _WORTH_WAKING
+    def fields(self) -> dict[str, Size]:
+        """Those of a Launch."""
+        between = whole(_CLOCK / most(self.task_nanoseconds, 100)) + 1
+        counts = {"teams": self.teams, "shares": self.shares, "parts": self.parts, "threads": self.threads}
+        return counts | {"long": self.nanoseconds > _WORTH_WAKING, "tasks_between_clocks": between}
 
 
 class Partition(NamedTuple):
-    splits: int  # the teams of one direction
-    rows: int  # that a team has at a time
-    sweeps: int  # how often it takes new ones
-    chunk: int  # steps
-    fused: bool  # one phase runs all the steps of a chunk
+    splits: Size  # the teams of one direction
+    rows: Size  # that a team has at a time
+    sweeps: Size  # how often it takes new ones
+    chunk: Size  # steps
+    fused: Size  # one phase runs all the steps of a chunk
     spread: Spread
 
 
-def divide_up(count: int, divisor: int) -> int:
-    return -(-count // divisor)
+def divide_up(count: Size, divisor: Size) -> Size:
+    return count if divisor == 1 else (count + (divisor - 1)) // divisor
 
 
-@functools.lru_cache(maxsize=4096)
 def partition(work: Work, extent: Extent, machine: Machine) -> Partition:
-    options, batch = [], max(extent.batch, 1)
+    """T and N may be formulas, and then so is the result."""
+    batch, best = most(extent.batch, 1), list[Size]()
     for shares in _counts(min(machine.threads, _most_blocks(work))):
-        for crews in _counts(min(machine.threads // shares, extent.directions * batch)):
-            for splits in {max(1, crews // extent.directions), min(crews, batch)}:
-                options.append(_estimate(work, extent, machine, splits, shares, crews))
-    return min(options, key=lambda option: option.spread.nanoseconds)
+        for crews in dict.fromkeys(
+            least(n, extent.directions * batch) if n > 1 else 1 for n in _counts(machine.threads // shares)
+        ):
+            alike = crews == 1 or extent.directions == 1
+            for splits in [crews] if alike else [most(1, crews // extent.directions), least(crews, batch)]:
+                option = [splits, shares, crews, _BARRIER * math.log2(shares)]
+                option.append(_estimate(work, extent, machine, *option).spread.nanoseconds)
+                best = [choose(option[-1] < best[-1], new, old) for new, old in zip(option, best)] or option
+    return _estimate(work, extent, machine, *best[:-1])
 
 
 def _most_blocks(work: Work) -> int:
@@ -127,69 +134,64 @@ def _most_blocks(work: Work) -> int:
     return blocks(max(units, default=1))
 
 
-def spread_transfer(size: int, threads: int) -> Spread:
-    nanoseconds = 2 * size / _MEMORY_BYTES
-    shares = max(1, min(threads, int(nanoseconds / (4 * _START))))
-    parts = math.ceil(nanoseconds / shares / (10 * _TASK)) or 1
+def spread_transfer(size: Size, threads: int) -> Spread:
+    nanoseconds = size * (2 / _MEMORY_BYTES)
+    shares = most(1, least(threads, whole(nanoseconds / (4 * _START))))
+    parts = whole(nanoseconds / shares / (10 * _TASK)) + 1
     return Spread(1, shares, parts, shares, nanoseconds / shares, nanoseconds / shares / parts)
 
 
-def _counts(most: int) -> list[int]:
+def _counts(limit: int) -> list[int]:
     """The numbers of threads worth trying."""
-    return sorted({max(1, most // divisor) for divisor in (1, 2, 3)} | {1 << bit for bit in range(most.bit_length())})
+    return sorted({max(1, limit // divisor) for divisor in (1, 2, 3)} | {1 << bit for bit in range(limit.bit_length())})
 
 
-def _estimate(work: Work, extent: Extent, machine: Machine, splits: int, shares: int, crews: int) -> Partition:
+def _estimate(
+    work: Work, extent: Extent, machine: Machine, splits: Size, shares: Size, crews: Size, barrier: Size
+) -> Partition:
     """``crews`` teams run at a time."""
-    caches, steps, own_rows = machine.caches, max(extent.steps, 1), divide_up(max(extent.batch, 1), splits)
+    caches, steps, own_rows = machine.caches, most(extent.steps, 1), divide_up(most(extent.batch, 1), splits)
     sweeps = divide_up(own_rows, CHUNK_SLOTS)
     rows = divide_up(own_rows, sweeps)
-    chunk = min(work.interval, steps) or divide_up(steps, divide_up(steps, CHUNK_SLOTS // rows))
-    fmas = _VECTOR_FMAS * machine.lanes
+    chunk = least(work.interval, steps) if work.interval else divide_up(steps, divide_up(steps, CHUNK_SLOTS // rows))
+    fmas, others = _VECTOR_FMAS * machine.lanes, 1 - 1 / shares
     fewest_rows = 2 if work.speed == 1 and work.weight_size < F32 else 1  # a lone row waits for weights to be widened
 
-    def own(units: int) -> int:
+    def own(units: int) -> Size:
         return divide_up(blocks(units), shares) * WIDTH
 
-    def product(rows: int, weights: int, working_set: int) -> float:
-        near = min(1.0, 0.9 * caches.l2 / (working_set * work.weight_size or 1))
-        far = _L3_BYTES if working_set * work.weight_size * shares <= caches.l3 else _MEMORY_BYTES
-        computing = max(rows, fewest_rows) * weights / fmas / work.speed
-        reading = weights * work.weight_size * (near / _L2_BYTES + (1 - near) / far)
-        return max(computing, reading) + 0.25 * min(computing, reading)  # they overlap, but never wholly
+    def by_byte(working_set: Size) -> Size:
+        near = least(1.0, 0.9 * caches.l2 / most(working_set * work.weight_size, 1))
+        far = choose(working_set * work.weight_size * shares <= caches.l3, _L3_BYTES, _MEMORY_BYTES)
+        return near / _L2_BYTES + (1 - near) / far
 
-    def fetching(rows: int, factors: tuple[Factor, ...]) -> float:
-        """Every share reads the whole of an operand, most of which the others wrote."""
-        return rows * sum([it.depth for it in factors]) * work.weight_size * (1 - 1 / shares) / _NEIGHBOUR_BYTES
+    def product(rows: Size, weights: Size, by_byte: Size) -> Size:
+        computing = most(rows, fewest_rows) * (weights / fmas / work.speed)
+        reading = weights * work.weight_size * by_byte
+        return most(computing, reading) + 0.25 * least(computing, reading)  # they overlap, but never wholly
 
-    recurrent, hoisted, outers = (sum([own(it.units) * it.planes * it.depth for it in of]) for of in work[:3])
-    all_weights = extent.layers * (recurrent + hoisted)
-    step = product(rows, recurrent, all_weights if chunk == 1 else recurrent) + fetching(rows, work.recurrent)
-    step += (
-        rows * sum([own(units) * cost for units, cost in work.by_unit]) + divide_up(rows, shares) * work.by_row
-    ) / fmas
-    step += work.phases * (_PHASE + _BARRIER * math.log2(shares) * work.meets)
+    def fetching(factors: tuple[Factor, ...]) -> Size:
+        """For each row. Every share reads the whole of an operand, most of which the others wrote."""
+        return others * (sum([it.depth for it in factors]) * work.weight_size / _NEIGHBOUR_BYTES)
+
+    recurrent, hoisted, outers = (sum([own(it.units) * (it.planes * it.depth) for it in of]) for of in work[:3])
+    by_any_byte = by_byte(extent.layers * (recurrent + hoisted))
+    by_row = fetching(work.recurrent) + sum([own(units) * (cost / fmas) for units, cost in work.by_unit])
     if work.by_row:  # the rows' owners fetch the products' results, and hand their own back
-        step += (
-            rows
-            * sum([it.planes * it.units for it in work.recurrent])
-            * F32
-            * (shares - 1)
-            / shares**2
-            / _NEIGHBOUR_BYTES
-        )
-    rest = sum(product(rows * chunk, weights, all_weights) for weights in (hoisted, outers))
-    rest += fetching(rows * chunk, work.hoisted + work.outers)
-    teams = extent.directions * splits
-    total = divide_up(teams, crews) * sweeps * extent.layers * steps * (step + rest / chunk)
-    total += _START * (shares * crews > 1)
+        by_row += others / shares * (sum([it.planes * it.units for it in work.recurrent]) * F32 / _NEIGHBOUR_BYTES)
+    step = product(rows, recurrent, choose(chunk > 1, by_byte(recurrent), by_any_byte)) + rows * by_row
+    step += divide_up(rows, shares) * (work.by_row / fmas) + work.phases * (_PHASE + barrier * work.meets)
+    rest = sum(product(rows * chunk, weights, by_any_byte) for weights in (hoisted, outers) if not is_never(weights))
+    rest += rows * chunk * fetching(work.hoisted + work.outers)
+    teams, threads = extent.directions * splits, shares * crews
+    total = divide_up(teams, crews) * sweeps * extent.layers * steps * (step + rest / chunk) + _START * (threads > 1)
     # Every further split sums the weights' gradients into a copy of its own.
-    total += (splits - 1) * extent.directions * extent.layers * outers * work.weight_size * 3 / crews / _MEMORY_BYTES
+    total += (splits - 1) / crews * outers * (extent.directions * extent.layers * work.weight_size * 3 / _MEMORY_BYTES)
 
-    own_blocks, planes = divide_up(_most_blocks(work), shares), sum([it.planes for it in work.recurrent])
-    planes = max(planes, *[it.planes for it in work.outers], 1)
-    parts = min(int(step / max(work.phases, 1) / _TASK), own_blocks * planes // 8, 4) if shares * crews > 1 else 1
-    parts = min(max(1, parts, math.ceil((step + rest) / _LONGEST_TASK)), own_blocks)
-    fused = work.phases > 0 and (shares * parts == 1 or not work.meets) and chunk * step + rest < _LONGEST_TASK
-    task = (step + rest / chunk) * (chunk if fused else 1) / parts
-    return Partition(splits, rows, sweeps, chunk, fused, Spread(teams, shares, parts, shares * crews, total, task))
+    own_blocks = divide_up(_most_blocks(work), shares)
+    planes = max(1, sum([it.planes for it in work.recurrent]), *[it.planes for it in work.outers])
+    parts = least(whole(step / (max(work.phases, 1) * _TASK)), own_blocks * planes // 8, 4) * (threads > 1)
+    parts = least(most(parts, whole((step + rest) / _LONGEST_TASK) + 1), own_blocks)
+    fused = (work.phases > 0) & ((shares * parts < 2) | (not work.meets)) & (chunk * step + rest < _LONGEST_TASK)
+    task = (step + rest / chunk) * choose(fused, chunk, 1) / parts
+    return Partition(splits, rows, sweeps, chunk, fused, Spread(teams, shares, parts, threads, total, task))

@@ -1,20 +1,21 @@
-"""The process's worker threads, which all engines share, and the running of a launch.
+"""The process's worker threads, which all engines share.
 
 Workers are daemon threads that enter compiled code once and stay there, spinning briefly and then sleeping.
 """
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from rnnl.engines.cpu import kernels
-from rnnl.engines.cpu.records import MAILBOX_BYTES, Launch, Pool
+from rnnl.engines.cpu.records import MAILBOX_BYTES, HostTeam, Pool
 from rnnl.engines.runtime.engine import MAX_THREADS
 
-_RESUME = ctypes.c_int64(1)
+_FIRST_PROCESS = os.getpid()
 
 
 class _Workers:
@@ -34,20 +35,20 @@ class _Workers:
             ("release", process.PyThread_release_lock),
         ):
             setattr(self.record, field, ctypes.cast(function, ctypes.c_void_p).value)
-        # To declare its arguments would double the cost of a call, so callers give ctypes objects, or None for 0.
-        self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(kernels.loop("threads"))
+        self.address, self.record.run = base, kernels.loop("threads")
+        self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(self.record.run)
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
-        self.threads = 1  # as many as have been asked for, the caller included
-        self.record.workers = 0
+        # A host's team did not come along into a forked child, and OpenMP would wait for it there for ever.
+        self.record.hired, self.record.workers, self.record.forked = 1, 0, os.getpid() != _FIRST_PROCESS
         self._hiring = threading.Lock()
 
     def hire(self, threads: int) -> None:
         # If the system refuses more threads, those that exist do all the work.
         with self._hiring, contextlib.suppress(RuntimeError):
-            first, self.threads = self.threads, max(self.threads, threads)
+            first, self.record.hired = self.record.hired, max(self.record.hired, threads)
             for number in range(first, threads):
                 mailbox = self.record.mailboxes + (number - 1) * MAILBOX_BYTES
                 lock = self._process.PyThread_allocate_lock()
@@ -65,19 +66,7 @@ def workers() -> _Workers:
     return _pools.get("only") or _pools.setdefault("only", _Workers())  # atomic, so that racing callers agree
 
 
-def runner(launches: Sequence[Launch], *referents: object) -> Callable[..., None]:
-    """A function that runs the launches in order, without the GIL, and keeps ``referents`` alive."""
-    pool, threads = workers(), max(launch.threads for launch in launches)
-    addresses, enter = [ctypes.byref(launch) for launch in launches], pool.enter
-    for launch in launches:
-        launch.pool = ctypes.addressof(pool.record)
-
-    def run(callers_referents: object = None, alive: object = referents) -> None:
-        if pool.threads < threads:
-            pool.hire(threads)
-        for address in addresses:
-            unfinished = enter(address, None)
-            while unfinished:  # Python handles signals here, while no thread touches the buffers
-                unfinished = enter(address, _RESUME)
-
-    return run
+@functools.cache
+def host_team(parallel: int, thread_number: int) -> HostTeam:
+    """From the addresses of GOMP_parallel and omp_get_thread_num."""
+    return HostTeam(parallel, thread_number, kernels.loop("guest"))

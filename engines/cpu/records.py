@@ -5,7 +5,7 @@ narrow and the tiles read a narrower type.
 """
 
 import ctypes
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from rnnl.engines.runtime.strips import WIDTH
 
@@ -14,13 +14,19 @@ BLOCK = WIDTH * F32  # the bytes of a block of units
 STRIDE_BYTES = 512  # a tile is told how far to prefetch for each so many bytes that it reads of a strip
 TABLE_LINE = 40  # of a table of tiles: the most strips, then the kernels for one to four
 
-Record = ctypes.Structure
+
+class Record(ctypes.Structure):
+    types: ClassVar[dict[str, Any]]  # of the fields
+
+
 R = TypeVar("R", bound=type[Record])
+Word = Any  # 64 bits, which a draft gives as a size, a place, or something to point at
 
 
 def record(cls: R) -> R:
-    types: dict[Any, Any] = {int: ctypes.c_int64, float: ctypes.c_float}
-    cls._fields_ = [(name, types.get(kind) or kind) for name, kind in cls.__annotations__.items()]
+    types: dict[Any, Any] = {int: ctypes.c_int64, Word: ctypes.c_int64, float: ctypes.c_float}
+    cls.types = {name: types.get(kind) or kind for name, kind in cls.__annotations__.items()}
+    cls._fields_ = list(cls.types.items())
     return cls
 
 
@@ -45,6 +51,11 @@ class Span(Record):
     end: int
 
 
+if TYPE_CHECKING:
+    Records = Any  # a Span to the loops, and a list to a draft
+else:
+    Records = Span
+
 BY_ROW, BY_SLOT, BY_PREVIOUS_SLOT = range(3)
 
 
@@ -53,7 +64,7 @@ class Area(Record):
     """Some plane of a buffer. It is an offset into a team's part of the scratchpad, except that a fresh one is in the
     thread's own part, one on the tape is within a step's tape, and totals have an address."""
 
-    offset: int
+    offset: Word
     index: int  # which of BY_ROW, BY_SLOT and BY_PREVIOUS_SLOT counts its rows
     by_team: int  # of totals
     by_layer: int
@@ -71,7 +82,7 @@ class Exchange(Record):
     """A caller's tensor, and the buffer that has some channels of it. ``outer`` is the time or the layer."""
 
     quantizer: Quantizer  # first, so that the exchange can stand for it
-    address: int  # 0 for an absent output; an absent input points at zeros
+    address: Word  # 0 for an absent output; an absent input points at zeros
     by_outer: int
     by_direction: int
     by_row: int
@@ -79,9 +90,9 @@ class Exchange(Record):
     move: int  # the kernel that copies between the two
     buffer: Area
     held_size: int  # of an element in the buffer
-    layer: int  # that a sequence is an input or an output of
+    layer: int  # that a sequence is an input or an output of; -1 if it is read in place
     repeats: int  # it is an output, or the gradient of one, and an invalid step repeats the last
-    blank: int  # a row of what stands for 0 in the buffer
+    blank: Word  # a row of what stands for 0 in the buffer
 
 
 @record
@@ -115,10 +126,14 @@ class Tiles(Record):
 
 @record
 class Plain(Record):
-    """Plain f32 weights that a call reads only once. A thread packs a few blocks at a time, into its own cache."""
+    """Plain f32 weights that a call reads only once: where they lie, or packed a few blocks at a time, in the cache."""
 
-    blocks: int  # at a time; 0 if the weights are packed already
+    blocks: int  # that it packs at a time; 0 if the weights are packed already, or if there is a kernel
     buffer: int  # in the thread's own memory
+    kernel: int  # that multiplies a few rows by the weights where they lie, or 0
+    address: Word
+    by_layer: int
+    by_direction: int
     planes: int
     rows: int  # of each plane
     padded_rows: int
@@ -130,9 +145,9 @@ class Plain(Record):
 
 @record
 class Matrix(Record):
-    """One section of packed weights. If they are ``plain``, the first three fields are those of the plain tensor."""
+    """One section of packed weights, unless they are read ``plain``."""
 
-    address: int
+    address: Word
     by_layer: int
     by_direction: int
     by_strip: int
@@ -150,7 +165,7 @@ class ProductRecord(Record):
     matrix: Matrix
     operand: Area
     result: Area
-    source: int  # the Exchange of an input that the lowest layer reads in place, or 0
+    source: Word  # the Exchange of an input that the lowest layer may read in place, or 0
     fresh: int  # the result is [strips][rows][16] for one group of blocks
     adds: int
     late: int
@@ -158,11 +173,11 @@ class ProductRecord(Record):
 
 @record
 class StageRecord(Record):
-    products: Span
+    products: Records
     kernel: int
-    ports: int  # an array of Area
-    numbers: int  # of f32
-    shifts: int
+    ports: Word  # an array of Area
+    numbers: Word  # of f32
+    shifts: Word
     units: int
     group: int  # how many blocks of units go through the products before the kernel takes them
     awaited: Area  # what it writes that other threads will multiply by, if that has a width
@@ -170,7 +185,7 @@ class StageRecord(Record):
 
 @record
 class PhaseRecord(Record):
-    stages: Span
+    stages: Records
     by_rows: int
 
 
@@ -178,16 +193,16 @@ class PhaseRecord(Record):
 class Routine(Record):
     """A Program, laid out."""
 
-    inputs: Span  # of Exchange, as are the next three
-    outputs: Span
-    reverse_outputs: Span  # of the second direction
-    vectors: Span
-    states: Span  # of Carried
+    inputs: Records  # of Exchange, as are the next three
+    outputs: Records
+    reverse_outputs: Records  # of the second direction
+    vectors: Records
+    states: Records  # of Carried
     cuts: Area  # where the resets go, if it has a width
-    before: Span  # of PhaseRecord, as are the next two
-    step: Span
-    after: Span
-    opening: Span  # of stages, whose products the first phase of the first step begins with
+    before: Records  # of PhaseRecord, as are the next two
+    step: Records
+    after: Records
+    opening: Records  # of stages, whose products the first phase of the first step begins with
     backward: int
     before_phases: int
     step_phases: int  # of all a chunk's steps
@@ -200,7 +215,7 @@ class Tape(Record):
     """What training keeps of each step: each stage's values as [blocks][rows][planes][16], and a stack's outputs as
     [rows][units]. That is the order in which kernels take them, so that they stream from memory."""
 
-    address: int
+    address: Word
     local: int  # if set, ``address`` is a buffer that holds one chunk of one team
     by_layer: int
     by_direction: int
@@ -239,12 +254,12 @@ class Job(Record):
     routine: Routine
     tape: Tape
     by_checkpoint: int
-    zeros: int
+    zeros: Word
     copy: int  # the kernel that copies between buffers of f32
 
-    scratch: int
+    scratch: Word
     by_team: int
-    private: int  # each thread's own part of the scratchpad
+    private: Word  # each thread's own part of the scratchpad
     by_thread: int
 
 
@@ -252,7 +267,7 @@ class Job(Record):
 class GradientPlace(Record):
     """Where the gradient of a matrix, as (L, D, inputs, planes, units), is summed. The last two axes are dense."""
 
-    address: int
+    address: Word
     by_layer: int
     by_direction: int
     by_input: int
@@ -264,10 +279,14 @@ class Side(Record):
     """One operand of an OuterRecord. The first split may sum straight into the caller's tensor; each other one has
     a copy, added in at the end."""
 
+    operand: Area
     transposed: int  # buffer: [inputs][slots]
     inputs: int
     first: GradientPlace
     others: GradientPlace
+    theirs: GradientPlace  # the caller's tensor, whatever its strides
+    by_plane: int
+    by_unit: int
     by_split: int
     matrix: Matrix  # some strips of the gradient at a time, packed at ``address`` in the thread's own memory
 
@@ -278,7 +297,8 @@ class OuterRecord(Record):
 
     gradient: Area
     planes: int
-    sides: Span
+    sides: Records
+    in_place: int  # the kernel for a few slots, which needs nothing transposed or packed; or 0
     splits_inputs: int  # tasks divide the result by its rows, not by its units
 
 
@@ -286,6 +306,7 @@ class OuterRecord(Record):
 class Transposed(Record):
     source: Area
     target: int
+    needed: int
 
 
 @record
@@ -295,11 +316,11 @@ class BackwardJob(Record):
     kept: Area  # a stack's outputs on the tape
     below: Area  # where those of the layer below go, if it has a width
     previous: Carried  # and those of the step before
-    totals: Span  # of Area
-    late: Span  # of stages with the late products alone
-    transposes: Span
+    totals: Records  # of Area
+    late: Records  # of stages with the late products alone
+    transposes: Records
     transposed_pitch: int
-    outers: Span
+    outers: Records
     pack: int  # the kernel that packs gradients as strips
     pack_multiple: int  # the depth that it pads them to; above 1, they are in pairs
     pack_blocks: int  # how many are packed at a time
@@ -317,19 +338,18 @@ class Transfer(Record):
     """dst = the sum of some copies of src, for strided tensors of up to eight axes."""
 
     quantizer: Quantizer
-    following: int  # the next transfer of the launch, or 0
+    following: Word  # the next transfer of the launch, or 0
     tasks: int
     move: int
-    dst: int
-    src: int
+    dst: Word
+    src: Word
     adds: int
     copies: int
     by_copy: int
     columns: Axis
     rows: Axis
     band: int  # rows that are moved at a time
-    outer: int  # an array of Axis, innermost first
-    outer_count: int
+    outer: Records  # of Axis, innermost first
 
 
 @record
@@ -340,7 +360,7 @@ class Launch(Record):
     """
 
     task: int  # the kernel, which takes a TaskCall
-    job: int
+    job: Word
     teams: int
     phases: int
     shares: int
@@ -350,21 +370,94 @@ class Launch(Record):
     tasks_between_clocks: int
     start: int  # what each thread calls as it comes, or 0
     finish: int  # and as it leaves
-    board: int  # a Share for each share of each team
+    board: Word  # a Share for each share of each team
     deadline: int
-    pool: int
+    pool: Word
+    host: int  # the HostTeam that runs it instead of the pool, or 0
 
 
 @record
 class Pool(Record):
     mailboxes: int
     workers: int
+    hired: int  # as many threads as have been asked for, the caller included
+    forked: int
+    run: int  # the loop of the threads
     last_call: int
     clock: int  # the C functions clock_gettime, sched_yield, PyThread_acquire_lock and PyThread_release_lock
     clock_id: int
     give_way: int
     acquire: int
     release: int
+
+
+@record
+class HostTeam(Record):
+    """Another library's OpenMP threads."""
+
+    parallel: int  # GOMP_parallel
+    thread_number: int
+    guest: int  # what they call
+
+
+@record
+class Flags(Record):
+    """The lengths, the mask or the resets."""
+
+    address: Word
+    by_step: int
+    by_row: int  # -1 if there are none
+
+
+@record
+class Arguments(Record):
+    """Those of the entry. The address of the scratchpad follows, and then that of each tensor."""
+
+    steps: int
+    batch: int
+    host: int
+    scratchpad_size: int
+
+
+DONE, UNFINISHED, NEEDS_SCRATCHPAD, NEEDS_TABLES, NEEDS_THREADS, BAD_LENGTH, STALE_WORKSPACE = range(7)
+WRITES_STAMP, COMPARES_STAMP = 1, 2
+
+
+@record
+class CallRecord(Record):
+    """The head of an image. Its tables have offsets from its own address, and offsets among the registers."""
+
+    steps: int  # that the sizes were last worked out for, as is the next
+    batch: int
+    code: Records  # of (op, three registers)
+    sizes: Records  # of (word, register)
+    places: Records  # of (word, argument, the register of the offset)
+    registers: int
+    results: int  # the register of the first instruction
+    scratchpad_needed: int
+    tables_needed: int
+    tables_size: int
+    tables: int
+    threads: int
+    pool: int
+
+    job: Word
+    validity: Flags
+    masked: int
+    ranked: int  # rows
+    resets: Flags
+    workspace: Word
+    stamping: int
+    stamp: Word  # its four words, before T, N and the digest are added
+    digest: int
+    detail: int  # of a failure, as is the next
+    row: int
+
+    launches: Records
+    next: int
+    main: Word
+    phases_by_chunk: int
+    other_phases: int
 
 
 LINE_PAIR = 128  # cores fetch cache lines in pairs, so words that different threads write lie this far apart

@@ -36,6 +36,16 @@ class ConvertCall(NamedTuple):
     depth: int
 
 
+class ProductCall(NamedTuple):
+    a: Strided
+    b: Strided
+    c: Strided  # its stride by column is that of a block of 16
+    rows: int
+    columns: int
+    depth: int
+    adds: int
+
+
 class Panel(NamedTuple):
     address: Address
     stride: int  # of its rows; of B, of its strips
@@ -96,7 +106,7 @@ class FillCall(NamedTuple):
     table: Address
 
 
-class PlainCall(NamedTuple):
+class EmptyCall(NamedTuple):
     """Of a kernel that takes nothing."""
 
 

@@ -21,6 +21,9 @@ from rnnl.engines.runtime.plan import Run
 STAMP_BYTES = 64  # at the head of a workspace; a whole cache line, so that what follows stays aligned
 _MAGIC = b"rnnl.ws1"
 _WORD, _TAPE_WORD = 8, 2
+# Arbitrary odd numbers.
+BY_STEP, BY_BATCH = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
+MIXERS = (0x3C6EF372FE94F82B, 0x510E527FADE682D1)
 _CAUSES = (  # of a difference in each word of the stamp
     "one that no forward pass has filled",
     "one filled for another cell, direction, dims, flags or checkpoint interval",
@@ -45,20 +48,20 @@ class Contents:
         self._needs_tape = bool(tape_format)
         self.is_idle = self._prop_kind == "forward_inference" and not self._names  # there is nothing to check
         if self._prop_kind != "forward_inference":
-            self._stamp = stamp_of(operation, tape_format, extent)
+            self._stamp, self._kind = stamp_of(operation, tape_format, extent), validity_kind(operation)
 
     def guard(self, memories: Mapping[str, Memory], work: Callable[[Validity], None]) -> Run:
         given = {name: array_of(memories[name]) for name in self._names}
         if self._prop_kind == "forward_inference":
             return lambda: work(self._read(given))
         head = array_of(memories["workspace"])[: len(_CAUSES) * _WORD].data
-        nothing, plain_stamp = Validity(), self._stamp + bytes(_WORD)
+        nothing, plain_stamp = Validity(), self._stamp + _word(0)
 
         def train() -> None:
             validity, stamp = nothing, plain_stamp
             if given:
                 validity = self._read(given)
-                stamp = self._stamp + _digest(b"".join([it.tobytes() for it in validity if it is not None]))
+                stamp = self._stamp + _word(self._kind + digest(validity))
             if self._prop_kind == "backward":
                 if head != stamp:
                     self._check(head.tobytes(), stamp)
@@ -91,8 +94,31 @@ def stamp_of(operation: Operation, tape_format: str, extent: Extent) -> bytes:
     """All the words of a stamp but the last, which digests the lengths or the mask, and the resets."""
     desc = operation.desc
     repeats = bool(desc.tensors.keys() & {"seq_lengths", "mask"}) and "masked_output_repeat" in desc.flags
-    problem = (operation.graph.digest, desc.direction, extent, repeats, operation.interval)
-    return _MAGIC + _digest(repr(problem).encode()) + _digest(tape_format.encode())
+    problem = (operation.graph.digest, desc.direction, extent[2:], repeats, operation.interval)
+    number = (
+        int.from_bytes(_digest(repr(problem).encode()), "little") + extent.steps * BY_STEP + extent.batch * BY_BATCH
+    )
+    return _MAGIC + _word(number) + _digest(tape_format.encode())
+
+
+def validity_kind(operation: Operation) -> int:
+    """What the last word of a stamp starts from."""
+    return ("seq_lengths" in operation.desc.tensors) + 2 * ("mask" in operation.desc.tensors)
+
+
+def digest(validity: Validity) -> int:
+    """The sum of the elements, each times a scramble of its position, which compiled code can add up in any order."""
+    total = 0
+    for parity, values in enumerate(validity):
+        if values is not None:
+            mixed = (2 * np.arange(values.size) + parity + 1) * MIXERS[0]
+            mixed = (mixed ^ (mixed >> 32)) * MIXERS[1]
+            total += int(((mixed ^ (mixed >> 32)) * values.ravel()).sum())
+    return total
+
+
+def _word(number: int) -> bytes:
+    return (number % 2**64).to_bytes(_WORD, "little")
 
 
 def stale_workspace(word: int) -> InvalidArguments:

@@ -67,6 +67,7 @@ class Stream:
     engine: Engine
     _queue: Queue | HostQueue
     _owner: object
+    _host = 0  # the address of another library's threads, on which a CPU stream runs instead of rnnl's own
 
     def __init__(self, engine: Engine, *, handle: object = None) -> None:
         queue = device_of(instance("engine", engine, Engine)).queue(handle)

@@ -42,6 +42,10 @@ class Plan(ABC):
     def compile(self) -> Callable[[], Executor]:
         """Compile or load the kernels, and return a maker of executors."""
 
+    def native_entry(self, shares_scratchpads: bool) -> Entry | None:
+        """If a call needs no Python, and no Memory objects: the way in. Any number of threads may use it at once."""
+        return None
+
 
 class Implementation(NamedTuple):
     name: str

@@ -42,7 +42,7 @@ def blocks(count: int) -> int:
 
 
 def round_up(count: int, multiple: int) -> int:
-    return count + -count % multiple
+    return (count + (multiple - 1)) // multiple * multiple
 
 
 class View(NamedTuple):

@@ -64,7 +64,7 @@ def test_any_division_of_the_units_is_right(uncached, monkeypatch, variant, data
 
     def forced(work, extent, host):
         chosen = partition(work, extent, host._replace(threads=1))
-        return chosen._replace(fused=False, spread=chosen.spread._replace(shares=shares, parts=parts, threads=shares))
+        return chosen._replace(fused=0, spread=chosen.spread._replace(shares=shares, parts=parts, threads=shares))
 
     monkeypatch.setattr(frame, "partition", forced)
     problem = make(variant, steps=5, batch=9, input=(20, 70)[parts % 2], hidden=hidden, data_type=data_type)

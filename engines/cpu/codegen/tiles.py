@@ -18,7 +18,7 @@ from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, I64, Function, Value, Variable, vector
 from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, AMX_ROWS, ROW_HEADER, Dot
 from rnnl.engines.cpu.records import BLOCK, STRIDE_BYTES, TABLE_LINE, Tiles, offset_of
-from rnnl.engines.cpu.signatures import FillCall, PlainCall, TileCall
+from rnnl.engines.cpu.signatures import EmptyCall, FillCall, TileCall
 from rnnl.engines.runtime.strips import WIDTH
 
 Row = Value | int
@@ -54,7 +54,7 @@ def emit(dot: Dot, lookahead: int = 0) -> str:
 
 def emit_matrix_unit(method: str) -> str:
     """What a thread calls before its AMX tiles, ``configure``, or after them, ``release``."""
-    f = Function(PlainCall)
+    f = Function(EmptyCall)
     getattr(x86.MatrixUnit(f), method)()
     return f.source()
 

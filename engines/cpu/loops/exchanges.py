@@ -11,10 +11,10 @@ from rnnl.engines.cpu.loops.intrinsics import (
     call,
     prefetch,
     prefetch_to_write,
-    publish,
     read,
     read_byte,
     record_at,
+    write,
 )
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import BLOCK, F32, Carried, Exchange, Job, Routine
@@ -195,7 +195,7 @@ def load_inputs(job: Job, chunk: Chunk, routine: Routine, layer: int, task: int)
         for step in range(*part_of(job, task, job.chunk)):
             slot, rows, _ = locate(job, chunk, step)
             for row in range(rows):
-                publish(
+                write(
                     row_in(chunk, routine.cuts, 0, slot + row), _ONE * _is_cut(job, chunk, row, chunk.first_step + step)
                 )
 

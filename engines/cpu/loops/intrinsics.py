@@ -16,7 +16,7 @@ from rnnl.engines.cpu.signatures import fields_of, is_nested
 R = TypeVar("R")
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_BYTE_POINTER = ir.IntType(8).as_pointer()
+_I8 = ir.IntType(8)
 
 
 def _operation(count: int, emit: Callable[..., Any]) -> Callable[..., int]:
@@ -40,6 +40,14 @@ def _word(builder: Any, value: Any) -> Any:
 
 def _at(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, _I64.as_pointer())
+
+
+def _load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def _store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
 def _call(builder: Any, address: Any, *arguments: Any) -> Any:
@@ -95,8 +103,11 @@ FLUSH_DENORMALS = 0x9FC0 if X86 else 1 << 24  # and round to nearest, with every
 
 call_c = _operation(-1, _call)  # a C function at an address, on integers
 address_of = _operation(1, lambda builder, address: address)
-read = _operation(1, lambda builder, address: builder.load(_at(builder, address)))
-read_byte = _operation(1, lambda builder, at: builder.zext(builder.load(builder.inttoptr(at, _BYTE_POINTER)), _I64))
+read = _operation(1, lambda builder, address: builder.load(_at(builder, address), align=1))
+write = _operation(2, lambda builder, address, value: _store(builder, address, value))
+write_byte = _operation(2, lambda builder, address, value: _store(builder, address, builder.trunc(value, _I8)))
+read_length = _operation(1, lambda builder, address: builder.sext(_load(builder, address, _I32), _I64))
+read_byte = _operation(1, lambda builder, address: builder.zext(_load(builder, address, _I8), _I64))
 observe = _operation(1, lambda builder, address: builder.load_atomic(_at(builder, address), "acquire", 8))
 publish = _operation(2, _publish)
 compare_and_swap = _operation(3, _swap)
@@ -106,6 +117,18 @@ prefetch_to_write = _operation(1, lambda builder, address: _prefetch(builder, ad
 pause = _operation(0, _pause)
 set_float_mode = _operation(1, _set_float_mode)  # gives the old one
 two_words = _operation(0, lambda builder: builder.ptrtoint(_stack(builder, ir.ArrayType(_I64, 2)), _I64))
+
+
+def _read_real(context: Any, address: Any) -> Any:
+    return types.float64(types.int64), lambda context, builder, _, values: _load(builder, values[0], ir.DoubleType())
+
+
+def _write_real(context: Any, address: Any, value: Any) -> Any:
+    return types.none(types.int64, types.float64), lambda context, builder, _, values: _store(builder, *values)
+
+
+read_real = cast(Callable[[int], float], intrinsic(_read_real))
+write_real = cast(Callable[[int, float], None], intrinsic(_write_real))
 
 
 def _flattened(builder: Any, signature: Any, value: Any) -> Iterator[Any]:

@@ -6,7 +6,7 @@ from rnnl.engines.cpu.loops.chunks import Chunk, clear, copy
 from rnnl.engines.cpu.loops.intrinsics import call, prefetch, prefetch_to_write, read
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.records import BLOCK, F32, STRIDE_BYTES, TABLE_LINE, Job, Matrix, Tiles
-from rnnl.engines.cpu.signatures import ConvertCall, Panel, Strided, TileCall
+from rnnl.engines.cpu.signatures import ConvertCall, Panel, ProductCall, Strided, TileCall
 from rnnl.engines.runtime.strips import WIDTH
 
 _HANDOVER_BYTES = 8192
@@ -139,16 +139,22 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
 def multiply_blocks(job: Job, chunk: Chunk, w: Matrix, layer: int, a: Operand, blocks: Blocks, c: Result) -> None:
     """The product with some blocks of a layer's weights."""
     first, last, back, onward = blocks
-    b, plain, by_block = (
-        w.address + layer * w.by_layer + chunk.direction * w.by_direction,
-        w.plain,
-        w.planes * w.by_strip,
-    )
-    if not plain.blocks:
+    plain, by_block = w.plain, w.planes * w.by_strip
+    if not plain.blocks and not plain.kernel:
+        b = w.address + layer * w.by_layer + chunk.direction * w.by_direction
         count, sign = (last - first) * w.planes, 1 - 2 * back
         start, by_strip = b + first * by_block + back * (count - 1) * w.by_strip, sign * w.by_strip
         c = Result(c.address + back * (count - 1) * c.by_strip, c.pitch, sign * c.by_strip, c.adds)
         multiply(w.tiles, a, count, start, by_strip, start + count * by_strip * (onward != 0), c)
+        return
+    b = plain.address + layer * plain.by_layer + chunk.direction * plain.by_direction
+    if plain.kernel:
+        columns, joint = min(last * WIDTH, plain.columns) - first * WIDTH, w.planes < plain.planes
+        for plane in range(plain.planes if columns > 0 else 0):  # of the operand if they are ``joint``, or else of C
+            left = Strided(a.address + joint * plane * plain.padded_rows * F32, a.pitch, F32)
+            right = Strided(b + plane * plain.by_plane + first * WIDTH * plain.by_column, plain.by_row, plain.by_column)
+            result = Strided(c.address + (0 if joint else plane * c.by_strip), c.pitch, w.planes * c.by_strip)
+            call(plain.kernel, ProductCall(left, right, result, a.rows, columns, plain.rows, c.adds + joint * plane))
         return
     strips = job.private + chunk.thread * job.by_thread + plain.buffer
     for start in range(first, last if a.rows else first, plain.blocks):

@@ -107,11 +107,11 @@ def multiply_slots(job: Job, chunk: Chunk, stages: Span, layer: int, task: int) 
             top, bottom = 0, locate(job, chunk, 0)[1] if product.late else locate(job, chunk, job.chunk)[0]
             first, last = blocks_of(job, task, stage.units)
             # Every task reads the whole of one factor, so that should be the smaller.
-            free = not (stage.kernel or result.by_owner or product.late or matrix.plain.blocks)
+            free = not (stage.kernel or result.by_owner or product.late or matrix.plain.blocks or matrix.plain.kernel)
             if free and bottom > stage.units * matrix.planes:
                 (top, bottom), first, last, again = part_of(job, task, bottom), 0, (stage.units + WIDTH - 1) // WIDTH, 0
             source, pitch = row_in(chunk, product.operand, layer, 0), product.operand.by_row
-            if product.source and layer == 0:
+            if product.source and layer == 0 and exchange_at(product.source).layer < 0:
                 source, pitch = even_slots(job, chunk, exchange_at(product.source))
             operand = prepared(
                 job, matrix, chunk.thread, again, Operand(source + top * pitch, pitch, bottom - top, matrix.depth)

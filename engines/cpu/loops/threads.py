@@ -20,7 +20,7 @@ from rnnl.engines.cpu.loops.intrinsics import (
     two_words,
 )
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, Launch, Pool
+from rnnl.engines.cpu.records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, HostTeam, Launch, Pool
 from rnnl.engines.cpu.signatures import TaskCall
 
 # The words of a share. Others watch DONE all the time, and touch CLAIMED only to steal.
@@ -37,6 +37,7 @@ _POLITENESS = 2048  # turns of waiting before the core is offered to others
 
 _launch_at = record_at(Launch)
 _pool_at = record_at(Pool)
+_host_at = record_at(HostTeam)
 
 
 @native
@@ -138,7 +139,7 @@ def _run(launch: Launch, resume: int) -> int:
     # Waking a thread costs more than a short call saves, unless more calls are coming.
     wakes = launch.long or start - pool.last_call < _LINGER
     thread, asked = 1, 0
-    while thread < launch.threads and asked < pool.workers:
+    while thread < launch.threads and asked < pool.workers and not launch.host:
         mailbox = pool.mailboxes + asked * MAILBOX_BYTES
         asked += 1
         if compare_and_swap(mailbox, _IDLE, seats + thread):
@@ -147,7 +148,11 @@ def _run(launch: Launch, resume: int) -> int:
             call_c(pool.release, read(mailbox + 8))
             thread += 1
 
-    _serve(launch, 0)
+    if launch.host and launch.threads > 1 and wakes:  # always its whole team, as OpenMP would dismiss the others
+        host = _host_at(launch.host)
+        call_c(host.parallel, host.guest, launch, 0, 0)
+    else:
+        _serve(launch, 0)
 
     for mailbox in range(pool.mailboxes, pool.mailboxes + asked * MAILBOX_BYTES, MAILBOX_BYTES):
         seat, waited = observe(mailbox), 0
@@ -168,8 +173,12 @@ def _run(launch: Launch, resume: int) -> int:
 @native
 def enter(address: int, role: int) -> int:
     """With role 0, start the Launch at ``address``; with 1, resume it. Both give 1 if it is unfinished, and return
-    only when no other thread works on it. Any other role is a mailbox of the Pool at ``address``, to serve for ever.
+    only when no other thread works on it. With -1 - n, serve it as thread n of a host's team. Any other role is a
+    mailbox of the Pool at ``address``, to serve for ever.
     """
+    if role < 0:
+        _serve(_launch_at(address), -1 - role)
+        return 0
     if role > 1:
         _work(_pool_at(address), role)
     return _run(_launch_at(address), role)

@@ -18,15 +18,15 @@ def enter(address: int, team: int, phase: int, task: int, thread: int, again: in
     while address:
         transfer = _transfer_at(address)
         address, rows, columns = transfer.following, transfer.rows, transfer.columns
-        outer_end = transfer.outer + transfer.outer_count * _AXIS_BYTES
-        items = bands = (rows.count + transfer.band - 1) // transfer.band
-        for place in range(transfer.outer, outer_end, _AXIS_BYTES):
+        bands = (rows.count + transfer.band - 1) // transfer.band
+        items = bands * (transfer.copies > 0)
+        for place in range(transfer.outer.first, transfer.outer.end, _AXIS_BYTES):
             items *= _axis_at(place).count
         for item in range(items * task // transfer.tasks, items * (task + 1) // transfer.tasks):
             rest, band = divmod(item, bands)
             row = band * transfer.band
             dst, src = transfer.dst + row * rows.by_dst, transfer.src + row * rows.by_src
-            for place in range(transfer.outer, outer_end, _AXIS_BYTES):
+            for place in range(transfer.outer.first, transfer.outer.end, _AXIS_BYTES):
                 axis = _axis_at(place)
                 rest, index = divmod(rest, axis.count)
                 dst += index * axis.by_dst

@@ -6,11 +6,11 @@ The columns are the units of all the planes, one after another without padding.
 import ctypes
 
 from rnnl.engines.cpu.loops.chunks import Chunk, blocks_of, clear, copy, locate, part_of
-from rnnl.engines.cpu.loops.intrinsics import record_at
+from rnnl.engines.cpu.loops.intrinsics import call, record_at
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.product import Operand, Result, multiply, prepared
 from rnnl.engines.cpu.records import BLOCK, F32, Area, BackwardJob, OuterRecord, Side, Transposed
-from rnnl.engines.cpu.signatures import Strided
+from rnnl.engines.cpu.signatures import ProductCall, Strided
 from rnnl.engines.runtime.strips import WIDTH
 
 _OUTER_BYTES, _SIDE_BYTES, _TRANSPOSED_BYTES = map(ctypes.sizeof, (OuterRecord, Side, Transposed))
@@ -23,7 +23,7 @@ def transpose_operands(back: BackwardJob, chunk: Chunk, task: int) -> None:
     slots = locate(job, chunk, job.chunk)[0]
     for place in range(back.transposes.first, back.transposes.end, _TRANSPOSED_BYTES):
         source, target = _transposed_at(place).source, chunk.scratch + _transposed_at(place).target
-        first, last = blocks_of(job, task, source.width)
+        first, last = blocks_of(job, task, source.width * _transposed_at(place).needed)
         to = Strided(target + first * WIDTH * back.transposed_pitch, back.transposed_pitch, F32)
         of = Strided(chunk.scratch + source.offset + first * BLOCK, F32, source.by_row)
         copy(job.copy, to, of, (last - first) * WIDTH, slots)
@@ -98,10 +98,42 @@ def _sum_columns(
 
 
 @native
+def _sum_in_place(back: BackwardJob, chunk: Chunk, outer: OuterRecord, layer: int, task: int, opening: int) -> None:
+    """Tasks divide the rows of the caller's matrix, which are its inputs or its units."""
+    job, planes = back.forward, outer.gradient
+    slots = locate(job, chunk, job.chunk)[0]
+    for place in range(outer.sides.first, outer.sides.end, _SIDE_BYTES):
+        side = _side_at(place)
+        target, by_units = side.theirs, side.by_unit != F32
+        rows, columns, by_row = (
+            (planes.width, side.inputs, side.by_unit) if by_units else (side.inputs, planes.width, target.by_input)
+        )
+        first, last = part_of(job, task, rows)
+        for plane in range(outer.planes):
+            operand = Strided(chunk.scratch + side.operand.offset, side.operand.by_row, F32)
+            gradient = Strided(chunk.scratch + planes.offset + plane * planes.by_plane, planes.by_row, F32)
+            left, right = (gradient, operand) if by_units else (operand, gradient)
+            to = (
+                target.address + layer * target.by_layer + chunk.direction * target.by_direction + plane * side.by_plane
+            )
+            transposed, result = (
+                Strided(left.address + first * F32, F32, left.by_row),
+                Strided(to + first * by_row, by_row, BLOCK),
+            )
+            call(
+                outer.in_place,
+                ProductCall(transposed, right, result, last - first, columns, slots, target.adds + 1 - opening),
+            )
+
+
+@native
 def sum_weights(back: BackwardJob, chunk: Chunk, layer: int, task: int, opening: bool) -> None:
     """``opening`` says that this is the team's first chunk."""
     for place in range(back.outers.first, back.outers.end, _OUTER_BYTES):
         outer, again = _outer_at(place), 0
+        if outer.in_place:
+            _sum_in_place(back, chunk, outer, layer, task, opening)
+            continue
         whole, rest = divmod(outer.planes * outer.gradient.width, WIDTH)
         start, stop = (0, whole) if outer.splits_inputs else part_of(back.forward, task, whole)
         if rest and (outer.splits_inputs or (start < stop == whole) or task == whole == 0):

@@ -1,0 +1,129 @@
+"""Python's side of the entry: the image of a plan's records, and a working copy of it for each call at a time."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rnnl.cells.errors import mismatch
+from rnnl.engines.cpu import kernels, pool, records
+from rnnl.engines.cpu.formulas import Code, Sheet
+from rnnl.engines.cpu.images import Image
+from rnnl.engines.cpu.records import CallRecord, offset_of
+from rnnl.engines.runtime import buffers, contents
+from rnnl.engines.runtime.buffers import CACHE_LINE
+from rnnl.engines.runtime.engine import Stream
+from rnnl.engines.runtime.plan import Entry
+
+SCRATCHPAD = "scratchpad"
+
+
+class Scratchpad:
+    """It only ever grows, so that memory stays flat."""
+
+    __slots__ = ("address", "bytes", "size")
+
+    def __init__(self, name: str = SCRATCHPAD, size: int = 0) -> None:
+        self.size = 0
+        self.grow(name, size)
+
+    def grow(self, name: str, size: int) -> None:
+        size = max(size, self.size * 5 // 4, CACHE_LINE)
+        self.bytes, self.size = None, 0  # freed first
+        self.bytes = array = buffers.allocate(name, size)
+        self.address, self.size = buffers.address_of(array), size
+
+    @classmethod
+    def within(cls, address: int, size: int) -> Scratchpad:
+        """The caller's."""
+        result = cls.__new__(cls)
+        result.address, result.size, result.bytes = address + -address % CACHE_LINE, size - -address % CACHE_LINE, None
+        return result
+
+
+_shared: list[Scratchpad] = []  # idle ones. No lock guards them, so a fork cannot strand one.
+
+
+class Template:
+    """``names`` are those of the addresses that a call is given."""
+
+    def __init__(self, root: CallRecord, sheet: Sheet, names: Sequence[str]) -> None:
+        # To declare its arguments would double the cost of a call, so callers give ctypes objects, bytes or None.
+        self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(kernels.loop("entry"))
+        self.pack = struct.Struct(f"{len(records.Arguments.types) + 1 + len(names)}q").pack
+        self.image = image = Image(root)
+        code = Code(sheet, [*(size for _, size in image.sizes), *(place.offset for _, place in image.places)])
+        given = {name: 8 * position for position, name in enumerate([SCRATCHPAD, *names])}
+        at = {size: 8 * register for size, register in code.registers.items()}
+        tables: dict[Any, list[Sequence[int]]] = {
+            CallRecord.code: [(op, *[8 * arg for arg in args], 0)[:4] for op, *args in code.instructions],
+            CallRecord.sizes: [(offset, at[size]) for offset, size in image.sizes],
+            CallRecord.places: [(offset, given[place.name], at[place.offset]) for offset, place in image.places],
+        }
+        for field, rows in tables.items():
+            words = [word for row in rows for word in row]
+            image.point(offset_of(field), first := image.add(struct.pack(f"{len(words)}q", *words)))
+            image.point(offset_of(field) + 8, first + 8 * len(words))
+        values = [0, 0, *code.constants, *[0] * len(code.instructions)]
+        image.point(offset_of(CallRecord.registers), first := image.add(struct.pack(f"{len(values)}d", *values)))
+        image.point(offset_of(CallRecord.results), first + 8 * (2 + len(code.constants)))
+
+    def entry(self, shares_scratchpads: bool) -> Entry:
+        """Shared ones serve all primitives, and stay in the cache from layer to layer. Others go with the entry."""
+        idle, scratchpads, enter, pack = list[Call](), _shared if shares_scratchpads else [], self.enter, self.pack
+
+        def run(stream: Stream, steps: int, batch: int, addresses: Sequence[int]) -> None:
+            try:
+                call = idle.pop()
+            except IndexError:
+                call = Call(self)
+            try:
+                scratchpad = scratchpads.pop()
+            except IndexError:
+                scratchpad = Scratchpad()
+            status = enter(
+                call.pointer, pack(steps, batch, stream._host, scratchpad.size, scratchpad.address, *addresses)
+            )
+            if status:
+                call.complete(status, (steps, batch, stream._host), scratchpad, addresses)
+            scratchpads.append(scratchpad)
+            idle.append(call)
+
+        return run
+
+
+class Call:
+    def __init__(self, template: Template) -> None:
+        self._template, self._words, self._tables = template, template.image.copy(), Scratchpad()
+        self.record = CallRecord.from_buffer(self._words)
+        self.pointer = ctypes.byref(self.record)
+
+    def needs(self, steps: int, batch: int) -> int:
+        """The bytes of the scratchpad."""
+        self._template.enter(self.pointer, struct.pack("4q", steps, batch, 0, -1))
+        return self.record.scratchpad_needed
+
+    def complete(self, status: int, leading: Sequence[int], scratchpad: Scratchpad, addresses: Sequence[int]) -> None:
+        """Provide what the entry asks for, until it is done."""
+        record, enter = self.record, self._template.enter
+        while status:
+            if status == records.UNFINISHED:  # Python handles signals here, while no thread touches the buffers
+                status = enter(self.pointer, None)
+                continue
+            if status == records.BAD_LENGTH:
+                raise contents.bad_length(record.detail, record.row, record.steps)
+            if status == records.STALE_WORKSPACE:
+                raise contents.stale_workspace(record.detail)
+            if status == records.NEEDS_THREADS:
+                pool.workers().hire(record.threads)
+            elif status == records.NEEDS_TABLES:
+                record.tables_size = 0
+                self._tables.grow("the rows' ranks", record.tables_needed)
+                record.tables, record.tables_size = self._tables.address, self._tables.size
+            elif scratchpad.bytes is None:
+                raise mismatch(SCRATCHPAD, f"{record.scratchpad_needed + CACHE_LINE} bytes", scratchpad.size)
+            else:
+                scratchpad.grow(SCRATCHPAD, record.scratchpad_needed)
+            status = enter(self.pointer, self._template.pack(*leading, scratchpad.size, scratchpad.address, *addresses))

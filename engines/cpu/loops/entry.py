@@ -1,0 +1,202 @@
+"""The entry: a whole call from its addresses, T and N, without Python.
+
+It works out the records' sizes if T or N has changed, and puts the addresses in. It checks the lengths and the
+workspace's stamp, ranks the rows, and runs the launches. Whatever it needs from Python it asks for by its status,
+before anything is written.
+"""
+
+import ctypes
+
+from rnnl.engines.cpu import formulas
+from rnnl.engines.cpu.loops.intrinsics import (
+    address_of,
+    call_c,
+    read,
+    read_byte,
+    read_length,
+    read_real,
+    record_at,
+    write,
+    write_byte,
+    write_real,
+)
+from rnnl.engines.cpu.loops.lowering import native
+from rnnl.engines.cpu.records import (
+    BAD_LENGTH,
+    COMPARES_STAMP,
+    DONE,
+    NEEDS_SCRATCHPAD,
+    NEEDS_TABLES,
+    NEEDS_THREADS,
+    STALE_WORKSPACE,
+    UNFINISHED,
+    WRITES_STAMP,
+    Arguments,
+    CallRecord,
+    Job,
+    Launch,
+    Pool,
+)
+from rnnl.engines.runtime.contents import BY_BATCH, BY_STEP, MIXERS
+
+_LAUNCH_BYTES, _ARGUMENT_BYTES = ctypes.sizeof(Launch), ctypes.sizeof(Arguments)
+_FIRST_MIXER, _SECOND_MIXER = MIXERS
+_arguments_at, _job_at, _launch_at, _pool_at = map(record_at, (Arguments, Job, Launch, Pool))
+
+
+@native
+def _change(address: int, value: int) -> None:
+    """A word that is only read stays in the other threads' caches."""
+    if read(address) != value:
+        write(address, value)
+
+
+@native
+def _work_out(call: CallRecord, steps: int, batch: int) -> None:
+    registers, result = call.registers, call.results
+    write_real(registers, float(steps))
+    write_real(registers + 8, float(batch))
+    for place in range(call.code.first, call.code.end, 32):
+        op, a, b = read(place), read_real(registers + read(place + 8)), read_real(registers + read(place + 16))
+        if op == formulas.ADD:
+            value = a + b
+        elif op == formulas.SUBTRACT:
+            value = a - b
+        elif op == formulas.MULTIPLY:
+            value = a * b
+        elif op == formulas.DIVIDE:
+            value = a / b
+        elif op == formulas.DIVIDE_DOWN:
+            value = float(int(a / b))
+        elif op == formulas.LEAST:
+            value = a if a < b else b
+        elif op == formulas.MOST:
+            value = b if a < b else a
+        elif op == formulas.LESS:
+            value = 1.0 if a < b else 0.0
+        else:
+            value = b if a != 0 else read_real(registers + read(place + 24))
+        write_real(result, value)
+        result += 8
+    for place in range(call.sizes.first, call.sizes.end, 16):
+        _change(address_of(call) + read(place), int(read_real(registers + read(place + 8))))
+    call.steps, call.batch = steps, batch
+
+
+@native
+def _mixed(position: int) -> int:
+    """As ``contents.digest`` weighs a position."""
+    mixed = (position + 1) * _FIRST_MIXER
+    mixed = (mixed ^ (mixed >> 32)) * _SECOND_MIXER
+    return mixed ^ (mixed >> 32)
+
+
+@native
+def _rank(call: CallRecord, job: Job) -> int:
+    """Makes the job's tables from the lengths or the mask, reading each element once, and adds them to the digest."""
+    ranking, steps, rows, given = job.ranking, call.steps, call.ranked, call.validity
+    own, counts = call.tables + 3 * rows * 8, call.tables + 4 * rows * 8
+    times, longest = counts + (steps + 1) * 8 * (rows > 0), 0
+    for row in range(rows):
+        length = 0 if call.masked else read_length(given.address + row * given.by_row)
+        for time in range(steps * call.masked):
+            if read_byte(given.address + time * given.by_step + row * given.by_row):
+                write(times + (row * steps + length) * 8, time)
+                call.digest += _mixed(2 * (time * rows + row))
+                length += 1
+        if not 0 <= length <= steps:
+            call.detail, call.row = length, row
+            return BAD_LENGTH
+        call.digest += 0 if call.masked else length * _mixed(2 * row)
+        write(own + row * 8, length)
+        longest = max(longest, length)
+    for length in range((longest + 1) * (rows > 0)):
+        write(counts + length * 8, 0)
+    for row in range(rows):
+        count = counts + read(own + row * 8) * 8
+        write(count, read(count) + 1)
+    rank = rows
+    for length in range((longest + 1) * (rows > 0)):  # each count becomes the rank of the first such row
+        rank -= read(counts + length * 8)
+        write(counts + length * 8, rank)
+    ranking.rows, ranking.lengths, ranking.starts = call.tables, call.tables + rows * 8, call.tables + 2 * rows * 8
+    for row in range(rows):
+        length = read(own + row * 8)
+        rank = read(counts + length * 8)
+        write(counts + length * 8, rank + 1)
+        write(ranking.rows + rank * 8, row)
+        write(ranking.lengths + rank * 8, length)
+        write(ranking.starts + rank * 8, row * steps)
+    ranking.times = times * call.masked
+    ranking.chunks = max(1, (longest + job.chunk - 1) // job.chunk)
+    _launch_at(call.main).phases = ranking.chunks * call.phases_by_chunk + call.other_phases
+    return DONE
+
+
+@native
+def _copy_resets(call: CallRecord, job: Job) -> None:
+    given, copy = call.resets, call.tables + call.tables_needed - call.steps * job.batch
+    job.ranking.resets = copy
+    for time in range(call.steps * (job.batch > 0)):
+        for row in range(job.batch):
+            flag = read_byte(given.address + time * given.by_step + row * given.by_row) != 0
+            write_byte(copy + time * job.batch + row, flag)
+            call.digest += flag * _mixed(2 * (time * job.batch + row) + 1)
+
+
+@native
+def _stamp_word(call: CallRecord, word: int) -> int:
+    if word == 3:
+        return call.digest
+    return read(call.stamp + word * 8) + (word == 1) * (call.steps * BY_STEP + call.batch * BY_BATCH)
+
+
+@native
+def _prepare(call: CallRecord, given: Arguments) -> int:
+    if given.steps != call.steps or given.batch != call.batch:
+        _work_out(call, given.steps, given.batch)
+    if call.scratchpad_needed > given.scratchpad_size:
+        return NEEDS_SCRATCHPAD
+    if call.tables_needed > call.tables_size:
+        return NEEDS_TABLES
+    pool = _pool_at(call.pool)
+    host = 0 if pool.forked else given.host
+    if call.threads > pool.hired and not host:
+        return NEEDS_THREADS
+    for place in range(call.places.first, call.places.end, 24):
+        base = read(address_of(given) + _ARGUMENT_BYTES + read(place + 8))
+        _change(address_of(call) + read(place), base + int(read_real(call.registers + read(place + 16))))
+    for place in range(call.launches.first, call.launches.end, _LAUNCH_BYTES):
+        launch = _launch_at(place)
+        if launch.host != host:
+            launch.host = host
+    call.digest, call.next = read(call.stamp + 24), call.launches.first
+    if call.validity.by_row >= 0 and _rank(call, _job_at(call.job)):
+        return BAD_LENGTH
+    if call.resets.by_row >= 0:
+        _copy_resets(call, _job_at(call.job))
+    for word in range(4 * (call.stamping == COMPARES_STAMP)):
+        if read(call.workspace + word * 8) != _stamp_word(call, word):
+            call.detail = word
+            return STALE_WORKSPACE
+    if call.stamping == WRITES_STAMP:
+        write(call.workspace, 0)  # an interrupted pass leaves no stamp
+    return DONE
+
+
+@native
+def enter(call: CallRecord, arguments: int) -> int:
+    """Without arguments, it goes on with a call that was UNFINISHED."""
+    resumes = arguments == 0
+    if not resumes:
+        status = _prepare(call, _arguments_at(arguments))
+        if status:
+            return status
+    while call.next < call.launches.end:
+        launch = _launch_at(call.next)
+        if launch.phases and call_c(_pool_at(call.pool).run, launch, resumes):
+            return UNFINISHED
+        call.next, resumes = call.next + _LAUNCH_BYTES, False
+    for word in range(4 * (call.stamping == WRITES_STAMP)):
+        write(call.workspace + word * 8, _stamp_word(call, word))
+    return DONE
