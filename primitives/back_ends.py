@@ -1,9 +1,10 @@
 """The modules that do each kind of engine's work. They are imported on first use, as the GPU's import llvmlite."""
 
+import ctypes
 from typing import Any, NamedTuple
 
 from rnnl.engines.runtime import forks
-from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.runtime.engine import Engine, Stream
 
 
 class _BackEnd(NamedTuple):
@@ -23,3 +24,10 @@ def dropout_of(engine: Engine) -> Any:
 
 def transfer_of(engine: Engine) -> Any:
     return forks.imported(_BACK_ENDS[engine.kind].transfer)
+
+
+def guest_stream(engine: Engine, library: str) -> Stream:
+    """A CPU stream that runs on another library's OpenMP team, whose idle threads would otherwise spin against ours."""
+    stream, team = Stream(engine), forks.imported("rnnl.engines.cpu.pool").host_team(library)
+    vars(stream)["_host"] = ctypes.addressof(team) if team else 0
+    return stream

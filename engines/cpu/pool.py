@@ -67,6 +67,13 @@ def workers() -> _Workers:
 
 
 @functools.cache
-def host_team(parallel: int, thread_number: int) -> HostTeam:
-    """From the addresses of GOMP_parallel and omp_get_thread_num."""
-    return HostTeam(parallel, thread_number, kernels.loop("guest"))
+def host_team(library: str) -> HostTeam | None:
+    """The OpenMP threads of a shared library that is loaded already, if it has any that spin between their jobs."""
+    if os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive":
+        return None
+    try:
+        host = ctypes.CDLL(library, os.RTLD_NOLOAD)
+        functions = [ctypes.cast(host[name], ctypes.c_void_p).value for name in ("GOMP_parallel", "omp_get_thread_num")]
+    except (OSError, AttributeError):
+        return None
+    return HostTeam(*functions, kernels.loop("guest"))

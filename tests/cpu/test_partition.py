@@ -68,4 +68,5 @@ def test_any_division_of_the_units_is_right(uncached, monkeypatch, variant, data
 
     monkeypatch.setattr(frame, "partition", forced)
     problem = make(variant, steps=5, batch=9, input=(20, 70)[parts % 2], hidden=hidden, data_type=data_type)
-    check(problem, host_isas(data_type)[0], layout=("any", "plain")[shares % 2], checkpoint=2 * (shares == 3))
+    options = {"threads": shares, "layout": ("any", "plain")[shares % 2], "checkpoint": 2 * (shares == 3)}
+    check(problem, host_isas(data_type)[0], **options)
