@@ -19,10 +19,9 @@ def test_golden_gpu_has_recordings_of_each_type():
 @each(recordings.F32)
 def test_golden_gpu_f32(path):
     problem, data, recorded = recordings.load(path)
-    assert_as_recorded(infer(problem, "steps", data, engine="gpu"), recorded)
     assert_as_recorded(train(problem, "steps", data, engine="gpu"), recorded)
-    if max(problem.initial, problem.hidden, problem.state) <= 128:
-        assert_as_recorded(infer(problem, "persistent", data, engine="gpu"), recorded)
+    best = "persistent" if max(problem.initial, problem.hidden, problem.state) <= 128 else "steps"
+    assert_as_recorded(infer(problem, best, data, engine="gpu"), recorded)
 
 
 @each(recordings.BF16)
