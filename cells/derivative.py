@@ -83,7 +83,7 @@ def _diff(tensor: str) -> str:
 def _recalled(graph: Graph, builder: Builder) -> list[Term]:
     """Each forward value, as the derivative gets it. A sum with a product in it is taped whole, not term by term."""
     values: list[Term] = []
-    sums = set()
+    sums: set[int] = set()
     # The next layer's gradients need a layer's outputs, so those are kept anyway.
     outputs = {output.value for output in graph.outputs if graph.stacks}
     if graph.stacks and CUTS not in [it.tensor for it in graph.inputs]:  # and a lone step has only the initial state

@@ -20,6 +20,10 @@ class Unimplemented(Error, NotImplementedError):
     """The request is well formed, but no kernel takes it."""
 
 
+class TooLarge(Unimplemented):
+    """A cell is past a limit on its size. The tracer adds the step's file."""
+
+
 class OutOfMemory(InvalidArguments, MemoryError):
     """A buffer is too large to allocate."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -11,18 +13,26 @@ from rnnl.cells.operations import TABLE
 from rnnl.cells.tracing.algebra import elementwise
 from rnnl.cells.tracing.arrays import Traced
 
-
-def _array(x: Any) -> Any:
-    return x if isinstance(x, Traced) else np.asanyarray(x)
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _apply(op: str, x: Any, *others: Any) -> Any:
-    if isinstance(x, Traced):
-        return elementwise(x.recording, op, x, *others)
-    x = np.asanyarray(x)
-    with np.errstate(all="ignore"):
-        result = TABLE[op].compute(x.astype(np.float64), *others)
-        return result.astype(x.dtype if x.dtype.kind in "fV" else np.float64)
+def _plain_in_float64(function: F) -> F:
+    """A plain array is rounded to its own type once, at the end: in f16, the squares of a norm would overflow."""
+
+    @functools.wraps(function)
+    def wrapper(x: Any, *args: Any, **keywords: Any) -> Any:
+        if isinstance(x, Traced):
+            return function(x, *args, **keywords)
+        x = np.asanyarray(x)
+        with np.errstate(all="ignore"):
+            result = function(x.astype(np.float64), *args, **keywords)
+            return result.astype(x.dtype if x.dtype.kind in "fV" else np.float64)
+
+    return cast(F, wrapper)
+
+
+def _apply(op: str, x: Any) -> Any:
+    return elementwise(x.recording, op, x) if isinstance(x, Traced) else TABLE[op].compute(x)
 
 
 def stop_gradient(x: Any) -> Any:
@@ -30,48 +40,52 @@ def stop_gradient(x: Any) -> Any:
     return elementwise(x.recording, "surrogate", x, 0) if isinstance(x, Traced) else x
 
 
+@_plain_in_float64
 def sigmoid(x: Any) -> Any:
     return _apply("logistic", x)
 
 
+@_plain_in_float64
 def softplus(x: Any) -> Any:
     return _apply("softplus", x)
 
 
+@_plain_in_float64
 def log_sigmoid(x: Any) -> Any:
-    return -softplus(-_array(x))
+    return -softplus(-x)
 
 
+@_plain_in_float64
 def relu(x: Any) -> Any:
     """Its slope at 0 is 0."""
-    x = _array(x)
     return np.where(x <= 0, np.zeros_like(x), x)
 
 
+@_plain_in_float64
 def silu(x: Any) -> Any:
     return x * sigmoid(x)
 
 
+@_plain_in_float64
 def gelu(x: Any) -> Any:
     """The exact form, with erf."""
-    x = _array(x)
     return x * (0.5 * _apply("erf", x * math.sqrt(0.5)) + 0.5)
 
 
+@_plain_in_float64
 def softmax(x: Any) -> Any:
     """Over the last axis."""
-    x = _array(x)
     powers = np.exp(x - stop_gradient(x.max(-1, keepdims=True)))
     return powers * (1 / powers.sum(-1, keepdims=True))
 
 
+@_plain_in_float64
 def rms_norm(x: Any, eps: float = 1e-5) -> Any:
     """Over the last axis, with no gain."""
-    x = _array(x)
     return x * (1 / np.sqrt((x * x).mean(-1, keepdims=True) + eps))
 
 
+@_plain_in_float64
 def layer_norm(x: Any, eps: float = 1e-5) -> Any:
     """Over the last axis, with no gain."""
-    x = _array(x)
     return rms_norm(x - x.mean(-1, keepdims=True), eps)

@@ -30,10 +30,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from rnnl.cells.errors import Unimplemented
+from rnnl.cells.errors import TooLarge
 from rnnl.cells.windows import Window
 
-MAX_NODES = 40_000
+MAX_NODES = 20_000
 CONSTANT = ("literal", "number", "vector")  # in every row and step
 
 
@@ -97,6 +97,7 @@ class Graph:
     taped: tuple[int, ...] = ()  # what training keeps
     totals: tuple[Total, ...] = ()
     outers: tuple[Outer, ...] = ()
+    provenance: bytes = b""  # a digest of how its derived weights are computed, for the workspace's stamp
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -112,7 +113,7 @@ class Graph:
     def roots(self) -> list[int]:
         """The values that leave the step."""
         gradients = [value for outer in self.outers for value in (outer.operand, *outer.gradients)]
-        leaving = [it.value for it in (*self.outputs, *self.totals)]
+        leaving = [it.value for it in self.outputs] + [it.value for it in self.totals]
         return [*(state.next for state in self.states), *leaving, *self.taped, *gradients]
 
     def windows(self, *ops: str) -> dict[str, list[Window]]:
@@ -125,7 +126,7 @@ class Graph:
     def rewritten(self, rule: Callable[[Node, list[Term], Builder], Term | None] | None = None) -> Graph:
         """With each node replaced by what ``rule`` makes of it and its new arguments, and nothing that is unused."""
         builder, terms = Builder(), dict[int, Term]()
-        leaves = [it.value for it in (*self.inputs, *self.states)]
+        leaves = [it.value for it in self.inputs] + [it.value for it in self.states]
         for number in ancestors(self.nodes, [*leaves, *self.roots()]):
             node = self.nodes[number]
             args = [terms[arg] for arg in node.args]
@@ -173,7 +174,7 @@ class Builder:
         node = Node(op, tuple([arg.number for arg in args]), width, attr)
         if node not in self._known:
             if len(self.nodes) == MAX_NODES:
-                raise Unimplemented(f"the cell is too large: its graph has more than {MAX_NODES} operations")
+                raise TooLarge(f"its graph has more than {MAX_NODES} operations")
             self._known[node] = Term(self, len(self.nodes))
             self.nodes.append(node)
         return self._known[node]

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from rnnl.cells.graph import Graph, State
+from rnnl.cells.limits import Budget
 from rnnl.cells.operations import TABLE
 from rnnl.cells.program import (
     Buffer,
@@ -31,6 +32,7 @@ from rnnl.cells.schedule import (
     AFTER,
     BEFORE,
     CROSSING,
+    LEAVES,
     REDUCTIONS,
     STEP,
     Schedule,
@@ -60,7 +62,8 @@ def forward_program(graph: Graph, training: bool) -> tuple[Program, Taped]:
 
 def backward_program(graph: Graph, forward: Program, taped: Taped) -> Program:
     """``forward`` is the program that writes the tape."""
-    moved = {position: ref._replace(buffer=forward.tape.index(ref.buffer)) for position, ref in taped.items()}
+    numbers = {buffer: number for number, buffer in enumerate(forward.tape)}
+    moved = {position: ref._replace(buffer=numbers[ref.buffer]) for position, ref in taped.items()}
     return _Lowering(graph, False, [forward.buffers[number] for number in forward.tape], moved).program()
 
 
@@ -70,12 +73,17 @@ class _Lowering:
         graph, self._late, self._bare = with_late_products(graph) if self._backward else (graph, {}, set())
         self.graph, self.nodes, self.schedule = graph, graph.nodes, Schedule(graph, self._late, self._backward)
         self.buffers, self.taped = list(tape or ()), taped or {}
+        self._operands = {self.nodes[number].args[0] for number in self.schedule.product_at}
+        self._outputs = {output.value for output in graph.outputs}
+        self._completes = {product: state for state, products in self._late.items() for product in products}
         self.vectors: list[Vector] = []
         self.totals: list[Vector] = []
         self.places: dict[int, Ref] = {}  # of what no kernel computes: leaves, reductions and products
         self.spills: dict[int, Ref] = {}
         self._copies: dict[tuple[int, bool], int] = {}
         self._gradients: dict[tuple[int, ...], Ref] = {}
+        self._stored: set[Ref | int | Window] = set()  # by the stages so far
+        self._budget = Budget()
         self._sinks: dict[Time, list[_Sink]] = defaultdict(list)
         self._products: dict[Time, list[tuple[int, Product]]] = defaultdict(list)  # each with the value that it makes
 
@@ -118,7 +126,9 @@ class _Lowering:
             tuple(states),
             tuple(outputs),
             tuple(self.vectors),
-            *(tuple(sections[section]) for section in (BEFORE, STEP, AFTER)),  # type: ignore[arg-type]
+            before=tuple(sections[BEFORE]),
+            step=tuple(sections[STEP]),
+            after=tuple(sections[AFTER]),
             tape=tuple(number for number, buffer in enumerate(self.buffers) if buffer.kind in ("tape", "kept")),
             totals=tuple(self.totals),
             outers=tuple(outers),
@@ -157,8 +167,7 @@ class _Lowering:
             clashes |= any(time >= written for time in schedule.crossings[state.value])
             if self._backward and clashes:
                 schedule.write_last(state)
-            wanted = any(state.value == self.nodes[number].args[0] for number in schedule.product_at)
-            if not self._backward and (clashes or wanted or any(it.value == state.next for it in self.graph.outputs)):
+            if not self._backward and (clashes or state.value in self._operands or state.next in self._outputs):
                 number = self._copy(state.next, "history", written, narrow)
                 self.places[state.value] = Ref(number, previous=True)
                 return number
@@ -180,13 +189,14 @@ class _Lowering:
         """The planes that products read together lie together. A run within a longer one needs no more room."""
         runs = [outer.gradients for outer in self.graph.outers]
         runs += [self.nodes[number].args for number in self.schedule.product_at if self._backward]
+        lengths = {len(run) for run in runs}
         for run in sorted(dict.fromkeys(runs), key=len, reverse=True):
             if run not in self._gradients:
                 number = self.new("slots", self.nodes[run[0]].width, len(run), gradient=True)
                 for plane, value in enumerate(run):
                     self._sinks[self.schedule.stored_at[value]].append(_Sink(value, "store", Ref(number, plane)))
-                    for stop in range(plane + 1, len(run) + 1):
-                        self._gradients.setdefault(run[plane:stop], Ref(number, plane))
+                    for length in lengths:
+                        self._gradients.setdefault(run[plane : plane + length], Ref(number, plane))
 
     def _outer_operand(self, value: int) -> int:
         in_a_buffer = self.nodes[value].op in ("input", "previous")
@@ -201,12 +211,10 @@ class _Lowering:
             operand = self.places[args[0]]
         else:
             operand = Ref(self._copy(args[0], self._lasting(time, schedule.stored_at[args[0]])))
-        for state, products in self._late.items():
-            if number in products:
-                adds = state not in self._bare or number != products[0]
-                product = Product(operand, weights, self.places[state].buffer, adds, late=True)
-                self._products[time].append((state, product))
-                return
+        if (state := self._completes.get(number)) is not None:
+            adds = state not in self._bare or number != self._late[state][0]
+            self._products[time].append((state, Product(operand, weights, self.places[state].buffer, adds, late=True)))
+            return
         if number not in self.places:
             kind: Kind = "fresh" if number in schedule.fresh else self._lasting(time)
             uses = [use for plane in schedule.planes[number] for use in schedule.uses[plane]]
@@ -234,32 +242,42 @@ class _Lowering:
             if later:
                 self.spills[number] = Ref(self._copy(number, self._lasting(*first, *later), min(first)))
 
-    def parts(self, value: int, time: Time) -> list[int]:
-        """What a kernel of that time computes or loads to get the value, in order."""
-        found, waiting = {value}, [value]
+    def parts(self, values: list[int], time: Time) -> list[int]:
+        """What a kernel of that time computes or loads to get the values, in order."""
+        found, waiting = set(values), list(values)
         while waiting:
-            number = waiting.pop()
-            if self.nodes[number].op in TABLE and not self.schedule.is_reloaded(number, time):
-                waiting += set(self.nodes[number].args) - found
-                found.update(self.nodes[number].args)
+            new = set(self._computed_from(waiting.pop(), time)) - found
+            found |= new
+            waiting += new
         return sorted(found)
+
+    def _computed_from(self, number: int, time: Time) -> tuple[int, ...]:
+        op, args, _, _ = self.nodes[number]
+        return args if op in TABLE and not self.schedule.is_reloaded(number, time) else ()
 
     def _stages(self, time: Time) -> Iterator[Stage]:
         """Work that shares no value is a stage apart, so that a cell's heads share one small kernel."""
         groups = _Groups()
-        earlier = {
-            sink.target for when, sinks in self._sinks.items() if when < time for sink in sinks if sink.op == "store"
-        }
-        sinks = [it for it in dict.fromkeys(self._sinks.get(time, ())) if it.op != "store" or it.target not in earlier]
+        sinks = [it for it in dict.fromkeys(self._sinks.get(time, ())) if it.target not in self._stored]
+        self._stored.update(sink.target for sink in sinks if sink.op == "store")
+        for part in self.parts([sink.value for sink in sinks], time):
+            op, args, _, _ = self.nodes[part]
+            for arg in self._computed_from(part, time):
+                if arg not in self.schedule.invariant:
+                    groups.join(part, arg)
+            if op == "plane" and self.schedule.product_at[args[0]] == time:
+                groups.join(part, args[0])
         for sink in sinks:
-            for part in self.parts(sink.value, time):
-                op, args, _, _ = self.nodes[part]
-                if part not in self.schedule.invariant or part == sink.value:
-                    groups.join(sink, part)
-                if op == "plane" and self.schedule.product_at[args[0]] == time:
-                    groups.join(sink, args[0])
+            groups.join(sink, sink.value)
             if sink.state is not None:
                 groups.join(sink, sink.state)
+        working: dict[int, set[Hashable]] = defaultdict(set)  # by width
+        for sink in sinks:
+            if self.nodes[sink.value].op not in LEAVES:
+                working[self.nodes[sink.value].width].add(groups.leader(sink))
+        for sink in sinks:
+            if len(found := working[self.nodes[sink.value].width]) == 1:  # a copy is not worth a stage of its own
+                groups.join(sink, *found)
         members: dict[Hashable, tuple[list[Product], list[_Sink]]] = defaultdict(lambda: ([], []))
         for value, product in sorted(self._products.get(time, ()), key=lambda pair: pair[1].adds):
             members[groups.leader(value)][0].append(product)
@@ -267,7 +285,9 @@ class _Lowering:
             members[groups.leader(sink)][1].append(sink)
         for products, own in members.values():
             if own:
-                yield _StageWriter(self, time, own).stage(tuple(products))
+                stage = _StageWriter(self, time, own).stage(tuple(products))
+                self._budget.spend(stage)  # as it goes, so that a cell far too large is refused early
+                yield stage
             else:
                 yield Stage(products[0].weights.shape[3], tuple(products), None)
 
@@ -298,7 +318,7 @@ class _StageWriter:
 
     def stage(self, products: tuple[Product, ...]) -> Stage:
         lowering, positions = self._lowering, dict[int, int]()
-        for number in sorted({part for sink in self._sinks for part in lowering.parts(sink.value, self._time)}):
+        for number in lowering.parts([sink.value for sink in self._sinks], self._time):
             self._code.append(self._instruction(number, positions))
             positions[number] = len(self._code) - 1
         for value, op, target, _ in self._sinks:
@@ -313,7 +333,8 @@ class _StageWriter:
         accesses = {i: it.attr for i, it in enumerate(self._code) if isinstance(it.attr, tuple)}
         refs: dict[tuple[int, bool], Ref] = {}
         for ref, *_ in accesses.values():
-            refs[ref.buffer, ref.previous] = min(ref, refs.get((ref.buffer, ref.previous), ref))
+            key = ref.buffer, ref.previous
+            refs[key] = min(refs.setdefault(key, ref), ref)
         ports = {key: port for port, key in enumerate(refs)}
         for position, (ref, *rest) in accesses.items():
             key = ref.buffer, ref.previous

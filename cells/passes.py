@@ -6,6 +6,7 @@ import functools
 
 from rnnl.cells.derivative import derivative
 from rnnl.cells.graph import Graph
+from rnnl.cells.idioms import without_overflows
 from rnnl.cells.lowering import Taped, backward_program, forward_program
 from rnnl.cells.pieces import in_pieces
 from rnnl.cells.products import joined
@@ -41,6 +42,11 @@ class Passes:
         return forward_program(self.differentiated[0], training=True)
 
 
-@functools.lru_cache(maxsize=256)
 def passes_of(graph: Graph, resets: bool = False, data_type: str = "f32", scale: float = 1, shift: float = 0) -> Passes:
-    return Passes(in_type(joined(in_pieces(with_resets(graph) if resets else graph)), data_type, scale, shift))
+    return _remembered(graph, resets, data_type, scale, shift)  # under one key, whichever arguments were given
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered(graph: Graph, resets: bool, data_type: str, scale: float, shift: float) -> Passes:
+    pieces = without_overflows(in_pieces(with_resets(graph) if resets else graph))
+    return Passes(in_type(joined(pieces), data_type, scale, shift))

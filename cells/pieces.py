@@ -15,6 +15,7 @@ from rnnl.cells.operations import TABLE
 
 _ELASTIC = (*CONSTANT, "broadcast")  # any part of these is as cheap as the whole, so they need no cuts
 _MAX_PIECES = 512
+_MAX_CRUMBS = 16
 
 
 class _Cuts:
@@ -29,8 +30,9 @@ class _Cuts:
         for number, node in enumerate(graph.nodes):
             for arg in node.args if node.op in TABLE else ():
                 self._link(arg, number, 0)
+        crumbs = _crumbs(graph.nodes)
         for number, node in enumerate(graph.nodes):
-            if node.op in ("slice", "concatenate"):
+            if node.op in ("slice", "concatenate") and number not in crumbs:
                 self._try_to_see_through(number, node)
 
     def spans(self, number: int) -> list[tuple[int, int]]:
@@ -52,7 +54,7 @@ class _Cuts:
         before = {end: len(self._links[end]) for end in (number, *node.args)}
         for arg, start in zip(node.args, starts):
             self._link(arg, number, start)
-        added, waiting = [], list(seeds)
+        added, waiting = list[tuple[int, int]](), list(seeds)
         while waiting:
             value, cut = waiting.pop()
             if not 0 < cut < self._nodes[value].width or cut in self._cuts[value] or self._nodes[value].op in _ELASTIC:
@@ -66,6 +68,16 @@ class _Cuts:
             self._cuts[value].add(cut)
             added.append((value, cut))
             waiting += [(other, cut + distance) for other, distance in self._links[value]]
+
+
+def _crumbs(nodes: tuple[Node, ...]) -> set[int]:
+    """The concatenations of very many single units, as in ``h[:, ::-1]``, and their parts. To cut there would break
+    each product that they meet into as many as it has elements."""
+    found: set[int] = set()
+    for number, (op, args, width, _) in enumerate(nodes):
+        if op == "concatenate" and len(set(args)) > max(_MAX_CRUMBS, width // 4):
+            found.update((number, *args))
+    return found
 
 
 def _starts(nodes: tuple[Node, ...], node: Node) -> list[int]:

@@ -61,7 +61,7 @@ def simplified(graph: Graph) -> Graph:
         while waiting:
             op, parts, _, attr = builder.nodes[number := waiting[-1]]
             missing = [part for part in parts if op in TABLE and (part, node.width) not in wide]
-            waiting = waiting + missing if missing else waiting[:-1]
+            waiting[-1:] = [number, *missing] if missing else []
             if op not in TABLE:
                 wide[number, node.width] = builder.term(number).widened(node.width)
             elif not missing:
@@ -154,8 +154,8 @@ class Schedule:
 
     def write_last(self, state: State) -> None:
         """Put off the writing of a state until nothing reads it any more."""
-        last = max(time for times in self.uses.values() for time in times if time.section == STEP)
-        self.closing = self.closing or last.then_in_units()
+        if not self.closing:
+            self.closing = max(it for times in self.uses.values() for it in times if it.section == STEP).then_in_units()
         self.stored_at[state.next] = self.written_at[state.value]
         self.written_at[state.value] = self.closing
         self._handed.add(state.next)
@@ -202,7 +202,7 @@ class Schedule:
         changing = [state for state in graph.states if state.next != state.value]
         operands = [it.operand for it in graph.outers if self.nodes[it.operand].op not in ("input", "previous")]
         gradients = [value for outer in graph.outers for value in outer.gradients]
-        leaving = [it.value for it in (*graph.outputs, *graph.totals)]
+        leaving = [it.value for it in graph.outputs] + [it.value for it in graph.totals]
         roots = [*(state.next for state in changing), *leaving, *graph.taped, *operands, *gradients]
         for root in roots:
             if self._ready[root] > Time(STEP, 0):

@@ -29,8 +29,8 @@ def _phase(phase: Phase) -> str:
 
 
 def _stage(stage: Stage) -> str:
-    shapes = [(product.weights.tensor, *product.weights.shape) for product in stage.products]
-    parts = [f"product with {name} ({depth}, {planes * units})" for name, _, depth, planes, units in shapes]
+    shapes = [(product.weights.tensor, product.weights.shape) for product in stage.products]
+    parts = [f"product with {name} ({depth}, {planes * units})" for name, (_, depth, planes, units) in shapes]
     if stage.kernel:
         parts.append(f"kernel of {_count(len(stage.kernel.code), 'operation')} on {_count(stage.units, 'unit')}")
     return ", ".join(parts)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -75,10 +74,15 @@ def apart(windows: Iterable[Window]) -> bool:
             boxes += [window[r, :, g].bounds() for r in range(window.shape[0]) for g in range(window.shape[2])]
         else:
             boxes.append(window.bounds())
-    return not any(
-        all(a.start < b.stop and b.start < a.stop for a, b in zip(first, second))
-        for first, second in itertools.combinations(boxes, 2)
-    )
+    # Along the axis that tells most boxes apart, each is compared only with those that have not ended yet.
+    axis = max(range(len(boxes[0])) if boxes else [0], key=lambda axis: len({box[axis].start for box in boxes}))
+    unended: list[list[range]] = []
+    for box in sorted(boxes, key=lambda box: box[axis].start):
+        unended = [other for other in unended if other[axis].stop > box[axis].start]
+        if any(all(a.start < b.stop and b.start < a.stop for a, b in zip(box, other)) for other in unended):
+            return False
+        unended.append(box)
+    return True
 
 
 def cover_once(windows: Sequence[Window], dims: Sequence[int]) -> bool:

@@ -119,12 +119,13 @@ def checked_extent(tensors: Mapping[str, MemoryDesc]) -> Extent:
     """Of the tensors that the user describes."""
     if not any(name.startswith("src_layer") for name in tensors):
         raise mismatch("src_layer", "at least one MemoryDesc, which gives T and N", "none")
-    leading, (steps, batch, *_) = next(iter(tensors)), (*next(iter(tensors.values())).dims, None, None)
+    leading, (steps, batch, *_) = next(iter(tensors)), (*next(iter(tensors.values())).dims, -1, -1)
     for name, tensor in tensors.items():
         if is_weight(name):
             if not tensor.dims or min(tensor.dims) < 1:
                 raise mismatch(name, "positive dims; a single number has dims (1,)", tensor.dims)
             continue
+        dims: tuple[int, ...]
         if name in VALIDITY:
             axes, dims = ("N", (batch,)) if name == "seq_lengths" else ("T, N", (steps, batch))
         else:
@@ -136,7 +137,6 @@ def checked_extent(tensors: Mapping[str, MemoryDesc]) -> Extent:
                 name, f"dims ({axes}){shown}, of which only T and N may be 0 or {RUNTIME_DIM!r}", tensor.dims
             )
     rules.check_validity(tensors)
-    assert steps is not None and batch is not None
     return Extent(steps, batch)
 
 

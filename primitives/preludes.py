@@ -153,7 +153,7 @@ class _Executor:
         }
 
     def bind(self, stream: Stream, memories: Mapping[str, Memory], extent: Extent) -> Run:
-        known: dict[str | Window, Memory] = {**memories, **self._own}
+        known: dict[str | Window, Memory] = dict([*memories.items(), *self._own.items()])
         for window, layout in self._windows.items():
             array, strides = array_of(known[window.tensor]), known[window.tensor].desc.strides or ()
             view = plain_view(array, View(window.offset(strides) * array.itemsize, layout.dims, byte_strides(layout)))

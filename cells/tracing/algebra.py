@@ -20,17 +20,20 @@ ALL = slice(None)
 def lifted(recording: Recording, value: Any) -> Traced:
     if isinstance(value, Traced):
         value.recording.count(0)
+        if 0 in value.dims:
+            recording.refuse("arithmetic on an array without elements", "leave it out")
         return value
     if isinstance(value, int | float | np.generic) and not isinstance(value, np.complexfloating | np.flexible):
         return Weights.computed(
             recording, (), type(value) if isinstance(value, bool | np.bool_) else "f4", "literal", (), float(value)
         )
     array = value if isinstance(value, np.ndarray) else np.asarray(value)
-    if hasattr(array, "recordmask") or (array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16"):
+    has_own_operators = hasattr(array, "recordmask") or isinstance(array, np.matrix)
+    if has_own_operators or (array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16"):
         recording.refuse(
             f"an operand of type {type(value).__name__} ({array.dtype})", "use plain arrays of real numbers"
         )
-    return Weights(recording, recording.capture(array), array.dtype)
+    return lifted(recording, Weights(recording, recording.capture(array), array.dtype))
 
 
 def result_type(operands: Sequence[Traced]) -> np.dtype[Any]:
@@ -64,7 +67,8 @@ def elementwise(recording: Recording, op: str, *values: Any, attr: Any = None, d
     operands, row_axis = aligned(recording, [lifted(recording, value) for value in values])
     dims, dtype = operands[0].dims, dtype or result_type(operands)
     if row_axis is None:
-        return Weights.computed(recording, dims, dtype, op, operands, attr)
+        parts = [it.as_it_is() for it in operands if isinstance(it, Weights)]
+        return Weights.computed(recording, dims, dtype, op, parts, attr)
     width = math.prod(dims)
     terms = [
         recording.builder.literal(it.attr, width) if isinstance(it, Weights) and it.op == "literal" else flat(it)
@@ -74,11 +78,6 @@ def elementwise(recording: Recording, op: str, *values: Any, attr: Any = None, d
 
 
 def _applied(op: str, terms: Sequence[Term], attr: Any) -> Term:
-    """A quotient by 1 + exp(x) becomes a logistic function, whose gradient does not overflow."""
-    if op == "divide" and terms[1].node.op == "add":
-        for one, power in (terms[1].args, terms[1].args[::-1]):
-            if one.is_literal(1) and power.node.op == "exp":
-                return terms[0] * (-power.args[0]).apply("logistic")
     if op in ("add", "multiply"):
         return terms[0] + terms[1] if op == "add" else terms[0] * terms[1]
     return terms[0].apply(op, *terms[1:], attr=attr)
@@ -112,7 +111,8 @@ def reduced(value: Traced, op: str, axis: int) -> Traced:
 
 
 def joined(recording: Recording, values: Sequence[Any], axis: int) -> Traced:
-    parts = [lifted(recording, value) for value in values]
+    filled = [value for value in values if not (isinstance(value, Traced) and 0 in value.dims)]
+    parts = [lifted(recording, value) for value in filled or values]
     axis = range(parts[0].ndim)[axis]
     row_axes, shapes = {part.row_axis for part in parts}, ", ".join(str(part.shape) for part in parts)
     if len(row_axes) > 1 or axis in row_axes:
@@ -155,6 +155,9 @@ def contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) 
         return contracted(b, b_labels, a, a_labels, wanted)
     recording, sizes = a.recording, dict(zip(a_labels, a.dims))
     summed = "".join(label for label in a_labels if label in b_labels and label not in wanted)
+    for value, labels in ((a, a_labels), (b, b_labels)):
+        if value.row_axis is not None and labels[value.row_axis] not in wanted:
+            recording.mixes_rows(f"a product of shapes {a.shape} and {b.shape}")
     for label, dim in zip(b_labels, b.dims):
         if sizes.setdefault(label, dim) != dim and (label in summed or 1 not in (dim, sizes[label])):
             recording.reject(f"a product of shapes {a.shape} and {b.shape}, whose lengths differ")
@@ -170,7 +173,7 @@ def contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) 
     # One label is the rows of a product, one its columns and one its depth. The others are looped over, as heads are.
     if a.row_axis is None:
         rows = [label for label in wanted if label not in b_labels][-1:] or ["<"]
-    elif (rows := [a_labels[a.row_axis]])[0] not in wanted or sizes[rows[0]] > 1:
+    elif sizes[(rows := [a_labels[a.row_axis]])[0]] > 1:
         recording.mixes_rows(f"a product of shapes {a.shape} and {b.shape}")
     columns = [label for label in wanted if label not in a_labels][-1:] or [">"]
     loops = "".join(label for label in wanted if label not in (*rows, *columns))

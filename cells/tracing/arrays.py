@@ -72,6 +72,11 @@ class Traced(NDArrayOperatorsMixin, ABC):
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         return _functions().call(self.recording, function.__name__, args, keywords)
 
+    def __copy__(self, memo: object = None) -> Any:
+        return np.copy(self)
+
+    __deepcopy__ = __copy__
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")

@@ -7,8 +7,8 @@ import math
 import operator
 import string
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -21,13 +21,19 @@ from rnnl.cells.tracing.rows import Rows
 from rnnl.cells.tracing.ufuncs import UFUNCS, truth
 from rnnl.cells.tracing.weights import Weights
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _ADVICE = "write it with the operations in the manual's table, or compute it outside and pass it in with x"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}  # of the recording, and then the arguments
-_METHODS = "astype clip copy dot max mean min repeat squeeze std sum swapaxes var".split()  # noqa: SIM905
+_METHODS = "astype clip copy dot flatten max mean min ravel repeat squeeze std sum swapaxes var".split()  # noqa: SIM905
+_REDUCTIONS = ("sum", "mean", "max", "amax", "min", "amin", "var", "std", "norm")
+_DEFAULTS = {"dtype": None, "out": None, "order": "C", "where": True}  # of NumPy's keywords
+_REDUCERS = {"add": "sum", "maximum": "max", "minimum": "min"}
+_signature = cache(inspect.signature)
 
 
-def _implements(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+def _implements(*names: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
         _FUNCTIONS.update(dict.fromkeys(names, function))
         return function
 
@@ -37,35 +43,64 @@ def _implements(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any
 def call(recording: Recording, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     if name not in _FUNCTIONS:
         recording.refuse(f"np.{name}", _ADVICE)
+    keywords = _without_defaults(keywords)
+    if name in (*_REDUCTIONS, "concatenate", "einsum") and (dtype := _real_type(keywords)):
+        return _astype(recording, call(recording, name, args, keywords), dtype)
     try:
-        inspect.signature(_FUNCTIONS[name]).bind(recording, *args, **keywords)
+        _signature(_FUNCTIONS[name]).bind(recording, *args, **keywords)
     except TypeError as error:
-        recording.refuse(f"np.{name} with these arguments ({error})", "leave them out")
+        recording.refuse(f"np.{name} with these arguments ({error})", "give the operands, and an axis if it takes one")
+    if args and isinstance(args[0], Traced) and name not in ("shape", "ndim"):
+        lifted(recording, args[0])  # which refuses one that is empty or stale
+    if name in (*_REDUCTIONS, "dot"):
+        return _unaliased(partial(_FUNCTIONS[name], recording, **keywords), args)
     return _FUNCTIONS[name](recording, *args, **keywords)
+
+
+def _without_defaults(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if _DEFAULTS.get(name, ...) is not value}
+
+
+def _real_type(keywords: dict[str, Any]) -> Any:
+    """Takes out a ``dtype`` that asks for no other arithmetic than that of the kernels."""
+    return np.dtype(keywords.pop("dtype")).name if np.dtype(keywords.get("dtype", int)).char in "fd" else None
+
+
+def _unaliased(function: Callable[..., Traced], args: Sequence[Any]) -> Traced:
+    """For a function that gives a new array, which the step may then change in place, as it may the arguments."""
+    result = function(*[arg.as_it_is() if isinstance(arg, Weights) else arg for arg in args])
+    if isinstance(result, Weights):
+        result.is_temporary = True
+    return result
 
 
 def call_ufunc(recording: Recording, ufunc: np.ufunc, how: str, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
     name, targets = ufunc.__name__, keywords.pop("out", ())
+    if how == "reduce" and name in _REDUCERS and not targets:
+        return call(recording, _REDUCERS[name], inputs, {"axis": 0, **keywords})
+    keywords = _without_defaults(keywords)
+    if dtype := _real_type(keywords):
+        inputs = [_astype(recording, it, dtype) if isinstance(it, Traced) else it for it in inputs]
     if how != "__call__" or keywords or name not in (*UFUNCS, "matmul"):
         what = name if how == "__call__" else f"{name}.{how}"
         recording.refuse(f"np.{what}" + (f" with {', '.join(keywords)}" if keywords else ""), _ADVICE)
-    result = (_matmul if name == "matmul" else UFUNCS[name])(recording, *inputs)
+    result = _unaliased(partial(_matmul if name == "matmul" else UFUNCS[name], recording), inputs)
     if targets and not isinstance(targets[0], Traced):
         recording.refuse(f"np.{name} into an array from outside", "write a = a + b, and carry values in the state")
     return assign(targets[0], result) if targets else result
 
 
 def method(value: Traced, name: str) -> Any:
-    def spread(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *entries: function(value.recording, value, entries[0] if len(entries) == 1 else entries or None)
+    def bound(*args: Any, **keywords: Any) -> Any:
+        if name in ("reshape", "transpose"):  # which take a tuple, or its entries
+            args = (args,) if len(args) > 1 else args
+        elif name not in _METHODS:
+            value.recording.refuse(f"ndarray.{name}", _ADVICE)
+        return call(value.recording, name, (value, *args), keywords)
 
     if name == "mT":
         return np.swapaxes(value, -1, -2)
-    if name in ("reshape", "transpose"):
-        return spread(_FUNCTIONS[name])
-    if name not in _METHODS:
-        value.recording.refuse(f"ndarray.{name}", _ADVICE)
-    return lambda *args, **keywords: call(value.recording, name, (value, *args), keywords)
+    return bound if callable(getattr(np.ndarray, name)) else bound()
 
 
 def getitem(value: Traced, key: Any) -> Traced:
@@ -90,12 +125,21 @@ def getitem(value: Traced, key: Any) -> Traced:
 
 def assign(target: Traced, value: Any, key: Any = None) -> Traced:
     recording = target.recording
-    if not isinstance(target, Rows) or any(isinstance(it, list) for it in (key if isinstance(key, tuple) else [key])):
-        recording.refuse("changing weights in place, or by a list of indices,", "make a new array")
+    if 0 in target.dims:
+        return target
+    if isinstance(target, Weights) and not target.is_temporary:
+        recording.refuse("changing weights, or a part of them, in place", "make a new array")
+    if any(isinstance(entry, list) for entry in (key if isinstance(key, tuple) else [key])):
+        recording.refuse("assigning by a list of indices", "use slices, or np.where")
     (_, values), _ = algebra.aligned(recording, [target, lifted(recording, value)])
-    if values.dims != target.dims:
+    if values.dims != target.dims or values.row_axis not in (target.row_axis, None):
         recording.reject(f"an array of shape {values.shape} does not fit into one of {target.shape}")
-    target.overwrite(algebra.flat(_astype(recording, values, target.dtype) if target.dtype.kind in "biu" else values))
+    values = _astype(recording, values, target.dtype) if target.dtype.kind in "biu" else values
+    if isinstance(target, Rows):
+        target.overwrite(algebra.flat(values))
+    else:
+        assert isinstance(target, Weights) and isinstance(values, Weights)
+        target.overwrite(values)
     return target
 
 
@@ -117,7 +161,7 @@ def _astype(recording: Recording, x: Traced, dtype: Any, *, copy: bool = True) -
 
 @_implements("copy")
 def _copy(recording: Recording, a: Traced) -> Traced:
-    return elementwise(recording, "multiply", a, 1, dtype=a.dtype)
+    return _unaliased(partial(elementwise, recording, "multiply", dtype=a.dtype), (a, 1))
 
 
 @_implements("full_like")
@@ -127,11 +171,14 @@ def _full_like(recording: Recording, a: Traced, fill_value: Any, dtype: Any = No
         literal = isinstance(filling, Weights) and filling.op == "literal"
         term = recording.builder.literal(float(fill_value), math.prod(a.dims)) if literal else algebra.flat(filling)
         filling = Rows.of(recording, term, a.dims, a.row_axis, "f4")
+    if isinstance(fill_value, int) and fill_value in (0, 1):  # which every type holds
+        return elementwise(recording, "multiply", filling, 1, dtype=kind)
     return _astype(recording, filling, kind)
 
 
 _FUNCTIONS["zeros_like"] = lambda recording, a, dtype=None: _full_like(recording, a, 0, dtype)
 _FUNCTIONS["ones_like"] = lambda recording, a, dtype=None: _full_like(recording, a, 1, dtype)
+_FUNCTIONS["empty_like"] = _FUNCTIONS["zeros_like"]
 _FUNCTIONS["shape"] = lambda recording, a: a.shape
 _FUNCTIONS["ndim"] = lambda recording, a: a.ndim
 
@@ -174,6 +221,10 @@ def _reshape(recording: Recording, a: Traced, shape: Any) -> Traced:
     if math.prod(dims) != size or min(dims, default=1) < 1:
         recording.reject(f"an array of shape {a.shape} cannot be reshaped to {tuple(entries)}")
     return a.reshaped(tuple(dims), rows[0] if rows else None)
+
+
+_FUNCTIONS["ravel"] = lambda recording, a: _reshape(recording, a, math.prod(a.dims))
+_FUNCTIONS["flatten"] = lambda recording, a: _copy(recording, _reshape(recording, a, math.prod(a.dims)))
 
 
 @_implements("transpose", "permute_dims")
@@ -236,7 +287,9 @@ _FUNCTIONS["flip"] = lambda recording, m, axis: _along(m, axis, slice(None, None
 
 
 @_implements("concatenate", "concat")
-def _concatenate(recording: Recording, arrays: Sequence[Any], axis: int = 0) -> Traced:
+def _concatenate(recording: Recording, arrays: Sequence[Any], axis: int | None = 0) -> Traced:
+    if axis is None:
+        recording.refuse("np.concatenate with axis=None", "give the axis")
     return algebra.joined(recording, list(arrays), operator.index(axis))
 
 

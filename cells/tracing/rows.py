@@ -12,8 +12,11 @@ import numpy as np
 from rnnl.cells.graph import Term
 from rnnl.cells.tracing.arrays import Key, Traced
 from rnnl.cells.tracing.recording import Recording
+from rnnl.cells.tracing.strided import strided
 
 Units = np.ndarray[Any, np.dtype[np.intp]]
+
+MAX_WIDTH = 2**24
 
 
 @dataclass(eq=False)
@@ -28,8 +31,8 @@ class Rows(Traced):
     def __init__(self, recording: Recording, storage: Storage, units: Units, row_axis: int, dtype: Any) -> None:
         """``units`` says where in the storage each element of a row is."""
         recording.count()
-        if not units.size:
-            recording.refuse("an array without elements", "leave it out")
+        if units.size > MAX_WIDTH:
+            recording.refuse(f"an array of more than {MAX_WIDTH} units a row, which is too large,", "divide it")
         self.recording, self.storage, self.units, self.dtype = recording, storage, units, np.dtype(dtype)
         self.dims, self.row_axis, self._axis = units.shape, row_axis, row_axis
 
@@ -74,6 +77,10 @@ class Rows(Traced):
 
 
 def gathered(recording: Recording, term: Term, units: Units) -> Term:
+    if len(units) > 2 and units[1] > units[0] + 1:
+        spaced = range(units[0], units[-1] + 1, units[1] - units[0])
+        if np.array_equal(units, spaced) and (found := strided(term, spaced)):
+            return found
     return assembled(recording, [term], units)
 
 

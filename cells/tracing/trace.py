@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,11 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnl.cells import nests
-from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
+from rnnl.cells.errors import InvalidArguments, TooLarge, Unimplemented, mismatch
 from rnnl.cells.graph import Channels, Graph, State
+from rnnl.cells.limits import Budget
 from rnnl.cells.nests import Form
+from rnnl.cells.passes import passes_of
+from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.arrays import Traced
-from rnnl.cells.tracing.recording import CAPTURED, Prelude, Recording, whole
+from rnnl.cells.tracing.recording import CAPTURED, Prelude, Recording, are_equal, whole
 from rnnl.cells.tracing.rows import Rows
 from rnnl.cells.tracing.weights import Weights
 
@@ -47,8 +51,13 @@ class Trace:
 
     @functools.cached_property
     def digest(self) -> bytes:
-        preludes = [(graph.digest, *windows) for graph, *windows in self.preludes]
-        return hashlib.blake2b(repr((self.graph.digest, preludes, self.derived)).encode(), digest_size=16).digest()
+        return hashlib.blake2b(repr((self.graph.digest, self.derived)).encode(), digest_size=16).digest()
+
+
+class _Tracing(NamedTuple):
+    trace: Trace
+    contents: list[np.ndarray[Any, Any]]  # of the captured arrays, as the step used them
+    state_types: dict[str, np.dtype[Any]]  # of the new state
 
 
 def target_of(state: str) -> str:
@@ -56,11 +65,33 @@ def target_of(state: str) -> str:
 
 
 def traced(step: Callable[..., Any], example: Example) -> Trace:
-    first = _trace_once(step, example)
+    try:
+        trace = _agreed(step, example)
+        budget = Budget()
+        for passes in map(passes_of, (trace.graph, *(prelude.graph for prelude in trace.preludes))):
+            for stage in (*passes.inference.stages(), *passes.training.stages(), *passes.backward.stages()):
+                budget.spend(stage)
+    except (TooLarge, RecursionError) as error:
+        cause = error if isinstance(error, TooLarge) else "its expressions are nested too deeply"
+        raise Unimplemented(
+            f"{_file_of(step)}: the step is too large to be compiled, as {cause}; divide it into cells"
+        ) from None
+    return trace
+
+
+def _agreed(step: Callable[..., Any], example: Example) -> Trace:
+    first, contents, types = _trace_once(step, example)
+    # A state of integers that the step makes real is real from the second step on, so it must be traced as that.
+    leaves = tuple(
+        leaf._replace(dtype=types[leaf.name]) if leaf.dtype.kind in "biu" and leaf.name in types else leaf
+        for leaf in example.leaves
+    )
+    if leaves != example.leaves:
+        first, contents, _ = _trace_once(step, example := example._replace(leaves=leaves))
     for _ in range(_TRACINGS - 1):
-        other = _trace_once(step, example)
+        other, again, _ = _trace_once(step, example)
         same = (first.digest, first.output_form) == (other.digest, other.output_form)
-        if not same or not all(map(_are_equal, first.captured.values(), other.captured.values())):
+        if not same or not all(map(are_equal, contents, again)):
             raise Unimplemented(
                 f"{_file_of(step)}: a step that differs from call to call, as with a random draw or a counter, cannot "
                 "be compiled; draw such values outside, and pass them in with x"
@@ -68,18 +99,14 @@ def traced(step: Callable[..., Any], example: Example) -> Trace:
     return first
 
 
-def _are_equal(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
-    return first is second or (first.shape == second.shape and first.tobytes() == second.tobytes())
-
-
 def _file_of(step: Any) -> str:
-    for function in (step, getattr(step, "func", None), type(step).__call__):
+    for function in (inspect.unwrap(step), getattr(step, "func", None), type(step).__call__):
         if code := getattr(function, "__code__", None):
             return str(code.co_filename)
     return repr(step)
 
 
-def _trace_once(step: Callable[..., Any], example: Example) -> Trace:
+def _trace_once(step: Callable[..., Any], example: Example) -> _Tracing:
     recording, arrays, values = Recording(), dict[str, Traced](), dict[str, int]()
     for name, shape, dtype in example.leaves:
         if name.startswith("weights"):
@@ -94,8 +121,6 @@ def _trace_once(step: Callable[..., Any], example: Example) -> Trace:
         result = step(*[nests.rebuilt(form, arrays) for form in example.forms])
         if not recording.refusal:
             return _finished(recording, example, values, result)
-    except RecursionError:
-        raise Unimplemented(f"{_file_of(step)}: the step is too large, or too deep, to be compiled") from None
     except Exception as error:
         if recording.refusal in (None, error):
             raise
@@ -105,7 +130,7 @@ def _trace_once(step: Callable[..., Any], example: Example) -> Trace:
     raise recording.refusal from None
 
 
-def _finished(recording: Recording, example: Example, values: Mapping[str, int], result: Any) -> Trace:
+def _finished(recording: Recording, example: Example, values: Mapping[str, int], result: Any) -> _Tracing:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise mismatch("the step's result", "a pair: the output, and the new state", type(result).__name__)
     form, outputs = nests.flattened("dst_layer", result[0])
@@ -130,19 +155,22 @@ def _finished(recording: Recording, example: Example, values: Mapping[str, int],
             needed |= {*prelude.graph.windows("vector", "product"), *(window.tensor for window in prelude.inputs)}
             preludes.append(prelude)
     fixed = tuple(sorted(name for name in needed if name.startswith(CAPTURED)))
-    return Trace(
-        replace(graph, fixed=fixed),
+    work = repr([(prelude.graph.digest, *prelude[1:]) for prelude in preludes]).encode()
+    trace = Trace(
+        replace(graph, fixed=fixed, provenance=hashlib.blake2b(work, digest_size=16).digest()),
         form,
         {name: rows.dims[1:] for name, rows in outputs.items()},
         tuple(prelude._replace(graph=replace(prelude.graph, fixed=fixed)) for prelude in reversed(preludes)),
         {name: dims for name, dims in recording.derived.items() if name in needed},
-        {name: recording.captured[name] for name in fixed},
+        {name: recording.lasting(name) for name in fixed},
     )
+    types = {name: rows.dtype for name, rows in new.items()}
+    return _Tracing(trace, [recording.contents[name] for name in fixed], types)
 
 
 def _as_rows(what: str, value: Any, recording: Recording) -> Rows:
     if not isinstance(value, Rows) or value.row_axis != 0:
         got = f"shape {value.shape}" if isinstance(value, Traced | np.ndarray) else repr(value)
         raise InvalidArguments(f"{what}: expected an array whose first axis is the batch, got {got}")
-    value.recording.count(0)
+    lifted(recording, value)
     return value

@@ -34,8 +34,8 @@ def _or_logical(op: str, logical: str) -> Function:
 
 
 def truth(recording: Recording, value: Any) -> Traced:
-    value = lifted(recording, value)
-    return value if value.dtype == bool else elementwise(recording, "not_equal", value, 0, dtype=bool)  # type: ignore[no-any-return]
+    array = lifted(recording, value)
+    return array if array.dtype == bool else elementwise(recording, "not_equal", array, 0, dtype=bool)
 
 
 def _logical(op: str, bitwise: bool = False) -> Function:
@@ -51,7 +51,7 @@ def _logical(op: str, bitwise: bool = False) -> Function:
 def _power(recording: Recording, base: Any, exponent: Any) -> Any:
     if isinstance(base, int | float | np.number) and base > 0:
         return np.exp(exponent * math.log(base))
-    if not isinstance(exponent, int | float | np.number) or not abs(exponent) <= 2**20:
+    if not isinstance(exponent, int | float | np.number) or not abs(float(exponent)) <= 2**20:
         recording.refuse("a power whose exponent is not a plain number", "write np.exp(exponent * np.log(base))")
     number = float(exponent)
     if number <= 0:

@@ -15,7 +15,7 @@ import numpy as np
 from rnnl.cells.graph import Builder, Channels, Graph, Term
 from rnnl.cells.tracing.arrays import Key, Traced
 from rnnl.cells.tracing.recording import Prelude, Recording
-from rnnl.cells.tracing.rows import concatenated
+from rnnl.cells.tracing.rows import Units, concatenated, gathered
 from rnnl.cells.windows import Window, apart
 
 
@@ -33,18 +33,27 @@ class Weights(Traced):
     ) -> None:
         """Without ``op`` it is the window. With one, the window only gives the shape, which the parts have too."""
         recording.count()
-        if not all(window.shape):
-            recording.refuse("an array without elements", "leave it out")
         self.recording, self.window, self.dims, self.dtype = recording, window, window.shape, np.dtype(dtype)
         self.op, self.parts, self.attr = op, parts, attr
+        self.is_temporary = False  # the step made it, and it has no view, so a change in place reaches nothing else
 
     @classmethod
     def computed(cls, recording: Recording, dims: Sequence[int], dtype: Any, op: str, *rest: Any) -> Weights:
         return cls(recording, Window.whole("", dims), dtype, op, *rest)
 
+    def as_it_is(self) -> Weights:
+        """For an expression to hold, which no later change in place may reach."""
+        return Weights(self.recording, self.window, self.dtype, self.op, self.parts, self.attr)
+
+    def overwrite(self, values: Weights) -> None:
+        self.window, self.op, self.parts, self.attr = values.window, values.op, values.parts, values.attr
+
     def picked(self, key: Key) -> Weights:
-        if any(isinstance(entry, list) or (isinstance(entry, slice) and (entry.step or 1) < 0) for entry in key):
-            self.recording.refuse("indexing weights by a list, or backwards,", "use slices, or reorder the weights")
+        for position, entry in enumerate(key):
+            if isinstance(entry, list) or (isinstance(entry, slice) and (entry.step or 1) < 0):
+                axis = sum(earlier is not None for earlier in key[:position])
+                reordered = self._gathered(axis, np.arange(self.dims[axis])[entry])
+                return reordered.picked((*key[:position], slice(None), *key[position + 1 :]))
 
         def pick(window: Window) -> Window:
             axes: list[int | None] = []
@@ -78,6 +87,7 @@ class Weights(Traced):
             self.recording.refuse("the batch size in the shape of weights", "let them broadcast")
         if _refined(self.window, dims):
             return self._viewed(lambda window: _refined(window, dims) or window)
+        self.is_temporary = False
         result = self.recording.derive(dims)  # which is dense, so that its last axis reaches every element
         flat = Window(result.tensor, result.origin, (math.prod(dims),), ((*result.origin[1:], 1),))
         self.written_to(_refined(flat, self.dims) or flat)
@@ -101,15 +111,26 @@ class Weights(Traced):
 
     def written_to(self, target: Window, change: Callable[[Term], Term] = lambda term: term) -> Window:
         """Add the preludes that give each row of ``target`` the changed values of that row."""
-        lead = (None,) * (2 - self.ndim)
-        values = self.picked((*lead, *[slice(None)] * self.ndim))
-        rows = target.with_axes([*lead, *range(self.ndim)])
+        # The longest of the other axes gives the rows, so that the fewest preludes are needed.
+        axes = [*sorted(range(self.ndim - 1), key=self.dims.__getitem__), *range(self.ndim)[-1:]]
+        order = [*[None] * (2 - self.ndim), *axes]
+        values, rows = self._viewed(lambda window: window.with_axes(order)), target.with_axes(order)
         for at in np.ndindex(*values.dims[:-2]):
             scope = Scope(Builder())
             scope.finish(self.recording, change(scope.term(values.picked((*at, slice(None), slice(None))))), rows[at])
         return target
 
+    def _gathered(self, axis: int, units: Units) -> Weights:
+        """No window has these, as its steps go forward and are even."""
+        self.is_temporary = False
+        last = [*(other for other in range(self.ndim) if other != axis), axis]
+        target = self.recording.derive((*self.dims[:axis], len(units), *self.dims[axis + 1 :]))
+        if len(units):
+            self.permuted(last).written_to(target.with_axes(last), lambda term: gathered(self.recording, term, units))
+        return Weights(self.recording, target, self.dtype)
+
     def _viewed(self, change: Callable[[Window], Window]) -> Weights:
+        self.is_temporary = False
         known: dict[int, Weights] = {}
 
         def view(weights: Weights) -> Weights:

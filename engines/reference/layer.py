@@ -93,7 +93,7 @@ class Layer:
                 value = recalled(node)
             else:
                 value = self._computed(node, [values[arg] for arg in args])
-            values.append(value if op == "products" else np.broadcast_to(value, (np.count_nonzero(rows), width)))
+            values.append(value if op == "products" else np.broadcast_to(value, (int(np.count_nonzero(rows)), width)))
         for state, held in zip(graph.states, states):
             held[rows] = values[state.next]
         for tensor, start, output in graph.outputs:

@@ -125,14 +125,14 @@ class Cell:
     def __str__(self) -> str:
         lines = [f"Cell {self._name}{'' if self._traces else ', not traced yet'}"]
         for example, trace in list(self._traces.items()):
-            lines.append("  for " + ", ".join(f"{name} {shape}" for name, shape, _ in example.leaves))
+            lines.append("  for " + ", ".join(f"{name} {dtype} {shape}" for name, shape, dtype in example.leaves))
             lines += [f"    {line}" for line in summary(passes_of(trace.graph), len(trace.preludes))]
         return "\n".join(lines)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """As a decorator it has taken the step's name, and is then pickled by that."""
         name = getattr(self, "__qualname__", "")
-        found = functools.reduce(
+        found: object = functools.reduce(
             lambda it, part: getattr(it, part, None), name.split("."), sys.modules.get(self.__module__)
         )
         return name if found is self else (Cell, (self._step,))
