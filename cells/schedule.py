@@ -141,7 +141,9 @@ class Schedule:
         return computed and number not in self._cheap and time > self.home.get(number, time)
 
     def spilled_at(self, number: int) -> Time:
-        return self.stored_at[number] if number in self._handed else self.home[number]
+        """Before any kernel reloads it: a sum over units may have computed it earlier than it is handed on."""
+        is_due_later = number in self._handed and not self.is_reloaded(number, self.stored_at[number])
+        return self.stored_at[number] if is_due_later else self.home[number]
 
     def is_in_a_buffer(self, number: int, section: int) -> bool:
         """Whether a product of that section reads the value where it is anyway."""

@@ -227,3 +227,11 @@ def test_a_cell_is_its_step_can_be_pickled_and_says_what_was_made_of_it():
     assert pickle.loads(pickle.dumps(plain)) is plain and plain.__name__ == "plain"
     plain.scan(x, h, w)
     assert "each step, phase 1: product with weights (5, 5)" in str(plain) and "tape: 10 floats" in str(plain)
+
+
+def test_a_gradient_that_is_summed_both_within_the_steps_and_after_them():
+    def step(x, h, w):
+        h = h * (h * x).mean(-1, keepdims=True) + x[:, :1]
+        return h, h
+
+    check_step(step, *drawn((3, 2, 6), (2, 6), {}))
