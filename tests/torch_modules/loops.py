@@ -51,7 +51,7 @@ def check(scan, x=None, state=None, *, run=None, others=(), tolerance=2e-5, **op
     x, state = tree_map(lambda it: it.detach().requires_grad_(it.is_floating_point()), (x, state))
     leaves = [it for it in (*tree_leaves((x, state)), *scan.parameters(), *others) if it.requires_grad]
     found = []
-    for results in ((run or scan)(x, state, **options), loop(scan.cell, x, state, **options)):
+    for results in ((scan if run is None else run)(x, state, **options), loop(scan.cell, x, state, **options)):
         seeded, gradients = torch.Generator().manual_seed(1), []
         if torch.is_grad_enabled():
             loss = sum((it * torch.randn(it.shape, generator=seeded).to(it)).sum() for it in tree_leaves(results))

@@ -25,6 +25,7 @@ from rnnl.frontends.torch.tensors import DATA_TYPES
 
 Function = Callable[..., Any]
 
+BATCH_NORM_IN_TRAINING = "batch normalization in training, which mixes rows,", "use LayerNorm, or eval()"
 _TO_THE_END = 2**62
 
 
@@ -67,7 +68,7 @@ def _repeat(x: Any, repeats: Sequence[Any]) -> Any:
     x = x[(None,) * (len(repeats) - x.ndim)]
     for axis, count in enumerate(repeats):
         if isinstance(count, BatchSize) and x.dims[axis] == 1:
-            x = np.broadcast_to(x, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+            x = np.broadcast_to(x, (*x.shape[:axis], count, *x.shape[axis + 1 :]))  # type: ignore[arg-type]
         elif operator.index(count) > 1:
             x = np.concatenate([x] * count, axis)
     return x.copy()
@@ -222,7 +223,7 @@ def _group_norm(x: Any, weight: Any, bias: Any, batch: Any, channels: int, area:
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: float) -> Any:
     if training:
-        x.recording.refuse("batch normalization in training, which mixes rows,", "use LayerNorm, or eval()")
+        x.recording.refuse(*BATCH_NORM_IN_TRAINING)
     weight, bias, mean, var = (
         it if it is None else it.reshape(-1, *[1] * (x.ndim - 2)) for it in (weight, bias, mean, var)
     )
@@ -234,7 +235,7 @@ def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
 
 
 def _fill(value: float, x: Any, dtype: torch.dtype | None = None) -> Any:
-    return np.full_like(x, value, dtype and numpy_type(dtype))
+    return np.full_like(x, value, None if dtype is None else numpy_type(dtype))
 
 
 def _plainly(function: Function, count: int) -> Function:
@@ -334,6 +335,7 @@ OPERATORS: dict[str, Function] = {
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
+    "_native_batch_norm_legit_no_training": lambda *args: _batch_norm(*(*args[:5], False, *args[5:])),
     "_weight_norm_interface": _weight_norm,
 }
 # Only their first result is made: the others are for PyTorch's backward.
@@ -342,5 +344,6 @@ WITH_BY_PRODUCTS = (
     "native_layer_norm",
     "native_group_norm",
     "native_batch_norm",
+    "_native_batch_norm_legit_no_training",
     "_weight_norm_interface",
 )

@@ -47,7 +47,7 @@ class Scan(nn.Module):
         if not torch.compiler.is_dynamo_compiling():
             return self._run(x, state, lengths, mask, resets, reverse)  # type: ignore[no-any-return]
         setting, given = _checked(x, state)
-        found = getattr(self._traces, graphed(self, setting))
+        found = getattr(self._traces, graphed(self, (setting,)))
         arguments = _arguments(found.interface, given, found.weights)
         validity = _validity(lengths, mask, resets, given[0])
         return _nested(found.interface, setting, operators.run_in_graph(found.key, arguments, validity, bool(reverse)))
@@ -145,7 +145,7 @@ def _validity(lengths: Any, mask: Any, resets: Any, x: Tensor) -> dict[str, Tens
         if given is None:
             continue
         if not isinstance(given, Tensor) and not torch.compiler.is_dynamo_compiling():
-            named = {"lengths": None, "mask": None, "resets": None, name: given}
+            named: Any = {"lengths": None, "mask": None, "resets": None, name: given}
             (given,) = checked_validity(**named, shape=tuple(x.shape[:2])).values()
         tensor, shape = torch.as_tensor(given), x.shape[name == "lengths" : 2]
         if tensor.shape != shape:

@@ -29,13 +29,13 @@ def run(program: Program, arguments: Sequence[Tensor], validity: Mapping[str, Te
 
 def run_in_graph(key: str, arguments: list[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
     steps, batch, _ = arguments[0].shape
-    fixed, each = _workspace_bound(key) if _records(arguments) else (0, 0)
-    return scan(key, arguments, *[validity.get(name) for name in VALIDITY], reverse, fixed + each * steps * batch)[:-1]
+    fixed, each = _workspace_bound(key, tuple(validity)) if _records(arguments) else (0, 0)
+    return scan(key, arguments, [validity.get(name) for name in VALIDITY], reverse, fixed + each * steps * batch)[:-1]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _workspace_bound(key: str) -> tuple[int, int]:
-    return _program(key).workspace_bound
+def _workspace_bound(key: str, validity: tuple[str, ...]) -> tuple[int, int]:
+    return _program(key).workspace_bound(validity)
 
 
 def _records(arguments: Sequence[Tensor]) -> bool:
@@ -84,32 +84,18 @@ def _named(validity: Sequence[Tensor | None]) -> dict[str, Tensor]:
 
 
 @torch.library.custom_op("rnnl::scan", mutates_args=())
-def scan(
-    key: str,
-    arguments: list[Tensor],
-    lengths: Tensor | None,
-    mask: Tensor | None,
-    resets: Tensor | None,
-    reverse: bool,
-    workspace_size: int,
-) -> list[Tensor]:
-    return _program(key).forward(arguments, _named((lengths, mask, resets)), reverse, workspace_size)
+def scan(key: str, arguments: list[Tensor], validity: list[Tensor | None], reverse: bool, room: int) -> list[Tensor]:
+    """The results, and a workspace of ``room`` bytes. ``validity`` has the lengths, the mask and the resets."""
+    return _program(key).forward(arguments, _named(validity), reverse, room)
 
 
 @torch.library.custom_op("rnnl::scan_backward", mutates_args=())
 def _scan_backward(
-    key: str,
-    arguments: list[Tensor],
-    lengths: Tensor | None,
-    mask: Tensor | None,
-    resets: Tensor | None,
-    reverse: bool,
-    workspace: Tensor,
-    incoming: list[Tensor],
+    key: str, arguments: list[Tensor], validity: list[Tensor | None], reverse: bool, workspace: Tensor, dy: list[Tensor]
 ) -> list[Tensor]:
     if not workspace.numel():  # the graph was made without gradients
-        workspace = _program(key).forward(arguments, _named((lengths, mask, resets)), reverse, None)[-1]
-    return _program(key).backward(arguments, _named((lengths, mask, resets)), reverse, workspace, incoming)
+        workspace = _program(key).forward(arguments, _named(validity), reverse, None)[-1]
+    return _program(key).backward(arguments, _named(validity), reverse, workspace, dy)
 
 
 @scan.register_fake
@@ -123,15 +109,15 @@ def _(key: str, arguments: list[Tensor], *rest: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.key, arguments, *validity, ctx.reverse, _ = inputs
+    ctx.key, arguments, validity, ctx.reverse, _ = inputs
     ctx.save_for_backward(*validity, output[-1], *arguments)
 
 
 def _pull_back(ctx: Any, incoming: list[Tensor]) -> Any:
     _check_backward(incoming[:-1])
     lengths, mask, resets, workspace, *arguments = ctx.saved_tensors
-    gradients = _scan_backward(ctx.key, arguments, lengths, mask, resets, ctx.reverse, workspace, incoming[:-1])
-    return None, _for_all_arguments(_program(ctx.key), gradients), *[None] * 5
+    gradients = _scan_backward(ctx.key, arguments, [lengths, mask, resets], ctx.reverse, workspace, incoming[:-1])
+    return None, _for_all_arguments(_program(ctx.key), gradients), None, None, None
 
 
 scan.register_autograd(_pull_back, setup_context=_save)

@@ -6,7 +6,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -74,12 +74,9 @@ class Program:
     def empty_gradients(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         return [it.new_empty(it.shape) for it, is_learned in zip(arguments, self.learned) if is_learned]
 
-    @cached_property
-    def workspace_bound(self) -> tuple[int, int]:
-        """Bytes, and more for each step of each row, for a graph that must know the size before T and N."""
-        pd = _primitive(self, "forward_training", False, (), tensors.engine_for(self.device, 1)).pd
-        least, most = (pd.arg_desc("workspace", steps=size, batch=size).size for size in (1, 1024))
-        return 2 * least, -(-most // 1024**2)
+    def workspace_bound(self, validity: Sequence[str]) -> tuple[int, int]:
+        engine = tensors.engine_for(self.device, 1)
+        return workspace_bound(PrimitiveDesc(self.desc("forward_training", False, validity), engine))
 
     def forward(
         self, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], reverse: bool, workspace_size: int | None
@@ -133,6 +130,12 @@ class Program:
     def _execute(self, primitive: Primitive, named: Mapping[str, Tensor]) -> None:
         args = {name: tensors.dense(tensor.detach()) for name, tensor in named.items()}
         primitive.execute(tensors.stream_for(primitive.pd.engine), args | self._captured)
+
+
+def workspace_bound(pd: PrimitiveDesc) -> tuple[int, int]:
+    """Bytes, and more for each step of each row, for a graph that must know the size before T and N."""
+    least, most = (pd.arg_desc("workspace", steps=steps, batch=1024).size for steps in (0, 1))
+    return 2 * pd.arg_desc("workspace", steps=1, batch=1).size + least, -(-most // 1024)
 
 
 @lru_cache(maxsize=128)

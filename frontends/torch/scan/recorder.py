@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -63,8 +64,10 @@ class Recorder(TorchDispatchMode):
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shapes, static_shapes=True)
         with self._shapes.ignore_fresh_unbacked_symbols():
             self.batch = self._shapes.create_unbacked_symint()
-        torch._check(self.batch >= 1)
+        torch._check(self.batch >= 1)  # type: ignore[no-untyped-call]
         self._symbol, self._asserts = self.batch.node.expr, self._shapes.num_deferred_runtime_asserts
+        self.functions: set[object] = set()  # the nodes of autograd.Functions whose backward has been recorded
+        self._caller = sys._getframe(1)
         self._known: dict[int, _Known] = {}
         self._positions = {id(tensor): position for position, tensor in enumerate(snapshot.tensors)}
         self._count, self._is_paused, self._outer = 0, False, ""
@@ -72,8 +75,8 @@ class Recorder(TorchDispatchMode):
     def place(self) -> str:
         """The innermost line of the user's that is running, within the cell."""
         frame: FrameType | None = sys._getframe()
-        while frame and (name := frame.f_globals.get("__name__")) != f"{__package__}.tracing":
-            if not is_library(name):
+        while frame and frame is not self._caller:
+            if not is_library(frame.f_globals.get("__name__")):
                 return f"{frame.f_code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
         return place_of_forward(self.snapshot.cell)
@@ -112,6 +115,8 @@ class Recorder(TorchDispatchMode):
             self.refuse("a view of a tensor that was then changed in place", "write a = a + b in place of a += b")
         if it.requires_grad and not passes_gradient:
             return self.emit("stop_gradient", known.value)
+        if isinstance(it.grad_fn, BackwardCFunction) and it.grad_fn not in self.functions:
+            self.refuse(f"this use of the result of {it.grad_fn.name()}", "multiply the result by 1 first")
         if it.requires_grad and isinstance(known.value.key, str):
             self.step.learned.add(known.value.key)
         return known.value
@@ -135,10 +140,14 @@ class Recorder(TorchDispatchMode):
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        keywords, name = kwargs or {}, func.overloadpacket.__name__
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(func, func.overloadpacket.__name__, args, kwargs or {})
+
+    def _dispatch(self, func: Any, name: str, args: Any, keywords: Any) -> Any:
         if func.namespace == "prim" or name.startswith(("sym_", "is_contiguous")):
             return func(*args, **keywords)
-        if self._is_paused:
+        is_by_product = name == "detach" and isinstance(args[0], FakeTensor) and id(args[0]) not in self._known
+        if self._is_paused or (is_by_product and id(args[0]) not in self._positions):  # which autograd saves
             return self._faked(func, args, keywords)
         if torch.Tag.nondeterministic_seeded in func.tags:
             advice = "draw such values outside and pass them in with x, or use eval() for dropout"
@@ -149,8 +158,10 @@ class Recorder(TorchDispatchMode):
             return self._computed(func, name, args, keywords)
         if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
             self.refuse(*READS_A_VALUE)
+        if torch.Tag.inplace_view in func.tags:
+            self.refuse(f"{name}, which changes a shape in place,", f"write a = a.{name.removesuffix('_')}(...)")
 
-        in_place = func._schema.is_mutable and name.endswith("_") and torch.Tag.inplace_view not in func.tags
+        in_place = func._schema.is_mutable and name.endswith("_")
         plain = name.removesuffix("_") if in_place else name
         needed = {key: it for key, it in keywords.items() if key not in _MEANINGLESS}
         if func._schema.is_mutable and (not in_place or self._lookup(args[0]).storage.is_given):
@@ -204,6 +215,8 @@ class Recorder(TorchDispatchMode):
         try:
             with self:
                 result = _decompositions().get(func, func.decompose)(*args, **keywords)
+            if result is NotImplemented and not any(isinstance(it, Tensor) for it in tree_leaves(args)):
+                self.refuse(*BATCH_AS_NUMBER)
             if result is NotImplemented:
                 self.refuse(f"the operator {self._outer}", _UNKNOWN)
         finally:
@@ -238,8 +251,12 @@ class Recorder(TorchDispatchMode):
                 self.refuse(f"{name} in {tensor.dtype}", "use float32, bfloat16 or float16")
         if name in aten.PRODUCTS:
             self.step.product_types.add(results[0].dtype)
+            types = {it.dtype for it in tree_leaves(args) if isinstance(it, Tensor)}
+            if len(types) > 1 and not torch.is_autocast_enabled(results[0].device.type):  # fake tensors let it pass
+                raise RuntimeError(f"{name} of different types, {' and '.join(sorted(map(str, types)))}")
         passes_on = passes or not self.follows_gradients
-        return self._emit(name, *tree_map(lambda it: self.argument(it, passes_on), (args, keywords)), len(results))
+        args, keywords = tree_map(lambda it: self.argument(it, passes_on), (args, keywords))
+        return self._emit(name, args, keywords, len(results))
 
     def _record(self, name: str, args: Any, keywords: Any, result: Any) -> None:
         results = tree_leaves(result)
@@ -256,11 +273,12 @@ class Recorder(TorchDispatchMode):
 
     def _write(self, name: str, args: Any, keywords: Any) -> None:
         target, known = args[0], self._lookup(args[0])
-        is_hidden = target.requires_grad and self.follows_gradients and not torch.is_grad_enabled()
-        if is_hidden or known.value is None or known.writes is not None:
-            what = f"{name}_ in place under no_grad, on a detached tensor, or on a view of weights or numbers"
+        if known.value is None or known.writes is not None:
+            what = f"{name}_ in place, on a detached tensor, a Function's result, or a view of weights or numbers,"
             self.refuse(what, "write a = a + b in place of a += b")
         (value,) = self._call(name, args, keywords, [target])
+        if target.requires_grad and self.follows_gradients and not torch.is_grad_enabled():  # autograd does not see it
+            value = self.emit("with_gradient_of", value, known.value)
         known.storage.writes += 1
         if known.storage.has_rows:
             self.emit("assign", known.value, value)
@@ -285,4 +303,4 @@ def _fits(name: str, args: Any, keywords: Any) -> bool:
 
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    return dict(core_aten_decompositions().items())
+    return dict(core_aten_decompositions().items())  # type: ignore[no-untyped-call]

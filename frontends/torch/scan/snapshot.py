@@ -6,7 +6,7 @@ import dis
 import operator
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property, partial
 from itertools import chain
@@ -133,8 +133,12 @@ class Snapshot:
 
     def _open(self, value: Any) -> None:
         kind = type(value)
+        if nn.parameter.is_lazy(value):  # which has no shape, and changes its class when it gets one
+            return self._probe(type, value)
         if isinstance(value, Tensor):
             self.tensors.append(value)
+            for name in () if _holds_a_fake(value) else [it for it in vars(value) if not it.startswith("_")]:
+                self._probe(vars(value).get, name)  # the private ones are PyTorch's
             return self._words.append(kind)
         if isinstance(value, (np.ndarray, *_GENERATORS)):
             return self._bulky.append(value)
@@ -143,7 +147,7 @@ class Snapshot:
             return self._words.append(value)
         self._word(kind)
         if isinstance(value, dict | MappingProxyType):
-            self._view(*((dict.keys(value), dict.values(value)) if kind is dict else (value.keys(), value.values())))
+            self._view(value.keys(), value.values())
         elif isinstance(value, tuple | list | set | frozenset | deque):
             self._view(value)
         elif isinstance(value, MethodType | partial | property | staticmethod | classmethod | cached_property):
@@ -151,11 +155,11 @@ class Snapshot:
                 self._word(getattr(value, name, None))
         elif kind.__module__.partition(".")[0] in _SEALED and not isinstance(value, nn.Module):
             return self._identify(value)
-        elif not hasattr(value, "__dict__") or isinstance(value, torch.jit.ScriptModule):
+        elif not hasattr(value, "__dict__"):
             self._identify(value)
         if isinstance(value, dict | list | set | deque):
             self._containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
-        elif hasattr(value, "__dict__") and not isinstance(value, MethodType):
+        if hasattr(value, "__dict__") and kind not in (MethodType, OrderedDict):
             self._probes.append(partial(type, value))
             self._probe(vars, value)
         for base in kind.__mro__ if not is_library(kind.__module__) else ():

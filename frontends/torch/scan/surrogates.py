@@ -19,6 +19,16 @@ from rnnl.frontends.torch.scan.recorder import Recorder
 from rnnl.frontends.torch.scan.steps import Call, Constant, Value
 
 _ADVICE = "let backward return the gradient times an element-wise slope, or write y = soft + (hard - soft).detach()"
+_SCALED, _FREE, _ZERO, _OTHER = "sfzo"
+# For each operator, the ways in which its arguments may be scaled or free for its result to be scaled.
+_ROLES = {
+    **dict.fromkeys(("clone", "stop_gradient", "neg", "_to_copy"), ("s",)),
+    **dict.fromkeys(("add", "sub", "rsub"), ("ss",)),
+    **dict.fromkeys(("masked_fill", "index_put"), ("sfs",)),
+    "mul": ("sf", "fs"),
+    "div": ("sf",),
+    "where": ("fss",),
+}
 
 
 def give_gradient(recorder: Recorder, result: Tensor, prepare: Callable[[Sequence[Tensor]], None]) -> None:
@@ -32,10 +42,9 @@ def give_gradient(recorder: Recorder, result: Tensor, prepare: Callable[[Sequenc
 
     if len(node._input_metadata) != 1:
         refuse("which has several results")
-    start = len(recorder.step.calls)
     with torch.no_grad():
-        ones = torch.ones_like(result)
-        seed = recorder.argument(ones)
+        ones = torch.ones_like(result).clone()
+        seed, start = recorder.argument(ones), len(recorder.step.calls)
         slopes = node.apply(ones)
     slopes = slopes if isinstance(slopes, tuple) else (slopes,)
     scaled = _scaled_values(recorder.step.calls[start:], seed)
@@ -51,7 +60,7 @@ def give_gradient(recorder: Recorder, result: Tensor, prepare: Callable[[Sequenc
             refuse("whose backward is no element-wise product with the gradient")
         found = [source.variable] if type(source).__name__ == "AccumulateGrad" else []
         found += [it for it in recorder.known_tensors() if it.grad_fn is source and it.output_nr == number]
-        if not found or str(torch.broadcast_shapes(found[0].shape, result.shape)) != str(result.shape):
+        if not found or not _broadcasts(found[0], result):
             refuse("whose input is changed in place, or has another shape")
         prepare(found)
         factor = recorder.emit("stop_gradient", recorder.argument(slope))
@@ -60,48 +69,38 @@ def give_gradient(recorder: Recorder, result: Tensor, prepare: Callable[[Sequenc
     recorder.rebind(result, recorder.emit("with_gradient_of", recorder.argument(result), total))
 
 
-def _scaled_values(calls: Sequence[Call], seed: Value) -> set[Any]:
-    """Those that are the seed, or zeros, times something that does not depend on it."""
-    scaled, others = {seed}, set[Value]()  # the others depend on it in some other way
-    aliases: dict[Value, set[Value]] = {}
+def _broadcasts(tensor: Tensor, to: Tensor) -> bool:
+    """Sizes are compared as text, since the batch size has no value."""
+    pairs = zip(reversed(tensor.shape), reversed(to.shape))
+    return tensor.dim() <= to.dim() and all(str(own) in ("1", str(other)) for own, other in pairs)
 
-    def is_free(it: Any) -> bool:
-        return all(not isinstance(leaf, Value) or leaf not in scaled | others for leaf in tree_leaves(it))
 
-    def is_scaled(it: Any) -> bool:
-        return it in scaled or it in zeros or (not it.array().any() if isinstance(it, Constant) else it == 0)
+def _scaled_values(calls: Sequence[Call], seed: Value) -> set[Value]:
+    """Those that are zeros, or the seed times something that does not depend on it."""
+    kinds = {seed: _SCALED}  # any other is free of the seed
+    bases: dict[Value, Value] = {}  # of those that are all of another
+    viewed: set[Value] = set()
 
-    zeros: set[Value] = set()
+    def kind_of(it: Any) -> str:
+        if isinstance(it, Value):
+            return kinds.get(bases.get(it, it), _FREE)
+        if isinstance(it, list | tuple | dict):
+            return _FREE if all(kind_of(leaf) in (_FREE, _ZERO) for leaf in tree_leaves(it)) else _OTHER
+        return _ZERO if (not it.array().any() if isinstance(it, Constant) else it == 0) else _FREE
+
     for name, args, keywords, results, _ in calls:
-        if name == "assign":
-            changed = aliases.get(args[0], {args[0]})
-            zeros -= changed
-            if not (is_free(args[1]) and is_free(list(changed))):
-                scaled -= changed
-                others |= changed
-            if args[1] in scaled and len(changed) == 1:
-                scaled, others = scaled | changed, others - changed
-            continue
-        if name in VIEWS and isinstance(args[0], Value):
-            group = aliases.setdefault(args[0], {args[0]})
-            group.update(results)
-            aliases.update(dict.fromkeys(results, group))
-        if name in ("zeros_like", "zero"):
-            zeros.update(results)
-        elif name not in ("ones_like", "full_like") and not is_free((args, keywords)):
-            roles = _ROLES.get(name, ()) if not keywords.get("rounding_mode") and is_free(keywords) else ()
-            tests = {"s": is_scaled, "f": is_free}
-            fits = any(all(tests[role](it) for role, it in zip(each, args)) for each in roles)
-            (scaled if fits else others).update(results)
-    return scaled | zeros
-
-
-# For each operator, the ways in which its arguments may be scaled (s) or free (f) for its result to be scaled.
-_ROLES = {
-    **dict.fromkeys(("clone", "alias", "detach", "stop_gradient", "neg", "_to_copy"), ("s",)),
-    **dict.fromkeys(("add", "sub", "rsub"), ("ss",)),
-    **dict.fromkeys(("masked_fill", "index_put"), ("sfs",)),
-    "mul": ("sf", "fs"),
-    "div": ("sf",),
-    "where": ("fss",),
-}
+        if name in ("alias", "detach"):
+            bases[results[0]] = bases.get(args[0], args[0])
+        elif name == "assign":
+            if (target := bases.get(args[0], args[0])) in viewed:  # other values change with it
+                return set()
+            kinds[target] = kind_of(args[1])
+        elif name in ("zeros_like", "zero"):
+            kinds[results[0]] = _ZERO
+        elif name not in ("ones_like", "full_like") and kind_of((args, keywords)) != _FREE:
+            roles = _ROLES.get(name, ()) if not keywords.get("rounding_mode") else ()
+            fits = any(all(kind_of(it) in (role, _ZERO) for role, it in zip(each, args)) for each in roles)
+            kinds.update(dict.fromkeys(results, _SCALED if fits else _OTHER))
+        if name in VIEWS and name not in ("alias", "detach"):
+            viewed.update((bases.get(args[0], args[0]), *results))
+    return {it for it in (*kinds, *bases) if kind_of(it) in (_SCALED, _ZERO)}

@@ -81,13 +81,16 @@ class Traces:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def graphed(scan: Any, setting: Any) -> str:
-    """Runs when ``torch.compile`` meets a Scan. Gives the name under which ``scan._traces`` then has a Graphed."""
+def graphed(scan: Any, wrapped: tuple[Setting]) -> str:
+    """Runs when ``torch.compile`` meets a Scan. Gives the name under which ``scan._traces`` then has a Graphed.
+
+    The setting comes in a plain tuple, as Dynamo passes a bare named one without its fields.
+    """
     from torch._dynamo.guards import install_guard
     from torch._dynamo.source import GlobalStateSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    traces, name = scan._traces, f"graphed_{next(_numbers)}"
+    traces, (setting,), name = scan._traces, wrapped, f"graphed_{next(_numbers)}"
     entry, weights = traces.find(scan.cell, setting)
     effects = InstructionTranslator.current_tx().output.side_effects
     if any(it in effects and effects.is_modified(effects[it]) for it in traces._latest[0].objects):

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import random
+import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._decomp import decompositions
+from torch._decomp import decompositions as _decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import functional
@@ -22,7 +26,7 @@ from rnnl.cells import nests
 from rnnl.cells.errors import InvalidArguments, Unimplemented
 from rnnl.cells.nests import Form
 from rnnl.frontends.torch.modules import ShapeError
-from rnnl.frontends.torch.scan import surrogates
+from rnnl.frontends.torch.scan import aten, surrogates
 from rnnl.frontends.torch.scan.recorder import BATCH_AS_NUMBER, CHANGES_THE_CELL, READS_A_VALUE, Recorder
 from rnnl.frontends.torch.scan.snapshot import Snapshot, is_library, place_of_forward
 from rnnl.frontends.torch.scan.steps import BATCH, Rows, Step, Value
@@ -32,6 +36,7 @@ _WHOLE = {
     torch.einsum: "einsum",
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), "matmul"),
 }
+_CELLS: Any = _decompositions
 _READS = ("numpy", "tolist", "item", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__bool__", "__float__")
 _AUTOGRAD = ("register_hook", "retain_grad", "backward", "grad", "requires_grad_", "detach_")
 
@@ -50,8 +55,14 @@ class Setting(NamedTuple):
 def recorded(snapshot: Snapshot, setting: Setting) -> Step:
     """Twice, as the two must agree."""
     cell = snapshot.cell
-    for module in [it for it in snapshot.objects if isinstance(it, nn.Module)] if setting.follows_gradients else ():
-        if any((*module._get_backward_hooks(), module._get_backward_pre_hooks())):  # type: ignore[no-untyped-call]
+    modules = [it for it in snapshot.objects if isinstance(it, nn.Module)]
+    if any(isinstance(it, torch.jit.ScriptModule) for it in cell.modules()):
+        raise Unimplemented(f"{place_of_forward(cell)}: a TorchScript module cannot be compiled; use the original one")
+    if any(map(nn.parameter.is_lazy, (*cell.parameters(), *cell.buffers()))):
+        raise Unimplemented(f"{place_of_forward(cell)}: a lazy module cannot be compiled; call the cell once first")
+    for module in modules if setting.follows_gradients else ():
+        hooks: Any = nn.Module
+        if any((*hooks._get_backward_hooks(module), hooks._get_backward_pre_hooks(module))):
             raise Unimplemented(
                 f"{place_of_forward(cell)}: a backward hook on {type(module).__name__} cannot be compiled; remove it, "
                 "or put it on Scan's results or on a parameter"
@@ -80,7 +91,8 @@ def _recorded_once(snapshot: Snapshot, setting: Setting) -> Step:
         torch.inference_mode(False),
         torch.set_grad_enabled(setting.follows_gradients),
         torch.autocast(setting.device.type, setting.autocast, setting.autocast is not None, cache_enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(lambda it: it, lambda it: it),  # a checkpoint's must not see these
+        enable_python_dispatcher(),  # whose forms of operators take symbolic sizes
+        _unobserved(),
     ):
         recorder = Recorder(snapshot, setting.follows_gradients)
         try:
@@ -99,6 +111,23 @@ def _recorded_once(snapshot: Snapshot, setting: Setting) -> Step:
     return recorder.step
 
 
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    """A checkpoint's hooks must not see fake tensors, and an error that we raise needs no log."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def is_of_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_of_another_thread)
+    before = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(before)
+        logger.removeFilter(is_of_another_thread)
+
+
 def _explain(recorder: Recorder, setting: Setting, error: Exception) -> None:
     """An error of the user's own goes through as it is."""
     frames = traceback.walk_tb(error.__traceback__)
@@ -115,10 +144,10 @@ def _explain(recorder: Recorder, setting: Setting, error: Exception) -> None:
 
 def _call(recorder: Recorder, setting: Setting) -> None:
     tensors = {}
-    for name, shape, dtype in setting.given:
+    for name, dims, dtype in setting.given:
         learns = setting.follows_gradients and dtype.is_floating_point
         with recorder.fake_mode:  # no leaf, or autograd would refuse a change in place before we name it
-            tensor = torch.empty((recorder.batch, *shape), dtype=dtype, device=setting.device, requires_grad=learns)
+            tensor = torch.empty((recorder.batch, *dims), dtype=dtype, device=setting.device, requires_grad=learns)
             tensors[name] = tensor.clone()
         recorder.given(name, tensors[name])
     with recorder, _Functions(recorder) as functions:
@@ -135,7 +164,7 @@ def _call(recorder: Recorder, setting: Setting) -> None:
     recorder.step.output_form, outputs = nests.flattened("dst_layer", output)
     shapes = {rows.name: rows.shape for rows in setting.given}
     for name, tensor in (outputs | new).items():
-        shape = tuple(map(recorder.argument, tensor.shape)) if isinstance(tensor, Tensor) else ()
+        shape: Any = tuple(map(recorder.argument, tensor.shape)) if isinstance(tensor, Tensor) else ()
         if shape[:1] != (BATCH,) or BATCH in shape[1:] or shape[1:] != shapes.get(name, shape[1:]):
             what = name.replace("dst_layer", "output").replace("src_iter", "new state")
             wanted = f"of shape {(BATCH, *shapes[name])}" if name in new else "whose first axis alone is the batch"
@@ -159,13 +188,13 @@ class _Functions(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recorder, self._done = recorder, set[Any]()
+        self._recorder = recorder
 
     def give_gradients(self, values: Iterable[Any]) -> None:
         for it in values:
             node = it.grad_fn if isinstance(it, torch._subclasses.FakeTensor) else None
-            if isinstance(node, BackwardCFunction) and node not in self._done:
-                self._done.add(node)
+            if isinstance(node, BackwardCFunction) and node not in self._recorder.functions:
+                self._recorder.functions.add(node)
                 surrogates.give_gradient(self._recorder, it, self.give_gradients)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -177,13 +206,15 @@ class _Functions(TorchFunctionMode):
             recorder.refuse(f"{what} inside the cell", "do that outside, or use detach()")
         if name != "__get__" or func.__self__.__name__ in ("T", "mT", "H", "mH", "real"):
             self.give_gradients(tree_leaves((args, keywords)))
+        if name == "batch_norm" and keywords.get("training"):
+            recorder.refuse(*aten.BATCH_NORM_IN_TRAINING)
         if func in _WHOLE:
             return recorder.whole(_WHOLE[func], func, args, keywords)
         if name in ("lstm_cell", "gru_cell") and len(args) == 6:  # on CUDA each is one opaque operator
             with self:
                 x, state, input_weight, state_weight, input_bias, state_bias = args
                 if name == "gru_cell":
-                    return decompositions.gru_cell_data(x, state, input_weight, input_bias, state_weight, state_bias)
+                    return _CELLS.gru_cell_data(x, state, input_weight, input_bias, state_weight, state_bias)
                 gates = functional.linear(x, input_weight, input_bias)
-                return decompositions.lstm_cell(gates, *state, state_weight, state_bias, None, 1)
+                return _CELLS.lstm_cell(gates, *state, state_weight, state_bias, None, 1)
         return func(*args, **keywords)
