@@ -81,7 +81,7 @@ def _diff(tensor: str) -> str:
 
 
 def _recalled(graph: Graph, builder: Builder) -> list[Term]:
-    """Each forward value, as the derivative gets it. A sum with a product in it is taped whole, not term by term."""
+    """Each forward value, as the derivative gets it. A sum of products or shifts is taped whole, not term by term."""
     values: list[Term] = []
     sums: set[int] = set()
     # The next layer's gradients need a layer's outputs, so those are kept anyway.
@@ -89,7 +89,7 @@ def _recalled(graph: Graph, builder: Builder) -> list[Term]:
     if graph.stacks and CUTS not in [it.tensor for it in graph.inputs]:  # and a lone step has only the initial state
         outputs |= {state.value for state in graph.states if not state.target}
     for number, (op, args, width, attr) in enumerate(graph.nodes):
-        if op == "plane" or (op in ("add", "subtract") and not sums.isdisjoint(args)):
+        if op in ("plane", "shift") or (op in ("add", "subtract") and not sums.isdisjoint(args)):
             sums.add(number)
         if op == "state" and graph.states[attr].next in outputs:
             values.append(builder.add("previous", (), width, graph.states[attr].source))

@@ -22,5 +22,6 @@ class Budget:
         if (kernel := stage.kernel) and kernel not in self._kernels:
             self._kernels.add(kernel)
             self.spent += _FOR_EACH_KERNEL + sum(_WEIGHTS.get(op, 1) for op, _, _ in kernel.code)
+            self.spent += (len(kernel.ports) // 8) ** 2  # their addresses all compete for registers
         if self.spent > MAX_CODE:
             raise TooLarge(f"its kernels have more than {MAX_CODE} instructions")

@@ -109,6 +109,10 @@ def test_heads_share_their_kernels_and_their_phases():
     assert counts(16) == counts(2)
 
 
+def test_units_that_are_moved_one_by_one_are_taped_together():
+    assert lowered(lambda x, h, w: (h, np.tanh(h[:, ::-1]))).training.tape_floats() <= 2 * H
+
+
 def test_interleaved_gates_are_columns_of_the_weights():
     def step(x, h, w):
         z = x @ w["w"] + h @ w["u"]
