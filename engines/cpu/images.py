@@ -70,7 +70,11 @@ class Image:
         self._offsets: dict[int, tuple[int, object]] = {}  # by id, with the object, so that no other gets that id
         self.sizes: list[tuple[int, Formula]] = []
         self.places: list[tuple[int, Place]] = []
+        self._waiting: list[tuple[int, object]] = []  # pointers to drafts, whose chains are too long for recursion
         self.add(root)
+        while self._waiting:
+            offset, value = self._waiting.pop()
+            self.point(offset, self.add(value))
         self._offsets = {}
 
     def add(self, value: Any) -> int:
@@ -125,7 +129,9 @@ class Image:
                 self.sizes.append((offset, value))
             elif isinstance(value, Place):
                 self.places.append((offset, value))
-            elif isinstance(value, _Draft | list | bytes | Blank):
+            elif isinstance(value, _Draft):
+                self._waiting.append((offset, value))
+            elif isinstance(value, list | bytes | Blank):
                 self.point(offset, self.add(value))
             else:
                 struct.pack_into(field._type_, self._bytes, offset, value if field is ctypes.c_float else int(value))

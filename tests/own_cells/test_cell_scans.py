@@ -70,6 +70,13 @@ def test_many_single_units_in_another_order():
     check_step(step, *drawn((3, 2, 20), (2, 20), (20, 20)))
 
 
+def test_hundreds_of_heads():
+    def step(x, h, w):
+        return h, (x[:, None] * w[0] + h.reshape(-1, 260, 5) * w[1]).reshape(h.shape)
+
+    check_step(step, *drawn((2, 2, 5), (2, 1300), (2, 260, 5)))
+
+
 @pytest.mark.parametrize(("steps", "batch"), [(0, 3), (4, 0), (0, 0)])
 @pytest.mark.parametrize("keyword", [None, "resets"])
 def test_no_steps_or_no_rows(steps, batch, keyword):
