@@ -33,15 +33,15 @@ class Levels:
         self.ready: dict[tuple[str, ...], tuple[Runner, list[Addresses]]] = {}
         self.impl_info = tuple(pd.impl_info for pd in Runner(self._stack).descs())
 
-    def prepare(self, tag: str, *validity: str) -> tuple[Runner, list[Addresses]]:
+    def prepare(self, tag: str, *validity: str, has_initial: bool = True) -> tuple[Runner, list[Addresses]]:
         """The runner and the addresses of its weights. Threads that race here at worst do the work twice."""
-        runner = Runner(self._stack._replace(tag=tag, validity=validity))
+        runner = Runner(self._stack._replace(tag=tag, validity=validity, has_initial=has_initial))
         weights: list[Addresses] = [
             tuple(address_of(self._weights(number, name, pd.arg_desc(name))) for name, _ in part.weights)
             for number, (part, pd) in enumerate(zip(runner.parts, runner.descs()))
         ]
         runner.entries()
-        return self.ready.setdefault((tag, *validity), (runner, weights))
+        return self.ready.setdefault((tag, *validity), (runner, weights)) if has_initial else (runner, weights)
 
     def _weights(self, number: int, name: str, desc: MemoryDesc) -> Memory:
         if (known := self._packed.get((number, name, desc))) is None:
