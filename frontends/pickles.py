@@ -29,6 +29,7 @@ OLD_NAMES = {
     "rnnl.frontends.tf._cudnn:Outputs": "rnnl.frontends.tf:CudnnOutputs",
     "rnnl.frontends.tf._cudnn_params:Canonical": "rnnl.frontends.tf:CudnnCanonical",
     "rnnl.frontends.torch.modules:_ShapeError": "rnnl.frontends.torch:ShapeError",
+    "rnnl.frontends.torch.modules:convert": "rnnl.frontends.torch:convert",
 }
 _LATE_PACKAGES = ("rnnl.frontends.tf", "rnnl.frontends.torch")  # public, but not imported with rnnl
 

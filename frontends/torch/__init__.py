@@ -1,4 +1,4 @@
-"""``torch.nn.RNN``, ``LSTM`` and ``GRU`` on rnnl's primitives."""
+"""``torch.nn.RNN``, ``LSTM`` and ``GRU``, their cells and users' own, on rnnl's primitives."""
 
 try:
     import torch as _torch  # noqa: F401
@@ -10,9 +10,26 @@ except ModuleNotFoundError as error:
     ) from None
 
 from rnnl.frontends import pickles as _pickles
-from rnnl.frontends.torch.modules import GRU, LSTM, RNN, ShapeError, convert
+from rnnl.frontends.torch.cells import GRUCell, LSTMCell, RNNCell
+from rnnl.frontends.torch.conversion import convert
+from rnnl.frontends.torch.int8 import Int8Cell, Int8Recurrent
+from rnnl.frontends.torch.modules import GRU, LSTM, RNN, ShapeError
+from rnnl.frontends.torch.quantizing import quantize
 from rnnl.frontends.torch.scan.module import Scan
 
-__all__ = ["GRU", "LSTM", "RNN", "Scan", "ShapeError", "convert"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "GRUCell",
+    "Int8Cell",
+    "Int8Recurrent",
+    "LSTMCell",
+    "RNNCell",
+    "Scan",
+    "ShapeError",
+    "convert",
+    "quantize",
+]
 
 _pickles.publish(__name__)

@@ -1,8 +1,10 @@
-"""A PackedSequence as the padded tensor and the lengths that a primitive takes."""
+"""A PackedSequence as a few padded batches with lengths, which together hold at most about twice its steps."""
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,50 +12,96 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnl.cells.errors import mismatch
-from rnnl.frontends.torch import tensors
+from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.torch import tools
+
+Run = Callable[[Tensor, Sequence[Tensor], Tensor | None, Tensor | None], Sequence[Tensor]]  # states, lengths, resets
+
+_FREE_PADDING = 256  # so many steps of it cost less than another call
+
+
+class _Group(NamedTuple):
+    steps: int
+    rows: Tensor  # the caller's numbers of them, ascending
+    lengths: Tensor
 
 
 class Padding:
-    """Sequences go back to the caller's order, so that the states need no permuting."""
-
     def __init__(self, sequence: PackedSequence) -> None:
-        data, sizes = sequence.data, np.array(sequence.batch_sizes.tolist(), np.int64)
-        if sizes.ndim != 1 or sizes.sum() != len(data) or sizes.min() < 1 or (sizes[1:] > sizes[:-1]).any():
-            raise mismatch("batch_sizes", f"positive sizes that never grow and sum to {len(data)}", sizes.tolist())
-        self.steps, self.batch = len(sizes), int(sizes[0])
-        order = places = np.arange(self.batch)
-        if sequence.sorted_indices is not None:
-            order = np.array(sequence.sorted_indices.tolist(), np.int64)
-            if not np.array_equal(np.sort(order), places):
-                raise mismatch("sorted_indices", f"a permutation of {self.batch} sequences", order.tolist())
-        valid = places < sizes[:, None]
-        lengths = np.empty(self.batch, np.int32)
-        lengths[order] = valid.sum(0)
-        rows = np.add.outer(np.arange(self.steps) * self.batch, order)[valid]
-        self.lengths, self._rows = torch.from_numpy(lengths).to(data.device), torch.from_numpy(rows).to(data.device)
+        sizes, order = _checked(sequence)
+        self.steps, self.batch = len(sizes), len(order)
+        lengths = np.searchsorted(-sizes, -np.arange(self.batch))  # by rank, the longest first
 
-    def pad(self, data: Tensor) -> Tensor:
-        """Steps past a sequence's end hold anything: the primitive does not read them."""
-        return self._move(data, True).view(self.steps, self.batch, -1)
+        def tensor(array: Array) -> Tensor:
+            return torch.from_numpy(array).to(sequence.data.device)
 
-    def unpad(self, padded: Tensor) -> Tensor:
-        return self._move(padded.view(self.steps * self.batch, -1), False)
+        starts, sources, valid, self._groups = np.cumsum(sizes) - sizes, [], [], list[_Group]()
+        for first, last in _spans(lengths):
+            ranks, times = first + np.argsort(order[first:last]), np.arange(lengths[first])[:, None]
+            valid.append((times < lengths[ranks]).ravel())
+            sources.append((starts[times] + ranks).ravel() * valid[-1])  # padding repeats the first step of all
+            self._groups.append(_Group(len(times), tensor(order[ranks]), tensor(lengths[ranks].astype(np.int32))))
+        source, used = np.concatenate(sources), np.flatnonzero(np.concatenate(valid))
+        places = np.empty_like(used)
+        places[source[used]] = used
+        self._sources, self._places = tensor(source), tensor(places)
 
-    def _move(self, matrix: Tensor, pads: bool) -> Tensor:
-        moved: Tensor = _Move.apply(matrix, self._rows, self.steps * self.batch, pads)  # type: ignore[no-untyped-call]
-        return moved
+    def around(self, run: Run, data: Tensor, initial: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
+        """The packed output and the final states, from ``run`` on each group."""
+        padded = _moved(data, self._sources, self._places)
+        if len(self._groups) == 1:
+            y, *final = run(padded.view(self.steps, self.batch, -1), initial, self._groups[0].lengths, resets)
+            return _moved(y.flatten(0, 1), self._places, self._sources), *final
+        results = []
+        for (steps, rows, lengths), x in zip(
+            self._groups, padded.split([it.steps * len(it.rows) for it in self._groups])
+        ):
+            states, cuts = (
+                [it.index_select(1, rows) for it in initial],
+                None if resets is None else resets[:steps, rows],
+            )
+            results.append(run(x.view(steps, len(rows), -1), states, lengths, cuts))
+        outputs, *finals = zip(*results)
+        back = torch.cat([group.rows for group in self._groups]).argsort()
+        y = _moved(torch.cat([it.flatten(0, 1) for it in outputs]), self._places, self._sources)
+        return y, *[torch.cat(parts, 1).index_select(1, back) for parts in finals]
+
+
+def _checked(sequence: PackedSequence) -> tuple[Array, Array]:
+    """The rows of each step, and the caller's number of the row of each rank."""
+    steps, sizes = len(sequence.data), np.array(sequence.batch_sizes.tolist(), np.int64)
+    if sizes.ndim != 1 or not len(sizes) or sizes.sum() != steps or sizes.min() < 1 or (sizes[1:] > sizes[:-1]).any():
+        raise mismatch("batch_sizes", f"positive sizes that never grow and sum to {steps}", sizes.tolist())
+    ranks = np.arange(sizes[0])
+    order = ranks if sequence.sorted_indices is None else np.array(sequence.sorted_indices.tolist(), np.int64)
+    if not np.array_equal(np.sort(order, None), ranks) or order.ndim != 1:
+        raise mismatch("sorted_indices", f"a permutation of {len(ranks)} sequences", order.tolist())
+    return sizes, order
+
+
+def _spans(lengths: Array) -> list[tuple[int, int]]:
+    """Each group is less than half as long as the one before, so there are few."""
+    bounds = [0]
+    while len(rest := lengths[bounds[-1] :]):
+        fits = rest[0] * np.arange(1, len(rest) + 1) <= 2 * np.cumsum(rest) + _FREE_PADDING
+        bounds.append(bounds[-1] + int(fits.sum()))
+    return list(itertools.pairwise(bounds))
+
+
+def _moved(matrix: Tensor, rows: Tensor, back: Tensor) -> Tensor:
+    if matrix.requires_grad and not tools.onlooker():
+        return _Move.apply(matrix, rows, back)  # type: ignore[no-any-return, no-untyped-call]
+    return matrix.index_select(0, rows)
 
 
 class _Move(torch.autograd.Function):
-    """Padding and unpadding, each of which is the other's gradient."""
+    """As nothing reads the padding, padding and unpadding are each other's gradient, and neither needs a sum."""
 
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor, rows: Tensor, count: int, pads: bool) -> Tensor:
-        ctx.reverse = rows, count, not pads
-        matrix = tensors.dense(matrix)
-        return tensors.scatter_rows(matrix, rows, count) if pads else tensors.gather_rows(matrix, rows)
+    def forward(ctx: Any, matrix: Tensor, rows: Tensor, back: Tensor) -> Tensor:
+        ctx.back = back
+        return matrix.index_select(0, rows)
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Move.apply(gradient, *ctx.reverse), None, None, None  # type: ignore[no-untyped-call]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, ctx.back), None, None

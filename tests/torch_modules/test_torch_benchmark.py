@@ -1,15 +1,24 @@
-"""The benchmark runs, and finds that both libraries agree."""
+"""The benchmarks run, and find that both libraries agree."""
 
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "torch_modules.py"
+import pytest
+import torch
+
+FOLDER = Path(__file__).parents[2] / "benchmarks"
 
 
-def test_a_race_on_one_shape():
-    command = [sys.executable, SCRIPT, "vad-step", "--race", "frozen", "--rounds", "1"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    assert re.search(r"mean [\d.]+x of 1 ", result.stdout)
+@pytest.mark.parametrize(
+    ("command", "verdicts"), [("torch_modules.py vad-step", 4), ("programs.py episodes-in-one-call --units 8", 1)]
+)
+def test_one_case(command, verdicts, monkeypatch, capsys):
+    script, *arguments = command.split()
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr(sys, "argv", [script, *arguments, "--rounds", "1"])
+    with torch.enable_grad(), pytest.raises(SystemExit) as stop:  # which puts the mode back afterwards
+        runpy.run_path(str(FOLDER / script), run_name="__main__")
+    assert not stop.value.code
+    assert len(re.findall(r"mean [\d.]+x of 1;", capsys.readouterr().out)) == verdicts

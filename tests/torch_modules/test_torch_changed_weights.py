@@ -10,7 +10,6 @@ from torch.nn.utils import parametrizations, prune
 from twins import assert_close, assert_same, call, check, random_states, results, twins
 
 from rnnl.frontends.torch import GRU, LSTM, convert
-from rnnl.frontends.torch.replay import REPEATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:.* deprecated")
 X = torch.randn(4, 3, 5, generator=torch.Generator().manual_seed(0))
@@ -54,7 +53,7 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_frozen_module_keeps_its_weights_and_warns_of_a_change(edit):
     module = LSTM(5, 7).freeze()
-    before = [quietly(module) for _ in range(2 * REPEATS)][-1]
+    before = quietly(module)
     EDITS[edit](module)
     with torch.no_grad(), pytest.warns(UserWarning, match="_l0 has changed, but this frozen LSTM"):
         assert_same(call(module, X), before)
@@ -104,7 +103,7 @@ def test_parameters_and_states_with_the_negative_bit(kind):
     states = list(map(negative_view, random_states(module, 3)))
     check(module, oracle, negative_view(X), states, [4, 1, 2])
     expected = quietly(copy.deepcopy(oracle).float())
-    assert_close([quietly(module) for _ in range(2 * REPEATS)][-1], expected)
+    assert_close(quietly(module), expected)
     assert_close(quietly(module.freeze()), expected)
 
 

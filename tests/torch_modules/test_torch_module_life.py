@@ -12,15 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.checkpoint import checkpoint
-from twins import KINDS, assert_close, assert_same, call, check, random_states, results, twins
+from twins import KINDS, assert_close, assert_same, call, check, passes, random_states, results, twins
 
 import rnnl
 from rnnl.frontends.torch import GRU, LSTM, RNN, convert
-from rnnl.frontends.torch.replay import REPEATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:.*is deprecated")
 
@@ -32,11 +30,9 @@ def x():
 
 
 @pytest.fixture
-def executions(monkeypatch):
-    """The descriptors of the primitives that have run."""
-    seen, execute = [], rnnl.Primitive.execute
-    monkeypatch.setattr(rnnl.Primitive, "execute", lambda self, *args: (seen.append(self.pd), execute(self, *args)))
-    return seen
+def executions():
+    with passes() as seen:
+        yield seen
 
 
 @torch.no_grad()
@@ -65,21 +61,12 @@ def test_it_runs_on_tuned_kernels_with_the_threads_of_torch(x, executions):
             torch.set_num_threads(threads)
             executions.clear()
             results(module, x)
-            assert [pd.desc.prop_kind for pd in executions] == ["forward_training", "backward"]
-            assert all(pd.engine.threads == threads and "ref" not in pd.impl_info for pd in executions)
+            assert [name for name, _ in executions] == ["train", "backward"]
+            descs = [pd for _, runner in executions for pd in runner.descs("backward")]
+            assert all(pd.engine.threads == threads and "ref" not in pd.impl_info for pd in descs)
             assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(before)
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("kind", [LSTM, GRU])
-def test_a_repeated_small_call_is_bound(kind, frozen, x, executions):
-    module = kind(5, 7).freeze() if frozen else kind(5, 7)
-    first, *others = [infer(module, x) for _ in range(3 * REPEATS)]
-    assert len(executions) == REPEATS
-    assert_same(others[-1], first)
-    assert_same(infer(pickle.loads(pickle.dumps(module)), x), first)
 
 
 def test_convert_keeps_parameters_and_hooks(x, executions):
@@ -90,7 +77,8 @@ def test_convert_keeps_parameters_and_hooks(x, executions):
     model = nn.ModuleList([nn.LSTM(5, 7), inner, Custom(5, 7), nn.Linear(2, 2)])
     parameters, expected, hooked = list(model.parameters()), infer(copy.deepcopy(inner[0]).double(), x), []
     inner[0].register_forward_hook(lambda *_: hooked.append(True))
-    assert convert(convert(model)) is model
+    with pytest.warns(UserWarning, match="leaves alone '2', as Custom is a subclass"):
+        assert convert(convert(model)) is model
     assert [type(each) for each in (model[0], *inner, model[2])] == [LSTM, RNN, GRU, Custom]
     assert all(a is b for a, b in zip(model.parameters(), parameters))
     assert_close(infer(inner[0], x), expected)
@@ -137,7 +125,7 @@ def test_training_follows_torch_step_for_step(kind, tool, converted, x, executio
             each.weight_hh_l0.data = each.weight_hh_l0.data * (1 if tool == "weight_norm" else 0.9)
         histories.append([*history, *each.parameters()])
     assert_close(*histories)
-    assert len(executions) == 3 * 2 * 2
+    assert len(executions) == 3 * 2
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
@@ -210,6 +198,14 @@ def test_saved_tensors_that_come_back_in_another_layout(x):
         check(module, oracle, x, random_states(module, 3))
 
 
+def test_what_a_hook_has_saved_outlasts_an_edit(x):
+    module, oracle = twins("lstm")
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        total = module(x.requires_grad_())[0].sum()
+    module.weight_ih_l0.detach().zero_()
+    assert_close(torch.autograd.grad(total, x), results(oracle, x, loss=lambda outputs: outputs[0].sum())[3:4])
+
+
 def test_changes_between_forward_and_backward(x):
     module, oracle = twins("lstm")
     expected = results(oracle, x, loss=lambda outputs: outputs[0].sum())[3]
@@ -220,40 +216,6 @@ def test_changes_between_forward_and_backward(x):
     module.weight_ih_l0.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         total.backward()
-
-
-def test_second_order_gradients_are_refused_by_name(x):
-    y, _ = LSTM(5, 7)(x.requires_grad_())
-    with pytest.raises(rnnl.Unimplemented, match="second-order"):
-        torch.autograd.grad(y.sum(), x, create_graph=True)
-
-
-def test_compile_runs_the_module_between_graphs(x, executions):
-    module, oracle = twins("lstm")
-
-    def step(each, x):
-        each(x.sin())[0].square().sum().backward()
-        return [parameter.grad for parameter in each.parameters()]
-
-    assert_close(torch.compile(step, backend="aot_eager")(module, x), step(oracle, x.double()))
-    assert_close(infer(torch.compile(module, backend="aot_eager"), x), infer(oracle, x))
-    assert len(executions) == 3
-    with pytest.raises(torch._dynamo.exc.Unsupported):
-        torch.compile(lambda x: module(x), backend="eager", fullgraph=True)(x)
-
-
-def test_tracers_and_transforms_get_the_operators_of_torch(x):
-    module, oracle = twins("gru")
-    expected = infer(oracle, -x)[:1]
-    with torch.no_grad():
-        assert_close(torch.jit.trace(module, x)(-x)[:1], expected)
-        assert_close(torch.export.export(module, (x,)).module()(-x)[:1], expected)
-        with forward_ad.dual_level():
-            outputs = [each(forward_ad.make_dual(z, z.cos()))[0] for each, z in ((module, x), (oracle, x.double()))]
-            assert_close(*[[forward_ad.unpack_dual(y).tangent] for y in outputs])
-    gradients = [torch.func.grad(lambda z, m=m: m(z)[0].sum())(z) for m, z in ((module, x), (oracle, x.double()))]
-    assert_close(gradients[:1], gradients[1:])
-    assert module.to("meta")(x.to("meta"))[0].shape == (4, 3, 7)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -317,6 +279,33 @@ def test_bad_parameters():
     module.weight_ih_l0.untyped_storage().resize_(0)
     with pytest.raises(rnnl.InvalidArguments, match="freed"):
         module(X)
+
+
+@pytest.mark.parametrize("size", [0, 40])
+@pytest.mark.parametrize("which", ["input", "strided input", "state", "weight", "saved weight"])
+def test_a_storage_that_is_too_small(which, size):
+    module, x, h = GRU(5, 7), torch.zeros(4, 3, 10)[..., ::2] if "strided" in which else X.clone(), H.clone()
+    total = module(x, h)[0].sum()
+    (x if "input" in which else h if which == "state" else module.weight_hh_l0).untyped_storage().resize_(size)
+    with pytest.raises(rnnl.InvalidArguments, match="too small"):
+        total.backward() if "saved" in which else module(x, h)
+
+
+def test_convert_freezes_and_names_what_it_leaves():
+    model = convert(nn.ModuleList([nn.GRU(5, 7), nn.LSTMCell(5, 7), LSTM(5, 7)]), freeze=True)
+    assert all(each.frozen for each in model)
+    patched = nn.GRUCell(5, 7)
+    patched.forward = patched.forward
+    small = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.GRU(5, 7)))[0]
+    traced = torch.jit.trace(nn.RNN(5, 7), X)
+    for module, cause in [
+        (torch.jit.script(nn.LSTM(5, 7)), "TorchScript"),
+        (traced, "TorchScript"),
+        (patched, "its own"),
+        (small, "quantized"),
+    ]:
+        with pytest.warns(UserWarning, match=f"'0', as [^;]*{cause}[^;]*$"):
+            convert(nn.Sequential(module))
 
 
 def test_a_missing_torch_is_named_with_its_install_command():

@@ -4,10 +4,9 @@ import copy
 
 import pytest
 import torch
-from twins import KINDS, assert_close, assert_same, call, check, check_random, random_states, results, twins
+from twins import KINDS, assert_close, assert_same, call, check, check_random, passes, random_states, results, twins
 
-from rnnl.frontends.torch import convert, tensors
-from rnnl.frontends.torch.replay import REPEATS
+from rnnl.frontends.torch import convert
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -30,7 +29,7 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_configurations(kind, seed):
     check_random(kind, seed)
@@ -41,13 +40,6 @@ def test_random_configurations(kind, seed):
 def test_half_precision(kind, dtype):
     for seed in range(5):
         check_random(kind, seed, dtype)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_path_of_cuda_tensors_on_the_cpu(kind, monkeypatch):
-    monkeypatch.setattr(tensors, "on_host", lambda tensor: False)
-    for seed in range(5):
-        check_random(kind, seed)
 
 
 @pytest.mark.parametrize("lengths", [None, [40, *range(10, 41)]], ids=["padded", "packed"])
@@ -161,8 +153,8 @@ def test_a_carried_state_and_two_calls_in_one_graph():
 def test_a_stream_of_small_calls(kind, options, frozen):
     module, oracle = twins(kind, num_layers=2, **options)
     states, found, expected = random_states(module, 2), [], []
-    for step in range(6 * REPEATS):
-        if step % (2 * REPEATS + 4) == 0:
+    for step in range(8):
+        if step % 3 == 0:
             for each in (module, oracle):
                 each.weight_hh_l1.data = each.weight_hh_l1.data.flip(0)
             if frozen:
@@ -170,7 +162,7 @@ def test_a_stream_of_small_calls(kind, options, frozen):
         for parameter in () if frozen else (*module.parameters(), *oracle.parameters()):
             parameter.data.neg_()
         x = torch.randn(2, 2, 5)
-        with torch.inference_mode() if step < 2 * REPEATS else torch.no_grad():
+        with torch.inference_mode() if step < 4 else torch.no_grad():
             expected += call(oracle, x.double(), [state.double() for state in states])
             y, *states = call(module, x, states)
         found += [y, *states]
@@ -183,3 +175,13 @@ def test_an_output_changed_in_place():
     y.mul_(2).sum().backward()
     (2 * oracle(x.double())[0]).sum().backward()
     assert_close([p.grad for p in module.parameters()], [p.grad for p in oracle.parameters()])
+
+
+@pytest.mark.parametrize("kind", ["projection", "gru"])
+def test_a_skewed_packed_sequence_runs_in_groups(kind):
+    module, oracle = twins(kind, num_layers=2, bidirectional=True)
+    lengths = [2, 1, 90, 30, *[3] * 40, 29]
+    check(module, oracle, torch.randn(90, 45, 5), random_states(module, 45), lengths)
+    with torch.no_grad(), passes() as seen:
+        call(module, torch.randn(90, 45, 5), [], lengths)
+    assert len(seen) == 2

@@ -1,13 +1,16 @@
 """A drop-in module beside torch.nn's in float64, which is the oracle here."""
 
+import contextlib
 import copy
 import random
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnl.frontends.torch as ours
+from rnnl.frontends.stacks.runner import Runner
 
 KINDS = {
     "tanh": ("RNN", {}),
@@ -96,3 +99,18 @@ def check_random(kind, seed, dtype=torch.float32, device="cpu"):
     lengths = {"packed": lengths, "sorted": sorted(lengths)[::-1]}.get(form)
     states = random_states(module, *[batch] * (form != "unbatched")) if rng.random() < 0.7 else []
     check(module, oracle, torch.randn(*shape, inputs), states, lengths)
+
+
+@contextlib.contextmanager
+def passes():
+    """Gives a list of the passes that runners make, each with its runner."""
+    seen = []
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("infer", "train", "backward"):
+
+            def noting(self, *arguments, name=name, original=getattr(Runner, name)):  # noqa: B008
+                seen.append((name, self))
+                return original(self, *arguments)
+
+            patch.setattr(Runner, name, noting)
+        yield seen

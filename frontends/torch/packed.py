@@ -1,0 +1,67 @@
+"""Packed: the copy of its weights that a frozen or int8 module runs on."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnnl.cells.errors import InvalidArguments
+from rnnl.descriptors.memory_desc import MemoryDesc, type_of
+from rnnl.engines.runtime.engine import Stream, device_of
+from rnnl.engines.runtime.memory import Memory, address_of, wrap
+from rnnl.frontends.stacks.runner import runner_of
+from rnnl.frontends.torch import tensors
+from rnnl.frontends.torch.form import Form, packed_levels, plain_layout
+from rnnl.frontends.torch.network import Ready, Setting
+from rnnl.frontends.torch.watch import Watch
+from rnnl.primitives.reorder import reorder
+
+_NUMBERS = itertools.count()
+_LIVING: weakref.WeakValueDictionary[int, Packed] = weakref.WeakValueDictionary()
+
+
+class Packed:
+    """It only ever grows, so an address in ``ready`` stays valid while it lives."""
+
+    def __init__(self, owner: Any) -> None:
+        number = next(_NUMBERS)
+        self.token = torch.tensor([number], device="cpu")  # stands for it among the inputs of a compiled graph
+        self.owner, _LIVING[number] = weakref.ref(owner), self
+        self.ready: dict[Setting, Ready] = {}
+        self.memory: dict[object, Any] = {}
+        self.watch: Watch | None = None  # of the owner's tensors, since they were first packed
+
+    def add(self, form: Form, setting: Setting, parameters: Sequence[Tensor]) -> None:
+        """``parameters`` have been checked. Settings that agree on a layout share a copy."""
+        runner, weights, count = runner_of(setting.stack(form, packed_levels)), [], len(form.names)
+        stream = tensors.stream_for(runner.stack.engine)
+        for part, pd in zip(runner.parts, runner.descs()):
+            own, found = parameters[part.row * count :][: part.dims[0] * part.dims[1] * count], []
+            for name, _ in part.weights:
+                if (key := (setting.device, part.row, name, desc := pd.arg_desc(name))) not in self.memory:
+                    self.memory.setdefault(key, _copy(name, own[form.names.index(name) :: count], desc, stream))
+                found.append(address_of(self.memory[key]))
+            weights.append(tuple(found))
+        self.ready[setting] = Ready.of(runner, weights)
+
+
+def owner_of(token: Tensor) -> Any:
+    packed = _LIVING.get(int(token))
+    if packed is None or (owner := packed.owner()) is None:
+        raise InvalidArguments("this graph runs on the packed weights of a module that is gone or has changed")
+    return owner
+
+
+def _copy(name: str, rows: Sequence[Tensor], desc: MemoryDesc, stream: Stream) -> Memory:
+    """It goes by address, as DLPack exports only from the current CUDA device."""
+    stacked, engine = torch.stack(list(rows)), stream.engine
+    plain = plain_layout(name, desc.dims, type_of(desc))
+    source = wrap(name, plain, engine, device_of(engine).bytes_at(stacked.data_ptr(), plain.size))
+    copy = reorder(source, Memory(desc, engine), stream=stream)
+    stream.wait()  # later calls may come on other streams
+    return copy

@@ -1,0 +1,190 @@
+"""quantize: a copy of a whole module, with the most int8 in its recurrent layers that an error bound allows."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_map_only
+
+from rnnl.cells.errors import InvalidArguments, mismatch
+from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.models.layer import Layer
+from rnnl.frontends.models.report import Report
+from rnnl.frontends.models.search import Choice, Progress, Search, checked_bound, progress_bar, relative_distance
+from rnnl.frontends.models.torch_twin import undisturbed
+from rnnl.frontends.models.torch_weights import layers_of
+from rnnl.frontends.torch import conversion
+from rnnl.frontends.torch.form import Form
+from rnnl.frontends.torch.int8 import Int8Cell, Int8Recurrent
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Sample = tuple[Any, ...]
+
+
+def quantize(model: _Model, samples: Iterable[Any], *, max_error: float = 0.05) -> _Model:
+    """A copy of ``model`` in eval mode, whose recurrent layers are int8 as far as ``max_error`` allows.
+
+    ``samples`` are typical calls: each is a tensor, or a tuple of arguments. ``max_error`` bounds the relative L2 error
+    of all the model's float outputs, over all of them. The copy's ``report`` has what was measured.
+    """
+    if not isinstance(model, nn.Module):
+        raise mismatch("model", "a torch.nn.Module", type(model).__name__)
+    if any(isinstance(each, Int8Recurrent | Int8Cell) for each in model.modules()):
+        raise InvalidArguments("model: it is int8 already; quantize the original")
+    if hasattr(model, "report") and not isinstance(model.report, Report):
+        raise InvalidArguments("model: its attribute 'report' would be lost, as the copy's has that name: rename it")
+    max_error, inputs = checked_bound(max_error), list(_checked(samples))
+    if not inputs:
+        raise mismatch("samples", "at least one", "none")
+    with progress_bar() as progress:
+        search = _Search(_copy(model, {}).eval(), inputs, progress)
+        choice = search.best(max_error)
+        report = search.report(choice, max_error)
+    if search.left:
+        conversion.warn_of("quantize leaves in float", search.left)
+    if not any(choice):
+        least = f"the least error reached is {search.least_error():.3g}"
+        warnings.warn(f"no product can be int8 within max_error = {max_error:g}, so none is: {least}", stacklevel=2)
+    small: _Model = search.model(choice)
+    small.report = report  # type: ignore[assignment]
+    return small
+
+
+class _Search(Search):
+    """Each trial runs a new copy, as a model may keep a state from call to call."""
+
+    def __init__(self, base: nn.Module, inputs: list[_Sample], progress: Progress) -> None:
+        self._base, self._inputs, self._progress = base, inputs, progress
+        self.left = [(name, why) for name, each in base.named_modules() if (why := conversion.reason(each))]
+        probe, skipped = self._sharing({}), dict(self.left)
+        found = {name: it for name, it in probe.named_modules() if isinstance(it, nn.RNNBase | nn.RNNCellBase)}
+        called = set()
+        for name, module in found.items():
+            module.forward = _noting(module.forward, called, name)  # type: ignore[method-assign]
+        progress(len(inputs), 0)
+        self._wanted = self._outputs(probe)
+        self.left += [(name, "no sample reaches it") for name in found if name not in called and name not in skipped]
+        self._modules = {name: _read(name, it) for name, it in found.items() if name in called and name not in skipped}
+        if not self._modules:
+            reasons = "".join(f"; {name!r} is left alone, as {why}" for name, why in self.left)
+            raise InvalidArguments(f"model: it has no RNN, LSTM or GRU, or cell of one, to quantize{reasons}")
+        if any(np.isnan(y).any() for y in self._wanted) or not any(y[np.isfinite(y)].any() for y in self._wanted):
+            raise InvalidArguments("samples: the model's float outputs on them are NaN, all zero or absent")
+        super().__init__([layer for _, layers in self._modules.values() for layer in layers], len(inputs), progress)
+
+    def model(self, choice: Choice) -> Any:
+        """A module with no int8 at all stays as it is."""
+        layers, replacements = iter(self.layers(choice)), {}
+        for name, (form, exact) in self._modules.items():
+            chosen, module = [next(layers) for _ in exact], self._base.get_submodule(name)
+            if any(layer.scales for layer in chosen):
+                replacements[module] = (Int8Cell if form.is_cell else Int8Recurrent)(form, chosen)
+        return self._sharing(replacements)
+
+    def report(self, choice: Choice, max_error: float) -> Report:
+        alone = [(*[0] * at, level, *[0] * (len(choice) - at - 1)) for at, level in enumerate(choice)]
+        self._measure(alone)
+        return self._report(choice, [self._errors[it] for it in alone], max_error)
+
+    def _sharing(self, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
+        """A copy with the same parameters."""
+        memo: dict[int, Any] = {id(it): it for it in self._base.parameters()}
+        memo |= {id(old): new for old, new in replacements.items()}
+        twin = _copy(self._base, memo)
+        for old, new in replacements.items():
+            _carry_over(old, new, memo)
+        return twin
+
+    def _error_of(self, choice: Choice) -> float:
+        got = self._outputs(self.model(choice))
+        if [y.shape for y in got] != [y.shape for y in self._wanted]:
+            return math.inf
+        finite = [np.isfinite(y) for y in self._wanted]  # a masked score may be -inf, and must then stay so
+        if any((y != want)[~kept].any() for y, want, kept in zip(got, self._wanted, finite)):
+            return math.inf
+        ours, theirs = ([y[kept][None, None] for y, kept in zip(side, finite)] for side in (got, self._wanted))
+        return relative_distance(ours, theirs)
+
+    def _outputs(self, model: nn.Module) -> list[Array]:
+        outputs: list[Array] = []
+        with undisturbed():  # so every trial draws the same random numbers
+            for sample in self._inputs:
+                outputs += _floats_in(model(*_cloned(sample)))
+                self._progress(0, 1)
+        return outputs
+
+
+def _checked(samples: Any) -> Iterator[_Sample]:
+    if isinstance(samples, Tensor | PackedSequence | Mapping) or not isinstance(samples, Iterable):
+        raise mismatch("samples", "an iterable of them; a single one goes in a list", type(samples).__name__)
+    for position, sample in enumerate(samples):
+        if not isinstance(sample, Tensor | tuple):
+            raise mismatch(f"samples[{position}]", "a tensor, or a tuple of arguments", type(sample).__name__)
+        yield _cloned((sample,) if isinstance(sample, Tensor | PackedSequence) else tuple(sample))
+
+
+def _cloned(sample: _Sample) -> _Sample:
+    """A loader may yield one buffer again and again, and a model may write to its input."""
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), sample)  # type: ignore[no-any-return]
+
+
+def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    for module in model.modules():  # deepcopy refuses what pruning or weight norm has derived
+        held = [it for value in vars(module).values() for it in (value if type(value) in (list, tuple) else [value])]
+        memo |= {id(it): it.detach().clone() for it in held if isinstance(it, Tensor) and not it.is_leaf}
+    return copy.deepcopy(model, memo)
+
+
+def _noting(forward: Any, called: set[str], name: str) -> Any:
+    def noting(*arguments: Any, **keywords: Any) -> Any:
+        called.add(name)
+        return forward(*arguments, **keywords)
+
+    return noting
+
+
+def _read(name: str, module: Any) -> tuple[Form, list[Layer]]:
+    """From a copy that has just run, so that its hooks have derived the weights."""
+    del module.forward
+    conversion.swap_class(module)
+    form, parameters = module._form(), dict(zip(module._names(), module._current_parameters()))
+    if not all(parameter.isfinite().all() for parameter in parameters.values()):
+        raise InvalidArguments(f"model: some weights of {name or type(module).__name__} are NaN or infinite")
+    return form, layers_of(name, parameters, "relu" if form.mode == "RNN_RELU" else None)
+
+
+def _carry_over(old: Any, new: Any, memo: dict[int, Any]) -> None:
+    """Its other attributes and its hooks, but for those that derive a weight."""
+    pre_hooks = {
+        key: it for key, it in old._forward_pre_hooks.items() if not type(it).__module__.startswith("torch.nn.")
+    }
+    kept = {name: it for name, it in vars(old).items() if name.startswith("_forward_")} | {
+        "_forward_pre_hooks": type(old._forward_pre_hooks)(pre_hooks)
+    }
+    kept |= {name: it for name, it in vars(old).items() if not name.startswith(("_", "weight", "bias"))}
+    vars(new).update(copy.deepcopy(kept, memo))
+
+
+def _floats_in(value: Any) -> Iterator[Array]:
+    if isinstance(value, Tensor):
+        if value.is_floating_point():
+            yield value.detach().to("cpu", torch.float64, copy=True).flatten().numpy()
+    elif isinstance(value, Mapping | list | tuple) or dataclasses.is_dataclass(value):
+        members = (
+            value.values()
+            if isinstance(value, Mapping)
+            else value
+            if isinstance(value, list | tuple)
+            else [getattr(value, it.name) for it in dataclasses.fields(value)]
+        )
+        for member in members:
+            yield from _floats_in(member)

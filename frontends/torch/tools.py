@@ -1,0 +1,52 @@
+"""Which of PyTorch's tools is at work. None of them can see what a kernel does to an address."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._C import (
+    DispatchKey,
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def onlooker() -> str | None:
+    """The name of a tool that must be given PyTorch's own operators. Not for use under Dynamo."""
+    if _is_tracing():
+        return "torch.jit.trace"
+    if _len_torch_dispatch_stack() or (
+        _is_torch_function_mode_enabled() and torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+    ):
+        return "torch.export" if torch.compiler.is_exporting() else "make_fx or another dispatch mode"
+    if _are_functorch_transforms_active():
+        return "vmap and the other transforms of torch.func"
+    return "forward-mode autograd" if forward_ad._current_level >= 0 else None
+
+
+def onlooker_of_dynamo() -> str | None:
+    if torch.compiler.is_exporting():
+        return "torch.export"
+    if _are_functorch_transforms_active():
+        return "vmap and the other transforms of torch.func"
+    return "forward-mode autograd" if forward_ad._current_level >= 0 else None
+
+
+def uncompiled(function: _Function) -> _Function:
+    """After a graph break, Dynamo leaves it and all that it calls alone. ``torch.compiler.disable`` costs each call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Under Dynamo, a graph break."""
+    return torch.compiler.disable(function)(*arguments)
