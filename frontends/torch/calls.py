@@ -19,6 +19,7 @@ from rnnl.cells.errors import Unimplemented, mismatch
 from rnnl.frontends.arguments import real_array
 from rnnl.frontends.torch import tensors, tools
 from rnnl.frontends.torch.form import Form
+from rnnl.frontends.torch.located import Located
 from rnnl.frontends.torch.network import Network, network_of
 from rnnl.frontends.torch.packed import Packed
 from rnnl.frontends.torch.padding import Padding
@@ -30,9 +31,10 @@ _OF_THE_FORM = {*nn.RNNBase.__constants__, "nonlinearity"}
 
 class Called(nn.Module):
     _network: Network | None = None  # that of the present attributes, once a call has needed it
+    _located: Located | None = None
     _packed: Packed | None = None
     _uses_kernels = True  # from_torch turns it off in the copy that it runs
-    _transient: tuple[str, ...] = ("_network", "_packed", "__module__")
+    _transient: tuple[str, ...] = ("_network", "_located", "_packed", "__module__")
 
     if TYPE_CHECKING:
 
@@ -63,7 +65,7 @@ class Called(nn.Module):
 
     def _changed(self) -> None:
         # torch.fx keeps a module whole, as it must keep these, if this attribute of the object names torch.nn.
-        vars(self).update(_network=None, __module__="torch.nn")
+        vars(self).update(_network=None, _located=None, __module__="torch.nn")
 
     def _needs_stock(self, x: Any) -> bool:
         if not isinstance(x, Tensor):

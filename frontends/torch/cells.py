@@ -52,7 +52,7 @@ class _Cell(Float, CalledOnSteps, nn.RNNCellBase):
         return 0
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return self._stock_forward(input, hx)  # type: ignore[no-any-return]
         else:  # which TorchScript does not compile
             return self._carefully(input, hx) if is_dynamo_compiling() else self._eagerly(input, hx)  # type: ignore[no-any-return]
@@ -83,7 +83,7 @@ class LSTMCell(_Cell, nn.LSTMCell):
     _mode, _stock_forward = "LSTM", _as_stock_forward(nn.LSTMCell.forward)
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        if torch.jit.is_scripting():
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return self._stock_forward(input, hx)  # type: ignore[no-any-return]
         else:
             return self._carefully(input, hx) if is_dynamo_compiling() else self._eagerly(input, hx)  # type: ignore[no-any-return]

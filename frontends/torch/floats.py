@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
-from torch._C import _any_requires_grad  # type: ignore[attr-defined]
+from torch._C import _any_requires_grad
 from torch.compiler import is_dynamo_compiling
 
 from rnnl.cells.errors import mismatch
@@ -21,10 +21,12 @@ from rnnl.frontends.torch.packed import Packed
 from rnnl.frontends.torch.padding import Padding, Run
 from rnnl.frontends.torch.watch import Watch
 
+_MOST_HELD = 16 << 20  # bytes of parameters that may outlive their replacement until the next call, to save time
+
 
 class Float(Called):
     __jit_unused_properties__ = ["all_weights", "frozen"]  # noqa: RUF012
-    __jit_ignored_attributes__ = ["_network", "_packed"]  # noqa: RUF012
+    __jit_ignored_attributes__ = ["_network", "_packed", "_located"]  # noqa: RUF012
 
     if TYPE_CHECKING:
 
@@ -57,8 +59,12 @@ class Float(Called):
         if (parameters := self._plain_parameters()) is None or not self._uses_kernels:
             return None
         if (packed := self._packed) is None or (is_grad_enabled() and _any_requires_grad(x, *initial, *parameters)):
-            return network.run(x, initial, parameters)
-        return network.run(x, initial, (), packed.ready) if packed.watch and not packed.watch.changed() else None
+            if (located := self._located) is None or not located.holds(parameters):
+                if (located := network.locate(parameters, x)) is None:
+                    return None
+                vars(self)["_located"] = located if located.are_parameters and located.bytes <= _MOST_HELD else None
+            return network.run(x, initial, located, parameters)
+        return network.run(x, initial, packed) if packed.watch and not packed.watch.changed() else None
 
     def _obstacle(self, x: Tensor, tool: str | None) -> bool:
         return bool(tool) or not tensors.has_kernels(x) or not self._uses_kernels
@@ -143,6 +149,7 @@ class Float(Called):
         return checked
 
     def _repack_later(self) -> None:
+        self._changed()
         if self.frozen:
             self._packed = Packed(self)
 
@@ -157,7 +164,9 @@ class Float(Called):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "qconfig":  # torch.ao.quantization sets it on every module, then swaps only torch.nn's own classes
             advice = "to quantize it, do so before convert(), or use rnnl.frontends.torch.quantize"
-            warnings.warn(f"PyTorch's quantization leaves rnnl's {self._get_name()} in float: {advice}", stacklevel=2)
+            warnings.warn(
+                f"PyTorch's quantization leaves rnnl's {type(self).__name__} in float: {advice}", stacklevel=2
+            )
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -183,7 +192,9 @@ def run_eagerly(
     """On checked tensors, of which the parameters are readable."""
     x, *initial = [tensors.readable(name, tensor) for name, tensor in zip(("input", "h_0", "c_0"), (x, *initial))]
     resets = None if resets is None else resets.contiguous()
-    results = network_of(form).run(x, initial, parameters, packed and packed.ready, lengths, resets)
+    source = packed or network_of(form).locate(parameters, x)
+    assert source is not None
+    results = network_of(form).run(x, initial, source, parameters, lengths, resets)
     assert results is not None
     return results
 

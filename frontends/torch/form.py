@@ -88,7 +88,10 @@ def plain_layout(name: str, dims: Shape, data_type: DataType) -> MemoryDesc:
 def _part(form: Form, data_type: DataType, attr: Attributes, first: int, layers: int, direction: str) -> Part:
     cell, gates, options = _CELLS[form.mode]
     outer, units = (layers, 1 + (direction == "bidirectional_concat")), (gates, form.hidden)
-    dims = {"weights_layer": (form.layer(first).input, *units), "weights_iter": (form.state_widths[0], *units)}
+    dims: dict[str, Shape] = {
+        "weights_layer": (form.layer(first).input, *units),
+        "weights_iter": (form.state_widths[0], *units),
+    }
     dims |= {"weights_projection": (form.hidden, form.projection), "bias": units, "bias_iter": units}
     weights = [(name, plain_layout(name, (*outer, *dims[name]), data_type)) for name in dims if name in form.names]
     row = first * form.directions + (direction == "right2left")

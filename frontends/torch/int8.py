@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad  # type: ignore[attr-defined]
+from torch._C import _any_requires_grad
 from torch.compiler import is_dynamo_compiling
 
 from rnnl.cells.errors import Unimplemented, mismatch
@@ -53,9 +53,7 @@ class _Int8(Called):
         packed = self._packed
         if not packed or not packed.watch or packed.watch.changed() or (self.training and self.dropout):
             return None
-        return (
-            None if is_grad_enabled() and _any_requires_grad(x, *initial) else network.run(x, initial, (), packed.ready)
-        )
+        return None if is_grad_enabled() and _any_requires_grad(x, *initial) else network.run(x, initial, packed)
 
     def _obstacle(self, x: Tensor, tool: str | None) -> bool:
         if tool:
@@ -141,7 +139,7 @@ class _Int8(Called):
         self._packed = Packed(self)
         return super()._apply(moved, recurse)  # type: ignore[no-untyped-call]
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """A matrix is int8 if it was when it was saved, as other samples may have led to other choices."""
         for number, shapes in enumerate(self.array_shapes):
             for name in shapes.keys() & MATRICES:

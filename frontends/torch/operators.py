@@ -34,8 +34,9 @@ def recurrence(
     form = Form(mode, *sizes)
     x, initial, parameters, resets = _checked(form, x, initial, parameters, resets)
     reserve = x.new_zeros(_reserve_size(form, x, initial, resets) * trains, dtype=torch.uint8)
-    with torch.no_grad():
-        results = network_of(form).run(x, initial, parameters, None, None, resets, reserve if trains else None)
+    located = network_of(form).locate(parameters, x)
+    assert located is not None
+    results = network_of(form).run(x, initial, located, (), None, resets, reserve if trains else None)
     assert results is not None
     return [*results, reserve]
 
@@ -60,7 +61,8 @@ def recurrence_backward(
         raise mismatch("incoming", f"{count} gradients", len(incoming))
     network, given = network_of(form), [x, *initial, *parameters]
     ready = network.ready(setting_of(form, x, len(initial), False, resets is not None))
-    gradients = network.careful_backward(ready, given, [it.shape for it in given], None, resets, reserve, incoming)
+    call = network, ready, [it.shape for it in (x, *initial)], None, resets
+    gradients = network.careful_backward(call, given, reserve, incoming)
     return [it.view(-1).view(it.shape) for it in gradients]  # with the fake kernel's strides on an axis of one, too
 
 

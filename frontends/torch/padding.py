@@ -54,7 +54,8 @@ class Padding:
             return _moved(y.flatten(0, 1), self._places, self._sources), *final
         results = []
         for (steps, rows, lengths), x in zip(
-            self._groups, padded.split([it.steps * len(it.rows) for it in self._groups])
+            self._groups,
+            padded.split([it.steps * len(it.rows) for it in self._groups]),  # type: ignore[no-untyped-call]
         ):
             states, cuts = (
                 [it.index_select(1, rows) for it in initial],

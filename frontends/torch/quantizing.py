@@ -67,9 +67,9 @@ class _Search(Search):
         self.left = [(name, why) for name, each in base.named_modules() if (why := conversion.reason(each))]
         probe, skipped = self._sharing({}), dict(self.left)
         found = {name: it for name, it in probe.named_modules() if isinstance(it, nn.RNNBase | nn.RNNCellBase)}
-        called = set()
+        called = set[str]()
         for name, module in found.items():
-            module.forward = _noting(module.forward, called, name)  # type: ignore[method-assign]
+            module.forward = _noting(module.forward, called, name)
         progress(len(inputs), 0)
         self._wanted = self._outputs(probe)
         self.left += [(name, "no sample reaches it") for name in found if name not in called and name not in skipped]

@@ -3,7 +3,7 @@
 It cannot take ``torch.nn``'s own, whose overloads it accepts only in the very class that declares them.
 """
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 from types import MethodType
 from typing import Any

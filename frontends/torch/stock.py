@@ -57,7 +57,7 @@ def gradients(
 ) -> list[Tensor | None]:
     """``given`` is x, the initial states and the parameters."""
     creates_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(given[0].device.type, enabled=False):  # type: ignore[no-untyped-call]
+    with torch.enable_grad(), torch.autocast(given[0].device.type, enabled=False):
         # Aliases, as the tensors may be tied, and a state may come of the parameters.
         x, *rest = aliases = [tensor.view_as(tensor) for tensor in given]
         results = run(form, x, rest[:state_count], rest[state_count:], lengths, resets)

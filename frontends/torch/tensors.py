@@ -87,6 +87,10 @@ def readable(name: str, tensor: Tensor) -> Tensor:
     """The tensor, or a copy of it that ``addresses`` takes."""
     if addresses((tensor,), (tensor.shape,), tensor.dtype, tensor.device):
         return tensor
+    return copied(name, tensor)
+
+
+def copied(name: str, tensor: Tensor) -> Tensor:
     check_storage(name, tensor)
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -117,7 +121,7 @@ def first_bytes(tensor: Tensor, most: int) -> memoryview:
     """A live view of the start of a tensor on the CPU, valid while its address stays. Elsewhere it is empty."""
     if not tensor.is_cpu or not tensor.data_ptr() or not tensor.numel():
         return memoryview(b"")
-    held = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+    held = tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize
     size = min(most, held, tensor.nbytes if tensor.is_contiguous() else tensor.itemsize)
     return buffers.bytes_at(tensor.data_ptr(), max(size, 0)).data
 

@@ -49,4 +49,4 @@ def uncompiled(function: _Function) -> _Function:
 
 def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     """Under Dynamo, a graph break."""
-    return torch.compiler.disable(function)(*arguments)
+    return torch.compiler.disable(function)(*arguments)  # type: ignore[no-untyped-call]

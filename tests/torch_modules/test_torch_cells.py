@@ -72,6 +72,9 @@ EDITS = {
     "pruning": lambda cell: prune.l1_unstructured(cell, "bias_ih", 0.5),
     "one bias": lambda cell: setattr(cell, "bias_hh", None),
     "no bias": lambda cell: [setattr(cell, name, None) for name in ("bias_ih", "bias_hh")],
+    "transposed": lambda cell: setattr(cell.weight_hh, "data", cell.weight_hh.data.t()),
+    "negated": lambda cell: setattr(cell.weight_hh, "data", cell.weight_hh.data._neg_view()),
+    "shared": lambda cell: cell.weight_ih.share_memory_().data.add_(1),
     "nonlinearity": lambda cell: setattr(cell, "nonlinearity", "relu"),
 }
 

@@ -11,8 +11,10 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def seed_and_full_precision():
     torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -54,3 +56,8 @@ def test_a_frozen_module_moves_between_devices():
     with torch.no_grad():
         for device in ("cuda", "cpu", "cuda"):
             assert_close(call(module.to(device), x.to(device)), call(oracle, x.double()))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_the_current_one():
+    check_random("lstm", 1, device="cuda:1")
