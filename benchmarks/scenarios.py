@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import resource
 import signal
 import statistics
 import subprocess
@@ -22,6 +23,7 @@ from race import read_cases
 import rnnl
 
 Run = Callable[[], object]
+SHAPES = ((200, 1, 128), (100, 16, 256), (50, 64, 512))  # T, N and H
 
 
 class Figure(NamedTuple):
@@ -41,6 +43,7 @@ class Lstm:
         *,
         train: bool = False,
         lengths: Any = None,
+        resets: Any = None,
         interval: int = 0,
         threads: int | None = None,
         fill: dict[str, Any] | None = None,
@@ -55,14 +58,19 @@ class Lstm:
         diffs = {f"diff_{name}": desc for name, desc in tensors.items()}
         values = {name: rng.uniform(-1, 1, desc.dims).astype(np.float32) for name, desc in tensors.items()}
         values |= {name: values[name] / hidden**0.5 for name in ("weights_layer", "weights_iter")}
-        values |= {"diff_dst_layer": values["dst_layer"], "seq_lengths": lengths} | (fill or {})
+        values |= {"diff_dst_layer": values["dst_layer"], "seq_lengths": lengths, "resets": resets} | (fill or {})
         if lengths is not None:
             tensors["seq_lengths"] = rnnl.MemoryDesc((batch,), "s32")
+        if resets is not None:
+            tensors["resets"] = rnnl.MemoryDesc((steps, batch), "u8")
         prop = "forward_training" if train else "forward_inference"
         pds = [rnnl.PrimitiveDesc(rnnl.lstm_forward_desc(prop, "left2right", **tensors), engine, attr)]
         if train:
             desc = rnnl.lstm_backward_desc("backward", "left2right", **tensors, **diffs, flags="diff_weights_overwrite")
             pds.append(rnnl.PrimitiveDesc(desc, engine, hint=pds[0]))
+        self._bind(pds, engine, values)
+
+    def _bind(self, pds: list[rnnl.PrimitiveDesc], engine: rnnl.Engine, values: dict[str, Any]) -> None:
         self.args: dict[str, rnnl.Memory] = {}
         self.passes = []
         for pd in pds:
@@ -79,6 +87,32 @@ class Lstm:
     def __call__(self) -> None:
         for run in self.passes:
             run()
+
+
+@rnnl.Cell
+def own_lstm(x: Any, state: Any, w: Any) -> Any:
+    i, f, g, o = np.split(x @ w["w"] + state[0] @ w["u"], 4, -1)
+    c = rnnl.ops.sigmoid(f) * state[1] + rnnl.ops.sigmoid(i) * np.tanh(g)
+    h = rnnl.ops.sigmoid(o) * np.tanh(c)
+    return h, (h, c)
+
+
+class OwnLstm(Lstm):
+    """The same problem, with the cell as a user writes it."""
+
+    def __init__(self, steps: int, batch: int, hidden: int, *, train: bool = False) -> None:
+        engine, rng = rnnl.Engine("cpu"), np.random.default_rng(0)
+        state, matrix = rnnl.MemoryDesc((batch, hidden), "f32", "nc"), rnnl.MemoryDesc((hidden, 4 * hidden), "f32")
+        tensors: dict[str, Any] = {"src_iter": (state, state), "weights": {"w": matrix, "u": matrix}}
+        tensors["src_layer"] = rnnl.MemoryDesc((steps, batch, hidden), "f32")
+        prop = "forward_training" if train else "forward_inference"
+        pds = [rnnl.PrimitiveDesc(own_lstm.forward_desc(prop, "left2right", **tensors), engine)]
+        if train:
+            desc = own_lstm.backward_desc("backward", "left2right", **tensors, flags="diff_weights_overwrite")
+            pds.append(rnnl.PrimitiveDesc(desc, engine, hint=pds[0]))
+        values = {name: rng.uniform(-1, 1, (steps, batch, hidden)) for name in ("src_layer", "diff_dst_layer")}
+        values |= {f"weights.{name}": rng.uniform(-1, 1, matrix.dims) / hidden**0.5 for name in "wu"}
+        self._bind(pds, engine, values)
 
 
 def mean_seconds(run: Run, duration: float) -> float:
@@ -100,6 +134,55 @@ def ragged() -> Iterator[Figure]:
     short, full = Lstm(1000, 32, 128, train=True, lengths=lengths), Lstm(1000, 32, 128, train=True)
     for index, name in enumerate(("forward", "backward")):
         yield Figure(f"lengths in 1..T over the full batch, {name}", ratio(short.passes[index], full.passes[index]), 1)
+
+
+def resets() -> Iterator[Figure]:
+    for train in (False, True):
+        starts = [np.random.default_rng(0).random(shape[:2]) < 0.05 for shape in SHAPES]
+        pairs = [(Lstm(*s, train=train, resets=r), Lstm(*s, train=train)) for s, r in zip(SHAPES, starts)]
+        worst = max(ratio(*pair, rounds=15) for pair in pairs)
+        yield Figure(f"with resets over without, {'training' if train else 'inference'}, highest", worst, 1.05)
+
+
+def own_cells() -> Iterator[Figure]:
+    for train in (False, True):
+        worst = max(ratio(OwnLstm(*s, train=train), Lstm(*s, train=train), rounds=15) for s in SHAPES)
+        yield Figure(f"a user's LSTM over the built-in, {'training' if train else 'inference'}, highest", worst, 1.1)
+
+    @rnnl.Cell
+    def unseen(x: Any, h: Any, w: Any) -> Any:
+        reset, new, update = np.split(rnnl.ops.layer_norm(np.concatenate([x, h], -1) @ w) * number, 3, -1)
+        h = h + rnnl.ops.sigmoid(update - number) * (np.tanh(rnnl.ops.sigmoid(reset) * new) - h)
+        return h, h
+
+    number, x = time.time() % 1, np.ones((5, 3, 64), np.float32)  # the number keeps it out of the disk cache
+    first_use = mean_seconds(lambda: unseen.vjp(x, x[0], np.ones((128, 192), np.float32))[1](x, None), 0)
+    yield Figure("seconds to trace and compile a new cell, both passes", first_use, 3)
+
+
+def varying_shapes() -> Iterator[Figure]:
+    rng = np.random.default_rng(0)
+    model, x = lstm_model(128), rng.standard_normal(100 * 16 * 128, np.float32)
+    inputs = [x[: t * n * 128].reshape(t, n, 128) for t, n in zip(*rng.integers(1, (101, 17), (1000, 2)).T)]
+    model(x.reshape(100, 16, 128))
+    new = repeated = 0.0
+    for index, each in enumerate(inputs):
+        new += mean_seconds(lambda each=each: model(each), 0)
+        repeated += statistics.median(mean_seconds(lambda each=each: model(each), 0) for _ in range(3))
+        if index == len(inputs) // 2:
+            halfway = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    yield Figure("Model on 1,000 random shapes: first calls over repeated ones", new / repeated, 1.1)
+    growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - halfway
+    yield Figure("MiB by which the last 500 of them raise the peak memory", growth / 1024, 1)
+    step, (case,) = x[:128].reshape(1, 1, 128), read_cases(Path(__file__).with_name("shapes.csv"), ["vad-step"])
+    state, bound = model(step)[1], contenders.rnnl(case, "f32", rnnl.Engine("cpu").threads).run
+    yield Figure("Model on vad-step over the bound primitive", ratio(lambda: model(step, state), bound, rounds=15), 2)
+
+
+def lstm_model(hidden: int) -> rnnl.Model:
+    import torch
+
+    return rnnl.from_torch(torch.nn.LSTM(hidden, hidden))
 
 
 def checkpointing() -> Iterator[Figure]:
@@ -199,9 +282,8 @@ def startup() -> Iterator[Figure]:
             yield Figure(f"seconds for a whole process: {what}", min(mean_seconds(run, 0) for _ in range(tries)), most)
 
 
-SCENARIOS = {
-    f.__name__: f for f in (ragged, checkpointing, growth, threads, denormals, int8, contention, interrupt, startup)
-}
+_OF_CALLS = (varying_shapes, ragged, resets, own_cells, checkpointing, growth, denormals, int8)
+SCENARIOS = {f.__name__: f for f in (*_OF_CALLS, threads, contention, interrupt, startup)}
 
 
 def main() -> None:

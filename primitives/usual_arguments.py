@@ -47,36 +47,26 @@ class _Expected:
         layout, flags = self._layout, array.flags
         if array.dtype != self._dtype or (self.is_output and not flags.writeable):
             return 0
+        if not layout:
+            size = self._plan.workspace_size(extent)
+            return size if array.ndim == 1 and flags.c_contiguous and array.size >= size else 0
         if self._fixed:
             shape, strides, size = self._fixed
             fits = array.shape == shape and (
                 array.strides == strides or all(dim == 1 or a == b for dim, a, b in zip(shape, array.strides, strides))
             )
-            return (
-                size
-                if fits and (type(given) is not Memory or bool(given._desc._packing) == bool(layout._packing))
-                else 0
-            )  # type: ignore[union-attr]
-        if not layout:
-            size = self._plan.workspace_size(extent)
-            return size if array.ndim == 1 and flags.c_contiguous and array.size >= size else 0
+            packed_alike = type(given) is not Memory or bool(given._desc._packing) == bool(layout._packing)
+            return size if fits and packed_alike else 0
         shape = tuple([dim if timed is None else extent[not timed] for dim, timed in zip(layout.dims, self._dims)])
-        fits = (
-            array.shape == shape
-            and self._is_dense
-            and (array.swapaxes(0, 1).flags if self._swapped else flags).c_contiguous
-        )
-        return array.nbytes if fits else 0
+        if array.shape != shape or not self._is_dense:
+            return 0
+        return array.nbytes if (array.swapaxes(0, 1).flags if self._swapped else flags).c_contiguous else 0
 
 
 class UsualArguments:
     def __init__(self, pd: PrimitiveDesc, signature: Signature) -> None:
-        self._signature, self._engine, self._layouts, self._names = (
-            signature,
-            pd.engine,
-            pd._plan.layouts,
-            frozenset(pd.args),
-        )
+        self._signature, self._engine = signature, pd.engine
+        self._layouts, self._names = pd._plan.layouts, frozenset(pd.args)
         self._described, self._expected = extent_of(pd.desc), [_Expected(name, pd) for name in pd.args]
         self._same_states = [
             pair for pair in signature.in_place if len({self._layouts.get(name) for name in pair}) == 1
@@ -119,9 +109,8 @@ class UsualArguments:
             if meets and not (alone and start == earlier_start and {earlier, expected.name} in self._same_states):
                 return False
             alone = start >= end
-            end, written_end = (
-                max(end, start + size),
-                max(written_end, start + size) if expected.is_output else written_end,
-            )
+            end = max(end, start + size)
+            if expected.is_output:
+                written_end = max(written_end, start + size)
             earlier, earlier_start = expected.name, start
         return True

@@ -85,13 +85,12 @@ class BackwardLayout(ForwardLayout):
     def _survey_gradients(self) -> None:
         """A gradient that its windows cover once is written by them. Any other is cleared first, and added to."""
         program, accumulates = self.program, "diff_weights_overwrite" not in self.operation.desc.flags
+        written = [total.weights for total in program.totals] + [outer.weights for outer in program.outers]
         self._adds: dict[str, bool] = {}
         self._rounds: dict[str, int] = {}  # of those whose windows overlap: how many copies go to each so far
         for name, layout in self.choices.layouts.items():
             if name.startswith("diff_") and is_weight(name):
-                windows = [
-                    it.weights for it in (*program.totals, *program.outers) if f"diff_{it.weights.tensor}" == name
-                ]
+                windows = [window for window in written if f"diff_{window.tensor}" == name]
                 self._adds[name] = accumulates or not cover_once(windows, layout.dims)
                 self._rounds |= {} if apart(windows) else {name: 0}
                 if self._adds[name] and not accumulates:

@@ -97,7 +97,7 @@ class Template:
 class Call:
     def __init__(self, template: Template) -> None:
         self._template, self._words, self._tables = template, template.image.copy(), Scratchpad()
-        self.record = CallRecord.from_buffer(self._words)
+        self.record = CallRecord.from_buffer(self._words.data)
         self.pointer = ctypes.byref(self.record)
 
     def needs(self, steps: int, batch: int) -> int:

@@ -35,12 +35,10 @@ def pitch(count: Size, size: int = F32) -> Size:
 class Frame:
     def __init__(self, choices: Choices, kernels: Kernels) -> None:
         self.choices, self.kernels, self.operation, self.sheet = choices, kernels, choices.operation, Sheet()
-        operation, (steps, batch, *_) = self.operation, extent_of(self.operation.desc)
-        steps, batch = (
-            self.sheet.steps if steps == RUNTIME_DIM else steps,
-            self.sheet.batch if batch == RUNTIME_DIM else batch,
-        )
-        self.extent = extent_of(operation.desc)._replace(steps=steps, batch=batch)
+        operation, described = self.operation, extent_of(self.operation.desc)
+        steps: Size = self.sheet.steps if described.steps == RUNTIME_DIM else described.steps
+        batch: Size = self.sheet.batch if described.batch == RUNTIME_DIM else described.batch
+        self.extent = described._replace(steps=steps, batch=batch)
         # Without steps, rows matter only if their states are to be handed on.
         self.program = operation.backward if operation.is_backward else operation.forward
         self.batch = (

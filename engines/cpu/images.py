@@ -59,7 +59,8 @@ def drafts(kind: type[R], count: int) -> Any:
 
 def changed(record: R, **fields: Any) -> R:
     """A copy, which shares the records within."""
-    return draft(cast(Any, record)._kind, **vars(record) | fields)
+    kind: type[R] = cast(Any, record)._kind
+    return draft(kind, **vars(record) | fields)
 
 
 class Image:

@@ -94,7 +94,8 @@ class CpuPlan(Plan):
         template, plain_integers = self._compiled
         if plain_integers or self.choices.operation.attr.scratchpad_mode == "user":
             return None
-        return template.entry(shares_scratchpads)
+        entry: Entry = template.entry(shares_scratchpads)
+        return entry
 
     @_once
     def _scratchpad(self) -> tuple[Code, Size]:

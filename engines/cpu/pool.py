@@ -13,9 +13,8 @@ from collections.abc import Callable
 
 from rnnl.engines.cpu import kernels
 from rnnl.engines.cpu.records import MAILBOX_BYTES, HostTeam, Pool
+from rnnl.engines.runtime import forks
 from rnnl.engines.runtime.engine import MAX_THREADS
-
-_FIRST_PROCESS = os.getpid()
 
 
 class _Workers:
@@ -37,12 +36,12 @@ class _Workers:
             setattr(self.record, field, ctypes.cast(function, ctypes.c_void_p).value)
         self.address, self.record.run = base, kernels.loop("threads")
         self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(self.record.run)
-        self._forget()
+        self._forget(forks.is_forked())
         os.register_at_fork(after_in_child=self._forget)
 
-    def _forget(self) -> None:
+    def _forget(self, forked: bool = True) -> None:
         # A host's team did not come along into a forked child, and OpenMP would wait for it there for ever.
-        self.record.hired, self.record.workers, self.record.forked = 1, 0, os.getpid() != _FIRST_PROCESS
+        self.record.hired, self.record.workers, self.record.forked = 1, 0, forked
         self._hiring = threading.Lock()
 
     def hire(self, threads: int) -> None:

@@ -11,10 +11,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 _SIGACTION_BYTES = 512  # more than any system's struct sigaction
+_FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a process
 
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -43,6 +45,14 @@ def imported(name: str) -> Any:
         return importlib.import_module(name)  # which waits if another thread is still at it
     with undisturbed():
         return importlib.import_module(name)
+
+
+def is_forked() -> bool:
+    """Even if the fork came before rnnl was imported. Where the system does not tell, it may have."""
+    try:
+        return bool(int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    except OSError:
+        return True
 
 
 def _python_handlers() -> dict[int, Callable[..., object]]:

@@ -1,6 +1,6 @@
 """The number formats: which mixes of types the engines take, and the scales that the attributes give each tensor.
 
-There are three schemes. In all of them the gates, the bias and the LSTM's c are f32.
+There are three schemes. In all of them the gates, the bias and any state that no product reads are f32.
 
 * Floats. Data and matrices are f32, bf16 or f16, sums are f32, and each stage's output is rounded to the type.
 * Static int8, which is oneDNN's. Data is u8 or s8 under one scale and shift, and so is each stage's output.

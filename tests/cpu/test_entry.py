@@ -90,3 +90,27 @@ def test_execute_checks_every_call_as_it_does_the_first():
     ]:
         with pytest.raises(rnnl.InvalidArguments, match=name):
             primitive.execute(stream, args | {name: wrong})
+
+
+@pytest.mark.parametrize("variant", ["lstm", "gru", "lbr_gru"])
+def test_a_second_bias_is_added_to_the_first(best_isa, variant):
+    problem = make(variant, "bidirectional_concat", validity=None)
+    data, gates = problem.data(), 4 if variant == "lstm" else 3
+    expected, setup = check(problem, best_isa, data, overwrite=True), Setup(best_isa, layout="plain", overwrite=True)
+    second = np.random.default_rng(0).standard_normal(data["bias"][:, :, :gates].shape).astype(np.float32)
+    first = data["bias"][:, :, :gates] - second
+    rows = [0, 1, 3] if variant == "lbr_gru" else list(range(gates))  # of the one bias, for the second's
+    if variant == "lbr_gru":
+        first[:, :, 2], second[:, :, 2] = data["bias"][:, :, 2], data["bias"][:, :, 3]
+    data, engine, pd = data | {"bias": first, "bias_iter": second}, rnnl.Engine("cpu"), None
+    for prop, prefixes in (("forward_training", [""]), ("backward", ["", "diff_"])):
+        descs = {at + name: rnnl.MemoryDesc(first.shape, "f32") for at in prefixes for name in ("bias", "bias_iter")}
+        pd = rnnl.PrimitiveDesc(describe(problem, prop, setup, **descs), engine, hint=pd)
+        for name in pd.args:
+            if not isinstance(data.get(name), rnnl.Memory):
+                memory = rnnl.Memory(pd.arg_desc(name), engine)
+                data[name] = rnnl.reorder(data[name], memory) if name in data else memory
+        rnnl.Primitive(pd).execute(rnnl.Stream(engine), {name: data[name] for name in pd.args})
+    wanted = {"diff_bias": expected["diff_bias"][:, :, :gates], "diff_bias_iter": expected["diff_bias"][:, :, rows]}
+    for name, value in (wanted | {"dst_layer": expected["dst_layer"]}).items():
+        np.testing.assert_allclose(data[name].numpy(), value, rtol=1e-4, atol=1e-4, err_msg=name)

@@ -28,8 +28,8 @@ def rnn(request):
 def memory(request, monkeypatch):
     """The second goes through Memory, reorder and numpy(), as a GPU engine does."""
     if request.param == "staged":
-        for module in (model_module, staging):
-            monkeypatch.setattr(module, "device_of", lambda engine: SimpleNamespace(is_host=False))
+        for user in (model_module, staging):
+            monkeypatch.setattr(user, "device_of", lambda engine: SimpleNamespace(is_host=False))
 
 
 @pytest.mark.parametrize("batch_first", [False, True])

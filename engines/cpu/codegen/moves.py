@@ -89,7 +89,7 @@ class _Move:
             self._put(row + offset, column, line)
 
     def _get(self, row: Value, column: Value, lanes: int) -> Value:
-        source = self._src + row * self._src_row + column * self._src_column
+        source: Value = self._src + row * self._src_row + column * self._src_column
         if not self._converts:
             return source.load(vector(formats.ELEMENTS[self._src_type], lanes))
         value = _load(source, self._src_type, lanes)

@@ -86,11 +86,10 @@ class _Place:
         """``lanes`` are those that the block has, as the tape has no padding."""
         if self.on_tape:
             row = self._tape_row + row * self._tape_spacing
+        first: Value = self.base + self.by_block * block
         if self.port.kind == "tape":
-            return self.base + (
-                self.by_block * block + (row * self._planes + self._plane + plane) * lanes * records.F32
-            )
-        return self.base + self.by_block * block + self.by_row * row + self.by_plane * plane
+            return first + (row * self._planes + self._plane + plane) * lanes * records.F32
+        return first + self.by_row * row + self.by_plane * plane
 
     def read(self, address: Value) -> Value:
         return formats.widened(address.load(vector(formats.ELEMENTS[self.type], WIDTH)), self.type)
@@ -114,12 +113,11 @@ class _Body:
             elif op == "number":
                 self._values[position] = (self._field(StageRecord.numbers, PTR) + attr * 4).load(F32).splat(WIDTH)
         # A block of the tape that is not whole goes by way of the stack, as masked loads and stores are slow.
-        taped = [
-            (op, *attr) for op, _, attr in kernel.code if op in ("load", "store") and self._places[attr[0]].on_tape
-        ]
+        moves = [(op, attr[0], attr[1]) for op, _, attr in kernel.code if op in ("load", "store")]
+        taped = [(op, port, plane) for op, port, plane in moves if self._places[port].on_tape]
         self._detours: dict[tuple[str, int], tuple[Value, list[int]]] = {}
         for op, port in dict.fromkeys((op, port) for op, port, _ in taped):
-            planes = [plane for *key, plane in taped if key == [op, port]]
+            planes = [move[2] for move in taped if move[:2] == (op, port)]
             self._detours[op, port] = f.stack((max(planes) + 1) * BLOCK), planes
 
     def by_blocks(self) -> None:
@@ -183,9 +181,8 @@ class _Body:
             first = self._places[port].at(row, block, 0)
             self._tape[op, port] = whole.select(first, detour)
             for plane in planes:
-                (
-                    first + (self._places[port].by_block * given.blocks_ahead + given.tape_ahead + plane * BLOCK)
-                ).prefetch(2)
+                ahead = self._places[port].by_block * given.blocks_ahead + given.tape_ahead
+                (first + (ahead + plane * BLOCK)).prefetch(2)
         self._take_detours("load", row, block)
         for position, instruction in enumerate(self._code):
             if position not in self._values and instruction.op not in ("store", *_REDUCTIONS):
@@ -213,15 +210,15 @@ class _Body:
             return formats.widened(formats.fitted(self._values[args[0]], attr), attr)
         if op in TABLE:
             return arithmetic.apply(self._math, op, attr, *[self._values[arg] for arg in args])
-        place, plane = self._places[attr[0]], attr[1]
+        place: _Place = self._places[attr[0]]
+        plane = attr[1]
         if op == "broadcast":
             address = place.at(row, 0, plane, 1)
             return address.load(F32).splat(WIDTH) if place.type == "f32" else place.read(address).shuffle([0] * WIDTH)
         if op == "shift":
             width = place.field(Area.width)
-            first = (block * WIDTH + (self._field(StageRecord.shifts, PTR) + attr[2] * 8).load(I64)).clamp(
-                -WIDTH, width
-            )
+            shift = (self._field(StageRecord.shifts, PTR) + attr[2] * 8).load(I64)
+            first = (block * WIDTH + shift).clamp(-WIDTH, width)
             units, end = (number.cast("trunc", I32).splat(WIDTH) for number in (first, width))
             inside = (units + self._lane_numbers >= 0) & (units + self._lane_numbers < end)
             return inside.select(place.read(place.at(row, 0, plane) + first * formats.size(place.type)), 0)

@@ -84,7 +84,8 @@ def cursor_at(job: Job, chunk: Chunk, layer: int, step: int) -> Cursor:
 
 @native
 def row_in(chunk: Chunk, area: Area, layer: int, row: int) -> int:
-    return chunk.scratch + area.offset + layer * area.by_layer + row * area.by_row
+    offset: int = area.offset
+    return chunk.scratch + offset + layer * area.by_layer + row * area.by_row
 
 
 @native

@@ -41,7 +41,7 @@ from rnnl.engines.runtime.contents import BY_BATCH, BY_STEP, MIXERS
 
 _LAUNCH_BYTES, _ARGUMENT_BYTES = ctypes.sizeof(Launch), ctypes.sizeof(Arguments)
 _FIRST_MIXER, _SECOND_MIXER = MIXERS
-_arguments_at, _job_at, _launch_at, _pool_at = map(record_at, (Arguments, Job, Launch, Pool))
+_arguments_at, _job_at, _launch_at, _pool_at = record_at(Arguments), record_at(Job), record_at(Launch), record_at(Pool)
 
 
 @native

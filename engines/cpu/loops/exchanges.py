@@ -34,7 +34,8 @@ carried_at = record_at(Carried)
 def row_address(job: Job, chunk: Chunk, tensor: Exchange, outer: int, row: int) -> int:
     rank = chunk.first_rank + row * chunk.rank_step
     index = read(job.ranking.rows + rank * 8) if job.ranking.rows else rank
-    return tensor.address + outer * tensor.by_outer + chunk.direction * tensor.by_direction + index * tensor.by_row
+    address: int = tensor.address
+    return address + outer * tensor.by_outer + chunk.direction * tensor.by_direction + index * tensor.by_row
 
 
 @native
