@@ -34,7 +34,8 @@ from rnnl.engines.cpu.records import (
 from rnnl.engines.cpu.routines import RoutineLayout
 from rnnl.engines.runtime.strips import WIDTH, View, blocks, dense_strides, round_up
 
-_FEW_SLOTS = 64  # with more, packing the operands of a matrix's gradient pays
+# With more slots, packing the operands of a matrix's gradient pays; sooner, if the tiles can write it directly.
+_FEW_SLOTS, _FEWEST_SLOTS = 64, 3
 
 
 def _by_gradient(outers: Sequence[OuterProduct]) -> dict[tuple[Ref, int], list[OuterProduct]]:
@@ -55,7 +56,7 @@ class BackwardLayout(ForwardLayout):
         self._back = draft(BackwardJob)
         return self._back, self._back.forward
 
-    def phases(self) -> tuple[Size, int]:
+    def phases(self) -> tuple[Size, Size]:
         layers, replay = self.extent.layers, super().phases()[0]
         return self.job.tape.local * replay + layers * (self._back.routine.phases + 2), 0
 
@@ -128,8 +129,9 @@ class BackwardLayout(ForwardLayout):
         back, slots, outers = self._back, self.slots, self.program.outers
         # Where the hardware multiplies no faster in a narrow type, the gradients might as well keep their precision.
         dot = self.choices.dot if self.choices.dot.operand == "bf16" else dot_for(self.choices.isa, DataType.f32)
-        few = (self.extent.steps * self.extent.batch <= _FEW_SLOTS) & (self.job.splits < 2)
-        in_place = few * (dot.operand == "f32" and all(self._is_dense(outer.weights) for outer in outers))
+        direct = all(self._is_direct(outer.weights[0]) for outer in outers)
+        few = (self.extent.steps * self.extent.batch <= (_FEWEST_SLOTS if direct else _FEW_SLOTS)) & (self.job.splits < 2)
+        in_place = few * (dot.operand == "f32" and all(self._is_dense(outer.weights[0]) for outer in outers))
         back.transposed_pitch, back.pack_multiple = pitch(slots), dot.weave.depth_multiple
         back.pack = self.kernels.move("pairs" if dot.operand == "bf16" else "f32")
         back.pack_blocks = round_up(most(1, self.choices.machine.caches.l2 // 4 // BLOCK // slots), MAX_TILE_STRIPS)
@@ -164,7 +166,12 @@ class BackwardLayout(ForwardLayout):
     def _is_dense(self, window: Window) -> bool:
         """Whether a kernel may write a matrix's gradient straight into the caller's tensor, along one of its axes."""
         name = f"diff_{window.tensor}"
-        return self.side(name) == "f32" and name not in self._rounds and F32 in window.strides(self.strides(name))[1::2]
+        return self.side(name) == "f32" and name not in self._rounds and F32 in window.strides(self.strides(name))[::2]
+
+    def _is_direct(self, window: Window) -> bool:
+        """Whether the tiles may, which take all the planes as one run of columns."""
+        (_, planes, units), (_, by_plane, by_unit) = window.shape, window.strides(self.strides(f"diff_{window.tensor}"))
+        return self._is_dense(window) and by_unit == F32 and (planes == 1 or by_plane == units * F32) and units >= WIDTH
 
     def _lay_places(self, side: Side, window: Window, in_place: Size) -> None:
         """Where the first split and the others sum the gradient of (inputs, planes, units)."""
@@ -178,8 +185,7 @@ class BackwardLayout(ForwardLayout):
         theirs = self.strides(name)
         by_input, side.by_plane, side.by_unit = window.strides(theirs)
         side.theirs = place_of(Place(name, window.offset(theirs)), (*theirs[:2], by_input), self._adds[name])
-        dense = side.by_unit == F32 and (planes == 1 or side.by_plane == units * F32)
-        direct = self.side(name) == "f32" and dense and units >= WIDTH and name not in self._rounds
+        direct = self._is_direct(window)
         side.by_split, *ours = dense_strides((1, *self.extent[2:], inputs), pitch(planes * units + WIDTH))
         copies = (self.job.splits - direct) * (1 - in_place)
         place = Place(SCRATCHPAD, self.scratch.take(copies * side.by_split))

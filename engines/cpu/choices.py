@@ -33,8 +33,7 @@ class Choices(NamedTuple):
         dot, data_type = self.dot, self.operation.data_type
         if dot.static:
             return "s8+128" if (data_type, dot.operand) == ("s8", "u8") else dot.operand
-        # Backward transposes its buffers as f32, and AMX would multiply the padding of a row, which may be NaN.
-        narrow = data_type == dot.operand == "bf16" and not self.operation.is_backward and not dot.isa.amx
+        narrow = data_type == dot.operand == "bf16" and not self.operation.is_backward  # which transposes f32
         return "bf16" if narrow else "f32"
 
     @property

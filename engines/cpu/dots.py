@@ -17,7 +17,6 @@ from rnnl.engines.cpu.records import BLOCK
 from rnnl.engines.runtime.strips import WIDTH, Weave, round_up
 
 AMX_ROWS = 16
-AMX_FEWEST_ROWS = 4  # below this, vector tiles keep up with the reading of the weights, and start sooner
 ROW_HEADER = BLOCK  # a row of dynamic int8 follows its scale
 
 _TALL_STRIPS = 2
@@ -46,8 +45,9 @@ class Dot:
         return max(self.max_rows, self.isa.accumulators * self.isa.lanes // (WIDTH * _TALL_STRIPS))
 
     @property
-    def row_multiple(self) -> int:
-        return AMX_ROWS if self.isa.amx else 1
+    def fewest_amx_rows(self) -> int:
+        """With fewer, int8's vector tiles keep up with the reading of the weights, and start sooner."""
+        return 4 if self.operand == "u8" else 1
 
     def strips(self, rows: int) -> int:
         if self.isa.amx:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from rnnl.cells.program import Ref
 from rnnl.engines.cpu import pool
 from rnnl.engines.cpu.calls import SCRATCHPAD
 from rnnl.engines.cpu.choices import TAPE_FORMAT, Choices
-from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS
-from rnnl.engines.cpu.formulas import Size, most
-from rnnl.engines.cpu.frame import Frame, pitch
+from rnnl.engines.cpu.formulas import Size, choose, most
+from rnnl.engines.cpu.frame import Frame
 from rnnl.engines.cpu.images import Place, draft
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.launches import launch, transfer
@@ -32,9 +32,9 @@ class ForwardLayout(Frame):
         self.team.take(BLOCK)  # a shift may read a block before its buffer, or after it
         self._describe()
         self.fill()
-        # AMX reads whole registers of rows, past the last of a buffer.
-        self.team.take(BLOCK + (choices.dot.row_multiple - 1) * pitch(self.widest, choices.held_size))
-        job.by_team, job.by_thread = self.team.take_pages(0), self.private.take_pages(0)
+        self.team.take(BLOCK)
+        job.by_wave, job.by_thread = self.team.take_pages(0), self.private.take_pages(0)
+        job.by_team = job.by_wave * spread.waves
         job.scratch = Place(SCRATCHPAD, self.scratch.take_pages(spread.teams * job.by_team))
         job.private = Place(SCRATCHPAD, self.scratch.take_pages(spread.threads * job.by_thread))
 
@@ -42,14 +42,17 @@ class ForwardLayout(Frame):
         job = draft(Job)
         return job, job
 
-    def phases(self) -> tuple[Size, int]:
+    def phases(self) -> tuple[Size, Size]:
         """Those of a chunk, and the others of a sweep."""
-        return 1 + self.extent.layers * self.job.routine.phases, 1
+        waves = self.job.waves
+        return choose(waves > 1, 2, 1 + self.extent.layers * self.job.routine.phases), 2 * waves - 1
 
     def fill(self) -> None:
         routine = RoutineLayout(self, self.operation.forward, self.job.routine, False, self.job.tape.rows)
         routine.lay_sequences(outputs=not self.operation.is_backward)
         routine.lay_phases()
+        if stack := self.operation.forward.stack:
+            self.job.stack = routine.area(Ref(stack.input))
         self.lay_checkpoints(self.job.routine.states)
 
     def lay_checkpoints(self, states: Sequence[Carried], offset: int = 0) -> None:
@@ -74,9 +77,7 @@ class ForwardLayout(Frame):
             kernels.loop("backward" if backward else "forward"), self._root, self.partition.spread, 2 * threads
         )
         if choices.isa.amx:
-            main.start, main.finish = (
-                kernel * (backward | (self.slots >= AMX_FEWEST_ROWS)) for kernel in kernels.matrix_unit(choices.isa)
-            )
+            main.finish = kernels.release(choices.isa) * (self.slots >= choices.dot.fewest_amx_rows)
         call.phases_by_chunk, call.other_phases = (self.partition.sweeps * count for count in self.phases())
         main.phases = self.job.ranking.chunks * call.phases_by_chunk + call.other_phases
         later = [each for copies in self.after for each in transfer(kernels, copies, threads)]
@@ -94,7 +95,7 @@ class ForwardLayout(Frame):
         job.reversed = operation.desc.direction == "right2left"
         job.splits, job.rows, _, job.chunk, _, spread = self.partition
         job.parts, job.tasks, job.copy, job.zeros = spread.parts, self.tasks, self.kernels.move(), self.zeros
-        job.ranking.chunks = most(1, divide_up(steps * (batch > 0), job.chunk))
+        job.waves, job.ranking.chunks = spread.waves, most(1, divide_up(steps * (batch > 0), job.chunk))
         floats = operation.forward.tape_floats()
         if operation.tapes and operation.interval:
             tape.by_layer, tape.by_step, _ = dense_strides((layers, job.chunk, job.rows * floats), F32)

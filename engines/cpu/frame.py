@@ -21,7 +21,7 @@ from rnnl.engines.cpu.launches import Arena, Copy
 from rnnl.engines.cpu.partition import divide_up, partition
 from rnnl.engines.cpu.records import BLOCK, F32, Exchange, Matrix, Plain, Quantizer, Tiles
 from rnnl.engines.runtime import precision, strips
-from rnnl.engines.runtime.strips import Section, View, dense_strides, round_up
+from rnnl.engines.runtime.strips import Section, View, dense_strides
 
 _PLAIN_BYTES = 64 << 10  # of weights that are packed on the way: a small part of L2
 _FEW_ROWS = 32  # with more, packing plain weights pays even for one step
@@ -64,11 +64,6 @@ class Frame:
 
         self.before: list[Copy] = []
         self.after: list[list[Copy]] = [[]]  # in rounds, as those of one round must not overlap
-        # Plain s8 matrices are for the caller to pack, into these places of the scratchpad.
-        integers = [
-            name for name in choices.packed if choices.layouts[name].strides and choices.layouts[name].data_type == "s8"
-        ]
-        self.plain_integers: dict[str, int] = {name: self.scratch.take(choices.packed[name].size) for name in integers}
         self._sections = {name: strips.strips_of(it).views(it.dims) for name, it in choices.packed.items()}
         self._weights = {name: self._packed(name) for name in choices.packed}
 
@@ -125,7 +120,9 @@ class Frame:
         """Few enough blocks that their results are still in L1 for the kernel, yet enough for the widest tile."""
         rows, caches = self.partition.rows, self.choices.machine.caches
         granule = MAX_TILE_STRIPS // math.gcd(MAX_TILE_STRIPS, matrix.planes)
-        most_strips = least(most_bytes // matrix.by_strip, caches.l1 // 2 // BLOCK // rows)
+        # AMX takes a quarter of a microsecond to start again after a kernel, so it goes on for longer.
+        results = caches.l2 // 16 if self.choices.isa.amx else caches.l1 // 2
+        most_strips = least(most_bytes // matrix.by_strip, results // BLOCK // rows)
         in_slices = rows * (matrix.depth * F32) > caches.l2 // 2  # of the operand, each to be used many times
         return most(1, choose(in_slices, 8 * MAX_TILE_STRIPS, most_strips) // (granule * planes)) * granule
 
@@ -152,7 +149,7 @@ class Frame:
         if dot.weave.stored == "s8":  # in one slice, so that the sums stay exact
             tiles.max_depth = precision.MAX_INT8_DEPTH
         tiles.table, tiles.cached_bytes = self.kernels.tile_table(dot), l2 // 2
-        tiles.max_rows, tiles.lone_rows, tiles.row_multiple = dot.max_rows, dot.lone_rows, dot.row_multiple
+        tiles.max_rows, tiles.lone_rows, tiles.panel_bytes = dot.max_rows, dot.lone_rows, l2 // 16 * dot.isa.amx
         tiles.operand_size, tiles.weight_size, record.tiles = dot.operand_size, size, tiles
         if quantizer := self.quantizer:
             # The whole part of the shift comes off the exact sums, and only its fraction off the rounded ones.
@@ -161,7 +158,7 @@ class Frame:
             tiles.scale = 1 / precision.data_qparams(self.operation.attr).scale
         if dot.operand != "f32" and self.choices.held == "f32":
             record.convert, record.operand_pitch = self.kernels.convert(dot), pitch(dot.operand_bytes(record.depth), 1)
-            record.operand = self.private.take(round_up(rows, dot.row_multiple) * record.operand_pitch) + ROW_HEADER
+            record.operand = self.private.take(rows * record.operand_pitch) + ROW_HEADER
 
     def _is_plain(self, name: str) -> bool:
         return bool(self.choices.layouts[name].strides) and self.choices.dots[name].weave.stored == "f32"
@@ -193,8 +190,8 @@ class Frame:
 
     def _packed(self, name: str) -> Place:
         target = self.choices.packed[name]
-        if name in self.plain_integers or self.choices.layouts[name] == target:
-            return Place(SCRATCHPAD, self.plain_integers[name]) if name in self.plain_integers else Place(name)
+        if self.choices.layouts[name] == target:
+            return Place(name)
         needed = 1 - self._is_read_once(name) if self._is_plain(name) else 1
         place = Place(SCRATCHPAD, self.scratch.take(needed * target.size))
         copies = packing.copies(self.kernels, Place(name), self.strides(name), target, place, self.zeros)

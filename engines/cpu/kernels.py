@@ -12,6 +12,7 @@ from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.dots import Dot
 from rnnl.engines.cpu.isa import Isa, lookahead
 from rnnl.engines.cpu.records import TABLE_LINE
+from rnnl.engines.runtime.strips import Weave
 
 _tables: dict[int, ctypes.Array[ctypes.c_char]] = {}
 
@@ -39,7 +40,7 @@ class Kernels:
     """Those of one instruction set. With ``loads`` off every address is 0, for a job that is only measured."""
 
     def __init__(self, isa: Isa, loads: bool) -> None:
-        self._isa, self._loads = isa.vectors, loads
+        self._isa, self._whole_isa, self._loads = isa.vectors, isa, loads
 
     def loop(self, name: str) -> int:
         return loop(name) if self._loads else 0
@@ -47,8 +48,12 @@ class Kernels:
     def move(self, dst: str = "f32", src: str = "f32") -> int:
         return self._emitted(self._isa, "moves.emit", self._isa, str(dst), str(src))
 
+    def integer_strip(self, weave: Weave) -> int:
+        return self._emitted(self._isa, "integer_strips.emit", weave)
+
     def stage(self, kernel: Kernel, held: str) -> int:
-        return self._emitted(self._isa, "stages.emit", self._isa, kernel, held)
+        isa = self._whole_isa if self._whole_isa.bf16 and held == "bf16" else self._isa
+        return self._emitted(isa, "stages.emit", isa, kernel, held)
 
     def plain_product(self, form: str) -> int:
         return self._emitted(self._isa, f"plain_products.emit_{form}", self._isa)
@@ -56,9 +61,8 @@ class Kernels:
     def convert(self, dot: Dot) -> int:
         return self._emitted(dot.isa, "operands.emit", dot)
 
-    def matrix_unit(self, isa: Isa) -> tuple[int, ...]:
-        """What takes AMX, and what gives it back."""
-        return tuple(self._emitted(isa, "tiles.emit_matrix_unit", method) for method in ("configure", "release"))
+    def release(self, isa: Isa) -> int:
+        return self._emitted(isa, "tiles.emit_release")
 
     def tile_table(self, dot: Dot) -> int:
         fill = self._emitted(dot.isa, "tiles.emit", dot, lookahead())

@@ -23,7 +23,7 @@ class Copy(NamedTuple):
 
     dst: Place
     dst_view: View
-    src: Place | Blank
+    src: Place | Blank | bytes
     src_view: View
     move: int
     adds: bool = False

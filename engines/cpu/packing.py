@@ -1,4 +1,4 @@
-"""The copies that pack a plain matrix of floats. Plain weights may change between calls, so every call makes them."""
+"""The copies that pack a plain matrix. Plain weights may change between calls, so every call makes them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,13 +8,16 @@ from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.launches import Copy
 from rnnl.engines.cpu.records import F32
 from rnnl.engines.runtime import strips
-from rnnl.engines.runtime.strips import View
+from rnnl.engines.runtime.strips import WIDTH, View
 
 
 def copies(
     kernels: Kernels, source: Place, strides: Sequence[int], packed: MemoryDesc, target: Place, zeros: Blank
 ) -> Iterator[Copy]:
     stored, have = strips.strips_of(packed).weave.stored, type_of(packed)
+    if stored == "s8":
+        yield from _integers(kernels, source, strides, packed, target)
+        return
     for here, there in strips.pieces(packed, strides):
         pairs = here.shape[-1] == 2
         if there is None:
@@ -24,6 +27,21 @@ def copies(
             yield _copy(target, here, source, there, kernels.move("pairs", have))._replace(keeps_order=True)
         else:  # a pair that already lies together moves like an f32
             yield _copy(target, here, source, there, kernels.move() if pairs else kernels.move(stored, have))
+
+
+def _integers(kernels: Kernels, source: Place, strides: Sequence[int], desc: MemoryDesc, target: Place) -> Iterator[Copy]:
+    layout = strips.strips_of(desc)
+    for section, view in layout.views(desc.dims).items():
+        (_, rows, _, columns), (by_plane, by_row, by_column) = section.weights.shape, section.through(strides)
+        whole, rest = divmod(columns, WIDTH)
+        for block, count, width in ((0, whole, WIDTH), (whole, int(rest > 0), rest)):
+            shape, first = (*view.shape[:2], count, view.shape[3], rows, width), section.weights.offset(strides)
+            here = View(view.offset + block * view.strides[2], shape, view.strides[:6])
+            by_block = WIDTH * by_column
+            there = View(first + block * by_block, shape, (*strides[:2], by_block, by_plane, by_row, by_column))
+            yield Copy(target, here, source, there, kernels.integer_strip(layout.weave), keeps_order=True)
+        scales = strips.by_strip(strips.inverse_scales(desc, section), view)
+        yield Copy(target, strips.footer(view, 1), scales.tobytes(), View(0, scales.shape, scales.strides), kernels.move())
 
 
 def _copy(target: Place, here: View, source: Place | Blank, there: View, move: int) -> Copy:

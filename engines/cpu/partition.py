@@ -2,13 +2,13 @@
 
 Directions and batch rows are independent, so *teams* take them and never wait for each other, but each team
 reads all the weights. Within a team, *shares* divide the units: each reads only its own weights, but all wait
-after every step. A model of both costs picks the mix.
+after every step. Or *waves* divide the layers, and wait only after a short chunk. A model of the costs picks the mix.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rnnl.cells.operations import TABLE
@@ -26,6 +26,7 @@ _VECTOR_FMAS = 5.5  # in a nanosecond
 _L2_BYTES, _L3_BYTES, _MEMORY_BYTES, _NEIGHBOUR_BYTES = 80, 40, 15, 10  # in a nanosecond
 _PHASE, _BARRIER, _START = 40, 400, 1000
 _TASK, _LONGEST_TASK = 40e3, 40e6
+_WAVE_SLOTS, _WAVE_CHUNKS = 24, 4  # the most in a chunk, and the fewest chunks for each wave
 _WORTH_WAKING, _CLOCK = 100e3, 20e3
 
 
@@ -56,6 +57,7 @@ class Work(NamedTuple):
     interval: int = 0  # the steps between checkpoints, or 0
     weight_size: int = F32
     speed: int = 1  # of its products, against f32's
+    may_wave: bool = False
 
 
 def work_of(program: Program) -> Work:
@@ -93,11 +95,12 @@ class Spread(NamedTuple):
     threads: Size
     nanoseconds: Size
     task_nanoseconds: Size
+    waves: Size = 1  # they take the place of shares
 
     def fields(self) -> dict[str, Size]:
         """Those of a Launch."""
         between = whole(_CLOCK / most(self.task_nanoseconds, 100)) + 1
-        counts = {"teams": self.teams, "shares": self.shares, "parts": self.parts, "threads": self.threads}
+        counts = {"teams": self.teams, "shares": self.shares * self.waves, "parts": self.parts, "threads": self.threads}
         return counts | {"long": self.nanoseconds > _WORTH_WAKING, "tasks_between_clocks": between}
 
 
@@ -116,17 +119,25 @@ def divide_up(count: Size, divisor: Size) -> Size:
 
 def partition(work: Work, extent: Extent, machine: Machine) -> Partition:
     """T and N may be formulas, and then so is the result."""
-    batch, best = most(extent.batch, 1), list[Size]()
+    best: list[Size] = []
+    for option in _options(work, extent, machine):
+        option.append(_estimate(work, extent, machine, *option).spread.nanoseconds)
+        best = [choose(option[-1] < best[-1], new, old) for new, old in zip(option, best)] or option
+    return _estimate(work, extent, machine, *best[:-1])
+
+
+def _options(work: Work, extent: Extent, machine: Machine) -> Iterator[list[Size]]:
+    """The last arguments of ``_estimate``."""
+    batch = most(extent.batch, 1)
     for shares in _counts(min(machine.threads, _most_blocks(work))):
         for crews in dict.fromkeys(
             least(n, extent.directions * batch) if n > 1 else 1 for n in _counts(machine.threads // shares)
         ):
             alike = crews == 1 or extent.directions == 1
             for splits in [crews] if alike else [most(1, crews // extent.directions), least(crews, batch)]:
-                option = [splits, shares, crews, _BARRIER * math.log2(shares)]
-                option.append(_estimate(work, extent, machine, *option).spread.nanoseconds)
-                best = [choose(option[-1] < best[-1], new, old) for new, old in zip(option, best)] or option
-    return _estimate(work, extent, machine, *best[:-1])
+                yield [splits, shares, crews, _BARRIER * math.log2(shares), 1]
+    if work.may_wave and (waves := min(machine.threads // extent.directions, extent.layers)) > 1:
+        yield [1, 1, extent.directions, 0, waves]
 
 
 def _most_blocks(work: Work) -> int:
@@ -147,13 +158,15 @@ def _counts(limit: int) -> list[int]:
 
 
 def _estimate(
-    work: Work, extent: Extent, machine: Machine, splits: Size, shares: Size, crews: Size, barrier: Size
+    work: Work, extent: Extent, machine: Machine, splits: Size, shares: Size, crews: Size, barrier: Size, waves: Size
 ) -> Partition:
     """``crews`` teams run at a time."""
     caches, steps, own_rows = machine.caches, most(extent.steps, 1), divide_up(most(extent.batch, 1), splits)
     sweeps = divide_up(own_rows, CHUNK_SLOTS)
     rows = divide_up(own_rows, sweeps)
     chunk = least(work.interval, steps) if work.interval else divide_up(steps, divide_up(steps, CHUNK_SLOTS // rows))
+    layers, waving = divide_up(extent.layers, waves), waves > 1
+    chunk = choose(waving, most(1, least(steps // (_WAVE_CHUNKS * waves), _WAVE_SLOTS // rows)), chunk)
     fmas, others = _VECTOR_FMAS * machine.lanes, 1 - 1 / shares
     fewest_rows = 2 if work.speed == 1 and work.weight_size < F32 else 1  # a lone row waits for weights to be widened
 
@@ -175,7 +188,7 @@ def _estimate(
         return others * (sum([it.depth for it in factors]) * work.weight_size / _NEIGHBOUR_BYTES)
 
     recurrent, hoisted, outers = (sum([own(it.units) * (it.planes * it.depth) for it in of]) for of in work[:3])
-    by_any_byte = by_byte(extent.layers * (recurrent + hoisted))
+    by_any_byte = by_byte(layers * (recurrent + hoisted))
     by_row = fetching(work.recurrent) + sum([own(units) * (cost / fmas) for units, cost in work.by_unit])
     if work.by_row:  # the rows' owners fetch the products' results, and hand their own back
         by_row += others / shares * (sum([it.planes * it.units for it in work.recurrent]) * F32 / _NEIGHBOUR_BYTES)
@@ -183,8 +196,9 @@ def _estimate(
     step += divide_up(rows, shares) * (work.by_row / fmas) + work.phases * (_PHASE + barrier * work.meets)
     rest = sum(product(rows * chunk, weights, by_any_byte) for weights in (hoisted, outers) if not is_never(weights))
     rest += rows * chunk * fetching(work.hoisted + work.outers)
-    teams, threads = extent.directions * splits, shares * crews
-    total = divide_up(teams, crews) * sweeps * extent.layers * steps * (step + rest / chunk) + _START * (threads > 1)
+    rest += waving * (2 * _BARRIER + recurrent * work.weight_size * (by_any_byte - by_byte(recurrent)))
+    teams, threads, turns = extent.directions * splits, shares * crews * waves, steps + (waves - 1) * chunk
+    total = divide_up(teams, crews) * sweeps * layers * turns * (step + rest / chunk) + _START * (threads > 1)
     # Every further split sums the weights' gradients into a copy of its own.
     total += (splits - 1) / crews * outers * (extent.directions * extent.layers * work.weight_size * 3 / _MEMORY_BYTES)
 
@@ -194,4 +208,7 @@ def _estimate(
     parts = least(most(parts, whole((step + rest) / _LONGEST_TASK) + 1), own_blocks)
     fused = (work.phases > 0) & ((shares * parts < 2) | (not work.meets)) & (chunk * step + rest < _LONGEST_TASK)
     task = (step + rest / chunk) * choose(fused, chunk, 1) / parts
-    return Partition(splits, rows, sweeps, chunk, fused, Spread(teams, shares, parts, threads, total, task))
+    wave = layers * (chunk * step + rest)
+    parts, task = choose(waving, 1, parts), choose(waving, wave, task)
+    total *= 1 + waving * (wave > _LONGEST_TASK) * waves  # which rules it out
+    return Partition(splits, rows, sweeps, chunk, fused, Spread(teams, shares, parts, threads, total, task, waves))

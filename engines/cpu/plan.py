@@ -21,10 +21,10 @@ from rnnl.engines.cpu.forward_layout import ForwardLayout
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Machine, work_of
-from rnnl.engines.runtime import buffers, machine, precision, strips
+from rnnl.engines.runtime import machine, precision, strips
 from rnnl.engines.runtime.buffers import CACHE_LINE
 from rnnl.engines.runtime.engine import Engine, Stream
-from rnnl.engines.runtime.memory import Memory, address_of, array_of
+from rnnl.engines.runtime.memory import Memory, address_of
 from rnnl.engines.runtime.operation import Operation
 from rnnl.engines.runtime.plan import Entry, Executor, Implementation, Plan, Run, plain_layout, repack_advice
 
@@ -65,6 +65,7 @@ def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | s
         return "the operating system refuses AMX"
     work = work_of(operation.backward if operation.is_backward else operation.forward)
     work = work._replace(interval=operation.interval, weight_size=dot.weave.stored.itemsize, speed=dot.speed)
+    work = work._replace(may_wave=not (operation.is_backward or operation.interval))
     host = Machine(engine.threads, isa.lanes, machine.caches())
     kept = operation.forward.state_floats() if operation.interval else operation.forward.tape_floats()
     return CpuPlan(Choices(operation, layouts, matrices, dots, dot, isa, host, work, kept))
@@ -88,13 +89,12 @@ class CpuPlan(Plan):
         return self.choices.workspace_size(extent)
 
     def compile(self) -> Callable[[], Executor]:
-        return partial(_Executor, self, *self._compiled)
+        return partial(_Executor, self, self._compiled)
 
     def native_entry(self, shares_scratchpads: bool) -> Entry | None:
-        template, plain_integers = self._compiled
-        if plain_integers or self.choices.operation.attr.scratchpad_mode == "user":
+        if self.choices.operation.attr.scratchpad_mode == "user":
             return None
-        entry: Entry = template.entry(shares_scratchpads)
+        entry: Entry = self._compiled.entry(shares_scratchpads)
         return entry
 
     @_once
@@ -103,10 +103,10 @@ class CpuPlan(Plan):
         return Code(layout.sheet, [layout.scratch.size]), layout.scratch.size
 
     @_once
-    def _compiled(self) -> tuple[Template, dict[str, int]]:
+    def _compiled(self) -> Template:
         """Laying a call out loads its kernels."""
         layout = self._laid_out(loads=True)
-        return Template(layout.call_record(), layout.sheet, self.names), layout.plain_integers
+        return Template(layout.call_record(), layout.sheet, self.names)
 
     def _laid_out(self, loads: bool) -> ForwardLayout:
         kind = BackwardLayout if self.choices.operation.is_backward else ForwardLayout
@@ -114,8 +114,8 @@ class CpuPlan(Plan):
 
 
 class _Executor:
-    def __init__(self, plan: CpuPlan, template: Template, plain_integers: Mapping[str, int]) -> None:
-        self._plan, self._template, self._plain_integers = plan, template, plain_integers
+    def __init__(self, plan: CpuPlan, template: Template) -> None:
+        self._plan, self._template = plan, template
         self._call, self._own = Call(template), Scratchpad()
 
     def bind(self, stream: Stream, memories: Mapping[str, Memory], extent: Extent) -> Run:
@@ -131,13 +131,4 @@ class _Executor:
             if status := enter(pointer, arguments):
                 call.complete(status, leading, scratchpad, addresses)
 
-        def pack_and_run() -> None:
-            """Plain s8 weights need their compensation too, which is the work of a reorder."""
-            for name, offset in self._plain_integers.items():
-                layout = self._plan.choices.packed[name]
-                strips.pack(
-                    array_of(memories[name]), layout, buffers.bytes_at(scratchpad.address + offset, layout.size)
-                )
-            run()
-
-        return pack_and_run if self._plain_integers else run
+        return run

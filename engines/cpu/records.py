@@ -114,7 +114,7 @@ class Tiles(Record):
     table: int  # a line for each number of rows
     max_rows: int  # of each, where the rows take several
     lone_rows: int  # of one that takes them all
-    row_multiple: int
+    panel_bytes: int  # of the strips that a tile runs along before the next rows have their turn; 0 if it runs down
     max_depth: int
     cached_bytes: int  # how much of the left operand stays in the cache
     operand_size: int
@@ -250,6 +250,8 @@ class Job(Record):
     chunk: int
     parts: int
     tasks: int  # of each phase
+    waves: int  # above 1, each task has some layers to itself, and runs them a chunk behind the task before
+    stack: Area  # the layers' inputs
 
     routine: Routine
     tape: Tape
@@ -259,6 +261,7 @@ class Job(Record):
 
     scratch: Word
     by_team: int
+    by_wave: int
     private: Word  # each thread's own part of the scratchpad
     by_thread: int
 
@@ -368,8 +371,7 @@ class Launch(Record):
     threads: int
     long: int  # it is worth waking threads for
     tasks_between_clocks: int
-    start: int  # what each thread calls as it comes, or 0
-    finish: int  # and as it leaves
+    finish: int  # what each thread calls as it leaves, or 0
     board: Word  # a Share for each share of each team
     deadline: int
     pool: Word

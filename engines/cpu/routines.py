@@ -30,6 +30,8 @@ from rnnl.engines.cpu.records import (
 )
 from rnnl.engines.runtime.strips import WIDTH, Section, blocks
 
+_TALL_ROWS = 24  # from here on, a product's results lie strip by strip, so that a step reads long runs
+
 
 class RoutineLayout:
     def __init__(self, frame: Frame, program: Program, routine: Routine, backward: bool, tape_rows: Size) -> None:
@@ -154,8 +156,7 @@ class RoutineLayout:
             not any(ref.buffer == link.buffer for stage in program.stages() for ref in stage.refs)
             and (frame.side(link.tensor, True), x.by_channel) == (dot.operand, dot.operand_size)
             and choices.held == dot.operand
-            and x.buffer.width % dot.weave.group == 0
-            and not dot.isa.amx
+            and x.buffer.width % dot.weave.depth_multiple == 0
         )
         return fits & ((rows < 2) | (frame.partition.chunk < 2) | steps_adjoin)
 
@@ -198,6 +199,11 @@ class RoutineLayout:
         if local:
             area.by_owner = whole + PAGE  # each share counts blocks from the first of all
             whole = shares * (area.by_owner + area.by_row)
+            tall, by_strip = rows >= _TALL_ROWS, pitch(frame.slots * WIDTH)
+            area.by_row, area.by_owner = choose(tall, BLOCK, area.by_row), choose(tall, PAGE, area.by_owner)
+            area.by_plane = choose(tall, by_strip, BLOCK)
+            area.by_block = planes * area.by_plane
+            whole = choose(tall, blocks(width) * area.by_block + shares * PAGE, whole)
         if stacked or any(state.buffer == number for state in self.program.states):
             area.by_layer, whole = whole, whole * layers
         area.offset = frame.team.take(whole) + ahead

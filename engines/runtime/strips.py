@@ -172,7 +172,7 @@ def pack(plain: Array, desc: MemoryDesc, packed: Array) -> None:
         for row in range(here.shape[-1]):  # NumPy is slow over an innermost axis this short
             _packed_view(packed, stored, here)[..., row] = plain_view(plain, there)[..., row] if there else 0
     if strips.scales:
-        _fill_footers(plain, desc, strips.scales, packed)
+        _fill_footers(plain, desc, packed)
 
 
 def unpack(packed: Array, desc: MemoryDesc) -> Array:
@@ -190,15 +190,31 @@ def seen_through(plain: Array, window: Window) -> Array:
     return plain_view(plain, View(window.offset(plain.strides), shape, strides))
 
 
-def _fill_footers(plain: Array, desc: MemoryDesc, scales: Scales, packed: Array) -> None:
-    integers, units = plain.astype(np.int8, copy=False), np.broadcast_to(1 / scales.array, plain.shape)
-    for section, (offset, shape, strides) in strips_of(desc).views(desc.dims).items():
+def footer(section: View, position: int) -> View:
+    """The sums of a section's strips, or at position 1 their scales."""
+    offset, shape, strides = section
+    return View(offset + shape[4] * strides[4] + position * WIDTH * 4, (*shape[:4], WIDTH), (*strides[:4], 4))
+
+
+def by_strip(values: Array, section: View) -> Array:
+    """A value for each column, from (L, D, planes, units) to the shape of a footer."""
+    padded = np.zeros((*values.shape[:3], section.shape[2] * WIDTH), values.dtype)
+    padded[..., : values.shape[3]] = values
+    return np.ascontiguousarray(padded.reshape(*values.shape[:3], -1, WIDTH).swapaxes(2, 3))
+
+
+def inverse_scales(desc: MemoryDesc, section: Section) -> Array:
+    scales = strips_of(desc).scales
+    assert scales
+    return seen_through(np.broadcast_to(1 / scales.array, desc.dims), section.weights[0, 0])
+
+
+def _fill_footers(plain: Array, desc: MemoryDesc, packed: Array) -> None:
+    integers = plain.astype(np.int8, copy=False)
+    for section, view in strips_of(desc).views(desc.dims).items():
         sums = seen_through(integers, section.weights[0]).sum(2, np.int32)
-        for position, values in enumerate((sums, seen_through(units, section.weights[0, 0]))):
-            padded = np.zeros((*values.shape[:3], shape[2] * WIDTH), values.dtype)
-            padded[..., : values.shape[3]] = values
-            line = View(offset + shape[4] * strides[4] + position * WIDTH * 4, (*shape[:4], WIDTH), (*strides[:4], 4))
-            _packed_view(packed, values.dtype, line)[...] = padded.reshape(*values.shape[:3], -1, WIDTH).swapaxes(2, 3)
+        for position, values in enumerate((sums, inverse_scales(desc, section))):
+            _packed_view(packed, values.dtype, footer(view, position))[...] = by_strip(values, view)
 
 
 def _packed_view(packed: Array, dtype: np.dtype[Any], view: View) -> Array:

@@ -4,6 +4,8 @@ They come from an exponential, so they saturate to exactly 0 and ±1, and let Na
 compete for the same units, while AMD's cores have others for additions, so the formulas prefer those.
 """
 
+from __future__ import annotations
+
 from rnnl.engines.codegen.elementary import LOG2_E, ROUNDER, polynomial
 from rnnl.engines.cpu.codegen import formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I32, Value
@@ -23,29 +25,48 @@ def _split(exponent: Value) -> tuple[Value, Value]:
     return ((shifted.cast("bitcast", I32) + _BIAS) << 23).cast("bitcast", F32), exponent - (shifted - ROUNDER)
 
 
+class Quotient(Value):
+    """Two of them can be multiplied with a single division."""
+
+    def __init__(self, numerator: Value, denominator: Value) -> None:
+        super().__init__(numerator.function, (numerator / denominator).raw)
+        self._parts = numerator, denominator
+
+    def rounded(self) -> Value:
+        return self
+
+    def times(self, other: Quotient) -> Value:
+        return (self._parts[0] * other._parts[0]) / (self._parts[1] * other._parts[1])
+
+
 class VectorMath:
     def __init__(self, isa: Isa, quantized: bool) -> None:
         """``quantized`` says that the results end as 8-bit integers."""
         self._scales, self._quantized = "avx512dq" in isa.features, quantized
 
-    def _one_plus_exponential(self, x: Value, rate: float) -> Value:
-        """_UNIT * (1 + exp(rate * x)). Both ways give the same bits."""
-        exponent = (x * (rate * LOG2_E)).rounded()
+    def _exponential(self, exponent: Value) -> Value:
+        """_UNIT * 2**exponent. Both ways give the same bits."""
         if self._scales:
             fraction = x86.fraction(exponent)
-            return x86.scale(polynomial(_POWER, fraction), exponent - fraction) + _UNIT
+            return x86.scale(polynomial(_POWER, fraction), exponent - fraction)
         scale, fraction = _split(exponent.clamp(-126, 127))
-        return scale * polynomial(_POWER, fraction) + _UNIT
+        return scale * polynomial(_POWER, fraction)
 
     def logistic(self, x: Value) -> Value:
-        return _UNIT / self._one_plus_exponential(x, -1)
+        return Quotient(x.like(_UNIT), self._exponential((x * -LOG2_E).rounded()) + _UNIT)
 
     def tanh(self, x: Value) -> Value:
+        exponent = (x.at_most(10.0) * (2 * LOG2_E)).rounded()
         if self._quantized:  # integers have no use for relative accuracy near 0
-            return 1 - 2 * _UNIT / self._one_plus_exponential(x, 2)
-        scale, fraction = _split(x.clamp(-10.0, 10.0) * (2 * LOG2_E))
+            power = self._exponential(exponent)
+            return Quotient(power - _UNIT, power + _UNIT)
+        if self._scales:
+            fraction = x86.fraction(exponent)
+            scale = x86.scale(x.like(1), exponent - fraction)
+        else:
+            scale, fraction = _split(exponent.at_least(-126))
         expm1 = (scale * fraction) * polynomial(_SLOPE, fraction) + (scale - 1)
-        return expm1 / (expm1 + 2)
+        return Quotient(expm1, expm1 + 2)
 
     def round_to(self, x: Value, data_type: str) -> Value:
         return formats.rounded(x, data_type)

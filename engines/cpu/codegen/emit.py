@@ -34,6 +34,8 @@ __all__ = [
 class Function(Emitter):
     """``given`` has its arguments, in the form of ``signature``, which is one of those in ``signatures``."""
 
+    converts_bf16 = False  # whole blocks, by an instruction
+
     def __init__(self, signature: type, module: Any = None, name: str = jit.ENTRY, converts_f16: bool = False) -> None:
         super().__init__(module or ir.Module(), name, list(_types(signature)))
         self.given = _nested(signature, iter(self.arguments))

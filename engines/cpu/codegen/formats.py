@@ -1,6 +1,7 @@
 """Conversions between vectors of f32 and the other types, in portable IR unless the target has an instruction."""
 
-from rnnl.engines.cpu.codegen.emit import F16, F32, I8, I16, I32, Value
+from rnnl.engines.cpu.codegen import x86
+from rnnl.engines.cpu.codegen.emit import F16, F32, I8, I16, I32, Value, vector
 from rnnl.engines.runtime.precision import RANGES
 
 ELEMENTS = {"f32": F32, "bf16": I16, "f16": I16, "u8": I8, "s8": I8, "s16": I16, "s8+128": I8}
@@ -37,6 +38,8 @@ def fitted(x: Value, data_type: str) -> Value:
     if data_type in _INTEGERS:
         return low_bits(x, 128 * (data_type == "s8+128")).cast("trunc", ELEMENTS[data_type])
     if data_type == "bf16":
+        if getattr(x.function, "converts_bf16", False):
+            return x86.to_bf16(x).bits_as(vector(I16, x.type.count))
         return (_bf16_bits(x) >> 16).cast("trunc", I16)
     if data_type == "f16":
         return x.cast("fptrunc", F16).cast("bitcast", I16) if x.function.converts_f16 else _f16_bits(x)

@@ -14,6 +14,7 @@ from rnnl.engines.cpu.signatures import ProductCall
 from rnnl.engines.runtime.strips import WIDTH
 
 _DEPTH_SLICE = 16  # rows of a strided B that are read side by side, which the prefetchers can follow
+_UNSLICED = 64  # so that a gradient of a few slots is written once
 _DOTTED_COLUMNS = 8
 
 
@@ -49,8 +50,9 @@ class _Product:
 def emit_strided(isa: Isa) -> str:
     p = _Product(isa)
     f, (a, b, _, _, columns, depth, adds) = p.f, p.given
-    with f.loop(0, depth.at_least(1), _DEPTH_SLICE) as first:
-        last, continues = (first + _DEPTH_SLICE).at_most(depth), (first + adds) > 0
+    size = (depth > _UNSLICED).select(depth.like(_DEPTH_SLICE), _UNSLICED)
+    with f.loop(0, depth.at_least(1), size) as first:
+        last, continues = (first + size).at_most(depth), (first + adds) > 0
         for height, row in p.row_tiles():
             widest = min(4, p.accumulators // height)
             whole = columns & -(widest * p.lanes)

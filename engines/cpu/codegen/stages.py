@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import Any
 
 from rnnl.cells.operations import TABLE
-from rnnl.cells.program import Kernel, Port
+from rnnl.cells.program import Instruction, Kernel, Port
 from rnnl.engines.codegen import arithmetic
 from rnnl.engines.cpu import records
 from rnnl.engines.cpu.codegen import formats
-from rnnl.engines.cpu.codegen.activations import VectorMath
+from rnnl.engines.cpu.codegen.activations import Quotient, VectorMath
 from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, VOID, Function, Value, Variable, suffix, vector
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.records import BLOCK, Area, StageRecord
@@ -25,15 +26,40 @@ from rnnl.engines.cpu.signatures import StageCall
 from rnnl.engines.runtime.strips import WIDTH
 
 _BLOCK = vector(F32, WIDTH)
+_BATCH = 32  # blocks that go through the first half of a long kernel before the second
+_DEAR, _MOST_CROSSING = 8, 4
 _REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 
 
 def emit(isa: Isa, kernel: Kernel, held: str = "f32") -> str:
     """``held`` is the type of the narrow buffers."""
     f = Function(StageCall, converts_f16="f16c" in isa.features)
+    f.converts_bf16 = isa.bf16
     body = _Body(f, kernel, held, VectorMath(isa, quantized=held not in ("f32", "bf16")))
     (body.by_rows if kernel.by_rows else body.by_blocks)()
     return f.source()
+
+
+def _needed_for(code: Sequence[Instruction], wanted: Sequence[int], known: Sequence[int] = ()) -> set[int]:
+    needed = set(wanted)
+    for position in reversed(range(len(code))):
+        needed.update(code[position].args if position in needed and position not in known else ())
+    return needed
+
+
+def _first_half(code: Sequence[Instruction]) -> tuple[set[int], list[int]]:
+    """The instructions that feed a second activation in a row, and those of their values that the rest takes.
+
+    A core looks too few instructions ahead to overlap such long chains, so each half gets a loop of its own.
+    """
+    dear, depths = [op in TABLE and TABLE[op].cost >= _DEAR for op, _, _ in code], list[int]()
+    for (_, args, _), is_dear in zip(code, dear):
+        depths.append(is_dear + max([depths[arg] for arg in args], default=0))
+    middle = max(depths) // 2
+    early = _needed_for(code, [arg for n, it in enumerate(code) if dear[n] and depths[n] == middle + 1 > 1 for arg in it.args])
+    late = {arg for n, it in enumerate(code) if n not in early for arg in it.args}
+    crossing = sorted(n for n in early & late if code[n].op in TABLE)  # the others are read again
+    return (early, crossing) if len(crossing) <= _MOST_CROSSING else (set(), [])
 
 
 class _Place:
@@ -75,6 +101,7 @@ class _Place:
             elif port.kind != "history" and not port.narrow:  # it may have the planes of a product
                 self.by_block = self.field(Area.by_block)
             if port.local:
+                self.by_block, self.by_plane = self.field(Area.by_block), self.field(Area.by_plane)
                 self.base += given.owner * self.field(Area.by_owner)
         self._tape_row, self._tape_spacing = at.tape_row, at.tape_spacing
         self._plane, self._planes = self.field(Area.plane), self.field(Area.planes)
@@ -103,6 +130,7 @@ class _Body:
         self._units, self._lane_numbers = self._field(StageRecord.units), f.constant(vector(I32, WIDTH), range(WIDTH))
         self._values: dict[int, Value] = {}
         self._sums: dict[int, Variable] = {}  # totals or reductions, by instruction
+        self._uses = Counter(arg for _, args, _ in kernel.code for arg in args)
         self._loaded = {attr[0] for op, _, attr in kernel.code if op in ("load", "broadcast", "shift")}
         self._writes: dict[int, list[int]] = {position: [] for position in range(len(kernel.code))}
         for position, (op, args, attr) in enumerate(kernel.code):
@@ -122,16 +150,53 @@ class _Body:
 
     def by_blocks(self) -> None:
         f, given = self._f, self._given
-        with self._blocks() as block:
+        early, crossing = _first_half(self._code)
+        if not early:
+            self._down_blocks(given.first_block, given.last_block, given.first_row, given.last_row)
+            return
+        constants, waiting = dict(self._values), f.stack(len(crossing) * _BATCH * BLOCK)
+        with f.loop(given.first_row, given.last_row, _BATCH) as top:
+            bottom = (top + _BATCH).at_most(given.last_row)
+            count = (top.like(_BATCH).cast("trunc", I32) // (bottom - top).cast("trunc", I32)).cast("zext", I64)
+            with f.loop(given.first_block, given.last_block, count) as first:
+                last, place = (first + count).at_most(given.last_block), Variable(waiting)
+                with self._blocks(first, last) as block:
+                    self._prepare(top, block, early)
+                    with f.loop(top, bottom) as row:
+                        self._run(row, block, early)
+                        for position in crossing:
+                            place.value.store(self._values[position])
+                            place.value += BLOCK
+                self._values, place.value = constants, waiting
+                self._down_blocks(first, last, top, bottom, crossing, place)
+
+    def _down_blocks(
+        self,
+        first: Value,
+        last: Value,
+        top: Value,
+        bottom: Value,
+        crossing: Sequence[int] = (),
+        place: Variable | None = None,
+    ) -> None:
+        """The values that are ``crossing`` from a first half wait at ``place``."""
+        needed = _needed_for(self._code, [n for n, it in enumerate(self._code) if it.op == "store"], crossing)
+        with self._blocks(first, last) as block:
             totals = self._start_sums("store")
-            for position in self._dear_constants():  # so that LLVM computes them once for all the rows
-                self._values[position] = self._value(position, given.first_row, block)
-            with f.loop(given.first_row, given.last_row) as row:
-                self._run(row, block)
+            self._prepare(top, block, needed - set(crossing))
+            with self._f.loop(top, bottom) as row:
+                for position in crossing if place else ():
+                    self._values[position] = place.value.load(_BLOCK)
+                    place.value += BLOCK
+                self._run(row, block, needed)
             for position in totals:
                 port, plane = self._code[position].attr
-                target = self._places[port].at(given.first_row, block, plane)
+                target = self._places[port].at(top, block, plane)
                 target.store(target.load(_BLOCK) + self._sums[position].value)
+
+    def _prepare(self, row: Value, block: Value, needed: Set[int]) -> None:
+        for position in self._dear_constants() & needed:  # so that LLVM computes them once for all the rows
+            self._values[position] = self._value(position, row, block)
 
     def by_rows(self) -> None:
         with self._f.loop(self._given.first_row, self._given.last_row) as row:
@@ -139,8 +204,8 @@ class _Body:
             for position, instruction in enumerate(self._code):
                 if instruction.op == "broadcast":
                     self._values[position] = self._value(position, row, self._given.first_block)
-            with self._blocks() as block:
-                self._run(row, block)
+            with self._blocks(self._given.first_block, self._given.last_block) as block:
+                self._run(row, block, set(self._writes))
             for position in reductions:
                 (op, _, (port, plane)), lanes = self._code[position], self._sums[position].value
                 for distance in (8, 4, 2, 1):
@@ -152,8 +217,8 @@ class _Body:
         return (self._given.stage + records.offset_of(field)).load(kind)
 
     @contextmanager
-    def _blocks(self) -> Iterator[Value]:
-        with self._f.loop(self._given.first_block, self._given.last_block) as block:
+    def _blocks(self, first: Value, last: Value) -> Iterator[Value]:
+        with self._f.loop(first, last) as block:
             self._lanes = (self._units - block * WIDTH).at_most(WIDTH)
             self._real = self._lane_numbers < self._lanes.cast("trunc", I32).splat(WIDTH)
             yield block
@@ -174,10 +239,12 @@ class _Body:
                 vectors[position] = set().union(*[vectors[arg] for arg in args])
         return set().union(*[found for position, found in vectors.items() if self._code[position].op in TABLE])
 
-    def _run(self, row: Value, block: Value) -> None:
+    def _run(self, row: Value, block: Value, needed: Set[int]) -> None:
         given, whole = self._given, self._lanes.equals(WIDTH)
-        self._tape = {}
+        self._tape, used = {}, {(self._code[n].op, self._code[n].attr[0]) for n in needed if self._code[n].op in ("load", "store")}
         for (op, port), (detour, planes) in self._detours.items():
+            if (op, port) not in used:
+                continue
             first = self._places[port].at(row, block, 0)
             self._tape[op, port] = whole.select(first, detour)
             for plane in planes:
@@ -185,14 +252,15 @@ class _Body:
                 (first + (ahead + plane * BLOCK)).prefetch(2)
         self._take_detours("load", row, block)
         for position, instruction in enumerate(self._code):
-            if position not in self._values and instruction.op not in ("store", *_REDUCTIONS):
+            if position in needed and position not in self._values and instruction.op not in ("store", *_REDUCTIONS):
                 self._values[position] = self._value(position, row, block)
             for write in self._writes[position]:
-                self._write(write, row, block)
+                if write in needed:
+                    self._write(write, row, block)
         self._take_detours("store", row, block)
 
     def _take_detours(self, op: str, row: Value, block: Value) -> None:
-        f, detours = self._f, [(port, *rest) for (kind, port), rest in self._detours.items() if kind == op]
+        f, detours = self._f, [(port, *rest) for (kind, port), rest in self._detours.items() if kind == op and (op, port) in self._tape]
         if detours:
             with f.when(self._lanes < WIDTH):
                 for port, detour, planes in detours:
@@ -208,6 +276,10 @@ class _Body:
         op, args, attr = self._code[position]
         if op == "round" and attr == self._held == "bf16":  # so that it shares the work of the store
             return formats.widened(formats.fitted(self._values[args[0]], attr), attr)
+        if op == "multiply" and self._uses[args[0]] == self._uses[args[1]] == 1:
+            first, second = (self._values[arg] for arg in args)
+            if isinstance(first, Quotient) and isinstance(second, Quotient):
+                return first.times(second)
         if op in TABLE:
             return arithmetic.apply(self._math, op, attr, *[self._values[arg] for arg in args])
         place: _Place = self._places[attr[0]]

@@ -15,8 +15,8 @@ from llvmlite import ir
 
 from rnnl.engines.cpu import jit
 from rnnl.engines.cpu.codegen import formats, x86
-from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, I64, Function, Value, Variable, vector
-from rnnl.engines.cpu.dots import AMX_FEWEST_ROWS, AMX_ROWS, ROW_HEADER, Dot
+from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, I64, Function, Value, Variable, suffix, vector
+from rnnl.engines.cpu.dots import AMX_ROWS, ROW_HEADER, Dot
 from rnnl.engines.cpu.records import BLOCK, STRIDE_BYTES, TABLE_LINE, Tiles, offset_of
 from rnnl.engines.cpu.signatures import EmptyCall, FillCall, TileCall
 from rnnl.engines.runtime.strips import WIDTH
@@ -44,7 +44,7 @@ def emit(dot: Dot, lookahead: int = 0) -> str:
         return Value(filler, kind(filler.module, dot, rows, strips, lookahead).f.raw)
 
     for rows in range(1, dot.lone_rows + 1):
-        matrix_unit = dot.isa.amx and rows >= AMX_FEWEST_ROWS
+        matrix_unit = dot.isa.amx and rows >= dot.fewest_amx_rows
         (table + rows * TABLE_LINE).store(filler.constant(I64, dot.strips(rows)))
         for strips in range(1, dot.strips(rows) + 1):
             kernel = tile(rows + -rows % AMX_ROWS, strips, _AmxTile) if matrix_unit else tile(rows, strips, _VectorTile)
@@ -52,10 +52,10 @@ def emit(dot: Dot, lookahead: int = 0) -> str:
     return jit.AS_WRITTEN + filler.source()
 
 
-def emit_matrix_unit(method: str) -> str:
-    """What a thread calls before its AMX tiles, ``configure``, or after them, ``release``."""
+def emit_release() -> str:
+    """What a thread calls after its AMX tiles."""
     f = Function(EmptyCall)
-    getattr(x86.MatrixUnit(f), method)()
+    x86.MatrixUnit(f).release()
     return f.source()
 
 
@@ -70,21 +70,27 @@ class _Tile:
             given.c_strip,
         )
         self.adds, self.ahead_step, self.real_rows, self.record = given.adds, given.ahead_step, given.rows, given.tiles
-        depth, panels = given.depth, (given.a, given.b, given.c)
+        depth = given.depth
         self.dot, self.rows, self.lanes, self.cursor = dot, rows, dot.isa.lanes, Variable(given.ahead)
         self.credit, self.lookahead = Variable(f.constant(I64, 0)), lookahead
         self.columns = [(strip, lane) for strip in range(strips) for lane in range(0, WIDTH, self.lanes)]
         self.by_k = WIDTH * dot.weave.stored.itemsize
         self.sum_type = vector(I32 if dot.weave.stored == "s8" else F32, self.lanes)
         self.padded_depth = (depth + (dot.weave.depth_multiple - 1)) & -dot.weave.depth_multiple
+        self.emit(depth)
+        f.finish()
+
+    @contextmanager
+    def repeats(self) -> Iterator[Value]:
+        given = self.f.given
+        panels, strips = (given.a, given.b, given.c), self.columns[-1][0] + 1
         corner = [Variable(panel.address) for panel in panels]
-        with f.loop(0, given.repeats):
+        with self.f.loop(0, given.repeats) as repeat:
             self.a, b, self.c = (address.value for address in corner)
             self.strips = [b + self.b_strip * strip for strip in range(strips)]
-            self.emit(depth)
+            yield repeat
             for address, panel in zip(corner, panels):
                 address.value += panel.by_repeat
-        f.finish()
 
     def emit(self, depth: Value) -> None:
         raise NotImplementedError
@@ -168,6 +174,10 @@ class _Walk:
 
 class _VectorTile(_Tile):
     def emit(self, depth: Value) -> None:
+        with self.repeats():
+            self._emit_once(depth)
+
+    def _emit_once(self, depth: Value) -> None:
         f, (stored, group, _) = self.f, self.dot.weave
         self.sums = {(r, c): Variable(f.constant(self.sum_type, 0)) for r in range(self.rows) for c in self.columns}
         if self.rows > 2 and stored != "s8":
@@ -257,32 +267,78 @@ def _portable_dot_s16(total: Value, left: Value, right: Value) -> Value:
 
 
 class _AmxTile(_Tile):
-    """One or two matrix registers high. It multiplies whole ones, and delivers only the rows that are real."""
+    """Two matrix registers high and two wide, or one by four. It runs along the strips, so that A stays in L1.
+
+    Registers 0 to 3 have the sums, 4 and 5 have A, and 6 and 7 have B.
+    """
 
     def emit(self, depth: Value) -> None:
-        f, unit = self.f, x86.MatrixUnit(self.f)
-        heights, line = range(self.rows // AMX_ROWS), depth.like(BLOCK)
-        sums = {(high, strip): high * len(self.strips) + strip for high in heights for strip in range(len(self.strips))}
-        first_left, first_right = 4, 4 + len(heights)
-        for register in sums.values():
-            unit.zero(register)
-        with f.loop(0, self.padded_depth, self.dot.weave.depth_multiple) as k:
-            for strip, address in enumerate(self.strips):
-                right = first_right + strip % (x86.MATRIX_REGISTERS - first_right)
-                unit.load(right, address + k * self.by_k, line)
-                for high in heights:
-                    if strip == 0:
-                        rows = self.a + self.a_row * (high * AMX_ROWS)
-                        unit.load(first_left + high, rows + k * self.dot.operand_size, self.a_row)
-                    unit.multiply(self.dot.operand, sums[high, strip], first_left + high, right)
+        f, given, self.unit = self.f, self.f.given, x86.MatrixUnit(self.f)
+        tall, self.width, integers = self.rows > AMX_ROWS, len(self.columns), self.dot.weave.stored == "s8"
+        upper = (self.real_rows + 1) >> 1 if tall else self.real_rows
+        lower = self.real_rows - upper if tall else upper
+        self.unit.configure([upper, upper, lower, lower, upper, lower])
+        self.tops = [upper.like(0), upper] if tall else [upper.like(0)]
+        self.registers = {(high, strip): 2 * high + strip for high in range(1 + tall) for strip in range(self.width)}
+        self.whole = self.padded_depth if integers else depth & -self.dot.weave.depth_multiple
+        self.spill = f.stack(self.width * self.rows * BLOCK)
+        if not integers:
+            self._copy_tails(depth)
+        with self.repeats() as repeat:
+            self.cursor.value = given.ahead + repeat * given.b.by_repeat
+            for register in self.registers.values():
+                self.unit.zero(register)
+            if integers:
+                self._run_along()
+                with f.when(repeat > 0):  # while the matrix unit is busy
+                    self._scale(repeat - 1)
+                for (high, strip), register in self.registers.items():
+                    place = self.spill + (self.tops[high] + strip * self.rows) * BLOCK
+                    self.unit.store(register, place, depth.like(BLOCK))
+            else:
+                with f.when(self.adds > 0):
+                    self._move_sums(self.unit.load)
+                self._run_along()
+                with f.when(self.whole < depth):
+                    self._multiply(self.spill, depth.like(BLOCK), self.whole)
+                self._move_sums(self.unit.store)
+        if integers:
+            self._scale(given.repeats - 1)
+
+    def _copy_tails(self, depth: Value) -> None:
+        """What follows a row of A may be NaN, or no memory at all."""
+        f, kind = self.f, vector(I16, BLOCK // 2)
+        with f.when(self.whole < depth), f.loop(0, self.real_rows) as row:
+            real = f.constant(kind, range(kind.count)) < (depth - self.whole).cast("trunc", I16).splat(kind.count)
+            tail = f.given.a.address + self.a_row * row + self.whole * 2
+            options = f.constant(I32, 1), real, f.constant(kind, 0)
+            (self.spill + row * BLOCK).store(f.call(f"llvm.masked.load.{suffix(kind)}.p0", kind, tail, *options))
+
+    def _move_sums(self, move: Callable[[int, Value, Value], None]) -> None:
+        for (high, strip), register in self.registers.items():
+            move(register, self.c + self.c_row * self.tops[high] + self.c_strip * strip, self.c_row)
+
+    def _run_along(self) -> None:
+        with self.f.loop(0, self.whole, self.dot.weave.depth_multiple) as k:
+            self._multiply(self.a + k * self.dot.operand_size, self.a_row, k)
             if self.rows > AMX_ROWS:
-                for _ in range(AMX_ROWS // 4):
-                    self.prefetch(4 * BLOCK)
-        spill = f.stack(len(self.strips) * self.rows * BLOCK)
-        for (high, strip), register in sums.items():
-            unit.store(register, spill + (strip * self.rows + high * AMX_ROWS) * BLOCK, line)
-        footers = {column: self.footer(column) for column in self.columns if self.dot.weave.stored == "s8"}
-        with f.loop(0, self.real_rows) as row:
-            places = {column: spill + (row + column[0] * self.rows) * BLOCK for column in self.columns}
+                self.prefetch(AMX_ROWS * BLOCK)
+
+    def _multiply(self, rows: Value, pitch: Value, k: Value) -> None:
+        for strip, address in enumerate(self.strips):
+            self.unit.load(6 + strip % 2, address + k * self.by_k, k.like(BLOCK), once=True)
+            for high, top in enumerate(self.tops):
+                if strip == 0:
+                    self.unit.load(4 + high, rows + pitch * top, pitch)
+                self.unit.multiply(self.dot.operand, self.registers[high, strip], 4 + high, 6 + strip % 2)
+
+    def _scale(self, repeat: Value) -> None:
+        """Deliver the integer sums that a repeat has left in ``spill``."""
+        given = self.f.given
+        self.a, self.c = given.a.address, given.c.address + repeat * given.c.by_repeat
+        self.strips = [given.b.address + repeat * given.b.by_repeat + self.b_strip * n for n in range(self.width)]
+        footers = {column: self.footer(column) for column in self.columns}
+        with self.f.loop(0, self.real_rows) as row:
+            places = {column: self.spill + (row + column[0] * self.rows) * BLOCK for column in self.columns}
             totals: Sums = {(row, column): place.load(self.sum_type) for column, place in places.items()}
             self.deliver([row], totals, footers.__getitem__)

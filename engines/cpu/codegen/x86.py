@@ -1,8 +1,10 @@
 """Every x86 instruction that a kernel names. The tests replace the newer ones on hosts that lack them."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 
-from rnnl.engines.cpu.codegen.emit import I8, I16, I32, VOID, Function, Value, vector
+from rnnl.engines.cpu.codegen.emit import I8, I16, I32, I64, VOID, Function, Value, vector
 from rnnl.engines.cpu.dots import AMX_ROWS
 from rnnl.engines.cpu.records import BLOCK
 
@@ -59,18 +61,22 @@ def _on_all_lanes(name: str, x: Value, second: Value) -> Value:
 
 
 class MatrixUnit:
-    """AMX. Each of its registers is 16 rows of 64 bytes."""
+    """AMX. Each of its registers is up to 16 rows of 64 bytes."""
 
     def __init__(self, f: Function) -> None:
         self._f = f
 
-    def configure(self) -> None:
-        """Other libraries load their own shapes, so every launch begins with this."""
-        unused = [0] * (16 - MATRIX_REGISTERS)
+    def configure(self, rows: Sequence[Value]) -> None:
+        """Give the first registers so many rows, unless they have them: to look costs a tenth as much."""
+        f, unused = self._f, [0] * (16 - MATRIX_REGISTERS)
         shapes = [1] + [0] * 15 + [BLOCK, 0] * MATRIX_REGISTERS + unused * 2 + [AMX_ROWS] * MATRIX_REGISTERS + unused
-        place = self._f.stack(len(shapes))
-        place.store(self._f.constant(vector(I8, len(shapes)), shapes))
-        self._run("ldtilecfg", place)
+        wanted, place = f.constant(vector(I8, len(shapes)), shapes), f.stack(len(shapes))
+        for register, count in enumerate(rows):
+            wanted = f.emit("insert_element", wanted, count.cast("trunc", I8), I32(48 + register))
+        self._run("sttilecfg", place)
+        with f.when(place.load(wanted.type).differs(wanted).bits_as(I64).differs(0)):
+            place.store(wanted)
+            self._run("ldtilecfg", place)
 
     def release(self) -> None:
         """Makes the thread cheaper to switch."""
@@ -79,8 +85,9 @@ class MatrixUnit:
     def zero(self, register: int) -> None:
         self._run("tilezero", register)
 
-    def load(self, register: int, address: Value, stride: Value) -> None:
-        self._run("tileloadd64", register, address, stride)
+    def load(self, register: int, address: Value, stride: Value, once: bool = False) -> None:
+        """What is read ``once`` pushes little else out of L1."""
+        self._run("tileloaddt164" if once else "tileloadd64", register, address, stride)
 
     def store(self, register: int, address: Value, stride: Value) -> None:
         self._run("tilestored64", register, address, stride)

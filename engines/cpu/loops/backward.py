@@ -93,9 +93,9 @@ def enter(back: BackwardJob, team: int, phase: int, task: int, thread: int, agai
     replay_phases = 1 + job.layers * job.routine.phases if job.tape.local else 0
     turn, phase = divmod(phase, replay_phases + job.layers * (routine.phases + 2))
     sweep, remaining = divmod(turn, job.ranking.chunks)
-    chunk = chunk_of(job, team, sweep, job.ranking.chunks - 1 - remaining, thread, again)
+    chunk = chunk_of(job, team, sweep, job.ranking.chunks - 1 - remaining, thread, again, 0)
     if phase == 0 and replay_phases:
-        start_chunk(job, chunk, task, True)
+        start_chunk(job, chunk, task, 0, job.layers, True)
         return 0
     if phase < replay_phases:
         routine = job.routine

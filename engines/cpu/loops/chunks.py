@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
 
 
 @native
-def chunk_of(job: Job, team: int, sweep: int, number: int, thread: int, again: int) -> Chunk:
+def chunk_of(job: Job, team: int, sweep: int, number: int, thread: int, again: int, wave: int) -> Chunk:
     direction, split = (1, team - job.splits) if team >= job.splits else (0, team)
     first = sweep * job.splits * job.rows
     if job.ranking.rows:  # dealt in turn, so that each split gets rows of every length
@@ -38,7 +38,7 @@ def chunk_of(job: Job, team: int, sweep: int, number: int, thread: int, again: i
     else:
         first, step = first + split * job.rows, 1
         rows = job.batch - first
-    scratch = job.scratch + team * job.by_team
+    scratch = job.scratch + team * job.by_team + wave * job.by_wave
     rows = max(0, min(rows, job.rows))
     return Chunk(direction, team, split, scratch, first, step, rows, number, number * job.chunk, thread, again)
 

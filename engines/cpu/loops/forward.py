@@ -1,10 +1,10 @@
 """The forward time loop, as a function from a phase's number to its work.
 
 A team sweeps over its rows chunk by chunk. Before each chunk, and after the last, one phase exchanges data with
-the caller's tensors. Then every layer runs the chunk.
+the caller's tensors. Then every layer runs the chunk; in a wavefront, all within one phase.
 """
 
-from rnnl.engines.cpu.loops.chunks import Chunk, chunk_of, length_of, locate, part_of, row_in
+from rnnl.engines.cpu.loops.chunks import Chunk, chunk_of, copy, length_of, locate, part_of, row_in
 from rnnl.engines.cpu.loops.exchanges import (
     CARRIED_BYTES,
     LOAD,
@@ -19,15 +19,16 @@ from rnnl.engines.cpu.loops.exchanges import (
 )
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.routine import run_phase
-from rnnl.engines.cpu.records import Job
+from rnnl.engines.cpu.records import F32, Job
+from rnnl.engines.cpu.signatures import Strided
 
 
 @native
-def start_chunk(job: Job, chunk: Chunk, task: int, restores: bool) -> None:
+def start_chunk(job: Job, chunk: Chunk, task: int, lowest: int, end: int, restores: bool) -> None:
     """Fetch the inputs, and the states if they come from outside: the initial ones, or a checkpoint's."""
     routine, checkpoint = job.routine, chunk.number * job.by_checkpoint
     load_inputs(job, chunk, routine, 0, task)
-    for layer in range(job.layers if chunk.number == 0 or job.by_checkpoint else 0):
+    for layer in range(lowest, end if chunk.number == 0 or job.by_checkpoint else 0):
         load_vectors(job, chunk, routine, layer, task)
         for place in range(routine.states.first, routine.states.end, CARRIED_BYTES):
             state = carried_at(place)
@@ -41,10 +42,11 @@ def start_chunk(job: Job, chunk: Chunk, task: int, restores: bool) -> None:
 
 
 @native
-def _finish_chunk(job: Job, chunk: Chunk, task: int) -> None:
+def _finish_chunk(job: Job, chunk: Chunk, task: int, lowest: int, end: int) -> None:
     """Deliver the outputs, and keep each row's last slot of a history as its state."""
     routine = job.routine
-    store_outputs(job, chunk, routine, task)
+    if end == job.layers:
+        store_outputs(job, chunk, routine, task)
     located = slot = 0
     for row in range(*part_of(job, task, chunk.rows)):
         steps = min(job.chunk, length_of(job, chunk, row) - chunk.first_step)
@@ -52,7 +54,7 @@ def _finish_chunk(job: Job, chunk: Chunk, task: int) -> None:
             located, slot = steps, locate(job, chunk, steps - 1)[0]
         for place in range(routine.states.first, routine.states.end, CARRIED_BYTES):
             state = carried_at(place)
-            for layer in range(job.layers):
+            for layer in range(lowest, end):
                 carried = latest = row_in(chunk, state.source.buffer, layer, row)
                 if state.history and steps > 0:
                     latest += (job.rows + slot) * state.source.buffer.by_row
@@ -64,17 +66,26 @@ def _finish_chunk(job: Job, chunk: Chunk, task: int) -> None:
 
 @native
 def enter(job: Job, team: int, phase: int, task: int, thread: int, again: int) -> int:
-    by_layer = job.routine.phases
-    by_chunk = 1 + job.layers * by_layer
-    sweep, phase = divmod(phase, job.ranking.chunks * by_chunk + 1)
+    by_layer, waves = job.routine.phases, job.waves
+    by_chunk = 2 if waves > 1 else 1 + job.layers * by_layer
+    sweep, phase = divmod(phase, (job.ranking.chunks + waves - 1) * by_chunk + 1)
     number, phase = divmod(phase, by_chunk)
-    chunk = chunk_of(job, team, sweep, number, thread, again)
+    wave, lowest, end, first, last = 0, 0, job.layers, phase - 1, phase
+    if waves > 1:
+        wave, task, number = task, 0, number - task
+        lowest, end = job.layers * wave // waves, job.layers * (wave + 1) // waves
+        first, last = lowest * by_layer, end * by_layer
+    chunk, exists = chunk_of(job, team, sweep, number, thread, again * (waves == 1), wave), 0 <= number < job.ranking.chunks
     if phase:
-        layer, phase = divmod(phase - 1, by_layer)
-        run_phase(job, chunk, job.routine, layer, phase, task)
+        for turn in range(first, last if exists else first):
+            layer, phase = divmod(turn, by_layer)
+            run_phase(job, chunk, job.routine, layer, phase, task)
         return 0
-    if number > 0:
-        _finish_chunk(job, chunk_of(job, team, sweep, number - 1, thread, again), task)
-    if number < job.ranking.chunks:
-        start_chunk(job, chunk, task, False)
+    if 0 < number <= job.ranking.chunks:
+        _finish_chunk(job, chunk_of(job, team, sweep, number - 1, thread, again, wave), task, lowest, end)
+    if exists:
+        start_chunk(job, chunk, task, lowest, end, False)
+    if exists and wave:  # the wave before has just made them
+        inputs, size = row_in(chunk, job.stack, lowest, 0), locate(job, chunk, job.chunk)[0] * job.stack.by_row
+        copy(job.copy, Strided(inputs, 0, F32), Strided(inputs - job.by_wave, 0, F32), 1, size // F32)
     return 0

@@ -80,14 +80,14 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
     height, taller, ahead_step = rows, 0, 0
     if rows > tiles.lone_rows:  # dealt evenly over the tiles, as a last tile of one or two rows would be slow
         row_tiles = (rows - 1) // tiles.max_rows + 1
-        height, taller = divmod((rows - 1) // tiles.row_multiple + 1, row_tiles)
-        height *= tiles.row_multiple
+        height, taller = divmod(rows, row_tiles)
         bands = 1 + rows * slice_depth * tiles.operand_size // tiles.cached_bytes
         band_tiles = (row_tiles - 1) // bands + 1
         if band_tiles > 1:  # the tiles that share strips each prefetch a part of the next
             ahead_step = STRIDE_BYTES // band_tiles
-    widest = read(tiles.table + (height + tiles.row_multiple * (taller > 0)) * TABLE_LINE)
-    across = band_tiles == 1  # one call runs a tile along the strips; otherwise, down the band
+    widest = read(tiles.table + (height + (taller > 0)) * TABLE_LINE)
+    across = band_tiles == 1 or tiles.panel_bytes > 0  # one call runs a tile along the strips; or else down the band
+    reach = strips if band_tiles == 1 else tiles.panel_bytes // max(1, slice_depth * by_k)
     for piece in range(slices):
         k = piece * slice_depth
         count = min(slice_depth, depth - k)
@@ -95,20 +95,18 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
             last_tile, strip = min(first_tile + band_tiles, row_tiles), 0
             while strip < strips:
                 width = min(widest, strips - strip)
+                along = min(reach, strips - strip) // width if reach > width else 1
                 here = b + strip * b_strip + k * by_k
-                if strip + widest < strips:
-                    ahead = here + widest * b_strip
+                if strip + along * width < strips:
+                    ahead = here + along * width * b_strip
                 elif last_tile < row_tiles:
                     ahead = b + k * by_k
                 else:
                     ahead = b + (k + slice_depth) * by_k if piece + 1 < slices else next_b
-                tile, along = first_tile, (strips - strip) // width if across else 1
+                tile = first_tile
                 while tile < last_tile:
-                    row = tile * height + min(tile, taller) * tiles.row_multiple
-                    tile_rows = min(height + tiles.row_multiple * (tile < taller), rows - row)
-                    down = min(last_tile, taller if tile < taller else last_tile) - tile
-                    if down * tile_rows > rows - row:  # only the very last tile can be short
-                        down -= 1
+                    row, tile_rows = tile * height + min(tile, taller), height + (tile < taller)
+                    down = 1 if across else min(last_tile, taller if tile < taller else last_tile) - tile
                     left, result = a.address + row * a.pitch + k * tiles.operand_size, c.address + row * c.pitch
                     call(
                         read(tiles.table + tile_rows * TABLE_LINE + width * 8),
@@ -125,7 +123,7 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
                             depth=count,
                             adds=c.adds != 0 or piece > 0,
                             repeats=along * down,
-                            ahead=here if across else ahead,
+                            ahead=ahead,
                             ahead_step=ahead_step,
                             tiles=tiles,
                         ),

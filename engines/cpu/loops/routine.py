@@ -124,7 +124,7 @@ def multiply_slots(job: Job, chunk: Chunk, stages: Span, layer: int, task: int) 
                 layer,
                 operand,
                 Blocks(first, last, 0, 0),
-                Result(to, result.by_row, BLOCK, product.adds),
+                Result(to, result.by_row, result.by_block // matrix.planes, product.adds),
             )
 
 

@@ -96,8 +96,6 @@ def _serve_team(launch: Launch, team: int, thread: int) -> bool:
 @native
 def _serve(launch: Launch, thread: int) -> None:
     mode = set_float_mode(FLUSH_DENORMALS)
-    if launch.start:
-        call_c(launch.start)
     crews = launch.threads // launch.shares
     first = thread // launch.shares * launch.teams // crews
     for turn in range(launch.teams):

@@ -1,0 +1,42 @@
+"""The kernel that packs one strip of a plain s8 matrix, with its padding and the sums of its columns."""
+
+from __future__ import annotations
+
+from rnnl.engines.cpu.codegen.emit import I8, I16, I32, Function, Value, Variable, vector
+from rnnl.engines.cpu.signatures import MoveCall
+from rnnl.engines.runtime.strips import WIDTH, Weave
+
+
+def emit(weave: Weave) -> str:
+    f, group = Function(MoveCall), weave.group
+    (target, _, _), (source, by_row, by_column), rows, columns, _, _ = f.given
+    words, line = vector({2: I16, 4: I32}[group], WIDTH), vector(I8, group * WIDTH)
+    sums, done = Variable(f.constant(vector(I32, WIDTH), 0)), Variable(rows.like(0))
+    padded = (rows + (weave.depth_multiple - 1)) & -weave.depth_multiple
+
+    def count(k: Value) -> None:
+        woven = (target + k * WIDTH).load(words).cast("sext", I32)
+        for row in range(group):
+            sums.value += (woven << (24 - 8 * row)) >> 24
+        done.value = k + group
+
+    with f.when(columns.equals(WIDTH) & by_column.equals(1)), f.loop(0, rows & -group, group) as k:
+        woven = f.constant(words, 0)
+        for row in range(group):
+            woven |= (source + (k + row) * by_row).load(vector(I8, WIDTH)).cast("zext", words.element) << 8 * row
+        (target + k * WIDTH).store(woven)
+        count(k)
+    with f.when(columns.equals(WIDTH) & by_row.equals(1)), f.loop(done.value, rows & -group, group) as k:
+        for column in range(WIDTH):
+            word = (source + k + by_column * column).load(words.element)
+            woven = word.splat(WIDTH) if column == 0 else f.emit("insert_element", woven, word, I32(column))
+        (target + k * WIDTH).store(woven)
+        count(k)
+    with f.loop(done.value, padded, group) as k:
+        (target + k * WIDTH).store(f.constant(line, 0))
+        with f.loop(0, (rows - k).at_most(group)) as row, f.loop(0, columns) as column:
+            byte = (source + (k + row) * by_row + column * by_column).load(I8)
+            (target + k * WIDTH + column * group + row).store(byte)
+        count(k)
+    (target + padded * WIDTH).store(sums.value)
+    return f.source()
