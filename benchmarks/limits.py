@@ -53,7 +53,7 @@ def _arithmetic_probe(dot: Dot) -> tuple[Probe, int]:
     group = 1 if dot.operand == "f32" else dot.weave.group
     if dot.isa.amx:
         unit = x86.MatrixUnit(f)
-        unit.configure()
+        unit.configure([])
         with f.loop(0, turns, 8):
             for total in range(4):
                 unit.multiply(dot.operand, total, 4 + total // 2, 6 + total % 2)

@@ -130,7 +130,9 @@ class BackwardLayout(ForwardLayout):
         # Where the hardware multiplies no faster in a narrow type, the gradients might as well keep their precision.
         dot = self.choices.dot if self.choices.dot.operand == "bf16" else dot_for(self.choices.isa, DataType.f32)
         direct = all(self._is_direct(outer.weights[0]) for outer in outers)
-        few = (self.extent.steps * self.extent.batch <= (_FEWEST_SLOTS if direct else _FEW_SLOTS)) & (self.job.splits < 2)
+        few = (self.extent.steps * self.extent.batch <= (_FEWEST_SLOTS if direct else _FEW_SLOTS)) & (
+            self.job.splits < 2
+        )
         in_place = few * (dot.operand == "f32" and all(self._is_dense(outer.weights[0]) for outer in outers))
         back.transposed_pitch, back.pack_multiple = pitch(slots), dot.weave.depth_multiple
         back.pack = self.kernels.move("pairs" if dot.operand == "bf16" else "f32")

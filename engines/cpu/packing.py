@@ -29,7 +29,9 @@ def copies(
             yield _copy(target, here, source, there, kernels.move() if pairs else kernels.move(stored, have))
 
 
-def _integers(kernels: Kernels, source: Place, strides: Sequence[int], desc: MemoryDesc, target: Place) -> Iterator[Copy]:
+def _integers(
+    kernels: Kernels, source: Place, strides: Sequence[int], desc: MemoryDesc, target: Place
+) -> Iterator[Copy]:
     layout = strips.strips_of(desc)
     for section, view in layout.views(desc.dims).items():
         (_, rows, _, columns), (by_plane, by_row, by_column) = section.weights.shape, section.through(strides)
@@ -41,7 +43,9 @@ def _integers(kernels: Kernels, source: Place, strides: Sequence[int], desc: Mem
             there = View(first + block * by_block, shape, (*strides[:2], by_block, by_plane, by_row, by_column))
             yield Copy(target, here, source, there, kernels.integer_strip(layout.weave), keeps_order=True)
         scales = strips.by_strip(strips.inverse_scales(desc, section), view)
-        yield Copy(target, strips.footer(view, 1), scales.tobytes(), View(0, scales.shape, scales.strides), kernels.move())
+        yield Copy(
+            target, strips.footer(view, 1), scales.tobytes(), View(0, scales.shape, scales.strides), kernels.move()
+        )
 
 
 def _copy(target: Place, here: View, source: Place | Blank, there: View, move: int) -> Copy:

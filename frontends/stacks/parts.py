@@ -65,7 +65,7 @@ def sequence(stack: Stack, width: int) -> MemoryDesc:
 
 
 def described(
-    stack: Stack, part: Part, pitch: int, prop_kind: str, has_final: bool = True, hint: PrimitiveDesc | None = None
+    stack: Stack, part: Part, pitch: int, prop_kind: str, has_final: bool, adds: bool, hint: PrimitiveDesc | None
 ) -> PrimitiveDesc:
     """``pitch`` is the width of its level's output."""
     layers, directions, inputs, *_ = part.dims
@@ -79,7 +79,7 @@ def described(
     ]
     if prop_kind == "backward":
         tensors |= {f"diff_{name}": layout for name, layout in (*tensors.items(), *(part.gradients or part.weights))}
-        flags.append("diff_weights_overwrite")
+        flags += [] if adds else ["diff_weights_overwrite"]
     for name in stack.validity:
         axes, tag = kind_of(name)
         tensors[name] = MemoryDesc([RUNTIME_DIM] * len(axes), VALIDITY[name], tag)

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rnnl.descriptors.rnn_desc import extent_of
+from rnnl.descriptors.tensors import Extent
 from rnnl.engines.runtime.buffers import CACHE_LINE
 from rnnl.engines.runtime.engine import Stream
 from rnnl.engines.runtime.plan import Entry
@@ -52,31 +52,35 @@ class Runner:
         self.stack, self.parts = stack, [part for level in stack.levels for part in level]
         size, self._seats = stack.state_types[0].itemsize, list[_Seat]()
         self._pitches = [width_of(level) * size for level in stack.levels]  # of each one's output
+        self._stacked = [part.dims[:2] for part in self.parts]
         self._input_pitch = self.parts[0].dims[2] * size
         for number, level in enumerate(stack.levels):
             for position, part in enumerate(level):
                 sizes = [width * kind.itemsize for width, kind in zip(part.state_widths, stack.state_types)]
                 states = tuple((part.state + index, part.row * each) for index, each in enumerate(sizes))
                 self._seats.append(_Seat(number, width_of(level[:position]) * size, states))
-        self._described: dict[tuple[str, bool], list[PrimitiveDesc]] = {}
-        self._entries: dict[tuple[str, bool], list[Entry]] = {}
+        self._described: dict[tuple[str, bool, bool], list[PrimitiveDesc]] = {}
+        self._entries: dict[tuple[str, bool, bool], list[Entry]] = {}
         self.needs_spare = len(stack.levels) > 1  # in inference
-        self._lone: Entry | None = None  # the inference of a stack that is one part
+        self._is_one = len(self.parts) == 1 and not self.parts[0].row and not self.parts[0].state  # so needs no seats
+        self._lone: Entry | None = None  # its inference
 
-    def descs(self, prop_kind: str = "forward_inference", has_final: bool = True) -> list[PrimitiveDesc]:
+    def descs(
+        self, prop_kind: str = "forward_inference", has_final: bool = True, adds: bool = False
+    ) -> list[PrimitiveDesc]:
         """Of each part. They say how format ``any`` is resolved, and compile nothing."""
-        if (prop_kind, has_final) not in self._described:
+        if (key := (prop_kind, has_final, adds)) not in self._described:
             hints = self.descs("forward_training") if prop_kind == "backward" else [None] * len(self.parts)
-            self._described[prop_kind, has_final] = [
-                described(self.stack, part, width_of(self.stack.levels[seat.level]), prop_kind, has_final, hint)
+            self._described[key] = [
+                described(self.stack, part, width_of(self.stack.levels[seat.level]), *key, hint)
                 for part, seat, hint in zip(self.parts, self._seats, hints)
             ]
-        return self._described[prop_kind, has_final]
+        return self._described[key]
 
-    def entries(self, prop_kind: str = "forward_inference", has_final: bool = True) -> list[Entry]:
-        if (prop_kind, has_final) not in self._entries:
-            self._entries[prop_kind, has_final] = [entry_of(Primitive(pd)) for pd in self.descs(prop_kind, has_final)]
-        return self._entries[prop_kind, has_final]
+    def entries(self, prop_kind: str = "forward_inference", has_final: bool = True, adds: bool = False) -> list[Entry]:
+        if (key := (prop_kind, has_final, adds)) not in self._entries:
+            self._entries[key] = [entry_of(Primitive(pd)) for pd in self.descs(*key)]
+        return self._entries[key]
 
     def spare_size(self, steps: int, batch: int, backward: bool = False) -> int:
         """The bytes that inference, or the backward pass, needs between its parts. 0 for one part."""
@@ -107,15 +111,19 @@ class Runner:
         sequences = [x, *[spare + room * (level & 1) for level in range(len(self._pitches) - 1)], y]
         for entry, seat, own in zip(entries, self._seats, weights):
             entry(stream, steps, batch, _seated(seat, batch, sequences, initial, final, (*validity, *own)))
-        self._lone = entries[0] if len(entries) == 1 and not self.parts[0].row and not self.parts[0].state else None
+        self._lone = entries[0] if self._is_one else None
         return None
 
     def train(self, stream: Stream, steps: int, batch: int, call: Tensors, validity: Addresses, reserve: int) -> None:
+        if self._is_one:
+            addresses: Addresses = (call.x, *call.initial, *validity, *call.weights[0], call.y, *call.final, reserve)
+            return self.entries("forward_training")[0](stream, steps, batch, addresses)
         between, workspaces = self._reserve(steps, batch, reserve)
         sequences = [call.x, *between, call.y]
         for entry, seat, own, workspace in zip(self.entries("forward_training"), self._seats, call.weights, workspaces):
             addresses = _seated(seat, batch, sequences, call.initial, call.final, (*validity, *own))
             entry(stream, steps, batch, (*addresses, workspace))
+        return None
 
     def backward(
         self,
@@ -127,12 +135,17 @@ class Runner:
         validity: Addresses,
         reserve: int,
         spare: int,
+        adds: bool = False,
     ) -> None:
-        """Overwrites the gradients of x, the initial states and the weights. It reads no y or final state."""
+        """Overwrites the gradients, but ``adds`` to those of the weights if told to. It reads no y or final state."""
+        entries = self.entries("backward", bool(gradients.final), adds)
+        if self._is_one:
+            dx, dy, initial, final, (weights,) = gradients
+            ours: Addresses = (call.x, *call.initial, *validity, *call.weights[0], dy, *final)
+            return entries[0](stream, steps, batch, (*ours, dx, *initial, *weights, dy, *final, reserve))
         (between, workspaces), room = self._reserve(steps, batch, reserve), self._room(steps, batch)
         inner = [spare + room * (level & 1) for level in range(len(between))]
         sequences, theirs = [call.x, *between, gradients.y], [gradients.x, *inner, gradients.y]
-        entries = self.entries("backward", bool(gradients.final))
         for number in reversed(range(len(entries))):
             seat = self._seats[number]
             ours = _seated(seat, batch, sequences, call.initial, gradients.final, (*validity, *call.weights[number]))
@@ -144,6 +157,7 @@ class Runner:
                 adder(layout, self.stack.engine)(stream, steps, batch, (dx, share, dx))
             else:
                 entries[number](stream, steps, batch, (*ours, dx, *rest, workspaces[number]))
+        return None
 
     def _room(self, steps: int, batch: int) -> int:
         """For any one sequence."""
@@ -155,12 +169,9 @@ class Runner:
         for pitch in self._pitches[:-1]:
             between.append(address)
             address += steps * batch * pitch + CACHE_LINE - 1 & -CACHE_LINE
-        for pd in self.descs("forward_training"):
+        for pd, stacked in zip(self.descs("forward_training"), self._stacked):
             workspaces.append(address)
-            address += (
-                pd._plan.workspace_size(extent_of(pd.desc)._replace(steps=steps, batch=batch)) + CACHE_LINE - 1
-                & -CACHE_LINE
-            )
+            address += pd._plan.workspace_size(Extent(steps, batch, *stacked)) + CACHE_LINE - 1 & -CACHE_LINE
         return between, [*workspaces, address]
 
 

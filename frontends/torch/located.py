@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
+
+from rnnl.frontends.torch.tally import Tally
 
 _data_ptr, _is_set_to, _nbytes = Tensor.data_ptr, Tensor.is_set_to, UntypedStorage.nbytes
 
@@ -13,7 +16,7 @@ _data_ptr, _is_set_to, _nbytes = Tensor.data_ptr, Tensor.is_set_to, UntypedStora
 class Located:
     """It keeps their storages alive, so that no other gets the address of one."""
 
-    __slots__ = ("_sizes", "_storages", "addresses", "aliases", "are_parameters", "bytes", "ready")
+    __slots__ = ("_sizes", "_storages", "_tally", "addresses", "aliases", "are_parameters", "bytes", "ready")
 
     def __init__(self, parameters: Sequence[Tensor], addresses: list[int]) -> None:
         self.aliases, self.addresses = [parameter.detach() for parameter in parameters], addresses
@@ -21,7 +24,15 @@ class Located:
         self._sizes = [*map(_nbytes, self._storages)]
         self.are_parameters = all(isinstance(parameter, nn.Parameter) for parameter in parameters)
         self.bytes = sum(self._sizes)
+        self._tally: weakref.ref[Tally] | None = None
         self.ready: dict[Any, Any] = {}  # by setting, as for packed weights
+
+    def tally(self, parameters: Sequence[Tensor]) -> Tally | None:
+        tally = self._tally and self._tally()
+        if self.are_parameters and not (tally and tally.serves(parameters)):
+            tally = Tally(tuple(parameters))
+            self._tally = weakref.ref(tally)
+        return tally
 
     def holds(self, parameters: Sequence[Any]) -> bool:
         try:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, get_num_threads, is_grad_enabled
-from torch._C import _any_requires_grad
+from torch import Tensor, float32, get_num_threads, is_grad_enabled
+from torch._C import _any_requires_grad, _current_graph_task_id
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.compiler import is_dynamo_compiling
 
@@ -22,6 +22,7 @@ from rnnl.frontends.stacks.runner import Addresses, Runner, Tensors, runner_of
 from rnnl.frontends.torch import stock, tensors, tools
 from rnnl.frontends.torch.form import Form, Shape, live_levels
 from rnnl.frontends.torch.located import Located
+from rnnl.frontends.torch.tally import Tally
 from rnnl.frontends.torch.tensors import DATA_TYPES, addresses, allows_tf32, stream_for, workspace
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class Ready(NamedTuple):
     @staticmethod
     def of(runner: Runner, weights: Sequence[Addresses]) -> Ready:
         engine = runner.stack.engine
-        return Ready(runner, Stream(engine) if engine.kind == "cpu" else None, weights)
+        return Ready(runner, stream_for(engine) if engine.kind == "cpu" else None, weights)
 
 
 def setting_of(form: Form, x: Tensor, state_count: int, has_lengths: bool, has_resets: bool) -> Setting:
@@ -164,7 +165,10 @@ class Network:
             runner.train(stream, steps, batch, Tensors(x_at, y_at, found, final, weights), validity, kept.data_ptr())
             if reserve is None:
                 call = self, ready, shapes[: count + 1], lengths, resets
-                results = _record((call, source, kept, results), x, *initial, *parameters)  # type: ignore[no-untyped-call]
+                loops = count and initial[0].grad_fn and on_cpu and dtype is float32
+                tally = source.tally(parameters) if loops else None  # type: ignore[union-attr]
+                link = tally and tally.link
+                results = _record((call, source, kept, results, tally), link, x, *initial, *parameters)  # type: ignore[no-untyped-call]
         elif runner.needs_spare:
             spare = workspace(runner.spare_size(steps, batch), x)
             runner.infer(stream, steps, batch, x_at, y_at, found, final, weights, validity, spare.data_ptr())
@@ -180,10 +184,12 @@ class Network:
         ready = source.ready[setting] = Ready(runner, stream, [part(source.addresses) for part in self._parts])
         return ready
 
-    def backward(self, call: Call, given: Sequence[Tensor], reserve: Tensor, incoming: Incoming) -> list[Tensor] | None:
+    def backward(
+        self, call: Call, given: Sequence[Tensor], reserve: Tensor, incoming: Incoming, tally: Tally | None = None
+    ) -> list[Any] | None:
         """The gradients of ``given``: x, the initial states and the parameters. None if a tensor needs a copy.
 
-        The caller answers for the parameters.
+        The caller answers for the parameters. Their gradients may go to ``tally`` instead.
         """
         _, (runner, stream, weights), expected, lengths, resets = call
         first, count = expected[0], len(expected)
@@ -204,20 +210,26 @@ class Network:
         if not found or not kept or kept[0] % CACHE_LINE:
             return None
 
-        gradients = [*map(torch.empty_like, given)]
+        sums = tally and tally.sums.get(_current_graph_task_id())
+        gradients = [*map(torch.empty_like, given[:count] if sums else given)]
         ours = [*map(Tensor.data_ptr, gradients)]
+        targets = sums[1] if sums else [part(ours) for part in self._parts]
         spare = workspace(runner.spare_size(steps, batch, True), like) if self._rows > 1 else None
         runner.backward(
             stream or stream_for(runner.stack.engine),
             steps,
             batch,
             Tensors(found[0], 0, found[1:count], (), weights),
-            Tensors(ours[0], found[count], ours[1:count], found[count + 1 :], [part(ours) for part in self._parts]),
+            Tensors(ours[0], found[count], ours[1:count], found[count + 1 :], targets),
             () if lengths is None is resets else _addresses_of(lengths, resets),
             kept[0],
             0 if spare is None else spare.data_ptr(),
+            bool(sums),
         )
-        return gradients
+        if not tally or not (sums or tally.is_awaited()):
+            return gradients
+        tally.sums[_current_graph_task_id()] = sums or (gradients[count:], targets)
+        return gradients[:count] + [None] * (len(given) - count)
 
     def careful_backward(
         self, call: Call, given: Sequence[Tensor], reserve: Tensor, incoming: Incoming
@@ -258,8 +270,8 @@ class Recurrence(torch.autograd.Function):
     """Tells autograd of a call that has been run."""
 
     @staticmethod
-    def forward(ctx: Any, done: tuple[Any, ...], *given: Tensor) -> Any:
-        ctx.call, located, reserve, results = done
+    def forward(ctx: Any, done: tuple[Any, ...], link: Tensor | None, *given: Tensor) -> Any:
+        ctx.call, located, reserve, results, ctx.tally = done
         ctx.located = located if located.are_parameters else None  # others must be freed with the saved tensors
         ctx.save_for_backward(reserve, *given)
         ctx.set_materialize_grads(False)
@@ -269,18 +281,27 @@ class Recurrence(torch.autograd.Function):
     @tools.uncompiled
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         if is_dynamo_compiling():  # compiled autograd
-            return tools.outside_the_graph(Recurrence.backward, ctx, *incoming)
+            return tools.outside_the_graph(Recurrence.gradients, ctx, incoming, None)
+        return Recurrence.gradients(ctx, incoming, ctx.tally)
+
+    @staticmethod
+    @tools.uncompiled
+    def gradients(ctx: Any, incoming: Incoming, tally: Tally | None) -> Any:
         call, located, (reserve, *given) = ctx.call, ctx.located, ctx.saved_tensors
         network, count = call[0], len(call[2])
         if not is_grad_enabled() and not tools.onlooker():
-            if located and located.holds(given[count:]) and (found := network.backward(call, given, reserve, incoming)):
-                return None, *found
+            if (
+                located
+                and located.holds(given[count:])
+                and (found := network.backward(call, given, reserve, incoming, tally))
+            ):
+                return None, None, *found
             if all(it is None or (tensors.has_bytes(it) and torch._C._has_storage(it)) for it in incoming):
                 for position, alias in enumerate(located.aliases if located else (), count):
                     if isinstance(given[position], torch.nn.Parameter):  # whose .data may have been assigned to
                         given[position] = alias
-                return None, *network.careful_backward(call, given, reserve, incoming)
-        return None, *stock.gradients(network.form, given, count - 1, call[3], call[4], incoming)
+                return None, None, *network.careful_backward(call, given, reserve, incoming)
+        return None, None, *stock.gradients(network.form, given, count - 1, call[3], call[4], incoming)
 
 
 _record = super(torch.autograd.Function, Recurrence).apply  # past the checks for torch.func

@@ -14,6 +14,7 @@ from rnnl.descriptors.enums import DataType
 from rnnl.engines.runtime import buffers, loans
 from rnnl.engines.runtime.buffers import CACHE_LINE
 from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.primitives.back_ends import guest_stream
 
 DATA_TYPES = {torch.float32: DataType.f32, torch.bfloat16: DataType.bf16, torch.float16: DataType.f16}
 
@@ -105,9 +106,10 @@ def engine_for(device: torch.device, threads: int) -> Engine:
 
 
 def stream_for(engine: Engine) -> Stream:
-    """PyTorch's current stream, so that its operations and its allocator stay in order with ours."""
-    options = {} if engine.kind == "cpu" else {"handle": torch.cuda.current_stream(engine.index).cuda_stream}
-    return Stream(engine, **options)
+    """PyTorch's threads; or its current stream, so that its operations and its allocator stay in order with ours."""
+    if engine.kind == "cpu":
+        return guest_stream(engine, torch._C.__file__)
+    return Stream(engine, handle=torch.cuda.current_stream(engine.index).cuda_stream)
 
 
 def allows_tf32(is_cell: int) -> bool:

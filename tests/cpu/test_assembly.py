@@ -75,7 +75,7 @@ def test_a_set_uses_nothing_of_a_later_one(record, forbidden):
 
 def test_avx512_cells_use_whole_registers():
     text = jit.assembly(stages.emit(sets.AVX512, INFERENCE), sets.AVX512.features, X86)
-    assert len(re.findall(r"vdivps\t.*zmm", text)) == 5
+    assert len(re.findall(r"vdivps\t.*zmm", text)) == 3
 
 
 def test_the_generic_record_compiles_for_arm():

@@ -35,40 +35,41 @@ def dot_bf16(total, left, right):
 
 
 def to_bf16(values):
-    return formats.narrowed(values, "bf16")
+    return (formats.rounded(values, "bf16").cast("bitcast", I32) >> 16).cast("trunc", I16)
 
 
 class MatrixUnit:
     def __init__(self, f):
         self._f, self._registers = f, [f.stack(1024) for _ in range(8)]
 
-    def configure(self):
+    def configure(self, rows):
+        self._heights = [*rows, *[rows[0].like(16)] * (8 - len(rows))]
+
+    def release(self):
         pass
 
-    release = configure
-
-    def _rows(self):
-        return self._f.loop(0, self._f.arguments[1].like(16))
+    def _rows(self, register):
+        return self._f.loop(0, self._heights[register])
 
     def zero(self, register):
-        with self._rows() as row:
+        with self._rows(register) as row:
             (self._registers[register] + row * 64).store(self._f.constant(vector(I32, 16), 0))
 
-    def load(self, register, address, stride):
-        with self._rows() as row:
+    def load(self, register, address, stride, once=False):
+        with self._rows(register) as row:
             (self._registers[register] + row * 64).store((address + row * stride).load(vector(I32, 16)))
 
     def store(self, register, address, stride):
-        with self._rows() as row:
+        with self._rows(register) as row:
             (address + row * stride).store((self._registers[register] + row * 64).load(vector(I32, 16)))
 
     def multiply(self, operand, total, left, right):
         assert len({total, left, right}) == 3
         dot, element = (dot_u8_s8, I32) if operand == "u8" else (dot_bf16, F32)
-        with self._rows() as row:
+        with self._rows(total) as row:
             place = self._registers[total] + row * 64
             sums = Variable(place.load(vector(element, 16)))
-            with self._rows() as k:
+            with self._rows(right) as k:
                 a = (self._registers[left] + row * 64 + k * 4).load(I32).splat(16)
                 sums.value = dot(sums.value, a, (self._registers[right] + k * 64).load(vector(I32, 16)))
             place.store(sums.value)

@@ -56,7 +56,9 @@ def _first_half(code: Sequence[Instruction]) -> tuple[set[int], list[int]]:
     for (_, args, _), is_dear in zip(code, dear):
         depths.append(is_dear + max([depths[arg] for arg in args], default=0))
     middle = max(depths) // 2
-    early = _needed_for(code, [arg for n, it in enumerate(code) if dear[n] and depths[n] == middle + 1 > 1 for arg in it.args])
+    early = _needed_for(
+        code, [arg for n, it in enumerate(code) if dear[n] and depths[n] == middle + 1 > 1 for arg in it.args]
+    )
     late = {arg for n, it in enumerate(code) if n not in early for arg in it.args}
     crossing = sorted(n for n in early & late if code[n].op in TABLE)  # the others are read again
     return (early, crossing) if len(crossing) <= _MOST_CROSSING else (set(), [])
@@ -241,7 +243,10 @@ class _Body:
 
     def _run(self, row: Value, block: Value, needed: Set[int]) -> None:
         given, whole = self._given, self._lanes.equals(WIDTH)
-        self._tape, used = {}, {(self._code[n].op, self._code[n].attr[0]) for n in needed if self._code[n].op in ("load", "store")}
+        self._tape, used = (
+            {},
+            {(self._code[n].op, self._code[n].attr[0]) for n in needed if self._code[n].op in ("load", "store")},
+        )
         for (op, port), (detour, planes) in self._detours.items():
             if (op, port) not in used:
                 continue
@@ -260,7 +265,10 @@ class _Body:
         self._take_detours("store", row, block)
 
     def _take_detours(self, op: str, row: Value, block: Value) -> None:
-        f, detours = self._f, [(port, *rest) for (kind, port), rest in self._detours.items() if kind == op and (op, port) in self._tape]
+        f, detours = (
+            self._f,
+            [(port, *rest) for (kind, port), rest in self._detours.items() if kind == op and (op, port) in self._tape],
+        )
         if detours:
             with f.when(self._lanes < WIDTH):
                 for port, detour, planes in detours:

@@ -75,7 +75,10 @@ def enter(job: Job, team: int, phase: int, task: int, thread: int, again: int) -
         wave, task, number = task, 0, number - task
         lowest, end = job.layers * wave // waves, job.layers * (wave + 1) // waves
         first, last = lowest * by_layer, end * by_layer
-    chunk, exists = chunk_of(job, team, sweep, number, thread, again * (waves == 1), wave), 0 <= number < job.ranking.chunks
+    chunk, exists = (
+        chunk_of(job, team, sweep, number, thread, again * (waves == 1), wave),
+        0 <= number < job.ranking.chunks,
+    )
     if phase:
         for turn in range(first, last if exists else first):
             layer, phase = divmod(turn, by_layer)
