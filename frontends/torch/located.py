@@ -28,7 +28,7 @@ class Located:
         self.ready: dict[Any, Any] = {}  # by setting, as for packed weights
 
     def tally(self, parameters: Sequence[Tensor]) -> Tally | None:
-        tally = self._tally and self._tally()
+        tally = self._tally() if self._tally else None
         if self.are_parameters and not (tally and tally.serves(parameters)):
             tally = Tally(tuple(parameters))
             self._tally = weakref.ref(tally)

@@ -27,9 +27,9 @@ def emit(weave: Weave) -> str:
         (target + k * WIDTH).store(woven)
         count(k)
     with f.when(columns.equals(WIDTH) & by_row.equals(1)), f.loop(done.value, rows & -group, group) as k:
-        for column in range(WIDTH):
-            word = (source + k + by_column * column).load(words.element)
-            woven = word.splat(WIDTH) if column == 0 else f.emit("insert_element", woven, word, I32(column))
+        woven = f.constant(words, 0)
+        for lane in range(WIDTH):
+            woven = f.emit("insert_element", woven, (source + k + by_column * lane).load(words.element), I32(lane))
         (target + k * WIDTH).store(woven)
         count(k)
     with f.loop(done.value, padded, group) as k:

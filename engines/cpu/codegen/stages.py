@@ -118,7 +118,7 @@ class _Place:
         first: Value = self.base + self.by_block * block
         if self.port.kind == "tape":
             return first + (row * self._planes + self._plane + plane) * lanes * records.F32
-        return first + self.by_row * row + self.by_plane * plane
+        return first + (self.by_row * row + self.by_plane * plane)
 
     def read(self, address: Value) -> Value:
         return formats.widened(address.load(vector(formats.ELEMENTS[self.type], WIDTH)), self.type)
@@ -187,7 +187,8 @@ class _Body:
             totals = self._start_sums("store")
             self._prepare(top, block, needed - set(crossing))
             with self._f.loop(top, bottom) as row:
-                for position in crossing if place else ():
+                for position in crossing:
+                    assert place
                     self._values[position] = place.value.load(_BLOCK)
                     place.value += BLOCK
                 self._run(row, block, needed)
