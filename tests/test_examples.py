@@ -89,6 +89,12 @@ def test_example_runs(output, name):
     if name == "speakers.py":
         optional.package_file("resemblyzer", "resemblyzer/pretrained.pt")
         optional.speech_folder()
+    if name == "who_speaks.py":
+        optional.package_file("huggingface_hub")
+        optional.speech_folder()
+        assert number(output(name), "f32 error") < 0.001
+        assert number(output(name), "int8 error") < 5
+        assert field(output(name), "on rnnl").count("LSTM") == 4
     assert output(name).strip()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import os
 import statistics
@@ -18,11 +19,13 @@ from rnnl.cells.errors import Error, InvalidArguments
 from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.enums import EngineKind
 from rnnl.descriptors.rnn_desc import problem_string
+from rnnl.engines.runtime import forks
 from rnnl.engines.runtime.cache_files import cache_folder
 from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.command import problems
-from rnnl.frontends.command.models import engine_of, open_model
+from rnnl.frontends.command.models import engine_of, format_of, open_model
 from rnnl.frontends.models.model import Model
+from rnnl.frontends.packages import require
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
@@ -63,8 +66,24 @@ def _is_problem(subject: str) -> bool:
     return problems.looks_like_problem(subject) and not os.path.exists(subject)
 
 
+def _times_whole_model(options: Namespace) -> bool:
+    of_layers = options.steps, options.batch, options.node, options.prefix, options.nonlinearity
+    could = not _is_problem(options.subject) and format_of(options.subject) == "ONNX"
+    could &= options.engine == "cpu" and all(it is None for it in of_layers)
+    if (options.input or options.dim) and not could:
+        raise InvalidArguments(
+            "--input and --dim are for a whole ONNX model on the CPU, without --steps, --batch or --node"
+        )
+    return could and bool(options.input or options.dim or importlib.util.find_spec("onnxruntime"))
+
+
 def bench(options: Namespace) -> None:
-    """Time a model, or a problem string from a verbose line."""
+    """Time a whole ONNX model with and without rnnl; or recurrent layers alone, or a problem from a verbose line."""
+    if _times_whole_model(options):
+        for package in ("onnx", "onnxruntime"):
+            require(package, "timing a whole ONNX model")
+        forks.imported("rnnl.frontends.command.whole_models").bench(options)
+        return
     call: Callable[[], object]
     if _is_problem(options.subject):
         pd, call = problems.parse(options.subject, options.steps, options.batch).bound(engine_of(options))

@@ -28,7 +28,7 @@ _SUFFIXES += " .json .csv .txt .mat .wav .zip .tar .gz"
 
 def inspect(options: Namespace) -> None:
     """List the recurrent layers of a file."""
-    path, kind = options.model, _format_of(options.model)
+    path, kind = options.model, format_of(options.model)
     found: dict[str, Callable[[], list[Layer]]]
     if kind == "rnnl":
         model = load(path)
@@ -64,7 +64,7 @@ def quantize(options: Namespace) -> None:
     """Make an int8 model that stays within an error bound on the samples."""
     _check_output(options.output, options.model, *options.samples)
     model = open_model(options.model, options)
-    samples = map(_read_array, options.samples)
+    samples = map(read_array, options.samples)
     model = quantizer.quantize(model, samples, max_error=options.max_error, batch_first=options.batch_first)
     model.save(options.output)
     _warn_of_name(options, ".safetensors")
@@ -75,7 +75,7 @@ def run(options: Namespace) -> None:
     """Run a model on a .npy file."""
     paths = options.input, options.lengths, options.mask, options.resets
     _check_output(options.output, options.model, *paths)
-    x, lengths, mask, resets = (path and _read_array(path) for path in paths)
+    x, lengths, mask, resets = (path and read_array(path) for path in paths)
     model = open_model(options.model, options)
     y, _ = model(x, lengths=lengths, mask=mask, resets=resets, batch_first=options.batch_first)
     data = io.BytesIO()
@@ -89,7 +89,7 @@ def engine_of(options: Namespace) -> Engine:
 
 
 def open_model(path: str, options: Namespace) -> Model:
-    kind, engine = _format_of(path), engine_of(options)
+    kind, engine = format_of(path), engine_of(options)
     for name, owner in _CHOOSERS.items():
         if getattr(options, name) is not None and kind != owner:
             raise InvalidArguments(f"--{name} is for {owner} files, and {path} is one of {kind}")
@@ -100,7 +100,7 @@ def open_model(path: str, options: Namespace) -> Model:
     return load(path, engine=engine)
 
 
-def _format_of(path: str) -> str:
+def format_of(path: str) -> str:
     """By its contents, whatever its name."""
     file = files.regular_file("model", path)
     found = files.expect_format(file, files.ONNX, files.CHECKPOINT, files.SAFETENSORS, files.UNKNOWN)
@@ -114,7 +114,7 @@ def _check_output(output: str, model: str, *others: str | None) -> None:
     if not os.path.exists(target):
         return
     inputs = {path: f"the input {path}" for path in (model, *others) if path}
-    if _format_of(model) == "ONNX":
+    if format_of(model) == "ONNX":
         inputs |= {str(it): f"{it}, the external data of {model}" for it in onnx_file.external_data(Path(model))}
     for path, role in inputs.items():
         if os.path.exists(real := os.path.realpath(path)) and os.path.samefile(target, real):
@@ -127,7 +127,7 @@ def _warn_of_name(options: Namespace, written: str) -> None:
         print(f"rnnl {options.command}: warning: {warning}", file=sys.stderr)
 
 
-def _read_array(path: str) -> Array:
+def read_array(path: str) -> Array:
     file = files.regular_file("input", path)
     if (found := files.identify(file)) is not files.NPY:
         raise InvalidArguments(f"{path} is not a whole .npy file, but {found.what}: save one array with numpy.save")

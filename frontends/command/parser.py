@@ -65,6 +65,13 @@ def _amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a number from 0 on, got {text!r}")
 
 
+def _setting(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    return name, value
+
+
 def _parser(version: str) -> _Parser:
     parser = _Parser(prog="rnnl", description="Inspect, convert, quantize, run and time recurrent networks.")
     parser.add_argument("--version", action="version", version=f"rnnl {version}")
@@ -112,6 +119,17 @@ def _parser(version: str) -> _Parser:
     sub.add_argument("subject", help=f"{_MODEL}; or a problem string, or a whole line, of RNNL_VERBOSE=1")
     sub.add_argument("--steps", type=_count, help="T (the problem's own, or 100)")
     sub.add_argument("--batch", type=_count, help="N (the problem's own, or 1)")
+    sub.add_argument(
+        "--input",
+        action="append",
+        type=_setting,
+        default=[],
+        metavar="NAME=VALUE",
+        help="of a whole ONNX model: a .npy file; a shape such as 1x80x300, for noise; or the number of a scalar",
+    )
+    sub.add_argument(
+        "--dim", action="append", type=_setting, default=[], metavar="NAME=SIZE", help="a named dim of its other inputs"
+    )
     sub.add_argument("--seconds", type=_amount, default=1.0, help="how long to measure (1)")
 
     sub = command(kernels.warm, source, engine)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +25,19 @@ def read(path: Path) -> Any:
     return model
 
 
-def external_data(path: Path) -> set[Path]:
-    """Of every tensor, wherever it lies: in subgraphs, attributes and functions too."""
-    pending, locations = [read(path)], set()
+def tensors(model: Any) -> Iterator[Any]:
+    """Every one, wherever it lies: in subgraphs, attributes and functions too."""
+    pending = [model]
     for message in pending:
         if message.DESCRIPTOR.name == "TensorProto":
-            locations |= {entry.value for entry in message.external_data if entry.key == "location"}
+            yield message
             continue
         for field, value in message.ListFields():
             if field.message_type:
                 pending += [value] if hasattr(value, "ListFields") else value
+
+
+def external_data(path: Path) -> set[Path]:
+    locations = {entry.value for it in tensors(read(path)) for entry in it.external_data if entry.key == "location"}
     folders = {path.parent, path.resolve().parent}  # a link to a model may lie elsewhere than its data
     return {folder / name for folder in folders for name in locations if isinstance(name, str) and "\0" not in name}

@@ -49,6 +49,17 @@ def relative_distance(got: Iterable[Array], wanted: Sequence[Array]) -> float:
     return math.inf if math.isnan(distance) else distance
 
 
+def outputs_distance(got: Sequence[Array], wanted: Sequence[Array]) -> float:
+    """Of a whole model's flattened outputs."""
+    if [y.shape for y in got] != [y.shape for y in wanted]:
+        return math.inf
+    finite = [np.isfinite(y) for y in wanted]  # a masked score may be -inf, and must then stay so
+    if any((y != want)[~kept].any() for y, want, kept in zip(got, wanted, finite)):
+        return math.inf
+    ours, theirs = ([y[kept][None, None] for y, kept in zip(side, finite)] for side in (got, wanted))
+    return relative_distance(ours, theirs)
+
+
 class Search(ABC):
     def __init__(self, layers: Sequence[Layer], sample_count: int, progress: Progress) -> None:
         self._forms = [(it, it.quantized(it.matrices[1:]), it.quantized(it.matrices)) for it in layers]
@@ -77,6 +88,12 @@ class Search(ABC):
     def least_error(self) -> float:
         """Of the choices tried that have any int8."""
         return min(error for tried, error in self._errors.items() if any(tried))
+
+    def report_by_layers_alone(self, choice: Choice, max_error: float) -> Report:
+        """A layer's error is that of the whole, with only this layer in int8."""
+        alone = [(*[0] * at, level, *[0] * (len(choice) - at - 1)) for at, level in enumerate(choice)]
+        self._measure(alone)
+        return self._report(choice, [self._errors[it] for it in alone], max_error)
 
     def _report(self, choice: Choice, errors: Sequence[float], max_error: float) -> Report:
         """``errors`` has one for each layer."""

@@ -43,7 +43,7 @@ def write(path: Any, stored: Stored) -> None:
         "version": VERSION,
         "layers": [{"cell": it.cell, "direction": it.direction, "options": it.options} for it in stored.layers],
         "finish": stored.finish,
-        "report": report and report._asdict() | {"layers": [layer._asdict() for layer in report.layers]},
+        "report": report and report_entry(report),
         "crc32": _checksum(arrays),
     }
     save = forks.imported("safetensors.numpy").save
@@ -74,7 +74,7 @@ def read(path: Any) -> Stored:
         if arrays:
             raise ValueError(f"no layer uses the tensor {min(arrays)}")
         report = _field(description, "report", dict, NoneType)
-        report = None if report is None else _report(report, layers)
+        report = None if report is None else report_of(report, layers)
         return Stored(layers, _field(description, "finish", str, NoneType), report)
     except InvalidArguments:
         raise
@@ -95,14 +95,18 @@ def _field(entry: Any, name: str, *kinds: type) -> Any:
     return entry[name]
 
 
-def _report(entry: Mapping[str, Any], layers: Sequence[Layer]) -> Report:
+def report_entry(report: Report) -> dict[str, Any]:
+    return report._asdict() | {"layers": [layer._asdict() for layer in report.layers]}
+
+
+def report_of(entry: Mapping[str, Any], layers: Sequence[Layer] | None = None) -> Report:
     def figure(owner: Any, name: str, most: float = math.inf) -> float:
         if not 0 <= (value := float(_field(owner, name, float, int))) <= most:
             raise ValueError(f"its report has {name} = {value}")
         return value
 
     rows = [LayerReport(_field(row, "precision", dict), figure(row, "error")) for row in _field(entry, "layers", list)]
-    if [row.precision for row in rows] != [layer.precision for layer in layers]:
+    if layers is not None and [row.precision for row in rows] != [layer.precision for layer in layers]:
         raise ValueError("its report is of other layers")
     bound = figure(entry, "max_error")
     return Report(tuple(rows), figure(entry, "error", bound), bound, figure(entry, "int8_share", 1))

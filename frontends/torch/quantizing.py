@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -19,7 +18,7 @@ from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.report import Report
-from rnnl.frontends.models.search import Choice, Progress, Search, checked_bound, progress_bar, relative_distance
+from rnnl.frontends.models.search import Choice, Progress, Search, checked_bound, outputs_distance, progress_bar
 from rnnl.frontends.models.torch_twin import undisturbed
 from rnnl.frontends.models.torch_weights import layers_of
 from rnnl.frontends.torch import conversion
@@ -48,7 +47,7 @@ def quantize(model: _Model, samples: Iterable[Any], *, max_error: float = 0.05) 
     with progress_bar() as progress:
         search = _Search(_copy(model, {}).eval(), inputs, progress)
         choice = search.best(max_error)
-        report = search.report(choice, max_error)
+        report = search.report_by_layers_alone(choice, max_error)
     if search.left:
         conversion.warn_of("quantize leaves in float", search.left)
     if not any(choice):
@@ -90,11 +89,6 @@ class _Search(Search):
                 replacements[module] = (Int8Cell if form.is_cell else Int8Recurrent)(form, chosen)
         return self._sharing(replacements)
 
-    def report(self, choice: Choice, max_error: float) -> Report:
-        alone = [(*[0] * at, level, *[0] * (len(choice) - at - 1)) for at, level in enumerate(choice)]
-        self._measure(alone)
-        return self._report(choice, [self._errors[it] for it in alone], max_error)
-
     def _sharing(self, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
         """A copy with the same parameters."""
         memo: dict[int, Any] = {id(it): it for it in self._base.parameters()}
@@ -105,14 +99,7 @@ class _Search(Search):
         return twin
 
     def _error_of(self, choice: Choice) -> float:
-        got = self._outputs(self.model(choice))
-        if [y.shape for y in got] != [y.shape for y in self._wanted]:
-            return math.inf
-        finite = [np.isfinite(y) for y in self._wanted]  # a masked score may be -inf, and must then stay so
-        if any((y != want)[~kept].any() for y, want, kept in zip(got, self._wanted, finite)):
-            return math.inf
-        ours, theirs = ([y[kept][None, None] for y, kept in zip(side, finite)] for side in (got, self._wanted))
-        return relative_distance(ours, theirs)
+        return outputs_distance(self._outputs(self.model(choice)), self._wanted)
 
     def _outputs(self, model: nn.Module) -> list[Array]:
         outputs: list[Array] = []

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import onnx
+from onnx.backend import base
 
 from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.runtime.buffers import Array
@@ -15,15 +17,6 @@ from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.onnx_graph import CASTS, FILLS, RESHAPING, Graph, Node, initializers
 from rnnl.frontends.models.onnx_node import INPUTS, OPERATORS, WEIGHTS, is_batch_first, layer_of
 from rnnl.frontends.models.onnx_values import QUANTIZERS, evaluate
-from rnnl.frontends.packages import require
-
-if not TYPE_CHECKING:
-    require("onnx", "rnnl.frontends.onnx")
-
-import onnx
-from onnx.backend import base
-
-__all__ = ["Backend"]
 
 # What exporters put around and between recurrent nodes. ONNX's own evaluator runs these.
 _GLUE = {*RESHAPING, *CASTS, *FILLS, *QUANTIZERS, "Constant", "Shape", "Gather", "Slice", "Split", "Concat", "Expand"}

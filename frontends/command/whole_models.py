@@ -1,0 +1,118 @@
+"""``rnnl bench`` on a whole ONNX model: ONNX Runtime alone, and with rnnl."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from rnnl.cells.errors import Error, InvalidArguments
+from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.command.feeds import feeds_for
+from rnnl.frontends.models.search import outputs_distance
+from rnnl.frontends.onnx.quantizing import floats_in
+from rnnl.frontends.onnx.session import InferenceSession
+
+AGREEMENT = 1e-3  # the relative L2 distance that rounding in f32 stays well under
+_ROUNDS, _PROFILED_RUNS = 5, 3
+_NAP, _MOST_NAPS = 0.02, 50
+_RECURRENT, _CONTROL = ("RNN", "LSTM", "GRU", "DynamicQuantizeLSTM"), ("If", "Loop", "Scan")
+_SILENT = 4  # its errors come as exceptions too
+
+
+def bench(options: Namespace) -> None:
+    path, threads = options.subject, options.threads or 0
+    try:
+        stock = onnxruntime.InferenceSession(path, settings(threads))
+    except Exception as error:  # ONNX Runtime's errors have no base of their own
+        raise InvalidArguments(f"ONNX Runtime cannot open {path}: {error}") from None
+    feeds = feeds_for(stock, dict(options.input), dict(options.dim))
+    inputs = ", ".join(f"{name} {it.shape if it.ndim else it}" for name, it in feeds.items())
+    try:
+        wanted = stock.run(None, feeds)
+    except Exception as error:
+        advice = "give or describe them with --input or --dim, or time the recurrent layers alone with --steps"
+        raise InvalidArguments(f"the model does not run on the inputs {inputs}: {advice}. {error}") from None
+    ours = InferenceSession(path, settings(threads))
+    print(f"inputs: {inputs}\non rnnl: {', '.join(ours.replaced) or 'no node'}")
+    for name, reason in ours._left:
+        print(f"not on rnnl: {name}: {reason}")
+    print(f"recurrent share: {recurrent_share(path, threads, feeds):.0%} of the time in ONNX Runtime's nodes")
+    distance = distance_between(ours.run(None, feeds), wanted)
+    # A model that draws random numbers differs from itself, and one in int8 from its weights in float.
+    bound = AGREEMENT + 2 * distance_between(stock.run(None, feeds), wanted)
+    bound += 2 * ours.report.max_error if ours.report else 0
+    print(f"outputs: {'agree' if distance <= bound else 'differ'}, with a relative L2 distance of {distance:.2g}")
+    runs = {name: partial(it.run, None, feeds) for name, it in (("onnxruntime", stock), ("with rnnl", ours))}
+    times = take_turns(runs, options.seconds)
+    print(*(f"{name}: {seconds * 1e3:.4f} ms" for name, seconds in times.items()), sep="\n")
+    print(f"speed: {times['onnxruntime'] / times['with rnnl']:.2f}x")
+    if distance > bound:
+        raise Error(f"the outputs differ by {distance:.2g}, which is more than {bound:.2g}")
+
+
+def settings(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, _SILENT
+    return options
+
+
+def distance_between(got: list[Any], wanted: list[Any]) -> float:
+    """Over the outputs that are numbers, integers too. A NaN must be in both."""
+
+    def numbers(outputs: list[Any]) -> list[Array]:
+        real = [it.astype(float) if isinstance(it, np.ndarray) and it.dtype.kind in "iub" else it for it in outputs]
+        return [np.where(np.isnan(it), np.inf, it) for it in floats_in(real)]
+
+    return outputs_distance(numbers(got), numbers(wanted))
+
+
+def recurrent_share(path: str, threads: int, feeds: Mapping[str, Array]) -> float:
+    """By ONNX Runtime's profiler, after a first run."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = settings(threads)
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        session = onnxruntime.InferenceSession(path, options)
+        for _ in range(1 + _PROFILED_RUNS):
+            session.run(None, feeds)
+        events = json.loads(Path(session.end_profiling()).read_text(errors="replace"), strict=False)
+    start = min(it["ts"] + it["dur"] for it in events if it["name"] == "model_run")
+    nodes = [
+        (it["args"]["op_name"], it["dur"]) for it in events if it["name"].endswith("_kernel_time") and it["ts"] >= start
+    ]
+    total: int = sum(duration for op, duration in nodes if op not in _CONTROL)  # whose times hold those of their bodies
+    return float(sum(duration for op, duration in nodes if op in _RECURRENT) / max(total, 1))
+
+
+def take_turns(runs: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """Seconds a call for each: the median over the rounds of the median within its turn. Each has ``seconds``."""
+    turns: dict[str, list[float]] = {name: [] for name in runs}
+    for number in range(_ROUNDS if seconds else 1):
+        for name in list(runs)[:: -1 if number % 2 else 1]:
+            _wait_for_quiet()
+            runs[name]()  # which wakes its threads, and fills the caches
+            times, end = list[float](), time.perf_counter() + seconds / _ROUNDS
+            while not times or time.perf_counter() < end:
+                start = time.perf_counter()
+                runs[name]()
+                times.append(time.perf_counter() - start)
+            turns[name].append(statistics.median(times))
+    return {name: statistics.median(times) for name, times in turns.items()}
+
+
+def _wait_for_quiet() -> None:
+    """A session's threads spin for a while after its last run, and would take cores from the next session."""
+    for _ in range(_MOST_NAPS):
+        used = time.process_time()
+        time.sleep(_NAP)
+        if time.process_time() - used < _NAP / 10:
+            return

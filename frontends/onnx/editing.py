@@ -1,0 +1,112 @@
+"""Changes to a graph and its subgraphs, which leave no node or tensor behind that they made needless."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx
+
+from rnnl.frontends.models.onnx_graph import Graph, Node, Value
+
+Dims = Sequence[int | str]  # an unknown one has an empty name
+
+_FIRST_OVERRIDING_IR = 4  # before it, every initializer was listed as an input
+
+
+def graphs_of(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
+    graphs = [model.graph]
+    for graph in graphs:
+        graphs += [it.g for proto in graph.node for it in proto.attribute if it.HasField("g")]
+        yield graph
+
+
+def overridable(model: onnx.ModelProto) -> set[str]:
+    """The names of the inputs, which a run may feed even if they have an initializer."""
+    graphs = list(graphs_of(model))[model.ir_version < _FIRST_OVERRIDING_IR :]
+    return {value.name for graph in graphs for value in graph.input}
+
+
+class Editor:
+    """The model has all the changes after ``finish``. Its Graph goes on describing the original."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._model, self._graphs = graph.model, list(graphs_of(graph.model))
+        self._homes = {id(proto): home for home in self._graphs for proto in home.node}  # the Graph keeps the protos
+        self._dropped: dict[int, object] = {}
+        self._added: dict[int, list[onnx.NodeProto]] = defaultdict(list)
+        self._users: dict[tuple[int, str], list[Node | None]] = defaultdict(list)
+        for node in graph.nodes:
+            for value in node.inputs:
+                self._users[value.key].append(node)
+            for value in (it for body in node.bodies.values() for it in body):
+                self._users[value.key].append(None)
+        for output in self._model.graph.output:
+            self._users[Value(output.name, graph.nodes[0].scope).key].append(None)
+        self.definitions = Counter(name for node in graph.nodes for name in node.proto.output)
+        self.definitions.update(it.name for home in self._graphs for it in (*home.input, *home.initializer))
+
+    def users(self, value: Value) -> list[Node | None]:
+        """None stands for an output of a graph."""
+        return self._users[value.key] if value.name else []
+
+    def new_name(self, hint: str) -> str:
+        while hint in self.definitions:
+            hint += "_"
+        self.definitions[hint] += 1
+        return hint
+
+    def add(self, protos: Sequence[onnx.NodeProto], before: Node) -> None:
+        self._added[id(before.proto)] += protos
+
+    def drop(self, node: Node) -> None:
+        self._dropped[id(node.proto)] = node.proto
+
+    def release(self, value: Value, user: Node) -> None:
+        """The user no longer takes this constant."""
+        pending = [(value, user)]
+        for value, user in pending:
+            if not (users := self.users(value)):
+                continue
+            del users[[id(it) for it in users].index(id(user))]
+            maker = value.maker
+            if not value.op and not users:
+                self._dropped[id(maker)] = maker
+            elif value.op and not any(self.users(maker.output(at)) for at in range(len(maker.proto.output))):
+                self.drop(maker)
+                pending += [(it, maker) for it in maker.inputs]
+
+    def declare(self, node: Node, name: str, dims: Dims) -> None:
+        """Adds to what the file says of a float output of this node."""
+        home = self._homes[id(node.proto)]
+        for entry in [it for it in (*home.output, *home.value_info) if it.name == name] or [home.value_info.add()]:
+            entry.name, tensor = name, entry.type.tensor_type
+            tensor.elem_type = tensor.elem_type or onnx.TensorProto.FLOAT
+            if not tensor.HasField("shape"):
+                tensor.shape.dim.extend(onnx.TensorShapeProto.Dimension() for _ in dims)
+            for theirs, ours in zip(tensor.shape.dim, dims if len(dims) == len(tensor.shape.dim) else ()):
+                if isinstance(ours, int) and not theirs.HasField("dim_value"):
+                    theirs.dim_value = ours
+                elif isinstance(ours, str) and ours and not theirs.WhichOneof("value"):
+                    theirs.dim_param = ours
+
+    def finish(self) -> bytes:
+        for home in reversed(self._graphs):
+            for position, proto in reversed(list(enumerate(home.node))):
+                if id(proto) in self._dropped:
+                    del home.node[position]
+                for new in reversed(self._added.get(id(proto), ())):
+                    home.node.insert(position, new)
+            gone = {it.name for it in home.initializer if id(it) in self._dropped}
+            gone |= {it.values.name for it in home.sparse_initializer if id(it) in self._dropped}
+            for entries in (home.initializer, home.input, home.value_info):
+                _delete(entries, [it.name in gone for it in entries])
+            _delete(home.sparse_initializer, [it.values.name in gone for it in home.sparse_initializer])
+        return bytes(self._model.SerializeToString())
+
+
+def _delete(entries: Any, flags: Sequence[bool]) -> None:
+    for position in reversed(range(len(flags))):
+        if flags[position]:
+            del entries[position]

@@ -1,0 +1,81 @@
+"""int8 weights in a file. They are standard ONNX, so any runtime opens it, and computes in float with those weights.
+
+A matrix is ``Div(Cast(integers), scales)``, and the Div's doc string marks it. The model's metadata has the report.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from rnnl.cells.errors import InvalidArguments
+from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.models import storage
+from rnnl.frontends.models.layer import Layer, gates_of
+from rnnl.frontends.models.onnx_graph import Graph, Node
+from rnnl.frontends.models.onnx_node import OPERATORS
+from rnnl.frontends.models.onnx_values import Values
+from rnnl.frontends.models.report import Report
+from rnnl.frontends.onnx.editing import Editor
+
+MARK, REPORT = "rnnl int8, version 1", "rnnl.report"
+_POSITIONS = {"weights_layer": 1, "weights_iter": 2}
+
+
+def written(source: bytes, layers: Mapping[int, Layer], report: Report | None) -> bytes:
+    """The model with these layers, which go by their nodes' numbers in its Graph."""
+    graph = Graph(onnx.ModelProto.FromString(source))
+    editor = Editor(graph)
+    for number, layer in layers.items():
+        for name in layer.scales:
+            _write_matrix(editor, graph.nodes[number], _POSITIONS[name], layer.weights[name], layer.scales[name])
+    if report:
+        entries = {it.key: it.value for it in graph.model.metadata_props}
+        helper.set_model_props(graph.model, entries | {REPORT: json.dumps(storage.report_entry(report))})
+    return editor.finish()
+
+
+def _write_matrix(editor: Editor, node: Node, position: int, integers: Array, scales: Array) -> None:
+    def constant(name: str, array: Array) -> onnx.NodeProto:
+        theirs = array.transpose(0, 2, 3, 1)[:, np.argsort(OPERATORS[node.op].take)]
+        value = numpy_helper.from_array(theirs.reshape(len(array), -1, array.shape[1]))
+        return helper.make_node("Constant", [], [name], value=value)
+
+    old = node.input(position)
+    narrow, wide, divisor, real = (editor.new_name(f"{old.name}/{it}") for it in ("int8", "cast", "scales", "real"))
+    protos = [
+        constant(narrow, integers),
+        constant(divisor, scales[:, None].astype(np.float32)),
+        helper.make_node("Cast", [narrow], [wide], to=onnx.TensorProto.FLOAT),
+        helper.make_node("Div", [wide, divisor], [real], doc_string=MARK),
+    ]
+    editor.add(protos, node)
+    editor.release(old, node)
+    node.proto.input[position] = real
+
+
+def restored(layer: Layer, node: Node, values: Values) -> Layer:
+    """A node's layer, with those matrices in s8 that the file has so."""
+    weights, scales, take = dict(layer.weights), {}, OPERATORS[node.op].take
+    for name, position in _POSITIONS.items():
+        matrix = node.input(position)
+        if matrix.op != "Div" or matrix.maker.proto.doc_string != MARK:
+            continue
+        integers, divisor = (values.of(it, f"{matrix.name} of {node.name}") for it in matrix.maker.inputs)
+        fits = integers.ndim == 3 and divisor.shape == (*integers.shape[:2], 1)
+        if not fits or not np.array_equal(integers, np.clip(np.rint(integers), -127, 127)) or not (divisor > 0).all():
+            raise InvalidArguments(f"{matrix.name} is marked as int8, but is not")
+        weights[name], scales[name] = gates_of(integers, take).astype(np.int8), gates_of(divisor, take)[:, 0]
+    return replace(layer, weights=weights, scales=scales)
+
+
+def report_in(metadata: Mapping[str, str]) -> Report | None:
+    try:
+        return storage.report_of(json.loads(metadata[REPORT])) if REPORT in metadata else None
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise storage.damaged(f"the model's {REPORT}", error) from None

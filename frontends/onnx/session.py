@@ -1,0 +1,151 @@
+"""InferenceSession: that of ONNX Runtime, with the recurrent nodes on rnnl."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import onnx
+import onnxruntime
+
+from rnnl.cells.errors import Error, InvalidArguments
+from rnnl.engines.runtime import forks
+from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.models import files, onnx_file
+from rnnl.frontends.models.layer import Layer
+from rnnl.frontends.models.onnx_graph import Graph
+from rnnl.frontends.models.onnx_node import OPERATORS
+from rnnl.frontends.models.report import Report
+from rnnl.frontends.onnx import int8, options, quantizing, sources
+from rnnl.frontends.onnx.replacing import Replacement, Replacer
+from rnnl.frontends.onnx.sources import Source
+from rnnl.primitives import custom_operator, verbose
+
+_WHOLE = "the model"
+
+
+class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
+    """Made and run like ``onnxruntime.InferenceSession``, whose methods it has. ``model`` may be a ModelProto too."""
+
+    __module__ = "rnnl.frontends.onnx"
+
+    def __init__(
+        self,
+        model: Source | onnx.ModelProto | None = None,
+        sess_options: Any = None,
+        providers: Any = None,
+        provider_options: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        self._minor = options.minor_version()
+        source = kwargs.pop("path_or_bytes", None) if model is None else model
+        self._source: Source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+        self._given_options, self._keywords = sess_options, kwargs
+        self._open(providers, provider_options)
+
+    @property
+    def replaced(self) -> list[str]:
+        """The names of the nodes that run on rnnl, in subgraphs too. One without a name goes by its first output."""
+        return [it.name for it in self._replacements]
+
+    @property
+    def report(self) -> Report | None:
+        """What ``quantize`` measured, if it made this model."""
+        return int8.report_in(self.get_modelmeta().custom_metadata_map)
+
+    def quantize(self, feeds: Iterable[Mapping[str, Any]], *, max_error: float = 0.05) -> InferenceSession:
+        """A session whose replaced nodes are int8 as far as ``max_error`` allows, with the options of this one.
+
+        ``feeds`` are the inputs of typical runs. ``max_error`` bounds the relative L2 error of all the model's float
+        outputs, over all of them. The new session's ``report`` has what was measured.
+        """
+        if not self._replacements:
+            reasons = "".join(f"; {name} stays with ONNX Runtime: {why}" for name, why in self._left)
+            raise InvalidArguments(f"session: it has no node on rnnl to quantize{reasons}")
+        return quantizing.quantize(self, feeds, max_error)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as one standard ONNX file. The path holds the old file or the new one, never a part."""
+        data = self._source
+        if not self._replacements:
+            model = sources.parsed(data)
+            sources.take_in_external_data(model, data, options.data_folder(self.get_session_options()))
+            data = model.SerializeToString()
+        assert isinstance(data, bytes)
+        files.write_atomically(path, data)
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Open the model again with these. They decide whether its nodes are replaced."""
+        falls_back = self._enable_fallback
+        self._open(providers, provider_options)
+        self._enable_fallback: bool = falls_back
+
+    def _with(self, layers: Mapping[int, Layer], report: Report | None = None) -> InferenceSession:
+        """A new session, in which the nodes of these numbers have these layers."""
+        assert isinstance(self._source, bytes)
+        model = int8.written(self._source, layers, report)
+        return InferenceSession(model, self._given_options, *self._placement, **self._keywords)
+
+    def _open(self, *placement: Any) -> None:
+        failure, left = None, list[tuple[str, str]]()
+        if isinstance(self._source, str | bytes | os.PathLike):
+            try:
+                if self._open_with_rnnl(self._source, placement, left):
+                    return self._note(placement, left)
+            except Error as error:
+                left.append((_WHOLE, str(error)))
+            except Exception as error:  # ONNX Runtime's errors have no base of their own
+                failure = f"opening it with rnnl's nodes failed: {error}"
+                left.append((_WHOLE, failure))
+        super().__init__(self._source, self._given_options, *placement, **self._keywords)  # which names a bad model
+        self._replacements: list[Replacement] = []
+        self._note(placement, left)
+        if failure:
+            warnings.warn(f"the whole model stays with ONNX Runtime, as {failure}", RuntimeWarning, stacklevel=3)
+        return None
+
+    def _open_with_rnnl(self, source: Source, placement: tuple[Any, ...], left: list[tuple[str, str]]) -> bool:
+        settings = onnxruntime.SessionOptions() if self._given_options is None else self._given_options
+        model = sources.parsed(source)
+        if not any(node.op in OPERATORS for node in Graph(model).nodes):
+            return False
+        options.check_providers(settings, placement[0])
+        custom_operator.operator()  # which says if this system cannot have one
+        sources.take_in_external_data(model, source, options.data_folder(settings))
+        whole = model.SerializeToString()
+        replacer = Replacer(Graph(model), options.engine_for(settings))
+        left[:] = replacer.left
+        if not replacer.replacements:
+            return False
+        problems = [it.problem for it in replacer.replacements]
+        nodes = custom_operator.Nodes(problems, settings, self._minor, options.threads_spin(settings))
+        rewritten = replacer.rewritten(nodes.keys)
+        with forks.undisturbed():  # ONNX Runtime calls back for its kernels, and could not take an exception
+            super().__init__(rewritten, settings, *placement, **self._keywords)
+        weakref.finalize(self._sess, id, nodes).atexit = False  # a binding, or a run under way, may outlive this object
+        if self._given_options is not None:
+            if changed := options.overridden(self._sess.session_options, replacer.tensors):
+                return self._open_with_rnnl(_overriding(whole, changed), placement, left)
+            if settings.optimized_model_filepath:  # it has just got nodes that work in this session alone
+                onnxruntime.InferenceSession(source, settings, *placement, **self._keywords)
+        self._source, self._replacements, self._nodes = whole, replacer.replacements, nodes
+        return True
+
+    def _note(self, placement: tuple[Any, ...], left: list[tuple[str, str]]) -> None:
+        self._placement, self._left = placement, left
+        if verbose.level():
+            for it in self._replacements:
+                verbose.report("onnx:replaced", it.problem.plan.name, it.name, repr(it.layer))
+            for name, reason in left:
+                verbose.report("onnx:left", "onnxruntime", name, " ".join(reason.split()))
+
+
+def _overriding(source: bytes, values: Mapping[str, Array]) -> bytes:
+    model = onnx.ModelProto.FromString(source)
+    for tensor in onnx_file.tensors(model):
+        if tensor.name in values:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values[tensor.name], tensor.name))
+    return bytes(model.SerializeToString())
