@@ -96,7 +96,7 @@ class Editor:
             for position, proto in reversed(list(enumerate(home.node))):
                 if id(proto) in self._dropped:
                     del home.node[position]
-                for new in reversed(self._added.get(id(proto), ())):
+                for new in reversed(self._added.get(id(proto), [])):
                     home.node.insert(position, new)
             gone = {it.name for it in home.initializer if id(it) in self._dropped}
             gone |= {it.values.name for it in home.sparse_initializer if id(it) in self._dropped}

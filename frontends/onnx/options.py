@@ -20,7 +20,7 @@ _WITHOUT_RECURRENCE = ("AzureExecutionProvider", "XnnpackExecutionProvider")
 
 
 def minor_version() -> int:
-    major, minor, *_ = *onnxruntime.__version__.split("."), ""
+    major, minor, *_ = f"{onnxruntime.__version__}.".split(".")
     if major != "1" or not minor.isdecimal() or int(minor) < OLDEST_MINOR:
         raise Unimplemented(
             f"InferenceSession needs ONNX Runtime 1.{OLDEST_MINOR} or a later 1.x, not {onnxruntime.__version__}: "

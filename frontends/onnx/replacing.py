@@ -66,13 +66,14 @@ class Replacer:
         weights = {}
         for role in WEIGHTS:
             if (value := node.input(INPUTS.index(role))).name:
-                tensors = [it for it in ancestors(value) if isinstance(it, onnx.TensorProto)]
+                sources = [it.values if isinstance(it, onnx.SparseTensorProto) else it for it in ancestors(value)]
+                tensors = [it for it in sources if isinstance(it, onnx.TensorProto)]
                 if fed := [it.name for it in tensors if it.name in self._inputs]:
                     raise Unimplemented(f"{role} is not constant, as a run may feed {fed[0]}")
                 weights[role] = self._values.of(value, role)
                 if weights[role].dtype != np.float32:
                     raise Unimplemented(f"{role} is {weights[role].dtype}, not float32")
-                self.tensors |= {it.name: it for it in tensors}
+                self.tensors |= {it.name: it for it in ancestors(value) if isinstance(it, onnx.TensorProto)}
         layer = layer_of(node, weights)
         activations = node.attributes().get("activations", ())
         if unsure := [it.decode() for it in activations if it.lower() not in _SURE_ACTIVATIONS]:

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 import onnxruntime
 
-from rnnl.cells.errors import Error, InvalidArguments
+from rnnl.cells.errors import InvalidArguments, Unimplemented
 from rnnl.engines.runtime import forks
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models import files, onnx_file
@@ -95,7 +95,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             try:
                 if self._open_with_rnnl(self._source, placement, left):
                     return self._note(placement, left)
-            except Error as error:
+            except Unimplemented as error:
                 left.append((_WHOLE, str(error)))
             except Exception as error:  # ONNX Runtime's errors have no base of their own
                 failure = f"opening it with rnnl's nodes failed: {error}"

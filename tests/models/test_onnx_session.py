@@ -16,6 +16,9 @@ from rnnl.frontends.onnx import InferenceSession
 
 pytestmark = pytest.mark.filterwarnings("error:the whole model stays")
 
+# Earlier ones abort on some bad inputs, and their RNN gives arbitrary final states for a row of length 0.
+IS_RECENT = int(onnxruntime.__version__.split(".")[1]) >= 32
+
 
 def check(model, *feeds, replaced=("y",)):
     session = InferenceSession(model.SerializeToString())
@@ -53,6 +56,8 @@ def test_lengths_states_and_any_size_in_both_layouts(op, attributes, direction):
     sizes = [(T, N), (1, 1), (300, 2), (2, 300), (7, 4)]
     feeds = [full_feeds(op, 1 + (direction == "bidirectional"), *size) for size in sizes]
     feeds.append(feeds[0] | {"lengths": np.zeros(N, np.int32)})
+    if op == "RNN" and not IS_RECENT:
+        feeds = [it | {"lengths": it["lengths"].clip(1)} for it in feeds]
     session = check(full_model(op, feeds[0], direction=direction, **attributes), *feeds)
     y, *last = session.run(None, feeds[4])
     turned = InferenceSession(full_model(op, feeds[0], direction=direction, layout=1, **attributes))
@@ -173,8 +178,9 @@ def test_a_bad_input_is_onnx_runtimes_own_exception(name, value, kind):
     feeds = full_feeds("LSTM", 1)
     model = full_model("LSTM", feeds)
     session = InferenceSession(model)
-    with pytest.raises(kind):
-        runtime(model, feeds | {name: value})
+    if IS_RECENT:
+        with pytest.raises(kind):
+            runtime(model, feeds | {name: value})
     with pytest.raises(kind, match="of y: expected"):
         session.run(None, feeds | {name: value})
     assert_close(session.run(None, feeds), runtime(model, feeds))

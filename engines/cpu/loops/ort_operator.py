@@ -34,7 +34,8 @@ from rnnl.engines.cpu.records import (
 _PORT_BYTES, _ARGUMENT_BYTES = ctypes.sizeof(Port), ctypes.sizeof(Arguments)
 _BUSY, _DIMS, _WORKPLACES = offset_of(Workplace.busy), offset_of(Workplace.dims), offset_of(Shared.workplaces)
 _arguments_at, _buffer_at, _call_at = record_at(Arguments), record_at(Buffer), record_at(CallRecord)
-_pool_at, _port_at, _shared_at, _workplace_at = map(record_at, (Pool, Port, Shared, Workplace))
+_pool_at, _port_at = record_at(Pool), record_at(Port)
+_shared_at, _workplace_at = record_at(Shared), record_at(Workplace)
 
 
 @native
