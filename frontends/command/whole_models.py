@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from rnnl.frontends.onnx.quantizing import floats_in
 from rnnl.frontends.onnx.session import InferenceSession
 
 AGREEMENT = 1e-3  # the relative L2 distance that rounding in f32 stays well under
-_ROUNDS, _PROFILED_RUNS = 5, 3
+_ROUNDS, _PROFILED_RUNS = 5, 5
 _NAP, _MOST_NAPS = 0.02, 50
 _RECURRENT, _CONTROL = ("RNN", "LSTM", "GRU", "DynamicQuantizeLSTM"), ("If", "Loop", "Scan")
 _SILENT = 4  # its errors come as exceptions too
@@ -77,20 +78,21 @@ def distance_between(got: list[Any], wanted: list[Any]) -> float:
 
 
 def recurrent_share(path: str, threads: int, feeds: Mapping[str, Array]) -> float:
-    """By ONNX Runtime's profiler, after a first run."""
+    """By ONNX Runtime's profiler. Each node counts with its median, as one interruption outlasts a small model."""
     with tempfile.TemporaryDirectory() as folder:
         options = settings(threads)
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
         session = onnxruntime.InferenceSession(path, options)
-        for _ in range(1 + _PROFILED_RUNS):
+        for _ in range(_PROFILED_RUNS):
             session.run(None, feeds)
         events = json.loads(Path(session.end_profiling()).read_text(errors="replace"), strict=False)
-    start = min(it["ts"] + it["dur"] for it in events if it["name"] == "model_run")
-    nodes = [
-        (it["args"]["op_name"], it["dur"]) for it in events if it["name"].endswith("_kernel_time") and it["ts"] >= start
-    ]
-    total: int = sum(duration for op, duration in nodes if op not in _CONTROL)  # whose times hold those of their bodies
-    return float(sum(duration for op, duration in nodes if op in _RECURRENT) / max(total, 1))
+    durations: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for event in events:
+        # The time of a node with bodies holds theirs.
+        if event["name"].endswith("_kernel_time") and (op := event["args"]["op_name"]) not in _CONTROL:
+            durations[op, event["name"]].append(event["dur"])
+    times = {node: statistics.median(each) * len(each) for node, each in durations.items()}
+    return sum(each for (op, _), each in times.items() if op in _RECURRENT) / max(sum(times.values()), 1)
 
 
 def take_turns(runs: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
