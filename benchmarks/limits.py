@@ -25,7 +25,7 @@ from rnnl.engines.cpu.signatures import Address
 from rnnl.engines.runtime import buffers, machine
 
 CHAINS = 12  # independent sums: more than the latency of an FMA times the units that run it
-WEIGHT_TYPES = {"int8": "s8", "bf16": "bf16"}
+WEIGHT_TYPES = {"int8": "s8", "dynamic": "s8", "bf16": "bf16"}
 Probe = Callable[[int, int, int], None]
 
 

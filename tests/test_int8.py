@@ -152,3 +152,13 @@ def test_what_int8_does_not_do_is_refused(engine):
         rnnl.PrimitiveDesc(harness.describe(rows), engine, formats.attributes(replace(rows, hidden=20)))
     with pytest.raises(rnnl.Unimplemented, match="overflow"):
         rnnl.PrimitiveDesc(harness.describe(replace(problem, input=70_000)), engine, formats.attributes(problem))
+
+
+@pytest.mark.parametrize("layout", ["plain", "other", "padded"])
+@pytest.mark.parametrize("data_type", ["u8", "rows"])
+def test_plain_weights_give_the_bits_of_packed_ones(data_type, layout, int8_isa):
+    for problem in (
+        make("gru", "bidirectional_concat", layers=2, hidden=35, data_type=data_type),
+        make("projection", input=67, hidden=32, data_type=data_type),
+    ):
+        assert_identical(infer(problem, int8_isa, layout=layout), infer(problem, int8_isa))

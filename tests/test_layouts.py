@@ -65,7 +65,7 @@ def read_inputs_between_forbidden_pages(data_type):
     for page in pages[::2]:
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), ctypes.c_size_t(page.size), 0) == 0
     for isa in host_isas(data_type):
-        for steps, batch, channels in [(7, 1, 20), (1, 7, 21), (3, 5, 22), (1, 1, 23)]:
+        for steps, batch, channels in [(7, 1, 20), (1, 7, 21), (3, 5, 22), (1, 1, 23), (5, 1, 64), (1, 19, 64)]:
             problem = make("lstm", steps=steps, batch=batch, input=channels, data_type=data_type)
             call = inference_call(problem, isa)
             expected, x = call.run(), call.buffers["src_layer"]

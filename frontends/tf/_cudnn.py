@@ -225,7 +225,8 @@ def cudnn_rnn_backprop_v3(
     """``tf.raw_ops.CudnnRNNBackpropV3``. The attributes, resets and engine must be those of the forward call."""
     tensors, modes = (input, input_h, input_c, params, sequence_lengths, resets), (rnn_mode, input_mode, direction)
     call = _Call(tensors, modes, dropout, (seed, seed2), num_proj, time_major, engine)
-    y, finals = call.checked_output("output", output), call.checked_states("output_{}", output_h, output_c)
+    call.checked_output("output", output)
+    call.checked_states("output_{}", output_h, output_c)
     dy = call.checked_output("output_backprop", output_backprop)
     diff_finals = call.checked_states("output_{}_backprop", output_h_backprop, output_c_backprop)
     parts, size = call.reserve_parts()
@@ -240,14 +241,13 @@ def cudnn_rnn_backprop_v3(
         targets = network.gradient_targets(gradient, number)
         dx, *diffs = call.layers[number].backward(
             call.of_layer(number, x, call.states),
-            call.of_layer(number, y, finals),
             reserve[parts[number]],
             call.of_layer(number, dy, diff_finals),
             targets,
         )
         network.finish_gradient(gradient, number, targets)
         diff_states.append(diffs)
-        y, dy = below, call.drop(dx, dx, number - 1, *masks) if drops else dx
+        dy = call.drop(dx, dx, number - 1, *masks) if drops else dx
     states = [np.concatenate(layers[::-1]) if count > 1 else layers[0] for layers in zip(*diff_states)]
     return CudnnGradients._make([*call.results(dy, states), gradient.astype(call.dtype, copy=False)])
 

@@ -62,7 +62,7 @@ def sweep(
         dy = d_outputs[0] if count == 1 else np.concatenate(d_outputs, 2, batch.sequence(count * width, x.dtype))
         sums = {name: empty(array.shape, array.dtype) for name, array in weights.items()}
         diff_dst = [dy, *_stacked_states(cells, d_states, batch.rows, x.dtype)]
-        dx, *d_initial = layer.backward(src, dst, workspace, diff_dst, _tensors(sums, channels))
+        dx, *d_initial = layer.backward(src, workspace, diff_dst, _tensors(sums, channels))
         d_weights = [_scattered(cell, own, sums, d) for d, (cell, own) in enumerate(zip(cells, variables))]
         return dx.astype(x.dtype, copy=False), by_cell(d_initial), d_weights
 

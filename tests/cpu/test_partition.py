@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
-from helpers.harness import check, describe, host_isas
-from helpers.problems import make
+from helpers.harness import assert_identical, check, check_int8, describe, host_isas, infer
+from helpers.problems import make, random_problem
 
 import rnnl
 from rnnl.cells.passes import passes_of
 from rnnl.descriptors.rnn_desc import graph_of
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.cpu import frame
+from rnnl.engines.cpu import partition as model
 from rnnl.engines.cpu.partition import Machine, partition, work_of
 from rnnl.engines.runtime.machine import Caches
 
@@ -48,6 +49,12 @@ def test_a_small_backward_batch_is_divided_by_rows_as_its_shares_would_exchange_
     assert partition(*lstm(28, 20, 96, backward=True), machine(2)).spread[:2] == (2, 1)
 
 
+def test_a_stack_of_small_layers_on_one_sequence_is_a_wavefront():
+    work, extent = lstm(300, 1, 96)
+    assert partition(work._replace(may_wave=True), extent._replace(layers=4), machine(2)).spread.waves == 2
+    assert partition(work._replace(may_wave=True), extent._replace(layers=4, steps=1), machine(2)).spread.waves == 1
+
+
 @pytest.fixture
 def uncached():
     capacity = rnnl.get_primitive_cache_capacity()
@@ -70,3 +77,19 @@ def test_any_division_of_the_units_is_right(uncached, monkeypatch, variant, data
     problem = make(variant, steps=5, batch=9, input=(20, 70)[parts % 2], hidden=hidden, data_type=data_type)
     options = {"threads": shares, "layout": ("any", "plain")[shares % 2], "checkpoint": 2 * (shares == 3)}
     check(problem, host_isas(data_type)[0], **options)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_wavefront_is_right(uncached, monkeypatch, seed):
+    variant, data_type = [("lstm", "f32"), ("gru", "f32"), ("projection", "bf16"), ("lbr_gru", "u8")][seed % 4]
+    layers, waves = [(2, 2), (3, 2), (4, 3)][seed % 3]
+    problem = random_problem(seed, variant, layers=layers, steps=(3, 29, 50)[seed // 8], data_type=data_type)
+    isa, options = host_isas(data_type)[0], {"layout": ("any", "plain")[seed % 5 == 0], "runtime_dims": seed % 7 < 2}
+    alone, usual = infer(problem, isa, threads=1, **options), model._options
+
+    def forced(work, extent, host):
+        return [[1, 1, extent.directions, 0, waves]] if work.may_wave else usual(work, extent, host)
+
+    monkeypatch.setattr(model, "_options", forced)
+    results = (check_int8 if data_type == "u8" else check)(problem, isa, threads=2 * waves, **options)
+    assert_identical(alone, results)

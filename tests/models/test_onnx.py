@@ -12,7 +12,6 @@ from onnx import TensorProto, helper, numpy_helper
 from stacks import assert_close, assert_same_bits, distance, like, module, noise, torch_results
 
 import rnnl
-from rnnl.frontends.models import call
 from rnnl.frontends.onnx import Backend
 
 
@@ -60,16 +59,16 @@ def test_attributes_in_both_layouts(op, attributes, direction):
     assert_close(Backend.run_model(model(1), turned), [y.transpose(2, 0, 1, 3), *(s.swapaxes(0, 1) for s in last)])
 
 
-@pytest.mark.parametrize("in_place", [True, False])
-def test_a_chain_of_unlike_nodes_with_unlike_directions(in_place, monkeypatch, tmp_path):
-    monkeypatch.setattr(call, "uses_host_memory", lambda stream: in_place)
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_chain_of_unlike_nodes_with_unlike_directions(on_gpu, request, tmp_path):
+    engine = request.getfixturevalue("gpu_engine" if on_gpu else "engine")
     functions = ["Sigmoid", "Tanh", "Tanh", "Sigmoid", "Relu", "Sigmoid"]
     first, a = recurrent("LSTM", "a", direction="bidirectional", activations=functions)
     second, b = recurrent("RNN", "b", "joined", 2 * H, 5, direction="bidirectional", activations=["Tanh", "Relu"])
     turn = helper.make_node("Transpose", ["ay"], ["turned"], perm=[0, 2, 1, 3])
     nodes = [first, turn, helper.make_node("Reshape", ["turned", "shape"], ["joined"]), second]
     source = graph(nodes, {"x": X}, ["by", "ay_h", "ay_c", "by_h"], a | b | {"shape": [0, 0, -1]})
-    model = rnnl.from_onnx(source)
+    model = rnnl.from_onnx(source, engine=engine)
     for x in (X, -X, 2 * X):
         y, ((h, c), last) = model(x)
         assert_close((y, h, c, last), concatenated(*runtime(source, {"x": x})))

@@ -1,0 +1,135 @@
+"""Calls that are chained by their state sum their parameters' gradients in place, and run on PyTorch's threads."""
+
+import copy
+import os
+
+import pytest
+import torch
+from helpers import processes
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from twins import assert_close
+
+from rnnl.frontends import torch as ours
+
+
+def loss_of(cell, xs, state=None):
+    total = 0
+    for x in xs:
+        state = cell(x, state)
+        total = total + state.sin().sum()
+    return total
+
+
+def twice_on_one_graph(cell, xs):
+    loss = loss_of(cell, xs)
+    loss.backward(retain_graph=True)
+    (3 * loss).backward()
+
+
+def the_input_first(cell, xs):
+    loss = loss_of(cell, xs.requires_grad_())
+    torch.autograd.grad(loss, xs, retain_graph=True)
+    loss.backward(inputs=[cell.weight_hh, cell.bias_ih])
+
+
+def with_other_uses(cell, xs):
+    middle = cell(xs[1], cell(xs[0])) @ cell.weight_hh.t()[:, :7]
+    (loss_of(cell, xs, middle) + cell.weight_ih.square().sum()).backward()
+
+
+def one_of_two_graphs(cell, xs):
+    first, second = loss_of(cell, xs), loss_of(cell, -xs)
+    second.backward()
+    assert first.requires_grad
+
+
+def thawed_between_calls(cell, xs):
+    cell.weight_hh.requires_grad_(False)
+    first = loss_of(cell, xs)
+    cell.weight_hh.requires_grad_(True)
+    (first + loss_of(cell, -xs)).backward()
+
+
+def replaced_between_calls(cell, xs):
+    first = loss_of(cell, xs)
+    cell.weight_hh = nn.Parameter(cell.weight_hh.detach())
+    (first + loss_of(cell, -xs)).backward()
+
+
+def after_a_failure(cell, xs):
+    state, failures = cell(xs[1], cell(xs[0])), [ZeroDivisionError]
+
+    def fail_once(_):
+        if failures:
+            raise failures.pop()
+
+    state.register_hook(fail_once)
+    loss = loss_of(cell, xs, state)
+    with pytest.raises(ZeroDivisionError):
+        loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def checkpointed(cell, xs):
+    state = cell(xs[1], cell(xs[0]))
+    parts = [checkpoint(loss_of, cell, xs, state, use_reentrant=reentrant) for reentrant in (True, False)]
+    (sum(parts) + loss_of(cell, xs, state)).backward()
+
+
+def hooked(cell, xs):
+    cell.weight_ih.register_hook(torch.tanh)
+    loss_of(cell, xs).backward()
+
+
+def second_order(cell, xs):
+    sum(
+        it.square().sum() for it in torch.autograd.grad(loss_of(cell, xs), cell.weight_hh, create_graph=True)
+    ).backward()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        twice_on_one_graph,
+        the_input_first,
+        with_other_uses,
+        one_of_two_graphs,
+        thawed_between_calls,
+        replaced_between_calls,
+        after_a_failure,
+        checkpointed,
+        hooked,
+        second_order,
+    ],
+)
+def test_the_gradients_are_those_of_torch_nn(program):
+    torch.manual_seed(0)
+    oracle, xs = nn.GRUCell(5, 7), torch.randn(4, 3, 5)
+    cell = ours.convert(copy.deepcopy(oracle))
+    program(oracle.double(), xs.double())
+    program(cell, xs)
+    assert [it.grad is None for it in cell.parameters()] == [it.grad is None for it in oracle.parameters()]
+    assert_close(*([it.grad for it in each.parameters() if it.grad is not None] for each in (cell, oracle)))
+
+
+def _borrow_and_fork():
+    torch.set_num_threads(2)
+    oracle, x = nn.LSTM(128, 128), torch.randn(40, 8, 128)
+    module = ours.convert(copy.deepcopy(oracle))
+    with torch.no_grad():
+        expected, threads = oracle(x)[0].numpy(), processes.thread_count()
+
+        def check():
+            assert abs(module(x)[0].numpy() - expected).max() < 1e-5
+
+        check()
+        assert processes.thread_count() == threads
+        processes.assert_children_succeed([processes.fork(check)])
+        check()
+
+
+@processes.needs_proc
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_module_starts_no_threads_of_its_own_until_it_is_forked():
+    processes.assert_passes_alone(_borrow_and_fork, OMP_WAIT_POLICY=None)
