@@ -10,7 +10,7 @@ from helpers import masks
 from helpers.tf_checks import assert_near, normal
 
 from rnnl.frontends import tf
-from rnnl.frontends.tf import _layer
+from rnnl.frontends.stacks.runner import runner_of
 
 MODES = ("rnn_relu", "rnn_tanh", "lstm", "projection", "gru")
 DIRECTIONS = ("unidirectional", "bidirectional")
@@ -134,7 +134,7 @@ def test_wide_layers_in_both_directions():
 
 
 def test_kernels_are_tuned_and_serve_every_batch(monkeypatch, capfd):
-    _layer._primitive.cache_clear()
+    runner_of.cache_clear()
     monkeypatch.setenv("RNNL_VERBOSE", "1")
     for lengths in ((6, 2), (1, 2, 3)):
         case = Case("gru", depth=1, lengths=lengths)

@@ -83,9 +83,7 @@ def hooked(cell, xs):
 
 
 def second_order(cell, xs):
-    sum(
-        it.square().sum() for it in torch.autograd.grad(loss_of(cell, xs), cell.weight_hh, create_graph=True)
-    ).backward()
+    torch.autograd.grad(loss_of(cell, xs), cell.weight_hh, create_graph=True)[0].square().sum().backward()
 
 
 @pytest.mark.parametrize(
