@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rnnl.cells.errors import InvalidArguments, Unimplemented
+from rnnl.frontends.models import files
 from rnnl.frontends.models.torch_pickle import Rewriter, StandIn
 from rnnl.frontends.packages import require
 
@@ -26,7 +27,9 @@ _TENSOR_PARTS = re.compile(
 
 def read(path: Path) -> tuple[Any, list[str]]:
     """What the file holds, and the names of the classes and functions that stand-ins have replaced."""
+    files.expect_format(path, files.CHECKPOINT, files.SAFETENSORS, files.UNKNOWN)  # others need no PyTorch to be named
     torch = require("torch", f"reading {path}, which is not a safetensors file,")
+    files.expect_format(path, files.CHECKPOINT, files.SAFETENSORS)
 
     def load(file: IO[bytes]) -> Any:
         with warnings.catch_warnings(action="ignore"):

@@ -91,7 +91,6 @@ def _chosen(names: list[str], prefix: str | None) -> str:
 
 def _read(path: Path) -> tuple[Any, list[str]]:
     if files.safetensors_metadata(path) is None:
-        files.expect_format(path, files.CHECKPOINT, files.SAFETENSORS)
         return torch_checkpoint.read(path)
     keys: list[str] = []
     files.read_safetensors(path, keys.append)

@@ -35,4 +35,4 @@ def test_any_division_of_the_units_is_right(monkeypatch, seed, shares, parts):
         return chosen._replace(fused=False, spread=chosen.spread._replace(shares=shares, parts=parts, threads=shares))
 
     monkeypatch.setattr(frame, "partition", forced)
-    check_cell(seed, operations=6, steps=4, batch=9)
+    check_cell(seed, rnnl.Engine("cpu", threads=shares), operations=6, steps=4, batch=9)

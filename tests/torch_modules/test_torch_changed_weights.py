@@ -102,7 +102,7 @@ def test_parameters_and_states_with_the_negative_bit(kind):
     assert all(parameter.is_neg() for parameter in module.parameters())
     states = list(map(negative_view, random_states(module, 3)))
     check(module, oracle, negative_view(X), states, [4, 1, 2])
-    expected = quietly(copy.deepcopy(oracle).float())
+    expected = call(oracle, X.double())
     assert_close(quietly(module), expected)
     assert_close(quietly(module.freeze()), expected)
 
