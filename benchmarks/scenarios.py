@@ -223,9 +223,10 @@ def denormals() -> Iterator[Figure]:
 def int8() -> Iterator[Figure]:
     cases = read_cases(Path(__file__).with_name("shapes.csv"), [])
     cores = rnnl.Engine("cpu").threads
-    ratios = [ratio(*(contenders.rnnl(case, mode, cores).run for mode in ("int8", "f32")), 0.03) for case in cases]
-    yield Figure("int8 over f32 on the race's shapes, geometric mean", statistics.geometric_mean(ratios), 1)
-    yield Figure("int8 over f32 on the race's shapes, highest", max(ratios), 1)
+    for mode, title, most in (("int8", "static", 1.0), ("dynamic", "dynamic", 0.8)):
+        ratios = [ratio(*(contenders.rnnl(case, each, cores).run for each in (mode, "f32")), 0.02) for case in cases]
+        yield Figure(f"{title} int8 over f32 on the race's shapes, mean", statistics.geometric_mean(ratios), most)
+        yield Figure(f"{title} int8 over f32, highest ({cases[np.argmax(ratios)].name})", max(ratios), most)
 
 
 def contention() -> Iterator[Figure]:
