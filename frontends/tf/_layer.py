@@ -97,7 +97,8 @@ class Layer:
         staging, runner = Staging(Stream(self._batch.engine)), self._runner(self._part)
         call, validity = self._call(staging, src, [*map(staging.result, dst)])
         if workspace is None:
-            runner.infer(staging.stream, *self._batch[:2], *call, validity)
+            x, y, initial, final, weights = call
+            runner.infer(staging.stream, *self._batch[:2], x, y, initial, final, weights, validity)
         else:
             runner.train(staging.stream, *self._batch[:2], call, validity, staging.result(workspace))
         staging.finish()
