@@ -13,7 +13,7 @@ from rnnl.cells.windows import Window, apart, cover_once
 from rnnl.descriptors.rnn_desc import is_output
 from rnnl.descriptors.tensors import Extent, is_weight
 from rnnl.engines.cuda.forward_pass import F32, Decisions, ForwardPass
-from rnnl.engines.cuda.kernels.copy import CopyJob
+from rnnl.engines.cuda.kernels.copy import SOURCE, CopyJob
 from rnnl.engines.cuda.kernels.product import SIDES
 from rnnl.engines.cuda.kernels.schedule import VALID
 from rnnl.engines.cuda.launches import Launches, move
@@ -61,11 +61,11 @@ class BackwardPass(ForwardPass):
             steps = self.segment(index)
             launches.copy(*staged, *self.inputs(frame, steps, layers - 1), *self._resumed(index))
             for layer in range(layers if self.operation.interval else 0):
-                self.phases.run(layer, steps)
+                self.phases.run(layer, steps, self.persistent)
             for link in frame.program.inputs:
-                self.repeat(frame, self._phases, link, steps, backward=True)
+                self.repeat(frame, link, steps, backward=True)
             for layer in reversed(range(layers)):
-                self._phases.run(layer, steps)
+                self._phases.run(layer, steps, self.persistent)
                 self._add_outers(layer, steps, adds=index < self.segment_count - 1)
             finals = [] if index else [*self.final_states(frame, 0, restarts=True), *next(iter(rounds), [])]
             self.deliver(frame, steps, 0, targets, directions > 1, finals)
@@ -85,7 +85,8 @@ class BackwardPass(ForwardPass):
                 width = frame.program.buffers[previous.buffer].width  # a lone step, from a state of another width
                 kept = self.scratch.take(kept.type, layers, self.extent.directions, 1, self.extent.batch, 1, width)
                 initial = kept[:, :, 0, :, 0]
-                self._initial.append(move(initial, self.given_state(previous.source, previous.start, initial)))
+                given = self.given_state(previous.source, previous.start, initial)
+                self._initial.append(self.tables.ranked(move(initial, given), SOURCE))
             frame.aliases |= {(previous.buffer, layer): kept[layer] for layer in range(layers)}
 
     def _resumed(self, index: int) -> list[CopyJob]:
@@ -111,11 +112,13 @@ class BackwardPass(ForwardPass):
         least = VALID if self.validity else 0  # the values of a step that is not valid may be NaN
         columns = {buffer: region[:, :, :depth] for buffer, region in self._columns.items()}
         sources = [self._rows(buffer, layer, len(steps)).permuted(0, 2, 1) for buffer in columns]
-        self.launches.copy(*(move(*pair, levels=levels, least=least) for pair in zip(columns.values(), sources)))
+        jobs = [move(*pair, levels=levels, least=least) for pair in zip(columns.values(), sources)]
+        live = self.tables.selection(steps if self.extent.batch else range(0))
+        self.launches.copy(*(job._replace(selection=live) for job in jobs))
         kind = operand_kind(self.operation, self._type, backward=True)
         for outer, partials in zip(self._frame.program.outers, self._partials):
             gradient = columns[outer.gradient.buffer][:, outer.gradient.plane * self._pitch(outer) :]
-            self.launches.multiply(kind, partials[layer], gradient, columns[outer.operand], adds)
+            self.launches.multiply(kind, partials[layer], gradient, columns[outer.operand], adds, depth=live)
 
     def _weight_gradients(self) -> tuple[list[CopyJob], list[list[CopyJob]]]:
         """The copies that zero gradients first, and those that add up their partial sums, in rounds without overlap."""

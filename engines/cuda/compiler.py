@@ -1,10 +1,11 @@
-"""From a traced kernel to PTX, by way of numba.cuda and a cache on disk. It needs no driver."""
+"""From a traced kernel to PTX, by way of a cache on disk. It needs no driver, and is our only use of numba.cuda."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from rnnl.cells.errors import Unimplemented
 from rnnl.engines.cuda.kernels.trace import ENTRY, GpuFunction
 from rnnl.engines.runtime import cache_files, forks
 from rnnl.engines.runtime.driver import INSTALL_ADVICE, Device
+
+# The first version of PTX that has each target. Nothing that a kernel uses is younger than its target.
+PTX_VERSIONS = {80: "7.0", 90: "7.8"}
 
 
 class Recipe(NamedTuple):
@@ -60,13 +64,15 @@ def _to_ptx(k: GpuFunction, threads: int, sm: int) -> bytes:
     unit = nvvm.CompilationUnit({"arch": f"compute_{sm}", "opt": 3, "fma": False})
     unit.add_module(str(k.module).encode())
     unit.verify()
-    return bytes(unit.compile()).rstrip(b"\0")
+    ptx = bytes(unit.compile()).rstrip(b"\0")
+    # NVVM states its own version, which any driver older than itself would refuse.
+    return re.sub(rb"(?m)^\.version .*$", f".version {PTX_VERSIONS[sm]}".encode(), ptx, count=1)
 
 
 @functools.cache
 @forks.undisturbed()
 def _toolchain() -> str:
-    """Stands for this module and the build of NVVM: PTX from a later one may be too new for the driver."""
+    """Stands for this module and the build of NVVM."""
     from cuda import pathfinder
 
     try:

@@ -1,8 +1,8 @@
 """The launches of a forward pass, for one T and N.
 
-Copies bring the arguments into a frame's buffers, in which each direction has its steps in its own order, and take the
-results out again. So the other kernels know of no strides, directions or conversions. With checkpoints the sequence
-goes through those buffers a segment at a time.
+Copies bring the arguments into a frame's buffers, in which each direction has its steps in its own order and the rows
+are ranked, and take the results out again. So the other kernels know of no strides, directions or conversions. With
+checkpoints the sequence goes through those buffers a segment at a time.
 """
 
 from __future__ import annotations
@@ -16,17 +16,18 @@ from rnnl.cells.errors import Unimplemented
 from rnnl.cells.program import Carry, Link, Program
 from rnnl.cells.variants import CUTS
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.memory_desc import MemoryDesc
-from rnnl.descriptors.rnn_desc import concrete
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
+from rnnl.descriptors.rnn_desc import concrete, extent_of
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.frame import Frame, tape_of
 from rnnl.engines.cuda.kernels import rows, schedule
-from rnnl.engines.cuda.kernels.copy import AS_IS, DEQUANTIZE, QUANTIZE, CopyJob
+from rnnl.engines.cuda.kernels.copy import AS_IS, DEQUANTIZE, QUANTIZE, SOURCE, TARGET, CopyJob
 from rnnl.engines.cuda.launches import MAX_COUNT, Launches, move
 from rnnl.engines.cuda.packing import Fragments
 from rnnl.engines.cuda.phases import Phases
 from rnnl.engines.cuda.regions import ABSENT, Region, Space, ceil_div
+from rnnl.engines.cuda.validity import Validity
 from rnnl.engines.runtime import precision
 from rnnl.engines.runtime.contents import STAMP_BYTES, stamp_of
 from rnnl.engines.runtime.operation import Operation
@@ -51,8 +52,9 @@ class ForwardPass:
 
     def __init__(self, decisions: Decisions, extent: Extent) -> None:
         self.operation = operation = decisions.operation
-        self.desc, self.extent, self._persistent = operation.desc, extent, decisions.persistent
-        self.launches, (steps, batch, layers, directions) = Launches(decisions.processors), extent
+        self.desc, self.extent, self.persistent = operation.desc, extent, decisions.persistent
+        self.launches = Launches(decisions.processors, varies=RUNTIME_DIM in extent_of(self.desc))
+        steps, batch, layers, directions = extent
         self.span = min(operation.interval or steps, steps)
         self.segment_count = ceil_div(steps, self.span) if self.span else 1
         self.args = {
@@ -64,11 +66,8 @@ class ForwardPass:
         self._stamp = workspace.take(U8, STAMP_BYTES)
         self.validity, resets = self.args.get("seq_lengths") or self.args.get("mask"), CUTS in self.args
         self.repeats = bool(self.validity) and "masked_output_repeat" in self.desc.flags
-        self.levels = (
-            scratch.take(U8, directions, steps, batch)
-            if self.validity or resets
-            else self.launches.uniform(schedule.VALID, U8, directions, steps, batch)
-        )
+        self.tables = Validity(extent, bool(self.validity), resets, scratch, self.launches)
+        self.levels = self.tables.levels
         self._cuts, self._uncut = (scratch.take(U8, directions, *shape, batch * resets) for shape in ((steps,), ()))
         self._packed = {
             name: fragments.place(scratch if name in self.args else Space(name), self.desc.tensors[name].dims)
@@ -101,7 +100,7 @@ class ForwardPass:
         segment = self.extent._replace(steps=self.span)
         frame = Frame(program, segment, self.operation.data_type, self.scratch, placed, self._cuts)
         weights = {part.section: part for parts in self._packed.values() for part in parts}
-        return frame, Phases(self.operation, frame, weights, self.levels, self.launches, self.scratch, backward)
+        return frame, Phases(self.operation, frame, weights, self.tables, self.launches, self.scratch, backward)
 
     def build(self) -> Launches:
         frame, launches, sums = self.frame, self.launches, self.desc.direction == "bidirectional_sum"
@@ -115,9 +114,9 @@ class ForwardPass:
                 staged += [move(checkpoints[index - 1], last)] + [move(first, last)] * (first != last)
             launches.copy(*staged, *self.inputs(frame, steps, 0))
             for layer in range(self.extent.layers):
-                self.phases.run(layer, steps, self._persistent)
+                self.phases.run(layer, steps, self.persistent)
             for link in frame.program.outputs:
-                self.repeat(frame, self.phases, link, steps, backward=False)
+                self.repeat(frame, link, steps, backward=False)
             finals = self.final_states(frame, len(steps)) if index == self.segment_count - 1 else []
             self.deliver(frame, steps, self.extent.layers - 1, targets, sums, finals)
             staged = []
@@ -135,6 +134,7 @@ class ForwardPass:
         if self.validity or stamping or CUTS in args:
             stamp = np.frombuffer(stamp_of(self.operation, TAPE_FORMAT, self.extent), np.uint8)
             job = schedule.ScheduleJob(
+                self.tables.ranking,
                 self.validity or ABSENT,
                 args.get(CUTS, ABSENT),
                 self.levels,
@@ -177,7 +177,7 @@ class ForwardPass:
             quantizes = integers and given is not None and given.type == F32
             conversion = (QUANTIZE if quantizes else AS_IS, *precision.data_qparams(attr))
             zero = precision.zero_state(self.desc, attr) if integers and not quantizes else 0.0
-            job = move(state, given, fill=zero, conversion=conversion)
+            job = self.tables.ranked(move(state, given, fill=zero, conversion=conversion), SOURCE)
             jobs.append(self._restarted(job, carry) if restarts else job)
         return jobs
 
@@ -186,7 +186,7 @@ class ForwardPass:
         for carry in frame.program.states:
             state = frame.state(carry, after)
             if target := self.given_state(carry.target, carry.start, state):
-                job = move(target, state, conversion=self._decoding(carry.target))
+                job = self.tables.ranked(move(target, state, conversion=self._decoding(carry.target)), TARGET)
                 jobs.append(self._restarted(job, carry) if restarts else job)
         return jobs
 
@@ -205,14 +205,14 @@ class ForwardPass:
             given = self.args.get(link.tensor)
             for d in range(self.extent.directions):
                 source = given and self._channels(given, link, buffer.shape[-1], d, steps)
-                jobs.append(self._masked(buffer[d], source, link, d, steps))
+                jobs.append(self.tables.ranked(self._masked(buffer[d], source, link, d, steps), SOURCE))
         return jobs
 
-    def repeat(self, frame: Frame, phases: Phases, link: Link, steps: range, backward: bool) -> None:
+    def repeat(self, frame: Frame, link: Link, steps: range, backward: bool) -> None:
         """``masked_output_repeat``, in the top layer's buffer of an output or its gradient."""
         if carry := self._carries.get((link.tensor.removeprefix("diff_"), link.start)):
             values = frame.sequence(link.buffer, self.extent.layers - 1, len(steps))
-            job = rows.RepeatJob(phases.timeline(steps), values, carry, values.shape[-1])
+            job = rows.RepeatJob(self.tables.timeline(steps), values, carry, values.shape[-1])
             grid = (self.extent.batch, self.extent.directions, 1)
             self.launches.launch(Recipe(rows.repeat, (values.type, backward)), grid, job)
 
@@ -224,6 +224,7 @@ class ForwardPass:
             for link in (it for it in frame.program.outputs if it.tensor in targets):
                 values, target = frame.sequence(link.buffer, layer, len(steps))[d], targets[link.tensor]
                 job = self._masked(self._channels(target, link, values.shape[-1], d, steps), values, link, d, steps)
+                job = self.tables.ranked(job, TARGET)
                 conversion, scale, shift = self._decoding(target.buffer)
                 adds = sums and (d > 0 or self.segment_count > 1)
                 others = [*others, job._replace(adds=adds, conversion=conversion, scale=scale, shift=shift)]

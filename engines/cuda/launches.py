@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -18,12 +18,14 @@ from rnnl.engines.cuda.kernels import copy, product, records
 from rnnl.engines.cuda.kernels.copy import AS_IS, CopyJob
 from rnnl.engines.cuda.kernels.product import EXACT, Compensation
 from rnnl.engines.cuda.kernels.records import RANK, SLOT, Wide
+from rnnl.engines.cuda.kernels.schedule import ALL, Selection
 from rnnl.engines.cuda.kernels.trace import WARP
 from rnnl.engines.cuda.regions import ABSENT, CHUNK, Region, Space, ceil_div
 from rnnl.engines.runtime.buffers import Array, dtype_of
 from rnnl.engines.runtime.driver import Device, Launch
 
-CONSTANTS = "constants"
+CONSTANTS, JOBS = "constants", "jobs"
+STRETCHES = (32, 16, 8, 4)  # the steps in each graph of a loop
 MAX_COUNT = 2**31 - 2**24  # kernels count in 32 bits, and may step past the end
 MAX_GRID = (MAX_COUNT, 65535, 65535)
 
@@ -34,7 +36,26 @@ class Command(NamedTuple):
     recipe: Recipe
     grid: tuple[int, int, int]
     job: int  # an offset among the records
+    size: int  # of its jobs
     step: int = 0
+
+
+class Loop(NamedTuple):
+    """The launches of one step, with their jobs in a buffer of their own. It depends on neither T nor N."""
+
+    buffer: str
+    commands: tuple[Command, ...]
+    stride: int
+
+    def unrolled(self, steps: int) -> list[Command]:
+        return [it._replace(step=turn * self.stride) for turn in range(steps) for it in self.commands]
+
+
+class Stretch(NamedTuple):
+    """One replay of a graph."""
+
+    loop: Loop
+    steps: int
 
 
 def move(
@@ -65,9 +86,12 @@ def move(
 
 
 class Launches:
-    def __init__(self, processors: int) -> None:
-        self.processors = processors
-        self.commands: list[Command] = []
+    """With ``varies``, other calls will have another T or N, so the steps are listed as stretches of loops."""
+
+    def __init__(self, processors: int, varies: bool = False) -> None:
+        self.processors, self.varies = processors, varies
+        self.commands: list[Command | Stretch] = []
+        self.loops: list[Loop] = []
         self._space, self._constants = Space(CONSTANTS), bytearray()
         self._slots: list[int] = []
         self._links: list[tuple[int, str]] = []
@@ -86,16 +110,40 @@ class Launches:
     def prepare(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: object) -> Command:
         if any(count > most for count, most in zip(grid, MAX_GRID)):
             raise Unimplemented(f"the problem needs a grid of {grid} blocks, and a GPU takes at most {MAX_GRID}")
-        command = Command(recipe, grid, len(self._slots) * SLOT)
+        self._slots.append(0)  # what adds to the step
+        start = len(self._slots) * SLOT
         for job in jobs:
             records.write(job, type(job), self._slots, self._links)
-        return command
+        return Command(recipe, grid, start, len(self._slots) * SLOT - start)
+
+    def blocks(self, needed: int, others: int) -> int:
+        """The first axis of a step's grid, for a kernel that takes any length there, with ``others`` along the rest."""
+        return ceil_div(2 * self.processors, others) if self.varies else needed
 
     def launch(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: object) -> None:
         self.repeat([self.prepare(recipe, grid, *jobs)], range(1))
 
     def repeat(self, commands: Sequence[Command], steps: range) -> None:
-        self.commands += [Command(*it[:3], step) for step in steps for it in commands if all(it.grid)]
+        self.commands += [it._replace(step=step) for step in steps for it in commands if all(it.grid)]
+
+    def loop(self, commands: Sequence[Command], steps: range) -> None:
+        """As ``repeat``, for commands whose grids come from ``blocks``."""
+        if self.varies:
+            ends = accumulate(it.size + SLOT for it in commands)
+            moved = tuple(it._replace(job=end - it.size) for it, end in zip(commands, ends))
+            alike = [it for it in self.loops if it[1:] == (moved, steps.step)]
+            loop = alike[0] if alike else Loop(f"loop {len(self.loops)}", moved, steps.step)
+            self.loops += [] if alike else [loop]
+            jobs = [
+                records.SeekJob(_bytes(loop.buffer, to.job), _bytes(JOBS, it.job), it.size // SLOT)
+                for to, it in zip(moved, commands)
+            ]
+            seek = self.prepare(Recipe(records.seek), (len(jobs), 1, 1), *jobs)
+            for count in STRETCHES:
+                while len(steps) >= count:
+                    self.commands += [seek._replace(step=steps[0]), Stretch(loop, count)]
+                    steps = steps[count:]
+        self.repeat(commands, steps)
 
     def copy(self, *jobs: CopyJob) -> None:
         """All at once, so none may read or write what another writes."""
@@ -106,7 +154,15 @@ class Launches:
             self.commands.append(self.prepare(Recipe(copy.copy), (blocks, 1, 1), *placed)._replace(step=len(group)))
 
     def multiply(
-        self, kind: str, out: Region, a: Region, b: Region, adds: bool = False, how: Compensation = EXACT
+        self,
+        kind: str,
+        out: Region,
+        a: Region,
+        b: Region,
+        adds: bool,
+        how: Compensation = EXACT,
+        rows: Selection = ALL,
+        depth: Selection = ALL,
     ) -> None:
         """``out`` is (D, parts, rows of b, rows of a), and the last axis of ``b`` is the depth."""
         directions, parts, b_rows, a_rows = out.shape
@@ -115,8 +171,17 @@ class Launches:
             if math.prod(grid) >= self.processors:
                 break
         chunks = b.shape[-1] * b.type.itemsize // CHUNK
-        job = product.ProductJob(out, a, b, a_rows, b_rows, chunks, parts, adds, how)
+        job = product.ProductJob(out, a, b, a_rows, b_rows, chunks, parts, adds, how, rows, depth)
         self.launch(Recipe(product.product, (kind, side)), grid, job)
+
+    def recipes(self) -> list[Recipe]:
+        """Of these launches and, with ``varies``, of those that another T or N would add."""
+        recipes = [it.recipe for it in self.commands if isinstance(it, Command)]
+        if self.varies:
+            kinds = [it.options[0] for it in recipes if it.trace is product.product]
+            recipes += [Recipe(product.product, (kind, side)) for kind in kinds for side in product.SIDES]
+            recipes += [Recipe(records.seek)] * bool(self.loops)
+        return recipes
 
     @property
     def constants(self) -> Array:
@@ -138,8 +203,17 @@ class Launches:
         return slots
 
     def on_device(self, device: Device, address: int) -> Iterator[Launch]:
-        """For records at ``address``. This compiles the kernels that the device does not have yet."""
-        kernels: dict[int, tuple[Any, int]] = {}
-        for recipe, grid, job, step in self.commands:
-            function, threads = kernels[job] = kernels.get(job) or compiler.loaded(device, recipe)
-            yield Launch(function, grid, threads, address + job, step)
+        """All but the stretches, for records at ``address``."""
+        return on_device((it for it in self.commands if isinstance(it, Command)), device, address)
+
+
+def on_device(commands: Iterable[Command], device: Device, address: int) -> Iterator[Launch]:
+    """This compiles the kernels that the device does not have yet."""
+    kernels: dict[int, tuple[Any, int]] = {}
+    for recipe, grid, job, _, step in commands:
+        function, threads = kernels[job] = kernels.get(job) or compiler.loaded(device, recipe)
+        yield Launch(function, grid, threads, address + job, step)
+
+
+def _bytes(buffer: str, offset: int) -> Region:
+    return Region(buffer, offset, DataType.u8, (), ())

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.cells.program import Instruction, Phase, Product, Program, Ref, Stage
+from rnnl.cells.program import Instruction, Phase, Product, Ref, Stage
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.frame import WAYS, Frame
@@ -26,41 +26,16 @@ from rnnl.engines.cuda.kernels.stage import (
     Shift,
     StageForm,
     StageJob,
-    Timeline,
     single,
 )
 from rnnl.engines.cuda.launches import Command, Launches
 from rnnl.engines.cuda.packing import Packed
-from rnnl.engines.cuda.regions import CHUNK, Region, Space, ceil_div, padded
+from rnnl.engines.cuda.regions import CHUNK, Region, Space, ceil_div
+from rnnl.engines.cuda.residence import Residence, residence_of
+from rnnl.engines.cuda.validity import Validity
 from rnnl.engines.runtime import precision
 from rnnl.engines.runtime.operation import Operation
 from rnnl.engines.runtime.strips import Section, seen_through
-
-PERSISTENT_UNITS = 128  # eight warps, which leaves each thread 255 registers
-_PERSISTENT_PRODUCTS, _PERSISTENT_PLANES, _PERSISTENT_CODE = 4, 8, 200  # what its registers and shared memory hold
-
-
-def not_persistent(program: Program) -> str | None:
-    """Why the persistent kernel cannot run these steps."""
-    stages, products = program.stages(program.step), program.products(program.step)
-    code = [(stage.refs, it) for stage in stages if stage.kernel for it in stage.kernel.code]
-    written = {refs[it.attr[0]].buffer for refs, it in code if it.op in WRITES} | {it.result for it in products}
-    crossed = {refs[it.attr[0]].buffer for refs, it in code if it.op in ("broadcast", "shift")}
-    if not products:
-        return "its steps have no product"
-    if any(phase.by_rows for phase in program.step) or crossed & written:
-        return "its units meet outside products"
-    if _width(program) > PERSISTENT_UNITS:
-        return f"the weights of more than {PERSISTENT_UNITS} units do not fit one multiprocessor"
-    planes = sum(it.weights.shape[2] for it in products)
-    if len(products) > _PERSISTENT_PRODUCTS or planes > _PERSISTENT_PLANES or len(code) > _PERSISTENT_CODE:
-        return "its step does not fit one multiprocessor's registers"
-    return None
-
-
-def _width(program: Program) -> int:
-    depths = [it.weights.shape[1] for it in program.products(program.step)]
-    return max(*depths, *(stage.units for stage in program.stages(program.step)))
 
 
 def _fused(phase: Phase) -> list[Stage]:
@@ -96,20 +71,25 @@ def operand_kind(operation: Operation, weights: DataType, backward: bool) -> str
     return "tf32" if loose else data_type.value
 
 
+def residence(operation: Operation, backward: bool) -> Residence | str:
+    kind = operand_kind(operation, operation.data_type, backward)
+    return residence_of(operation.backward if backward else operation.forward, kind)
+
+
 class Phases:
-    """Runs the Program of a frame. ``levels`` is (D, T, N), for all steps."""
+    """Runs the Program of a frame."""
 
     def __init__(
         self,
         operation: Operation,
         frame: Frame,
         weights: Mapping[Section, Packed],
-        levels: Region,
+        tables: Validity,
         launches: Launches,
         scratch: Space,
         backward: bool,
     ) -> None:
-        self._operation, self._frame, self._levels, self._launches = operation, frame, levels, launches
+        self._operation, self._frame, self._tables, self._launches = operation, frame, tables, launches
         self._program, self._backward = frame.program, backward
         self._weights = {it: weights[Section(it.weights, backward)] for it in frame.program.products()}
         self._layer, self._steps = 0, range(0)
@@ -131,10 +111,6 @@ class Phases:
                 self._stepped()
             self._hoisted(self._program.after)
 
-    def timeline(self, steps: range) -> Timeline:
-        _, batch, _, directions = self._frame.segment
-        return Timeline(self._levels[:, steps.start :], directions, len(steps), batch)
-
     def _hoisted(self, phases: Sequence[Phase]) -> None:
         count, waiting = len(self._steps), list[Stage]()
 
@@ -151,7 +127,8 @@ class Phases:
                 operand, how = self._as_multiplied(it, whole, early)
                 self._launches.repeat(early, range(1))
                 result = self._frame.view(Ref(it.result), self._layer)[:, :count].merged(3).merged(1)[:, None]
-                self._launches.multiply(self._kind(it), result, self._tiles(it), operand[:, 0], it.adds, how)
+                live = self._tables.selection(self._steps)
+                self._launches.multiply(self._kind(it), result, self._tiles(it), operand[:, 0], it.adds, how, live)
             waiting += [stage for stage in phase.stages if stage.kernel]
         flush()
 
@@ -162,23 +139,26 @@ class Phases:
         for phase in self._program.step:
             stages = _fused(phase)
             if multiplying := [stage for stage in stages if stage.products]:
-                commands += [*self._by_rows(waiting), *self._with_products(multiplying)]
+                commands += [*self._by_rows(waiting, looped=True), *self._with_products(multiplying)]
                 waiting = []
             waiting += [stage for stage in stages if not stage.products]
         if not commands:
             self._launches.repeat(self._by_rows(waiting, len(order), stride=order.step), order[:1])
             return
-        self._launches.repeat([*commands, *self._by_rows(waiting)], order)
+        self._launches.loop([*commands, *self._by_rows(waiting, looped=True)], order)
         late = [Stage(it.units, tuple(p for p in it.products if p.late), None) for it in self._program.stages()]
         self._launches.repeat(self._with_products([stage for stage in late if stage.products]), range(-1, 0))
 
-    def _by_rows(self, stages: Sequence[Stage], count: int = 1, ways: int = 1, stride: int = 1) -> list[Command]:
+    def _by_rows(
+        self, stages: Sequence[Stage], count: int = 1, ways: int = 1, stride: int = 1, looped: bool = False
+    ) -> list[Command]:
         forms: dict[StageForm, int] = {}
-        records: list[Any] = [self.timeline(self._steps), rows.RowsJob(count, stride, ways, len(stages))]
+        records: list[Any] = [self._tables.timeline(self._steps), rows.RowsJob(count, stride, ways, len(stages))]
         for stage in stages:
             form, job = self._stage(stage._replace(products=()), [])
             records += [forms.setdefault(form, len(forms)), *job.records()]
-        grid = (ways * self._frame.segment.batch, self._frame.segment.directions, 1)
+        _, batch, _, directions = self._frame.segment
+        grid = (self._launches.blocks(batch, directions) if looped else ways * batch, directions, 1)
         return [self._launches.prepare(Recipe(rows.by_rows, (tuple(forms),)), grid, *records)] if stages else []
 
     def _with_products(self, stages: Sequence[Stage]) -> list[Command]:
@@ -188,15 +168,19 @@ class Phases:
             form, job = self._stage(stage, commands)
             alike[form, ceil_div(stage.units, UNITS)].append(job)
         for (form, blocks), jobs in alike.items():
-            grid = (ceil_div(batch, COLUMNS), blocks, directions * len(jobs))
-            records = [self.timeline(self._steps), *(record for job in jobs for record in job.records())]
-            commands.append(self._launches.prepare(Recipe(step.step, (form,)), grid, *records))
+            tiles = 1 if batch <= COLUMNS and not self._launches.varies else step.TILES
+            planes = directions * len(jobs)
+            grid = (self._launches.blocks(ceil_div(batch, tiles * COLUMNS), blocks * planes), blocks, planes)
+            records = [self._tables.timeline(self._steps), *(record for job in jobs for record in job.records())]
+            commands.append(self._launches.prepare(Recipe(step.step, (form, tiles)), grid, *records))
         return commands
 
     def _persistent(self) -> None:
         program, frame, records = self._program, self._frame, list[Any]()
-        stages, data_type = program.stages(program.step), self._operation.data_type
+        stages, fit = program.stages(program.step), residence(self._operation, self._backward)
+        assert isinstance(fit, Residence)
         used = {ref.buffer for stage in stages for ref in (*stage.refs, *(it.operand for it in stage.products))}
+        used |= {it.result for it in program.products(program.step)}
         states = []
         for buffer in (it.buffer for it in program.states if it.buffer in used):
             start = Ref(buffer, previous=program.buffers[buffer].kind == "history")
@@ -206,14 +190,21 @@ class Phases:
         def held(stage: Stage) -> HeldStage:
             form, job = self._stage(stage, [])
             records.extend(job.records())
-            products = (HeldProduct(it.operand, it.result, own.chunks) for it, own in zip(stage.products, job.products))
+            products = []
+            for it, own in zip(stage.products, job.products):
+                stored = program.buffers[it.result].kind not in ("fresh", "rows")
+                products.append(HeldProduct(it.operand, it.weights.shape[0], own.chunks, it.result, stored))
             return HeldStage(form, stage.refs, tuple(products))
 
-        phases = tuple(tuple(map(held, phase.stages)) for phase in program.step)
-        kind = operand_kind(self._operation, data_type, backward=False)
-        form = HeldStep(phases, tuple(states), kind, padded(_width(program), data_type))
+        phases: list[tuple[HeldStage, ...]] = []
+        for phase in program.step:  # by rows, each stage may read any unit of the one before
+            phases += [(held(it),) for it in phase.stages] if phase.by_rows else [tuple(map(held, phase.stages))]
+        kind = operand_kind(self._operation, self._operation.data_type, self._backward)
+        form = HeldStep(tuple(phases), tuple(states), fit.shared, kind, fit.width, self._backward)
         grid = (ceil_div(frame.segment.batch, persistent.rows_a_block(kind)), 1, frame.segment.directions)
-        self._launches.launch(Recipe(persistent.persistent, (form,)), grid, self.timeline(self._steps), *records)
+        self._launches.launch(
+            Recipe(persistent.persistent, (form,)), grid, self._tables.timeline(self._steps), *records
+        )
 
     def _stage(self, stage: Stage, early: list[Command]) -> tuple[StageForm, StageJob]:
         """Launches that its products need first are added to ``early``."""
@@ -252,7 +243,7 @@ class Phases:
         if it in self._quantized:
             integers, row_units = self._quantized[it]
             job = product.QuantizeJob(integers, row_units, operand, count, it.weights.shape[1])
-            grid = (ceil_div(count, product.ROWS_A_BLOCK), directions, 1)
+            grid = (launches.blocks(ceil_div(count, product.ROWS_A_BLOCK), directions), directions, 1)
             early.append(launches.prepare(Recipe(product.quantize_rows), grid, job))
             operand = integers[:, None, :count]
         else:

@@ -41,6 +41,7 @@ def copy(src: Memory, dst: Memory, queue: Queue) -> None:
 def run_once(launches: Launches, src: Memory, dst: Memory, queue: Queue) -> None:
     """Queue a few launches on the buffers named "src" and "dst", without a graph."""
     if launches.commands:
+        queue.begin()
         with queue.lend(launches.records({"src": address_of(src), "dst": address_of(dst)})) as address:
             for launch in launches.on_device(queue.device, address):
                 queue.device.launch(launch, queue.handle)
@@ -52,6 +53,7 @@ def load(memory: Memory, queue: Queue) -> Array:
     if not memory.desc.strides:
         packed, memory = memory, Memory(_dense(memory.desc), memory.engine)
         copy(packed, memory, queue)
+    queue.begin()
     return download(queue.device, array_of(memory), queue.handle)
 
 
@@ -62,6 +64,7 @@ def store(values: Array, memory: Memory, queue: Queue) -> None:
     if target.desc.size:
         image = np.empty(target.desc.size, np.uint8)
         convert.store(values, Memory(target.desc, Engine("cpu", threads=1), image))
+        queue.begin()
         queue.device.upload(address_of(target), image, queue.handle)
         queue.note(target)
         if not gapless:

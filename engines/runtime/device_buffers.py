@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -34,7 +35,7 @@ class DeviceArray(np.ndarray[Any, Any]):
     __str__ = __repr__
 
 
-def release(owner: object, free: Callable[[Any], None], handle: Any) -> None:
+def release(owner: object, free: Callable[[Any], None], handle: Any) -> weakref.finalize[[], object]:
     """Free a handle when its owner goes, but not at exit, nor in a forked child, which has no use of the device."""
     process = os.getpid()
 
@@ -43,16 +44,86 @@ def release(owner: object, free: Callable[[Any], None], handle: Any) -> None:
             if os.getpid() == process:
                 free(handle)
 
-    weakref.finalize(owner, finish).atexit = False
+    finalizer = weakref.finalize(owner, finish)
+    finalizer.atexit = False
+    return finalizer
 
 
 class Allocation:
-    def __init__(self, device: Device, name: str, size: int) -> None:
+    def __init__(self, device: Device, name: str, size: int, stream: int | None = None) -> None:
         try:
-            self.size, self.address = size, device.allocate(max(size, 1))
+            self.size, self.address = size, device.allocate(max(size, 1), stream)
         except OutOfMemory:
             raise OutOfMemory(f"{name}: cannot allocate {size} bytes on GPU {device.index}") from None
-        release(self, device.free, self.address)
+        self.finalizer = release(self, device.free, self.address)
+
+
+class Growing:
+    """Working memory that is replaced in the order of a stream, so that a larger need makes nobody wait."""
+
+    def __init__(self, device: Device, name: str) -> None:
+        self._device, self._name = device, name
+        self._held: Allocation | None = None
+
+    def address(self, size: int, stream: int) -> int:
+        """Of at least so many bytes. All work on the earlier ones must come first in ``stream``."""
+        if self._held and self._held.size < size:
+            old, self._held = self._held, None
+            old.finalizer.detach()
+            self._device.free(old.address, stream)
+        self._held = self._held or Allocation(self._device, self._name, size, stream)
+        return self._held.address
+
+
+class Event:
+    def __init__(self, device: Device) -> None:
+        self.handle = device.new_event()
+        release(self, device.free_event, self.handle)
+
+
+class Exchange:
+    """Arrays come and go in the order of the default stream, as no stream of ours is known at that time.
+
+    The streams that rnnl makes keep that order by themselves. A borrowed one may be non-blocking, and needs events.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._event, self._lock = device, Event(device), threading.Lock()
+        self._imports = 0
+        self._unseen: dict[int, Event] = {}  # by stream, the work that the default one has not waited for
+
+    def imported(self, stream: int) -> None:
+        """An array came that is ready in the order of ``stream``."""
+        with self._lock:
+            self._order(stream, LEGACY_STREAM)
+            self._imports += 1
+
+    def catch_up(self, stream: int, seen: int) -> int:
+        """Put a stream behind the imports, of which it has ``seen`` so many, and return their number."""
+        with self._lock:
+            if seen != self._imports:
+                self._order(LEGACY_STREAM, stream)
+            return self._imports
+
+    def worked(self, stream: int, done: Event) -> None:
+        self._unseen[stream] = done
+
+    def exporting(self) -> None:
+        with self._lock:
+            while self._unseen:
+                self._device.follow(self._unseen.popitem()[1].handle, LEGACY_STREAM)
+
+    def _order(self, first: int, second: int) -> None:
+        if first != second:
+            self._device.record(self._event.handle, first)
+            self._device.follow(self._event.handle, second)
+
+
+_EXCHANGES: dict[Device, Exchange] = {}
+
+
+def exchange_of(device: Device) -> Exchange:
+    return _EXCHANGES.get(device) or _EXCHANGES.setdefault(device, Exchange(device))  # one, even if threads meet here
 
 
 def allocate(device: Device, name: str, size: int) -> Array:
@@ -74,13 +145,13 @@ def borrow(device: Device, name: str, data: Any) -> Array:
         place = tuple(data.__dlpack_device__()) if hasattr(data, "__dlpack_device__") else None
         if place == (dlpack.CUDA, device.index):
             array, is_bf16 = dlpack.take_from_device(data, LEGACY_STREAM)
+            exchange_of(device).imported(LEGACY_STREAM)
             return array.view(dtype_of(DataType.bf16) if is_bf16 else array.dtype, DeviceArray)
         interface = getattr(data, "__cuda_array_interface__", None)
         if interface and interface.get("mask") is None:
             array = _described(data, interface)
             if not array.size or device.owns(address_of(array)):
-                if interface.get("stream") not in (None, LEGACY_STREAM):
-                    device.synchronize(interface["stream"])
+                exchange_of(device).imported(interface.get("stream") or LEGACY_STREAM)
                 return array.view(dtype_of(DataType.bf16)) if array.dtype == "V2" else array
     except InvalidArguments:
         raise
@@ -114,13 +185,14 @@ def download(device: Device, array: Array, stream: int) -> Array:
     return np.ndarray(array.shape, array.dtype, data, address_of(array) - low, array.strides)
 
 
-def interface_of(array: Array) -> dict[str, Any]:
+def interface_of(device: Device, array: Array) -> dict[str, Any]:
+    exchange_of(device).exporting()
     return {
         "shape": array.shape,
         "typestr": array.dtype.str,
         "data": (address_of(array) if array.size else 0, not array.flags.writeable),
         "strides": None if array.flags.c_contiguous else array.strides,
-        "stream": LEGACY_STREAM,  # which waits for the streams that rnnl makes
+        "stream": LEGACY_STREAM,
         "version": 3,
     }
 

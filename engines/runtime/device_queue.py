@@ -10,7 +10,7 @@ import numpy as np
 
 from rnnl.cells.errors import Error
 from rnnl.engines.runtime.buffers import Array
-from rnnl.engines.runtime.device_buffers import Allocation, release
+from rnnl.engines.runtime.device_buffers import Allocation, Event, Growing, exchange_of, release
 from rnnl.engines.runtime.driver import Device
 
 _STATUS_BYTES = 16
@@ -36,7 +36,9 @@ class Queue:
         self._status: Allocation | None = None
         self._explain: Callable[..., Error] | None = None
         self._lock = threading.Lock()
-        self._jobs: Allocation | None = None
+        self._jobs = Growing(device, "the jobs")
+        self._exchange, self._imports = exchange_of(device), 0
+        self.done = Event(device)  # of all that was noted; it outlasts a borrowed stream
 
     @property
     def status(self) -> int:
@@ -46,13 +48,21 @@ class Queue:
                 self.device.zero(self._status.address, _STATUS_BYTES, self.handle)
             return self._status.address
 
+    def begin(self) -> None:
+        """Comes before any work on the caller's arrays."""
+        if not self._owned:
+            self._imports = self._exchange.catch_up(self.handle, self._imports)
+
     def note(self, buffers: object, explain: Callable[..., Error] | None = None) -> None:
         """Work was queued on ``buffers``. If it may set the status, ``explain`` makes an error of the words.
 
         A framework reuses memory in the order of its own streams, but knows nothing of ours, so those keep it alive.
         """
         self._explain = explain or self._explain
-        if self._owned:
+        self.device.record(self.done.handle, self.handle)
+        if not self._owned:
+            self._exchange.worked(self.handle, self.done)
+        else:
             self._kept[id(buffers)] = buffers
             if len(self._kept) > _MOST_KEPT:
                 self._drain()
@@ -61,10 +71,9 @@ class Queue:
     def lend(self, jobs: Array) -> Iterator[int]:
         """The address of ``jobs`` on the device, for the launches that are queued within the context."""
         with self._lock:
-            if not self._jobs or self._jobs.size < jobs.nbytes:
-                self._jobs = Allocation(self.device, "the jobs", jobs.nbytes)
-            self.device.upload(self._jobs.address, jobs, self.handle)
-            yield self._jobs.address
+            address = self._jobs.address(jobs.nbytes, self.handle)
+            self.device.upload(address, jobs, self.handle)
+            yield address
 
     def wait(self) -> None:
         explain, self._explain = self._explain, None

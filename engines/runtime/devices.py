@@ -165,7 +165,7 @@ class Gpu(ComputeDevice):
         return dlpack.give_from_device(array, self.index, options.get("max_version"))
 
     def cuda_array_interface(self, array: Array) -> dict[str, Any]:
-        return device_buffers.interface_of(array)
+        return device_buffers.interface_of(self._driver, array)
 
 
 DEVICES: dict[EngineKind, type[ComputeDevice]] = {EngineKind.cpu: Cpu, EngineKind.gpu: Gpu}
@@ -186,4 +186,6 @@ def _default_queue(device: driver.Device) -> Queue:
 def _stream_address(handle: Any) -> int:
     if protocol := getattr(handle, "__cuda_stream__", None):
         handle = (protocol() if callable(protocol) else protocol)[1]
-    return integer("handle", getattr(handle, "cuda_stream", handle))
+    address = integer("handle", getattr(handle, "cuda_stream", handle))
+    # One address names each thread's own default stream. The legacy one is in order with them all.
+    return driver.LEGACY_STREAM if address == driver.PER_THREAD_STREAM else address

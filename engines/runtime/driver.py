@@ -9,7 +9,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
-from collections.abc import Sequence
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +22,11 @@ from rnnl.engines.runtime.buffers import Array
 
 INSTALL_ADVICE = 'pip install ".[cuda13]" in a clone of rnnl, or ".[cuda12]" for a driver of CUDA 12'
 LEGACY_STREAM = 1  # the default stream, as the driver, DLPack and __cuda_array_interface__ all number it
+PER_THREAD_STREAM = 2
 
+_ATTRIBUTES = ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT", "MEMORY_POOLS_SUPPORTED")
 _PARAMETERS = (ctypes.c_uint64, ctypes.c_uint32)
+_SLOTS, _SLOT_BYTES = 64, 1 << 18  # of pinned memory, for uploads
 
 
 class Launch(NamedTuple):
@@ -52,20 +57,28 @@ def device(index: int) -> Device:
 class Device:
     def __init__(self, index: int) -> None:
         handle, names = _call("cuDeviceGet", index), _api().CUdevice_attribute
-        major, minor, self.processors = (
+        major, minor, self.processors, self._has_pools = (
             int(_call("cuDeviceGetAttribute", getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+            for name in _ATTRIBUTES
         )
         self.index, self.capability = index, (major, minor)
         self._context = _call("cuDevicePrimaryCtxRetain", handle)
+        self._slots: Iterator[tuple[int, Any]] | None = None
+        self._uploading = threading.Lock()
 
-    def allocate(self, size: int) -> int:
-        """Bytes that may hold anything, at a multiple of 256."""
-        return int(self._do("cuMemAlloc", size))
+    def allocate(self, size: int, stream: int | None = None) -> int:
+        """Bytes that may hold anything, at a multiple of 256: at once, or in the order of a stream."""
+        if stream is None or not self._has_pools:
+            return int(self._do("cuMemAlloc", size))
+        return int(self._do("cuMemAllocAsync", size, stream))
 
-    def free(self, address: int) -> None:
-        self.synchronize()
-        self._do("cuMemFree", address)
+    def free(self, address: int, stream: int | None = None) -> None:
+        """Without a stream, or without memory pools, once the device is idle."""
+        if stream is None or not self._has_pools:
+            self.synchronize()
+            self._do("cuMemFree", address)
+        else:
+            self._do("cuMemFreeAsync", address, stream)
 
     def owns(self, address: int) -> bool:
         ordinal = _api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -78,8 +91,21 @@ class Device:
         self._do("cuMemsetD8Async", address, 0, size, stream)
 
     def upload(self, address: int, data: Array, stream: int) -> None:
-        """``data`` is contiguous and pageable, so the driver has taken its own copy when this returns."""
-        self._do("cuMemcpyHtoDAsync", address, data.ctypes.data, data.nbytes, stream)
+        """``data`` is contiguous, and may change once this returns.
+
+        CUDA promises neither that an asynchronous copy has read pageable memory by then, nor that it does not wait for
+        the stream. So the bytes go through a ring of pinned slots, each with the event of its last copy.
+        """
+        with self._uploading:
+            if not self._slots:
+                pinned = int(self._do("cuMemHostAlloc", _SLOTS * _SLOT_BYTES, 0))
+                self._slots = itertools.cycle([(pinned + i * _SLOT_BYTES, self.new_event()) for i in range(_SLOTS)])
+            for start, (slot, copied) in zip(range(0, data.nbytes, _SLOT_BYTES), self._slots):
+                size = min(_SLOT_BYTES, data.nbytes - start)
+                self._do("cuEventSynchronize", copied)
+                ctypes.memmove(slot, data.ctypes.data + start, size)
+                self._do("cuMemcpyHtoDAsync", address + start, slot, size, stream)
+                self.record(copied, stream)
 
     def download(self, address: int, size: int, stream: int) -> Array:
         data = np.empty(size, np.uint8)
@@ -163,6 +189,6 @@ def _call(name: str, *arguments: object) -> Any:
     status, *results = getattr(_api(), name)(*arguments)
     if status.value:
         kind = OutOfMemory if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else Error
-        advice = "; NVVM is newer than the driver, so update that" * ("PTX_VERSION" in status.name)
+        advice = "; the driver is too old for the kernels" * ("PTX_VERSION" in status.name)
         raise kind(f"the CUDA driver answered {name} with {status.name}{advice}")
     return results[0] if results else None

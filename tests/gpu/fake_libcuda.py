@@ -17,11 +17,12 @@ import numpy as np
 from helpers.gpu import Foreign, InterpretedDevice
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, UNKNOWN = 1, 2, 201, 999
-CONTEXT = 0xC0
+CONTEXT, MEMORY_POOLS = 0xC0, 115
 
 device, functions, called, contexts = InterpretedDevice((9, 0)), {}, set(), []
 handles, numbers = {}, itertools.count(0x100000, 0x10)
-Out = POINTER(c_uint64)
+Out, pinned = POINTER(c_uint64), []
+attributes = {75: 9, 76: 0, 16: device.processors, MEMORY_POOLS: 1}
 
 
 class KernelNode(ctypes.Structure):
@@ -71,7 +72,7 @@ def cuDeviceGet(out, ordinal):
 
 @exported(POINTER(c_int), c_int, c_int, needs_context=False)
 def cuDeviceGetAttribute(out, attribute, ordinal):
-    out[0] = {75: 9, 76: 0, 16: device.processors}[attribute]
+    out[0] = attributes[attribute]
 
 
 @exported(Out, c_int, needs_context=False)
@@ -121,7 +122,32 @@ def cuMemsetD8Async(address, value, size, stream):
 
 @exported(c_uint64, c_void_p, c_size_t, c_uint64)
 def cuMemcpyHtoDAsync(address, host, size, stream):
-    device.upload(address, np.frombuffer(ctypes.string_at(host, size), np.uint8), stream)
+    """The host's bytes are read as late as the stream's order allows."""
+    assert any(0 <= host - block.ctypes.data <= block.size - size for block in pinned), "pageable, so it may wait"
+    device._enqueue(stream, lambda: device.machine.write(address, ctypes.string_at(host, size)))
+
+
+@exported(POINTER(c_void_p), c_size_t, c_uint)
+def cuMemHostAlloc(out, size, flags):
+    pinned.append(np.zeros(size, np.uint8))
+    out[0] = pinned[-1].ctypes.data
+
+
+@exported(Out, c_size_t, c_uint64)
+def cuMemAllocAsync(out, size, stream):
+    assert attributes[MEMORY_POOLS]
+    out[0] = device.allocate(size, stream)
+
+
+@exported(c_uint64, c_uint64)
+def cuMemFreeAsync(address, stream):
+    assert attributes[MEMORY_POOLS]
+    device.free(address, stream)
+
+
+@exported(c_uint64)
+def cuEventSynchronize(event):
+    device.wait_for(handles[event])
 
 
 @exported(c_void_p, c_uint64, c_size_t, c_uint64)
@@ -244,19 +270,35 @@ def main(folder):
     library.write_bytes(shared_object(b"libcuda.so.1", b"cuGetProcAddress_v2", address))
     ctypes.CDLL(str(library))
     import pytest
-    from helpers import harness
+    from helpers import harness, oracle
     from helpers.problems import make
 
     import rnnl
+    from rnnl.engines.runtime import driver
 
     engine = rnnl.Engine("gpu")
     harness.check(make("lstm", validity="seq_lengths"), "steps", engine="gpu", user_scratchpad=False)
-    rnnl.Stream(engine, handle=0).wait()
+    stream = rnnl.Stream(engine, handle=0)
+    targets = [rnnl.Memory(rnnl.MemoryDesc((size,), "s32", "x"), engine) for size in [70000] + [3] * 80]
+    for number, target in enumerate(targets):  # more uploads in flight than the driver module has slots
+        rnnl.reorder(np.arange(*target.desc.dims) + number, target, stream=stream)
+    stream.wait()
+    assert all((it.numpy() == np.arange(*it.desc.dims) + number).all() for number, it in enumerate(targets))
+    run = harness.Pass(
+        make("tanh"), "forward_inference", harness.Setup("steps", "gpu", runtime_dims=True, user_scratchpad=False)
+    )
+    for steps in (1, 9):  # the working memory grows
+        problem = make("tanh", steps=steps)
+        harness.assert_close(run.prepare(problem.data()).run(), oracle.forward(problem, problem.data()))
     memory, host = rnnl.Memory(rnnl.MemoryDesc((8,), "u8", "x"), engine), np.zeros(8, np.uint8)
     with pytest.raises(rnnl.InvalidArguments, match="on GPU 0"):
         rnnl.Memory(memory.desc, engine, Foreign(memory, (8,), data=(host.ctypes.data, False)))
     with pytest.raises(MemoryError):
         rnnl.Memory(rnnl.MemoryDesc((2**40,), "u8", "x"), engine)
+    attributes[MEMORY_POOLS] = 0
+    without_pools = driver.Device(0)
+    without_pools.free(address := without_pools.allocate(8, stream.handle), stream.handle)
+    assert not device.owns(address)
     gc.collect()
     assert not contexts
     assert called == {name.decode() for name in functions}, {name.decode() for name in functions} - called

@@ -15,7 +15,7 @@ from rnnl.descriptors.attr import frozen
 from rnnl.descriptors.rnn_desc import extent_of
 from rnnl.engines.cuda import dropout
 from rnnl.engines.cuda.compiler import Recipe, compiled
-from rnnl.engines.cuda.kernels import copy, product, schedule, stage, trace
+from rnnl.engines.cuda.kernels import copy, product, records, schedule, stage, trace
 from rnnl.engines.cuda.plan import plan_for
 
 # The machine instruction that each type of operand is meant to become.
@@ -45,18 +45,22 @@ def families():
 
     def case(*arguments, **options):
         kind = {"rows": "s8"}.get(arguments[2], arguments[2]) if arguments[0] in ("step", "persistent") else None
-        return "-".join(arguments), partial(planned, *arguments, **options), kind
+        return "-".join([*arguments, *map(str, options.values())]), partial(planned, *arguments, **options), kind
 
-    small = [Recipe(trace) for trace in (copy.copy, schedule.schedule, product.quantize_rows)]
+    small = [Recipe(trace) for trace in (copy.copy, records.seek, schedule.schedule, product.quantize_rows)]
     yield "small", lambda: [*small, Recipe(dropout.dropout, ("bf16",))], None
     for kind, side in [*zip(MULTIPLY, (128, 128, 128, 64, 128, 64)), ("f32", 64)]:
         yield f"product-{side}-{kind}", partial(list, [Recipe(product.product, (kind, side))]), kind
     for variant, kind in zip(("peephole", "tanh", "lbr_augru", "lstm", "lstm", "relu", "lstm"), (*MULTIPLY, "rows")):
         yield case("step", variant, kind, "forward_inference" if kind in ("u8", "s8", "rows") else "forward_training")
     yield from (case("step", variant, kind, "backward") for variant, kind in (("peephole", "f32"), ("lstm", "bf16")))
+    for kind, prop in (("f32", "forward_training"), ("tf32", "forward_training"), ("bf16", "backward")):
+        yield case("step", "lbr_gru" if kind == "bf16" else "lstm", kind, prop, batch=64)
     for variant, kind in zip(("peephole_projection", "lstm", "peephole_projection", "augru"), MULTIPLY):
         yield case("persistent", variant, kind, hidden=128, projection=128)
     yield case("persistent", "lstm", "f32", hidden=128)
+    for variant, kind in (("lstm", "f32"), ("lstm", "tf32"), ("lbr_gru", "bf16")):
+        yield from (case("persistent", variant, kind, prop, hidden=128) for prop in ("forward_training", "backward"))
     yield case("by_rows", "augru", "f32", "backward")
     yield case("repeat", "gru", "bf16", validity="mask", repeat=True)
 
@@ -93,13 +97,28 @@ def check_machine_code(recipe, kind, sm, tmp_path):
         assert kind != "f32" or "MMA." not in code.replace("HFMA2.MMA", "")
 
 
+@pytest.mark.parametrize(("sm", "lowest", "below"), [(80, "7.0", "6.5"), (90, "7.8", "7.7")])
+def test_the_ptx_states_the_lowest_version_that_it_can(sm, lowest, below, tmp_path):
+    """``test_machine_code`` has ptxas hold every family to the version that it states."""
+    ptx = compiled(Recipe(product.product, ("bf16", 64)), sm).ptx
+    assert f".version {lowest}\n" in ptx
+    (tmp_path / "kernel.ptx").write_text(ptx.replace(f".version {lowest}", f".version {below}"))
+    with pytest.raises(AssertionError, match="does not support"):
+        tool("ptxas", f"-arch=sm_{sm}", tmp_path / "kernel.ptx", "-o", tmp_path / "kernel.cubin")
+
+
+def test_the_code_of_a_step_does_not_repeat_for_each_gate():
+    one, four = (compiled(*planned("step", variant, "f32", batch=64), 80).ptx for variant in ("tanh", "lstm"))
+    assert len(four) < 1.5 * len(one)
+
+
 def run_afresh(monkeypatch, path):
     """On a new device, which traces its kernels again."""
     gpu.install(monkeypatch, gpu.InterpretedDevice())
     harness.infer(make("lstm", hidden=32, batch=8, validity="mask"), path, engine="gpu", user_scratchpad=False)
 
 
-@pytest.mark.parametrize(("path", "victim"), [("steps", "product"), ("steps", "_added"), ("persistent", "persistent")])
+@pytest.mark.parametrize(("path", "victim"), [("steps", "product"), ("steps", "_add_up"), ("persistent", "persistent")])
 def test_a_missing_barrier_is_caught(monkeypatch, path, victim):
     barrier = trace.GpuFunction.barrier
     monkeypatch.setattr(

@@ -16,13 +16,15 @@ class Torch:
         if not torch.cuda.is_available():
             pytest.skip("needs PyTorch with CUDA")
         self.upload, self.download = lambda array: torch.as_tensor(array).cuda(), lambda array: array.cpu().numpy()
-        self.stream = torch.cuda.Stream()
+        self.stream, self.other = torch.cuda.Stream(), torch.cuda.Stream()
+        self.synchronize = torch.cuda.synchronize
 
 
 class Cupy:
     def __init__(self):
         self.module = cupy = pytest.importorskip("cupy")
-        self.upload, self.download, self.stream = cupy.asarray, cupy.asnumpy, cupy.cuda.Stream(non_blocking=True)
+        self.upload, self.download, self.synchronize = cupy.asarray, cupy.asnumpy, cupy.cuda.Device().synchronize
+        self.stream, self.other = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
 
 
 @pytest.fixture(params=[Torch, Cupy])
@@ -40,6 +42,22 @@ def test_arrays_are_shared_both_ways(library):
     rnnl.reorder(values * 2, memory)
     for array in (theirs, *exports):
         np.testing.assert_array_equal(library.download(array), values * 2)
+
+
+@pytest.mark.parametrize("export", ["from_dlpack", "asarray"])
+def test_a_side_stream_waits_for_a_busy_one_and_an_export_for_both(library, export):
+    values, engine = np.arange(60, dtype=np.float32).reshape(3, 4, 5), rnnl.Engine("gpu")
+    theirs, ballast = library.upload(values), library.upload(np.zeros(1 << 26, np.float32))
+    memory = rnnl.Memory(rnnl.MemoryDesc(values.shape, "f32", "ntc"), engine)
+    stream = rnnl.Stream(engine, handle=library.stream)
+    for turn in (1, 2):  # the first loads the kernels, which may wait for the device
+        library.synchronize()
+        with library.other:
+            for _ in range(200):
+                ballast += 1
+            theirs += 1
+            rnnl.reorder(theirs, memory, stream=stream)
+        np.testing.assert_array_equal(library.download(getattr(library.module, export)(memory)), values + turn)
 
 
 @pytest.mark.parametrize("own_stream", [True, False])

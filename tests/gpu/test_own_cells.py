@@ -59,10 +59,52 @@ def test_each_type_agrees_with_the_cpu(gpu_engine, step, dtype, tolerance):
     assert_agree(trained(cell, gpu_engine, dtype), trained(cell, "cpu", dtype), tolerance)
 
 
+def trained_by_primitives(cell, engine, interval):
+    """The name of the backward implementation, and all that both passes write."""
+    x, state, weights = arguments(steps=7)
+    data = {"src_layer": x, "src_iter.0": state[0], "src_iter.1": state[1], "seq_lengths": np.arange(BATCH) % 8}
+    data |= {f"weights.{name}": it for name, it in weights.items()} | {"diff_dst_layer": x}
+    attr, rows = rnnl.PrimitiveAttr(), rnnl.MemoryDesc((BATCH, WIDTH), "f32", "nc")
+    attr.set_checkpoint_interval(interval)
+    tensors = {
+        "src_layer": rnnl.MemoryDesc(x.shape, "f32", "tnc"),
+        "src_iter": (rows, rows),
+        "weights": {
+            n: rnnl.MemoryDesc(it.shape, "f32", strides=np.array(it.strides) // 4) for n, it in weights.items()
+        },
+        "seq_lengths": rnnl.MemoryDesc((BATCH,), "s32", "x"),
+    }
+    memories = {}
+    for desc in (
+        cell.forward_desc("forward_training", "right2left", **tensors),
+        cell.backward_desc("backward", "right2left", **tensors),
+    ):
+        pd = rnnl.PrimitiveDesc(desc, engine, attr)
+        for name in set(pd.args) - memories.keys():
+            memories[name] = rnnl.Memory(pd.arg_desc(name), engine)
+            if name in data:
+                rnnl.reorder(data[name], memories[name])
+        rnnl.Primitive(pd).execute(rnnl.Stream(engine), {name: memories[name] for name in pd.args})
+    return pd.impl_info, [np.float64(memories[name].numpy()) for name in sorted(memories.keys() - {"workspace"})]
+
+
+def normed(x, state, w):
+    h, c = state
+    c = 0.5 * np.concatenate([c[:, 1:], c[:, :1]], -1) + (x + h) @ w["wide"][:, :WIDTH]
+    return np.tanh(c), (ops.layer_norm(c, eps=0.1) * w["gain"], c)
+
+
+@pytest.mark.parametrize(("step", "path"), [(normed, "gpu:persistent"), (headed, "gpu:steps")])
+def test_checkpoints(gpu_engine, step, path):
+    found, results = trained_by_primitives(cell := rnnl.Cell(step), gpu_engine, 3)
+    assert found == path
+    assert_agree(results, trained_by_primitives(cell, rnnl.Engine("cpu"), 0)[1], 5e-5)
+
+
 def test_without_a_recurrent_product_all_steps_are_one_launch(interpreter):
     cell, launches = rnnl.Cell(without_a_recurrent_product), []
     for steps in (2, 9):
-        before = interpreter.counts["nodes"]
-        cell.vjp(*arguments(steps=steps), engine="gpu")[1]()
-        launches.append(interpreter.counts["nodes"] - before)
+        with interpreter.counting() as found:
+            cell.vjp(*arguments(steps=steps), engine="gpu")[1]()
+        launches.append(found["kernels"])
     assert launches[0] == launches[1] > 0

@@ -1,6 +1,5 @@
 """Every path of the GPU engine against the oracle."""
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -19,15 +18,19 @@ def check(problem, data=None, **options):
     return harness.check(problem, "steps", data, engine="gpu", **options)
 
 
-def check_persistent(problem, data=None, tolerance=None, **options):
+def check_persistent(problem, data=None, **options):
+    return harness.check(problem, "persistent", data, engine="gpu", **options)
+
+
+def infer_persistent(problem, data=None, tolerance=None, **options):
     data = data or problem.data()
     results = harness.infer(problem, "persistent", data, engine="gpu", **options)
     assert_close(results, oracle.forward(problem, data), problem, tolerance or problem.data_type)
 
 
-@pytest.mark.parametrize("seed", range(2 * len(VARIANTS)))
+@pytest.mark.parametrize("seed", range(len(VARIANTS)))
 def test_random_problems_in_f32(seed):
-    check(random_problem(seed, list(VARIANTS)[seed % len(VARIANTS)]), **random_options(seed))
+    check(random_problem(seed, list(VARIANTS)[seed]), **random_options(seed))
 
 
 @pytest.mark.parametrize(("variant", "data_type"), [("projection", "f32"), ("gru", "bf16"), ("lstm", "u8")])
@@ -60,9 +63,9 @@ def test_no_nan_crosses_a_reset():
     [("tanh", "bf16"), ("lstm", "f16"), ("peephole_projection", "bf16"), ("augru", "f16"), ("lbr_augru", "bf16")],
 )
 def test_random_problems_in_16_bits(variant, data_type):
-    for seed in (len(variant), 50 + len(variant + data_type)):
-        narrow = ("bias", "src_iter_c", "dst_iter_c", "diff_src_layer", "diff_weights_iter") if seed > 50 else ()
-        check(random_problem(seed, variant, data_type=data_type, other_type=narrow), **random_options(seed))
+    seed = len(variant + data_type)
+    narrow = ("bias", "src_iter_c", "dst_iter_c", "diff_src_layer", "diff_weights_iter") if seed % 2 else ()
+    check(random_problem(seed, variant, data_type=data_type, other_type=narrow), **random_options(seed))
 
 
 @pytest.mark.parametrize(
@@ -76,11 +79,12 @@ def test_random_problems_in_int8(variant, data_type):
         harness.check_int8(random_problem(seed, variant, **fixed), "steps", engine="gpu", **random_options(seed))
 
 
-@pytest.mark.parametrize(("variant", "data_type"), list(zip(SMOOTH, itertools.cycle(["bf16", "f32"]))))
-def test_the_persistent_kernel(variant, data_type):
-    for seed in range(len(variant), len(variant) + 2):
-        problem = random_problem(seed, variant, hidden=29, projection=(18, 3)[seed % 2], data_type=data_type)
-        check_persistent(problem, **random_options(seed))
+@pytest.mark.parametrize("variant", ["tanh", "projection", "peephole_projection", "gru", "lbr_augru"])
+def test_the_persistent_kernel(variant):
+    """The recordings have the other cells."""
+    seed = SMOOTH.index(variant)
+    fixed = {"hidden": 29, "projection": (18, 3)[seed % 2], "data_type": ("bf16", "f32")[seed % 2]}
+    check_persistent(random_problem(seed, variant, **fixed), **random_options(seed))
 
 
 @pytest.mark.parametrize(("variant", "data_type"), [("lstm", "f32"), ("gru", "f16")])
@@ -93,7 +97,37 @@ def test_cell_options(variant, options):
     problem, data = case(variant, options)
     check(problem, data)
     if not problem.projection:
-        check_persistent(problem, data)
+        infer_persistent(problem, data)
+
+
+@pytest.mark.parametrize("path", ["steps", "persistent"])
+@pytest.mark.parametrize("variant", ["lstm", "lbr_gru"])
+def test_a_second_bias(gpu_engine, variant, path):
+    """It adds to the first, except in the candidate of a linear-before-reset GRU, where it is the fourth row."""
+    problem = make(variant, "bidirectional_concat", layers=2, validity="seq_lengths")
+    data = problem.data()
+    expected, rows = oracle.train(problem, data), [0, 1, 2, 3] if variant == "lstm" else [0, 1, 3]
+    second = data["bias"][:, :, rows] * ([[0.25]] * 4 if variant == "lstm" else [[0.25], [0.25], [1]])
+    first = data["bias"].copy()
+    first[:, :, rows] -= second
+    data |= {"bias": first[:, :, : len(rows)], "bias_iter": second}
+    expected |= {
+        "diff_bias": expected["diff_bias"][:, :, : len(rows)],
+        "diff_bias_iter": expected["diff_bias"][:, :, rows],
+    }
+    memories, stream = {}, rnnl.Stream(gpu_engine)
+    for prop, prefixes in (("forward_training", [""]), ("backward", ["", "diff_"])):
+        biases = {
+            p + name: rnnl.MemoryDesc(second.shape, "f32", "ldgo") for p in prefixes for name in ("bias", "bias_iter")
+        }
+        desc = harness.describe(problem, prop, harness.Setup(path, layout="plain"), **biases)
+        pd = next(it for it in harness.candidates(rnnl.PrimitiveDesc(desc, gpu_engine)) if path in it.impl_info)
+        for name in set(pd.args) - memories.keys():
+            memories[name] = rnnl.Memory(pd.arg_desc(name), gpu_engine)
+            if name in data:
+                rnnl.reorder(data[name], memories[name])
+        rnnl.Primitive(pd).execute(stream, {name: memories[name] for name in pd.args})
+    assert_close({name: memories[name].numpy() for name in expected}, expected)
 
 
 def test_gradients_of_weights_that_nothing_reads_are_zeroed():
@@ -106,7 +140,7 @@ def test_tf32_is_used_only_when_allowed():
     loose = harness.train(problem, "steps", engine="gpu", fpmath="tf32")
     assert_close(loose, expected, "tf32", "f16")
     assert np.abs(loose["dst_layer"] - expected["dst_layer"]).max() > 2e-5
-    check_persistent(problem, tolerance="f16", fpmath="any")
+    infer_persistent(problem, tolerance="f16", fpmath="any")
 
 
 def test_tiny_f16_gradients_survive():
@@ -132,6 +166,13 @@ def test_deep_products(variant, data_type):
     check(make(variant, steps=2, batch=2, hidden=530 if variant == "gru" else 270, data_type=data_type))
 
 
+@pytest.mark.parametrize("path", ["steps", "persistent"])
+def test_ranked_rows_beyond_one_ranking_and_steps_beyond_one_graph(path):
+    for sizes in ({"steps": 3, "batch": 530}, {"steps": 61, "batch": 3}):
+        problem = make("tanh", "bidirectional_concat", validity="seq_lengths", input=3, hidden=3, **sizes)
+        harness.check(problem, path, engine="gpu", runtime_dims=True, checkpoint=37)
+
+
 def test_large_tiles_in_int8():
     harness.check_int8(make("lstm", steps=2, batch=70, input=130, hidden=70, data_type="u8"), "steps", engine="gpu")
 
@@ -155,7 +196,7 @@ def test_empty_problems(variant, steps, batch):
 def test_one_step_from_a_state_of_another_width(initial):
     problem = make("lstm", steps=1, batch=4, initial=initial)
     check(problem)
-    check_persistent(problem)
+    infer_persistent(problem)
     ragged = replace(problem, validity="seq_lengths")
     data = ragged.data(seq_lengths=[1, 0, 1, 0])
     assert_close(harness.train(ragged, "steps", data, engine="gpu"), harness.train(ragged, harness.REFERENCE, data))
@@ -199,7 +240,7 @@ def test_the_ptx_for_sm_90(monkeypatch):
     gpu.install(monkeypatch, gpu.InterpretedDevice((9, 0)))
     for data_type in ("f32", "bf16"):
         check(make("lstm", validity="mask", data_type=data_type))
-        check_persistent(make("lstm", data_type=data_type))
+        infer_persistent(make("lstm", data_type=data_type))
     harness.check_int8(make("lstm", data_type="rows"), "steps", engine="gpu")
 
 

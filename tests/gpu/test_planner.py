@@ -12,6 +12,7 @@ import rnnl
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.rnn_desc import extent_of
 from rnnl.engines.cuda.kernels.trace import GpuFunction
+from rnnl.engines.cuda.launches import Command
 from rnnl.engines.cuda.plan import plan_for
 from rnnl.engines.runtime import driver
 
@@ -42,7 +43,7 @@ def test_launches_fit_a_gpu(shape):
     if problem.hidden <= 128:
         calls = persistent.build().commands
         assert len(calls) == 2 * problem.layers + 2
-        assert calls[2].recipe.trace(GpuFunction(), *calls[2].recipe.options) == 256
+        assert calls[2].recipe.trace(GpuFunction(), *calls[2].recipe.options) == 2 * problem.hidden
 
 
 @pytest.mark.usefixtures("interpreter")
@@ -51,12 +52,24 @@ def test_the_order_of_the_paths():
         first = rnnl.PrimitiveDesc(harness.describe(problem, prop), rnnl.Engine("gpu"))
         return [pd.impl_info for pd in harness.candidates(first)]
 
-    assert paths(make("lstm", hidden=128)) == ["gpu:persistent", "gpu:steps"]
-    assert paths(make("lstm", hidden=129)) == paths(make("lstm"), "forward_training") == ["gpu:steps"]
+    assert (
+        paths(make("lstm", hidden=128))
+        == paths(make("lstm", hidden=128), "backward")
+        == ["gpu:persistent", "gpu:steps"]
+    )
+    assert paths(make("lstm", hidden=129)) == paths(make("lstm", hidden=129), "forward_training") == ["gpu:steps"]
     assert paths(make("projection", projection=3)) == ["gpu:persistent", "gpu:steps"]
     assert paths(make("lstm", data_type="u8")) == paths(make("projection", projection=129)) == ["gpu:steps"]
     with pytest.raises(rnnl.Unimplemented, match="gpu:steps: int8 is for inference only"):
         paths(make("lstm", data_type="u8"), "forward_training")
+
+
+@pytest.mark.parametrize("prop", ["forward_inference", "backward"])
+def test_with_runtime_dims_one_step_names_the_kernels_of_every_t_and_n(prop):
+    desc = harness.describe(make("gru", hidden=200), prop, harness.Setup("steps", runtime_dims=True))
+    plan = plan_for(False, desc, Attributes(), 132)
+    first, large = (plan.laid_out(extent_of(desc)._replace(steps=n, batch=n)).build() for n in (1, 300))
+    assert {it.recipe for it in large.commands if isinstance(it, Command)} <= set(first.recipes())
 
 
 def test_checkpoints_save_memory():

@@ -6,6 +6,7 @@ from helpers.harness import infer, train
 from test_golden import assert_as_recorded
 
 pytestmark = pytest.mark.usefixtures("gpu_engine")
+TRAINED_TWICE = recordings.find(recordings.F32)[::5]  # a sample, as the persistent kernel is compiled for each width
 
 
 def each(patterns):
@@ -22,14 +23,14 @@ def test_golden_gpu_f32(path):
     assert_as_recorded(train(problem, "steps", data, engine="gpu"), recorded)
     best = "persistent" if max(problem.initial, problem.hidden, problem.state) <= 128 else "steps"
     assert_as_recorded(infer(problem, best, data, engine="gpu"), recorded)
+    if path in TRAINED_TWICE:
+        assert_as_recorded(train(problem, best, data, engine="gpu"), recorded)
 
 
 @each(recordings.BF16)
 def test_golden_gpu_bf16(path):
-    recordings.check_bf16(path, "steps", engine="gpu")
-    problem, data, recorded = recordings.load(path)
-    for name, value in infer(problem, "persistent", data, engine="gpu").items():
-        assert abs(value.astype(float) - recorded[name]).max() <= 2e-2, name
+    for kernels in ("steps", "persistent"):
+        recordings.check_bf16(path, kernels, engine="gpu")
 
 
 @each(recordings.INT8)

@@ -14,6 +14,7 @@ from helpers.harness import assert_close
 from helpers.problems import make
 
 import rnnl
+from rnnl.engines.runtime.memory import address_of
 
 pytestmark = pytest.mark.usefixtures("gpu_engine")
 PROBLEM = make("lstm", validity="seq_lengths")
@@ -95,6 +96,59 @@ def test_a_stream_may_be_another_librarys(gpu_engine, form):
     del ours
     host = rnnl.reorder(args["dst_layer"], rnnl.Memory(args["dst_layer"].desc, rnnl.Engine("cpu")), stream=theirs)
     assert_close({"dst_layer": host.numpy()}, oracle.forward(PROBLEM, PROBLEM.data()))
+
+
+def test_the_legacy_stream_stands_in_for_the_default_streams_of_threads(gpu_engine):
+    assert rnnl.Stream(gpu_engine, handle=2).handle == 1
+
+
+class Producer:
+    """Another library's array, whose values its own non-blocking stream has yet to write."""
+
+    def __init__(self, device, memory, values, protocol):
+        self._device, self._memory, self._stream = device, memory, device.new_stream(blocking=False)
+        interface = memory.__cuda_array_interface__ | {"stream": 1 if protocol == "default stream" else self._stream}
+        device.upload(address_of(memory), np.float32(values), interface["stream"])
+        if protocol == "dlpack":
+            self.__dlpack_device__ = memory.__dlpack_device__
+        else:
+            self.__cuda_array_interface__ = interface
+
+    def __dlpack__(self, stream, **options):
+        self._device.record(event := self._device.new_event(), self._stream)
+        self._device.follow(event, stream)
+        return self._memory.__dlpack__(stream=-1, **options)
+
+
+@pytest.mark.parametrize("protocol", ["dlpack", "interface", "default stream"])
+@pytest.mark.parametrize("use", ["execute", "wrapped first", "reorder", "download"])
+def test_a_non_blocking_stream_waits_for_what_is_imported(interpreter, protocol, use):
+    run, data, engine = inference(), PROBLEM.data(), rnnl.Engine("gpu")
+    args, stream = run.memories(data), rnnl.Stream(engine, handle=interpreter.new_stream(blocking=False))
+    desc = args["src_layer"].desc
+    run.primitive.execute(stream, args)  # as allocating could wait
+    copy = rnnl.Memory(desc, engine if use == "reorder" else rnnl.Engine("cpu"))
+    source = Producer(interpreter, rnnl.Memory(desc, engine), data["src_layer"] * 2, protocol)
+    if use in ("reorder", "download"):
+        rnnl.reorder(source, copy, stream=stream)
+    else:
+        given = source if use == "execute" else rnnl.Memory(desc, engine, source)
+        run.primitive.execute(stream, args | {"src_layer": given})
+    stream.wait()
+    if use in ("reorder", "download"):
+        np.testing.assert_array_equal(copy.numpy(), np.float32(data["src_layer"] * 2))
+    else:
+        expected = oracle.forward(PROBLEM, data | {"src_layer": data["src_layer"] * 2})
+        assert_close({"dst_layer": args["dst_layer"].numpy()}, expected)
+
+
+def test_an_export_names_a_stream_that_waits_for_a_non_blocking_one(interpreter):
+    run, data = inference(), PROBLEM.data()
+    args = run.memories(data)
+    run.primitive.execute(rnnl.Stream(rnnl.Engine("gpu"), handle=interpreter.new_stream(blocking=False)), args)
+    interface = args["dst_layer"].__cuda_array_interface__
+    seen = interpreter.download(interface["data"][0], args["dst_layer"].desc.size, interface["stream"])
+    assert_close({"dst_layer": seen.view(np.float32).reshape(interface["shape"])}, oracle.forward(PROBLEM, data))
 
 
 def test_bad_handles_and_other_engines_are_refused(gpu_engine, engine):

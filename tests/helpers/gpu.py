@@ -29,7 +29,7 @@ class InterpretedDevice:
         self._blocking, self._numbers = set(), itertools.count(0x1000, 0x10)
         self._lock, self._running, self._to_free = threading.RLock(), False, []
 
-    def allocate(self, size):
+    def allocate(self, size, stream=None):
         assert size > 0
         if size >= 2**31:
             raise OutOfMemory
@@ -38,7 +38,10 @@ class InterpretedDevice:
             self.sizes[address] = size
         return address
 
-    def free(self, address):
+    def free(self, address, stream=None):
+        if stream is not None:
+            self._enqueue(stream, lambda: (self.sizes.pop(address), self.machine.free(address)))
+            return
         with self._lock:
             self._to_free.append(address)
             if not self._running:  # the collector may call this in the middle of a launch
@@ -109,11 +112,28 @@ class InterpretedDevice:
         with self._lock:
             if self._running:
                 return
+            self.counts["device waits" if stream is None else "stream waits"] += 1
             if stream in DEFAULT_STREAMS:
                 self._enqueue(stream, list)
             with self._busy():
                 for each in list(self._work) if stream is None else [stream or 1]:
                     self._run(each, self._given[each])
+
+    def wait_for(self, event):
+        with self._busy():
+            for pair in event.items():
+                self._run(*pair)
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Gives a Counter, which afterwards has what the context asked of the driver, and what its kernels did."""
+        self.synchronize()
+        found, asked, done = collections.Counter(), self.counts.copy(), collections.Counter(self.machine.counts())
+        yield found
+        found += self.counts - asked
+        self.synchronize()
+        found += collections.Counter(self.machine.counts()) - done
+        found["kernels"] = found["launch"] + found["nodes"]
 
     @contextlib.contextmanager
     def _busy(self):

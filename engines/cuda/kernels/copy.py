@@ -12,11 +12,13 @@ from rnnl.engines.codegen.values import F32, I8, I32, Value, Variable
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
 from rnnl.engines.cuda.kernels.records import TYPES, Addressing, Wide
+from rnnl.engines.cuda.kernels.schedule import ALL, Selected, Selection
 from rnnl.engines.cuda.kernels.trace import GpuFunction
-from rnnl.engines.cuda.regions import Region
+from rnnl.engines.cuda.regions import ABSENT, Region
 
 THREADS = 128
 AS_IS, QUANTIZE, DEQUANTIZE = range(3)
+NEITHER, SOURCE, TARGET = range(3)
 
 
 class CopyJob(NamedTuple):
@@ -42,6 +44,9 @@ class CopyJob(NamedTuple):
     fill: float
     scale: float
     shift: float
+    order: Region = ABSENT  # the caller's row of each of ours
+    callers: int = NEITHER  # the side that has the caller's order
+    selection: Selection = ALL  # of the columns of src and levels; the third axis is then the direction
     first_block: int = 0
 
 
@@ -59,13 +64,18 @@ def copy(k: GpuFunction) -> int:
         for count in (job.columns, job.bands, job.third, job.second):
             task, digits = task // count, [task % count, *digits]
         *outer, band, column = task, *digits
+        selected = Selected(k, job.selection, outer[2], job.src_columns)
+        src_column = selected[column]
         with k.loop(band * job.band, (band * job.band + job.band).at_most(job.rows)) as row:
-            value = Variable(job.fill)
-            wanted = Variable((row < job.src_rows) & (column < job.src_columns))
+            value, callers = Variable(job.fill), Variable(row)
+            with k.when(job.callers > NEITHER):
+                callers.value = k.load(job.order[row,], I32, constant=True)
+            src_row, dst_row = (job.callers.equals(side).select(callers.value, row) for side in (SOURCE, TARGET))
+            wanted = Variable((row < job.src_rows) & (column < selected.count))
             with k.when(wanted.value & (job.least > 0)):
-                wanted.value = k.load(job.levels[(*outer, row, column)], I8) >= job.least
+                wanted.value = k.load(job.levels[(*outer, row, src_column)], I8) >= job.least
             with k.when(wanted.value):
-                source = _element(job.src, outer, row, column)
+                source = _element(job.src, outer, src_row, src_column)
                 with k.loop(0, job.terms) as term:
                     number = _load(k, job.src, source + term * job.by_term)
                     value.value = (term > 0).select(value.value + number, number)
@@ -73,7 +83,7 @@ def copy(k: GpuFunction) -> int:
                 value.value = (value.value * job.scale).rounded() + job.shift
             with k.when(job.conversion.equals(DEQUANTIZE)):
                 value.value = (value.value - job.shift) / job.scale
-            target = _element(job.dst, outer, row, column)
+            target = _element(job.dst, outer, dst_row, column)
             with k.when(job.adds > 0):
                 value.value += _load(k, job.dst, target)
             for code, data_type in enumerate(TYPES):

@@ -1,34 +1,36 @@
-"""The kernel that runs all the steps of a few rows in one block.
+"""The kernel that runs all the steps of a few rows in one block, forward or backward.
 
-A warp owns 16 units of every stage, with its weights and whatever the steps write in registers. The operands of
-products pass through shared memory.
+A warp owns 16 units of every stage, with its weights and whatever the steps write in registers. What other units read,
+which is mostly the operands of products, passes through shared memory.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from rnnl.cells.program import Instruction, Ref
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.codegen.values import I32, Value, Variable
+from rnnl.engines.codegen.values import F32, I32, Value, Variable
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, PlaneSums, Position, Words, positions
-from rnnl.engines.cuda.kernels.intrinsics import load_number, store_number
+from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
 from rnnl.engines.cuda.kernels.records import Reader
-from rnnl.engines.cuda.kernels.stage import Moment, StageForm, StageJob, Timeline, Unit
+from rnnl.engines.cuda.kernels.stage import REDUCTIONS, WRITES, Moment, StageForm, StageJob, Timeline, Unit, live_rows
 from rnnl.engines.cuda.kernels.step import weight_words
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
 from rnnl.engines.cuda.regions import CHUNK, Region
 
 _HELD_REGISTERS = {"f32": 156, "tf32": 64, "bf16": 96, "f16": 96}  # of a thread's 255, for the weights
-_FREE_LOADS = 8  # each further value that a step loads takes its registers from the weights
+_FREE_ACCESSES = 8  # each further value that a step loads or stores takes its registers from the weights
 
 
 class HeldProduct(NamedTuple):
     operand: Ref
+    runs: int  # the planes of the operand
+    chunks: int  # in all of them
     result: int
-    chunks: int
+    stored: bool  # the result is wanted in memory too
 
 
 class HeldStage(NamedTuple):
@@ -42,13 +44,28 @@ class HeldState(NamedTuple):
     type: DataType
 
 
+class Shared(NamedTuple):
+    """A buffer in shared memory, as (copies, rows, planes, units)."""
+
+    buffer: int
+    type: DataType
+    planes: int
+    copies: int  # two, written and read in turn, if a step reads what the one before left
+
+    def pitch(self, width: int) -> int:
+        """Odd in chunks, so that rows miss each other's banks."""
+        return (self.planes * width * self.type.itemsize // CHUNK | 1) * CHUNK
+
+
 class HeldStep(NamedTuple):
     """The jobs are a Timeline, a StateJob for each state, and those of the stages."""
 
-    phases: tuple[tuple[HeldStage, ...], ...]
+    phases: tuple[tuple[HeldStage, ...], ...]  # with a barrier after each
     states: tuple[HeldState, ...]
+    shared: tuple[Shared, ...]
     kind: str
     width: int  # covers every stage and operand
+    backward: bool
 
 
 class StateJob(NamedTuple):
@@ -61,151 +78,255 @@ def rows_a_block(kind: str) -> int:
     return 1 if kind == "f32" else COLUMNS
 
 
+def shared_bytes(shared: Sequence[Shared], reductions: int, kind: str, width: int) -> int:
+    return rows_a_block(kind) * (sum(it.copies * it.pitch(width) for it in shared) + reductions * width // UNITS * 4)
+
+
 def persistent(k: GpuFunction, form: HeldStep) -> int:
     block = _Block(k, form)
     k.barrier()
-    with k.loop(0, block.timeline.steps) as step:
-        owners = [_Owner(block, position, step, states) for position, states in zip(block.positions, block.states)]
+    with k.loop(0, block.timeline.steps) as turn:
+        block.begin(turn)
         for phase in form.phases:
             for stage in phase:
-                block.run(stage, owners, step)
+                block.run(stage)
             k.barrier()
+        for owner in block.owners:
+            owner.ran.value = owner.valid
     block.finish()
     return form.width // UNITS * WARP
 
 
 class _Block:
     def __init__(self, k: GpuFunction, form: HeldStep) -> None:
-        self.k, self._form, self._columns, reader = k, form, rows_a_block(form.kind), Reader(k, k.job)
+        self.k, self.form, self._columns, reader = k, form, rows_a_block(form.kind), Reader(k, k.job)
         stages = [stage for phase in form.phases for stage in phase]
         self.timeline = reader.take(Timeline)
-        self._state_jobs = [reader.take(StateJob) for _ in form.states]
-        self._jobs = {stage: StageJob.read(reader, stage.form) for stage in stages}
-        number, _, self._direction = k.block()
-        self._first_row = number * self._columns
-        self.positions = [Position(k.warp * UNITS + unit, column) for unit, column in positions(k, self._columns)]
-        self._distinct = (k.lane & int(self._columns == 1)).equals(0)
-
-        # A state that is an operand has two buffers, written and read in turn.
-        self._type = DataType(form.kind.replace("tf32", "f32"))
-        self._pitch = (
-            form.width * self._type.itemsize // CHUNK | 1
-        ) * CHUNK  # odd, so that rows miss each other's banks
-        operands = dict.fromkeys(product.operand.buffer for stage in stages for product in stage.products)
-        self._shared = {buffer: k.shared(2 * self._columns * self._pitch) for buffer in operands}
-        self._alternating = {state.start.buffer for state in form.states if state.start.previous}
+        self.state_jobs = [reader.take(StateJob) for _ in form.states]
+        self.jobs = {stage: StageJob.read(reader, stage.form) for stage in stages}
+        number, _, self.direction = k.block()
+        self.first_row, self.distinct = number * self._columns, (k.lane & int(self._columns == 1)).equals(0)
+        self.shared = {it.buffer: it for it in form.shared}
+        self._arrays = {it.buffer: k.shared(it.copies * self._columns * it.pitch(form.width)) for it in form.shared}
 
         # What exceeds the registers is loaded at each step, from the first-level cache.
         planes = sum(product.planes for stage in stages for product in stage.form.products)
-        loads = sum(
-            it.op == "load" and stage.form.kernel.ports[it.attr[0]].kind in ("slots", "vector")
+        accesses = sum(
+            it.op in ("load", "store")
+            and stage.form.kernel.ports[it.attr[0]].kind in ("slots", "vector", "tape", "total")
             for stage in stages
             for it in stage.form.kernel.code
         )
-        held_chunks = max(0, _HELD_REGISTERS[form.kind] - 12 * max(0, loads - _FREE_LOADS)) // (8 * planes)
+        held_chunks = max(0, _HELD_REGISTERS[form.kind] - 12 * max(0, accesses - _FREE_ACCESSES)) // (8 * planes)
         self._held = {
             (stage, index): [self._weights(stage, index, chunk, True) for chunk in range(min(it.chunks, held_chunks))]
             for stage in stages
             for index, it in enumerate(stage.products)
         }
-        self.states = [self._initial(position) for position in self.positions]
+        self.turn = self.step = k.constant(I32, 0)
+        places = positions(k, self._columns)
+        self.owners = [_Owner(self, Position(k.warp * UNITS + unit, column)) for unit, column in places]
 
-    def moment(self, position: Position, step: Value) -> Moment:
-        """The last row stands in for those that do not exist."""
-        return Moment(self._direction, step, (self._first_row + position.column).at_most(self.timeline.batch - 1))
+    def begin(self, turn: Value) -> None:
+        self.turn, self.step = turn, self.timeline.steps - 1 - turn if self.form.backward else turn
+        for owner in self.owners:
+            owner.begin()
 
-    def owns(self, position: Position, units: Value) -> Value:
-        exists: Value = self._first_row + position.column < self.timeline.batch
-        return self._distinct & exists & (position.unit < units)
+    def place(self, ref: Ref, earlier: bool, column: Value, offset: Value) -> Value:
+        """In shared memory, so many bytes into a plane: of what the step before wrote, or of what this one does."""
+        shared, width = self.shared[ref.buffer], self.form.width
+        row = ((self.turn + int(not earlier)) & (shared.copies - 1)) * self._columns + column
+        return self._arrays[ref.buffer](row * shared.pitch(width) + ref.plane * width * shared.type.itemsize + offset)
 
-    def publish(self, buffer: int, position: Position, step: Value, units: Value, value: Value) -> None:
-        """For the products that read the buffer as ``step`` begins, or within the step before."""
-        if buffer in self._shared:
-            with self.k.when(self._distinct):
-                place = self._row(buffer, step, position.column) + position.unit * self._type.itemsize
-                store_number(self._shared[buffer](place), self._type, (position.unit < units).select(value, 0))
+    def run(self, stage: HeldStage) -> None:
+        for owner in self.owners:
+            owner.load(stage)
+        for index in range(len(stage.products)):
+            self._multiply(stage, index)
+        terms = [owner.compute(stage) for owner in self.owners]
+        if terms[0]:
+            self._reduce(stage, terms)
 
-    def run(self, stage: HeldStage, owners: Sequence[_Owner], step: Value) -> None:
-        k, job = self.k, self._jobs[stage]
-        for owner in owners:
-            owner.begin(stage, job)
-        for index, (product, (operand, result, chunks)) in enumerate(zip(stage.form.products, stage.products)):
-            sums, held = PlaneSums(k, product.kind, product.planes, self._columns), self._held[stage, index]
-            words = partial(self._operand, operand.buffer, step if operand.previous else step + 1)
+    def finish(self) -> None:
+        """A late product runs once more, for the first step."""
+        self.turn, self.step = self.timeline.steps, self.k.constant(I32, -1)
+        for stage in self.jobs:
+            for index in (index for index, it in enumerate(stage.form.products) if it.late):
+                self._multiply(stage, index)
+        for owner in self.owners:
+            owner.finish()
+
+    def _multiply(self, stage: HeldStage, index: int) -> None:
+        k, form, (operand, runs, chunks, *_) = self.k, stage.form.products[index], stage.products[index]
+        sums, held = PlaneSums(k, form.kind, form.planes, self._columns), self._held[stage, index]
+
+        def words(chunk: Value | int, column: Value) -> Words:
+            run, within = (chunk // (chunks // runs), chunk % (chunks // runs)) if runs > 1 else (0, chunk)
+            offset = (k.lane & 3) * QUARTER + within * CHUNK
+            offset += run * (self.form.width * self.shared[operand.buffer].type.itemsize)
+            return k.load_words(self.place(operand, operand.previous or form.late, column, offset))
+
+        with k.when(self.first_row < live_rows(k, self.timeline, self.direction, self.step + int(form.late))):
             for chunk, weights in enumerate(held):
                 sums.add(weights, partial(words, chunk))
             if len(held) < chunks:
-                with k.loop(len(held), k.constant(I32, chunks)) as late:
-                    sums.add(self._weights(stage, index, late, False), partial(words, late))
-            for owner, values in zip(owners, sums.results()):
-                owner.values |= {Ref(result, plane): value for plane, value in enumerate(values)}
-        for owner in owners:
-            owner.end(stage, job)
+                with k.loop(len(held), k.constant(I32, chunks)) as further:
+                    sums.add(self._weights(stage, index, further, False), partial(words, further))
+        for owner, values in zip(self.owners, sums.results()):
+            for plane, value in enumerate(values):
+                owner.take(stage, index, plane, value)
 
-    def finish(self) -> None:
-        for position, variables in zip(self.positions, self.states):
-            for state, job in zip(self._form.states, self._state_jobs):
-                if not state.start.previous:
-                    with self.k.when(self.owns(position, job.units)):
-                        store_number(self._address(job, position), state.type, variables[state.start].value)
+    def _reduce(self, stage: HeldStage, terms: Sequence[dict[Instruction, Value]]) -> None:
+        """Over the units: within a warp by exchanges, then over the warps in their order."""
+        k, warps, groups = self.k, self.form.width // UNITS, min(len(self.owners), 2)  # owners of one column
+        partials = k.shared(len(terms[0]) * self._columns * warps * 4)
 
-    def _initial(self, position: Position) -> dict[Ref, Variable]:
-        variables = {}
-        for state, job in zip(self._form.states, self._state_jobs):
-            value = load_number(self._address(job, position), state.type)
-            self.publish(state.start.buffer, position, self.k.step, job.units, value)
-            variables[state.start] = Variable(value)
-        return variables
+        def place(number: int, owner: _Owner, warp: Value | int) -> Value:
+            return partials(((owner.position.column + number * self._columns) * warps + warp) * 4)
 
-    def _address(self, state: Any, position: Position) -> Value:
-        address: Value = state.values[(*self.moment(position, self.k.step), 0, position.unit.at_most(state.units - 1))]
-        return address
-
-    def _row(self, buffer: int, step: Value, column: Value) -> Value:
-        return ((step & int(buffer in self._alternating)) * self._columns + column) * self._pitch
-
-    def _operand(self, buffer: int, step: Value, chunk: Value | int, column: Value) -> Words:
-        place = self._row(buffer, step, column) + chunk * CHUNK + (self.k.lane & 3) * QUARTER
-        return self.k.load_words(self._shared[buffer](place))
+        for number, instruction in enumerate(terms[0]):
+            combine = REDUCTIONS[instruction.op][0]
+            for group in range(groups):
+                value = reduce(combine, [own[instruction] for own in terms[group::groups]])
+                for distance in (16, 8, 4, 2)[: 4 if self._columns == 1 else 3]:
+                    value = combine(value, exchange(value, distance))
+                with k.when(k.lane < (1 if self._columns == 1 else 4)):
+                    k.store(place(number, self.owners[group], k.warp), value)
+        k.barrier()
+        for number, instruction in enumerate(terms[0]):
+            for owner in self.owners:
+                parts = [k.load(place(number, owner, warp), F32) for warp in range(warps)]
+                owner.write(stage, instruction, reduce(REDUCTIONS[instruction.op][0], parts))
 
     def _weights(self, stage: HeldStage, index: int, chunk: Value | int, constant: bool) -> list[list[Words]]:
-        given, k = self._jobs[stage].products[index], self.k
+        given, k = self.jobs[stage].products[index], self.k
         first, planes = (k.warp * UNITS).at_most(given.padded_units - UNITS), stage.form.products[index].planes
-        rows = [given.weights.row(self._direction, given.padded_units * plane + first) for plane in range(planes)]
-        return [weight_words(k, self._form.kind, given.weights, row, chunk, constant) for row in rows]
+        rows = [given.weights.row(self.direction, given.padded_units * plane + first) for plane in range(planes)]
+        return [weight_words(k, self.form.kind, given.weights, row, chunk, constant) for row in rows]
 
 
 class _Owner:
-    """One unit of one row, for one step."""
+    """One unit of one row. The last row and the last unit stand in for those that do not exist."""
 
-    def __init__(self, block: _Block, position: Position, step: Value, states: dict[Ref, Variable]) -> None:
-        self._block, self._position, self._moment = block, position, block.moment(position, step)
-        self._states = {start.buffer: variable for start, variable in states.items()}
-        self._valid = self._moment.is_valid(block.k, block.timeline)
-        self.values = {start: variable.value for start, variable in states.items()}
+    def __init__(self, block: _Block, position: Position) -> None:
+        self._block, self._k, self.position = block, block.k, position
+        self._exists: Value = block.distinct & (block.first_row + position.column < block.timeline.batch)
+        self._row = (block.first_row + position.column).at_most(block.timeline.batch - 1)
+        self.valid = block.turn.differs(0)
+        self.ran = Variable(self.valid)  # whether the step before was valid
+        self._states: dict[int, Variable] = {}
+        self._values: dict[Ref, Value] = {}
+        for state, job in zip(block.form.states, block.state_jobs):
+            value = load_number(self._address(job), state.type)
+            self._publish(state.start, job.units, value, earlier=True)
+            self._states[state.start.buffer] = Variable(value)
+        self._totals = {
+            (stage, it): Variable(self._k.constant(F32, 0))
+            for stage in block.jobs
+            for it in stage.form.kernel.code
+            if it.op in WRITES and stage.form.kernel.ports[it.attr[0]].kind == "total"
+        }
 
-    def begin(self, stage: HeldStage, job: StageJob) -> None:
-        """Loads what comes from outside the steps, so that it is in flight during the products."""
+    def begin(self) -> None:
+        self.valid = self._moment().is_valid(self._k, self._block.timeline)
+        self._values = {it.start: self._states[it.start.buffer].value for it in self._block.form.states}
+
+    def load(self, stage: HeldStage) -> None:
+        """What comes from outside the steps, so that it is in flight during the products."""
         results = {product.result for product in stage.products}
         for instruction in stage.form.kernel.code:
             if instruction.op == "load" and (ref := _ref(stage, instruction)).buffer not in results:
-                self.values[ref] = self.values.get(ref) or self._unit(stage, job).read(instruction)
+                self._values[ref] = self._values.get(ref) or self._unit(stage).read(instruction)
 
-    def end(self, stage: HeldStage, job: StageJob) -> None:
-        block, unit = self._block, self._unit(stage, job)
-        for instruction, value in unit.results(lambda it: self.values[_ref(stage, it)] if it.op == "load" else None):
-            ref = _ref(stage, instruction)
-            if state := self._states.get(ref.buffer):
-                state.value = value = self._valid.select(value, state.value)
-            self.values[ref] = value
-            block.publish(ref.buffer, self._position, self._moment.step + 1, job.units, value)
-            if stage.form.kernel.ports[instruction.attr[0]].kind != "rows":
-                with block.k.when(block.owns(self._position, job.units)):
-                    unit.store(instruction, value)
+    def take(self, stage: HeldStage, index: int, plane: int, value: Value) -> None:
+        """One plane of a product."""
+        form, held, job = stage.form.products[index], stage.products[index], self._block.jobs[stage]
+        ref, state = Ref(held.result, plane), self._states.get(held.result)
+        address = job.products[index].result[(*self._moment(), plane, self.position.unit.at_most(job.units - 1))]
+        if form.adds:
+            value += state.value if state else self._values[ref]
+        if state:
+            state.value = value = (self.ran.value if form.late else self.valid).select(value, state.value)
+        self._values[ref] = value
+        self._publish(ref, job.units, value)
+        if held.stored:
+            with self._k.when(self._owns(job.units)):
+                self._k.store(address, value)
 
-    def _unit(self, stage: HeldStage, job: StageJob) -> Unit:
-        number = self._position.unit.at_most(job.units - 1)
-        return Unit(self._block.k, stage.form, job, self._moment, number, steady=range(len(stage.refs)))
+    def compute(self, stage: HeldStage) -> dict[Instruction, Value]:
+        """The stage's kernel. Returns its terms of the sums and maxima over units."""
+        terms, inside = {}, self.position.unit < self._block.jobs[stage].units
+        for it, value in self._unit(stage).results(partial(self._given, stage)):
+            if it.op in REDUCTIONS:
+                terms[it] = inside.select(value, REDUCTIONS[it.op][1])
+            else:
+                self.write(stage, it, value)
+        return terms
+
+    def write(self, stage: HeldStage, instruction: Instruction, value: Value) -> None:
+        ref, port = _ref(stage, instruction), stage.form.kernel.ports[instruction.attr[0]]
+        units = self._units(stage, instruction)
+        if total := self._totals.get((stage, instruction)):
+            total.value = self.valid.select(total.value + value, total.value)
+            return
+        if state := self._states.get(ref.buffer):
+            state.value = value = self.valid.select(value, state.value)
+        self._values[ref] = value = self.valid.select(value, 0) if port.gradient else value
+        self._publish(ref, units, value)
+        if port.kind != "rows":
+            with self._k.when(
+                self._owns(units) if port.kind == "history" or port.gradient else self._owns(units) & self.valid
+            ):
+                self._unit(stage).store(instruction, value)
+
+    def finish(self) -> None:
+        for state, job in zip(self._block.form.states, self._block.state_jobs):
+            if not state.start.previous:
+                with self._k.when(self._owns(job.units)):
+                    store_number(self._address(job), state.type, self._states[state.start.buffer].value)
+        for (stage, instruction), total in self._totals.items():
+            with self._k.when(self._owns(self._units(stage, instruction))):
+                self._unit(stage).write(instruction, total.value)
+
+    def _given(self, stage: HeldStage, instruction: Instruction) -> Value | None:
+        ref, block = _ref(stage, instruction), self._block
+        if instruction.op == "load":
+            return self._values[ref]
+        if not (shared := block.shared.get(ref.buffer)):
+            return None
+
+        def fetch(unit: Value) -> Value:
+            place = block.place(ref, ref.previous, self.position.column, unit * shared.type.itemsize)
+            return load_number(place, shared.type)
+
+        return self._unit(stage).read(instruction, fetch)
+
+    def _publish(self, ref: Ref, units: Value, value: Value, earlier: bool = False) -> None:
+        if shared := self._block.shared.get(ref.buffer):
+            unit, column = self.position
+            with self._k.when(self._block.distinct):
+                place = self._block.place(ref, earlier, column, unit * shared.type.itemsize)
+                store_number(place, shared.type, (unit < units).select(value, 0))
+
+    def _units(self, stage: HeldStage, instruction: Instruction) -> Value:
+        return self._row.like(1 if instruction.op in REDUCTIONS else self._block.jobs[stage].units)
+
+    def _owns(self, units: Value) -> Value:
+        return self._exists & (self.position.unit < units)
+
+    def _moment(self) -> Moment:
+        return Moment(self._block.direction, self._block.step, self._row)
+
+    def _address(self, state: Any) -> Value:
+        address: Value = state.values[
+            self._block.direction, 0, self._row, 0, self.position.unit.at_most(state.units - 1)
+        ]
+        return address
+
+    def _unit(self, stage: HeldStage) -> Unit:
+        job = self._block.jobs[stage]
+        steady = set(range(len(stage.refs))) - stage.form.written()
+        return Unit(self._k, stage.form, job, self._moment(), self.position.unit.at_most(job.units - 1), steady)
 
 
 def _ref(stage: HeldStage, instruction: Instruction) -> Ref:

@@ -9,6 +9,7 @@ from rnnl.engines.codegen.values import F32, I32, Value, Variable
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, add_dot, add_tile, positions, prepared, zeros
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
+from rnnl.engines.cuda.kernels.schedule import Selected, Selection
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
 from rnnl.engines.cuda.regions import ABSENT, CHUNK, Region
 from rnnl.engines.runtime.precision import SMALLEST_PEAK
@@ -51,6 +52,8 @@ class ProductJob(NamedTuple):
     parts: int
     adds: int
     how: Compensation
+    rows: Selection  # of b and out
+    depth: Selection  # what both operands hold, followed by zeros
 
 
 def product(k: GpuFunction, kind: str, side: int) -> int:
@@ -58,17 +61,23 @@ def product(k: GpuFunction, kind: str, side: int) -> int:
     threads = 2 * side
     b_block, a_block, plane = k.block()
     direction, part = plane // job.parts, plane % job.parts
-    share = (job.chunks + job.parts - 1) // job.parts
-    first, stop = part * share, (part * share + share).at_most(job.chunks)
+    per_chunk = job.chunks.like(1) << job.b.chunk_bits
+    chunks = (Selected(k, job.depth, direction, job.chunks * per_chunk).count + per_chunk - 1) // per_chunk
+    b_rows, share = Selected(k, job.rows, direction, job.b_rows), (chunks + job.parts - 1) // job.parts
+    first, stop = part * share, (b_block * side < b_rows.count).select((part * share + share).at_most(chunks), 0)
 
     # FMAs read one quarter of eight rows at a time, which the padding spreads over the banks.
     pitch = CHUNK + QUARTER * (kind == "f32")
     buffer_bytes = 2 * side * pitch
     shared = k.shared(2 * buffer_bytes)
     quarter, routes = (k.thread & 3) * QUARTER, []
-    for operand, (view, block, rows) in enumerate([(job.a, a_block, job.a_rows), (job.b, b_block, job.b_rows)]):
+    for operand, view in enumerate([job.a, job.b]):
         for row in (k.thread >> 2, (k.thread >> 2) + side // 2):
-            source = view.row(direction, (block * side + row).at_most(rows - 1)) + quarter
+            if operand:
+                own = b_rows[(b_block * side + row).at_most(b_rows.count - 1).at_least(0)]
+            else:
+                own = (a_block * side + row).at_most(job.a_rows - 1)
+            source = view.row(direction, own) + quarter
             routes.append((source, view.by_chunk, (row + operand * side) * pitch + quarter, zeros(k, "s8", 4)))
 
     def fetch(chunk: Variable) -> None:
@@ -114,8 +123,9 @@ def product(k: GpuFunction, kind: str, side: int) -> int:
     a_first, b_first = a_first + a_block * side, b_first + b_block * side
     for j in b_tiles:
         for column in (0, 1):
-            row = b_first + j + positions(k)[column].column
-            with k.when(row < job.b_rows):
+            position = b_first + j + positions(k)[column].column
+            with k.when(position < b_rows.count):
+                row = b_rows[position]
                 start = job.out[direction, part, row] + (a_first + g) * 4
                 for i in a_tiles:
                     with k.when(a_first + i < job.a_rows):  # which is a multiple of 16
@@ -143,8 +153,7 @@ class QuantizeJob(NamedTuple):
 def quantize_rows(k: GpuFunction) -> int:
     job = records.read(k, QuantizeJob)
     block, direction, _ = k.block()
-    row = block * ROWS_A_BLOCK + k.warp
-    with k.when(row < job.rows):
+    with k.loop(block * ROWS_A_BLOCK + k.warp, job.rows, k.special("nctaid.x") * ROWS_A_BLOCK) as row:
         largest = Variable(k.constant(I32, 0))  # as bits, which order magnitudes and put NaN above them all
         with k.loop(k.lane, job.columns, WARP) as column:
             number = absolute(load_number(job.src[direction, k.step, row, column], "f32"))

@@ -6,11 +6,11 @@ import functools
 import struct
 import typing
 from collections.abc import Sequence
-from typing import Any, NewType
+from typing import Any, NamedTuple, NewType
 
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.values import F32, I32, I64, Value
-from rnnl.engines.cuda.kernels.trace import GpuFunction
+from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
 from rnnl.engines.cuda.regions import CHUNK, TILE, TILE_ROWS, Region
 
 RANK = 5
@@ -65,6 +65,22 @@ class Reader:
 def read(k: GpuFunction, kind: type, position: Value | int = 0) -> Any:
     """One of a kernel's jobs, if they are all of this kind."""
     return Reader(k, k.job + position * size_of(kind)).take(kind)
+
+
+class SeekJob(NamedTuple):
+    dst: Region
+    src: Region
+    slots: int
+
+
+def seek(k: GpuFunction) -> int:
+    """Each block puts one launch's jobs where a graph's nodes look for them, along with this kernel's step."""
+    job = read(k, SeekJob, k.block()[0])
+    with k.loop(k.thread, job.slots, WARP) as slot:
+        k.store(job.dst.address + slot * SLOT, k.load(job.src.address + slot * SLOT, I64))
+    with k.when(k.thread.equals(0)):
+        k.store(job.dst.address - SLOT, k.step)
+    return WARP
 
 
 def size_of(*kinds: type) -> int:

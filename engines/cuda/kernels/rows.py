@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.codegen.elementary import maximum
 from rnnl.engines.codegen.values import F32, I8, I32, Value, Variable
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
 from rnnl.engines.cuda.kernels.schedule import BETWEEN, VALID
-from rnnl.engines.cuda.kernels.stage import Moment, StageForm, StageJob, Timeline, Unit
+from rnnl.engines.cuda.kernels.stage import REDUCTIONS, Moment, StageForm, StageJob, Timeline, Unit
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
 from rnnl.engines.cuda.regions import Region
 
 THREADS = 128
 _WARPS = THREADS // WARP
-_REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
-    "sum": (operator.add, 0),
-    "max": (maximum, -math.inf),
-}
 
 
 class RowsJob(NamedTuple):
@@ -39,13 +32,12 @@ class RowsJob(NamedTuple):
 
 def by_rows(k: GpuFunction, forms: tuple[StageForm, ...]) -> int:
     """A block takes one row through the stages in order, step after step."""
-    reader, (block, direction, _) = records.Reader(k, k.job), k.block()
+    reader, direction = records.Reader(k, k.job), k.block()[1]
     timeline, job = reader.take(Timeline), reader.take(RowsJob)
-    way, row = block // timeline.batch, block % timeline.batch
     widest = max(form.uses("sum") + form.uses("max") for form in forms)
     shared = k.shared(max(1, widest) * _WARPS * 4)
-    with k.loop(way, job.turns, job.ways) as turn:
-        moment = Moment(direction, k.step + turn * job.stride, row)
+    with k.blocks(job.ways * timeline.batch) as task, k.loop(task // timeline.batch, job.turns, job.ways) as turn:
+        way, moment = task // timeline.batch, Moment(direction, k.step + turn * job.stride, task % timeline.batch)
         valid, cursor = moment.is_valid(k, timeline), Variable(reader.address)
         with k.loop(0, job.stages):
             start = cursor.value
@@ -67,30 +59,29 @@ def _stage(
     way: Value,
     shared: Callable[[Value], Value],
 ) -> None:
-    reductions = [it for it in form.kernel.code if it.op in _REDUCTIONS]
-    partial = {it: Variable(k.constant(F32, _REDUCTIONS[it.op][1])) for it in reductions}
-    with k.loop(k.thread, job.units, THREADS) as number:
-        unit = Unit(k, form, job, moment, number)
+    reductions = [it for it in form.kernel.code if it.op in REDUCTIONS]
+    partial = {it: Variable(k.constant(F32, REDUCTIONS[it.op][1])) for it in reductions}
+    with k.loop(k.thread, job.units, THREADS) as number, (unit := Unit(k, form, job, moment, number)).when(valid):
         for instruction, value in unit.results(lambda it: None):
             if instruction in partial:
-                partial[instruction].value = _REDUCTIONS[instruction.op][0](partial[instruction].value, value)
+                partial[instruction].value = REDUCTIONS[instruction.op][0](partial[instruction].value, value)
             else:
-                unit.write(instruction, value, valid, way)
+                unit.write(instruction, value, way)
     if not partial:
         return
     for position, (instruction, variable) in enumerate(partial.items()):
         value = variable.value
         for distance in (16, 8, 4, 2, 1):
-            value = _REDUCTIONS[instruction.op][0](value, exchange(value, distance))
+            value = REDUCTIONS[instruction.op][0](value, exchange(value, distance))
         with k.when(k.lane.equals(0)):
             k.store(shared((k.warp + position * _WARPS) * 4), value)
     k.barrier()
-    with k.when(k.thread.equals(0)):
+    with k.when(k.thread.equals(0)), (first := Unit(k, form, job, moment, k.thread)).when(valid, REDUCTIONS):
         for position, instruction in enumerate(partial):
             value, *others = (k.load(shared(k.constant(I32, (position * _WARPS + w) * 4)), F32) for w in range(_WARPS))
             for other in others:
-                value = _REDUCTIONS[instruction.op][0](value, other)
-            Unit(k, form, job, moment, k.thread).write(instruction, value, valid)
+                value = REDUCTIONS[instruction.op][0](value, other)
+            first.write(instruction, value)
 
 
 class RepeatJob(NamedTuple):

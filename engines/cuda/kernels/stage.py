@@ -1,12 +1,15 @@
 """A stage of a Program on the device: what its code depends on, its job, and one thread's unit of it.
 
 The regions of buffers are (D, T, N, planes, units), with the steps in each direction's own order. Steps that are not
-valid are computed like the others, but leave the states alone and give no gradient. Padding is never written.
+valid leave the states alone, give no gradient, and may leave anything in other buffers. Padding is never written.
 """
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +17,8 @@ import numpy as np
 from rnnl.cells.program import Instruction, Kernel
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.arithmetic import apply
-from rnnl.engines.codegen.values import F32, I8, Value
+from rnnl.engines.codegen.elementary import maximum
+from rnnl.engines.codegen.values import F32, I8, I32, Value
 from rnnl.engines.cuda.kernels.intrinsics import ScalarMath, load_number, store_number
 from rnnl.engines.cuda.kernels.product import Compensation
 from rnnl.engines.cuda.kernels.records import Reader, size_of
@@ -24,6 +28,10 @@ from rnnl.engines.cuda.regions import Region
 
 READS, WRITES = ("load", "broadcast", "shift"), ("store", "sum", "max")
 NO_KERNEL = Kernel(False, (), ())
+REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
+    "sum": (operator.add, 0),
+    "max": (maximum, -math.inf),
+}
 
 
 class ProductForm(NamedTuple):
@@ -92,9 +100,17 @@ class Timeline(NamedTuple):
     """The first job of every kernel that runs stages."""
 
     levels: Region  # (D, T, N)
+    live: Region  # (D, T): no row from this one on is valid
     directions: int
     steps: int
     batch: int
+
+
+def live_rows(k: GpuFunction, timeline: Any, direction: Value, step: Value) -> Value:
+    """Of a step past the last, none."""
+    count = k.load(timeline.live[direction, step.at_most(timeline.steps - 1)], I32, constant=True)
+    inside: Value = step < timeline.steps
+    return inside.select(count, 0)
 
 
 class Moment(NamedTuple):
@@ -132,34 +148,42 @@ class Unit:
             elif self._form.kernel.ports[attr[0]].kind != "kept":  # that is the output's own buffer here
                 yield instruction, values[args[0]].rounded()
 
-    def read(self, instruction: Instruction) -> Value:
+    def read(self, instruction: Instruction, fetch: Callable[[Value], Value] | None = None) -> Value:
+        """``fetch`` gives the value of any unit, if that is not in the port's own buffer."""
         port, plane, *position = instruction.attr
+        fetch = fetch or (lambda unit: self._load(port, self._address(port, plane, unit)))
         if instruction.op != "shift":
-            return self._load(port, self._address(port, plane, 0 if instruction.op == "broadcast" else self._unit))
+            return fetch(self._unit.like(0) if instruction.op == "broadcast" else self._unit)
         distance, width = self._job.shifts[position[0]]
         wanted: Value = self._unit + distance
         inside = wanted.clamp(0, width - 1)
-        return inside.equals(wanted).select(self._load(port, self._address(port, plane, inside)), 0)
+        return inside.equals(wanted).select(fetch(inside), 0)
 
-    def write(self, instruction: Instruction, value: Value, valid: Value, way: Value | int = 0) -> None:
+    @contextmanager
+    def when(self, valid: Value, ops: Collection[str] = ("store",)) -> Iterator[None]:
+        """For the work of a valid step. Any other only hands on the states, and zeroes the gradients."""
+        with self._k.either(valid) as (advancing, staying):
+            with advancing:
+                yield
+            with staying:
+                for instruction in (it for it in self._form.kernel.code if it.op in ops):
+                    port, plane = instruction.attr
+                    if self._form.kernel.ports[port].gradient:
+                        self.store(instruction, self._k.constant(F32, 0))
+                    elif self._form.kernel.ports[port].kind == "history":
+                        before = self._address(port, plane, self._unit, self._moment.step - 1)
+                        self.store(instruction, self._load(port, before))
+
+    def write(self, instruction: Instruction, value: Value, way: Value | int = 0) -> None:
         """A total has a sum for each row and ``way``, where other buffers have a value for each row and step."""
-        k, (port, plane) = self._k, instruction.attr
-        traits, data_type = self._form.kernel.ports[port], self._form.types[port]
-        address = self._address(port, plane, self._unit, way if traits.kind == "total" else None)
-        if traits.kind in ("rows", "total"):
-            with k.when(valid):
-                store_number(address, data_type, value + k.load(address, F32) if traits.kind == "total" else value)
-        elif traits.kind == "history":
-            with k.either(valid) as (advancing, staying):
-                with advancing:
-                    store_number(address, data_type, value)
-                with staying:
-                    store_number(address, data_type, self._load(port, address - self._job.ports[port].strides[1]))
+        port, plane = instruction.attr
+        if self._form.kernel.ports[port].kind == "total":
+            address = self._address(port, plane, self._unit, way)
+            self._k.store(address, value + self._k.load(address, F32))
         else:
-            self.store(instruction, valid.select(value, 0) if traits.gradient else value)
+            self.store(instruction, value)
 
     def store(self, instruction: Instruction, value: Value) -> None:
-        """Whether or not the step is valid."""
         port, plane = instruction.attr
         store_number(self._address(port, plane, self._unit), self._form.types[port], value)
 

@@ -1,19 +1,22 @@
-"""The kernel for a stage of one step that has products: 16 units of 8 rows, with the depth split over four warps."""
+"""The kernel for a stage of one step with products: 16 units of up to 32 rows, the depth split over four warps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
-from rnnl.engines.codegen.values import F32, Value
-from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, PlaneSums, Words, positions, prepared
+from rnnl.engines.codegen.values import F32, I32, Value, Variable
+from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, PlaneSums, Words, positions, prepared, zeros
 from rnnl.engines.cuda.kernels.product import real_sum
 from rnnl.engines.cuda.kernels.records import Reader
-from rnnl.engines.cuda.kernels.stage import Moment, ProductForm, StageForm, StageJob, Timeline, Unit
+from rnnl.engines.cuda.kernels.stage import Moment, ProductForm, StageForm, StageJob, Timeline, Unit, live_rows
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
 from rnnl.engines.cuda.regions import CHUNK, TILE
 
 THREADS = UNITS * COLUMNS
+TILES = 4  # of eight rows, which share each load of weights
 _WARPS = THREADS // WARP
 _PLANES = 4  # at a time, which bounds the registers and the shared memory
 _EARLY_LOADS = 16
@@ -21,38 +24,48 @@ _PITCH = UNITS + 4  # which keeps the columns of a warp's stores in different ba
 _PLANE_BYTES = COLUMNS * _PITCH * 4
 
 
-def step(k: GpuFunction, form: StageForm) -> int:
+def step(k: GpuFunction, form: StageForm, tiles: int) -> int:
     """Stages of one form share a launch, along the grid's last axis."""
     reader = Reader(k, k.job)
-    timeline, (rows, units, plane) = reader.take(Timeline), k.block()
+    timeline, (_, units, plane) = reader.take(Timeline), k.block()
     job = StageJob.read(Reader(k, reader.address + plane // timeline.directions * form.job_size()), form)
-    row, unit = rows * COLUMNS + k.thread // UNITS, units * UNITS + k.thread % UNITS
-    exists = (row < timeline.batch) & (unit < job.units)  # the last row and the last unit stand in for the rest
-    moment = Moment(plane % timeline.directions, k.step, row.at_most(timeline.batch - 1))
-    unit = unit.at_most(job.units - 1)
-
-    ports = form.kernel.ports
+    direction, wanted_unit = plane % timeline.directions, units * UNITS + k.thread % UNITS
+    unit = wanted_unit.at_most(job.units - 1)  # the last unit and the last row stand in for the rest
+    ports, shared = form.kernel.ports, k.shared(_WARPS * _PLANES * _PLANE_BYTES)
     steady = {port for port, traits in enumerate(ports) if traits.kind not in ("fresh", "rows")} - form.written()
-    own = Unit(k, form, job, moment, unit, steady)
-    early = [it for it in form.kernel.code if it.op == "load" and it.attr[0] in steady][:_EARLY_LOADS]
-    known = {it.attr: own.read(it) for it in early}  # in flight during the products
+    unrolls = sum(it.planes for it in form.products) <= 2 * _PLANES
 
-    sums = _BlockSums(k, timeline, moment, unrolls=sum(it.planes for it in form.products) <= 2 * _PLANES)
-    for product, given in zip(form.products, job.products):
-        for number, raw in sums.of(product, given, _planes_used(form, product)).items():
-            value = real_sum(k, raw, given.how, moment.direction, moment.row, given.padded_units * number + unit)
-            if product.port is not None:
-                known[product.port, number - product.first] = value
-                continue
-            ran = moment._replace(step=(k.step + 1).at_most(timeline.steps - 1))
-            with k.when(exists & (k.step < ran.step) & ran.is_valid(k, timeline) if product.late else exists):
-                address = given.result[(*moment, number)] + unit * 4
-                k.store(address, value + k.load(address, F32) if product.adds else value)
-    if form.kernel.code:
-        with k.when(exists):
-            valid = moment.is_valid(k, timeline)
-            for instruction, value in own.results(lambda it: known.get(it.attr) if it.op == "load" else None):
-                own.write(instruction, value, valid)
+    with k.blocks((timeline.batch - 1) // (tiles * COLUMNS) + 1) as block:
+        first_row, known = block * (tiles * COLUMNS), {}
+        if tiles == 1:  # these loads are in flight during the products
+            moment = Moment(direction, k.step, (first_row + k.thread // UNITS).at_most(timeline.batch - 1))
+            early = [it for it in form.kernel.code if it.op == "load" and it.attr[0] in steady][:_EARLY_LOADS]
+            known = {it.attr: Unit(k, form, job, moment, unit, steady).read(it) for it in early}
+        sums = [
+            _BlockSums(k, timeline, product, given, Moment(direction, k.step + int(product.late), first_row), tiles).of(
+                _planes_used(form, product), shared, unrolls
+            )
+            for product, given in zip(form.products, job.products)
+        ]
+        rows = (timeline.batch - first_row).at_most(tiles * COLUMNS)
+        with k.loop(k.thread // UNITS, (wanted_unit < job.units).select(rows, 0), COLUMNS) as row:
+            moment = Moment(direction, k.step, first_row + row)
+            for product, given, planes in zip(form.products, job.products, sums):
+                for number, by_tile in planes.items():
+                    raw = _picked(row // COLUMNS, by_tile)
+                    value = real_sum(k, raw, given.how, direction, moment.row, given.padded_units * number + unit)
+                    if product.port is not None:
+                        known[product.port, number - product.first] = value
+                        continue
+                    ran = moment._replace(step=(k.step + int(product.late)).at_most(timeline.steps - 1))
+                    with k.when((k.step + int(product.late)).equals(ran.step) & ran.is_valid(k, timeline)):
+                        address = given.result[(*moment, number)] + unit * 4
+                        k.store(address, value + k.load(address, F32) if product.adds else value)
+            if form.kernel.code:
+                own = Unit(k, form, job, moment, unit, steady)
+                with own.when(moment.is_valid(k, timeline)):
+                    for instruction, value in own.results(lambda it: known.get(it.attr) if it.op == "load" else None):
+                        own.write(instruction, value)
     return THREADS
 
 
@@ -72,57 +85,86 @@ def _planes_used(form: StageForm, product: ProductForm) -> Sequence[int]:
     )
 
 
+def _cut(planes: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [planes[first : first + size] for first in range(0, len(planes), size)]
+
+
+def _picked(index: Value, values: Sequence[Value]) -> Value:
+    """Registers cannot be indexed."""
+    picked = values[0]
+    for position, value in enumerate(values[1:], 1):
+        picked = index.equals(position).select(value, picked)
+    return picked
+
+
 class _BlockSums:
-    def __init__(self, k: GpuFunction, timeline: Any, moment: Moment, unrolls: bool) -> None:
-        self._k, self._timeline, self._moment, self._unrolls = k, timeline, moment, unrolls
-        self._shared: Callable[[Value], Value] | None = None
+    """One product, for the rows from ``start`` on. Tiles without a valid row are left out."""
 
-    def of(self, product: ProductForm, given: Any, planes: Sequence[int]) -> dict[int, Value]:
-        """Each plane's sum at the thread's row and unit."""
-        groups = [planes[first : first + _PLANES] for first in range(0, len(planes), _PLANES)]
-        return dict(zip(planes, [it for group in groups for it in self._added(self._partial(product, given, group))]))
+    def __init__(
+        self, k: GpuFunction, timeline: Any, product: ProductForm, given: Any, start: Moment, tiles: int
+    ) -> None:
+        self._k, self._kind, self._given, self._start, self._tiles = k, product.kind, given, start, tiles
+        self._rows = live_rows(k, timeline, start.direction, start.step) - start.row
 
-    def _partial(self, product: ProductForm, given: Any, planes: Sequence[int]) -> PlaneSums:
+    def of(self, planes: Sequence[int], shared: Callable[[Value], Value], unrolls: bool) -> dict[int, list[Value]]:
+        """Each plane's sum at the thread's unit, and its row in each tile."""
+        k, most = self._k, 1 if self._kind == "f32" and self._tiles > 1 else _PLANES
+        totals = {plane: zeros(k, self._kind, self._tiles) for plane in planes}
+        whole = len(planes) - len(planes) % most
+        # Groups of one size take turns in a loop. Written out, many planes would take a minute to compile.
+        for groups in filter(None, (_cut(planes[:whole], most), _cut(planes[whole:], most))):
+            with k.loop(0, k.constant(I32, len(groups))) if groups[1:] else nullcontext(k.constant(I32, 0)) as turn:
+                chosen = [_picked(turn, [turn.like(plane) for plane in alike]) for alike in zip(*groups)]
+                for tile, sums in enumerate(self._partial(chosen, unrolls)):
+                    added = zeros(k, self._kind, len(chosen))
+                    with k.when(self._rows > tile * COLUMNS):
+                        self._add_up(sums, shared, added)
+                    for number, group in enumerate(groups):
+                        for plane, total in zip(group, added):
+                            kept = totals[plane][tile]
+                            kept.value = turn.equals(number).select(total.value, kept.value)
+        return {plane: [total.value for total in by_tile] for plane, by_tile in totals.items()}
+
+    def _partial(self, planes: Sequence[Value], unrolls: bool) -> list[PlaneSums]:
         """A warp's share of the depth."""
-        k, kind, direction = self._k, product.kind, self._moment.direction
-        first_row, units, _ = k.block()
-        rows = [given.weights.row(direction, given.padded_units * plane + units * UNITS) for plane in planes]
-        chunks = (k.step + 1 < self._timeline.steps).select(given.chunks, 0) if product.late else given.chunks
-        operand = given.operand[direction, k.step + int(product.late)] + (k.lane & 3) * QUARTER
-        sums = PlaneSums(k, kind, len(planes))
+        k, kind, given, (direction, step, first_row) = self._k, self._kind, self._given, self._start
+        rows = [given.weights.row(direction, given.padded_units * plane + k.block()[1] * UNITS) for plane in planes]
+        chunks = (self._rows > 0).select(given.chunks, 0)
+        operand = given.operand[direction, step, first_row] + (k.lane & 3) * QUARTER
+        row_chunks = (given.operand.strides[2] // CHUNK).cast("trunc", I32)  # narrow, as 32 addresses would spill
+        tiles = [PlaneSums(k, kind, len(planes)) for _ in range(self._tiles)]
 
-        def add(chunk: Value) -> None:
-            def column(number: Value) -> Words:
-                row = (first_row * COLUMNS + number).at_most(self._timeline.batch - 1)
-                return k.load_words(operand + row * given.operand.strides[2] + chunk * CHUNK, constant=True)
+        def add(chunks: Sequence[Value]) -> None:
+            def column(tile: int, chunk: Value, number: Value) -> Words:
+                row = (number + tile * COLUMNS).at_most(self._rows - 1)
+                return k.load_words(operand + (row * row_chunks + chunk) * CHUNK, constant=True)
 
-            sums.add([weight_words(k, kind, given.weights, row, chunk, True) for row in rows], column)
+            weights = [[weight_words(k, kind, given.weights, row, chunk, True) for row in rows] for chunk in chunks]
+            for tile, sums in enumerate(tiles):
+                with k.when(self._rows > tile * COLUMNS) if tile else nullcontext():
+                    for chunk, words in zip(chunks, weights):
+                        sums.add(words, partial(column, tile, chunk))
 
         # Several chunks at a time, as far as the registers allow, so that their loads overlap.
-        together = (2 if kind == "f32" else 8 if len(planes) > 1 else 4) // len(planes) * self._unrolls
+        together = (2 // self._tiles if kind == "f32" else 8 if len(planes) > 1 else 4) // len(planes) * unrolls
         whole: Value | int = 0
         if together > 1:
             whole = chunks - chunks % (_WARPS * together)
             with k.loop(k.warp, chunks.like(whole), _WARPS * together) as chunk:
-                for turn in range(together):
-                    add(chunk + _WARPS * turn)
+                add([chunk + _WARPS * turn for turn in range(together)])
         with k.loop(k.warp + whole, chunks, _WARPS) as chunk:
-            add(chunk)
-        return sums
+            add([chunk])
+        return tiles
 
-    def _added(self, sums: PlaneSums) -> list[Value]:
-        k, results = self._k, sums.results()
-        if self._shared:
-            k.barrier()  # the sums before these have been read
-        shared = self._shared = self._shared or k.shared(_WARPS * _PLANES * _PLANE_BYTES)
-        for (unit, column), values in zip(positions(k), results):
+    def _add_up(self, sums: PlaneSums, shared: Callable[[Value], Value], totals: Sequence[Variable]) -> None:
+        k = self._k
+        for (unit, column), values in zip(positions(k), sums.results()):
             for plane, value in enumerate(values):
                 k.store(shared((k.warp * _PLANES + plane) * _PLANE_BYTES + (column * _PITCH + unit) * 4), value)
         k.barrier()
-        own, totals = (k.thread // UNITS * _PITCH + k.thread % UNITS) * 4, []
-        for plane, value in enumerate(results[0]):
-            parts = [
-                k.load(shared(own + (warp * _PLANES + plane) * _PLANE_BYTES), value.type) for warp in range(_WARPS)
-            ]
-            totals.append(sum(parts[1:], parts[0]))
-        return totals
+        own = (k.thread // UNITS * _PITCH + k.thread % UNITS) * 4
+        for plane, total in enumerate(totals):
+            places = [own + (warp * _PLANES + plane) * _PLANE_BYTES for warp in range(_WARPS)]
+            first, *others = (k.load(shared(place), total.value.type) for place in places)
+            total.value = sum(others, first)
+        k.barrier()  # before the next sums take their place

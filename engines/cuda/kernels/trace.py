@@ -6,6 +6,7 @@ A value is one thread's scalar. Counts are 32 bits wide, and addresses and strid
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from llvmlite import ir
@@ -20,13 +21,17 @@ _CONSTRAINTS = {F32: "f", I32: "r", I16: "h"}
 
 
 class GpuFunction(Emitter):
-    """A kernel's parameters are the address of its jobs, and the number of a time step."""
+    """A kernel's parameters are the address of its jobs, and the number of a time step.
+
+    The eight bytes before the jobs add to that number, so that one graph can run any stretch of the steps.
+    """
 
     multiply_add = "fma"
 
     def __init__(self) -> None:
         super().__init__(ir.Module(), ENTRY, [I64, I32])
-        self.job, self.step = self.arguments
+        self.job, step = self.arguments
+        self.step = step + self.load(self.job - 8, I32, constant=True)
         self.thread = self.special("tid.x")
         self.warp, self.lane = self.thread >> 5, self.thread & 31
 
@@ -39,6 +44,10 @@ class GpuFunction(Emitter):
 
     def block(self) -> list[Value]:
         return [self.special(f"ctaid.{axis}") for axis in "xyz"]
+
+    def blocks(self, count: Value) -> AbstractContextManager[Value]:
+        """A loop over this block's share of ``count``, for a grid whose first axis may have any length."""
+        return self.loop(self.block()[0], count, self.special("nctaid.x"))
 
     def barrier(self) -> None:
         self.call("llvm.nvvm.barrier0", VOID)

@@ -46,7 +46,7 @@ class Device:
         words = -(-end // 4)
         data, shadow = np.full(end * copies, POISON, np.uint8), np.zeros((5 * words, 2), np.int64)
         self._arrays[row] = data, shadow
-        self._segments[row] = data.ctypes.data, start, end, shadow.ctypes.data + 4 * words * 16
+        self._segments[row] = data.ctypes.data, start, end, shadow.ctypes.data + 4 * words * 16, 0, 0
 
     def allocate(self, nbytes):
         if not 0 <= nbytes < 2**31:
@@ -63,8 +63,17 @@ class Device:
         with self._lock:
             if offset or row < m.FIRST_GLOBAL or row not in self._arrays:
                 raise Fault(f"{address:#x} is freed already, or was never allocated")
-            self._segments[row] = 0
+            self._segments[row, : m.LOADED] = 0
             del self._arrays[row]
+
+    def counts(self):
+        """Since it was made. The bytes are those that warps ask global memory for, whatever a cache would keep."""
+        loaded, stored = self._segments[:, [m.LOADED, m.STORED]].sum(0).tolist()
+        return {"loaded": loaded, "stored": stored, "mma": int(self._state[m.MMAS])}
+
+    def loaded_from(self, address):
+        """The bytes that kernels have loaded from the allocation at an address."""
+        return int(self._segments[address >> 32, m.LOADED])
 
     def _bytes(self, address, nbytes):
         row, offset = divmod(int(address), 1 << 32)

@@ -23,12 +23,12 @@ MMA_TYPES = ("bf16", "f16", "tf32", "s8", "u8")
 
 # Every allocation is a segment, a row of a table. The upper half of a generic address is the row, so gigabytes of red
 # zone lie between allocations. Shared arrays have their row in bits 20 and up.
-DATA, START, END, SHADOW, SEGMENT_ROW = range(5)
+DATA, START, END, SHADOW, LOADED, STORED, SEGMENT_ROW = range(7)
 SHARED_WINDOW, LOCAL_SEGMENT, FIRST_SHARED, FIRST_GLOBAL = 1, 2, 16, 256
 
 # The state of a launch. The five times are readings of the clock, which ticks at each of these events.
 CLOCK, LAUNCH_TIME, BLOCK_TIME, BARRIER_TIME, WARP_TIME = range(5)
-SEGMENTS, SEGMENT_COUNT, COPIES, SCRATCH, STEPS_LEFT, PC, BLOCK, THREAD, ADDRESS, RIVAL, STATE_SIZE = range(5, 16)
+SEGMENTS, SEGMENT_COUNT, COPIES, SCRATCH, STEPS_LEFT, PC, BLOCK, THREAD, ADDRESS, RIVAL, MMAS, STATE_SIZE = range(5, 17)
 TICK = 1 << 16
 COPY_QUEUE = 256  # int64 for each thread's cp.async in flight
 

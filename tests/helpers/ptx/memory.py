@@ -189,10 +189,24 @@ def _load_words(state, row, registers, first_thread, active):
 
 
 @native
+def _count(state, row, registers, active, column):
+    """Adds the bytes of a warp's global access to their segment's tally. Neighbours with one address count once."""
+    last = -1
+    for lane in range(32):
+        if active >> lane & 1:
+            address = _get(registers, row[m.BASE], lane) + row[m.OFFSET]
+            if address != last and m.FIRST_GLOBAL <= address >> 32 < state[m.SEGMENT_COUNT]:
+                i64(state[m.SEGMENTS] + (address >> 32) * m.SEGMENT_ROW * 8)[column] += row[m.SIZE] * row[m.COUNT]
+            last = address
+
+
+@native
 def load_or_store(state, row, registers, first_thread, active):
     """VARIANT says whether the type is signed."""
     size, count, space, base, offset = row[m.SIZE], row[m.COUNT], row[m.SPACE], row[m.BASE], row[m.OFFSET]
     mode = READ if row[m.KIND] == m.LOAD else WRITE
+    if space != m.SHARED:
+        _count(state, row, registers, active, np.int64(m.LOADED if mode == READ else m.STORED))
     if mode == READ and size == 4 and not row[m.VALUES] & 1:
         active = _load_words(state, row, registers, first_thread, active)
         if not active:

@@ -122,6 +122,7 @@ def _run_warp(state, code, registers, counters, first_thread):
                 if lanes == m.WHOLE_WARP:  # one over part of a warp orders nothing here, which errs on the safe side
                     state[m.WARP_TIME] = state[m.CLOCK] = state[m.CLOCK] + m.TICK
             elif kind == m.MMA:
+                state[m.MMAS] += 1
                 mma(state, row, registers)
             elif kind == m.LOAD_MATRIX:
                 fault = load_matrix(state, row, registers, first_thread)
