@@ -18,7 +18,7 @@ from contenders import GATES, Case
 from rnnl import DataType
 from rnnl.engines.cpu import isa as instruction_sets
 from rnnl.engines.cpu import jit
-from rnnl.engines.cpu.codegen import tiles, x86
+from rnnl.engines.cpu.codegen import vector_tiles, x86
 from rnnl.engines.cpu.codegen.emit import F32, I16, I32, Function, Variable, vector
 from rnnl.engines.cpu.dots import Dot, dot_for
 from rnnl.engines.cpu.signatures import Address
@@ -59,12 +59,12 @@ def _arithmetic_probe(dot: Dot) -> tuple[Probe, int]:
                 unit.multiply(dot.operand, total, 4 + total // 2, 6 + total % 2)
         unit.release()
         return _compile("arithmetic", f, dot.isa), 2 * 4 * 16**3 * group // 8
-    kind, product = vector(I32 if dot.weave.stored == "s8" else F32, lanes), tiles.instruction(dot)
+    kind, product = vector(I32 if dot.weave.stored == "s8" else F32, lanes), vector_tiles.instruction(dot)
     factor = data.load(vector(I16, 2 * lanes) if dot.operand == "s16" else kind)
     sums = [Variable((data + 64 * chain).load(kind)) for chain in range(CHAINS)]
     with f.loop(0, turns):
         for total in sums:
-            total.value = product(total.value, total.value if dot.operand in ("f32", "s16") else factor, factor)
+            total.value = product(total.value, total.value if dot.speed == 1 else factor, factor)
     for chain, total in enumerate(sums):
         (data + 64 * chain).store(total.value)
     return _compile("arithmetic", f, dot.isa), 2 * CHAINS * lanes * group

@@ -138,11 +138,11 @@ class Value:
         """The same address, in a register of its own: LLVM would rather derive it from another in every turn."""
         return self._new(self._build.asm(ir.FunctionType(PTR, [PTR]), "", "=r,0", [self.raw], side_effect=in_order))
 
-    def in_order(self) -> Value:
+    def in_order(self, registers: str) -> Value:
         """The same vector, made before whatever is emitted next. Left to itself, LLVM regroups sums of integers
-        until they no longer fit the registers."""
+        until they no longer fit the registers. ``registers`` is the target's letter for those of vectors."""
         kind = ir.FunctionType(self.type, [self.type])
-        return self._new(self._build.asm(kind, "", "=v,0", [self.raw], side_effect=True))
+        return self._new(self._build.asm(kind, "", f"={registers},0", [self.raw], side_effect=True))
 
     def load(self, kind: Type) -> Value:
         """Callers' buffers may have any alignment, so none is assumed."""

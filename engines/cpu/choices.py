@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import Extent
-from rnnl.engines.cpu.dots import Dot
+from rnnl.engines.cpu.dots import LIFTS, Dot
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.partition import Machine, Work, divide_up
 from rnnl.engines.cpu.records import F32
@@ -31,8 +31,8 @@ class Choices(NamedTuple):
     def held(self) -> str:
         """The type of the narrow buffers. The operand's saves converting them, and must lose nothing."""
         dot, data_type = self.dot, self.operation.data_type
-        if dot.static:
-            return "s8+128" if (data_type, dot.operand) == ("s8", "u8") else dot.operand
+        if dot.static:  # the instruction takes bytes of one signedness, whichever the data has
+            return {("s8", "u8"): "s8+128", ("u8", "s8"): "u8-128"}.get((data_type, dot.operand), dot.operand)
         narrow = data_type == dot.operand == "bf16" and not self.operation.is_backward  # which transposes f32
         return "bf16" if narrow else "f32"
 
@@ -43,7 +43,7 @@ class Choices(NamedTuple):
     @property
     def lift(self) -> int:
         """What the narrow buffers add to their integers."""
-        return 128 * (self.held == "s8+128")
+        return LIFTS.get(self.held, 0)
 
     def workspace_size(self, extent: Extent) -> int:
         """The stamp, then the tape as (L, D, T, ·), or the checkpoints' states as (checkpoints, L, D, N, ·)."""

@@ -8,28 +8,38 @@ sums on their way out.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.cpu.formulas import Size
-from rnnl.engines.cpu.isa import AVX512_VNNI, MAX_TILE_STRIPS, Isa
+from rnnl.engines.cpu.isa import MAX_TILE_STRIPS, Instruction, Isa, Operand
 from rnnl.engines.cpu.records import BLOCK
 from rnnl.engines.runtime.strips import WIDTH, Weave, round_up
 
 AMX_ROWS = 16
 ROW_HEADER = BLOCK  # a row of dynamic int8 follows its scale
+LIFTS = {"s8+128": 128, "u8-128": -128}  # the types of buffers that hold static int8 with the other signedness
 
 _TALL_STRIPS = 2
-_OPERAND_SIZES = {"f32": 4, "bf16": 2, "s16": 2, "u8": 1}
+_OPERAND_SIZES = {"f32": 4, "bf16": 2, "s16": 2, "u8": 1, "s8": 1}
 
 
 @dataclass(frozen=True)
 class Dot:
     isa: Isa
     weave: Weave
-    operand: Literal["f32", "bf16", "s16", "u8"]
-    speed: int  # about how many times as fast as f32 it multiplies
     static: bool = False  # of int8: all rows have one scale and shift
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.isa.instruction(self.weave.stored)
+
+    @property
+    def operand(self) -> Operand:
+        return self.instruction.operand
+
+    @property
+    def speed(self) -> int:
+        return self.instruction.speed
 
     @property
     def operand_size(self) -> int:
@@ -52,6 +62,8 @@ class Dot:
     def strips(self, rows: int) -> int:
         if self.isa.amx:
             return 2 if rows > AMX_ROWS else MAX_TILE_STRIPS
+        if self.instruction.tile == "pairs":
+            return self.isa.tile_strips(rows + rows % 2)
         return _TALL_STRIPS if rows > self.max_rows else self.isa.tile_strips(rows)
 
     def operand_bytes(self, depth: Size) -> Size:
@@ -60,16 +72,9 @@ class Dot:
 
 
 def dot_for(isa: Isa, stored: DataType, static: bool = False) -> Dot:
-    """Its ``isa`` is the given one only if that has instructions of its own for the type."""
-    if stored == "s8":
-        if isa.amx:
-            return Dot(isa, Weave(stored, 4, 64), "u8", 12, static)
-        if isa.vnni:
-            return Dot(AVX512_VNNI if isa.bf16 else isa, Weave(stored, 4, 4), "u8", 4, static)
-        # vpmaddubsw would be quicker, but its sums saturate. These two instructions do the work of two FMAs.
-        return Dot(isa, Weave(stored, 2, 2), "s16", 1, static)
-    if stored == "bf16":
-        if isa.amx:
-            return Dot(isa, Weave(stored, 2, 32), "bf16", 6)
-        return Dot(isa, Weave(stored, 2, 2), "bf16", 2) if isa.bf16 else Dot(isa.vectors, Weave(stored, 2, 2), "f32", 1)
-    return Dot(isa.vectors, Weave(stored), "f32", 1)
+    """Its ``isa`` is the given one only if that has an instruction of its own for the type."""
+    instruction = isa.instruction(stored)
+    while isa.extends and isa.extends.instruction(stored) == instruction:
+        isa = isa.extends
+    multiple = BLOCK // stored.itemsize if instruction.tile == "amx" else instruction.group
+    return Dot(isa, Weave(stored, instruction.group, multiple), static and stored == "s8")

@@ -60,7 +60,7 @@ class Frame:
             scale, shift = map(float, np.float32(precision.data_qparams(operation.attr)))  # type: ignore[arg-type, call-overload]
             self.quantizer = draft(Quantizer, scale=scale, shift=shift, low=limits[0], high=limits[1])
             zero = int(precision.zero_state(operation.desc, operation.attr)) + choices.lift
-            self._filler = np.full(pitch(self.widest), zero, np.uint8 if choices.held_size == 1 else np.int16).tobytes()
+            self._filler = np.array(zero).astype(f"i{choices.held_size}").tobytes() * pitch(self.widest)
 
         self.before: list[Copy] = []
         self.after: list[list[Copy]] = [[]]  # in rounds, as those of one round must not overlap

@@ -52,7 +52,7 @@ class Kernels:
         return self._emitted(self._isa, "integer_strips.emit", weave)
 
     def stage(self, kernel: Kernel, held: str) -> int:
-        isa = self._whole_isa if self._whole_isa.bf16 and held == "bf16" else self._isa
+        isa = self._whole_isa if self._whole_isa.converts_bf16 and held == "bf16" else self._isa
         return self._emitted(isa, "stages.emit", isa, kernel, held)
 
     def plain_product(self, form: str) -> int:
@@ -62,7 +62,7 @@ class Kernels:
         return self._emitted(dot.isa, "operands.emit", dot)
 
     def release(self, isa: Isa) -> int:
-        return self._emitted(isa, "tiles.emit_release")
+        return self._emitted(isa, "amx_tile.emit_release")
 
     def tile_table(self, dot: Dot) -> int:
         fill = self._emitted(dot.isa, "tiles.emit", dot, lookahead())

@@ -61,7 +61,7 @@ def results_of(backend, x):
 
 
 def cpu_source(record):
-    f = Function(FillCall, converts_f16="f16c" in record.features)
+    f = Function(FillCall, isa=record)
     with f.loop(0, f.constant(I64, COUNT * 4), 64) as offset:
         rows = [f.arguments[0] + offset + row * COUNT * 4 for row in range(3 + len(CASES))]
         x = [row.load(vector(F32, 16)) for row in rows[:3]]
@@ -112,7 +112,7 @@ def test_on_the_gpu():
 
 @pytest.mark.parametrize(
     ("record", "triple", "call"),
-    [(sets.GENERIC, "x86_64", "\tcall"), (sets.AVX512, "x86_64", "\tcall"), (sets.GENERIC, "aarch64", "\tbl\t")],
+    [(sets.GENERIC, "x86_64", "\tcall"), (sets.AVX512, "x86_64", "\tcall"), (sets.NEON, "aarch64", "\tbl\t")],
     ids=["generic", "avx512", "arm"],
 )
 def test_no_set_needs_a_library(record, triple, call):

@@ -7,8 +7,8 @@ compete for the same units, while AMD's cores have others for additions, so the 
 from __future__ import annotations
 
 from rnnl.engines.codegen.elementary import LOG2_E, ROUNDER, polynomial
-from rnnl.engines.cpu.codegen import formats, x86
-from rnnl.engines.cpu.codegen.emit import F32, I32, Value
+from rnnl.engines.cpu.codegen import formats
+from rnnl.engines.cpu.codegen.emit import F32, I32, Value, emitter_of
 from rnnl.engines.cpu.isa import Isa
 
 _BIAS = 127  # of an exponent. It is odd, so as part of the rounder it would keep ties from going to even.
@@ -42,13 +42,14 @@ class Quotient(Value):
 class VectorMath:
     def __init__(self, isa: Isa, quantized: bool) -> None:
         """``quantized`` says that the results end as 8-bit integers."""
-        self._scales, self._quantized = "avx512dq" in isa.features, quantized
+        self._scales, self._emitter, self._quantized = isa.scales_exponents, emitter_of(isa), quantized
 
     def _exponential(self, exponent: Value) -> Value:
         """_UNIT * 2**exponent. Both ways give the same bits."""
         if self._scales:
-            fraction = x86.fraction(exponent)
-            return x86.scale(polynomial(_POWER, fraction), exponent - fraction)
+            fraction = self._emitter.fraction(exponent)
+            power: Value = self._emitter.scale(polynomial(_POWER, fraction), exponent - fraction)
+            return power
         scale, fraction = _split(exponent.clamp(-126, 127))
         return scale * polynomial(_POWER, fraction)
 
@@ -61,8 +62,8 @@ class VectorMath:
             power = self._exponential(exponent)
             return Quotient(power - _UNIT, power + _UNIT)
         if self._scales:
-            fraction = x86.fraction(exponent)
-            scale = x86.scale(x.like(1), exponent - fraction)
+            fraction = self._emitter.fraction(exponent)
+            scale = self._emitter.scale(x.like(1), exponent - fraction)
         else:
             scale, fraction = _split(exponent.at_least(-126))
         expm1 = (scale * fraction) * polynomial(_SLOPE, fraction) + (scale - 1)

@@ -20,7 +20,7 @@ _WORD_BYTES = 4
 
 
 def emit(isa: Isa, data_type: DataType) -> str:
-    f = Function(TaskCall, converts_f16="f16c" in isa.features)
+    f = Function(TaskCall, isa=isa)
     _Dropout(f, isa.lanes, data_type).emit()
     return f.source()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,22 +25,41 @@ from rnnl.engines.codegen.values import (
     vector,
 )  # fmt: skip
 from rnnl.engines.cpu import jit
+from rnnl.engines.cpu.isa import GENERIC, Isa
 from rnnl.engines.cpu.signatures import fields_of, is_nested
 
 __all__ = [
-    "F16", "F32", "I8", "I16", "I32", "I64", "PTR", "VOID", "Function", "Type", "Value", "Variable", "suffix", "vector",
+    "BF16", "F16", "F32", "I8", "I16", "I32", "I64", "PTR", "VOID",
+    "Function", "Type", "Value", "Variable", "emitter_of", "suffix", "vector",
 ]  # fmt: skip
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+BF16 = _BFloat()
+
+
+def emitter_of(isa: Isa) -> Any:
+    """The module with the set's own instructions."""
+    return importlib.import_module(f"{__package__}.{isa.emitter}")
 
 
 class Function(Emitter):
     """``given`` has its arguments, in the form of ``signature``, which is one of those in ``signatures``."""
 
-    converts_bf16 = False  # whole blocks, by an instruction
-
-    def __init__(self, signature: type, module: Any = None, name: str = jit.ENTRY, converts_f16: bool = False) -> None:
+    def __init__(self, signature: type, module: Any = None, name: str = jit.ENTRY, isa: Isa = GENERIC) -> None:
         super().__init__(module or ir.Module(), name, list(_types(signature)))
         self.given = _nested(signature, iter(self.arguments))
-        self.converts_f16 = converts_f16
+        self.isa, self.converts_f16 = isa, isa.converts_f16
         self.raw.attributes.add("nounwind")
 
     def stack(self, size: int) -> Value:

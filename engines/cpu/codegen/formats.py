@@ -1,11 +1,11 @@
 """Conversions between vectors of f32 and the other types, in portable IR unless the target has an instruction."""
 
-from rnnl.engines.cpu.codegen import x86
-from rnnl.engines.cpu.codegen.emit import F16, F32, I8, I16, I32, Value, vector
+from rnnl.engines.cpu.codegen.emit import F16, F32, I8, I16, I32, Function, Value, emitter_of, vector
+from rnnl.engines.cpu.dots import LIFTS
 from rnnl.engines.runtime.precision import RANGES
 
-ELEMENTS = {"f32": F32, "bf16": I16, "f16": I16, "u8": I8, "s8": I8, "s16": I16, "s8+128": I8}
-_INTEGERS = ("u8", "s8", "s16", "s8+128")
+ELEMENTS = {"f32": F32, "bf16": I16, "f16": I16, "u8": I8, "s8": I8, "s16": I16, "s8+128": I8, "u8-128": I8}
+_INTEGERS = ("u8", "s8", "s16", *LIFTS)
 _WHOLE = 1.5 * 2**23  # adding this rounds to a whole number, and leaves that in the low bits
 _HIGH_HALF = -0x10000
 
@@ -36,10 +36,11 @@ def narrowed(x: Value, data_type: str) -> Value:
 def fitted(x: Value, data_type: str) -> Value:
     """The stored form of a value within the type's range."""
     if data_type in _INTEGERS:
-        return low_bits(x, 128 * (data_type == "s8+128")).cast("trunc", ELEMENTS[data_type])
+        return low_bits(x, LIFTS.get(data_type, 0)).cast("trunc", ELEMENTS[data_type])
     if data_type == "bf16":
-        if getattr(x.function, "converts_bf16", False):
-            return x86.to_bf16(x).bits_as(vector(I16, x.type.count))
+        if isinstance(x.function, Function) and x.function.isa.converts_bf16:  # whole blocks only
+            halves: Value = emitter_of(x.function.isa).to_bf16(x)
+            return halves.bits_as(vector(I16, x.type.count))
         return (_bf16_bits(x) >> 16).cast("trunc", I16)
     if data_type == "f16":
         return x.cast("fptrunc", F16).cast("bitcast", I16) if x.function.converts_f16 else _f16_bits(x)
@@ -47,8 +48,8 @@ def fitted(x: Value, data_type: str) -> Value:
 
 
 def widened(stored: Value, data_type: str) -> Value:
-    if data_type == "s8+128":
-        return widened(stored, "u8") - 128
+    if lift := LIFTS.get(data_type):
+        return widened(stored, "u8" if lift > 0 else "s8") - lift
     if data_type in _INTEGERS:
         return stored.cast("zext" if data_type == "u8" else "sext", I32).cast("sitofp", F32)
     if data_type == "bf16":

@@ -17,7 +17,7 @@ from rnnl.engines.cpu.signatures import MoveCall
 
 
 def emit(isa: Isa, dst: str = "f32", src: str = "f32") -> str:
-    f = Function(MoveCall, converts_f16="f16c" in isa.features)
+    f = Function(MoveCall, isa=isa)
     with f.either(f.given.adds > 0) as (adding, copying):
         with adding:
             if dst != "pairs":

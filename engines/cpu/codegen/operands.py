@@ -1,14 +1,14 @@
 """The kernel that turns rows of f32 into the left operand of a dot.
 
-The integers of dynamic int8 are centred on 0 for s16, and on 128 for u8. Each such row follows its scale.
+The integers of dynamic int8 are centred on 0 for s8 and s16, and on 128 for u8. Each such row follows its scale.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rnnl.engines.cpu.codegen import formats, x86
-from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, Function, Value, Variable, vector
+from rnnl.engines.cpu.codegen import formats
+from rnnl.engines.cpu.codegen.emit import F32, I16, I32, Function, Value, Variable, emitter_of, vector
 from rnnl.engines.cpu.dots import ROW_HEADER, Dot
 from rnnl.engines.cpu.signatures import ConvertCall
 from rnnl.engines.runtime.precision import SMALLEST_PEAK
@@ -33,7 +33,7 @@ class _Row:
 
     def round_to_bf16(self) -> None:
         for k, block in self._blocks():
-            (self._target + k * 2).store(x86.to_bf16(block))
+            (self._target + k * 2).store(emitter_of(self._dot.isa).to_bf16(block))
         start, stop = ((self._depth + (size - 1)) & -size for size in (WIDTH, self._dot.weave.depth_multiple))
         with self._f.loop(start, stop, WIDTH) as k:
             (self._target + k * 2).store(self._f.constant(vector(I16, WIDTH), 0))
@@ -49,7 +49,7 @@ class _Row:
         peak = self._peak()
         # An infinite scale becomes NaN, or the gates would saturate and hide it.
         (self._target + -ROW_HEADER).store(peak / 127 + (peak - peak))
-        factor, (element, lift) = 127 / peak, (I8, 128) if self._dot.operand == "u8" else (I16, 0)
+        factor, element, lift = 127 / peak, formats.ELEMENTS[self._dot.operand], 128 * (self._dot.operand == "u8")
         for k, block in self._blocks():
             integers = formats.low_bits(block * factor.splat(WIDTH), lift)
             (self._target + k * self._dot.operand_size).store(integers.cast("trunc", element))

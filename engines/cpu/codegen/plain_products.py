@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from rnnl.engines.cpu.codegen.emit import F32, I32, VOID, Function, Value, Variable, suffix, vector
+from rnnl.engines.cpu.codegen import tails
+from rnnl.engines.cpu.codegen.emit import F32, I32, Function, Value, Variable, vector
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.signatures import ProductCall
 from rnnl.engines.runtime.strips import WIDTH
@@ -20,7 +21,7 @@ _DOTTED_COLUMNS = 8
 
 class _Product:
     def __init__(self, isa: Isa) -> None:
-        self.f = Function(ProductCall)
+        self.f = Function(ProductCall, isa=isa)
         self.given, self.lanes, self.type = self.f.given, isa.lanes, vector(F32, isa.lanes)
         self.accumulators = 16 if isa.accumulators >= 16 else 8
 
@@ -36,15 +37,13 @@ class _Product:
         c = self.given.c
         return c.address + row * c.by_row + (column >> 4) * c.by_column + (column & WIDTH - 1) * 4  # type: ignore[no-any-return]
 
-    def mask(self, count: Value) -> Value:
-        numbers = self.f.constant(vector(I32, self.lanes), range(self.lanes))
-        return numbers < count.at_most(self.lanes).cast("trunc", I32).splat(self.lanes)
+    def tail(self, count: Value) -> tails.Tail:
+        numbers, count = self.f.constant(vector(I32, self.lanes), range(self.lanes)), count.at_most(self.lanes)
+        real = numbers < count.cast("trunc", I32).splat(self.lanes)
+        return tails.Masked(real) if self.f.isa.masks else tails.Unmasked(count, real)
 
-    def loader(self, mask: Value | None) -> Callable[[Value], Value]:
-        f, name = self.f, f"llvm.masked.load.{suffix(self.type)}.p0"
-        if mask is None:
-            return lambda address: address.load(self.type)
-        return lambda address: f.call(name, self.type, address, f.constant(I32, 1), mask, f.constant(self.type, 0))
+    def load(self, address: Value) -> Value:
+        return address.load(self.type)
 
 
 def emit_strided(isa: Isa) -> str:
@@ -56,10 +55,12 @@ def emit_strided(isa: Isa) -> str:
         for height, row in p.row_tiles():
             widest = min(4, p.accumulators // height)
             whole = columns & -(widest * p.lanes)
-            for start, stop, count in ((0, whole, widest), (whole, columns, 1)):
+            vectors = whole if isa.masks else columns & -p.lanes  # without masks, a tail is dear
+            spans = [(0, whole, widest), *[(whole, vectors, 1)] * (not isa.masks), (vectors, columns, 1)]
+            for start, stop, count in spans:
                 with f.loop(start, stop, count * p.lanes) as column:
-                    mask = p.mask(columns - column) if count == 1 else None
-                    load = p.loader(mask)
+                    tail = p.tail(columns - column) if stop is columns else None
+                    load, store = (tail.load, tail.store) if tail else (p.load, Value.store)
                     places = {
                         (r, v): p.result(row + r, column + v * p.lanes) for r in range(height) for v in range(count)
                     }
@@ -74,17 +75,7 @@ def emit_strided(isa: Isa) -> str:
                             for v in range(count):
                                 sums[r, v].value += left * right[v]
                     for key, place in places.items():
-                        if mask is None:
-                            place.store(sums[key].value)
-                        else:
-                            f.call(
-                                f"llvm.masked.store.{suffix(p.type)}.p0",
-                                VOID,
-                                sums[key].value,
-                                place,
-                                f.constant(I32, 1),
-                                mask,
-                            )
+                        store(place, sums[key].value)
     return f.source()
 
 
@@ -100,9 +91,9 @@ def emit_dotted(isa: Isa) -> str:
                 rights = [b.address + (column + c).at_most(columns - 1) * b.by_column for c in range(count)]
                 sums = [[Variable(f.constant(p.type, 0)) for _ in rights] for _ in lefts]
                 with f.loop(0, whole, p.lanes) as k:
-                    _add_products(sums, lefts, rights, k, p.loader(None))
+                    _add_products(sums, lefts, rights, k, p.load)
                 with f.when(whole < depth):
-                    _add_products(sums, lefts, rights, whole, p.loader(p.mask(depth - whole)))
+                    _add_products(sums, lefts, rights, whole, p.tail(depth - whole).load)
                 for r, totals in enumerate(sums):
                     place, values = p.result(row + r, column), _across_lanes([total.value for total in totals])
                     place.store((adds > 0).select(values + place.load(values.type), values))

@@ -17,9 +17,9 @@ from rnnl.cells.operations import TABLE
 from rnnl.cells.program import Instruction, Kernel, Port
 from rnnl.engines.codegen import arithmetic
 from rnnl.engines.cpu import records
-from rnnl.engines.cpu.codegen import formats
+from rnnl.engines.cpu.codegen import formats, tails
 from rnnl.engines.cpu.codegen.activations import Quotient, VectorMath
-from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, VOID, Function, Value, Variable, suffix, vector
+from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, Function, Value, Variable, vector
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.records import BLOCK, Area, StageRecord
 from rnnl.engines.cpu.signatures import StageCall
@@ -33,8 +33,7 @@ _REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 
 def emit(isa: Isa, kernel: Kernel, held: str = "f32") -> str:
     """``held`` is the type of the narrow buffers."""
-    f = Function(StageCall, converts_f16="f16c" in isa.features)
-    f.converts_bf16 = isa.bf16
+    f = Function(StageCall, isa=isa)
     body = _Body(f, kernel, held, VectorMath(isa, quantized=held not in ("f32", "bf16")))
     (body.by_rows if kernel.by_rows else body.by_blocks)()
     return f.source()
@@ -118,7 +117,8 @@ class _Place:
         first: Value = self.base + self.by_block * block
         if self.port.kind == "tape":
             return first + (row * self._planes + self._plane + plane) * lanes * records.F32
-        return first + (self.by_row * row + self.by_plane * plane)
+        within: Value = self.by_row * row + self.by_plane * plane
+        return first + within
 
     def read(self, address: Value) -> Value:
         return formats.widened(address.load(vector(formats.ELEMENTS[self.type], WIDTH)), self.type)
@@ -271,15 +271,15 @@ class _Body:
             [(port, *rest) for (kind, port), rest in self._detours.items() if kind == op and (op, port) in self._tape],
         )
         if detours:
+            tail = tails.Masked(self._real) if f.isa.masks else tails.Unmasked(self._lanes, self._real)
             with f.when(self._lanes < WIDTH):
                 for port, detour, planes in detours:
                     for plane in planes:
-                        name, one = f"llvm.masked.{op}.{suffix(_BLOCK)}.p0", f.constant(I32, 1)
                         there, here = self._places[port].at(row, block, plane, self._lanes), detour + plane * BLOCK
                         if op == "load":
-                            here.store(f.call(name, _BLOCK, there, one, self._real, f.constant(_BLOCK, 0)))
+                            tail.fetch(here, there)
                         else:
-                            f.call(name, VOID, here.load(_BLOCK), there, one, self._real)
+                            tail.put(there, here)
 
     def _value(self, position: int, row: Value, block: Value) -> Value:
         op, args, attr = self._code[position]

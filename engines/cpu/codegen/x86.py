@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from llvmlite import ir
-
-from rnnl.engines.cpu.codegen.emit import I8, I16, I32, I64, VOID, Function, Value, vector
+from rnnl.engines.cpu.codegen import portable
+from rnnl.engines.cpu.codegen.emit import BF16, I8, I16, I32, I64, VOID, Function, Value, vector
 from rnnl.engines.cpu.dots import AMX_ROWS
 from rnnl.engines.cpu.records import BLOCK
 
@@ -12,20 +11,12 @@ MATRIX_REGISTERS = 8
 _TO_NEAREST, _CURRENT_ROUNDING = 8, 4  # as the instructions encode them
 
 
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)
+fma = portable.fma
 
 
 def dot_s16(total: Value, left: Value, right: Value) -> Value:
     name = "llvm.x86.avx2.pmadd.wd" if total.type.count == 8 else "llvm.x86.avx512.pmaddw.d.512"
-    return (total + total.function.call(name, total.type, left.bits_as(right.type), right)).in_order()
+    return (total + total.function.call(name, total.type, left.bits_as(right.type), right)).in_order("v")
 
 
 def dot_u8_s8(total: Value, left: Value, right: Value) -> Value:
@@ -35,13 +26,13 @@ def dot_u8_s8(total: Value, left: Value, right: Value) -> Value:
 
 
 def dot_bf16(total: Value, left: Value, right: Value) -> Value:
-    operands = (side.bits_as(vector(_BFloat(), 32)) for side in (left, right))
+    operands = (side.bits_as(vector(BF16, 32)) for side in (left, right))
     return total.function.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *operands)
 
 
 def to_bf16(values: Value) -> Value:
     """Rounds to nearest even. Denormals become zeros, as they would in the product."""
-    return values.function.call("llvm.x86.avx512bf16.cvtneps2bf16.512", vector(_BFloat(), 16), values)
+    return values.function.call("llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), values)
 
 
 def fraction(x: Value) -> Value:

@@ -76,6 +76,8 @@ def _swap(builder: Any, address: Any, old: Any, new: Any) -> Any:
 def _pause(builder: Any) -> None:
     if X86:
         _llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    else:  # Arm's yield takes no time at all on most cores, and the waits count their turns
+        _llvm(builder, "llvm.aarch64.isb", ir.VoidType(), _I32(15))
 
 
 def _prefetch(builder: Any, address: Any, writing: int = 0) -> None:
