@@ -76,7 +76,7 @@ def test_the_logistic_function_has_the_same_bits_on_every_set_with_fma():
     results = {name: infer(problem, name, data)["dst_layer"].ravel() for name in host_isas()}
     for name, y in results.items():
         np.testing.assert_allclose(y, 1 / (1 + np.exp(-x.astype(float))), rtol=0, atol=2e-7)
-        np.testing.assert_array_equal(y, results[name if name == "generic" else "avx2"])
+        np.testing.assert_array_equal(y, results["avx2" if name.startswith("avx") else "generic"])
 
 
 def test_relu_of_infinity(isa):

@@ -10,7 +10,8 @@ import rnnl
 from rnnl import RUNTIME_DIM, InvalidArguments, MemoryDesc, PrimitiveDesc
 
 PROPS = ("forward_inference", "forward_training", "backward")
-ISAS = ("generic", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx")
+ARM_ISAS = ("neon", "neon_dot", "neon_i8mm", "neon_bf16")
+ISAS = ("generic", *ARM_ISAS, "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx")
 
 
 def names(pd):

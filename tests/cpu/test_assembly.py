@@ -1,5 +1,6 @@
-"""What the compiler makes of the kernels, for every instruction set, whether or not this host can run it."""
+"""What the compiler makes of the kernels, for every x86 instruction set, whether or not this host can run it."""
 
+import dataclasses
 import re
 
 import pytest
@@ -79,7 +80,7 @@ def test_avx512_cells_use_whole_registers():
 
 
 def test_the_generic_record_compiles_for_arm():
-    neon = sets.Isa("generic", 4, 24, ())
+    neon = dataclasses.replace(sets.GENERIC, accumulators=24)
     assert "fmla\tv" in jit.assembly(tiles.emit(dot_for(neon, DataType.f32)), (), "aarch64-unknown-linux-gnu")
     assert "fdiv\tv" in jit.assembly(stages.emit(neon, BACKWARD), (), "aarch64-unknown-linux-gnu")
 

@@ -1,4 +1,4 @@
-"""The tiles and layouts of AVX-512, VNNI and AMX, on any host."""
+"""The tiles and layouts of AVX-512, VNNI, AMX and Arm's sets, on any host."""
 
 import pytest
 from helpers import emulation, harness, recordings
@@ -10,6 +10,7 @@ from rnnl.engines.cpu import jit
 
 INT8 = ("amx", "avx512_vnni", "avx512", "avx2_vnni")
 BF16 = ("amx", "avx512_bf16", "avx512")
+ARM_INT8, ARM_BF16 = ("neon_i8mm", "neon_dot", "neon"), ("neon_bf16", "neon")
 SHAPES = [(1, 70), (3, 15), (4, 64), (7, 129), (16, 33), (17, 65), (32, 31), (35, 100), (70, 48)]
 
 
@@ -26,8 +27,8 @@ def every_set():
 
 def test_each_type_lists_only_the_sets_that_add_to_it():
     assert harness.host_isas("f32")[0] == harness.host_isas("f16")[0] == "avx512"
-    assert tuple(harness.host_isas("u8")[:4]) == INT8
-    assert tuple(harness.host_isas("bf16")[:3]) == BF16
+    assert tuple(harness.host_isas("u8")) == INT8 + ARM_INT8
+    assert tuple(harness.host_isas("bf16")) == BF16 + ARM_BF16
 
 
 def test_a_cap_or_a_refusal_of_amx_gives_the_next_set(monkeypatch):
@@ -84,6 +85,28 @@ def test_floats_around_the_edges_of_tiles(name, data_type, batch, width):
 def test_tall_tiles_of_each_height_and_width(name, data_type, batch):
     problem = make("gru", steps=2, batch=batch, input=21, hidden=41, data_type=data_type)
     (harness.check_int8 if data_type == "u8" else harness.check)(problem, name, threads=1)
+
+
+@pytest.mark.parametrize("data_type", ["u8", "s8", "rows"])
+@pytest.mark.parametrize("name", ARM_INT8)
+def test_int8_on_arm_has_the_bits_of_x86(name, data_type):
+    for batch, width in enumerate((70, 33, 47, 17, 8, 61, 25), 1):
+        problem = make("tanh", steps=2, batch=batch, input=width + 5, hidden=width, data_type=data_type)
+        results = harness.check_int8(problem, name, threads=1, layout=("any", "plain")[batch % 2])
+        harness.assert_identical(results, harness.infer(problem, "avx512_vnni"))
+
+
+@pytest.mark.parametrize(("name", "data_type"), [("neon", "f32"), ("neon", "f16"), *((n, "bf16") for n in ARM_BF16)])
+def test_floats_on_arm_at_each_height_and_tail(name, data_type):
+    for batch, width in enumerate((70, 33, 47, 17, 8, 61, 28), 1):
+        problem = make("tanh", steps=2, batch=batch, input=width + 5, hidden=width, data_type=data_type)
+        harness.check(problem, name, threads=1)
+
+
+@pytest.mark.parametrize("layout", ["plain", "other"])
+def test_tails_of_plain_weights_without_masks(layout):
+    for batch, width in enumerate((1, 18, 39, 24, 7, 45, 3), 1):
+        harness.check(make("tanh", steps=1, batch=batch, input=width + 1, hidden=width), "neon", layout=layout)
 
 
 def test_amx_has_all_its_kernels_before_it_knows_the_batch(monkeypatch):

@@ -1,10 +1,10 @@
 """Stand-ins for instruction sets that a host may lack: the same records and kernels, with each new instruction
-written out in portable IR from its definition in Intel's manual."""
+written out in portable IR from its definition by Intel or Arm."""
 
 import dataclasses
 
-from rnnl.engines.cpu import dots, isa
-from rnnl.engines.cpu.codegen import formats, x86
+from rnnl.engines.cpu import isa
+from rnnl.engines.cpu.codegen import arm, formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, Variable, vector
 
 
@@ -36,6 +36,23 @@ def dot_bf16(total, left, right):
 
 def to_bf16(values):
     return (formats.rounded(values, "bf16").cast("bitcast", I32) >> 16).cast("trunc", I16)
+
+
+def sdot(total, left, right):
+    return _dot(total, _elements(left, I8, "sext"), _elements(right, I8, "sext"), 4)
+
+
+def smull_sadalp(total, left, right):
+    return _dot(total, _elements(left, I8, "sext"), _elements(right, I8, "sext"), 2)
+
+
+def smmla(total, left, right):
+    """Lane 2i + j gains the product of the left's half i and the right's half j."""
+    rows, columns = left.bits_as(total.type), right.bits_as(total.type)
+    for word in (0, 1):  # LLVM takes minutes over shuffles of bytes
+        of_i, of_j = ([2 * half + word for half in halves] for halves in ((0, 0, 1, 1), (0, 1, 0, 1)))
+        total = sdot(total, rows.shuffle(of_i), columns.shuffle(of_j))
+    return total
 
 
 class MatrixUnit:
@@ -80,12 +97,16 @@ def install(monkeypatch):
     host = isa.AVX2 if isa.AVX2 in isa.on_host() else isa.GENERIC
 
     def stand_in(record):
-        return record and dataclasses.replace(record, features=host.features, extends=stand_in(record.extends))
+        hosts = {name: getattr(host, name) for name in ("features", "converts_f16", "scales_exponents")}
+        return record and dataclasses.replace(record, **hosts, extends=stand_in(record.extends))
 
     # The real AVX2 and generic sets are left out, or their kernels would be cached with the replacements inside.
     records = tuple(stand_in(record) for record in isa.ALL if record not in (isa.AVX2, isa.GENERIC))
-    monkeypatch.setattr(dots, "AVX512_VNNI", stand_in(isa.AVX512_VNNI))
     monkeypatch.setattr(isa, "on_host", lambda: records)
     monkeypatch.setattr(isa, "amx_is_granted", lambda: True)
     for replacement in (dot_s16, dot_u8_s8, dot_bf16, to_bf16, MatrixUnit):
         monkeypatch.setattr(x86, replacement.__name__, replacement)
+    for replacement in (sdot, smull_sadalp, smmla, to_bf16):
+        monkeypatch.setattr(arm, replacement.__name__, replacement)
+    monkeypatch.setattr(arm, "bfdot", dot_bf16)
+    monkeypatch.setattr(arm, "in_order", lambda register: register)
