@@ -49,7 +49,7 @@ def smull_sadalp(total, left, right):
 def smmla(total, left, right):
     """Lane 2i + j gains the product of the left's half i and the right's half j."""
     rows, columns = left.bits_as(total.type), right.bits_as(total.type)
-    for word in (0, 1):  # LLVM takes minutes over shuffles of bytes
+    for word in (0, 1):
         of_i, of_j = ([2 * half + word for half in halves] for halves in ((0, 0, 1, 1), (0, 1, 0, 1)))
         total = sdot(total, rows.shuffle(of_i), columns.shuffle(of_j))
     return total
