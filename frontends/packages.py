@@ -1,5 +1,6 @@
 """The optional packages, imported on first use."""
 
+import re
 from typing import Any
 
 from rnnl.cells.errors import Error
@@ -7,7 +8,7 @@ from rnnl.engines.runtime import forks
 
 
 class MissingPackage(Error, ImportError):
-    """An optional package is not installed."""
+    """An optional package is not installed, or is too old."""
 
 
 def require(package: str, purpose: str) -> Any:
@@ -16,3 +17,13 @@ def require(package: str, purpose: str) -> Any:
     except ImportError as error:
         reason = "is not installed" if error.name == package else f"does not load ({error})"
         raise MissingPackage(f"{purpose} needs {package}, which {reason}: pip install {package}") from None
+
+
+def release_of(package: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", package.__version__)[:2]))
+
+
+def require_release(package: Any, least: tuple[int, int], purpose: str) -> None:
+    if release_of(package) < least:
+        name, wanted = package.__name__, ".".join(map(str, least))
+        raise MissingPackage(f"{purpose} needs {name} {wanted} or later, and this is {package.__version__}")

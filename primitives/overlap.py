@@ -17,9 +17,17 @@ def share_a_byte(first: Array, second: Array) -> bool:
 
 def check_writable(name: str, array: Array, check_strides: bool = True) -> None:
     if not array.flags.writeable:
-        raise mismatch(name, "a writable output", "a read-only buffer")
+        raise mismatch(name, "a writable output", f"a read-only buffer{_blame_on_numpy(array)}")
     if check_strides and _overlaps_itself(array):
         raise mismatch(name, "an output whose elements do not overlap", f"byte strides {array.strides}")
+
+
+def _blame_on_numpy(array: Array) -> str:
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    is_blamed = type(owner).__name__ == "PyCapsule" and np.lib.NumpyVersion(np.__version__) < "2.2.5"
+    return "; to write through DLPack needs NumPy 2.2.5 or later" if is_blamed else ""
 
 
 def _overlaps_itself(array: Array) -> bool:

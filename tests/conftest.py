@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 import pytest
 
@@ -11,6 +12,7 @@ from helpers import harness
 
 import rnnl
 
+collect_ignore = [] if sys.platform == "linux" else ["gpu"]  # the stand-ins for a GPU and its driver need Linux
 host_isas = functools.cache(harness.host_isas)
 
 
@@ -51,6 +53,7 @@ def interpreted_device():
 @pytest.fixture
 def interpreter(monkeypatch):
     """The interpreted device, which ``Engine("gpu")`` now stands for even if there is a real one."""
+    pytest.importorskip("numba_cuda")
     from helpers.gpu import install
 
     install(monkeypatch, interpreted_device())

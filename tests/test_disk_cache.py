@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 
 import numpy as np
@@ -95,7 +96,7 @@ def test_a_cache_from_another_instruction_set_is_not_used(cache, best_isa):
     assert contents(cache).items() > before.items()
 
 
-@pytest.mark.parametrize("variable", ["RNNL_CACHE_DIR", "HOME"])
+@pytest.mark.parametrize("variable", ["RNNL_CACHE_DIR", "LOCALAPPDATA" if os.name == "nt" else "HOME"])
 def test_nowhere_to_write_works_uncached(tmp_path, best_isa, variable):
     blocker = tmp_path / "a_file"  # not even root can make a folder under it
     blocker.write_text("")

@@ -22,6 +22,7 @@ from helpers.processes import (
     assert_children_succeed,
     assert_passes_alone,
     fork,
+    needs_posix,
     needs_proc,
     resident_bytes,
     thread_count,
@@ -117,6 +118,7 @@ def fork_after_executing(isa):
     assert_children_succeed(children)
 
 
+@needs_posix
 def test_fork_after_executing(best_isa):
     assert_passes_alone(fork_after_executing, best_isa)
 
@@ -145,6 +147,7 @@ def fork_while_executing(isa):
     assert_children_succeed(children)
 
 
+@needs_posix
 def test_fork_while_another_thread_executes(best_isa):
     assert_passes_alone(fork_while_executing, best_isa)
 
@@ -160,6 +163,7 @@ def fork_while_compiling(isa):
     assert_children_succeed(children)
 
 
+@needs_posix
 def test_fork_while_another_thread_compiles(best_isa, tmp_path):
     assert_passes_alone(fork_while_compiling, best_isa, RNNL_CACHE_DIR=tmp_path)
 
@@ -190,7 +194,7 @@ assert guarded["ml_dtypes"] and guarded["numba"] and all(guarded.values()), [n f
 
 def interrupt_late_imports(isa, *names):
     """Each import gets a signal whose handler raises."""
-    waiting = dict(zip(names, itertools.cycle([signal.SIGINT, signal.SIGUSR1])))
+    waiting = dict(zip(names, itertools.cycle([signal.SIGINT, signal.SIGTERM])))
 
     class Interrupter:
         def find_spec(name, *_):
@@ -209,7 +213,7 @@ def interrupt_late_imports(isa, *names):
             interruptions += 1
     assert interruptions >= 2 and not waiting
     assert_close(results, oracle.forward(problem, problem.data()))
-    assert signal.getsignal(signal.SIGINT) is signal.getsignal(signal.SIGUSR1) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.getsignal(signal.SIGTERM) is signal.default_int_handler
 
 
 def test_ctrl_c_during_the_imports_of_the_first_call_breaks_no_later_one(best_isa, tmp_path):
@@ -266,7 +270,7 @@ def interrupt(isa, threads):
     data = short.data()
     before = lstm.prepare(data).run()
     args = lstm.memories(data | {"src_layer": np.ones((60_000, 4, 4), np.float32)})  # two teraflops
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.3, signal.raise_signal, (signal.SIGINT,)).start()
     with pytest.raises(KeyboardInterrupt):
         lstm.primitive.execute(lstm.stream, args)
     assert not args["dst_layer"].numpy()[30_000:30_010].any(), "the call ran on long after the signal"

@@ -22,7 +22,7 @@ from helpers.harness import (
 )
 from helpers.layouts import LAYOUTS
 from helpers.problems import PARAMETERS, VARIANTS, make
-from helpers.processes import assert_passes_alone, needs_proc, resident_bytes
+from helpers.processes import assert_passes_alone, needs_posix, needs_proc, resident_bytes
 
 import rnnl
 
@@ -75,6 +75,7 @@ def read_inputs_between_forbidden_pages(data_type):
                 assert_identical(call.run(), expected)
 
 
+@needs_posix
 @pytest.mark.parametrize("data_type", ["f32", "bf16", "u8"])
 def test_nothing_is_read_beyond_the_input(data_type):
     assert_passes_alone(read_inputs_between_forbidden_pages, data_type)

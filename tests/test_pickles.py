@@ -11,6 +11,7 @@ import zipfile
 import numpy as np
 import pytest
 from helpers import harness, oracle, stored
+from helpers.processes import needs_posix
 from helpers.stored import FOLDER, MODELS, PROBLEMS, X
 
 import rnnl
@@ -218,6 +219,7 @@ def test_torch_save_names_nothing_private():
     assert not private_words(data, vars(torch.nn.LSTM(1, 1)))
 
 
+@needs_posix
 def test_each_old_name_is_found_by_a_process_that_has_not_imported_rnnl():
     """Each in a child of its own, as one import would do the work for the others."""
     code = """if True:

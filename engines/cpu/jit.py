@@ -10,10 +10,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rnnl.engines.runtime import cache_files, forks
+from rnnl.cells.errors import Unimplemented
+from rnnl.engines.cpu import elf
+from rnnl.engines.runtime import cache_files, forks, system
+from rnnl.engines.runtime.system.windows import Windows
 
 ENTRY = "entry"  # the function that a module exports
 AS_WRITTEN = "; as written\n"  # begins a source that needs no optimizing, which is half of the time to compile
+WINDOWS = "x86_64-pc-windows-msvc-elf"  # its calling convention and stack probes, in a file that ``elf`` can link
 
 _addresses: dict[str, int] = {}
 _libraries = itertools.count()
@@ -47,7 +51,7 @@ def assembly(source: str, features: Sequence[str], triple: str | None = None) ->
 
 def _link(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
     llvm = _llvm()
-    key = hashlib.sha256(f"{name} {_sources()} {llvm.get_process_triple()} {llvm.llvm_version_info}".encode()).digest()
+    key = hashlib.sha256(f"{name} {_sources()} {_triple()} {llvm.llvm_version_info}".encode()).digest()
     symbol = f"rnnl_{key.hex()[:32]}"
 
     def compiled() -> bytes:
@@ -55,6 +59,9 @@ def _link(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
         return bytes(machine.emit_object(_optimized(emit(), machine, symbol)))
 
     code = cache_files.cached(symbol, key, compiled)
+    if isinstance(host := system.host, Windows):
+        block = elf.Block(code, host.compiler_helper)
+        return host.place_code(block.size, block.at) + block.offsets[symbol]
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
     library = builder.link(_linker(), f"kernel {next(_libraries)}")
     address = int(library[symbol])
@@ -88,9 +95,18 @@ def _llvm() -> Any:
     return binding
 
 
+def _triple() -> str:
+    triple = str(_llvm().get_process_triple())
+    if not isinstance(system.host, Windows):
+        return triple
+    if not triple.startswith("x86_64"):
+        raise Unimplemented(f"on Windows, rnnl has kernels for an x86-64 Python alone, and this one is for {triple}")
+    return WINDOWS
+
+
 def _machine(features: Sequence[str], triple: str | None = None) -> Any:
     """A target with these features alone: given the host's, an AVX2 kernel could use AVX-512's registers."""
-    target = _llvm().Target.from_triple(triple or _llvm().get_process_triple())
+    target = _llvm().Target.from_triple(triple or _triple())
     names = ",".join(f"+{feature}" for feature in features)
     return target.create_target_machine(features=names, opt=3, reloc="pic", codemodel="small")
 

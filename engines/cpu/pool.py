@@ -8,36 +8,28 @@ import ctypes
 import functools
 import os
 import threading
-import time
 from collections.abc import Callable
 
 from rnnl.engines.cpu import kernels
 from rnnl.engines.cpu.records import MAILBOX_BYTES, HostTeam, Pool
-from rnnl.engines.runtime import forks
+from rnnl.engines.runtime import system
 from rnnl.engines.runtime.engine import MAX_THREADS
 
 
 class _Workers:
     def __init__(self) -> None:
-        process = ctypes.CDLL(None)  # our own handle, so that the types set here reach no other library
-        process.calloc.restype = process.PyThread_allocate_lock.restype = ctypes.c_void_p
-        self._process = process
+        calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
         # Never freed: the workers read it until the process ends.
-        base = process.calloc(ctypes.c_size_t(MAX_THREADS + 2), ctypes.c_size_t(MAILBOX_BYTES))
+        base = calloc(("PyMem_RawCalloc", ctypes.pythonapi))(MAX_THREADS + 2, MAILBOX_BYTES)
         base += -base % MAILBOX_BYTES
-        self.record = Pool.from_address(base)
-        self.record.mailboxes, self.record.clock_id = base + MAILBOX_BYTES, time.CLOCK_MONOTONIC
-        for field, function in (
-            ("clock", process.clock_gettime),
-            ("give_way", process.sched_yield),
-            ("acquire", process.PyThread_acquire_lock),
-            ("release", process.PyThread_release_lock),
-        ):
-            setattr(self.record, field, ctypes.cast(function, ctypes.c_void_p).value)
+        self.record = record = Pool.from_address(base)
+        record.mailboxes, record.give_way = base + MAILBOX_BYTES, system.host.give_way()
+        record.clock, record.clock_id, record.ticks_per_second = system.host.clock()
+        record.acquire, record.release = system.host.lock_functions()
         self.address, self.record.run = base, kernels.loop("threads")
         self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(self.record.run)
-        self._forget(forks.is_forked())
-        os.register_at_fork(after_in_child=self._forget)
+        self._forget(system.host.is_forked())
+        system.host.at_fork(after_in_child=self._forget)
 
     def _forget(self, forked: bool = True) -> None:
         # A host's team did not come along into a forked child, and OpenMP would wait for it there for ever.
@@ -50,12 +42,10 @@ class _Workers:
             first, self.record.hired = self.record.hired, max(self.record.hired, threads)
             for number in range(first, threads):
                 mailbox = self.record.mailboxes + (number - 1) * MAILBOX_BYTES
-                lock = self._process.PyThread_allocate_lock()
-                self._process.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
-                (ctypes.c_int64 * 2).from_address(mailbox)[:] = [0, lock]
+                (ctypes.c_int64 * 2).from_address(mailbox)[:] = [0, system.host.held_lock()]
                 arguments = ctypes.byref(self.record), ctypes.c_int64(mailbox)
                 threading.Thread(target=self.enter, args=arguments, name=f"rnnl-{number}", daemon=True).start()
-                self.record.workers = number
+                self.record.workers = number  # start() has met the thread, so all cores see the mailbox before this
 
 
 _pools: dict[str, _Workers] = {}
@@ -70,9 +60,5 @@ def host_team(library: str) -> HostTeam | None:
     """The OpenMP threads of a shared library that is loaded already, if it has any that spin between their jobs."""
     if os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive":
         return None
-    try:
-        host = ctypes.CDLL(library, os.RTLD_NOLOAD)
-        functions = [ctypes.cast(host[name], ctypes.c_void_p).value for name in ("GOMP_parallel", "omp_get_thread_num")]
-    except (OSError, AttributeError):
-        return None
-    return HostTeam(*functions, kernels.loop("guest"))
+    functions = [system.host.loaded_function(library, name) for name in ("GOMP_parallel", "omp_get_thread_num")]
+    return HostTeam(*functions, kernels.loop("guest")) if all(functions) else None

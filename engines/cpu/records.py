@@ -386,9 +386,10 @@ class Pool(Record):
     forked: int
     run: int  # the loop of the threads
     last_call: int
-    clock: int  # the C functions clock_gettime, sched_yield, PyThread_acquire_lock and PyThread_release_lock
+    clock: int  # these three are the system's Clock
     clock_id: int
-    give_way: int
+    ticks_per_second: int
+    give_way: int  # the system's C functions, as are the next two
     acquire: int
     release: int
 

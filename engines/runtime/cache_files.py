@@ -7,15 +7,16 @@ it is compiled again.
 import contextlib
 import hashlib
 import os
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from rnnl.engines.runtime import system
 
 
 def cache_folder() -> Path | None:
     if chosen := os.environ.get("RNNL_CACHE_DIR"):
         return Path(chosen)
-    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    base = system.host.cache_home()
     return base / "rnnl" if base.is_absolute() else None
 
 
@@ -38,9 +39,20 @@ def _read(path: Path, key: bytes) -> bytes | None:
 
 
 def _write(path: Path, data: bytes) -> None:
-    with contextlib.suppress(OSError):  # without a writable folder, every process compiles for itself
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(data)
-            draft.replace(path)
+    # Without a writable folder, every process compiles for itself. Windows also refuses to replace a file that
+    # another process is reading, which then has the same code.
+    with contextlib.suppress(OSError), draft_in(path.parent) as draft:
+        draft.write_bytes(data)
+        draft.replace(path)
+
+
+@contextlib.contextmanager
+def draft_in(folder: Path) -> Iterator[Path]:
+    """A new, empty file. Where Windows denies access to a folder, ``tempfile`` tries two billion other names."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".draft-{os.urandom(8).hex()}"
+    draft.touch(exist_ok=False)
+    try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)

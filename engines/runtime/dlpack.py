@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnl.engines.runtime import loans
+
 CPU, CUDA = 1, 2
 
 _UINT, _BFLOAT = 1, 4
@@ -50,16 +52,25 @@ class _Relay:
 def take(source: Any) -> tuple[NDArray[Any], bool]:
     """An array over the bytes of ``source``, and whether it is bf16 in the guise of uint16."""
     try:
-        return np.from_dlpack(source), False
+        return _writable(np.from_dlpack(source), source), False
     except (BufferError, RuntimeError):
         relay: Any = _Relay(source)
-        return np.from_dlpack(relay), relay.recoded
+        return _writable(np.from_dlpack(relay), source), relay.recoded
+
+
+def _writable(array: NDArray[Any], source: object) -> NDArray[Any]:
+    """No tensor of PyTorch is read-only, but NumPy says so of all before 2.2.5, and of the older kind of capsule."""
+    if array.flags.writeable or not loans.is_tensor(source):
+        return array
+    interface = array.__array_interface__
+    interface["data"] = interface["data"][0], False
+    return np.asarray(SimpleNamespace(__array_interface__=interface, kept=array))
 
 
 def take_from_device(source: Any, stream: int) -> tuple[NDArray[Any], bool]:
     """As ``take``, of an array that the host must not read. Its library makes ``stream`` wait for it."""
     try:
-        capsule = source.__dlpack__(stream=stream, max_version=(1, 0))
+        capsule = source.__dlpack__(stream=stream, **_newest((1, 0)))
     except TypeError:
         capsule = source.__dlpack__(stream=stream)
     place, recoded = _pair(capsule, _DEVICE_OFFSET, ctypes.c_int32), _recode(capsule, _BFLOAT, _UINT)
@@ -69,13 +80,18 @@ def take_from_device(source: Any, stream: int) -> tuple[NDArray[Any], bool]:
         array = np.from_dlpack(disguised)
     finally:
         place[:] = true
-    return array, recoded
+    return _writable(array, source), recoded
 
 
 def give_from_device(array: NDArray[Any], index: int, max_version: tuple[int, int] | None) -> object:
-    capsule = give(array, max_version=max_version)
+    capsule = give(array, **_newest(max_version))
     _pair(capsule, _DEVICE_OFFSET, ctypes.c_int32)[:] = [CUDA, index]
     return capsule
+
+
+def _newest(max_version: tuple[int, int] | None) -> dict[str, Any]:
+    """NumPy 2.0 knows only the older kind of capsule, and no option to ask for another."""
+    return {} if np.__version__.startswith("2.0.") else {"max_version": max_version}
 
 
 def give(array: NDArray[Any], **options: Any) -> object:

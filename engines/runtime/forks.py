@@ -4,22 +4,18 @@ Their locks would stay held in a child for ever, and a package that Ctrl-C has l
 """
 
 import contextlib
-import ctypes
 import importlib
-import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
-_SIGACTION_BYTES = 512  # more than any system's struct sigaction
-_FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a process
+from rnnl.engines.runtime import system
 
 lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+system.host.at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @contextlib.contextmanager
@@ -47,14 +43,6 @@ def imported(name: str) -> Any:
         return importlib.import_module(name)
 
 
-def is_forked() -> bool:
-    """Even if the fork came before rnnl was imported. Where the system does not tell, it may have."""
-    try:
-        return bool(int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
-    except OSError:
-        return True
-
-
 def _python_handlers() -> dict[int, Callable[..., object]]:
     """Those that could run in this thread."""
     numbers = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
@@ -63,9 +51,5 @@ def _python_handlers() -> dict[int, Callable[..., object]]:
 
 def _replace_handler(number: int, handler: Callable[..., object]) -> None:
     """In Python alone: the system keeps its flags, and any handler that C code has put before Python's."""
-    sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
-    sigaction(number, None, action)
-    try:
+    with system.host.keeping_handler(number):
         signal.signal(number, handler)
-    finally:
-        sigaction(number, action, None)

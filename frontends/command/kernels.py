@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 import statistics
-import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from rnnl.cells.errors import Error, InvalidArguments
 from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.enums import EngineKind
 from rnnl.descriptors.rnn_desc import problem_string
-from rnnl.engines.runtime.cache_files import cache_folder
+from rnnl.engines.runtime.cache_files import cache_folder, draft_in
 from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.command import problems
 from rnnl.frontends.command.models import engine_of, open_model
@@ -118,7 +117,7 @@ def _check_writable(folder: Path | None) -> None:
     if folder is None:
         raise Error("there is no folder for the cache: set RNNL_CACHE_DIR")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        with draft_in(folder):
+            pass
     except OSError as error:
         raise Error(f"cannot write to the cache {folder} ({error.strerror}): set RNNL_CACHE_DIR") from None

@@ -131,6 +131,7 @@ def write_atomically(path: Any, data: bytes) -> None:
         raise type(error)(error.errno, error.strerror, str(path)) from None  # the draft's name means nothing to a user
     finally:
         if draft.exists():
+            draft.chmod(stat.S_IWRITE)  # Windows deletes no read-only file
             draft.unlink()
 
 

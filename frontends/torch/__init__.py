@@ -10,6 +10,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from rnnl.frontends import pickles as _pickles
+from rnnl.frontends.torch import versions as _versions  # noqa: F401  (first, as it refuses an old PyTorch by name)
 from rnnl.frontends.torch.cells import GRUCell, LSTMCell, RNNCell
 from rnnl.frontends.torch.conversion import convert
 from rnnl.frontends.torch.int8 import Int8Cell, Int8Recurrent

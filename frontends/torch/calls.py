@@ -25,6 +25,7 @@ from rnnl.frontends.torch.packed import Packed
 from rnnl.frontends.torch.padding import Padding
 from rnnl.frontends.torch.tensors import DATA_TYPES, ShapeError
 from rnnl.frontends.torch.tools import onlooker
+from rnnl.frontends.torch.versions import is_exporting, uncompiled
 
 _OF_THE_FORM = {*nn.RNNBase.__constants__, "nonlinearity"}
 
@@ -112,11 +113,11 @@ class CalledOnSequences(Called):
         """``resets`` is (T, N), or as the input's first axes are, and nonzero where a new sequence begins."""
         if not is_dynamo_compiling():
             return self._eagerly(input, hx, resets)
-        if isinstance(input, PackedSequence) and not torch.compiler.is_exporting():  # its values choose the shapes
+        if isinstance(input, PackedSequence) and not is_exporting():  # its values choose the shapes
             return tools.outside_the_graph(self._eagerly, input, hx, resets)
         return self._carefully(input, hx, resets)
 
-    @tools.uncompiled
+    @uncompiled
     def _eagerly(self, input: Any, hx: Any, resets: Any) -> Any:
         if type(input) is Tensor and resets is None and not onlooker() and not _is_any_autocast_enabled():
             is_lstm, is_swapped = self.mode == "LSTM", self.batch_first and input.dim() == 3 and not input.is_nested
@@ -161,7 +162,7 @@ class CalledOnSequences(Called):
 
 
 class CalledOnSteps(Called):
-    @tools.uncompiled
+    @uncompiled
     def _eagerly(self, input: Any, hx: Any) -> Any:
         if type(input) is Tensor and not onlooker() and not _is_any_autocast_enabled():
             network = self._network or self._find_network()

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
-from torch._C import _any_requires_grad
 from torch.compiler import is_dynamo_compiling
 
 from rnnl.cells.errors import mismatch
@@ -19,6 +18,7 @@ from rnnl.frontends.torch.form import Form
 from rnnl.frontends.torch.network import Network, network_of, setting_of
 from rnnl.frontends.torch.packed import Packed
 from rnnl.frontends.torch.padding import Padding, Run
+from rnnl.frontends.torch.versions import any_requires_grad
 from rnnl.frontends.torch.watch import Watch
 
 _MOST_HELD = 16 << 20  # bytes of parameters that may outlive their replacement until the next call, to save time
@@ -58,7 +58,7 @@ class Float(Called):
     def _attempt(self, network: Network, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None:
         if (parameters := self._plain_parameters()) is None or not self._uses_kernels:
             return None
-        if (packed := self._packed) is None or (is_grad_enabled() and _any_requires_grad(x, *initial, *parameters)):
+        if (packed := self._packed) is None or (is_grad_enabled() and any_requires_grad(x, *initial, *parameters)):
             if (located := self._located) is None or not located.holds(parameters):
                 if (located := network.locate(parameters, x)) is None:
                     return None

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad
 from torch.compiler import is_dynamo_compiling
 
 from rnnl.cells.errors import Unimplemented, mismatch
@@ -25,6 +24,7 @@ from rnnl.frontends.torch.form import Form
 from rnnl.frontends.torch.network import Network, Ready, setting_of
 from rnnl.frontends.torch.packed import Packed
 from rnnl.frontends.torch.padding import Padding
+from rnnl.frontends.torch.versions import any_requires_grad
 from rnnl.frontends.torch.watch import Watch
 
 _CELLS = {"RNN_TANH": "vanilla_rnn", "RNN_RELU": "vanilla_rnn", "LSTM": "lstm", "GRU": "lbr_gru"}
@@ -53,7 +53,7 @@ class _Int8(Called):
         packed = self._packed
         if not packed or not packed.watch or packed.watch.changed() or (self.training and self.dropout):
             return None
-        return None if is_grad_enabled() and _any_requires_grad(x, *initial) else network.run(x, initial, packed)
+        return None if is_grad_enabled() and any_requires_grad(x, *initial) else network.run(x, initial, packed)
 
     def _obstacle(self, x: Tensor, tool: str | None) -> bool:
         if tool:

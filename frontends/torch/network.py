@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, float32, get_num_threads, is_grad_enabled
-from torch._C import _any_requires_grad, _current_graph_task_id
+from torch._C import _current_graph_task_id
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.compiler import is_dynamo_compiling
 
@@ -23,7 +23,8 @@ from rnnl.frontends.torch import stock, tensors, tools
 from rnnl.frontends.torch.form import Form, Shape, live_levels
 from rnnl.frontends.torch.located import Located
 from rnnl.frontends.torch.tally import Tally
-from rnnl.frontends.torch.tensors import DATA_TYPES, addresses, allows_tf32, stream_for, workspace
+from rnnl.frontends.torch.tensors import DATA_TYPES, addresses, stream_for, workspace
+from rnnl.frontends.torch.versions import allows_tf32, any_requires_grad, uncompiled
 
 if TYPE_CHECKING:
     from rnnl.frontends.torch.packed import Packed
@@ -160,7 +161,7 @@ class Network:
             results, final = (h,) if is_cell else (y, h), [h.data_ptr()]
         x_at, y_at = found.pop(0), final[0] if is_cell else y.data_ptr()
 
-        if reserve is not None or (is_grad_enabled() and parameters and _any_requires_grad(x, *initial, *parameters)):
+        if reserve is not None or (is_grad_enabled() and parameters and any_requires_grad(x, *initial, *parameters)):
             kept = workspace(runner.reserve_size(steps, batch), x) if reserve is None else reserve
             runner.train(stream, steps, batch, Tensors(x_at, y_at, found, final, weights), validity, kept.data_ptr())
             if reserve is None:
@@ -278,14 +279,14 @@ class Recurrence(torch.autograd.Function):
         return results
 
     @staticmethod
-    @tools.uncompiled
+    @uncompiled
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         if is_dynamo_compiling():  # compiled autograd
             return tools.outside_the_graph(Recurrence.gradients, ctx, incoming, None)
         return Recurrence.gradients(ctx, incoming, ctx.tally)
 
     @staticmethod
-    @tools.uncompiled
+    @uncompiled
     def gradients(ctx: Any, incoming: Incoming, tally: Tally | None) -> Any:
         call, located, (reserve, *given) = ctx.call, ctx.located, ctx.saved_tensors
         network, count = call[0], len(call[2])

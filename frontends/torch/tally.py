@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._C import _current_graph_task_id, _will_engine_execute_node
 
-from rnnl.frontends.torch import tools
+from rnnl.frontends.torch.versions import uncompiled
 
 Sums = tuple[list[Tensor], Any]  # the gradients, and their addresses by part
 
@@ -46,7 +46,7 @@ class _HandOver(torch.autograd.Function):
         return parameters[0].new_empty(0)
 
     @staticmethod
-    @tools.uncompiled
+    @uncompiled
     def backward(ctx: Any, _: Tensor | None) -> Any:
         found = ctx.sums.pop(_current_graph_task_id(), None) if ctx.sums else None
         return None, *(found[0] if found else [None] * ctx.count)

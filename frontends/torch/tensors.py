@@ -112,13 +112,6 @@ def stream_for(engine: Engine) -> Stream:
     return Stream(engine, handle=torch.cuda.current_stream(engine.index).cuda_stream)
 
 
-def allows_tf32(is_cell: int) -> bool:
-    """By the switch that governs ``torch.nn``'s module: its cells multiply with cuBLAS, and the others with cuDNN."""
-    backends: Any = torch.backends
-    switch = backends.cudnn.rnn if backends.cudnn.enabled and not is_cell else backends.cuda.matmul
-    return bool(switch.fp32_precision == "tf32")
-
-
 def first_bytes(tensor: Tensor, most: int) -> memoryview:
     """A live view of the start of a tensor on the CPU, valid while its address stays. Elsewhere it is empty."""
     if not tensor.is_cpu or not tensor.data_ptr() or not tensor.numel():

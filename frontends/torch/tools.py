@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._C import (
@@ -15,7 +15,7 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from rnnl.frontends.torch.versions import is_exporting
 
 
 def onlooker() -> str | None:
@@ -25,26 +25,18 @@ def onlooker() -> str | None:
     if _len_torch_dispatch_stack() or (
         _is_torch_function_mode_enabled() and torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
     ):
-        return "torch.export" if torch.compiler.is_exporting() else "make_fx or another dispatch mode"
+        return "torch.export" if is_exporting() else "make_fx or another dispatch mode"
     if _are_functorch_transforms_active():
         return "vmap and the other transforms of torch.func"
     return "forward-mode autograd" if forward_ad._current_level >= 0 else None
 
 
 def onlooker_of_dynamo() -> str | None:
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return "torch.export"
     if _are_functorch_transforms_active():
         return "vmap and the other transforms of torch.func"
     return "forward-mode autograd" if forward_ad._current_level >= 0 else None
-
-
-def uncompiled(function: _Function) -> _Function:
-    """After a graph break, Dynamo leaves it and all that it calls alone. ``torch.compiler.disable`` costs each call."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:

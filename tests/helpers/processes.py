@@ -14,6 +14,7 @@ import pytest
 HANG = 180  # seconds
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's /proc")
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals, pipes or links as Unix has them")
 
 
 @contextlib.contextmanager
@@ -26,6 +27,7 @@ def started(function, *args, **environment):
     with subprocess.Popen(
         [sys.executable, "-X", "faulthandler", "-c", code],
         env={name: str(value) for name, value in variables.items() if value is not None},
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -34,7 +36,9 @@ def started(function, *args, **environment):
         try:
             yield process
         finally:
-            if process.returncode is None:
+            if process.returncode is None and os.name != "posix":
+                process.kill()
+            elif process.returncode is None:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)  # its own group, with whatever it forked
 

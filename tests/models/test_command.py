@@ -13,6 +13,7 @@ import pytest
 import torch
 from graphs import graph, recurrent
 from helpers import optional
+from helpers.processes import needs_posix
 from stacks import assert_close, distance, module, noise, torch_results
 
 import rnnl
@@ -180,6 +181,7 @@ def test_errors_take_one_line_and_write_nothing(command, line, status, message):
 
 
 @pytest.mark.parametrize("line", ["convert {} {}", "quantize {} {} --samples x.npy", "run {} x.npy {}"])
+@needs_posix
 def test_no_command_replaces_external_data(command, line):
     """Each tensor has a file: the weights, and two that the import never reads, in a subgraph."""
     node, weights = recurrent("GRU", channels=5)

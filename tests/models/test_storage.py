@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from helpers.processes import needs_posix
 from stacks import assert_same_bits, distance, module, noise
 
 import rnnl
@@ -66,6 +67,7 @@ def test_a_file_cut_anywhere_is_called_truncated(path):
             rnnl.load(path)
 
 
+@needs_posix
 def test_foreign_newer_and_altered_files(path, tmp_path):
     safetensors.numpy.save_file({"w": X}, tmp_path / "other")
     (tmp_path / "flipped").write_bytes(path.read_bytes()[:-1] + b"\x7f")
@@ -156,6 +158,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(model, path, monkeyp
     assert os.listdir(path.parent) == ["model"]
 
 
+@needs_posix
 def test_saving_keeps_links_modes_and_pipes(model, path, tmp_path):
     path.chmod(0o600)
     (tmp_path / "link").symlink_to(path)

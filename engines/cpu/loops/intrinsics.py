@@ -119,6 +119,15 @@ set_float_mode = _operation(1, _set_float_mode)  # gives the old one
 two_words = _operation(0, lambda builder: builder.ptrtoint(_stack(builder, ir.ArrayType(_I64, 2)), _I64))
 
 
+def _refetch_code(builder: Any) -> None:
+    """x86 keeps fetched instructions coherent by itself."""
+    if not X86:
+        _llvm(builder, "llvm.aarch64.isb", ir.VoidType(), _I32(15))
+
+
+refetch_code = _operation(0, _refetch_code)
+
+
 def _read_real(context: Any, address: Any) -> Any:
     return types.float64(types.int64), lambda context, builder, _, values: _load(builder, values[0], ir.DoubleType())
 

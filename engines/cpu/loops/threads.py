@@ -2,6 +2,15 @@
 
 Threads claim tasks by compare-and-swap, their own share first, so whoever is there can finish the whole launch and
 nobody waits for a thread that has not started. A task's result never depends on who ran it.
+
+Arm reorders what x86 does not, so each word that two threads touch at once is read by ``observe`` (acquire), and
+written by ``publish`` or ``increment`` (release) or by ``compare_and_swap`` (both). All else is handed over by these:
+
+- a mailbox, from the caller to a worker: the launch, its records, the cleared board and the inputs;
+- a share's DONE, from a task to every later phase: its results, and that it has finished reading;
+- a mailbox, from a worker to the caller: that it has left the launch, which may then be changed or freed.
+
+CLAIMED only gives each task to one thread. ATTENDED and ``last_call`` are hints, and any value of theirs is safe.
 """
 
 from rnnl.engines.cpu.loops.intrinsics import (
@@ -16,11 +25,12 @@ from rnnl.engines.cpu.loops.intrinsics import (
     publish,
     read,
     record_at,
+    refetch_code,
     set_float_mode,
     two_words,
 )
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, HostTeam, Launch, Pool
+from rnnl.engines.cpu.records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, HostTeam, Launch, Pool, offset_of
 from rnnl.engines.cpu.signatures import TaskCall
 
 # The words of a share. Others watch DONE all the time, and touch CLAIMED only to steal.
@@ -35,6 +45,8 @@ _LINGER = 100_000  # nanoseconds for which an idle worker spins before it sleeps
 _PATIENCE = 64  # turns of waiting before a steal
 _POLITENESS = 2048  # turns of waiting before the core is offered to others
 
+_WORKERS, _LAST_CALL = offset_of(Pool.workers), offset_of(Pool.last_call)
+
 _launch_at = record_at(Launch)
 _pool_at = record_at(Pool)
 _host_at = record_at(HostTeam)
@@ -42,7 +54,10 @@ _host_at = record_at(HostTeam)
 
 @native
 def _now(pool: Pool) -> int:
-    time = two_words()
+    time, rate = two_words(), pool.ticks_per_second
+    if rate:
+        call_c(pool.clock, time)
+        return read(time) // rate * 1_000_000_000 + read(time) % rate * 1_000_000_000 // rate
     call_c(pool.clock, pool.clock_id, time)
     return read(time) * 1_000_000_000 + read(time + 8)
 
@@ -95,6 +110,7 @@ def _serve_team(launch: Launch, team: int, thread: int) -> bool:
 
 @native
 def _serve(launch: Launch, thread: int) -> None:
+    refetch_code()  # another core may have loaded the task's kernels while this one was spinning
     mode = set_float_mode(FLUSH_DENORMALS)
     crews = launch.threads // launch.shares
     first = thread // launch.shares * launch.teams // crews
@@ -135,9 +151,9 @@ def _run(launch: Launch, resume: int) -> int:
     launch.deadline = start + _SLICE
 
     # Waking a thread costs more than a short call saves, unless more calls are coming.
-    wakes = launch.long or start - pool.last_call < _LINGER
+    wakes = launch.long or start - observe(launch.pool + _LAST_CALL) < _LINGER
     thread, asked = 1, 0
-    while thread < launch.threads and asked < pool.workers and not launch.host:
+    while thread < launch.threads and asked < observe(launch.pool + _WORKERS) and not launch.host:
         mailbox = pool.mailboxes + asked * MAILBOX_BYTES
         asked += 1
         if compare_and_swap(mailbox, _IDLE, seats + thread):
@@ -161,7 +177,7 @@ def _run(launch: Launch, resume: int) -> int:
                 call_c(pool.give_way)
             seat = observe(mailbox)
     if launch.threads > 1:
-        pool.last_call = _now(pool)
+        publish(launch.pool + _LAST_CALL, _now(pool))
     for share in range(launch.board, board_end, SHARE_BYTES):
         if observe(share + _DONE) < launch.phases * launch.parts:
             return 1

@@ -22,6 +22,7 @@ from rnnl.frontends.torch.scan.steps import Rows
 from rnnl.frontends.torch.scan.traces import Interface, Traces, graphed
 from rnnl.frontends.torch.scan.tracing import Setting
 from rnnl.frontends.torch.tensors import DATA_TYPES, has_bytes
+from rnnl.frontends.torch.versions import is_exporting
 
 
 class Scan(nn.Module):
@@ -40,7 +41,7 @@ class Scan(nn.Module):
         self, x: Nest, state: Nest, *, lengths: Any = None, mask: Any = None, resets: Any = None, reverse: bool = False
     ) -> tuple[Nest, Nest]:
         """The outputs of all the steps of ``x``, which is (T, N, ...), and the final state."""
-        if torch.compiler.is_exporting():
+        if is_exporting():
             _refuse("torch.export")
         if torch._C._are_functorch_transforms_active():
             _refuse("vmap and the other transforms of torch.func")
