@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rnnl.cells.errors import instance, mismatch
+from rnnl.engines.runtime import loans
 from rnnl.engines.runtime.buffers import Array
 from rnnl.engines.runtime.engine import Engine
 
@@ -22,6 +23,8 @@ def real_array(name: str, values: Any) -> Array:
         array = values
     elif isinstance(values, np.ma.MaskedArray):
         raise mismatch(name, "a plain array", "a masked array, whose mask would be ignored")
+    elif loans.is_tensor(values) and values._is_zerotensor():  # early releases of PyTorch would give NumPy garbage
+        raise mismatch(name, "a tensor that holds its values", "a ZeroTensor, which has no storage; use .clone()")
     else:
         try:
             array = np.asarray(values)

@@ -23,7 +23,7 @@ def release_of(package: Any) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", package.__version__)[:2]))
 
 
-def require_release(package: Any, least: tuple[int, int], purpose: str) -> None:
+def require_release(package: Any, least: tuple[int, int], purpose: str, advice: str = "") -> None:
     if release_of(package) < least:
         name, wanted = package.__name__, ".".join(map(str, least))
-        raise MissingPackage(f"{purpose} needs {name} {wanted} or later, and this is {package.__version__}")
+        raise MissingPackage(f"{purpose} needs {name} {wanted} or later, and this is {package.__version__}{advice}")

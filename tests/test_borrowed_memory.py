@@ -91,6 +91,8 @@ def test_a_tensor_is_watched_through_a_memory_or_an_array_over_it(torch):
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("move", MOVES)
 def test_a_view_outlives_a_move_of_its_tensor(torch, move, shared):
+    if "share" in move and not shared and not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        pytest.skip("this PyTorch frees the bytes under any view then, even that of tensor.numpy()")
     x = torch.ones(40, 512, 512)  # so large that freeing it unmaps it
     x = x.share_memory_() if shared else x
     views = [export(Memory(MemoryDesc(x.shape, "f32", "tnc"), CPU, x))[-1] for export in (Memory.numpy, np.from_dlpack)]

@@ -53,7 +53,7 @@ def take(source: Any) -> tuple[NDArray[Any], bool]:
     """An array over the bytes of ``source``, and whether it is bf16 in the guise of uint16."""
     try:
         return _writable(np.from_dlpack(source), source), False
-    except (BufferError, RuntimeError):
+    except (AttributeError, BufferError, RuntimeError):  # NumPy 2.0 looks for the method in the class alone
         relay: Any = _Relay(source)
         return _writable(np.from_dlpack(relay), source), relay.recoded
 
@@ -76,7 +76,7 @@ def take_from_device(source: Any, stream: int) -> tuple[NDArray[Any], bool]:
     place, recoded = _pair(capsule, _DEVICE_OFFSET, ctypes.c_int32), _recode(capsule, _BFLOAT, _UINT)
     true, place[:] = place[:], [CPU, 0]
     try:
-        disguised: Any = SimpleNamespace(__dlpack__=lambda **_: capsule)
+        disguised: Any = _Relay(SimpleNamespace(__dlpack__=lambda **_: capsule))
         array = np.from_dlpack(disguised)
     finally:
         place[:] = true

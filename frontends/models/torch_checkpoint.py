@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from rnnl.cells.errors import InvalidArguments, Unimplemented
 from rnnl.frontends.models.torch_pickle import Rewriter, StandIn
-from rnnl.frontends.packages import require
+from rnnl.frontends.packages import require, require_release
 
 _OLD_FORMAT_PICKLES = 5  # a magic number, a version, the machine, the object and its storages' names; then their data
 _TENSOR_PARTS = re.compile(
@@ -27,6 +27,8 @@ _TENSOR_PARTS = re.compile(
 def read(path: Path) -> tuple[Any, list[str]]:
     """What the file holds, and the names of the classes and functions that stand-ins have replaced."""
     torch = require("torch", f"reading {path}, which is not a safetensors file,")
+    # Before that, a crafted file could run code in spite of weights_only (CVE-2025-32434 and CVE-2026-24747).
+    require_release(torch, (2, 10), f"reading {path} safely", "; if you trust the file, pass torch.load(path)")
 
     def load(file: IO[bytes]) -> Any:
         with warnings.catch_warnings(action="ignore"):

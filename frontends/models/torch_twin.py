@@ -27,7 +27,11 @@ def undisturbed() -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         onednn: Any = torch.backends.mkldnn
-        if {onednn.matmul.fp32_precision, onednn.rnn.fp32_precision} - {"none", "ieee"}:
+        if hasattr(onednn, "rnn"):
+            precisions = {onednn.matmul.fp32_precision, onednn.rnn.fp32_precision}
+        else:  # an earlier release, with one switch for all
+            precisions = {torch.get_float32_matmul_precision()}
+        if precisions - {"none", "ieee", "highest"}:
             stack.callback(setattr, onednn, "enabled", onednn.enabled)
             onednn.enabled = False
         stack.enter_context(warnings.catch_warnings(action="ignore"))

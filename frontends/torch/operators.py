@@ -16,11 +16,12 @@ from rnnl.frontends.torch import stock, tensors
 from rnnl.frontends.torch.form import Form
 from rnnl.frontends.torch.network import network_of, setting_of
 from rnnl.frontends.torch.packed import owner_of
+from rnnl.frontends.torch.versions import custom_op
 
 NO_INT8_GRADIENT = "an int8 module has no gradient: train the float model, and quantize it afterwards"
 
 
-@torch.library.custom_op("rnnl::recurrence", mutates_args=())
+@custom_op("rnnl::recurrence")
 def recurrence(
     x: Tensor,
     initial: list[Tensor],
@@ -41,7 +42,7 @@ def recurrence(
     return [*results, reserve]
 
 
-@torch.library.custom_op("rnnl::recurrence_backward", mutates_args=())
+@custom_op("rnnl::recurrence_backward")
 def recurrence_backward(
     x: Tensor,
     initial: list[Tensor],
@@ -66,7 +67,7 @@ def recurrence_backward(
     return [it.view(-1).view(it.shape) for it in gradients]  # with the fake kernel's strides on an axis of one, too
 
 
-@torch.library.custom_op("rnnl::packed_recurrence", mutates_args=())
+@custom_op("rnnl::packed_recurrence")
 def packed_recurrence(
     x: Tensor, initial: list[Tensor], token: Tensor, resets: Tensor | None, mode: str, sizes: list[int], casts: bool
 ) -> list[Tensor]:
@@ -78,7 +79,7 @@ def packed_recurrence(
     return list(owner._run_packed(form, casts, x, initial, None, resets))
 
 
-@torch.library.custom_op("rnnl::no_gradient", mutates_args=())
+@custom_op("rnnl::no_gradient")
 def _no_gradient(like: Tensor, incoming: list[Tensor]) -> Tensor:
     """The backward graph is traced even if it never runs, so the refusal must wait until it does."""
     raise Unimplemented(NO_INT8_GRADIENT)

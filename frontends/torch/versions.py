@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import typing
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -34,6 +35,20 @@ def _is_exporting() -> bool:
 
 
 is_exporting: Callable[[], bool] = torch.compiler.is_exporting if RELEASE >= (2, 13) else _is_exporting
+
+
+def custom_op(name: str) -> Callable[[Callable[..., Any]], Any]:
+    """An operator that changes none of its arguments. Earlier releases know only ``typing``'s spelling of a list."""
+
+    def define(function: Callable[..., Any]) -> Any:
+        lists: Any = vars(typing)["List"]
+        function.__annotations__ = {
+            argument: lists[typing.get_args(hint)] if typing.get_origin(hint) is list else hint
+            for argument, hint in typing.get_type_hints(function).items()
+        }
+        return torch.library.custom_op(name, function, mutates_args=())
+
+    return define
 
 
 def uncompiled(function: _Function) -> _Function:

@@ -11,6 +11,7 @@ from torch import Tensor
 from rnnl.cells.errors import InvalidArguments, Unimplemented
 from rnnl.descriptors.tensors import VALIDITY
 from rnnl.frontends.torch.scan.program import Program
+from rnnl.frontends.torch.versions import custom_op
 
 _PROGRAMS: dict[str, Program] = {}  # those that a graph may name. They hold none of a cell's tensors.
 
@@ -83,13 +84,13 @@ def _named(validity: Sequence[Tensor | None]) -> dict[str, Tensor]:
     return {name: it for name, it in zip(VALIDITY, validity) if it is not None}
 
 
-@torch.library.custom_op("rnnl::scan", mutates_args=())
+@custom_op("rnnl::scan")
 def scan(key: str, arguments: list[Tensor], validity: list[Tensor | None], reverse: bool, room: int) -> list[Tensor]:
     """The results, and a workspace of ``room`` bytes. ``validity`` has the lengths, the mask and the resets."""
     return _program(key).forward(arguments, _named(validity), reverse, room)
 
 
-@torch.library.custom_op("rnnl::scan_backward", mutates_args=())
+@custom_op("rnnl::scan_backward")
 def _scan_backward(
     key: str, arguments: list[Tensor], validity: list[Tensor | None], reverse: bool, workspace: Tensor, dy: list[Tensor]
 ) -> list[Tensor]:
