@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rnnl.cells.errors import InvalidArguments, Unimplemented
+from rnnl.frontends.models import files
 from rnnl.frontends.models.torch_pickle import Rewriter, StandIn
 from rnnl.frontends.packages import require, require_release
 
@@ -26,7 +27,9 @@ _TENSOR_PARTS = re.compile(
 
 def read(path: Path) -> tuple[Any, list[str]]:
     """What the file holds, and the names of the classes and functions that stand-ins have replaced."""
+    files.expect_format(path, files.CHECKPOINT, files.SAFETENSORS, files.UNKNOWN)  # others need no PyTorch to be named
     torch = require("torch", f"reading {path}, which is not a safetensors file,")
+    files.expect_format(path, files.CHECKPOINT, files.SAFETENSORS)
     # Before that, a crafted file could run code in spite of weights_only (CVE-2025-32434 and CVE-2026-24747).
     require_release(torch, (2, 10), f"reading {path} safely", "; if you trust the file, pass torch.load(path)")
 
