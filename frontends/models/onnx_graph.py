@@ -14,7 +14,7 @@ import numpy as np
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models import files, onnx_file
-from rnnl.frontends.packages import require
+from rnnl.frontends.packages import require, require_release
 
 RESHAPING = ("Identity", "Squeeze", "Unsqueeze", "Reshape", "Flatten", "Transpose", "Dropout")
 CASTS = ("Cast", "CastLike")
@@ -81,6 +81,13 @@ class Declared(NamedTuple):
     dims: list[int | str] | None = None  # a dim that is not fixed has a name, which may be empty
 
 
+def check_element(element: int) -> None:
+    """Earlier releases of ONNX hold bf16 and the later, narrower types as integers, which would pass for values."""
+    onnx = require("onnx", "ONNX")
+    if element >= onnx.TensorProto.BFLOAT16:
+        require_release(onnx, (1, 19), "a tensor of bf16, float8 or 4 bits")
+
+
 class Graph:
     """``nodes`` has those of the subgraphs too."""
 
@@ -113,6 +120,7 @@ class Graph:
     def array(self, tensor: Any) -> Array:
         if isinstance(tensor, self._onnx.SparseTensorProto):
             return self._dense(tensor)
+        check_element(tensor.data_type)
         if self._onnx.external_data_helper.uses_external_data(tensor) and self._folder is None:
             raise InvalidArguments(f"{tensor.name} is external data that was not loaded: pass the model's path")
         try:

@@ -14,7 +14,7 @@ import numpy as np
 
 from rnnl.cells.errors import InvalidArguments, Unimplemented
 from rnnl.engines.runtime.buffers import Array
-from rnnl.frontends.models.onnx_graph import MEASURES, Graph, Node, Value, contents, is_constant
+from rnnl.frontends.models.onnx_graph import MEASURES, Graph, Node, Value, check_element, contents, is_constant
 from rnnl.frontends.models.onnx_node import OPERATORS, is_batch_first
 from rnnl.frontends.packages import require
 
@@ -31,6 +31,7 @@ def evaluate(graph: Graph, node: Node, inputs: Sequence[Array | None]) -> list[A
     if node.op == "ConstantFill":
         return [_constant_fill(node.attributes(), *inputs)]
     proto = copy.deepcopy(node.proto)
+    check_element(node.attributes().get("to", 0) if node.op == "Cast" else 0)
     for attribute in proto.attribute:
         if attribute.HasField("t"):  # it may be external data
             attribute.t.CopyFrom(onnx.numpy_helper.from_array(graph.array(attribute.t)))
@@ -54,6 +55,7 @@ def _constant_fill(attributes: dict[str, Any], source: Array | None = None) -> A
 
 
 def _dtype(element: int) -> Any:
+    check_element(element)
     return require("onnx", "ONNX").helper.tensor_dtype_to_np_dtype(element) if element else np.float32
 
 

@@ -25,7 +25,7 @@ from rnnl.frontends.torch.packed import Packed
 from rnnl.frontends.torch.padding import Padding
 from rnnl.frontends.torch.tensors import DATA_TYPES, ShapeError
 from rnnl.frontends.torch.tools import onlooker
-from rnnl.frontends.torch.versions import is_exporting, uncompiled
+from rnnl.frontends.torch.versions import JOINS_GRAPHS, is_exporting, uncompiled
 
 _OF_THE_FORM = {*nn.RNNBase.__constants__, "nonlinearity"}
 
@@ -113,6 +113,8 @@ class CalledOnSequences(Called):
         """``resets`` is (T, N), or as the input's first axes are, and nonzero where a new sequence begins."""
         if not is_dynamo_compiling():
             return self._eagerly(input, hx, resets)
+        if not JOINS_GRAPHS:
+            return tools.between_graphs(self._eagerly, input, hx, resets)
         if isinstance(input, PackedSequence) and not is_exporting():  # its values choose the shapes
             return tools.outside_the_graph(self._eagerly, input, hx, resets)
         return self._carefully(input, hx, resets)
@@ -162,6 +164,9 @@ class CalledOnSequences(Called):
 
 
 class CalledOnSteps(Called):
+    def _under_dynamo(self, input: Any, hx: Any) -> Any:
+        return self._carefully(input, hx) if JOINS_GRAPHS else tools.between_graphs(self._eagerly, input, hx)
+
     @uncompiled
     def _eagerly(self, input: Any, hx: Any) -> Any:
         if type(input) is Tensor and not onlooker() and not _is_any_autocast_enabled():

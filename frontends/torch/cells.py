@@ -55,7 +55,7 @@ class _Cell(Float, CalledOnSteps, nn.RNNCellBase):
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return self._stock_forward(input, hx)  # type: ignore[no-any-return]
         else:  # which TorchScript does not compile
-            return self._carefully(input, hx) if is_dynamo_compiling() else self._eagerly(input, hx)  # type: ignore[no-any-return]
+            return self._under_dynamo(input, hx) if is_dynamo_compiling() else self._eagerly(input, hx)  # type: ignore[no-any-return]
 
 
 class RNNCell(_Cell, nn.RNNCell):
@@ -86,4 +86,4 @@ class LSTMCell(_Cell, nn.LSTMCell):
         if torch.jit.is_scripting():  # type: ignore[attr-defined]
             return self._stock_forward(input, hx)  # type: ignore[no-any-return]
         else:
-            return self._carefully(input, hx) if is_dynamo_compiling() else self._eagerly(input, hx)  # type: ignore[no-any-return]
+            return self._under_dynamo(input, hx) if is_dynamo_compiling() else self._eagerly(input, hx)  # type: ignore[no-any-return]

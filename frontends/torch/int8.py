@@ -186,7 +186,7 @@ class Int8Cell(_Int8, CalledOnSteps):
     """What ``quantize`` makes of an RNNCell, LSTMCell or GRUCell. It is called as they are."""
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        return self._carefully(input, hx) if is_dynamo_compiling() else self._eagerly(input, hx)
+        return self._under_dynamo(input, hx) if is_dynamo_compiling() else self._eagerly(input, hx)
 
 
 class _NoGradient(torch.autograd.Function):

@@ -15,6 +15,7 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 
+from rnnl.frontends.torch import versions
 from rnnl.frontends.torch.versions import is_exporting
 
 
@@ -39,6 +40,14 @@ def onlooker_of_dynamo() -> str | None:
     return "forward-mode autograd" if forward_ad._current_level >= 0 else None
 
 
+def between_graphs(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A whole call under a Dynamo that is too early to read it."""
+    if torch.compiler.is_dynamo_compiling():  # or it has given up on this frame
+        versions.allow_graph_break()  # not as a global, which Dynamo would replace by its result
+    return outside_the_graph(function, *arguments)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     """Under Dynamo, a graph break."""
-    return torch.compiler.disable(function)(*arguments)  # type: ignore[no-untyped-call]
+    return function(*arguments)

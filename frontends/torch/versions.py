@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import typing
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -26,15 +25,21 @@ def _any_requires_grad(*tensors: Any) -> bool:
 any_requires_grad: Callable[..., bool] = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
 
 
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+
+JOINS_GRAPHS = RELEASE >= (2, 13)  # an earlier Dynamo cannot read the modules, so they run between its graphs
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
-    """Before 2.7 PyTorch does not say, and in some later releases Dynamo says yes under ``torch.compile`` too."""
-    flags, dynamo = vars(torch.compiler), sys.modules.get("torch._dynamo.symbolic_convert")
-    reader = dynamo and getattr(dynamo.tls, "current_tx", None)
-    return bool(flags.get("_is_exporting_flag", flags["_is_compiling_flag"]) or (reader and reader.output.export))
+def allow_graph_break() -> bool:
+    """Runs as Dynamo meets it, and raises if Dynamo must make one graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
 
-
-is_exporting: Callable[[], bool] = torch.compiler.is_exporting if RELEASE >= (2, 13) else _is_exporting
+    if (reader := InstructionTranslator.current_tx()).output.export:
+        require_release(torch, (2, 13), "a strict torch.export of rnnl's modules", "; pass strict=False")
+    if reader.one_graph:
+        require_release(torch, (2, 13), "torch.compile(fullgraph=True) of rnnl's modules", "; leave fullgraph off")
+    return True
 
 
 def custom_op(name: str) -> Callable[[Callable[..., Any]], Any]:
@@ -68,12 +73,3 @@ def allows_tf32(is_cell: int) -> bool:
     if not hasattr(backends.cudnn, "fp32_precision"):
         return bool((backends.cudnn if by_cudnn else backends.cuda.matmul).allow_tf32)
     return bool((backends.cudnn.rnn if by_cudnn else backends.cuda.matmul).fp32_precision == "tf32")
-
-
-def add_guard(builder: Any, holds: Callable[[object], bool], reason: str) -> None:
-    """One more condition for the graph that Dynamo is building."""
-    add = builder.guard_manager.root.add_lambda_guard
-    try:
-        add(holds, [reason], None)
-    except TypeError:  # earlier releases take no stack of the user's
-        add(holds, [reason])

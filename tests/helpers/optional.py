@@ -25,3 +25,9 @@ def package_file(package, name=""):
 def speech_folder():
     folders = [Path(prefix, "share/pocketsphinx/test/data") for prefix in (sys.prefix, "/usr")]
     return next(filter(Path.is_dir, folders), None) or _missing("pocketsphinx-testdata")
+
+
+def needs_release(package, least):
+    """A mark for the test of a feature that says so when the package is older."""
+    found = tuple(map(int, metadata.version(package).split(".")[:2]))
+    return pytest.mark.skipif(found < least, reason=f"needs {package} {'.'.join(map(str, least))} or later")

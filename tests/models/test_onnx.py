@@ -13,6 +13,7 @@ from stacks import assert_close, assert_same_bits, distance, like, module, noise
 
 import rnnl
 from rnnl.frontends.onnx import Backend
+from rnnl.frontends.packages import release_of
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
@@ -194,7 +195,7 @@ def test_onnx_backend_tests():
     tests, result = list(suite), unittest.TestResult()
     suite.run(result)
     assert not result.errors + result.failures
-    assert len(tests) - len(result.skipped) >= 18
+    assert len(tests) - len(result.skipped) >= (18 if release_of(onnx) >= (1, 24) else 12)
 
 
 def test_the_back_end_reads_its_weights_at_each_run():
@@ -236,3 +237,14 @@ def test_the_back_end_refuses_other_operators_and_devices():
     assert not Backend.supports_device("TPU")
     with pytest.raises(rnnl.Unimplemented, match="no Relu"):
         Backend.prepare(source)
+
+
+def test_bf16_weights_need_a_later_onnx(monkeypatch):
+    node, weights = recurrent("GRU")
+    source = graph([node], {"x": X}, node.output, weights)
+    for tensor in source.graph.initializer:
+        halves = numpy_helper.to_array(tensor).view(np.uint16)[..., 1::2].tobytes()
+        tensor.data_type, tensor.raw_data = TensorProto.BFLOAT16, halves
+    monkeypatch.setattr(onnx, "__version__", "1.18.0")
+    with pytest.raises(rnnl.Error, match=r"bf16.* needs onnx 1\.19 or later, and this is 1\.18"):
+        rnnl.from_onnx(source)

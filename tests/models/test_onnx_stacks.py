@@ -6,6 +6,7 @@ import onnx
 import pytest
 import torch
 from graphs import C, H, N, T, X, concatenated, exported, graph, recurrent, runtime
+from helpers.optional import needs_release
 from onnx import TensorProto, helper, numpy_helper
 from stacks import assert_close, module, noise
 
@@ -51,7 +52,9 @@ def assert_apart(source):
 
 
 @pytest.mark.parametrize(
-    ("dynamo", "seeds"), [(False, range(30)), (True, [3, 4, 24])], ids=["TorchScript exporter", "dynamo exporter"]
+    ("dynamo", "seeds"),
+    [(False, range(30)), pytest.param(True, [3, 4, 24], marks=needs_release("torch", (2, 13)))],
+    ids=["TorchScript exporter", "dynamo exporter"],
 )
 def test_random_exports_of_pytorch_are_right(dynamo, seeds):
     for case in (exports.case_of(seed, dynamo) for seed in seeds):
@@ -181,7 +184,10 @@ def test_weights_that_are_cut_by_the_size_of_an_input():
         rnnl.from_onnx(source)
 
 
-@pytest.mark.parametrize("to", ["FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "INT32", "BOOL", "FLOAT8E4M3FN"])
+BF16 = pytest.param("BFLOAT16", marks=needs_release("onnx", (1, 19)))
+
+
+@pytest.mark.parametrize("to", ["FLOAT", "DOUBLE", "FLOAT16", BF16, "INT32", "BOOL", "FLOAT8E4M3FN"])
 def test_only_casts_to_wide_floats_leave_a_stack_whole(to):
     source = two(f"Cast ay > c to={getattr(TensorProto, to)}; Squeeze c 1 > s; CastLike s x > z")
     if to in ("INT32", "BOOL", "FLOAT8E4M3FN"):

@@ -11,12 +11,13 @@ import pathlib
 import numpy as np
 import pytest
 import torch
+from helpers.optional import needs_release
 from stacks import assert_close, assert_same_bits, module, noise, torch_results
 
 import rnnl
 
 X = noise(6, 3, 5)
-pytestmark = pytest.mark.filterwarnings("ignore:.* deprecated")
+pytestmark = [pytest.mark.filterwarnings("ignore:.* deprecated"), needs_release("torch", (2, 10))]
 Point = collections.namedtuple("Point", "x y")
 
 

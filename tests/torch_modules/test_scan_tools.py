@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers.optional import needs_release
 from loops import H, Made, N, T, check, loop
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -24,6 +25,7 @@ def leaky():
     )
 
 
+@needs_release("torch", (2, 13))
 def test_one_compiled_graph_serves_all_sizes_and_sees_changes():
     graphs = []
 
@@ -44,6 +46,7 @@ def test_one_compiled_graph_serves_all_sizes_and_sees_changes():
         check(scan, run=compiled)
 
 
+@needs_release("torch", (2, 13))
 def test_two_scans_in_one_graph():
     first, second, state = Scan(nn.LSTMCell(H, H)), Scan(leaky()), (torch.randn(N, H), torch.randn(N, H))
 
@@ -56,6 +59,7 @@ def test_two_scans_in_one_graph():
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), wanted)
 
 
+@needs_release("torch", (2, 13))
 def test_a_change_inside_a_compiled_function_is_refused():
     scan = Scan(leaky())
 
@@ -117,7 +121,7 @@ def test_the_gpu_engine_takes_a_program_and_its_workspace_fits(gpu_engine):
 
 
 TOOLS = {
-    "torch.export": lambda scan, x, h: torch.export.export(scan, (x, h)),
+    "torch.export": lambda scan, x, h: torch.export.export(scan, (x, h), strict=False),
     "torch.fx": lambda scan, x, h: torch.fx.symbolic_trace(scan),
     "jit.trace": lambda scan, x, h: torch.jit.trace(scan, (x, h)),
     "jit.script": lambda scan, x, h: torch.jit.script(nn.Sequential(scan)),

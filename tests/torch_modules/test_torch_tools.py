@@ -1,11 +1,13 @@
 """The modules under PyTorch's compilers, tracers and ways of differentiating."""
 
+import contextlib
 import copy
 import io
 from pathlib import Path
 
 import pytest
 import torch
+from helpers.optional import needs_release
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -17,6 +19,7 @@ import rnnl
 from rnnl.frontends.torch import convert, quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:.*deprecated", "ignore:Anomaly")
+needs_one_graph = needs_release("torch", (2, 13))
 T, N, C, H = 5, 3, 4, 6
 X = torch.randn(T, N, C, generator=torch.Generator().manual_seed(1))
 RESETS = torch.eye(T, N).flip(0)
@@ -85,8 +88,17 @@ def mapped_backward(model):
     return torch.vmap(lambda dy: torch.autograd.grad(y, x, dy))(torch.stack([y, y.cos()]).detach())
 
 
+@contextlib.contextmanager
+def without_onednn():
+    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = before
+
+
 def tangent(model):
-    with forward_ad.dual_level(), torch.backends.mkldnn.flags(False, allow_tf32=None):
+    with forward_ad.dual_level(), without_onednn():
         return forward_ad.unpack_dual(model(forward_ad.make_dual(X, X.cos()))).tangent
 
 
@@ -121,8 +133,12 @@ TOOLS = {
 }
 
 
+def tools_but(*names):
+    return [pytest.param(it, marks=[needs_one_graph] * (it == "strict export")) for it in TOOLS if it not in names]
+
+
 @pytest.mark.parametrize("kind", MODULES)
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("tool", tools_but())
 def test_a_tool_gives_what_it_gives_with_torch_nn(tool, kind, recwarn):
     assert_same(TOOLS[tool], *twins(kind))
     files = [Path(it.filename) for it in recwarn if it.category is torch.jit.TracerWarning]
@@ -130,7 +146,7 @@ def test_a_tool_gives_what_it_gives_with_torch_nn(tool, kind, recwarn):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("tool", [name for name in TOOLS if name != "jit.script"])
+@pytest.mark.parametrize("tool", tools_but("jit.script"))
 def test_resets_under_a_tool(tool):
     """In float64 they run on PyTorch's operators, which test_torch_resets.py checks."""
 
@@ -201,6 +217,7 @@ def one_graph(model, **options):
 
 
 @pytest.mark.parametrize("kind", [*MODULES, "resets"])
+@needs_one_graph
 def test_compile_keeps_the_kernels_in_one_graph(kind):
     ours, theirs = [WithResets(convert(MODULES["lstm"]()))] * 2 if kind == "resets" else twins(kind)
     run, inputs = one_graph(ours, dynamic=True), (X, torch.randn(7, 2, C))
@@ -217,6 +234,7 @@ def test_compile_keeps_the_kernels_in_one_graph(kind):
     assert [name for name, _ in seen][:: 1 + (kind == "cell")] == ["train", "backward"] * 2 + ["infer"] * 3
 
 
+@needs_one_graph
 def test_compile_with_autocast_and_dropout():
     model = convert(Net(nn.GRU(C, H, 2, dropout=0.5)))
     results = []
@@ -227,6 +245,7 @@ def test_compile_with_autocast_and_dropout():
     torch.testing.assert_close(*results)
 
 
+@needs_one_graph
 def test_compile_without_the_switch_runs_the_module_between_graphs():
     ours, theirs = twins("lstm")
     with passes() as seen:
@@ -235,6 +254,7 @@ def test_compile_without_the_switch_runs_the_module_between_graphs():
 
 
 @pytest.mark.parametrize("kind", ["gru", "cell"])
+@needs_one_graph
 def test_int8_compiles_to_one_graph_and_is_refused_by_name_elsewhere(kind):
     small = quantize(twins(kind)[1], [X])
     with passes() as seen:

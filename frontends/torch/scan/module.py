@@ -22,7 +22,8 @@ from rnnl.frontends.torch.scan.steps import Rows
 from rnnl.frontends.torch.scan.traces import Interface, Traces, graphed
 from rnnl.frontends.torch.scan.tracing import Setting
 from rnnl.frontends.torch.tensors import DATA_TYPES, has_bytes
-from rnnl.frontends.torch.versions import is_exporting
+from rnnl.frontends.torch.tools import between_graphs
+from rnnl.frontends.torch.versions import JOINS_GRAPHS, is_exporting
 
 
 class Scan(nn.Module):
@@ -41,6 +42,8 @@ class Scan(nn.Module):
         self, x: Nest, state: Nest, *, lengths: Any = None, mask: Any = None, resets: Any = None, reverse: bool = False
     ) -> tuple[Nest, Nest]:
         """The outputs of all the steps of ``x``, which is (T, N, ...), and the final state."""
+        if not JOINS_GRAPHS and torch.compiler.is_dynamo_compiling():
+            return between_graphs(self._run, x, state, lengths, mask, resets, reverse)  # type: ignore[no-any-return]
         if is_exporting():
             _refuse("torch.export")
         if torch._C._are_functorch_transforms_active():

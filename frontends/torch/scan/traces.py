@@ -17,7 +17,6 @@ from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.snapshot import Snapshot
 from rnnl.frontends.torch.scan.steps import Rows
 from rnnl.frontends.torch.scan.tracing import Setting, recorded
-from rnnl.frontends.torch.versions import add_guard
 
 _KEPT = 16
 _numbers = itertools.count()
@@ -109,7 +108,7 @@ def graphed(scan: Any, wrapped: tuple[Setting]) -> str:
         return True
 
     def add(builder: Any, guard: Any) -> None:
-        add_guard(builder, is_current, "the cell of an rnnl Scan has changed")
+        builder.guard_manager.root.add_lambda_guard(is_current, ["the cell of an rnnl Scan has changed"], None)
 
     install_guard(GlobalStateSource().make_guard(add))
     return name
