@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from rnnl.frontends.packages import release_of, require_release
+
+if TYPE_CHECKING:
+    from torch.library import CustomOpDef
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -42,10 +45,10 @@ def allow_graph_break() -> bool:
     return True
 
 
-def custom_op(name: str) -> Callable[[Callable[..., Any]], Any]:
+def custom_op(name: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
     """An operator that changes none of its arguments. Earlier releases know only ``typing``'s spelling of a list."""
 
-    def define(function: Callable[..., Any]) -> Any:
+    def define(function: Callable[..., Any]) -> CustomOpDef:
         lists: Any = vars(typing)["List"]
         function.__annotations__ = {
             argument: lists[typing.get_args(hint)] if typing.get_origin(hint) is list else hint
