@@ -36,7 +36,7 @@ class Block:
         table, count, names = struct.unpack_from("<40xQ12xHH", file)
         self._file, self._bytes = file, bytearray()
         self._sections = [_Section(*struct.unpack_from("<IIQQQQIIQQ", file, table + 64 * n)) for n in range(count)]
-        self._starts = {
+        self._starts: dict[int, int] = {
             number: self._add_section(section, self._text(names, section.name))
             for number, section in enumerate(self._sections)
             if section.flags & _LOADED
@@ -46,7 +46,7 @@ class Block:
             (self._text(symbols.link, name), self._starts[home] + value if home in self._starts else None)
             for name, home, value in self._entries(symbols, "<I2xHQ8x")
         ]
-        self.offsets = {name: offset for name, offset in self._symbols if offset is not None}
+        self.offsets: dict[str, int] = {name: offset for name, offset in self._symbols if offset is not None}
         self._pointers: list[tuple[int, int]] = []  # where each lies, and the offset that it points at
         for section in self._sections:
             if section.kind == _RELOCATIONS and section.info in self._starts:
