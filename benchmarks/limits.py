@@ -24,6 +24,8 @@ from rnnl.engines.cpu.dots import Dot, dot_for
 from rnnl.engines.cpu.signatures import Address
 from rnnl.engines.runtime import buffers, machine
 
+_PINS = hasattr(os, "sched_setaffinity")  # only Linux does
+
 CHAINS = 12  # independent sums: more than the latency of an FMA times the units that run it
 WEIGHT_TYPES = {"int8": "s8", "dynamic": "s8", "bf16": "bf16"}
 Probe = Callable[[int, int, int], None]
@@ -89,7 +91,8 @@ def _seconds(probe: Probe, size: int, turns: int, cores: list[int]) -> float:
     gate, times = threading.Barrier(len(cores)), [[0.0] * len(cores) for _ in range(3)]
 
     def run(position: int) -> None:
-        os.sched_setaffinity(0, {cores[position]})
+        if _PINS:
+            os.sched_setaffinity(0, {cores[position]})
         data = buffers.allocate("probe", size)
         data[:] = 0  # untouched pages would all be one page of zeros
         for attempt in times:
@@ -114,7 +117,8 @@ class Limits(NamedTuple):
 
     @classmethod
     def measure(cls, mode: str) -> Limits:
-        isa, cores, caches = instruction_sets.allowed()[0], sorted(os.sched_getaffinity(0)), machine.caches()
+        isa, caches = instruction_sets.allowed()[0], machine.caches()
+        cores = sorted(os.sched_getaffinity(0) if _PINS else range(machine.usable_cores()))
         turns, (arithmetic, operations) = 4_000_000, _arithmetic_probe(_best_dot(mode))
         flops = len(cores) * turns * operations / _seconds(arithmetic, 4096, turns, cores)
         reading, levels = _reading_probe(isa), []
