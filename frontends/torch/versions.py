@@ -12,7 +12,7 @@ from torch import Tensor
 from rnnl.frontends.packages import release_of, require_release
 
 if TYPE_CHECKING:
-    from torch.library import CustomOpDef
+    from torch._library.custom_ops import CustomOpDef
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
