@@ -13,7 +13,7 @@ import pytest
 
 HANG = 180  # seconds
 
-needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's /proc")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals, pipes or links as Unix has them")
 
 
