@@ -33,7 +33,8 @@ def reorder(
     instance("dst", dst, Memory)
     if stream is not None:
         instance("stream", stream, Stream)
-    if arg is not None and not is_a_name(arg):
+    vague = arg == "weights" and attr is None  # more likely a slip than the one array of a user's cell
+    if arg is not None and (vague or not is_a_name(arg)):
         raise mismatch("arg", "one of " + ", ".join(TENSORS), repr(arg))
     attributes = Attributes() if attr is None else frozen(instance("attr", attr, PrimitiveAttr))
     source = src if isinstance(src, Memory) else _numbers(src, dst.engine)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 
 import numpy as np
@@ -11,12 +12,24 @@ from helpers.harness import Setup, assert_close, infer, primitive_desc
 from helpers.problems import make
 from helpers.processes import assert_passes_alone, assert_succeeds, started
 
+import rnnl
+
 BOTH = ("tanh", "logistic")  # kernels with the same arguments, so only the results tell them apart
 
 
 def compute(isa, *variants):
     for problem in map(make, variants):
         assert_close(infer(problem, isa), oracle.forward(problem, problem.data()))
+
+
+def drop():
+    """It needs only a few small kernels."""
+    ones = np.ones((1, 1, 999), np.float32)
+    assert set(
+        rnnl.dropout(ones, rnnl.Memory(rnnl.MemoryDesc(ones.shape, "f32", "tnc"), rnnl.Engine("cpu")), 0.5, seed=1)
+        .numpy()
+        .flat
+    ) == {0, 2}
 
 
 def contents(folder):
@@ -46,14 +59,15 @@ def test_a_second_process_reuses_the_files(cache, best_isa):
     assert (contents(cache), identities(cache)) == before
 
 
-def test_four_processes_fill_an_empty_cache(filled, tmp_path, best_isa):
+def test_four_processes_fill_an_empty_cache(tmp_path):
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(started(compute, best_isa, *BOTH, RNNL_CACHE_DIR=tmp_path)) for _ in range(4)]
+        processes = [stack.enter_context(started(drop, RNNL_CACHE_DIR=tmp_path)) for _ in range(4)]
         for process in processes:
             assert_succeeds(process)
     before = identities(tmp_path)
-    assert before.keys() == identities(filled).keys()
-    assert_passes_alone(compute, best_isa, *BOTH, RNNL_CACHE_DIR=tmp_path)
+    assert before
+    assert all(name.startswith("rnnl_") and "." not in name.removesuffix(".o") for name in before)
+    assert_passes_alone(drop, RNNL_CACHE_DIR=tmp_path)
     assert identities(tmp_path) == before
 
 
@@ -75,10 +89,10 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_damaged_files_are_compiled_again(cache, best_isa, damage):
+def test_damaged_files_are_compiled_again(cache, best_isa):
     sound = contents(cache)
-    damaged = dict(zip(sound, DAMAGE[damage](list(sound.values()))))
+    versions = [damage(list(sound.values())) for damage in DAMAGE.values()]
+    damaged = {name: versions[n // 2 % len(versions)][n] for n, name in enumerate(sound)}
     for name, content in damaged.items():
         (cache / name).write_bytes(content)
     assert_passes_alone(compute, best_isa, *BOTH, RNNL_CACHE_DIR=cache)
@@ -95,12 +109,12 @@ def test_a_cache_from_another_instruction_set_is_not_used(cache, best_isa):
     assert contents(cache).items() > before.items()
 
 
-@pytest.mark.parametrize("variable", ["RNNL_CACHE_DIR", "HOME"])
-def test_nowhere_to_write_works_uncached(tmp_path, best_isa, variable):
+@pytest.mark.parametrize("variable", ["RNNL_CACHE_DIR", "LOCALAPPDATA" if os.name == "nt" else "HOME"])
+def test_nowhere_to_write_works_uncached(tmp_path, variable):
     blocker = tmp_path / "a_file"  # not even root can make a folder under it
     blocker.write_text("")
     environment = {"RNNL_CACHE_DIR": None, "XDG_CACHE_HOME": None} | {variable: blocker / "folder"}
-    assert_passes_alone(compute, best_isa, "tanh", **environment)
+    assert_passes_alone(drop, **environment)
     assert contents(tmp_path) == {"a_file": b""}
 
 

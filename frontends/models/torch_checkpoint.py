@@ -16,7 +16,7 @@ from typing import IO, Any
 from rnnl.cells.errors import InvalidArguments, Unimplemented
 from rnnl.frontends.models import files
 from rnnl.frontends.models.torch_pickle import Rewriter, StandIn
-from rnnl.frontends.packages import require
+from rnnl.frontends.packages import require, require_release
 
 _OLD_FORMAT_PICKLES = 5  # a magic number, a version, the machine, the object and its storages' names; then their data
 _TENSOR_PARTS = re.compile(
@@ -30,6 +30,8 @@ def read(path: Path) -> tuple[Any, list[str]]:
     files.expect_format(path, files.CHECKPOINT, files.SAFETENSORS, files.UNKNOWN)  # others need no PyTorch to be named
     torch = require("torch", f"reading {path}, which is not a safetensors file,")
     files.expect_format(path, files.CHECKPOINT, files.SAFETENSORS)
+    # Before that, a crafted file could run code in spite of weights_only (CVE-2025-32434 and CVE-2026-24747).
+    require_release(torch, (2, 10), f"reading {path} safely", "; if you trust the file, pass torch.load(path)")
 
     def load(file: IO[bytes]) -> Any:
         with warnings.catch_warnings(action="ignore"):
