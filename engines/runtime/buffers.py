@@ -1,6 +1,7 @@
 """Host bytes as NumPy arrays: allocated, or borrowed from another library without a copy."""
 
 import ctypes
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,6 +38,10 @@ def dtype_of(data_type: DataType) -> np.dtype[Any]:
 def address_of(array: Array) -> int:
     """An array object begins with it, in NumPy's ABI. ``array.ctypes.data`` takes as long as a small step."""
     return _WORDS[id(array) >> 3]
+
+
+def addresses_of(arrays: Iterable[Array]) -> list[int]:
+    return [_WORDS[id(array) >> 3] for array in arrays]
 
 
 def bytes_at(address: int, size: int) -> Array:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.runtime.buffers import Array, address_of, dtype_of
+from rnnl.engines.runtime.buffers import Array, addresses_of, dtype_of
 from rnnl.engines.runtime.engine import Engine, Stream, device_of
 from rnnl.frontends.arguments import checked_engine, checked_validity, real_array
 from rnnl.frontends.models import storage
@@ -116,24 +116,19 @@ class Model:
         validity = {}
         if lengths is not None or mask is not None or resets is not None:
             validity = checked_validity(lengths, mask, resets, shape[:2], batch_first)
-        y, final = np.empty((shape[0], shape[1], self._width), self._dtype), self._state.allocate(batch)
-        initial = self._state.initial(final, state)
+        y = np.empty((shape[0], shape[1], self._width), self._dtype)
+        initial, final = self._state.before_and_after(state, batch)
         runner, weights = self._levels.ready.get((tag, *validity)) or self._levels.prepare(tag, *validity)
-        if (
-            stream := self._host_stream
-        ) and not runner.needs_spare:  # a single step is short enough for staging to count
-            before, after, valid = map(address_of, initial), map(address_of, final), map(address_of, validity.values())
-            runner.infer(stream, steps, batch, address_of(x), address_of(y), [*before], [*after], weights, [*valid])
+        if runner.lone and self._host_stream:  # a single step is short enough for every call on the way to count
+            addresses = addresses_of((x, *initial, *validity.values(), y, *final))
+            addresses[-1 - len(final) : -1 - len(final)] = weights[0]
+            runner.lone(self._host_stream, steps, batch, addresses)
         else:
-            staging = Staging(stream or Stream(self._engine))
+            staging = Staging(self._host_stream or Stream(self._engine))
             ends = staging.given(x), staging.result(y)
-            before, after, valid = (
-                map(staging.given, initial),
-                map(staging.result, final),
-                map(staging.given, validity.values()),
-            )
-            spare = staging.spare(runner.spare_size(steps, batch))
-            runner.infer(staging.stream, steps, batch, *ends, [*before], [*after], weights, [*valid], spare)
+            before, after = [*map(staging.given, initial)], [*map(staging.result, final)]
+            valid, spare = [*map(staging.given, validity.values())], staging.spare(runner.spare_size(steps, batch))
+            runner.infer(staging.stream, steps, batch, *ends, before, after, weights, valid, spare)
             staging.finish()
         if self._finish:
             y = _FINISHES[self._finish](y, 1 if batch_first else 0)

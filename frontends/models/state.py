@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import empty, ndarray
 
 from rnnl.cells.errors import mismatch
 from rnnl.engines.runtime.buffers import Array
@@ -48,22 +49,24 @@ class StateLayout:
         """Which array has this row of the model's L·D of h, and where."""
         return next((number, row - part.rows.start) for number, part in enumerate(self._parts) if row in part.rows)
 
-    def initial(self, final: Sequence[Array], state: Any) -> Sequence[Array]:
-        """The caller's own arrays, if they are like ``final``, as a carried state is. Otherwise ``final``, filled."""
-        given = state if type(state) is tuple and len(final) > 1 else (state,)
-        if len(given) == len(final) and not self._listed:
-            for ours, theirs in zip(final, given):
+    def before_and_after(self, state: Any, batch: int) -> tuple[Sequence[Array], Sequence[Array]]:
+        """The first are the caller's own arrays, if they are as a carried state is. Otherwise both are the new ones."""
+        given, final = state if type(state) is tuple and len(self._shapes) > 1 else (state,), []
+        if len(given) == len(self._shapes) and not self._listed:
+            for theirs, (rows, channels, dtype) in zip(given, self._shapes):
+                shape = rows, batch, channels
                 if not (
-                    type(theirs) is np.ndarray
-                    and theirs.dtype is ours.dtype
-                    and theirs.shape == ours.shape
-                    and theirs.strides == ours.strides
+                    type(theirs) is ndarray
+                    and theirs.dtype is dtype
+                    and theirs.shape == shape
+                    and theirs.flags.c_contiguous
                 ):
                     break
+                final.append(empty(shape, dtype))
             else:
-                return given
-        self.fill(final, state)
-        return final
+                return given, final
+        self.fill(final := self.allocate(batch), state)
+        return final, final
 
     def rows(self, arrays: Sequence[Array], rows: range) -> list[Array]:
         """These rows of the model's L·D, which lie in one entry, of h and of c."""

@@ -63,7 +63,7 @@ class Runner:
         self._entries: dict[tuple[str, bool, bool], list[Entry]] = {}
         self.needs_spare = len(stack.levels) > 1  # in inference
         self._is_one = len(self.parts) == 1 and not self.parts[0].row and not self.parts[0].state  # so needs no seats
-        self._lone: Entry | None = None  # its inference
+        self.lone: Entry | None = None  # its inference, once that has run: x, initial, validity, weights, y, final
 
     def descs(
         self, prop_kind: str = "forward_inference", has_final: bool = True, adds: bool = False
@@ -105,13 +105,13 @@ class Runner:
         spare: int = 0,
     ) -> None:
         """A final state may be the initial one. The arguments come one by one, as a single step counts each tuple."""
-        if lone := self._lone:
+        if lone := self.lone:
             return lone(stream, steps, batch, (x, *initial, *validity, *weights[0], y, *final))
         room, entries = self._room(steps, batch), self.entries()
         sequences = [x, *[spare + room * (level & 1) for level in range(len(self._pitches) - 1)], y]
         for entry, seat, own in zip(entries, self._seats, weights):
             entry(stream, steps, batch, _seated(seat, batch, sequences, initial, final, (*validity, *own)))
-        self._lone = entries[0] if self._is_one else None
+        self.lone = entries[0] if self._is_one else None
         return None
 
     def train(self, stream: Stream, steps: int, batch: int, call: Tensors, validity: Addresses, reserve: int) -> None:
