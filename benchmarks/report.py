@@ -18,20 +18,20 @@ class Result(NamedTuple):
     peers: frozenset[str]
 
 
-def read(path: Path) -> dict[str, dict[str, Result]]:
-    """By mode and case."""
+def read(path: Path, only: str | None) -> dict[str, dict[str, Result]]:
+    """By mode and case, against all peers or `only` those."""
     runs: dict[tuple[str, str, str], list[tuple[float, float, float]]] = defaultdict(list)
     peers: dict[str, set[str]] = defaultdict(set)
     for row in map(json.loads, path.read_text().splitlines()):
         ours = row["times"].pop("rnnl")
-        peers[row["mode"]].update(row["times"])
-        if row["times"]:
-            runs[row["mode"], row["case"], row["group"]].append(
-                (ours, min(row["times"].values()) / ours, row["limit"] / ours)
-            )
+        theirs = {peer: time for peer, time in row["times"].items() if not only or peer in only.split(",")}
+        peers[row["mode"]].update(theirs)
+        if theirs:
+            figures = (ours, min(theirs.values()) / ours, row["limit"] / ours)
+            runs[row["mode"], row["case"], row["group"]].append(figures)
     results: dict[str, dict[str, Result]] = defaultdict(dict)
-    for (mode, case, group), figures in runs.items():
-        results[mode][case] = Result(group, *map(median, zip(*figures)), frozenset(peers[mode]))
+    for (mode, case, group), rows in runs.items():
+        results[mode][case] = Result(group, *map(median, zip(*rows)), frozenset(peers[mode]))
     return results
 
 
@@ -76,8 +76,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("record", type=Path)
     parser.add_argument("--chart", type=Path, help="draw it into this image; needs matplotlib")
+    parser.add_argument("--peers", help="compare with these alone; with all that were recorded by default")
     options = parser.parse_args()
-    results = read(options.record)
+    results = read(options.record, options.peers)
     print_table(results)
     if options.chart:
         draw(results, options.chart)
