@@ -31,6 +31,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rnnl.cells.errors import TooLarge
+from rnnl.cells.lazy import lazy
 from rnnl.cells.windows import Window
 
 MAX_NODES = 20_000
@@ -99,7 +100,7 @@ class Graph:
     outers: tuple[Outer, ...] = ()
     provenance: bytes = b""  # a digest of how its derived weights are computed, for the workspace's stamp
 
-    @functools.cached_property
+    @lazy
     def digest(self) -> bytes:
         fields = [getattr(self, name) for name in self.__dataclass_fields__]
         return hashlib.blake2b(repr(fields).encode(), digest_size=16).digest()

@@ -7,6 +7,7 @@ import functools
 from rnnl.cells.derivative import derivative
 from rnnl.cells.graph import Graph
 from rnnl.cells.idioms import without_overflows
+from rnnl.cells.lazy import lazy
 from rnnl.cells.lowering import Taped, backward_program, forward_program
 from rnnl.cells.pieces import in_pieces
 from rnnl.cells.products import joined
@@ -20,11 +21,11 @@ class Passes:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
-    @functools.cached_property
+    @lazy
     def differentiated(self) -> tuple[Graph, Graph]:
         return derivative(self.graph)
 
-    @functools.cached_property
+    @lazy
     def inference(self) -> Program:
         return forward_program(self.graph, training=False)[0]
 
@@ -33,11 +34,11 @@ class Passes:
         """Forward, writing the tape."""
         return self._training[0]
 
-    @functools.cached_property
+    @lazy
     def backward(self) -> Program:
         return backward_program(self.differentiated[1], *self._training)
 
-    @functools.cached_property
+    @lazy
     def _training(self) -> tuple[Program, Taped]:
         return forward_program(self.differentiated[0], training=True)
 

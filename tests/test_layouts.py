@@ -61,7 +61,7 @@ def test_inputs_whose_rows_are_evenly_spaced(best_isa, steps, batch, direction, 
 
 
 def read_inputs_between_forbidden_pages(data_type):
-    pages = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8).reshape(3, -1)
+    pages = np.frombuffer(mmap.mmap(-1, 6 * mmap.PAGESIZE), np.uint8).reshape(3, -1)
     for page in pages[::2]:
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), ctypes.c_size_t(page.size), 0) == 0
     for isa in host_isas(data_type):

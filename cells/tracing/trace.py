@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import inspect
 import math
@@ -15,6 +14,7 @@ import numpy as np
 from rnnl.cells import nests
 from rnnl.cells.errors import InvalidArguments, TooLarge, Unimplemented, mismatch
 from rnnl.cells.graph import Channels, Graph, State
+from rnnl.cells.lazy import lazy
 from rnnl.cells.limits import Budget
 from rnnl.cells.nests import Form
 from rnnl.cells.passes import passes_of
@@ -49,7 +49,7 @@ class Trace:
     derived: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the dims of what the preludes make
     captured: dict[str, np.ndarray[Any, Any]] = field(default_factory=dict)
 
-    @functools.cached_property
+    @lazy
     def digest(self) -> bytes:
         return hashlib.blake2b(repr((self.graph.digest, self.derived)).encode(), digest_size=16).digest()
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
 
+from rnnl.cells.lazy import lazy
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import packed, packing_of, type_of
@@ -27,18 +27,6 @@ from rnnl.engines.runtime.engine import Engine, Stream
 from rnnl.engines.runtime.memory import Memory, address_of
 from rnnl.engines.runtime.operation import Operation
 from rnnl.engines.runtime.plan import Entry, Executor, Implementation, Plan, Run, plain_layout, repack_advice
-
-T = TypeVar("T")
-
-
-def _once(make: Callable[[Any], T]) -> Any:
-    """Unlike ``functools.cached_property`` it takes no lock, which a fork could strand."""
-
-    def get(self: Any) -> T:
-        known: dict[str, T] = vars(self)
-        return known[make.__name__] if make.__name__ in known else known.setdefault(make.__name__, make(self))
-
-    return property(get)
 
 
 def implementations() -> list[Implementation]:
@@ -97,12 +85,12 @@ class CpuPlan(Plan):
         entry: Entry = self._compiled.entry(shares_scratchpads)
         return entry
 
-    @_once
+    @lazy
     def _scratchpad(self) -> tuple[Code, Size]:
         layout = self._laid_out(loads=False)
         return Code(layout.sheet, [layout.scratch.size]), layout.scratch.size
 
-    @_once
+    @lazy
     def _compiled(self) -> Template:
         """Laying a call out loads its kernels."""
         layout = self._laid_out(loads=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnl.cells.errors import InvalidArguments, mismatch
+from rnnl.cells.lazy import lazy
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models import files, onnx_file
 from rnnl.frontends.packages import require, require_release
@@ -143,7 +143,7 @@ class Graph:
         dims = [dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in tensor.shape.dim]
         return Declared(tensor.elem_type, dims if tensor.HasField("shape") else None)
 
-    @functools.cached_property
+    @lazy
     def _types(self) -> dict[str, Any]:
         try:
             graphs = [self._onnx.shape_inference.infer_shapes(self.model, data_prop=True).graph]

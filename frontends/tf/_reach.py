@@ -201,7 +201,7 @@ def _fixed_attributes(value: Any) -> dict[str, Any]:
     for kind, names in (
         (types.MethodType, ("__func__", "__self__")),
         (types.BuiltinMethodType, ("__self__",)),
-        (functools.cached_property, ("func",)),
+        (functools.cached_property, ("func",)),  # noqa: TID251
         (property, ("fget",)),
         ((staticmethod, classmethod), ("__func__",)),
     ):

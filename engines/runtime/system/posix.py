@@ -2,20 +2,20 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from rnnl.cells.lazy import lazy
 from rnnl.engines.runtime.system.base import Clock, Cores, System, address
 
 _SIGACTION_BYTES = 512  # more than any system's struct sigaction
 
 
 class Posix(System):
-    @functools.cached_property
+    @lazy
     def libc(self) -> Any:
         return ctypes.CDLL(None)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 import struct
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rnnl.cells.errors import Error, OutOfMemory
+from rnnl.cells.lazy import lazy
 from rnnl.engines.runtime.system.base import Caches, Clock, Cores, System, address
 
 _PROCESSOR_CORE, _CACHE = 0, 2  # relationships of processors
@@ -25,13 +25,13 @@ _THIS_PROCESS, _THIS_THREAD = ctypes.c_void_p(-1), ctypes.c_void_p(-2)
 class Windows(System):
     """Its handles to libraries are its own, so that the types set here reach no other package."""
 
-    @functools.cached_property
+    @lazy
     def kernel32(self) -> Any:
         library = ctypes.CDLL("kernel32")
         library.VirtualAlloc.restype = ctypes.c_void_p
         return library
 
-    @functools.cached_property
+    @lazy
     def _libc(self) -> Any:
         library = ctypes.CDLL("ucrtbase")
         library.signal.restype = ctypes.c_void_p
