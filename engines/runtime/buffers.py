@@ -49,14 +49,18 @@ def bytes_at(address: int, size: int) -> Array:
     return np.asarray(SimpleNamespace(__array_interface__=interface))  # which takes no null pointer
 
 
-def allocate(name: str, size: int) -> Array:
-    """Zeroed bytes on a cache line. Large ones lie on huge pages, which spread evenly over a core's L2."""
+def allocate(name: str, size: int, *, transient: bool = False) -> Array:
+    """Zeroed bytes on a cache line. Large ones lie on huge pages, which spread evenly over a core's L2.
+
+    ``transient`` ones, for a single call, are neither zeroed nor on huge pages: that would cost a small call as much
+    as its work.
+    """
     if size > machine.memory_bytes():
         raise OutOfMemory(f"{name}: cannot allocate {size} bytes; the machine has {machine.memory_bytes()}")
-    alignment = HUGE_PAGE if size >= HUGE_PAGE // 8 else CACHE_LINE
+    alignment = HUGE_PAGE if size >= HUGE_PAGE // 8 and not transient else CACHE_LINE
     try:
         # NumPy asks for huge pages from 4 MiB on. The slack is never touched, so it costs addresses only.
-        raw = np.zeros(size + 2 * alignment, np.uint8)
+        raw = (np.empty if transient else np.zeros)(size + 2 * alignment, np.uint8)
     except MemoryError:
         raise OutOfMemory(f"{name}: cannot allocate {size} bytes") from None
     start = -address_of(raw) % alignment

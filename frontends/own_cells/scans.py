@@ -16,16 +16,13 @@ from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of
 from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.cell_desc import CellDesc, dense, matrices_of, with_inferred
 from rnnl.descriptors.enums import DataType, Direction, PropKind
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, type_of
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.tensors import VALIDITY, Extent, is_sequence, is_weight
-from rnnl.engines.runtime import buffers
 from rnnl.engines.runtime.buffers import Array, dtype_of
-from rnnl.engines.runtime.engine import Stream, device_of
-from rnnl.engines.runtime.memory import Memory
+from rnnl.engines.runtime.engine import Stream
 from rnnl.frontends.arguments import checked_engine, checked_validity, real_array
-from rnnl.primitives.primitive import Primitive
+from rnnl.frontends.own_cells.array_pass import ArrayPass
 from rnnl.primitives.primitive_desc import PrimitiveDesc
-from rnnl.primitives.reorder import reorder
 
 Pullback = Callable[..., tuple[Nest, ...]]
 
@@ -90,10 +87,10 @@ class Scanner:
     def __init__(self, name: str, trace: Trace, given: Arguments) -> None:
         self._name, self._trace, self._engine, self._stream = name, trace, given.engine, Stream(given.engine)
         self._direction = Direction.right2left if given.reverse else Direction.left2right
-        self._forms, self._in_place = given.forms, device_of(given.engine).is_host
+        self._forms = given.forms
         self._flags, self._attr = given.flags, PrimitiveAttr()
         self._attr.set_checkpoint_interval(given.checkpoint_interval)
-        self._passes: dict[str, tuple[Primitive, dict[str, MemoryDesc]]] = {}
+        self._passes: dict[str, ArrayPass] = {}
 
         # As in NumPy, a product is narrow only if both its factors are.
         types = {name: _NARROW.get(array.dtype.name, DataType.f32) for name, array in given.arrays.items()}
@@ -108,6 +105,7 @@ class Scanner:
             self._tensors[name] = MemoryDesc(_ANY_EXTENT[name == "seq_lengths" : 2], VALIDITY[name])
         # What the caller gets for each result.
         self._shapes = given.shapes | trace.output_shapes | {target_of(name): it for name, it in given.shapes.items()}
+        self._skipped = {name: 2 if is_weight(name) else 0 if is_sequence(name) else 1 for name in self._shapes}
         self._dtypes = {name: dtype_of(kind) for name, kind in types.items()} | dict.fromkeys(
             trace.output_shapes, dtype_of(self._type)
         )
@@ -115,7 +113,7 @@ class Scanner:
 
     def scan(self, given: Arguments) -> tuple[Nest, Nest]:
         inputs = given.arrays | given.validity | self._trace.captured
-        return self._nested(self._run("forward_inference", inputs, given.extent, {}), given.extent)
+        return self._nested(self._prepared("forward_inference")(inputs, given.extent, {}), given.extent)
 
     def vjp(self, given: Arguments) -> tuple[tuple[Nest, Nest], Pullback]:
         """The pullback has copies, so that the caller may go on to change the arguments."""
@@ -123,7 +121,7 @@ class Scanner:
             name: array.copy("K") for name, array in (given.arrays | self._trace.captured).items()
         } | given.validity
         extent, kept = given.extent, dict[str, Any]()
-        outputs = self._run("forward_training", inputs, extent, kept)
+        outputs = self._prepared("forward_training")(inputs, extent, kept)
 
         def pullback(d_outputs: Nest = None, d_state: Nest = None) -> tuple[Nest, ...]:
             """The gradients of x, the state, the weights and any constants. None stands for zeros."""
@@ -140,14 +138,14 @@ class Scanner:
                 if gradient.shape != shape:
                     raise mismatch(f"the gradient of {name}", f"shape {shape}", gradient.shape)
                 incoming[f"diff_{name}"] = gradient
-            results = self._run("backward", incoming, extent, dict(kept))
+            results = self._prepared("backward")(incoming, extent, dict(kept))
             gradients = {name: self._returned(name, results[f"diff_{name}"], extent) for name in given.shapes}
             return tuple(nests.rebuilt(form, gradients) for form in self._forms)
 
         return self._nested(outputs, extent), pullback
 
     def _shape(self, name: str, extent: tuple[int, ...]) -> tuple[int, ...]:
-        return (*(() if is_weight(name) else extent if is_sequence(name) else extent[1:]), *self._shapes[name])
+        return extent[self._skipped[name] :] + self._shapes[name]
 
     def _returned(self, name: str, array: Array, extent: tuple[int, ...]) -> Array:
         return array.reshape(self._shape(name, extent)).astype(self._dtypes[name], copy=False)
@@ -157,48 +155,18 @@ class Scanner:
         states = {name: results[target_of(name)] for name in nests.names(self._forms[1])}
         return nests.rebuilt(self._trace.output_form, results), nests.rebuilt(self._forms[1], states)
 
-    def _prepared(self, prop: str) -> tuple[Primitive, dict[str, MemoryDesc]]:
+    def _prepared(self, prop: str) -> ArrayPass:
         if prop not in self._passes:
             backward = prop == "backward"
             tensors = with_inferred(self._tensors, self._trace, _ANY_EXTENT, backward)
             flags = self._flags + ("diff_weights_overwrite",) * backward
-            hint = self._prepared("forward_training")[0].pd if backward else None
+            hint = self._prepared("forward_training").pd if backward else None
             desc = CellDesc(
                 self._name, self._trace, PropKind(prop), self._direction, tensors, _ANY_EXTENT, self._type, flags
             )
             pd = PrimitiveDesc(desc.with_captured(), self._engine, self._attr, hint=hint)
-            self._passes[prop] = Primitive(pd), {name: pd.arg_desc(name) for name in pd.args if name != "workspace"}
+            self._passes[prop] = ArrayPass(pd, self._stream)
         return self._passes[prop]
-
-    def _run(
-        self, prop: str, inputs: Mapping[str, Array], extent: tuple[int, ...], args: dict[str, Any]
-    ) -> dict[str, Array]:
-        """The results. ``args`` has the arguments that are ready, and gets the others."""
-        (primitive, layouts), (steps, batch), results = self._prepared(prop), extent, []
-        for name in layouts.keys() - args.keys():
-            layout, array = layouts[name], inputs.get(name)
-            dims, dtype = layout.dims, dtype_of(type_of(layout))
-            if RUNTIME_DIM in dims:
-                dims = (*(extent if is_sequence(name) else extent[1:]), *[dim for dim in dims if dim != RUNTIME_DIM])
-            if not self._in_place:
-                args[name] = Memory(primitive.pd.arg_desc(name, steps=steps, batch=batch), self._engine)
-                if array is not None:
-                    reorder(array.reshape(dims), args[name], stream=self._stream)
-            elif array is None:
-                args[name] = np.empty(dims, dtype)
-            else:
-                order: Any = "F" if layout.strides and layout.strides[-1] != 1 else "C"
-                with np.errstate(all="ignore"):
-                    args[name] = np.asarray(array.reshape(dims), dtype, order)
-            results += [name] if array is None else []
-        if prop == "forward_training":
-            workspace = primitive.pd.arg_desc("workspace", steps=steps, batch=batch)
-            args["workspace"] = (
-                buffers.allocate("workspace", workspace.size) if self._in_place else Memory(workspace, self._engine)
-            )
-        primitive.execute(self._stream, args)
-        self._stream.wait()
-        return {name: args[name] if self._in_place else args[name].numpy() for name in results}
 
 
 def _described(name: str, shape: tuple[int, ...], data_type: DataType, array: Array) -> MemoryDesc:
