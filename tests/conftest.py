@@ -1,6 +1,7 @@
 """The fixtures. This folder is on sys.path, so tests at any depth can import ``helpers``."""
 
 import functools
+import gc
 import os
 import sys
 
@@ -66,6 +67,14 @@ def gpu_engine(request):
     if not rnnl.Engine.count("gpu"):
         request.getfixturevalue("interpreter")
     return rnnl.Engine("gpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """With PyTorch and all the tests loaded, each full collection would take seconds."""
+    gc.set_threshold(50_000)
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

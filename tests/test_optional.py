@@ -15,7 +15,8 @@ ABSENT = {"bias": ["bias"], "src_iter": ["src_iter"], "dst_iter": ["dst_iter"], 
 @pytest.mark.parametrize("absent", ABSENT)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_absent_tensors_are_zeros(isa, variant, absent):
-    for batch in range(1, 10):
+    first = 1 + list(VARIANTS).index(variant) % 6
+    for batch in range(first, first + 4):  # each direction; the variants share the batches from 1 to 9
         full = make(variant, DIRECTIONS[batch % 4], steps=3, batch=batch, layers=1 + batch % 2, seed=batch)
         bare = replace(full, **dict.fromkeys(ABSENT[absent], False))
         zeroed = {name: np.zeros_like(value) for name, value in full.data().items()} | bare.data()

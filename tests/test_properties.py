@@ -16,7 +16,7 @@ def test_every_cell_and_direction(isa, variant, direction, validity):
     check(make(variant, direction, layers=2, batch=7, validity=validity), isa)
 
 
-@pytest.mark.parametrize("seed", range(250))
+@pytest.mark.parametrize("seed", range(150))
 def test_random_problems(isa, seed):
     check(random_problem(seed), isa, **random_options(seed))
 

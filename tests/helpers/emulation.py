@@ -2,10 +2,32 @@
 written out in portable IR from its definition by Intel or Arm."""
 
 import dataclasses
+import functools
 
+from llvmlite import ir
+
+from rnnl.engines.codegen.values import Emitter
 from rnnl.engines.cpu import isa
 from rnnl.engines.cpu.codegen import arm, formats, x86
-from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, Variable, vector
+from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, Value, Variable, suffix, vector
+
+
+def _out_of_line(instruction):
+    """One function for all its uses: a tile has hundreds, and LLVM would take a minute over their copies."""
+
+    @functools.wraps(instruction)
+    def call(total, *operands):
+        f, types = total.function, [value.type for value in (total, *operands)]
+        name = ".".join([instruction.__name__, *map(suffix, types)])
+        if name not in f.module.globals:
+            body = Emitter(ir.Module(), name, [])
+            body.module, body.raw = f.module, ir.Function(f.module, ir.FunctionType(total.type, types), name)
+            body.raw.attributes.add("noinline")
+            body.builder = ir.IRBuilder(body.raw.append_basic_block())
+            body.builder.ret(instruction(*(Value(body, argument) for argument in body.raw.args)).raw)
+        return f.call(name, total.type, total, *operands)
+
+    return call
 
 
 def _dot(total, left, right, count):
@@ -22,14 +44,17 @@ def _elements(words, element, extension):
     )
 
 
+@_out_of_line
 def dot_s16(total, left, right):
     return _dot(total, _elements(left, I16, "sext"), _elements(right, I16, "sext"), 2)
 
 
+@_out_of_line
 def dot_u8_s8(total, left, right):
     return _dot(total, _elements(left, I8, "zext"), _elements(right, I8, "sext"), 4)
 
 
+@_out_of_line
 def dot_bf16(total, left, right):
     return _dot(total, *((_elements(side, I16, "zext") << 16).cast("bitcast", F32) for side in (left, right)), 2)
 
@@ -38,14 +63,17 @@ def to_bf16(values):
     return (formats.rounded(values, "bf16").cast("bitcast", I32) >> 16).cast("trunc", I16)
 
 
+@_out_of_line
 def sdot(total, left, right):
     return _dot(total, _elements(left, I8, "sext"), _elements(right, I8, "sext"), 4)
 
 
+@_out_of_line
 def smull_sadalp(total, left, right):
     return _dot(total, _elements(left, I8, "sext"), _elements(right, I8, "sext"), 2)
 
 
+@_out_of_line
 def smmla(total, left, right):
     """Lane 2i + j gains the product of the left's half i and the right's half j."""
     rows, columns = left.bits_as(total.type), right.bits_as(total.type)
