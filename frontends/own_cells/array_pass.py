@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, type_of
+from rnnl.descriptors.memory_desc import MemoryDesc, type_of
 from rnnl.descriptors.rnn_desc import extent_of
-from rnnl.descriptors.tensors import Extent, is_sequence
+from rnnl.descriptors.tensors import Extent, is_sequence, is_weight
 from rnnl.engines.runtime import buffers
 from rnnl.engines.runtime.buffers import Array, dtype_of
 from rnnl.engines.runtime.engine import Stream, device_of
@@ -20,17 +20,22 @@ from rnnl.primitives.primitive_desc import PrimitiveDesc
 from rnnl.primitives.reorder import reorder
 
 
+def skipped_axes(name: str) -> int:
+    """How many of (T, N) an argument lacks."""
+    return 2 if is_weight(name) else 0 if is_sequence(name) else 1
+
+
 class _Form(NamedTuple):
     """Of a dense argument."""
 
-    skipped: int  # how many of (T, N) it lacks
-    dims: tuple[int, ...]  # the others
+    skipped: int
+    dims: tuple[int, ...]  # after T and N
     dtype: np.dtype[Any]
     order: Any
 
 
 def _form_of(name: str, layout: MemoryDesc) -> _Form:
-    skipped = 2 if RUNTIME_DIM not in layout.dims else 0 if is_sequence(name) else 1
+    skipped = skipped_axes(name)
     order = "F" if layout.strides and layout.strides[-1] != 1 else "C"
     return _Form(skipped, layout.dims[2 - skipped :], dtype_of(type_of(layout)), order)
 

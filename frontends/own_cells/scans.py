@@ -21,7 +21,7 @@ from rnnl.descriptors.tensors import VALIDITY, Extent, is_sequence, is_weight
 from rnnl.engines.runtime.buffers import Array, dtype_of
 from rnnl.engines.runtime.engine import Stream
 from rnnl.frontends.arguments import checked_engine, checked_validity, real_array
-from rnnl.frontends.own_cells.array_pass import ArrayPass
+from rnnl.frontends.own_cells.array_pass import ArrayPass, skipped_axes
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
 Pullback = Callable[..., tuple[Nest, ...]]
@@ -105,7 +105,7 @@ class Scanner:
             self._tensors[name] = MemoryDesc(_ANY_EXTENT[name == "seq_lengths" : 2], VALIDITY[name])
         # What the caller gets for each result.
         self._shapes = given.shapes | trace.output_shapes | {target_of(name): it for name, it in given.shapes.items()}
-        self._skipped = {name: 2 if is_weight(name) else 0 if is_sequence(name) else 1 for name in self._shapes}
+        self._skipped = {name: skipped_axes(name) for name in self._shapes}
         self._dtypes = {name: dtype_of(kind) for name, kind in types.items()} | dict.fromkeys(
             trace.output_shapes, dtype_of(self._type)
         )
