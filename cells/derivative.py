@@ -7,6 +7,7 @@ dear to compute, and computes the rest again.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 from rnnl.cells.graph import Builder, Channels, Graph, Node, Outer, State, Term, Total, total
@@ -15,29 +16,60 @@ from rnnl.cells.variants import CUTS
 
 # An equality is taped because it would not survive a difference in the last bit.
 _TAPED = ("state", "plane", "sum", "max", "shift", "equal")
+# Their rules only route a gradient, so a zero stays one whatever the values are.
+_ROUTING = ("add", "subtract", "negative", "where", "clip", "minimum", "maximum", "round", "surrogate")
 
 
 def derivative(graph: Graph) -> tuple[Graph, Graph]:
     """The graph with what training must keep, and its derivative, whose ``taped`` nodes index that."""
+    backward = _differentiated(graph, ())
+    forward = replace(graph, taped=tuple({node.attr: None for node in backward.nodes if node.op == "taped"}))
+    return forward, _on_tape_of(forward, backward)
+
+
+def derivative_ignoring(forward: Graph, ignored: Collection[str]) -> Graph:
+    """The derivative, on the same tape, when the named outputs and final states have no gradient.
+
+    Zeros in their place would not do: an infinite slope on the way to one would make NaN of them.
+    """
+    return _on_tape_of(forward, _differentiated(replace(forward, taped=()), ignored))
+
+
+def _on_tape_of(forward: Graph, backward: Graph) -> Graph:
+    positions = {value: position for position, value in enumerate(forward.taped)}
+    nodes = [node._replace(attr=positions[node.attr]) if node.op == "taped" else node for node in backward.nodes]
+    return replace(backward, nodes=tuple(nodes))
+
+
+def _differentiated(graph: Graph, ignored: Collection[str]) -> Graph:
+    """The derivative, whose ``taped`` nodes still have the numbers of the forward graph's nodes."""
     builder = Builder()
     values = _recalled(graph, builder)
     parts: dict[object, list[Term]] = defaultdict(list)  # of each value's gradient
+    reached: set[int] = set()  # the values that the loss reaches in every step, the last one included
 
     def gradient(key: object, width: int) -> Term:
         return total(parts[key] or [builder.literal(0, width)])
 
     inputs = [it._replace(value=values[it.value].number) for it in graph.inputs]
     for tensor, start, value in graph.outputs:
+        if tensor in ignored:
+            continue
+        reached.add(value)
         leaf = builder.add("input", (), graph.nodes[value].width, (_diff(tensor), start))
         inputs.append(Channels(_diff(tensor), start, leaf.number))
         parts[value].append(leaf)
     carried = [builder.add("state", (), graph.nodes[it.value].width, i) for i, it in enumerate(graph.states)]
     for state, leaf in zip(graph.states, carried):
         parts[state.next].append(leaf)
+        if state.target not in ignored:
+            reached.add(state.next)
 
     totals, outers = [], []
     for number, node in reversed(list(enumerate(graph.nodes))):
         op, args, width, attr = node
+        if number in reached and op in ("products", "plane"):
+            reached.add(args[0])
         if op == "products" and any(parts[number, plane] for plane in range(attr.shape[2])):
             planes = [gradient((number, plane), width) for plane in range(attr.shape[2])]
             outers.append(Outer(attr, values[args[0]].number, tuple(plane.number for plane in planes)))
@@ -48,9 +80,15 @@ def derivative(graph: Graph) -> tuple[Graph, Graph]:
         elif op == "vector" and parts[number]:
             totals.append(Total(attr, gradient(number, width).number))
         elif args and parts[number]:
-            pulled = _pulled(node, gradient(number, width), values[number], [values[arg] for arg in args])
-            for arg, part in zip(args, pulled):
-                parts[arg] += [part] if part else []
+            d = gradient(number, width)
+            for arg, part in zip(args, _pulled(node, d, values[number], [values[arg] for arg in args])):
+                if part is None:
+                    continue
+                if number in reached:
+                    reached.add(arg)
+                elif op in TABLE and op not in _ROUTING:
+                    part = d.where(part, 0)
+                parts[arg].append(part)
 
     states = [
         State(_diff(it.target), _diff(it.source), it.start, leaf.number, gradient(it.value, leaf.width).number)
@@ -61,7 +99,7 @@ def derivative(graph: Graph) -> tuple[Graph, Graph]:
         for tensor, start, value in graph.inputs
         if tensor != CUTS
     ]
-    backward = Graph(
+    return Graph(
         tuple(builder.nodes),
         tuple(inputs),
         tuple(states),
@@ -70,10 +108,6 @@ def derivative(graph: Graph) -> tuple[Graph, Graph]:
         totals=tuple(it for it in totals if it.weights.tensor not in graph.fixed),
         outers=tuple(it for it in outers if it.weights.tensor not in graph.fixed),
     ).rewritten()
-    taped = {node.attr: None for node in backward.nodes if node.op == "taped"}
-    positions = {value: position for position, value in enumerate(taped)}
-    nodes = [node._replace(attr=positions[node.attr]) if node.op == "taped" else node for node in backward.nodes]
-    return replace(graph, taped=tuple(taped)), replace(backward, nodes=tuple(nodes))
 
 
 def _diff(tensor: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from rnnl.cells.derivative import derivative
+from rnnl.cells.derivative import derivative, derivative_ignoring
 from rnnl.cells.graph import Graph
 from rnnl.cells.idioms import without_overflows
 from rnnl.cells.lazy import lazy
@@ -20,6 +20,10 @@ class Passes:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+
+    def ignoring(self, results: tuple[str, ...]) -> Passes:
+        """The passes for a loss that reaches none of these outputs and final states. The tape is the same."""
+        return _partial(self, results) if results else self
 
     @lazy
     def differentiated(self) -> tuple[Graph, Graph]:
@@ -41,6 +45,16 @@ class Passes:
     @lazy
     def _training(self) -> tuple[Program, Taped]:
         return forward_program(self.differentiated[0], training=True)
+
+
+class _Partial(Passes):
+    def __init__(self, whole: Passes, ignored: tuple[str, ...]) -> None:
+        super().__init__(whole.graph)
+        forward = whole.differentiated[0]
+        vars(self).update(differentiated=(forward, derivative_ignoring(forward, ignored)), _training=whole._training)
+
+
+_partial = functools.lru_cache(maxsize=256)(_Partial)
 
 
 def passes_of(graph: Graph, resets: bool = False, data_type: str = "f32", scale: float = 1, shift: float = 0) -> Passes:

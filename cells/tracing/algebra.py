@@ -10,11 +10,17 @@ import numpy as np
 
 from rnnl.cells.graph import Builder, Term, total
 from rnnl.cells.tracing.arrays import Traced
-from rnnl.cells.tracing.recording import Recording
+from rnnl.cells.tracing.integers import range_check
+from rnnl.cells.tracing.recording import Recording, place_in_step
 from rnnl.cells.tracing.rows import Rows, assembled, concatenated
 from rnnl.cells.tracing.weights import Scope, Weights
 
 ALL = slice(None)
+
+# The operations that make integers of integers.
+_ROUNDING = ("add", "subtract", "multiply")  # in f32, once a result is past 2**24
+_WRAPPING = (*_ROUNDING, "negative", "absolute")
+_WHOLE = (*_WRAPPING, "minimum", "maximum", "where", "clip", "surrogate", "trunc")
 
 
 def lifted(recording: Recording, value: Any) -> Traced:
@@ -24,9 +30,8 @@ def lifted(recording: Recording, value: Any) -> Traced:
             recording.refuse("arithmetic on an array without elements", "leave it out")
         return value
     if isinstance(value, int | float | np.generic) and not isinstance(value, np.complexfloating | np.flexible):
-        return Weights.computed(
-            recording, (), type(value) if isinstance(value, bool | np.bool_) else "f4", "literal", (), float(value)
-        )
+        dtype = "?" if isinstance(value, bool | np.bool_) else "i8" if isinstance(value, int | np.integer) else "f4"
+        return Weights.computed(recording, (), dtype, "literal", (), float(value))
     array = value if isinstance(value, np.ndarray) else np.asarray(value)
     has_own_operators = hasattr(array, "recordmask") or isinstance(array, np.matrix)
     if has_own_operators or (array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16"):
@@ -37,10 +42,32 @@ def lifted(recording: Recording, value: Any) -> Traced:
 
 
 def result_type(operands: Sequence[Traced]) -> np.dtype[Any]:
-    """Only for the step to look at: the arithmetic itself is f32."""
-    arrays = [it for it in operands if not (isinstance(it, Weights) and it.op == "literal")]
-    types = {it.dtype for it in arrays if it.dtype.kind in "fV"}
+    """The type that NumPy would give a sum of the operands. The arithmetic itself is f32."""
+    arrays = [operand.dtype for operand in operands if not _is_literal(operand)]
+    if all(operand.dtype.kind in "biu" for operand in operands):
+        promoted = np.result_type(*arrays, bool)
+        return promoted if promoted.kind in "iu" else np.dtype("i8")
+    types = {dtype for dtype in arrays if dtype.kind in "fV"}
     return types.pop() if len(types) == 1 else np.dtype("f4")
+
+
+def _is_literal(value: Traced) -> bool:
+    return isinstance(value, Weights) and value.op == "literal"
+
+
+def checked(value: Traced, may_round: bool, dtype: np.dtype[Any] | None = None) -> Traced:
+    """The value, with a test at run time that it is in the range of its type, or of ``dtype``, if that is integer."""
+    recording, dtype = value.recording, dtype or value.dtype
+    if dtype.kind in "iu":
+        check = range_check(flat(value), dtype, may_round, recording.place or place_in_step())
+        if check:
+            recording.range_checks.append(check)
+    return value
+
+
+def _magnitudes(value: Traced) -> Traced:
+    """Floats whose sums bound every partial sum of the value's elements."""
+    return elementwise(value.recording, "absolute", value, dtype="f4")
 
 
 def aligned(recording: Recording, operands: Sequence[Traced]) -> tuple[list[Traced], int | None]:
@@ -65,7 +92,20 @@ def flat(value: Traced) -> Term:
 
 def elementwise(recording: Recording, op: str, *values: Any, attr: Any = None, dtype: Any = None) -> Traced:
     operands, row_axis = aligned(recording, [lifted(recording, value) for value in values])
-    dims, dtype = operands[0].dims, dtype or result_type(operands)
+    wanted = np.dtype(dtype or result_type(operands))
+    if wanted.kind in "iu" and op not in _WHOLE:
+        wanted = np.dtype("f4")
+    for value in values if wanted.kind in "iu" else ():
+        if isinstance(value, int | np.integer) and float(np.float32(value)) != int(value):
+            recording.refuse(f"the integer {value}, which f32 does not hold exactly,", "use one up to 2**24")
+    result = _elementwise(recording, op, operands, row_axis, attr, wanted)
+    return checked(result, op in _ROUNDING) if op in _WRAPPING and dtype is None else result
+
+
+def _elementwise(
+    recording: Recording, op: str, operands: Sequence[Traced], row_axis: int | None, attr: Any, dtype: np.dtype[Any]
+) -> Traced:
+    dims = operands[0].dims
     if row_axis is None:
         parts = [it.as_it_is() for it in operands if isinstance(it, Weights)]
         return Weights.computed(recording, dims, dtype, op, parts, attr)
@@ -94,20 +134,24 @@ def reduced(value: Traced, op: str, axis: int) -> Traced:
     """The sum or the max along an axis, which keeps a length of 1."""
     recording, dims = value.recording, (*value.dims[:axis], 1, *value.dims[axis + 1 :])
     if axis == value.row_axis:
-        recording.mixes_rows(f"a {op} over the batch's axis")
+        recording.mixes_rows("a reduction over the batch's axis")
+    dtype = value.dtype
+    if op == "sum" and dtype.kind in "biu":
+        dtype = np.dtype("u8" if dtype.kind == "u" else "i8")
+        checked(reduced(_magnitudes(value), op, axis), True, dtype)
     reduce: Callable[[Term], Term] = _largest if op == "max" else lambda term: term.reduced(op)
     last = [*(other for other in range(value.ndim) if other != axis), axis]
     if isinstance(value, Weights):
         target = recording.derive(dims)
         value.permuted(last).written_to(target.with_axes(last), reduce)
-        return Weights(recording, target, result_type([value]))
+        return Weights(recording, target, dtype)
     assert isinstance(value, Rows) and value.row_axis is not None
     storage, lines = [value.storage.term], value.units.transpose(last).reshape(-1, value.dims[axis])
     if op == "sum" and math.prod(dims[axis:]) > 1:  # of heads, say, whose units meet one by one
         term = total([assembled(recording, storage, units) for units in lines.T])
     else:
         term = concatenated([reduce(assembled(recording, storage, units)) for units in lines])
-    return Rows.of(recording, term, dims, value.row_axis, result_type([value]))
+    return Rows.of(recording, term, dims, value.row_axis, dtype)
 
 
 def joined(recording: Recording, values: Sequence[Any], axis: int) -> Traced:
@@ -151,8 +195,18 @@ def arranged(value: Traced, labels: str, wanted: str) -> Traced:
 
 def contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) -> Traced:
     """An einsum of two."""
+    result = _contracted(a, a_labels, b, b_labels, wanted)
+    if a.dtype == b.dtype == bool:  # whose sum is `or`
+        return elementwise(a.recording, "not_equal", result, 0, dtype=bool)
+    if result.dtype.kind in "iu":
+        checked(_contracted(_magnitudes(a), a_labels, _magnitudes(b), b_labels, wanted), True, result.dtype)
+        checked(result, False, result_type([a, b]))
+    return result
+
+
+def _contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) -> Traced:
     if isinstance(a, Weights) and isinstance(b, Rows):
-        return contracted(b, b_labels, a, a_labels, wanted)
+        return _contracted(b, b_labels, a, a_labels, wanted)
     recording, sizes = a.recording, dict(zip(a_labels, a.dims))
     summed = "".join(label for label in a_labels if label in b_labels and label not in wanted)
     for value, labels in ((a, a_labels), (b, b_labels)):

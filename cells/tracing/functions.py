@@ -151,7 +151,8 @@ def _astype(recording: Recording, x: Traced, dtype: Any, *, copy: bool = True) -
     if wanted.kind == "b":
         return _copy(recording, truth(recording, x))
     if wanted.kind in "iu":
-        return elementwise(recording, "trunc", x, dtype=wanted)
+        whole = elementwise(recording, "trunc", x, dtype=wanted)
+        return whole if np.can_cast(x.dtype, wanted) else algebra.checked(whole, False)
     if narrow := {"float16": "f16", "bfloat16": "bf16"}.get(wanted.name):
         return elementwise(recording, "round", x, attr=narrow, dtype=wanted)
     if wanted.kind != "f":
@@ -196,7 +197,8 @@ def _clip(
 ) -> Any:
     low = next(bound for bound in (a_min, min, -math.inf) if bound is not None)
     high = next(bound for bound in (a_max, max, math.inf) if bound is not None)
-    clipped = elementwise(recording, "clip", a, low, high)
+    given = [lifted(recording, it) for it in (a, a_min, a_max, min, max) if it is not None]
+    clipped = elementwise(recording, "clip", a, low, high, dtype=algebra.result_type(given))
     for bound in (low, high):  # a bound of NaN gives NaN
         clipped = (
             clipped
@@ -327,10 +329,13 @@ def _axes(a: Traced, axis: Any) -> tuple[int, ...]:
 def _reduce(op: str, recording: Recording, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
     axes = _axes(a, axis)
     if a.row_axis in axes:
-        recording.refuse(f"a {op} over the batch's axis, which mixes rows,", "give the axis, as in x.sum(-1)")
-    if axes == tuple(range(a.ndim - len(axes), a.ndim)) and isinstance(a, Rows):  # at once, so that ties count evenly
-        merged = a.reshaped((*a.dims[: axes[0]], *[1] * (len(axes) - 1), math.prod(a.dims[axes[0] :])), a.row_axis)
-        a = algebra.reduced(merged, op, a.ndim - 1)
+        recording.refuse("a reduction over the batch's axis, which mixes rows,", "give the last axis, -1")
+    are_last = sorted(axes) == list(range(a.ndim - len(axes), a.ndim))
+    if len(axes) > 1 and (op == "max" or (are_last and isinstance(a, Rows))):  # at once, so that ties count evenly
+        order = [*(number for number in range(a.ndim) if number not in axes), *sorted(axes)]
+        moved, kept = a.permuted(order), a.ndim - len(axes)
+        dims = (*moved.dims[:kept], *[1] * (len(axes) - 1), math.prod(moved.dims[kept:]))
+        a = algebra.reduced(moved.reshaped(dims, moved.row_axis), op, a.ndim - 1).permuted(np.argsort(order).tolist())
     else:
         for number in axes:
             a = algebra.reduced(a, op, number)
@@ -343,12 +348,14 @@ _FUNCTIONS["max"] = _FUNCTIONS["amax"] = partial(_reduce, "max")
 
 @_implements("min", "amin")
 def _min(recording: Recording, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return -_reduce("max", recording, -a, axis, keepdims=keepdims)
+    largest = _reduce("max", recording, elementwise(recording, "negative", a, dtype="f4"), axis, keepdims=keepdims)
+    return elementwise(recording, "negative", largest, dtype=a.dtype)
 
 
 @_implements("mean")
 def _mean(recording: Recording, a: Traced, axis: Any = None, *, keepdims: bool = False, ddof: float = 0) -> Any:
     count = math.prod(a.dims[number] for number in _axes(a, axis))
+    a = _astype(recording, a, "f4") if a.dtype.kind in "biu" else a
     return _reduce("sum", recording, a, axis, keepdims=keepdims) * (1 / (count - ddof) if count > ddof else math.inf)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from rnnl.cells.errors import Error, InvalidArguments, Unimplemented
 from rnnl.cells.graph import Builder, Graph
+from rnnl.cells.tracing.integers import RangeCheck
 from rnnl.cells.windows import Window
 
 MAX_OPERATIONS = 10_000
@@ -66,6 +67,7 @@ class Recording:
         self.contents: dict[str, np.ndarray[Any, Any]] = {}  # copies of those, as the step used them
         self.derived: dict[str, tuple[int, ...]] = {}
         self.preludes: list[Prelude] = []
+        self.range_checks: list[RangeCheck] = []
         self.copies: dict[object, Window] = {}  # of expressions that have been computed already
         self.refusal: Error | None = None  # kept, as NumPy or the step itself may swallow it
         self.is_open = True

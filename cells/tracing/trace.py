@@ -20,6 +20,7 @@ from rnnl.cells.nests import Form
 from rnnl.cells.passes import passes_of
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.integers import CHECKS, failures
 from rnnl.cells.tracing.recording import CAPTURED, Prelude, Recording, are_equal, whole
 from rnnl.cells.tracing.rows import Rows
 from rnnl.cells.tracing.weights import Weights
@@ -48,6 +49,7 @@ class Trace:
     preludes: tuple[Prelude, ...] = ()
     derived: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the dims of what the preludes make
     captured: dict[str, np.ndarray[Any, Any]] = field(default_factory=dict)
+    range_checks: tuple[str, ...] = ()  # their messages. With any, the step has the output ``integers.CHECKS``
 
     @lazy
     def digest(self) -> bytes:
@@ -145,6 +147,8 @@ def _finished(recording: Recording, example: Example, values: Mapping[str, int],
         elif name.startswith("constants"):
             states.append(State(name, "", 0, value, value))
     outputs = {name: _as_rows(f"the step's output {name}", value, recording) for name, value in outputs.items()}
+    if recording.range_checks:
+        outputs[CHECKS] = Rows.of(recording, failures(recording.range_checks), (1, 1), 0, "f4")
     leaving = tuple(Channels(name, 0, rows.flat().number) for name, rows in outputs.items())
     inputs = tuple(Channels(name, 0, value) for name, value in values.items() if name.startswith("src_layer"))
     graph = Graph(tuple(recording.builder.nodes), inputs, tuple(states), leaving).rewritten()
@@ -163,6 +167,7 @@ def _finished(recording: Recording, example: Example, values: Mapping[str, int],
         tuple(prelude._replace(graph=replace(prelude.graph, fixed=fixed)) for prelude in reversed(preludes)),
         {name: dims for name, dims in recording.derived.items() if name in needed},
         {name: recording.lasting(name) for name in fixed},
+        tuple(check.message for check in recording.range_checks),
     )
     types = {name: rows.dtype for name, rows in new.items()}
     return _Tracing(trace, [recording.contents[name] for name in fixed], types)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rnnl.cells.tracing.algebra import elementwise, lifted
+from rnnl.cells.tracing.algebra import elementwise, lifted, result_type
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.recording import Recording
 
@@ -54,23 +55,52 @@ def _power(recording: Recording, base: Any, exponent: Any) -> Any:
     if not isinstance(exponent, int | float | np.number) or not abs(float(exponent)) <= 2**20:
         recording.refuse("a power whose exponent is not a plain number", "write np.exp(exponent * np.log(base))")
     number = float(exponent)
+    one = 1 if isinstance(exponent, int | np.integer) and number >= 0 else 1.0  # as only then integers stay integers
+    base = base * one
     if number <= 0:
-        return 1 / _power(recording, base, -number) if number else np.ones_like(base * 1.0)
+        return 1 / _power(recording, base, -number) if number else np.ones_like(base * one)
     if not number.is_integer():
         return np.sqrt(base) if number == 0.5 else elementwise(recording, "power", base, attr=number)
     if number == 1:
-        return base * 1.0
-    half = _power(recording, base, number // 2)
+        return base
+    half = _power(recording, base, int(number) // 2)
     return half * half * base if number % 2 else half * half
 
 
 def _sign(recording: Recording, x: Any) -> Any:
     constant = elementwise(recording, "surrogate", x, 0)  # which is its own sign if it is 0 or NaN
-    return np.where(x > 0, 1.0, np.where(x < 0, -1.0, constant))
+    return np.where(x > 0, 1, np.where(x < 0, -1, constant))
 
 
 def _floor(recording: Recording, x: Any) -> Any:
     return np.trunc(x) - (np.trunc(x) > x)
+
+
+def _ceil(recording: Recording, x: Any) -> Any:
+    return np.trunc(x) + (np.trunc(x) < x)
+
+
+def _floor_divide(recording: Recording, a: Any, b: Any) -> Any:
+    """The floor of the exact quotient: 1.0 // 0.1 is 9, though 1.0 / 0.1 rounds to 10."""
+    operands = [lifted(recording, value) for value in (a, b)]
+    dividend, divisor = (elementwise(recording, "surrogate", value, 0, dtype="f4") for value in operands)
+    quotient = dividend / divisor
+    whole = _floor(recording, quotient)
+    rest = dividend  # less whole * divisor. Each product is exact, and each difference too, as they nearly cancel.
+    factors, others = _bytes_of(recording, whole), _bytes_of(recording, divisor)
+    for first, second in sorted(itertools.product(range(3), repeat=2), key=sum):
+        rest = rest - factors[first] * others[second]
+    rest = np.where(whole == 0, dividend, rest)  # also for an infinite divisor
+    floor = whole - ((quotient == whole) & (rest * _sign(recording, divisor) < 0))
+    dtype = result_type(operands)
+    return floor.astype(dtype) if dtype.kind in "iu" else elementwise(recording, "multiply", floor, 1, dtype=dtype)
+
+
+def _bytes_of(recording: Recording, x: Any) -> list[Any]:
+    """Three numbers of eight significant bits, whose sum is x."""
+    high = elementwise(recording, "round", x, attr="bf16")
+    middle = elementwise(recording, "round", x - high, attr="bf16")
+    return [high, middle, x - high - middle]
 
 
 UFUNCS: dict[str, Function] = {
@@ -95,8 +125,9 @@ UFUNCS: dict[str, Function] = {
     "float_power": _power,
     "sign": _sign,
     "floor": _floor,
-    "ceil": lambda recording, x: -_floor(recording, -x),
-    "positive": lambda recording, x: x * 1.0,
+    "ceil": _ceil,
+    "floor_divide": _floor_divide,
+    "positive": lambda recording, x: x * 1,
     "square": lambda recording, x: x * x,
     "reciprocal": lambda recording, x: 1 / x,
     "isnan": lambda recording, x: x != x,

@@ -26,6 +26,10 @@ class Operation:
             graph_of(desc), CUTS in desc.tensors, str(self.data_type), *precision.data_qparams(attr)
         )
         self.graph = self.passes.graph
+        if self.is_backward and not self.graph.stacks:
+            results = [output.tensor for output in self.graph.outputs] + [state.target for state in self.graph.states]
+            ignored = {name for name in results if name and f"diff_{name}" not in desc.tensors}
+            self.passes = self.passes.ignoring(tuple(sorted(ignored)))
         self.matrices = self.graph.windows("products")  # as a forward pass reads them
 
     @property

@@ -1,0 +1,113 @@
+"""Keeps integers exact. The kernels compute in f32, which holds whole numbers up to 2**24 and never wraps around.
+
+Each integer result that might leave its range gets a test in the graph. The tests share one more output of the step,
+``CHECKS``, which is zero where all hold, and otherwise the number of one that failed.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnl.cells.errors import Unimplemented
+from rnnl.cells.graph import Term
+
+CHECKS = "dst_layer_checks"
+LARGEST = 2**24
+
+Interval = tuple[float, float]
+
+_ANY: Interval = (-math.inf, math.inf)
+_COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+_CHOICES = ("maximum", "minimum", "clip", "concatenate", "slice", "broadcast", "max")  # each unit is an argument's
+
+
+class RangeCheck(NamedTuple):
+    failed: Term  # nonzero where a value is out of range
+    message: str
+
+
+def range_check(value: Term, dtype: np.dtype[Any], may_round: bool, place: str) -> RangeCheck | None:
+    """The test that ``value`` is what arithmetic in ``dtype`` gives. None if that is certain.
+
+    ``may_round`` is for sums and products: once one of those has reached 2**24, it may have been rounded to that.
+    """
+    limits = np.iinfo(dtype)
+    start, stop = limits.min, limits.max + 1  # f32 holds both, as they are powers of two
+    if may_round:
+        start, stop = max(start, 1 - LARGEST), min(stop, LARGEST)
+    low, high = _interval(value, {})
+    if start <= low and high < stop:
+        return None
+    inside = value.like(start).apply("less_equal", value) * (value < stop)
+    message = (
+        f"{place}: an integer of type {dtype} left the range from {start} to {stop - 1}, in which rnnl computes it "
+        "exactly; use a wider type, keep it smaller, or make it a float"
+    )
+    return RangeCheck(1 - inside, message)
+
+
+def failures(checks: Sequence[RangeCheck]) -> Term:
+    """The value of ``CHECKS``. Of several tests that fail it names the first, as the others may only follow from it."""
+    numbers = [check.failed.reduced("max") * (len(checks) - position) for position, check in enumerate(checks)]
+    return functools.reduce(lambda a, b: a.apply("maximum", b), numbers).with_gradient_of(0)
+
+
+def raise_failure(messages: Sequence[str], largest: float) -> None:
+    """Raises the error that the largest element of ``CHECKS`` stands for, if any."""
+    if largest:
+        raise Unimplemented(messages[max(len(messages) - int(largest), 0)])
+
+
+def check_given(name: str, dtype: object, smallest: int, largest: int) -> None:
+    """Refuses an argument whose integers f32 would round."""
+    if max(-smallest, largest) > LARGEST:
+        worst = smallest if -smallest > largest else largest
+        raise Unimplemented(
+            f"{name}: the integer {worst} of type {dtype} is past ±2**24, up to which rnnl computes exactly; subtract "
+            "an offset or renumber it first, or make it a float if it may be rounded"
+        )
+
+
+def _interval(term: Term, known: dict[int, Interval]) -> Interval:
+    """Bounds of a value that hold for any input. A value that may be NaN is unbounded."""
+    if term.number not in known:
+        known[term.number] = _bounds(term, known)
+    return known[term.number]
+
+
+def _bounds(term: Term, known: dict[int, Interval]) -> Interval:
+    op = term.node.op
+    if op == "literal":
+        number = float.fromhex(term.node.attr)
+        return _ANY if math.isnan(number) else (number, number)
+    if op in _COMPARISONS:
+        return 0, 1
+    if op not in (*_CHOICES, "where", "add", "subtract", "multiply", "negative", "absolute", "trunc", "sum"):
+        return _ANY
+    parts = [_interval(arg, known) for arg in (term.args[1:] if op == "where" else term.args)]
+    if not all(math.isfinite(bound) for part in parts for bound in part):
+        return _ANY
+    (low, high), (other_low, other_high) = parts[0], parts[-1]
+    match op:
+        case "add":
+            corners = [low + other_low, high + other_high]
+        case "subtract":
+            corners = [low - other_high, high - other_low]
+        case "multiply":
+            corners = [a * b for a in (low, high) for b in (other_low, other_high)]
+        case "negative":
+            corners = [-low, -high]
+        case "absolute":
+            corners = [0, abs(low), abs(high)]
+        case "trunc":
+            corners = [math.trunc(low), math.trunc(high)]
+        case "sum":
+            corners = [low * term.args[0].width, high * term.args[0].width]
+        case _:
+            corners = [bound for part in parts for bound in part]
+    return min(corners), max(corners)
