@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -37,8 +37,11 @@ class CellDesc(RnnDesc):
         extent: Extent,
         data_type: DataType,
         flags: Flags = None,
+        typed: Sequence[str] | None = None,
     ) -> None:
-        typed = [it for it, tensor in tensors.items() if tensor.data_type == data_type != "f32"]
+        """``typed`` names the tensors of a narrow ``data_type``. A pass that leaves some results out must give it."""
+        if typed is None:
+            typed = [name for name, tensor in tensors.items() if tensor.data_type == data_type != "f32"]
         narrow = tuple(it for it in typed if not is_weight(it) and not it.startswith("diff_"))
         vars(self).update(
             cell_kind=None,

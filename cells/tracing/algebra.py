@@ -55,6 +55,10 @@ def _is_literal(value: Traced) -> bool:
     return isinstance(value, Weights) and value.op == "literal"
 
 
+def _is_inexact_integer(value: Weights) -> bool:
+    return value.op == "literal" and value.dtype.kind == "i" and float(np.float32(value.attr)) != value.attr
+
+
 def checked(value: Traced, may_round: bool, dtype: np.dtype[Any] | None = None) -> Traced:
     """The value, with a test at run time that it is in the range of its type, or of ``dtype``, if that is integer."""
     recording, dtype = value.recording, dtype or value.dtype
@@ -95,9 +99,9 @@ def elementwise(recording: Recording, op: str, *values: Any, attr: Any = None, d
     wanted = np.dtype(dtype or result_type(operands))
     if wanted.kind in "iu" and op not in _WHOLE:
         wanted = np.dtype("f4")
-    for value in values if wanted.kind in "iu" else ():
-        if isinstance(value, int | np.integer) and float(np.float32(value)) != int(value):
-            recording.refuse(f"the integer {value}, which f32 does not hold exactly,", "use one up to 2**24")
+    for operand in operands if wanted.kind in "iu" else ():
+        if isinstance(operand, Weights) and _is_inexact_integer(operand):
+            recording.refuse(f"the integer {operand.attr:.0f}, which f32 does not hold exactly,", "use one up to 2**24")
     result = _elementwise(recording, op, operands, row_axis, attr, wanted)
     return checked(result, op in _ROUNDING) if op in _WRAPPING and dtype is None else result
 

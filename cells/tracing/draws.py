@@ -7,26 +7,37 @@ import functools
 import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+_PLAIN = frozenset((bool, int, float, str, type(None)))
 _STEP_METHODS = ("__call__", "call", "forward")
 _TWISTER_BYTES = 625 * 4  # the words of a Mersenne Twister, and its position in them
 
 
-def generator_states(step: Callable[..., Any]) -> object:
-    """A value that is equal before and after a run of ``step`` unless something was drawn.
+class Surroundings(NamedTuple):
+    generators: list[object]
+    values: list[object]  # the numbers, flags and strings, as text
 
-    It covers the global generators of ``random`` and ``np.random``, and those among the step's own closure, defaults,
-    globals and attributes. Another thread that draws from one of those changes it too.
-    """
+
+def surroundings(owners: Iterable[Any]) -> Surroundings:
+    """What is equal before and after a run of a step, unless it drew or counted. The owners are it and its parts."""
+    held = [value for owner in owners for value in _held_by(owner)]
+    return Surroundings(_generator_states(held), [value for value in held if type(value) in _PLAIN])
+
+
+def generator_states(step: Callable[..., Any]) -> object:
+    return _generator_states(_held_by(step))
+
+
+def _generator_states(held: list[Any]) -> list[object]:
     states: list[object] = [random.getstate()]
     if "numpy.random" in sys.modules:
         states.append(_state_of_bits(np.random.get_bit_generator()))
-    for value in _held_by(step):
+    for value in held:
         if read_state := _state_reader(type(value)):  # type: ignore[arg-type]
             states.append(read_state(value))
     return states

@@ -16,7 +16,7 @@ import numpy as np
 from rnnl.cells.errors import Unimplemented
 from rnnl.cells.graph import Term
 
-CHECKS = "dst_layer_checks"
+CHECKS = "dst_layer.<range checks>"
 LARGEST = 2**24
 
 Interval = tuple[float, float]

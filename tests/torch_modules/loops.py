@@ -22,6 +22,22 @@ class Made(nn.Module):
         return self.step(self, x, state)
 
 
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v, slope):
+        ctx.save_for_backward(v)
+        ctx.slope, spikes = slope, torch.zeros_like(v)
+        spikes[v > 0] = 1.0
+        return spikes
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (v,) = ctx.saved_tensors
+        gradient = gradient.clone()
+        gradient[v.abs() > 1] = 0
+        return gradient / (ctx.slope * v.abs() + 1) ** 2, None
+
+
 def loop(cell, x, state, *, lengths=None, mask=None, resets=None, reverse=False):
     steps, batch = tree_leaves(x)[0].shape[:2]
     if lengths is not None:

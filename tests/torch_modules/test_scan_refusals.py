@@ -1,7 +1,10 @@
 """What Scan cannot run as a Python loop would is refused by name, and the cell is left as it was."""
 
+import copy
+import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 from loops import H, Made, N, T, check
@@ -20,10 +23,20 @@ def changed_behind_detach(self, x, h):
 
 STEPS = [
     ("branching", lambda self, x, h: h if x.sum(-1)[:, None].max() > 0 else x),
-    ("branching", lambda self, x, h: h * self.lin.bias[0].item()),
-    ("branching", lambda self, x, h: h * self.lin.bias.tolist()[0]),
-    ("branching", lambda self, x, h: h * float(self.lin.bias.detach().numpy()[0])),
-    ("mixes rows", lambda self, x, h: h - h.mean(0)),
+    ("item: branching", lambda self, x, h: h * x.sum(-1).max().item()),
+    ("tolist: branching", lambda self, x, h: h * x.tolist()[0][0]),
+    ("numpy: branching", lambda self, x, h: h * float(x.detach().numpy()[0, 0])),
+    ("mean: a reduction .* mixes rows", lambda self, x, h: h - h.mean(0)),
+    ("BatchNorm1d: .* mixes rows", lambda self, x, h: self.norm(h)),
+    ("Dropout: a random draw", lambda self, x, h: self.drop(h)),
+    ("dropout: a random draw", lambda self, x, h: h @ F.dropout(self.lin.weight, 0.5)),
+    ("Linear: a write", lambda self, x, h: self.spectral(h)),
+    ("repeat: .* too large", lambda self, x, h: (x.repeat(1, 10**7), h)),
+    ("repeat: .* too large", lambda self, x, h: (x.repeat(1, 10**6), h)),
+    ("repeat: .* too large", lambda self, x, h: h + self.lin.weight.repeat(10**5, 10**5).sum()),
+    ("ones: .* too large", lambda self, x, h: h + torch.ones(10**12).sum()),
+    ("TorchScript", lambda self, x, h: self.scripted(h)),
+    ("Variable", lambda self, x, h: torch.autograd.Variable(h) + x),
     ("rows", lambda self, x, h: h + x[0]),
     ("rows", lambda self, x, h: h.softmax(0)),
     ("rows", lambda self, x, h: (h + x).squeeze()),
@@ -39,40 +52,98 @@ STEPS = [
     ("cumsum", lambda self, x, h: h.cumsum(-1)),
     ("sort", lambda self, x, h: h.sort(-1).values),
     ("float64", lambda self, x, h: (h.double() + x).float()),
-    ("add_ into", lambda self, x, h: h.add_(x)),
-    ("mul_ into", lambda self, x, h: h + self.lin.bias.data.mul_(2)),
+    ("add_: a write", lambda self, x, h: h.add_(x)),
+    ("mul_: a write", lambda self, x, h: h + self.lin.bias.data.mul_(2)),
     ("data", lambda self, x, h: setattr(self.lin.bias, "data", torch.ones(H)) or h),
     ("register_hook", lambda self, x, h: h.register_hook(torch.neg) and h),
     ("changed in place", changed_behind_detach),
 ]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(("words", "step"), STEPS, ids=[words for words, _ in STEPS])
 def test_refusals_name_the_operation_and_the_line(words, step):
     line = step.__code__.co_firstlineno + (step.__name__ != "<lambda>")
-    cell = Made(step)
-    bias = cell.lin.bias.clone()
+    members = {"norm": nn.BatchNorm1d(H), "drop": nn.Dropout(), "scripted": torch.jit.script(nn.Tanh())}
+    cell = Made(step, spectral=nn.utils.spectral_norm(nn.Linear(H, H)), **members)
+    before = copy.deepcopy(cell.state_dict())
     with pytest.raises(rnnl.Unimplemented, match=rf"test_scan_refusals.py:{line}: .*{words}.*; \w"):
         Scan(cell)(X, STATE)
-    assert torch.equal(cell.lin.bias, bias)
+    torch.testing.assert_close(cell.state_dict(), before, rtol=0, atol=0)
 
 
-def test_a_forward_that_changes_the_cell_or_keeps_a_tensor():
-    def counting(self, x, h):
-        self.count += 1
-        return h + x
+def keeps_an_attribute(self, x, h):
+    self.mask = torch.ones_like(h) if self.mask is None else self.mask
+    return h * self.mask + x
 
-    cell, kept = Made(counting, count=0), []
-    with pytest.raises(rnnl.Unimplemented, match=f":{counting.__code__.co_firstlineno + 1}: .*changes 'count'"):
+
+def test_a_forward_that_keeps_a_tensor():
+    cell, kept = Made(keeps_an_attribute, mask=None), []
+    with pytest.raises(rnnl.Unimplemented, match="keeps a tensor"):
         Scan(cell)(X, STATE)
-    with pytest.raises(rnnl.Unimplemented, match="changes"):
-        Scan(Made(lambda self, x, h: kept.append(h) or h + x))(X, STATE)
-    assert cell.count == 0 and not kept
+    assert type(cell.mask) is torch.Tensor and torch.equal(cell(X[0], STATE), STATE + X[0])
+
+    scan = check(Made(lambda self, x, h: self.lin(h + x)))
+    scan.cell.lin.register_forward_hook(lambda module, args, result: kept.append(result.detach()))
+    with pytest.raises(rnnl.Unimplemented, match="keeps a tensor"):
+        scan(X, STATE)
 
 
-def test_a_rare_random_branch():
-    with pytest.raises(rnnl.Unimplemented, match="random draw"):
-        Scan(Made(lambda self, x, h: h if random.random() < 1e-9 else h + x))(X, STATE)
+def first_step(self, x, h):
+    h, self.is_first = x if self.is_first else h + x, False
+    return h
+
+
+def clockwork(self, x, h):
+    self.time += 1
+    return h + x if self.time % 4 == 0 else h - x
+
+
+def counts_in_a_tensor(self, x, h):
+    self.clock = self.clock + 1
+    return h + x / self.clock
+
+
+def nested_draw(self, x, h):
+    return h if self.part.generator.random() < 1e-9 else h + x
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        first_step,
+        clockwork,
+        counts_in_a_tensor,
+        nested_draw,
+        lambda self, x, h: h + x * next(self.counter),
+        lambda self, x, h: h + x * torch.tensor(next(self.counter)),
+        lambda self, x, h: h if random.random() < 1e-9 else h + x,
+        lambda self, x, h: h if np.random.rand() < 1e-9 else h + x,
+    ],
+)
+def test_a_forward_that_differs_from_step_to_step(step):
+    cell = Made(step, is_first=True, time=0, clock=torch.zeros(()), counter=itertools.count(), part=nn.Identity())
+    cell.part.generator = np.random.default_rng(0)
+    with pytest.raises(rnnl.Unimplemented, match="differs from call to call"):
+        Scan(cell)(X, STATE)
+
+
+def test_a_flag_that_is_set_again_after_an_honest_call():
+    scan = check(Made(first_step, is_first=False))
+    scan.cell.is_first = True
+    with pytest.raises(rnnl.Unimplemented, match="differs from call to call"):
+        scan(X, STATE)
+
+
+def test_a_weight_with_operations_of_its_own():
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs or {})
+            return torch.Tensor(result) * 2 if func is torch.Tensor.add else result
+
+    with pytest.raises(rnnl.Unimplemented, match="a weight of type Doubling"):
+        Scan(Made(lambda self, x, h: h + self.shift, shift=torch.ones(H).as_subclass(Doubling)))(X, STATE)
 
 
 def test_dropout_runs_in_eval_mode_only():
@@ -82,15 +153,28 @@ def test_dropout_runs_in_eval_mode_only():
 
 
 @pytest.mark.parametrize(
-    "pull_back", [lambda g: g.clamp(-1, 1), lambda g: g * g, lambda g: g + 1, lambda g: g - g.mean(-1, keepdim=True)]
+    "pull_back",
+    [
+        lambda g: g.clamp(-1, 1),
+        lambda g: g * g,
+        lambda g: g + 1,
+        lambda g: g - g.mean(-1, keepdim=True),
+        lambda g: (g * 4).int().float() / 4,
+        lambda g: g.bfloat16().float(),
+        lambda g: g.bool().float(),
+        lambda g: g // 0.25,
+    ],
 )
-def test_a_function_whose_backward_is_no_slope(pull_back):
+@pytest.mark.parametrize("of_weights", [False, True])
+def test_a_function_whose_backward_is_no_slope(pull_back, of_weights):
+    """A loop runs it at every step, so it matters on weights too."""
+
     class Odd(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, gradient: pull_back(gradient))
 
     with pytest.raises(rnnl.Unimplemented, match=r"autograd\.Function Odd"):
-        Scan(Made(lambda self, x, h: Odd.apply(h + x)))(X, STATE)
+        Scan(Made(lambda self, x, h: h + Odd.apply(self.lin.bias * 2 if of_weights else x)))(X, STATE)
 
 
 def test_a_backward_hook():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from loops import H, Made, N, T, check, loop
+from loops import H, Made, N, Spike, T, check, loop
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
@@ -154,22 +154,6 @@ def test_no_grad_and_detach():
     check(Made(step))
 
 
-class Spike(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, v, slope):
-        ctx.save_for_backward(v)
-        ctx.slope, spikes = slope, torch.zeros_like(v)
-        spikes[v > 0] = 1.0
-        return spikes
-
-    @staticmethod
-    def backward(ctx, gradient):
-        (v,) = ctx.saved_tensors
-        gradient = gradient.clone()
-        gradient[v.abs() > 1] = 0
-        return gradient / (ctx.slope * v.abs() + 1) ** 2, None
-
-
 class Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx, a, b):
@@ -198,6 +182,71 @@ def test_functions_keep_their_own_backward():
     scan = check(Made(step))
     with torch.no_grad():
         check(scan)
+
+
+class Sign(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.sign())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+def test_functions_of_weights_and_of_inputs_that_then_change():
+    def step(self, x, h):
+        v = h @ Spike.apply(self.lin.weight, 2.0).T + x * Reversal.apply(self.lin.bias)
+        sign = Sign.apply(v)
+        v *= 0.25
+        return sign, v.tanh()
+
+    check(Made(step))
+
+
+def test_any_operation_on_weights_alone():
+    def step(self, x, h):
+        weight = torch.linalg.matrix_exp(self.lin.weight - self.lin.weight.T).clone()
+        weight.diagonal().mul_(0.5)
+        return torch.tanh(h @ weight + x * self.gains.max() + self.lin.bias.cumsum(0).to(x) + x.new_ones(H))
+
+    check(Made(step, gains=nn.Parameter(torch.tensor([[0.5, 0.5, 0.5], [0.5, 0.1, 0.2]]))))
+
+
+def test_ties_over_several_axes_and_an_einsum_of_three():
+    def step(self, x, h):
+        peaks = x.view(-1, 2, 3, 1).expand(-1, 2, 3, 2).amax((1, 2)), x.view(-1, 3, 2).amin((2, 1))
+        return (*peaks, torch.einsum("ni,ij,nj->n", x, self.lin.weight, h)), h
+
+    check(Made(step), torch.randint(2, (T, N, H)).float())
+
+
+def test_floor_division():
+    pairs = [(1, 0.1), (-1, 0.1), (1, -0.1), (6, 2), (0.3, 0.1), (-0.5, torch.inf), (7e6, 0.7), (0, -3), (1, 0)]
+    drawn = torch.randint(-99, 99, (4000, 2)) / torch.tensor([10, 100])
+    a, b = torch.cat([torch.tensor(pairs), drawn]).T[:, None, None]
+    y, _ = Scan(Made(lambda self, x, h: ((x[0] // x[1], x[0] // 0.1), h)))((a, b), torch.zeros(1, 1))
+    torch.testing.assert_close(y, (a // b, a // 0.1), rtol=0, atol=0, equal_nan=True)
+
+
+def with_entropy(self, x, state):
+    h, total = state
+    scores = self.lin(x + h)
+    entropy = -(scores.softmax(-1) * scores.softmax(-1).log()).sum(-1)
+    return (scores, entropy, self.head(h)), (scores.tanh(), total + entropy * self.gain)
+
+
+@pytest.mark.parametrize("steps", [1, T])
+def test_what_the_loss_ignores_has_no_gradient(steps):
+    scan = Scan(Made(with_entropy, head=nn.Linear(H, 1), gain=nn.Parameter(torch.ones(()))))
+    x, state = torch.randn(steps, N, H) * 300, (torch.randn(N, H), torch.zeros(N))
+    leaves = [tensor.requires_grad_() for tensor in (x, *state, *scan.parameters())]
+    for loss in (lambda y, state: y[0], lambda y, state: y[2], lambda y, state: state[0]):
+        results = scan(x, state), loop(scan.cell, x, state)
+        ours, theirs = (torch.autograd.grad(loss(*it).sum(), leaves, allow_unused=True) for it in results)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
+
+
+def test_an_infinite_slope_into_a_final_state_that_is_ignored():
+    scan, x = Scan(Made(lambda self, x, h: (2 * h, (x * self.lin.bias.abs()).sqrt()))), torch.rand(T, N, H) + 1
+    x[-1], h = 0, torch.ones(N, H)
+    results = scan(x, h), loop(scan.cell, x, h)
+    torch.testing.assert_close(*[torch.autograd.grad(y.sum(), scan.cell.lin.bias) for y, _ in results])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

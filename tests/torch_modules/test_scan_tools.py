@@ -3,9 +3,12 @@
 import pytest
 import torch
 from helpers.optional import needs_release
-from loops import H, Made, N, T, check, loop
+from loops import H, Made, N, Spike, T, check, loop
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import rnnl
@@ -29,17 +32,14 @@ def leaky():
 def test_one_compiled_graph_serves_all_sizes_and_sees_changes():
     graphs = []
 
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graphs.append(graph) or make_boxed_func(graph))
     scan = Scan(leaky())
     compiled = torch.compile(scan, fullgraph=True, dynamic=True, backend=backend)
     for steps, batch in ((T, N), (7, 4)):
         scan.cell.shift = torch.randn(H)
         x, state, resets = torch.randn(steps, batch, H), torch.randn(batch, H), torch.rand(steps, batch) < 0.3
         check(scan, x, state, run=compiled, resets=resets, lengths=torch.arange(batch))
-    assert len(graphs) == 1 and "rnnl.scan" in graphs[0].code
+    assert len(graphs) == 2 and "rnnl.scan" in graphs[0].code and "rnnl.scan_backward" in graphs[1].code
     scan.cell.scale = 0.5
     check(scan, run=compiled)
     with torch.no_grad():
@@ -60,20 +60,62 @@ def test_two_scans_in_one_graph():
 
 
 @needs_release("torch", (2, 13))
-def test_a_change_inside_a_compiled_function_is_refused():
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_changes_inside_a_compiled_function_count(backend):
     scan = Scan(leaky())
 
-    def model(x):
-        scan.cell.scale = 2.0
-        return scan(x, x[0])
+    def model(x, h, scale=2.0):
+        scan.cell.scale, scan.cell.shift = scale, scan.cell.lin.bias.cos()
+        return scan(x, h)
 
-    with pytest.raises(Exception, match="change to its cell inside a compiled function"):
-        torch.compile(model, fullgraph=True, backend="eager")(torch.randn(T, N, H))
+    x, h, compiled = torch.randn(T, N, H), torch.randn(N, H), torch.compile(model, fullgraph=True, backend=backend)
+    for scale in (2.0, 0.5, 0.25):
+        ours = compiled(x, h, scale)[0]
+        scan.cell.shift = scan.cell.lin.bias.cos()
+        theirs = loop(scan.cell, x, h)[0]
+        torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), scan.cell.lin.bias)) for y in (ours, theirs)])
+
+
+@needs_release("torch", (2, 13))
+def test_a_compiled_cell_with_heads_a_function_and_derived_weights():
+    def step(self, x, h):
+        z = Spike.apply(self.lin(h) + x, 2.0) + h @ (self.lin.weight - self.lin.weight.T)
+        return z.view(x.shape[0], 2, 3).softmax(-1).reshape(h.shape) + h.new_ones(h.size(0), H)
+
+    scan = Scan(Made(step))
+    parametrizations.weight_norm(scan.cell.lin)
+    check(scan, run=torch.compile(scan, fullgraph=True, backend="aot_eager"))
+
+
+@needs_release("torch", (2, 13))
+def test_a_cell_that_dynamo_cannot_read_runs_between_graphs():
+    scan = Scan(Made(lambda self, x, h: torch._dynamo.graph_break() or torch.tanh(self.lin(h) + x * self.scale)))
+    compiled = torch.compile(lambda *args: scan(*args), backend="aot_eager")
+    for scan.cell.scale in (1.0, 2.0):
+        check(scan, run=compiled)
+    for step in (lambda self, x, h: h / x.shape[0], lambda self, x, h: h if x.shape[0] == N else x):
+        with pytest.raises(Exception, match="batch size"):
+            torch.compile(Scan(Made(step)), backend="aot_eager")(torch.randn(T, N, H), torch.randn(N, H))
+
+
+@needs_release("torch", (2, 13))
+def test_a_compiled_scan_widens_its_state_and_leaves_out_ignored_outputs():
+    scan = Scan(Made(lambda self, x, h: ((h + self.lin(x), (self.root * 0 * x).sqrt()), h + x), root=None))
+    scan.cell.root = nn.Parameter(torch.ones(H))
+    x, h = torch.randn(T, N, H, requires_grad=True), torch.ones(N, H, dtype=torch.bfloat16)
+    ours = torch.compile(lambda: scan(x, h)[0][0], fullgraph=True, backend="aot_eager")()
+    theirs = loop(scan.cell, x, h)[0][0]
+    leaves = x, scan.cell.root
+    torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), leaves, allow_unused=True)) for y in (ours, theirs)])
 
 
 @pytest.mark.parametrize("mode", ["real", "symbolic"])
 def test_make_fx_holds_the_operator(mode):
-    scan = Scan(leaky())
+    def step(self, x, h):
+        assert x.shape[0] == h.shape[0]
+        return torch.tanh(h @ (self.lin.weight * h.new_ones(H)) + x)
+
+    scan = Scan(Made(step))
     trace = make_fx(lambda x, h: scan(x, h), tracing_mode=mode, _allow_non_fake_inputs=True)
     check(scan, run=trace(torch.randn(T, N, H), torch.randn(N, H)))
 
@@ -88,12 +130,22 @@ def test_the_operator_passes_opcheck():
     torch.library.opcheck(torch.ops.rnnl.scan.default, (key, [x, h, *weights], *rest, 0))
 
 
+class Squash(torch.autograd.Function):
+    """It saves its result."""
+
+    forward = staticmethod(lambda ctx, x: ctx.save_for_backward(y := x.tanh()) or y)
+    backward = staticmethod(lambda ctx, gradient: gradient * (1 - ctx.saved_tensors[0] ** 2))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpoints(reentrant):
-    scan, x, h = Scan(nn.GRUCell(H, H)), torch.randn(T, N, H, requires_grad=True), torch.randn(N, H)
+    """The first call runs the step twice, and the one that recomputes it once."""
+    scan = Scan(Made(lambda self, x, h: 0.5 * h + Spike.apply(Squash.apply(x + h @ self.lin.weight.exp()), 2.0)))
+    x, h = torch.randn(T, N, H, requires_grad=True), torch.randn(N, H)
     with torch.autograd.set_detect_anomaly(True):
         checkpoint(scan, x, h, use_reentrant=reentrant)[0].sum().backward()
-    torch.testing.assert_close(x.grad, torch.autograd.grad(loop(scan.cell, x, h)[0].sum(), x)[0])
+    weight = scan.cell.lin.weight
+    torch.testing.assert_close((x.grad, weight.grad), torch.autograd.grad(loop(scan.cell, x, h)[0].sum(), (x, weight)))
 
 
 def test_the_gpu_engine_takes_a_program_and_its_workspace_fits(gpu_engine):
@@ -102,16 +154,16 @@ def test_the_gpu_engine_takes_a_program_and_its_workspace_fits(gpu_engine):
     scan.cell.bias_hh.requires_grad_(False)
     x, h, dy = torch.randn(T, N, H, requires_grad=True), torch.randn(N, H), torch.randn(T, N, H)
     scan(x, h)
-    ((entry, weights),) = [scan._traces.find(scan.cell, setting) for setting in scan._traces.programs()]
-    values = dict(zip(entry.program.arguments, (x, h, *weights)), diff_dst_layer=dy)
+    ((program, weights),) = [scan._traces.find(scan.cell, setting, [x, h]) for setting in list(scan._traces.latest)]
+    values = dict(zip(program.arguments, (x, h, *weights)), diff_dst_layer=dy)
     args, stream, pd = {}, rnnl.Stream(gpu_engine), None
     for prop in ("forward_training", "backward"):
-        pd = rnnl.PrimitiveDesc(entry.program.desc(prop, False, ()), gpu_engine, hint=pd)
+        pd = rnnl.PrimitiveDesc(program.desc(prop, False, (), ["dst_layer"]), gpu_engine, hint=pd)
         for name in set(pd.args) - set(args):
             args[name] = rnnl.Memory(pd.arg_desc(name, steps=T, batch=N), gpu_engine)
             if name in values:
                 rnnl.reorder(values[name].detach().numpy(), args[name], stream=stream)
-        rnnl.Primitive(pd).execute(stream, args)
+        rnnl.Primitive(pd).execute(stream, {name: args[name] for name in pd.args})
     y = loop(scan.cell, x, h)[0]
     torch.testing.assert_close(torch.tensor(args["dst_layer"].numpy()), y)
     torch.testing.assert_close(torch.tensor(args["diff_src_layer"].numpy()), torch.autograd.grad(y, x, dy)[0])

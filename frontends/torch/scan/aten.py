@@ -15,17 +15,17 @@ import numpy as np
 import torch
 
 from rnnl.cells import functions as ops
-from rnnl.cells.tracing.algebra import elementwise
+from rnnl.cells.tracing.algebra import checked, elementwise
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.recording import BatchSize
 from rnnl.cells.tracing.rows import Rows
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.runtime.buffers import dtype_of
+from rnnl.frontends.torch.scan.places import MIXES_IN_TRAINING
 from rnnl.frontends.torch.tensors import DATA_TYPES
 
 Function = Callable[..., Any]
 
-BATCH_NORM_IN_TRAINING = "batch normalization in training, which mixes rows,", "use LayerNorm, or eval()"
 _TO_THE_END = 2**62
 
 
@@ -33,6 +33,20 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
     if dtype.is_floating_point:
         return dtype_of(DATA_TYPES.get(dtype, DataType.f32))
     return np.dtype(bool if dtype == torch.bool else np.int64)
+
+
+def cast(x: Any, dtype: torch.dtype) -> Any:
+    """A copy in another type. Integers of every size are traced as int64, with a test of their own type's range."""
+    if dtype.is_floating_point or dtype == torch.bool:
+        return x.astype(numpy_type(dtype))
+    return checked(x.astype(np.int64), False, np.dtype(str(dtype).removeprefix("torch.")))
+
+
+def in_type(x: Any, dtype: torch.dtype) -> Any:
+    """An operator's result, as the kind of number that PyTorch gives. Floats are not rounded to 16 bits."""
+    if dtype.is_floating_point:
+        return x if x.dtype.kind in "fV" else x.astype(np.float32)
+    return x if x.dtype == numpy_type(dtype) and dtype in (torch.bool, torch.int64) else cast(x, dtype)
 
 
 def with_gradient_of(value: Any, other: Any) -> Any:
@@ -70,6 +84,7 @@ def _repeat(x: Any, repeats: Sequence[Any]) -> Any:
         if isinstance(count, BatchSize) and x.dims[axis] == 1:
             x = np.broadcast_to(x, (*x.shape[:axis], count, *x.shape[axis + 1 :]))  # type: ignore[arg-type]
         elif operator.index(count) > 1:
+            x.recording.count(count)  # which refuses a huge one before it is worked through
             x = np.concatenate([x] * count, axis)
     return x.copy()
 
@@ -110,15 +125,17 @@ def _pad(x: Any, pad: Sequence[int], value: float = 0) -> Any:
 
 
 def _to_copy(x: Any, dtype: torch.dtype | None = None) -> Any:
-    return x.copy() if dtype is None else x.astype(numpy_type(dtype))
+    return x.copy() if dtype is None else cast(x, dtype)
 
 
 def _scaled(value: Any, factor: Any) -> Any:
-    return value if factor == 1 else value * factor
+    return value if not isinstance(factor, Traced) and factor == 1 else value * factor
 
 
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    return {None: np.positive, "floor": np.floor, "trunc": np.trunc}[rounding_mode](a / b)
+    if rounding_mode == "floor":
+        return a // b
+    return np.trunc(a / b) if rounding_mode else a / b
 
 
 def _round(x: Any) -> Any:
@@ -132,7 +149,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
 
 
 def _addmm(bias: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Any:
-    return _scaled(a @ b, alpha) + (_scaled(bias, beta) if beta else 0)
+    return _scaled(a @ b, alpha) + (_scaled(bias, beta) if isinstance(beta, Traced) or beta else 0)
 
 
 def _hardtanh(x: Any, min_val: float = -1, max_val: float = 1) -> Any:
@@ -149,7 +166,9 @@ def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> 
 
 def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
     smooth = _scaled(ops.softplus(_scaled(x, beta)), 1 / beta)
-    return smooth if threshold >= 20 else np.where(x * beta > threshold, x, smooth)  # in f32 the two agree from 20 on
+    if not isinstance(threshold, Traced) and threshold >= 20:  # from where the two agree in f32
+        return smooth
+    return np.where(x * beta > threshold, x, smooth)
 
 
 def _gelu(x: Any, approximate: str = "none") -> Any:
@@ -164,6 +183,7 @@ def _axes(x: Any, dim: Any) -> tuple[int, ...]:
 
 
 def _reduce(function: Function, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    x = x if dtype is None else cast(x, dtype)
     return function(x, _axes(x, dim), keepdims=keepdim) if x.ndim else x.copy()
 
 
@@ -223,7 +243,7 @@ def _group_norm(x: Any, weight: Any, bias: Any, batch: Any, channels: int, area:
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: float) -> Any:
     if training:
-        x.recording.refuse(*BATCH_NORM_IN_TRAINING)
+        x.recording.refuse(*MIXES_IN_TRAINING)
     weight, bias, mean, var = (
         it if it is None else it.reshape(-1, *[1] * (x.ndim - 2)) for it in (weight, bias, mean, var)
     )
@@ -265,9 +285,7 @@ PRODUCTS: dict[str, Function] = {
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), lambda input, other: input @ other),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _addmm),
     "linear": _linear,
-    "einsum": lambda equation, *operands: np.einsum(
-        equation, *(operands[0] if isinstance(operands[0], list | tuple) else operands)
-    ),
+    "einsum": lambda equation, operands: np.einsum(equation, *operands),
 }
 
 _UNARY = "abs ceil cos exp exp2 expm1 floor isnan log log10 log1p log2 logical_not reciprocal sign sin sqrt tanh trunc"
@@ -284,6 +302,7 @@ OPERATORS: dict[str, Function] = {
     "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
     "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
     "div": _divide,
+    "floor_divide": lambda a, b: a // b,
     "neg": lambda x: -x,
     "sgn": lambda x: np.sign(x),
     "round": _round,

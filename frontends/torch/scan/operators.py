@@ -16,11 +16,6 @@ from rnnl.frontends.torch.versions import custom_op
 _PROGRAMS: dict[str, Program] = {}  # those that a graph may name. They hold none of a cell's tensors.
 
 
-def register(program: Program) -> str:
-    _PROGRAMS.setdefault(program.key, program)
-    return program.key
-
-
 def run(program: Program, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
     """Without the operator, whose dispatch takes longer than a short scan."""
     if _records(arguments):
@@ -28,15 +23,12 @@ def run(program: Program, arguments: Sequence[Tensor], validity: Mapping[str, Te
     return program.forward(arguments, validity, reverse, 0)[:-1]
 
 
-def run_in_graph(key: str, arguments: list[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
+def run_in_graph(program: Program, arguments: list[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
+    _PROGRAMS.setdefault(program.key, program)
     steps, batch, _ = arguments[0].shape
-    fixed, each = _workspace_bound(key, tuple(validity)) if _records(arguments) else (0, 0)
-    return scan(key, arguments, [validity.get(name) for name in VALIDITY], reverse, fixed + each * steps * batch)[:-1]
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _workspace_bound(key: str, validity: tuple[str, ...]) -> tuple[int, int]:
-    return _program(key).workspace_bound(validity)
+    fixed, each = program.workspace_bound(tuple(validity)) if _records(arguments) else (0, 0)
+    flags = [validity.get(name) for name in VALIDITY]
+    return scan(program.key, arguments, flags, reverse, fixed + each * steps * batch)[:-1]
 
 
 def _records(arguments: Sequence[Tensor]) -> bool:
@@ -47,6 +39,7 @@ class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, validity: Mapping[str, Tensor], reverse: bool, *arguments: Tensor) -> Any:
         *results, workspace = program.forward(arguments, validity, reverse, None)
+        ctx.set_materialize_grads(False)
         ctx.program, ctx.validity, ctx.reverse = program, validity, reverse
         # Detached, so that assigning to a tensor's .data cannot change what backward finds there.
         ctx.save_for_backward(workspace, *[it.detach() for it in arguments])
@@ -54,24 +47,20 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, *incoming: Tensor) -> Any:
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         _check_backward(incoming)
         workspace, *arguments = ctx.saved_tensors
         gradients = ctx.program.backward(arguments, ctx.validity, ctx.reverse, workspace, incoming)
-        return None, None, None, *_for_all_arguments(ctx.program, gradients)
+        return None, None, None, *ctx.program.where_reached(gradients, incoming, arguments[0].shape[0])
 
 
-def _check_backward(incoming: Sequence[Tensor]) -> None:
+def _check_backward(incoming: Sequence[Tensor | None]) -> None:
     if torch.is_grad_enabled():
         raise Unimplemented("Scan has no second-order gradients (create_graph=True); call the cell in a Python loop")
     functorch = torch._C._functorch
-    if any(functorch.is_legacy_batchedtensor(it) or functorch.is_batchedtensor(it) for it in incoming):
+    given = [gradient for gradient in incoming if gradient is not None]
+    if any(map(functorch.is_legacy_batchedtensor, given)) or any(map(functorch.is_batchedtensor, given)):
         raise Unimplemented("Scan has no batched gradients (vmap, is_grads_batched); call backward once for each")
-
-
-def _for_all_arguments(program: Program, gradients: Sequence[Tensor]) -> list[Tensor | None]:
-    remaining = iter(gradients)
-    return [next(remaining) if is_learned else None for is_learned in program.learned]
 
 
 def _program(key: str) -> Program:
@@ -92,7 +81,12 @@ def scan(key: str, arguments: list[Tensor], validity: list[Tensor | None], rever
 
 @custom_op("rnnl::scan_backward")
 def _scan_backward(
-    key: str, arguments: list[Tensor], validity: list[Tensor | None], reverse: bool, workspace: Tensor, dy: list[Tensor]
+    key: str,
+    arguments: list[Tensor],
+    validity: list[Tensor | None],
+    reverse: bool,
+    workspace: Tensor,
+    dy: list[Tensor | None],
 ) -> list[Tensor]:
     if not workspace.numel():  # the graph was made without gradients
         workspace = _program(key).forward(arguments, _named(validity), reverse, None)[-1]
@@ -110,15 +104,16 @@ def _(key: str, arguments: list[Tensor], *rest: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.set_materialize_grads(False)
     ctx.key, arguments, validity, ctx.reverse, _ = inputs
     ctx.save_for_backward(*validity, output[-1], *arguments)
 
 
-def _pull_back(ctx: Any, incoming: list[Tensor]) -> Any:
+def _pull_back(ctx: Any, incoming: list[Tensor | None]) -> Any:
     _check_backward(incoming[:-1])
     lengths, mask, resets, workspace, *arguments = ctx.saved_tensors
     gradients = _scan_backward(ctx.key, arguments, [lengths, mask, resets], ctx.reverse, workspace, incoming[:-1])
-    return None, _for_all_arguments(_program(ctx.key), gradients), None, None, None
+    return None, _program(ctx.key).where_reached(gradients, incoming[:-1], arguments[0].shape[0]), None, None, None
 
 
 scan.register_autograd(_pull_back, setup_context=_save)

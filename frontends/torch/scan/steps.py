@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from rnnl.cells import nests
 from rnnl.cells.functions import stop_gradient
@@ -50,6 +50,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     keywords: dict[str, Any]
     results: tuple[Value, ...]
+    types: tuple[torch.dtype | None, ...]  # of the results
     place: str
 
 
@@ -57,18 +58,18 @@ _OPERATORS: dict[str, Callable[..., Any]] = aten.OPERATORS | {
     "stop_gradient": stop_gradient,
     "with_gradient_of": aten.with_gradient_of,
     "assign": assign,
-    "broadcast": lambda x, shape, dtype: np.broadcast_to(x, shape).astype(aten.numpy_type(dtype)),
+    "broadcast": lambda x, shape, dtype: aten.cast(np.broadcast_to(x, shape), dtype),
 }
 
 
 @dataclass
 class Step:
     calls: list[Call] = field(default_factory=list)
-    weights: list[int] = field(default_factory=list)  # positions among the snapshot's tensors
-    learned: set[str] = field(default_factory=set)  # the arguments that a gradient may reach
+    weights: list[Rows] = field(default_factory=list)  # each with its whole shape
     product_types: set[torch.dtype] = field(default_factory=set)
     output_form: Form | str | None = None
     results: dict[Rows, Value] = field(default_factory=dict)  # the outputs, then the new states
+    reach: dict[str, frozenset[str]] = field(default_factory=dict)  # the arguments that each one's gradient goes to
 
     def replay(self, state_form: Form | str | None, arrays: Mapping[str, Any]) -> tuple[Nest, Nest]:
         """The output and the new state, of traced arrays by name."""
@@ -80,10 +81,15 @@ class Step:
                 values[it] = lifted(recording, it.array() if it.shape else it.array().item())
             return values[it] if isinstance(it, Value | Constant) or it is BATCH else it
 
+        operands = tree_leaves([(call.args, call.keywords) for call in self.calls])
+        used = {*self.results.values(), *(operand for operand in operands if isinstance(operand, Value))}
         for call in self.calls:
-            recording.place = f"{call.place}: {call.name}"
+            recording.place = call.place
             args, keywords = tree_map(resolved, (call.args, call.keywords))
             made = _OPERATORS[call.name](*args, **keywords)
-            values.update(zip(call.results, made if isinstance(made, list | tuple) else [made]))
+            parts = made if isinstance(made, list | tuple) else [made]
+            for value, dtype, array in zip(call.results, call.types, parts):
+                is_typed = dtype is None or call.name in aten.VIEWS or value not in used
+                values[value] = array if is_typed else aten.in_type(array, dtype)
         results = {rows.name: values[value] for rows, value in self.results.items()}
         return nests.rebuilt(self.output_form, results), nests.rebuilt(state_form, results)

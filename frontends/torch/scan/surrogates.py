@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from rnnl.frontends.torch.scan.aten import VIEWS
-from rnnl.frontends.torch.scan.recorder import Recorder
+from rnnl.frontends.torch.scan.dispatch import Recorder
+from rnnl.frontends.torch.scan.records import Surrogate
 from rnnl.frontends.torch.scan.steps import Call, Constant, Value
+
+Refuse = Callable[[str, str, str], NoReturn]  # of what, what to write instead, and the place
 
 _ADVICE = "let backward return the gradient times an element-wise slope, or write y = soft + (hard - soft).detach()"
 _SCALED, _FREE, _ZERO, _OTHER = "sfzo"
@@ -31,42 +34,60 @@ _ROLES = {
 }
 
 
-def give_gradient(recorder: Recorder, result: Tensor, prepare: Callable[[Sequence[Tensor]], None]) -> None:
-    """``prepare`` does the same for those of its inputs that are results of Functions too."""
+def described(result: Tensor) -> Surrogate:
+    """The Function that made a tensor."""
     node: Any = result.grad_fn
     code = getattr(node._forward_cls.backward, "__code__", None)
-    name, place = node._forward_cls.__name__, f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+    return Surrogate(node._forward_cls.__name__, f"{code.co_filename}:{code.co_firstlineno}" if code else "")
 
-    def refuse(why: str) -> Any:
-        recorder.refuse(f"the autograd.Function {name}, {why},", _ADVICE, place)
 
+def _refuse(refuse: Refuse, function: Surrogate, why: str) -> NoReturn:
+    refuse(f"the autograd.Function {function.name}, {why},", _ADVICE, function.place)
+
+
+def inputs_of(result: Tensor, seen: Sequence[Tensor], refuse: Refuse) -> list[Tensor]:
+    """The inputs that need a gradient, of the Function that made ``result``. Each is a leaf, or is in ``seen``."""
+    node: Any = result.grad_fn
     if len(node._input_metadata) != 1:
-        refuse("which has several results")
-    with torch.no_grad():
-        ones = torch.ones_like(result).clone()
-        seed, start = recorder.argument(ones), len(recorder.step.calls)
-        slopes = node.apply(ones)
+        _refuse(refuse, described(result), "which has several results")
+    inputs = []
+    for source, number in node.next_functions:
+        if source is not None:
+            found = [source.variable] if hasattr(source, "variable") else []
+            found += [tensor for tensor in seen if tensor.grad_fn is source and tensor.output_nr == number]
+            if not found:
+                _refuse(refuse, described(result), "whose input is changed in place, or never read")
+            inputs.append(found[0])
+    return inputs
+
+
+def slopes_of(node: Any, function: Surrogate, ones: Tensor, refuse: Refuse) -> list[Tensor | None]:
+    """What a Function's backward makes of ones, for each input that needs a gradient."""
+    slopes = node.apply(ones)
     slopes = slopes if isinstance(slopes, tuple) else (slopes,)
-    scaled = _scaled_values(recorder.step.calls[start:], seed)
-    edges = [edge for edge in node.next_functions if edge[0]]
-    needed = [slope for slope, needs in zip(slopes, node.needs_input_grad) if needs]
-    if len(edges) != len(needed):
-        refuse("whose backward gives too few gradients")
-    terms = []
-    for (source, number), slope in zip(edges, needed):
-        if slope is None:
-            continue
+    if len(slopes) < len(node.needs_input_grad):
+        _refuse(refuse, function, "whose backward gives too few gradients")
+    return [slope for slope, is_needed in zip(slopes, node.needs_input_grad) if is_needed]
+
+
+def with_gradient(recorder: Recorder, function: Surrogate, result: Tensor, ones: Tensor, *others: Tensor) -> Tensor:
+    """The fake result of a Function, with its gradient. ``others`` are the inputs, and then their slopes."""
+    inputs, slopes = others[: len(others) // 2], others[len(others) // 2 :]
+    seed, calls = recorder.argument(ones), recorder.step.calls
+    start = next(position for position, call in enumerate(calls) if seed in call.results)
+    scaled = _scaled_values(calls[start + 1 :], seed, {torch.float32, *(it.dtype for it in (result, *inputs))})
+    terms, linked = [], result.detach()
+    for tensor, slope in zip(inputs, slopes):
         if recorder.argument(slope) not in scaled or str(slope.shape) != str(result.shape):
-            refuse("whose backward is no element-wise product with the gradient")
-        found = [source.variable] if type(source).__name__ == "AccumulateGrad" else []
-        found += [it for it in recorder.known_tensors() if it.grad_fn is source and it.output_nr == number]
-        if not found or not _broadcasts(found[0], result):
-            refuse("whose input is changed in place, or has another shape")
-        prepare(found)
+            _refuse(recorder.refuse, function, "whose backward is no element-wise product with the gradient")
+        if not _broadcasts(tensor, result):
+            _refuse(recorder.refuse, function, "whose input has another shape")
         factor = recorder.emit("stop_gradient", recorder.argument(slope))
-        terms.append(recorder.emit("mul", factor, recorder.argument(found[0])))
+        terms.append(recorder.emit("mul", factor, recorder.argument(tensor)))
+        linked = linked + tensor.to(result.dtype)  # only so that autograd knows where the gradient goes
     total = reduce(lambda a, b: recorder.emit("add", a, b), terms) if terms else 0
-    recorder.rebind(result, recorder.emit("with_gradient_of", recorder.argument(result), total))
+    recorder.adopt(linked, recorder.emit("with_gradient_of", recorder.argument(result), total), result)
+    return linked
 
 
 def _broadcasts(tensor: Tensor, to: Tensor) -> bool:
@@ -75,8 +96,11 @@ def _broadcasts(tensor: Tensor, to: Tensor) -> bool:
     return tensor.dim() <= to.dim() and all(str(own) in ("1", str(other)) for own, other in pairs)
 
 
-def _scaled_values(calls: Sequence[Call], seed: Value) -> set[Value]:
-    """Those that are zeros, or the seed times something that does not depend on it."""
+def _scaled_values(calls: Sequence[Call], seed: Value, own_types: set[torch.dtype]) -> set[Value]:
+    """The values that are zeros, or the seed times something that does not depend on it.
+
+    A cast to any but the Function's own types rounds the gradient on purpose, which no slope does.
+    """
     kinds = {seed: _SCALED}  # any other is free of the seed
     bases: dict[Value, Value] = {}  # of those that are all of another
     viewed: set[Value] = set()
@@ -88,7 +112,7 @@ def _scaled_values(calls: Sequence[Call], seed: Value) -> set[Value]:
             return _FREE if all(kind_of(leaf) in (_FREE, _ZERO) for leaf in tree_leaves(it)) else _OTHER
         return _ZERO if (not it.array().any() if isinstance(it, Constant) else it == 0) else _FREE
 
-    for name, args, keywords, results, _ in calls:
+    for name, args, keywords, results, types, _ in calls:
         if name in ("alias", "detach"):
             bases[results[0]] = bases.get(args[0], args[0])
         elif name == "assign":
@@ -98,7 +122,8 @@ def _scaled_values(calls: Sequence[Call], seed: Value) -> set[Value]:
         elif name in ("zeros_like", "zero"):
             kinds[results[0]] = _ZERO
         elif name not in ("ones_like", "full_like") and kind_of((args, keywords)) != _FREE:
-            roles = _ROLES.get(name, ()) if not keywords.get("rounding_mode") else ()
+            rounds = keywords.get("rounding_mode") or not own_types.issuperset(filter(None, types))
+            roles = () if rounds else _ROLES.get(name, ())
             fits = any(all(kind_of(it) in (role, _ZERO) for role, it in zip(each, args)) for each in roles)
             kinds.update(dict.fromkeys(results, _SCALED if fits else _OTHER))
         if name in VIEWS and name not in ("alias", "detach"):

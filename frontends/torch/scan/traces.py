@@ -1,114 +1,165 @@
-"""Traces: the programs of one Scan, each for a setting and a state of the cell."""
+"""Traces: the programs of one Scan, looked up at each call by a record of what its cell does now."""
 
 from __future__ import annotations
 
-import itertools
-import weakref
-from typing import Any, NamedTuple
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rnnl.cells.errors import Unimplemented
-from rnnl.cells.nests import Form
-from rnnl.frontends.torch.scan import operators
+from rnnl.cells.errors import Error
+from rnnl.cells.tracing.draws import surroundings
+from rnnl.frontends.torch.scan import places
+from rnnl.frontends.torch.scan.catalog import Catalog
+from rnnl.frontends.torch.scan.numbers import with_variables
+from rnnl.frontends.torch.scan.observer import observed
 from rnnl.frontends.torch.scan.program import Program
-from rnnl.frontends.torch.scan.snapshot import Snapshot
-from rnnl.frontends.torch.scan.steps import Rows
-from rnnl.frontends.torch.scan.tracing import Setting, recorded
+from rnnl.frontends.torch.scan.records import Record, Setting
+from rnnl.frontends.torch.scan.steps import Step
+from rnnl.frontends.torch.scan.tracing import step_of
+from rnnl.frontends.torch.tensors import has_bytes
 
-_KEPT = 16
-_numbers = itertools.count()
-
-
-class Interface(NamedTuple):
-    """What a call needs to know of a program, as plain values that ``torch.compile`` can read."""
-
-    inputs: int  # how many tensors x has
-    types: tuple[torch.dtype, ...]  # of the arguments
-    learned: tuple[bool, ...]
-    output_form: Form | str | None
-    results: tuple[Rows, ...]
-
-
-class Entry(NamedTuple):
-    program: Program
-    interface: Interface
-    positions: list[int]  # of the weights, among a snapshot's tensors
-    held: list[Any]  # the objects whose ids are in the signature
-
-
-class Graphed:
-    """What a compiled graph reads. Its guard puts the cell's present tensors in ``weights``."""
-
-    def __init__(self, entry: Entry, weights: list[Tensor]) -> None:
-        self.interface, self.weights, self.key = entry.interface, weights, operators.register(entry.program)
+_KEPT = 32
+_TRIES = 3  # runs in a row that must advance a generator, as another thread may draw from it too
+_DIFFERS = (
+    "a forward that differs from call to call, as with a random draw or a counter,",
+    "draw such values outside and pass them in with x, and count in the state",
+)
 
 
 class Traces:
     def __init__(self) -> None:
-        self._by_signature: dict[object, dict[Setting, Entry]] = {}
-        self._latest: tuple[Snapshot, dict[Setting, Entry]] | None = None
+        self._catalog: Catalog | None = None
+        self._known: dict[object, _Variants] = {}  # by setting and signature
+        self.latest: dict[Setting, Program] = {}
 
-    def find(self, cell: nn.Module, setting: Setting) -> tuple[Entry, list[Tensor]]:
-        """With the cell's present weights."""
-        snapshot, entries = self._present(cell)
-        if setting not in entries:
-            step = recorded(snapshot, setting)
-            weights = [snapshot.tensors[position] for position in step.weights]
-            with _disable_current_modes(), torch.inference_mode(False):
-                program = Program(type(cell).__name__, step, setting, weights)
-            types = tuple(program.types[name] for name in program.arguments)
-            inputs = sum(rows.name.startswith("src_layer") for rows in setting.given)
-            interface = Interface(inputs, types, program.learned, step.output_form, tuple(step.results))
-            snapshot, entries = self._present(cell)  # forward may have changed things outside the cell
-            positions = {id(tensor): position for position, tensor in enumerate(snapshot.tensors)}
-            entries[setting] = Entry(program, interface, [positions[id(it)] for it in weights], snapshot.identified)
-        return entries[setting], [snapshot.tensors[position] for position in entries[setting].positions]
+    def find(self, cell: Callable[..., Any], setting: Setting, given: Sequence[Tensor]) -> tuple[Program, list[Tensor]]:
+        """The program of what the cell does now, and its weights."""
+        if self._catalog is None or self._catalog.is_spent():
+            with _disable_current_modes():
+                self._catalog, self._known = Catalog(), {}
+        catalog, asked = self._catalog, setting
+        while True:
+            record, variants = self._record(cell, setting, given, catalog)
+            wider = _widened(setting, variants.step)
+            if wider is setting:
+                break
+            setting = wider
+        program, numbers = variants.program(record)
+        _remember(self.latest, asked, program)
+        return program, record.weights + numbers
 
-    def programs(self) -> dict[Setting, Program]:
-        return {setting: entry.program for setting, entry in self._latest[1].items()} if self._latest else {}
+    def _record(
+        self, cell: Callable[..., Any], setting: Setting, given: Sequence[Tensor], catalog: Catalog
+    ) -> tuple[Record, _Variants]:
+        """A record that stands for all the steps of the loop, and what has been made of such records."""
+        run = functools.partial(observed, cell, setting, catalog)
+        owners = list(cell.modules()) if isinstance(cell, nn.Module) else [cell]
+        before = surroundings(owners)
+        record = run(None if self._known else _row_of(given, setting, 0))
+        after = surroundings(owners)
+        key = setting, record.signature()
+        variants = self._known.get(key)
+        if variants and after == before and not record.is_novel and record.spelled_numbers() == variants.numbers:
+            return record, variants
 
-    def _present(self, cell: nn.Module) -> tuple[Snapshot, dict[Setting, Entry]]:
-        latest = self._latest
-        if latest is None or latest[0].cell is not cell or not latest[0].holds():
-            snapshot = Snapshot(cell)
-            entries = self._by_signature.pop(snapshot.signature, {})
-            self._by_signature = dict(list(self._by_signature.items())[-_KEPT:]) | {snapshot.signature: entries}
-            latest = self._latest = snapshot, entries
-        return latest
+        runs, draws = 1, int(after.generators != before.generators)
+        # A counter or a flag may act at any later step. So a step that changes one runs as often as its loop would.
+        while runs < 2 or draws == runs or (after.values != before.values and runs < given[0].shape[0]):
+            is_careful = runs == 1 and not variants
+            with _disable_current_modes() if all(map(has_bytes, record.tensors)) else contextlib.nullcontext():
+                again = run(_row_of(given, setting, 1) if is_careful else None)
+            before, after = after, surroundings(owners)
+            runs += 1
+            draws += after.generators != before.generators
+            if draws == _TRIES or not record.agrees_with(again):
+                raise places.refusal(places.place_of(cell), *_DIFFERS)
+            record.places = again.places or record.places
+        if not variants:
+            variants = _Variants(type(cell).__name__, places.place_of(cell), record, setting, catalog)
+            _remember(self._known, key, variants)
+        return record, variants
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def graphed(scan: Any, wrapped: tuple[Setting]) -> str:
-    """Runs when ``torch.compile`` meets a Scan. Gives the name under which ``scan._traces`` then has a Graphed.
+def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+    table[key] = value
+    if len(table) > _KEPT:
+        table.pop(next(iter(list(table))), None)
 
-    The setting comes in a plain tuple, as Dynamo passes a bare named one without its fields.
+
+def _row_of(given: Sequence[Tensor], setting: Setting, run: int) -> list[Tensor]:
+    """The values for a careful run: none under a tracer, and other ones in the second run.
+
+    A weight that was secretly computed from the row then differs between the two.
     """
-    from torch._dynamo.guards import install_guard
-    from torch._dynamo.source import GlobalStateSource
-    from torch._dynamo.symbolic_convert import InstructionTranslator
+    if torch._C._len_torch_dispatch_stack() or not all(map(has_bytes, given)):
+        return []
+    row = []
+    for rows, tensor in zip(setting.given, given):
+        values = tensor.detach()[(0,) * (tensor.dim() - len(rows.shape))] if tensor.numel() else tensor.new_ones(())
+        row.append(0.25 - 0.5 * values if run and values.is_floating_point() else values)
+    return row
 
-    traces, (setting,), name = scan._traces, wrapped, f"graphed_{next(_numbers)}"
-    entry, weights = traces.find(scan.cell, setting)
-    effects = InstructionTranslator.current_tx().output.side_effects
-    if any(it in effects and effects.is_modified(effects[it]) for it in traces._latest[0].objects):
-        raise Unimplemented("Scan cannot see a change to its cell inside a compiled function; make it before the call")
-    setattr(traces, name, Graphed(entry, weights))
-    owner, key = weakref.ref(scan), entry.program.key
 
-    def is_current(_: object) -> bool:
-        if (alive := owner()) is None or not hasattr(alive._traces, name):
-            return False
-        snapshot, entries = alive._traces._present(alive.cell)
-        if (found := entries.get(setting)) is None or found.program.key != key:
-            return False
-        getattr(alive._traces, name).weights[:] = [snapshot.tensors[position] for position in found.positions]
-        return True
+def _widened(setting: Setting, step: Step) -> Setting:
+    """The setting of the later steps, if the first makes a state's type wider; otherwise the same object."""
+    new = {rows.name: rows.dtype for rows in step.results}
+    if all(new.get(rows.name, rows.dtype) is rows.dtype for rows in setting.given):
+        return setting
+    given = tuple(
+        rows._replace(dtype=torch.promote_types(rows.dtype, new.get(rows.name, rows.dtype))) for rows in setting.given
+    )
+    return setting if given == setting.given else setting._replace(given=given)
 
-    def add(builder: Any, guard: Any) -> None:
-        builder.guard_manager.root.add_lambda_guard(is_current, ["the cell of an rnnl Scan has changed"], None)
 
-    install_guard(GlobalStateSource().make_guard(add))
-    return name
+class _Variants:
+    """The programs of records with one signature. A number is compiled in until it has been seen to change."""
+
+    def __init__(self, name: str, place: str, record: Record, setting: Setting, catalog: Catalog) -> None:
+        self._name, self._setting = name, setting
+        plan = Record(record.entries, result_form=record.result_form, result=record.result, places=record.places)
+        self._trace = functools.partial(
+            step_of, plan, setting=setting, given=catalog.given(setting), symbols=catalog.symbols, place=place
+        )
+        self.step = self._trace(record.numbers)
+        self.numbers = self._traced_numbers = record.spelled_numbers()  # of the latest call
+        self._varying: tuple[int, ...] = ()
+        self._fixed: set[int] = set()  # these change, but decide what the operators are
+        self._programs: dict[object, Program] = {}
+
+    def program(self, record: Record) -> tuple[Program, list[Tensor]]:
+        """The program for a record, and the numbers that it takes at run time."""
+        numbers = record.spelled_numbers()
+        if numbers != self.numbers:
+            changed = {position for position, number in enumerate(numbers) if number != self.numbers[position]}
+            self._vary(record, changed - self._fixed - set(self._varying))
+            self.numbers = numbers
+        varying = self._varying
+        key = varying, *(number for position, number in enumerate(numbers) if position not in varying)
+        program = self._programs.get(key) or self._compiled(record, varying)
+        assert program, "these numbers were found to be variables"
+        _remember(self._programs, key, program)
+        return program, [torch.tensor(record.numbers[position]) for position in varying]
+
+    def _vary(self, record: Record, changed: set[int]) -> None:
+        """Makes variables of as many of these numbers as can be."""
+        for group in (changed, *({position} for position in sorted(changed))):
+            varying = tuple(sorted({*self._varying, *group}))
+            if varying != self._varying and self._compiled(record, varying):
+                self._varying = varying
+        self._fixed |= changed - set(self._varying)
+
+    def _compiled(self, record: Record, varying: tuple[int, ...]) -> Program | None:
+        with _disable_current_modes(), torch.inference_mode(False):
+            if not varying:
+                is_traced = record.spelled_numbers() == self._traced_numbers
+                return Program(self._name, self.step if is_traced else self._trace(record.numbers), self._setting)
+            try:
+                step = with_variables(self._trace, record.numbers, varying)
+                return step and Program(self._name, step, self._setting)
+            except (Error, RuntimeError, ValueError):  # of a mark, as the order of a norm or a dropout's p
+                return None

@@ -1,119 +1,70 @@
-"""Calls a cell once on fake tensors, and leaves it, and PyTorch's modes, as they were."""
+"""Runs a Record again on fake tensors, to get the operators that its functions are made of: a Step."""
 
 from __future__ import annotations
 
 import logging
-import random
 import threading
-import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._decomp import decompositions as _decompositions
 from torch._dispatch.python import enable_python_dispatcher
-from torch.autograd.function import BackwardCFunction
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from rnnl.cells import nests
-from rnnl.cells.errors import InvalidArguments, Unimplemented
+from rnnl.cells.errors import InvalidArguments
 from rnnl.cells.nests import Form
-from rnnl.frontends.torch.modules import ShapeError
-from rnnl.frontends.torch.scan import aten, surrogates
-from rnnl.frontends.torch.scan.recorder import BATCH_AS_NUMBER, CHANGES_THE_CELL, READS_A_VALUE, Recorder
-from rnnl.frontends.torch.scan.snapshot import Snapshot, is_library, place_of_forward
+from rnnl.engines.runtime import forks
+from rnnl.frontends.torch.scan import places, surrogates
+from rnnl.frontends.torch.scan.dispatch import Recorder
+from rnnl.frontends.torch.scan.records import Kind, Operation, Record, Setting, Surrogate
 from rnnl.frontends.torch.scan.steps import BATCH, Rows, Step, Value
+from rnnl.frontends.torch.scan.symbols import Symbols
+from rnnl.frontends.torch.tensors import ShapeError
 
-_WHOLE = {
-    functional.linear: "linear",
-    torch.einsum: "einsum",
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), "matmul"),
-}
 _CELLS: Any = _decompositions
-_READS = ("numpy", "tolist", "item", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__bool__", "__float__")
-_AUTOGRAD = ("register_hook", "retain_grad", "backward", "grad", "requires_grad_", "detach_")
+_PRODUCTS = {functional.linear: "linear", **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), "matmul")}
 
 
-class Setting(NamedTuple):
-    """What a trace depends on, beside the cell."""
-
-    forms: tuple[Form | str | None, Form | str | None]  # of x and the state
-    given: tuple[Rows, ...]
-    device: torch.device
-    autocast: torch.dtype | None
-    follows_gradients: bool
-    default_type: torch.dtype
-
-
-def recorded(snapshot: Snapshot, setting: Setting) -> Step:
-    """Twice, as the two must agree."""
-    cell = snapshot.cell
-    modules = [it for it in snapshot.objects if isinstance(it, nn.Module)]
-    if any(isinstance(it, torch.jit.ScriptModule) for it in cell.modules()):
-        raise Unimplemented(f"{place_of_forward(cell)}: a TorchScript module cannot be compiled; use the original one")
-    if any(map(nn.parameter.is_lazy, (*cell.parameters(), *cell.buffers()))):
-        raise Unimplemented(f"{place_of_forward(cell)}: a lazy module cannot be compiled; call the cell once first")
-    for module in modules if setting.follows_gradients else ():
-        hooks: Any = nn.Module
-        if any((*hooks._get_backward_hooks(module), hooks._get_backward_pre_hooks(module))):
-            raise Unimplemented(
-                f"{place_of_forward(cell)}: a backward hook on {type(module).__name__} cannot be compiled; remove it, "
-                "or put it on Scan's results or on a parameter"
-            )
-    steps, draws = [], []
-    for _ in range(2):
-        before = _generator_states()
-        steps.append(_recorded_once(snapshot, setting))
-        draws.append(before != _generator_states())
-    if all(draws) or repr(steps[0]) != repr(steps[1]):  # as text, in which NaN equals itself
-        raise Unimplemented(
-            f"{place_of_forward(cell)}: a forward that differs from call to call, as with a random draw or a counter, "
-            "cannot be compiled; draw such values outside, and pass them in with x"
-        )
-    return steps[0]
-
-
-def _generator_states() -> object:
-    _, key, *rest = np.random.get_state()
-    return random.getstate(), bytes(key), rest  # type: ignore[arg-type]
-
-
-def _recorded_once(snapshot: Snapshot, setting: Setting) -> Step:
-    with (
-        _disable_current_modes(),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(setting.follows_gradients),
-        torch.autocast(setting.device.type, setting.autocast, setting.autocast is not None, cache_enabled=False),
-        enable_python_dispatcher(),  # whose forms of operators take symbolic sizes
-        _unobserved(),
-    ):
-        recorder = Recorder(snapshot, setting.follows_gradients)
-        try:
-            _call(recorder, setting)
-        except Exception as error:
-            if not (recorder.refusal or isinstance(error, InvalidArguments)):
-                _explain(recorder, setting, error)
-            if not recorder.refusal:
-                raise
-        finally:
-            change = snapshot.undo()
-    if recorder.refusal:
-        raise recorder.refusal from None
-    if change:
-        recorder.refuse(f"a forward that changes {change[1]}", CHANGES_THE_CELL, change[0])
+def step_of(
+    record: Record, numbers: Sequence[Any], setting: Setting, given: Sequence[Kind], symbols: Symbols, place: str
+) -> Step:
+    """The operators of a record, with these numbers in place of its own. ``place`` is the step's first line."""
+    recorder = Recorder(symbols, setting.follows_gradients, place)
+    remaining, lines = iter(numbers), iter(record.places)
+    with faking():
+        rows = [recorder.operand(leaf.name, kind, True) for leaf, kind in zip(setting.given, given)]
+        weights: list[Tensor] = []
+        for entry, operands in record.entries:
+            tensors = [rows[number] if number >= 0 else weights[~number] for number in operands]
+            if isinstance(entry, Kind):
+                name = f"weights.{len(recorder.step.weights)}"
+                recorder.step.weights.append(Rows(name, entry.one_row, entry.dtype))
+                weights.append(recorder.operand(name, entry, True))
+            elif isinstance(entry, Surrogate):
+                rows[operands[0]] = surrogates.with_gradient(recorder, entry, *tensors)
+            else:
+                recorder.place = recorder.place if entry.is_view else next(lines)
+                result = replayed(recorder, entry, tensors, remaining, setting)
+                if entry.results:
+                    (weights if entry.is_view else rows).extend(result if entry.container else [result])
+        leaves = [
+            number if isinstance(number, str) else rows[number] if number >= 0 else weights[~number]
+            for number in record.result
+        ]
+        result = nests.rebuilt(record.result_form, dict(zip(nests.names(record.result_form), leaves)))
+        _finish(recorder, setting, result, f"{place}: the cell's")
     return recorder.step
 
 
 @contextmanager
-def _unobserved() -> Iterator[None]:
-    """A checkpoint's hooks must not see fake tensors, and an error that we raise needs no log."""
+def faking() -> Iterator[None]:
+    """No mode or hook of the caller's must see fake tensors, and an error that we raise needs no log."""
     logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
 
     def is_of_another_thread(record: logging.LogRecord) -> bool:
@@ -122,57 +73,66 @@ def _unobserved() -> Iterator[None]:
     logger.addFilter(is_of_another_thread)
     before = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
     try:
-        yield
+        with (
+            forks.lock,  # a fake mode serves one thread at a time
+            _disable_current_modes(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            enable_python_dispatcher(),  # whose forms of operators take symbolic sizes
+        ):
+            yield
     finally:
         torch._C._autograd._saved_tensors_hooks_set_tracing(before)
         logger.removeFilter(is_of_another_thread)
 
 
-def _explain(recorder: Recorder, setting: Setting, error: Exception) -> None:
-    """An error of the user's own goes through as it is."""
-    frames = traceback.walk_tb(error.__traceback__)
-    places = [f"{it.f_code.co_filename}:{line}" for it, line in frames if not is_library(it.f_globals.get("__name__"))]
-    place = places[-1] if places else place_of_forward(recorder.snapshot.cell)
-    if isinstance(error, GuardOnDataDependentSymNode) or "SymInt" in str(error) or "symbolic sizes" in str(error):
-        recorder.refusal = Unimplemented(f"{place}: {' cannot be compiled; '.join(BATCH_AS_NUMBER)}")
-    elif isinstance(error, RuntimeError) and type(error).__module__.startswith(("torch", "builtins")):
-        given = ", ".join(f"{('N', *rows.shape)} of {rows.dtype}" for rows in setting.given).replace("'", "")
-        raise ShapeError(
-            f"{place}: the cell fails on x and a state of {given}, on {setting.device}: {error}"
-        ) from error
+def replayed(
+    recorder: Recorder, operation: Operation, tensors: Sequence[Tensor], numbers: Iterator[Any], setting: Setting
+) -> Any:
+    """What an operation gives on fake tensors, in the modes that it ran in."""
+    args, keywords = operation.arguments(tensors, numbers, recorder.symbols.batch)
+    autocast = torch.autocast(setting.device.type, operation.autocast, operation.autocast is not None, False)
+    with torch.set_grad_enabled(operation.follows_gradients), autocast, recorder, _Wholes(recorder):
+        return operation.function(*args, **keywords)
 
 
-def _call(recorder: Recorder, setting: Setting) -> None:
-    tensors = {}
-    for name, dims, dtype in setting.given:
-        learns = setting.follows_gradients and dtype.is_floating_point
-        with recorder.fake_mode:  # no leaf, or autograd would refuse a change in place before we name it
-            tensor = torch.empty((recorder.batch, *dims), dtype=dtype, device=setting.device, requires_grad=learns)
-            tensors[name] = tensor.clone()
-        recorder.given(name, tensors[name])
-    with recorder, _Functions(recorder) as functions:
-        result = recorder.snapshot.cell(*[nests.rebuilt(form, tensors) for form in setting.forms])
-        functions.give_gradients(nests.flattened("the cell's result", result)[1].values())
-
-    place = f"{place_of_forward(recorder.snapshot.cell)}: the cell's"
-    if (new := _matched(setting.forms[1], result)) is not None and new:
-        output = next(iter(nests.flattened("", result)[1].values()))
-    elif isinstance(result, tuple | list) and len(result) == 2:
-        output, new = result[0], _matched(setting.forms[1], result[1])
-    if new is None:
-        raise InvalidArguments(f"{place} result is neither a state, nested as the given one is, nor (output, state)")
-    recorder.step.output_form, outputs = nests.flattened("dst_layer", output)
+def _finish(recorder: Recorder, setting: Setting, result: Any, whose: str) -> None:
+    """Gives the step its outputs and new states, and what each passes its gradient to."""
+    output, new = output_and_state(setting.forms[1], result, whose)
+    step = recorder.step
+    step.output_form, outputs = nests.flattened("dst_layer", output)
     shapes = {rows.name: rows.shape for rows in setting.given}
     for name, tensor in (outputs | new).items():
         shape: Any = tuple(map(recorder.argument, tensor.shape)) if isinstance(tensor, Tensor) else ()
         if shape[:1] != (BATCH,) or BATCH in shape[1:] or shape[1:] != shapes.get(name, shape[1:]):
             what = name.replace("dst_layer", "output").replace("src_iter", "new state")
             wanted = f"of shape {(BATCH, *shapes[name])}" if name in new else "whose first axis alone is the batch"
-            got = shape if isinstance(tensor, Tensor) else type(tensor).__name__
-            raise ShapeError(f"{place} {what}: expected a tensor {wanted}, got {got}".replace(repr(BATCH), "N"))
+            got = shape if isinstance(tensor, Tensor) else tensor
+            raise ShapeError(f"{whose} {what}: expected a tensor {wanted}, got {got}".replace(repr(BATCH), "N"))
         value = recorder.argument(tensor)
         assert isinstance(value, Value)
-        recorder.step.results[Rows(name, shape[1:], tensor.dtype)] = value
+        step.results[Rows(name, shape[1:], tensor.dtype)] = value
+        step.reach[name] = _reached(tensor, recorder.leaves)
+
+
+def output_and_state(state_form: Form | str | None, result: Any, whose: str) -> tuple[Any, dict[str, Any]]:
+    """The output in a cell's result, and the tensors of the new state by name."""
+    if new := _matched(state_form, result):
+        return next(iter(nests.flattened("", result)[1].values())), new
+    if isinstance(result, tuple | list) and len(result) == 2 and (new := _matched(state_form, result[1])) is not None:
+        return result[0], new
+    raise InvalidArguments(f"{whose} result is neither a state, nested as the given one is, nor (output, state)")
+
+
+def _reached(tensor: Tensor, leaves: Mapping[int, str]) -> frozenset[str]:
+    """The names of the arguments to which autograd would pass this tensor's gradient."""
+    nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        sources = {source for source, _ in node.next_functions if source} - seen
+        seen |= sources
+        nodes += sources
+    return frozenset(leaves[id(node.variable)] for node in nodes if hasattr(node, "variable"))
 
 
 def _matched(form: Form | str | None, nest: Any) -> dict[str, Any] | None:
@@ -183,33 +143,22 @@ def _matched(form: Form | str | None, nest: Any) -> dict[str, Any] | None:
     return found if list(found) == list(nests.names(form)) else None
 
 
-class _Functions(TorchFunctionMode):
-    """Sees what never becomes an operator, and the results of ``autograd.Function``s before they are used."""
+class _Wholes(TorchFunctionMode):
+    """Keeps products whole, as the operators that PyTorch runs for them would fold the batch into other axes."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
 
-    def give_gradients(self, values: Iterable[Any]) -> None:
-        for it in values:
-            node = it.grad_fn if isinstance(it, torch._subclasses.FakeTensor) else None
-            if isinstance(node, BackwardCFunction) and node not in self._recorder.functions:
-                self._recorder.functions.add(node)
-                surrogates.give_gradient(self._recorder, it, self.give_gradients)
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, keywords, name = self._recorder, kwargs or {}, getattr(func, "__name__", "")
-        if name in _READS and not recorder.is_constant(args[0]):
-            recorder.refuse(*READS_A_VALUE)
-        if name in _AUTOGRAD or name == "__set__":
-            what = f"setting a tensor's {func.__self__.__name__}" if name == "__set__" else name
-            recorder.refuse(f"{what} inside the cell", "do that outside, or use detach()")
-        if name != "__get__" or func.__self__.__name__ in ("T", "mT", "H", "mH", "real"):
-            self.give_gradients(tree_leaves((args, keywords)))
         if name == "batch_norm" and keywords.get("training"):
-            recorder.refuse(*aten.BATCH_NORM_IN_TRAINING)
-        if func in _WHOLE:
-            return recorder.whole(_WHOLE[func], func, args, keywords)
+            recorder.refuse(*places.MIXES_IN_TRAINING)
+        if func in _PRODUCTS:
+            return recorder.whole(_PRODUCTS[func], func, args, keywords)
+        if func is torch.einsum and isinstance(args[0], str):  # which would have opt_einsum plan by the batch size
+            operands = args[1] if isinstance(args[1], list | tuple) else args[1:]
+            return recorder.whole("einsum", torch._VF.einsum, (args[0], operands), {})  # type: ignore[attr-defined]
         if name in ("lstm_cell", "gru_cell") and len(args) == 6:  # on CUDA each is one opaque operator
             with self:
                 x, state, input_weight, state_weight, input_bias, state_bias = args

@@ -1,40 +1,33 @@
-"""Recorder: lists the operators that a cell runs on fake tensors, whose batch size is a symbol without a value.
+"""Recorder: lists the operators that functions run on fake tensors, whose batch size is a symbol without a value.
 
-It works where ``make_fx`` does, and keeps what that loses: the user's lines, ``no_grad``, and which tensor is which.
+It works where ``make_fx`` does, and keeps what that loses: ``no_grad``, and which tensor is a view of which.
 """
 
 from __future__ import annotations
 
 import inspect
-import sys
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions
-from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.autograd.function import BackwardCFunction
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rnnl.cells.errors import Unimplemented
 from rnnl.cells.tracing.recording import MAX_OPERATIONS
-from rnnl.frontends.torch.scan import aten
-from rnnl.frontends.torch.scan.snapshot import Snapshot, is_library, place_of_forward
+from rnnl.cells.tracing.rows import MAX_WIDTH
+from rnnl.frontends.torch.scan import aten, places
+from rnnl.frontends.torch.scan.records import Kind
 from rnnl.frontends.torch.scan.steps import BATCH, Call, Constant, Step, Value
-from rnnl.frontends.torch.tensors import has_bytes
+from rnnl.frontends.torch.scan.symbols import Symbols
 
-BATCH_AS_NUMBER = "the batch size as a number", "give x.shape[0] only to view, expand or zeros, and do not use len(x)"
-READS_A_VALUE = "branching on a value, or taking it out of its tensor,", "use torch.where, and keep values in tensors"
-CHANGES_THE_CELL = "carry what changes in the state, and return what you want to keep as an output"
-_UNKNOWN = "write it with the operations in the manual's table, or compute it outside and pass it in with x"
 _MEANINGLESS = ("layout", "device", "pin_memory", "memory_format", "non_blocking")
 _FILLS = ("zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty")
 _SHAPED = ("view", "_unsafe_view", "expand")
@@ -56,55 +49,42 @@ class _Known:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, snapshot: Snapshot, follows_gradients: bool) -> None:
+    def __init__(self, symbols: Symbols, follows_gradients: bool, place: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.step, self.snapshot, self.follows_gradients = Step(), snapshot, follows_gradients
-        self.refusal: Unimplemented | None = None  # kept, as the cell may swallow it
-        self._shapes = ShapeEnv()
-        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shapes, static_shapes=True)
-        with self._shapes.ignore_fresh_unbacked_symbols():
-            self.batch = self._shapes.create_unbacked_symint()
-        torch._check(self.batch >= 1)  # type: ignore[no-untyped-call]
-        self._symbol, self._asserts = self.batch.node.expr, self._shapes.num_deferred_runtime_asserts
-        self.functions: set[object] = set()  # the nodes of autograd.Functions whose backward has been recorded
-        self._caller = sys._getframe(1)
+        self.step, self.symbols, self.follows_gradients = Step(), symbols, follows_gradients
+        self.place = place  # the user's line, and what it calls
+        self.leaves: dict[int, str] = {}  # the names of the operands, by the id of their leaves in autograd
+        self.has_written = False
         self._known: dict[int, _Known] = {}
-        self._positions = {id(tensor): position for position, tensor in enumerate(snapshot.tensors)}
-        self._count, self._is_paused, self._outer = 0, False, ""
-
-    def place(self) -> str:
-        """The innermost line of the user's that is running, within the cell."""
-        frame: FrameType | None = sys._getframe()
-        while frame and frame is not self._caller:
-            if not is_library(frame.f_globals.get("__name__")):
-                return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            frame = frame.f_back
-        return place_of_forward(self.snapshot.cell)
+        self._count, self._is_paused = 0, False
 
     def refuse(self, what: str, instead: str, place: str = "") -> NoReturn:
-        self.refusal = self.refusal or Unimplemented(f"{place or self.place()}: {what} cannot be compiled; {instead}")
-        raise self.refusal
+        raise places.refusal(place or self.place, what, instead)
 
-    def given(self, name: str, tensor: Tensor) -> None:
-        self._known[id(tensor)] = _Known(tensor, Value(name), _Storage(not name.startswith("weights"), True))
-
-    def known_tensors(self) -> list[Tensor]:
-        return [known.tensor for known in self._known.values()]
+    def operand(self, name: str, kind: Kind, is_given: bool) -> Tensor:
+        """A new fake tensor. One that is given to the step may not be written."""
+        shape = [self.symbols.batch if size is BATCH else size for size in kind.shape]
+        with self.symbols.fake_mode:
+            leaf = torch.empty(shape, dtype=kind.dtype, device=kind.device, requires_grad=kind.requires_grad)
+            tensor = leaf.clone()  # no leaf, or autograd would refuse a change in place before we name it
+        if kind.requires_grad:
+            self.leaves[id(leaf)] = name
+        self._known[id(tensor)] = _Known(tensor, Value(name), _Storage(BATCH in kind.shape, is_given))
+        return tensor
 
     def emit(self, name: str, *args: Any) -> Value:
-        return self._emit(name, args, {}, 1)[0]
+        return self._emit(name, args, {}, [None])[0]
 
-    def rebind(self, tensor: Tensor, value: Value) -> None:
-        storage = self._lookup(tensor).storage
+    def adopt(self, tensor: Tensor, value: Value, like: Tensor) -> None:
+        """Lets a tensor that no operator made have this value, and the memory of another."""
+        storage = self._lookup(like).storage
         self._known[id(tensor)] = _Known(tensor, value, storage, storage.writes)
 
     def argument(self, it: Any, passes_gradient: bool = True) -> Any:
         """What stands for it in a call."""
         if isinstance(it, torch.SymInt | torch.SymFloat | torch.SymBool):
-            expression = it.node.expr
-            if expression != self._symbol and not expression.is_Integer:
-                self.refuse("a number or a shape computed from the batch size", "keep the batch as an axis of its own")
-            return BATCH if expression == self._symbol else int(expression)
+            size = self.symbols.plain(it)
+            return self.refuse(*places.FROM_THE_BATCH) if size is None else size
         if not isinstance(it, Tensor):
             return it
         known = self._lookup(it)
@@ -115,10 +95,6 @@ class Recorder(TorchDispatchMode):
             self.refuse("a view of a tensor that was then changed in place", "write a = a + b in place of a += b")
         if it.requires_grad and not passes_gradient:
             return self.emit("stop_gradient", known.value)
-        if isinstance(it.grad_fn, BackwardCFunction) and it.grad_fn not in self.functions:
-            self.refuse(f"this use of the result of {it.grad_fn.name()}", "multiply the result by 1 first")
-        if it.requires_grad and isinstance(known.value.key, str):
-            self.step.learned.add(known.value.key)
         return known.value
 
     @contextmanager
@@ -147,25 +123,22 @@ class Recorder(TorchDispatchMode):
         if func.namespace == "prim" or name.startswith(("sym_", "is_contiguous")):
             return func(*args, **keywords)
         is_by_product = name == "detach" and isinstance(args[0], FakeTensor) and id(args[0]) not in self._known
-        if self._is_paused or (is_by_product and id(args[0]) not in self._positions):  # which autograd saves
+        if self._is_paused or is_by_product:  # which autograd saves
             return self._faked(func, args, keywords)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            advice = "draw such values outside and pass them in with x, or use eval() for dropout"
-            self.refuse(f"a random draw ({name}), as by dropout in training,", advice)
-        if name == "lift_fresh" and id(args[0]) not in self._positions:
-            self._known[id(args[0])] = _Known(args[0], None, _Storage(False))
+            self.refuse(*places.DRAWS)
         if self.is_constant(args, keywords) or (name in _FILLS and not _has_symbol(args)):
             return self._computed(func, name, args, keywords)
         if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
-            self.refuse(*READS_A_VALUE)
+            self.refuse(*places.READS_A_VALUE)
         if torch.Tag.inplace_view in func.tags:
-            self.refuse(f"{name}, which changes a shape in place,", f"write a = a.{name.removesuffix('_')}(...)")
+            self.refuse("changing a shape in place", f"write a = a.{name.removesuffix('_')}(...)")
 
         in_place = func._schema.is_mutable and name.endswith("_")
         plain = name.removesuffix("_") if in_place else name
         needed = {key: it for key, it in keywords.items() if key not in _MEANINGLESS}
         if func._schema.is_mutable and (not in_place or self._lookup(args[0]).storage.is_given):
-            self.refuse(f"{name} into a parameter, a buffer, x or the state, or with out=,", CHANGES_THE_CELL)
+            self.refuse(*places.WRITES)
         if func.namespace != "aten" or not (name in _FILLS or _fits(plain, args, needed)):
             return self._decomposed(func, args, keywords)
         if name == "index":  # by one list of numbers; a mask would give a shape that depends on values
@@ -184,11 +157,11 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _faked(self, func: Any, args: Any, keywords: Any) -> Any:
-        with self.fake_mode:
+        with self.symbols.fake_mode:
             result = func(*args, **keywords)
-        if self._shapes.num_deferred_runtime_asserts > self._asserts or self.batch.node.expr != self._symbol:
+        if not self.symbols.are_free():
             advice = "pass each row's own values in the state or with x, and keep the batch as an axis of its own"
-            self.refuse(f"{func.overloadpacket.__name__}, which here fits only some batch sizes,", advice)
+            self.refuse("an operation that fits only some batch sizes", advice)
         return result
 
     def _indices(self, tensor: Tensor) -> Tensor:
@@ -211,44 +184,36 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _decomposed(self, func: Any, args: Any, keywords: Any) -> Any:
-        outer, self._outer = self._outer, self._outer or func.overloadpacket.__name__
-        try:
-            with self:
-                result = _decompositions().get(func, func.decompose)(*args, **keywords)
-            if result is NotImplemented and not any(isinstance(it, Tensor) for it in tree_leaves(args)):
-                self.refuse(*BATCH_AS_NUMBER)
-            if result is NotImplemented:
-                self.refuse(f"the operator {self._outer}", _UNKNOWN)
-        finally:
-            self._outer = outer
+        with self:
+            result = _decompositions().get(func, func.decompose)(*args, **keywords)
+        if result is NotImplemented:
+            has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(args))
+            self.refuse(*(places.UNKNOWN if has_tensors else places.BATCH_AS_NUMBER))
         return result
 
     def _lookup(self, tensor: Tensor) -> _Known:
         if id(tensor) not in self._known:
-            if id(tensor) not in self._positions:
-                if isinstance(tensor, FakeTensor):
-                    self.refuse("the use of this result", _UNKNOWN)
-                self.refuse("a tensor whose origin cannot be followed", "make it an attribute or a buffer of the cell")
-            if not (has_bytes(tensor) or isinstance(tensor, FakeTensor)):
-                self.refuse(f"a weight of type {type(tensor).__name__}, {tensor.layout},", "use a plain, dense tensor")
-            self.given(f"weights.{len(self.step.weights)}", tensor)
-            self.step.weights.append(self._positions[id(tensor)])
+            if isinstance(tensor, FakeTensor):
+                self.refuse(*places.UNKNOWN)
+            self._known[id(tensor)] = _Known(tensor, None, _Storage(False))  # PyTorch has made it of a number
         return self._known[id(tensor)]
 
-    def _emit(self, name: str, args: Any, keywords: Any, count: int) -> tuple[Value, ...]:
+    def _emit(self, name: str, args: Any, keywords: Any, types: Sequence[torch.dtype | None]) -> tuple[Value, ...]:
         if len(self.step.calls) > MAX_OPERATIONS:
             self.refuse(f"a step of more than {MAX_OPERATIONS} operations, which is too large,", "divide it into cells")
-        results = tuple(map(Value, range(self._count, self._count + count)))
-        self._count += count
-        self.step.calls.append(Call(name, tuple(args), keywords, results, self.place()))
+        results = tuple(map(Value, range(self._count, self._count + len(types))))
+        self._count += len(types)
+        self.step.calls.append(Call(name, tuple(args), keywords, results, tuple(types), self.place))
         return results
 
     def _call(self, name: str, args: Any, keywords: Any, results: Sequence[Tensor]) -> tuple[Value, ...]:
         passes = torch.is_grad_enabled() and name != "detach"
         for tensor in results:
-            tree_map(self.argument, list(tensor.shape))
+            shape = [self.argument(size) for size in tensor.shape]
+            if BATCH in shape and math.prod(size for size in shape if size is not BATCH) > MAX_WIDTH:
+                self.refuse(f"a tensor of more than {MAX_WIDTH} units a row, which is too large,", "divide it")
             if tensor.dtype.is_complex or (tensor.dtype == torch.float64 and tensor.dim()):
-                self.refuse(f"{name} in {tensor.dtype}", "use float32, bfloat16 or float16")
+                self.refuse(f"a result in {tensor.dtype}", "use float32, bfloat16 or float16")
         if name in aten.PRODUCTS:
             self.step.product_types.add(results[0].dtype)
             types = {it.dtype for it in tree_leaves(args) if isinstance(it, Tensor)}
@@ -256,7 +221,7 @@ class Recorder(TorchDispatchMode):
                 raise RuntimeError(f"{name} of different types, {' and '.join(sorted(map(str, types)))}")
         passes_on = passes or not self.follows_gradients
         args, keywords = tree_map(lambda it: self.argument(it, passes_on), (args, keywords))
-        return self._emit(name, args, keywords, len(results))
+        return self._emit(name, args, keywords, [tensor.dtype for tensor in results])
 
     def _record(self, name: str, args: Any, keywords: Any, result: Any) -> None:
         results = tree_leaves(result)
@@ -274,12 +239,13 @@ class Recorder(TorchDispatchMode):
     def _write(self, name: str, args: Any, keywords: Any) -> None:
         target, known = args[0], self._lookup(args[0])
         if known.value is None or known.writes is not None:
-            what = f"{name}_ in place, on a detached tensor, a Function's result, or a view of weights or numbers,"
+            what = "a change in place, of a detached tensor, a Function's result, or a view of weights or numbers,"
             self.refuse(what, "write a = a + b in place of a += b")
         (value,) = self._call(name, args, keywords, [target])
         if target.requires_grad and self.follows_gradients and not torch.is_grad_enabled():  # autograd does not see it
             value = self.emit("with_gradient_of", value, known.value)
         known.storage.writes += 1
+        self.has_written = True
         if known.storage.has_rows:
             self.emit("assign", known.value, value)
         else:

@@ -1,0 +1,120 @@
+"""One call of a Scan: the checks of its arguments, which ``torch.compile`` reads too, and its way to a program."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from rnnl.cells import nests
+from rnnl.cells.errors import Unimplemented, mismatch
+from rnnl.cells.nests import Nest
+from rnnl.frontends.arguments import checked_validity
+from rnnl.frontends.torch.scan import operators
+from rnnl.frontends.torch.scan.program import Program
+from rnnl.frontends.torch.scan.records import Setting
+from rnnl.frontends.torch.scan.steps import Rows
+from rnnl.frontends.torch.scan.traces import Traces
+from rnnl.frontends.torch.tensors import DATA_TYPES, ShapeError, has_bytes
+
+
+def scanned(
+    traces: Traces,
+    cell: Callable[..., Any],
+    setting: Setting,
+    given: list[Tensor],
+    validity: Mapping[str, Tensor],
+    reverse: bool,
+) -> tuple[Nest, Nest]:
+    """The outputs of all the steps, and the final state."""
+    program, weights = traces.find(cell, setting, given)
+    arguments = _arguments(program, given, weights)
+    if torch._C._len_torch_dispatch_stack() or not all(map(has_bytes, arguments)):  # as under make_fx
+        results = operators.run_in_graph(program, arguments, validity, reverse)
+    else:
+        results = operators.run(program, arguments, validity, reverse)
+    named = {
+        name: (tensor if len(shape) == 1 else tensor.reshape((*tensor.shape[:-1], *shape))).to(dtype)
+        for (name, shape, dtype), tensor in zip(program.step_results, results)
+    }
+    return nests.rebuilt(program.output_form, named), nests.rebuilt(setting.forms[1], named)
+
+
+def refuse(tool: str) -> NoReturn:
+    raise Unimplemented(f"Scan does not run under {tool}; call its cell in a Python loop there")
+
+
+def checked(x: Nest, state: Nest) -> tuple[Setting, list[Tensor]]:
+    if state is None:
+        raise mismatch("state", "the initial state, such as zeros of shape (N, width)", None)
+    (x_form, inputs), (state_form, states) = nests.flattened("src_layer", x), nests.flattened("src_iter", state)
+    if not inputs:
+        raise mismatch("x", "at least one tensor, which gives T and N", "none")
+    first, given = next(iter(inputs.values())), []
+    for role, spoken, skipped, found in (("src_layer", "x", 2, inputs), ("src_iter", "state", 1, states)):
+        for name, tensor in found.items():
+            _check(spoken + name[len(role) :], tensor, skipped, first)
+            given.append(Rows(name, tuple([operator.index(dim) for dim in tensor.shape[skipped:]]), tensor.dtype))
+    kind = first.device.type
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    modes = autocast, torch.is_grad_enabled(), torch.get_default_dtype()
+    return Setting((x_form, state_form), tuple(given), first.device, *modes), [*inputs.values(), *states.values()]
+
+
+def _check(name: str, tensor: Any, skipped: int, first: Tensor) -> None:
+    if isinstance(tensor, torch.fx.Proxy):
+        refuse("torch.fx.symbolic_trace, unless it is a leaf module")
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        raise mismatch(name, "a dense tensor", type(tensor).__name__)
+    if first.dim() < 2 or tensor.shape[:skipped] != first.shape[2 - skipped : 2] or 0 in tensor.shape[skipped:]:
+        axes = ("(N, width)", "(T, N, width)")[skipped - 1]
+        known = "" if tensor is first else f" with (T, N) = {tuple(first.shape[:2])}"
+        raise ShapeError(f"{name}: expected shape {axes}{known}, got {tuple(tensor.shape)}")
+    if tensor.dtype not in DATA_TYPES and (tensor.is_floating_point() or tensor.is_complex()):
+        raise Unimplemented(f"{name}: Scan has no kernels for {tensor.dtype}; use float32, bfloat16 or float16")
+    if tensor.device != first.device:
+        raise ShapeError(f"{name}: expected a tensor on {first.device}, as x is, got one on {tensor.device}")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise Unimplemented(f"{name}: Scan has no kernels for {tensor.device}; use the CPU or CUDA")
+
+
+def _arguments(program: Program, given: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+    """The tensors in the shapes and types that the program takes. It converts integers itself, to check them."""
+    arguments = []
+    for position, (tensor, name) in enumerate(zip(given + weights, program.arguments)):
+        skipped = 2 if name.startswith("src_layer") else 1
+        if position < len(given) and tensor.dim() != skipped + 1:
+            tensor = tensor.reshape(*tensor.shape[:skipped], math.prod(tensor.shape[skipped:]))
+        elif not tensor.dim():
+            tensor = tensor[None]
+        dtype = program.types[name] if tensor.is_floating_point() else tensor.dtype
+        arguments.append((tensor if program.learned[position] else tensor.detach()).to(given[0].device, dtype))
+    return arguments
+
+
+def validity_of(lengths: Any, mask: Any, resets: Any, x: Tensor) -> dict[str, Tensor]:
+    """Each is a new tensor, so that the caller may go on to change them."""
+    if mask is not None and lengths is not None:
+        raise mismatch("lengths and mask", "at most one of them", "both")
+    found = {}
+    for name, given in (("lengths", lengths), ("mask", mask), ("resets", resets)):
+        if given is None:
+            continue
+        if not isinstance(given, Tensor) and not torch.compiler.is_dynamo_compiling():
+            named: Any = {"lengths": None, "mask": None, "resets": None, name: given}
+            (given,) = checked_validity(**named, shape=tuple(x.shape[:2])).values()
+        tensor, shape = torch.as_tensor(given), x.shape[name == "lengths" : 2]
+        if tensor.shape != shape:
+            axes = "(N,)" if name == "lengths" else "(T, N)"
+            raise ShapeError(f"{name}: expected shape {axes} = {tuple(shape)}, got {tuple(tensor.shape)}")
+        if name != "lengths":
+            found[name] = (tensor != 0).to(x.device, torch.uint8)
+        elif tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+            raise mismatch(name, "integers", tensor.dtype)
+        else:  # the primitive checks their range
+            found["seq_lengths"] = tensor.long().clamp(-(2**31), 2**31 - 1).to(x.device, torch.int32)
+    return found
