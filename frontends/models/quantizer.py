@@ -10,15 +10,12 @@ import numpy as np
 
 from rnnl.cells.errors import Error, InvalidArguments, instance, mismatch
 from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.models.drift import unseen_drift
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.report import Report
 from rnnl.frontends.models.samples import Sample, checked_samples
 from rnnl.frontends.models.search import Choice, Progress, Search, checked_bound, progress_bar, relative_distance
-
-_FEW_STEPS = 4  # shorter samples hardly use the recurrent weights
-_STREAM_STEPS = 256
-_DRIFT = 1.25, 2  # times the samples' error: a stream under the first has not drifted, and one over the second has
 
 
 def quantize(model: Model, samples: Iterable[Any], *, max_error: float = 0.05, batch_first: bool = False) -> Model:
@@ -42,29 +39,9 @@ def quantize(model: Model, samples: Iterable[Any], *, max_error: float = 0.05, b
             raise Error(f"no product can be int8 within max_error = {max_error:g}: {least}")
         report = search.report(choice, max_error)
     small = search.model(choice, report)
-    if reason := _unseen_drift(base, small, report, inputs):
+    if reason := unseen_drift(base, small, inputs, max_error, report.error):
         warnings.warn(reason, stacklevel=2)
     return small
-
-
-def _unseen_drift(base: Model, small: Model, report: Report, samples: Sequence[Sample]) -> str | None:
-    """Why longer sequences than the samples may have more than the reported error, if there is a reason."""
-    lengths = np.concatenate([sample.lengths() for sample in samples])
-    typical = int(np.median(np.repeat(lengths, lengths)))  # by steps, as they make the error
-    if 2 * typical >= _STREAM_STEPS:
-        return None
-    frames = np.concatenate([sample.frames()[:_STREAM_STEPS] for sample in samples])
-    zeros = [np.zeros_like(array) for array in base._state.allocate(1)]  # a stored state may be for another N
-    stream = Sample(np.resize(frames, (_STREAM_STEPS, 1, base.input_size)), zeros, None)
-    drifted = relative_distance([stream.output(small)], [stream.output(base)])
-    error = report.error
-    if typical >= _FEW_STEPS and drifted <= np.clip(report.max_error, _DRIFT[0] * error, _DRIFT[1] * error):
-        return None
-    return (
-        f"samples of about {typical} step{'s' * (typical > 1)} are too short to show how the int8 state drifts: the "
-        f"error is {error:.2%} on them, and {drifted:.2%} with them joined into a stream of {_STREAM_STEPS} steps. "
-        "If the model is to run on longer sequences, or step by step with its state, quantize on whole streams"
-    )
 
 
 class _Search(Search):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +16,10 @@ from torch.utils._pytree import tree_map_only
 
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.engine import Engine
+from rnnl.frontends.models.drift import unseen_drift
 from rnnl.frontends.models.layer import Layer
+from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.report import Report
 from rnnl.frontends.models.search import Choice, Progress, Search, checked_bound, outputs_distance, progress_bar
 from rnnl.frontends.models.torch_twin import undisturbed
@@ -24,6 +27,7 @@ from rnnl.frontends.models.torch_weights import layers_of
 from rnnl.frontends.torch import conversion
 from rnnl.frontends.torch.form import Form
 from rnnl.frontends.torch.int8 import Int8Cell, Int8Recurrent
+from rnnl.frontends.torch.sequences import Sequences
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Sample = tuple[Any, ...]
@@ -33,7 +37,8 @@ def quantize(model: _Model, samples: Iterable[Any], *, max_error: float = 0.05) 
     """A copy of ``model`` in eval mode, whose recurrent layers are int8 as far as ``max_error`` allows.
 
     ``samples`` are typical calls: each is a tensor, or a tuple of arguments. ``max_error`` bounds the relative L2 error
-    of all the model's float outputs, over all of them. The copy's ``report`` has what was measured.
+    of all the model's float outputs, over all of them. The copy's ``report`` has what was measured. It warns if
+    they are too short to show how the error grows along a stream.
     """
     if not isinstance(model, nn.Module):
         raise mismatch("model", "a torch.nn.Module", type(model).__name__)
@@ -53,6 +58,8 @@ def quantize(model: _Model, samples: Iterable[Any], *, max_error: float = 0.05) 
     if not any(choice):
         least = f"the least error reached is {search.least_error():.3g}"
         warnings.warn(f"no product can be int8 within max_error = {max_error:g}, so none is: {least}", stacklevel=2)
+    for reason in search.unseen_drifts(choice, max_error):
+        warnings.warn(reason, stacklevel=2)
     small: _Model = search.model(choice)
     small.report = report  # type: ignore[assignment]
     return small
@@ -66,13 +73,12 @@ class _Search(Search):
         self.left = [(name, why) for name, each in base.named_modules() if (why := conversion.reason(each))]
         probe, skipped = self._sharing({}), dict(self.left)
         found = {name: it for name, it in probe.named_modules() if isinstance(it, nn.RNNBase | nn.RNNCellBase)}
-        called = set[str]()
-        for name, module in found.items():
-            module.forward = _noting(module.forward, called, name)
+        self._sequences = {name: Sequences(module) for name, module in found.items() if name not in skipped}
         progress(len(inputs), 0)
-        self._wanted = self._outputs(probe)
-        self.left += [(name, "no sample reaches it") for name in found if name not in called and name not in skipped]
-        self._modules = {name: _read(name, it) for name, it in found.items() if name in called and name not in skipped}
+        self._wanted = self._outputs(probe, self._sequences.values())
+        called = [name for name, sequences in self._sequences.items() if sequences.was_called]
+        self.left += [(name, "no sample reaches it") for name in self._sequences if name not in called]
+        self._modules = {name: _read(name, found[name]) for name in called}
         if not self._modules:
             reasons = "".join(f"; {name!r} is left alone, as {why}" for name, why in self.left)
             raise InvalidArguments(f"model: it has no RNN, LSTM or GRU, or cell of one, to quantize{reasons}")
@@ -82,12 +88,26 @@ class _Search(Search):
 
     def model(self, choice: Choice) -> Any:
         """A module with no int8 at all stays as it is."""
-        layers, replacements = iter(self.layers(choice)), {}
-        for name, (form, exact) in self._modules.items():
-            chosen, module = [next(layers) for _ in exact], self._base.get_submodule(name)
-            if any(layer.scales for layer in chosen):
-                replacements[module] = (Int8Cell if form.is_cell else Int8Recurrent)(form, chosen)
+        replacements = {}
+        for name, layers in self._int8_layers(choice).items():
+            form, _ = self._modules[name]
+            replacements[self._base.get_submodule(name)] = (Int8Cell if form.is_cell else Int8Recurrent)(form, layers)
         return self._sharing(replacements)
+
+    def unseen_drifts(self, choice: Choice, max_error: float) -> Iterator[str]:
+        """Each module is judged alone, on what it was given, as the rest of the model may not take longer inputs."""
+        engine = Engine("cpu", threads=1)  # rnnl's workers would spin against PyTorch's
+        for name, layers in self._int8_layers(choice).items():
+            _, exact = self._modules[name]
+            samples = self._sequences[name].samples()
+            if reason := unseen_drift(Model(exact, engine), Model(layers, engine), samples, max_error):
+                yield f"in {name!r}, {reason}" if name else reason
+
+    def _int8_layers(self, choice: Choice) -> dict[str, list[Layer]]:
+        """All the layers of each module that has any int8."""
+        layers = iter(self.layers(choice))
+        by_module = {name: [next(layers) for _ in exact] for name, (_, exact) in self._modules.items()}
+        return {name: chosen for name, chosen in by_module.items() if any(layer.scales for layer in chosen)}
 
     def _sharing(self, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
         """A copy with the same parameters."""
@@ -101,11 +121,13 @@ class _Search(Search):
     def _error_of(self, choice: Choice) -> float:
         return outputs_distance(self._outputs(self.model(choice)), self._wanted)
 
-    def _outputs(self, model: nn.Module) -> list[Array]:
+    def _outputs(self, model: nn.Module, recorded: Collection[Sequences] = ()) -> list[Array]:
         outputs: list[Array] = []
         with undisturbed():  # so every trial draws the same random numbers
             for sample in self._inputs:
                 outputs += _floats_in(model(*_cloned(sample)))
+                for sequences in recorded:
+                    sequences.end_sample()
                 self._progress(0, 1)
         return outputs
 
@@ -131,14 +153,6 @@ def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
-def _noting(forward: Any, called: set[str], name: str) -> Any:
-    def noting(*arguments: Any, **keywords: Any) -> Any:
-        called.add(name)
-        return forward(*arguments, **keywords)
-
-    return noting
-
-
 def _read(name: str, module: Any) -> tuple[Form, list[Layer]]:
     """From a copy that has just run, so that its hooks have derived the weights."""
     del module.forward
@@ -159,6 +173,8 @@ def _carry_over(old: Any, new: Any, memo: dict[int, Any]) -> None:
     }
     kept |= {name: it for name, it in vars(old).items() if not name.startswith(("_", "weight", "bias"))}
     vars(new).update(copy.deepcopy(kept, memo))
+    if "cpu" not in new.kernel_devices:  # where it is measured
+        new.kernel_devices = ("cpu", *new.kernel_devices)
 
 
 def _floats_in(value: Any) -> Iterator[Array]:

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import pickletools
+import warnings
 
 import numpy as np
 import pytest
@@ -109,6 +110,47 @@ def test_every_form_of_call_gives_what_an_int8_model_gives(module):
     np.testing.assert_allclose(small.half()(x.half())[0][:, 1], y[:, 1], atol=0.03)
     with pytest.raises(rnnl.Unimplemented, match="int8 module has no gradient"):
         small(x.requires_grad_())[0].sum().backward()
+
+
+class Looping(nn.Module):
+    """A decoder, whose batch shrinks."""
+
+    def __init__(self, cell):
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, x):
+        state = None
+        for time, step in enumerate(x):
+            state = self.cell(step) if state is None else self.cell(step[: 3 - time // 150], state[: 3 - time // 150])
+        return state
+
+
+def test_samples_too_short_to_show_drift_get_a_warning():
+    gru, cell, x = nn.GRU(8, 32, batch_first=True), nn.GRUCell(8, 32), torch.randn(200, 3, 8)
+    for model, samples, words in [
+        (gru, [x[:, :1]], "^samples of about 1 step are too short"),
+        (gru, [(x[:, :2], torch.randn(1, 200, 32))], "2 steps"),
+        (gru, [(pack_sequence(list(x)),)], "3 steps"),
+        (cell, [(step, torch.randn(3, 32)) for step in x[:9]], "1 step"),
+        (Looping(cell), [x[:2], x[2:4]], "^in 'cell', samples of about 2 steps"),
+    ]:
+        with pytest.warns(UserWarning, match=words):
+            quantize(model, samples)
+    with warnings.catch_warnings(action="error"):
+        for model, sample in [(gru, x.transpose(0, 1)), (gru, x[:, 0]), (gru, x[:20, 0]), (Looping(cell), x)]:
+            quantize(model, [sample])
+
+
+def test_a_state_that_drifts_after_longer_samples_gets_the_warning_of_a_model():
+    torch.manual_seed(2)
+    gru, samples = nn.GRU(8, 32).requires_grad_(False), [torch.randn(5, 16, 8) * 0.3 for _ in range(4)]
+    gru.weight_hh_l0 *= 5
+    with pytest.warns(UserWarning, match="about 5 steps are too short") as caught:
+        quantize(gru, samples)
+        rnnl.quantize(rnnl.from_torch(gru), [x.numpy() for x in samples])
+    ours, theirs = (str(warning.message) for warning in caught)
+    assert ours == theirs
 
 
 def doubled(module, arguments, results):
