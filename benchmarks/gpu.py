@@ -16,6 +16,7 @@ beside the least possible. Those are counts, and say nothing of speed.
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import statistics
 import sys
@@ -175,7 +176,7 @@ def contestants(case: contenders.Case, mode: str, device: str) -> tuple[contende
     if mode == "modules":
         from rnnl.frontends.torch import convert
 
-        ours = contenders.torch(case, "train", 1, convert, device)
+        ours = contenders.torch(case, "train", 1, functools.partial(convert, devices=("cpu", "cuda")), device)
     else:
         ours = contenders.rnnl(case, mode, 1, "gpu")
     ours.run()

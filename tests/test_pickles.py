@@ -143,6 +143,7 @@ def test_pytorchs_modules(opened):
     assert_same_names(old["names"], front_end)
     assert isinstance(old["error"], RuntimeError) and isinstance(old["error"], rnnl.InvalidArguments)
     assert old["modules"]["frozen"].frozen and not old["modules"]["lstm"].frozen
+    assert old["modules"]["lstm"].kernel_devices == ("cpu",)
     for name, module in old["modules"].items():
         with torch.no_grad():
             torch.testing.assert_close(module(torch.from_numpy(X))[0], old["results"][name], atol=1e-5, rtol=0)

@@ -6,6 +6,8 @@ copies, or falls back to PyTorch's operators. It is also what ``torch.compile`` 
 
 from __future__ import annotations
 
+import contextlib
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,23 +19,26 @@ from torch.nn.utils.rnn import PackedSequence
 
 from rnnl.cells.errors import Unimplemented, mismatch
 from rnnl.frontends.arguments import real_array
-from rnnl.frontends.torch import tensors, tools
+from rnnl.frontends.torch import autocasting, tensors, tools
 from rnnl.frontends.torch.form import Form
 from rnnl.frontends.torch.located import Located
 from rnnl.frontends.torch.network import Network, network_of
 from rnnl.frontends.torch.packed import Packed
 from rnnl.frontends.torch.padding import Padding
-from rnnl.frontends.torch.tensors import DATA_TYPES, ShapeError
+from rnnl.frontends.torch.tensors import ShapeError
 from rnnl.frontends.torch.tools import onlooker
 from rnnl.frontends.torch.versions import JOINS_GRAPHS, is_exporting, uncompiled
 
 _OF_THE_FORM = {*nn.RNNBase.__constants__, "nonlinearity"}
+_SIZES = "input_size", "hidden_size", "proj_size", "num_layers"
 
 
 class Called(nn.Module):
     _network: Network | None = None  # that of the present attributes, once a call has needed it
     _located: Located | None = None
     _packed: Packed | None = None
+    kernel_devices: tuple[str, ...] = ("cpu",)  # the types of device on which it runs rnnl's kernels
+    _needs_float32 = False  # its kernels take no other type
     _uses_kernels = True  # from_torch turns it off in the copy that it runs
     _transient: tuple[str, ...] = ("_network", "_located", "_packed", "__module__")
 
@@ -58,6 +63,18 @@ class Called(nn.Module):
         ) -> Sequence[Tensor]:
             """On checked tensors; x is (T, N, C), packed data, or a cell's input."""
 
+        def _run_packed(
+            self,
+            form: Form,
+            casts: bool,
+            weights: Sequence[Any],
+            x: Tensor,
+            initial: Sequence[Tensor],
+            lengths: Tensor | None,
+            resets: Tensor | None,
+        ) -> Sequence[Tensor]:
+            """On the packed copy of ``weights``, which is made first if it is missing or stale."""
+
         def _stock_forward(self, input: Any, hx: Any) -> Any: ...
 
     def _find_network(self) -> Network:
@@ -67,6 +84,9 @@ class Called(nn.Module):
     def _changed(self) -> None:
         # torch.fx keeps a module whole, as it must keep these, if this attribute of the object names torch.nn.
         vars(self).update(_network=None, _located=None, __module__="torch.nn")
+        for name in _SIZES:  # Dynamo would take a NumPy integer or a tensor for data
+            with contextlib.suppress(KeyError, TypeError):
+                vars(self)[name] = operator.index(vars(self)[name])
 
     def _needs_stock(self, x: Any) -> bool:
         if not isinstance(x, Tensor):
@@ -77,19 +97,22 @@ class Called(nn.Module):
         return self._obstacle(x, tool or (None if tensors.has_bytes(x) and not x.is_nested else "a tensor subclass"))
 
     def _checked_call(
-        self, form: Form, x: Tensor, initial: list[Tensor], batch: Sequence[int], on_stock: bool
-    ) -> tuple[Tensor, list[Tensor], bool]:
-        """With the tensors in the type of autocast, and whether that is on."""
+        self, form: Form, x: Tensor, initial: list[Tensor], batch: Sequence[int], on_stock: bool, is_ragged: bool
+    ) -> tuple[Form, Tensor, list[Tensor], list[torch.dtype]]:
+        """The form and the tensors to compute with, and under autocast the types to give the results."""
         if not on_stock and not is_dynamo_compiling():
             for name, tensor in zip(("input", "h_0", "c_0"), (x, *initial)):
                 if tensor.device == x.device:  # the other case has a better message below
                     tensors.check_storage(name, tensor)
-        kind = x.device.type
-        if casts := kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-            x, *initial = [autocast(tensor, torch.get_autocast_dtype(kind)) for tensor in (x, *initial)]
+        types = autocasting.result_types(form, x, initial, is_ragged) if autocasting.is_autocast(x) else []
+        if types:
+            dtype = torch.float32 if self._needs_float32 else types[-1]  # the last state's is the widest
+            x, *initial = [autocasting.cast(tensor, dtype) for tensor in (x, *initial)]
+            if dtype == torch.float32 and torch.get_autocast_dtype(x.device.type) == torch.bfloat16:
+                form = Form(*form[:-1], rounds_operands=1)
         for name, state, shape in zip(("h_0", "c_0"), initial, form.state_shapes(tuple(batch))):
             tensors.check(name, state, shape, x)
-        return x, initial, casts
+        return form, x, initial, types
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -144,7 +167,8 @@ class CalledOnSequences(Called):
         padding = _padding(input) if is_packed else None
         axes = (padding.steps, padding.batch) if padding else x.shape[:-1]
         batch = axes[:1] if is_swapped else axes[1:]
-        x, initial, casts = self._checked_call(form, x, _states(form, hx), batch, on_stock)
+        is_ragged = padding is not None and len(x) < padding.steps * padding.batch
+        form, x, initial, types = self._checked_call(form, x, _states(form, hx), batch, on_stock, is_ragged)
         resets = None if resets is None else _flags(resets, axes, x.device)
         if is_swapped:
             x, resets = x.transpose(0, 1), None if resets is None else resets.t()
@@ -156,7 +180,7 @@ class CalledOnSequences(Called):
             )
         if not is_packed and not x.shape[0]:
             raise ShapeError("input: expected at least one step, got none")
-        y, *final = self._run(form, x, initial, padding, resets, casts, on_stock)
+        y, *final = _in_types(self._run(form, x, initial, padding, resets, bool(types), on_stock), types)
         if is_single:
             y, *final = [result.squeeze(1) for result in (y, *final)]
         y = input._replace(data=y) if is_packed else y.transpose(0, 1) if is_swapped else y
@@ -187,13 +211,13 @@ class CalledOnSteps(Called):
         if input.shape[-1:] != (form.input,) or input.dim() > 2:
             forms = f"(N, C), or (C,) if unbatched, with C = input_size = {form.input}"
             raise ShapeError(f"input: expected {forms}, got {tuple(input.shape)}")
-        x, initial, casts = self._checked_call(form, input, _states(form, hx), input.shape[:-1], False)
-        results = self._run(form, x, initial, None, None, casts, False)
+        form, x, initial, types = self._checked_call(form, input, _states(form, hx), input.shape[:-1], False, False)
+        results = _in_types(self._run(form, x, initial, None, None, bool(types), False), types)
         return tuple(results) if form.mode == "LSTM" else results[0]
 
 
-def autocast(tensor: Any, dtype: torch.dtype) -> Any:
-    return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in DATA_TYPES else tensor
+def _in_types(results: Sequence[Tensor], types: Sequence[torch.dtype]) -> Sequence[Tensor]:
+    return [result.to(dtype) for result, dtype in zip(results, types)] if types else results
 
 
 def _states(form: Form, hx: Any) -> list[Tensor]:

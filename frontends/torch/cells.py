@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from rnnl.cells.errors import integer
 from rnnl.frontends.torch.calls import CalledOnSteps
 from rnnl.frontends.torch.floats import Float
-from rnnl.frontends.torch.form import Form
-from rnnl.frontends.torch.tensors import ShapeError
+from rnnl.frontends.torch.form import Form, mode_of
 
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
-_MODES = {"tanh": "RNN_TANH", "relu": "RNN_RELU"}
 _fetch = operator.itemgetter(*_NAMES)
 
 
@@ -32,7 +31,8 @@ class _Cell(Float, CalledOnSteps, nn.RNNCellBase):
     _mode: str
 
     def _form(self) -> Form:
-        return Form(self._mode, self.input_size, self.hidden_size, len(self._names()) // 4, 0, 1, 1, 1)
+        sizes = integer("input_size", self.input_size), integer("hidden_size", self.hidden_size)
+        return Form(self._mode, *sizes, bias=len(self._names()) // 4, is_cell=1)
 
     def _names(self) -> Sequence[str]:
         """As in ``torch.nn``, the biases count if they are there, whatever ``bias`` says."""
@@ -66,9 +66,7 @@ class RNNCell(_Cell, nn.RNNCell):
 
     @property
     def _mode(self) -> str:  # type: ignore[override]
-        if self.nonlinearity not in _MODES:
-            raise ShapeError(f"nonlinearity: expected 'tanh' or 'relu', got {self.nonlinearity!r}")
-        return _MODES[self.nonlinearity]
+        return mode_of(self.nonlinearity)
 
 
 class GRUCell(_Cell, nn.GRUCell):

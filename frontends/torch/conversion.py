@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from rnnl.frontends.torch.calls import Called
 from rnnl.frontends.torch.cells import GRUCell, LSTMCell, RNNCell
 from rnnl.frontends.torch.floats import Float
 from rnnl.frontends.torch.modules import GRU, LSTM, RNN
+from rnnl.frontends.torch.scan.module import Scan
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -22,24 +24,42 @@ REPLACEMENTS: dict[type, type[Float]] = {
 }
 
 
-def convert(module: _Model, *, freeze: bool = False) -> _Model:
+def convert(module: _Model, *, freeze: bool = False, devices: Iterable[str | torch.device] = ("cpu",)) -> _Model:
     """Turn every ``torch.nn`` RNN, LSTM and GRU in ``module``, and their cells, into rnnl's, in place, and return it.
 
     Only their classes change, so parameters, hooks and optimizers carry on. ``freeze`` then freezes all of rnnl's.
-    A warning names the recurrent modules that are left alone.
+    They run rnnl's kernels on ``devices``, of "cpu" and "cuda", and PyTorch's on any other. A warning names the
+    recurrent modules that are left alone, or says that there are none to convert.
     """
     if not isinstance(module, nn.Module):
         raise mismatch("module", "a torch.nn.Module", type(module).__name__)
+    kinds = _checked_devices(devices)
     for each in module.modules():
         swap_class(each)
+        if isinstance(each, Called):
+            each.kernel_devices = kinds
     if left := [
         (name, why) for name, each in module.named_modules() if not isinstance(each, Called) and (why := reason(each))
     ]:
         warn_of("convert leaves alone", left)
+    elif not any(isinstance(each, Called | Scan) for each in module.modules()):
+        found = f"no RNN, LSTM or GRU, or cell of one, among the modules of this {type(module).__name__}"
+        warnings.warn(f"convert found {found}. For a cell of your own, use Scan", stacklevel=2)
     for each in module.modules():
         if freeze and isinstance(each, Float):
             each.freeze()
     return module
+
+
+def _checked_devices(devices: Any) -> tuple[str, ...]:
+    if isinstance(devices, str) or not isinstance(devices, Iterable):
+        raise mismatch("devices", 'a tuple of device types, such as ("cpu", "cuda")', repr(devices))
+    kinds = []
+    for device in devices:
+        if not isinstance(device, str | torch.device) or str(device) not in ("cpu", "cuda"):
+            raise mismatch("devices", '"cpu" or "cuda", without an index', repr(device))
+        kinds.append(str(device))
+    return tuple(dict.fromkeys(kinds))
 
 
 def swap_class(module: nn.Module) -> None:

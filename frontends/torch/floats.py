@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,10 +13,10 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from rnnl.cells.errors import mismatch
-from rnnl.frontends.torch import operators, stock, tensors
-from rnnl.frontends.torch.calls import Called, autocast
+from rnnl.frontends.torch import autocasting, operators, stock, tensors
+from rnnl.frontends.torch.calls import Called
 from rnnl.frontends.torch.form import Form
-from rnnl.frontends.torch.network import Network, network_of, setting_of
+from rnnl.frontends.torch.network import Network, Setting, network_of, setting_of
 from rnnl.frontends.torch.packed import Packed
 from rnnl.frontends.torch.padding import Padding, Run
 from rnnl.frontends.torch.versions import any_requires_grad
@@ -26,7 +27,7 @@ _MOST_HELD = 16 << 20  # bytes of parameters that may outlive their replacement 
 
 class Float(Called):
     __jit_unused_properties__ = ["all_weights", "frozen"]  # noqa: RUF012
-    __jit_ignored_attributes__ = ["_network", "_packed", "_located"]  # noqa: RUF012
+    __jit_ignored_attributes__ = ["_network", "_packed", "_located", "kernel_devices"]  # noqa: RUF012
 
     if TYPE_CHECKING:
 
@@ -43,11 +44,13 @@ class Float(Called):
         return self._packed is not None
 
     def freeze(self) -> Self:
-        """Pack the parameters once, for all calls that record no gradients. After changing them, freeze again."""
-        packed, like = Packed(self), self._current_parameters()[0]
-        if tensors.has_kernels(like) and tensors.has_bytes(like) and not self._obstacle(like, None):
-            self._pack(packed, self._form(), like, 0, False, False, False)
-        self._packed = packed
+        """Run all calls that record no gradients on a packed copy of the parameters, made again when they change."""
+        parameters = self._plain_parameters()
+        like = parameters[0] if parameters else None
+        if parameters and isinstance(like, Tensor) and tensors.has_bytes(like) and not self._obstacle(like, None):
+            self._packed = self._packing(None, setting_of(self._form(), like, 0, False, False), parameters, like, False)
+        else:
+            self._packed = Packed(self)
         return self
 
     def unfreeze(self) -> Self:
@@ -58,16 +61,20 @@ class Float(Called):
     def _attempt(self, network: Network, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None:
         if (parameters := self._plain_parameters()) is None or not self._uses_kernels:
             return None
+        if ("cpu" if x.is_cpu else x.device.type) not in self.kernel_devices:
+            return None
         if (packed := self._packed) is None or (is_grad_enabled() and any_requires_grad(x, *initial, *parameters)):
             if (located := self._located) is None or not located.holds(parameters):
                 if (located := network.locate(parameters, x)) is None:
                     return None
                 vars(self)["_located"] = located if located.are_parameters and located.bytes <= _MOST_HELD else None
             return network.run(x, initial, located, parameters)
-        return network.run(x, initial, packed) if packed.watch and not packed.watch.changed() else None
+        return network.run(x, initial, packed) if packed.watch and packed.watch.holds(parameters) else None
 
     def _obstacle(self, x: Tensor, tool: str | None) -> bool:
-        return bool(tool) or not tensors.has_kernels(x) or not self._uses_kernels
+        return bool(tool) or not (
+            tensors.has_kernels(x) and self._uses_kernels and x.device.type in self.kernel_devices
+        )
 
     def _run(
         self,
@@ -85,13 +92,15 @@ class Float(Called):
         def live(form: Form, own: Sequence[Tensor]) -> Run:
             return lambda x, states, *validity: (stock.run if on_stock else _run_live)(form, x, states, own, *validity)
 
-        dropout, packed = self._dropout(), self._packed
-        if packed is not None and not on_stock and not dropout and not self._records(x, *initial):
-            if is_dynamo_compiling():
-                sizes = list(form[1:])
-                return operators.packed_recurrence(x, list(initial), packed.token, resets, form.mode, sizes, casts)  # type: ignore[no-any-return]
-            return through(partial(self._run_packed, form, casts), x, initial)
-        parameters = self._checked_parameters(form, x, casts, on_stock)
+        dropout, packed, parameters = self._dropout(), self._packed, self._current_parameters()
+        if packed is not None and not on_stock and not dropout and not _records(x, *initial, *parameters):
+            if not is_dynamo_compiling():
+                return through(partial(self._run_packed, form, casts, parameters), x, initial)
+            self._checked(parameters, form, x, casts, False)
+            return operators.packed_recurrence(  # type: ignore[no-any-return]
+                x, list(initial), parameters, packed.token, resets, form.mode, list(form[1:]), casts
+            )
+        parameters = self._checked(parameters, form, x, casts, on_stock)
         if not dropout:
             return through(live(form, parameters), x, initial)
 
@@ -108,43 +117,46 @@ class Float(Called):
         self,
         form: Form,
         casts: bool,
+        weights: Sequence[Any],
         x: Tensor,
         initial: Sequence[Tensor],
         lengths: Tensor | None,
         resets: Tensor | None,
     ) -> Sequence[Tensor]:
-        packed, kinds = self._packed or Packed(self), (len(initial), lengths is not None, resets is not None)
-        if setting_of(form, x, *kinds) not in packed.ready:
-            self._pack(packed, form, x, *kinds, casts)
-        if packed.watch and (changed := packed.watch.changed()):
-            advice = "still runs on the weights that it packed: call freeze() again, or unfreeze()"
-            kind = form.mode + " cell" * form.is_cell
-            warnings.warn(f"{changed} has changed, but this frozen {kind} {advice}", stacklevel=1)
+        own, packed = self._plain_parameters(), self._packed
+        if packed is None or own is None or not all(map(operator.is_, weights, own)):
+            # Derived weights are new at every call, and to compare them would take as long as to read them in place.
+            return run_eagerly(form, x, initial, self._checked(weights, form, x, casts, False), None, lengths, resets)
+        setting = setting_of(form, x, len(initial), lengths is not None, resets is not None)
+        is_current = packed.is_copy_of(weights)
+        if not is_current or setting not in packed.ready:
+            packed = self._packed = self._packing(packed if is_current else None, setting, weights, x, casts)
         return run_eagerly(form, x, initial, (), packed, lengths, resets)
 
-    def _pack(
-        self, packed: Packed, form: Form, like: Tensor, states: int, has_lengths: bool, has_resets: bool, casts: bool
-    ) -> None:
+    def _packing(
+        self, packed: Packed | None, setting: Setting, parameters: Sequence[Any], like: Tensor, casts: bool
+    ) -> Packed:
+        """``packed``, or a new copy of the parameters, made ready for this setting."""
         with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
-            parameters = self._checked_parameters(form, like, casts, False)
-            packed.add(form, setting_of(form, like, states, has_lengths, has_resets), parameters)
-        packed.watch = packed.watch or Watch(self)
-
-    def _records(self, *inputs: Tensor) -> bool:
-        return is_grad_enabled() and any(each.requires_grad for each in (*inputs, *self._current_parameters()))
+            checked = self._checked(parameters, setting.form, like, casts, False)
+            packed = packed or Packed(self, Watch(parameters, [each.dim() > 1 for each in checked], can_learn=True))
+            packed.add(setting, checked)
+        return packed
 
     def _current_parameters(self) -> list[Any]:
         """Pruning and weight norm put a plain attribute in a parameter's place, and a parametrization a property."""
         return [getattr(self, name) for name in self._names()]
 
-    def _checked_parameters(self, form: Form, like: Tensor, casts: bool, on_stock: bool) -> list[Tensor]:
-        parameters, shapes, checked = self._current_parameters(), form.parameter_shapes(), []
+    def _checked(
+        self, parameters: Sequence[Any], form: Form, like: Tensor, casts: bool, on_stock: bool
+    ) -> list[Tensor]:
+        shapes, checked = form.parameter_shapes(), []
         if len(parameters) != len(shapes):
             raise mismatch("parameters", f"the {len(shapes)} of {self}", len(parameters))
         for name, parameter, shape in zip(self._names(), parameters, shapes):
             if not on_stock and not is_dynamo_compiling() and isinstance(parameter, Tensor):
                 parameter = tensors.readable(name, parameter)
-            checked.append(autocast(parameter, like.dtype) if casts else parameter)
+            checked.append(autocasting.cast(parameter, like.dtype) if casts else parameter)
             tensors.check(name, checked[-1], shape, like)
         return checked
 
@@ -199,6 +211,10 @@ def run_eagerly(
     return results
 
 
+def _records(*given: Any) -> bool:
+    return is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in given)
+
+
 def _run_live(
     form: Form,
     x: Tensor,
@@ -209,5 +225,5 @@ def _run_live(
 ) -> Sequence[Tensor]:
     if not is_dynamo_compiling():
         return run_eagerly(form, x, initial, parameters, None, lengths, resets)
-    trains = is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *initial, *parameters))
+    trains = _records(x, *initial, *parameters)
     return operators.recurrence(x, list(initial), list(parameters), resets, form.mode, list(form[1:]), trains)[:-1]  # type: ignore[no-any-return]

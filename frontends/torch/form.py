@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from rnnl.cells.errors import integer, mismatch
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.frontends.stacks.parts import Layouts, Part
+from rnnl.frontends.torch.tensors import ShapeError
 
 Shape = tuple[int, ...]
 
@@ -28,6 +30,11 @@ class Form(NamedTuple):
     layers: int = 1
     directions: int = 1
     is_cell: int = 0  # its tensors have no axis for time or layers, and its only results are the states
+    rounds_operands: int = 0  # under autocast: its tensors are float32, but its products may be bfloat16
+
+    @property
+    def gates(self) -> int:
+        return _CELLS[self.mode][1]
 
     @property
     def state_widths(self) -> Shape:
@@ -47,7 +54,7 @@ class Form(NamedTuple):
         return Form(self.mode, self.output if number else self.input, *self[2:5], 1, *self[6:])
 
     def parameter_shapes(self) -> list[Shape]:
-        rows = _CELLS[self.mode][1] * self.hidden
+        rows = self.gates * self.hidden
         rest = [(rows,)] * (2 * self.bias) + [(self.projection, self.hidden)] * bool(self.projection)
         layers = [[(rows, self.layer(n).input), (rows, self.state_widths[0]), *rest] for n in range(self.layers)]
         return [shape for shapes in layers for shape in shapes * self.directions]
@@ -58,6 +65,29 @@ class Form(NamedTuple):
 
     def result_shapes(self, x: Shape) -> list[Shape]:
         return self.state_shapes(x[:-1]) if self.is_cell else [(*x[:2], self.output), *self.state_shapes(x[1:2])]
+
+
+def form_of_layers(module: Any, is_cell: bool = False) -> Form:
+    """From the attributes that ``torch.nn.RNNBase`` has."""
+    if module.mode not in _CELLS:
+        raise mismatch("mode", f"one of {', '.join(_CELLS)}", repr(module.mode))
+    return Form(
+        module.mode,
+        integer("input_size", module.input_size),
+        integer("hidden_size", module.hidden_size),
+        1 if module.bias else 0,
+        integer("proj_size", module.proj_size) if module.mode == "LSTM" else 0,
+        1 if is_cell else integer("num_layers", module.num_layers, 1),
+        2 if module.bidirectional and not is_cell else 1,
+        int(is_cell),
+    )
+
+
+def mode_of(nonlinearity: object) -> str:
+    """That of an RNNCell."""
+    if nonlinearity not in ("tanh", "relu"):
+        raise ShapeError(f"nonlinearity: expected 'tanh' or 'relu', got {nonlinearity!r}")
+    return "RNN_TANH" if nonlinearity == "tanh" else "RNN_RELU"
 
 
 def live_levels(form: Form, data_type: DataType, attr: Attributes) -> tuple[tuple[Part, ...], ...]:

@@ -10,7 +10,7 @@ from torch import nn
 from rnnl.frontends.torch import scripts
 from rnnl.frontends.torch.calls import CalledOnSequences
 from rnnl.frontends.torch.floats import Float
-from rnnl.frontends.torch.form import Form
+from rnnl.frontends.torch.form import Form, form_of_layers
 from rnnl.frontends.torch.tensors import ShapeError as ShapeError
 
 
@@ -18,8 +18,7 @@ class _Recurrent(Float, CalledOnSequences, nn.RNNBase):
     _transient = (*Float._transient, *scripts.ATTRIBUTES)
 
     def _form(self) -> Form:
-        sizes = self.input_size, self.hidden_size, int(self.bias), self.proj_size, self.num_layers
-        return Form(self.mode, *sizes, 2 if self.bidirectional else 1)
+        return form_of_layers(self)
 
     def _names(self) -> Sequence[str]:
         return self._flat_weights_names

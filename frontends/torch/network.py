@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 class Setting(NamedTuple):
     """What chooses a runner. Calls look theirs up by a plain tuple, which is quicker to make."""
 
+    form: Form  # so that weights that were packed for other sizes are never found
     dtype: torch.dtype
     device: torch.device
     variant: int  # on the CPU the number of threads, and on a GPU whether TF32 is allowed
@@ -44,12 +45,16 @@ class Setting(NamedTuple):
     def validity(self) -> tuple[str, ...]:
         return ("seq_lengths",) * self.has_lengths + ("resets",) * self.has_resets
 
-    def stack(self, form: Form, levels: Callable[..., tuple[tuple[Part, ...], ...]]) -> Stack:
+    def stack(self, levels: Callable[..., tuple[tuple[Part, ...], ...]]) -> Stack:
         """``levels`` is ``live_levels`` or ``packed_levels``."""
         data_type, engine = DATA_TYPES[self.dtype], tensors.engine_for(self.device, self.variant)
-        is_loose = engine.kind == "gpu" and self.variant and data_type == "f32"
-        attr = Attributes(fpmath_mode=FpmathMode.tf32 if is_loose else FpmathMode.strict)
-        parts = levels(form, data_type, attr)
+        if self.form.rounds_operands:
+            fpmath_mode = FpmathMode.bf16
+        elif engine.kind == "gpu" and self.variant and data_type == "f32":
+            fpmath_mode = FpmathMode.tf32
+        else:
+            fpmath_mode = FpmathMode.strict
+        parts = levels(self.form, data_type, Attributes(fpmath_mode=fpmath_mode))
         return Stack(parts, engine, (data_type, data_type), "tnc", self.validity, bool(self.state_count))
 
 
@@ -66,7 +71,7 @@ class Ready(NamedTuple):
 
 def setting_of(form: Form, x: Tensor, state_count: int, has_lengths: bool, has_resets: bool) -> Setting:
     variant = get_num_threads() if x.is_cpu else allows_tf32(form.is_cell)
-    return Setting(x.dtype, x.device, variant, state_count, has_lengths, has_resets)
+    return Setting(form, x.dtype, x.device, variant, state_count, has_lengths, has_resets)
 
 
 @functools.lru_cache(maxsize=256)
@@ -95,7 +100,7 @@ class Network:
     def ready(self, setting: Setting) -> Ready:
         """For live parameters, without their addresses."""
         if setting not in self._ready:
-            self._ready[setting] = Ready.of(runner_of(setting.stack(self.form, live_levels)), ())
+            self._ready[setting] = Ready.of(runner_of(setting.stack(live_levels)), ())
         return self._ready[setting]
 
     def run(
@@ -140,7 +145,7 @@ class Network:
 
         on_cpu = x.is_cpu
         variant = get_num_threads() if on_cpu else allows_tf32(is_cell)
-        setting: Any = dtype, device, variant, count, lengths is not None, resets is not None
+        setting: Any = self.form, dtype, device, variant, count, lengths is not None, resets is not None
         if (ready := source.ready.get(setting) or self._seated(source, Setting(*setting))) is None:
             return None
         runner, stream, weights = ready
@@ -179,7 +184,9 @@ class Network:
 
     def _seated(self, source: Located | Packed, setting: Setting) -> Ready | None:
         """Only their owner can pack weights."""
-        if not isinstance(source, Located) or (source.aliases[0].dtype, source.aliases[0].device) != setting[:2]:
+        if not isinstance(source, Located):
+            return None
+        if not addresses(source.aliases, self._shapes, setting.dtype, setting.device):
             return None
         runner, stream, _ = self.ready(setting)
         ready = source.ready[setting] = Ready(runner, stream, [part(source.addresses) for part in self._parts])
@@ -288,21 +295,39 @@ class Recurrence(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def gradients(ctx: Any, incoming: Incoming, tally: Tally | None) -> Any:
-        call, located, (reserve, *given) = ctx.call, ctx.located, ctx.saved_tensors
-        network, count = call[0], len(call[2])
-        if not is_grad_enabled() and not tools.onlooker():
-            if (
-                located
-                and located.holds(given[count:])
-                and (found := network.backward(call, given, reserve, incoming, tally))
-            ):
-                return None, None, *found
-            if all(it is None or (tensors.has_bytes(it) and torch._C._has_storage(it)) for it in incoming):
-                for position, alias in enumerate(located.aliases if located else (), count):
-                    if isinstance(given[position], torch.nn.Parameter):  # whose .data may have been assigned to
-                        given[position] = alias
-                return None, None, *network.careful_backward(call, given, reserve, incoming)
-        return None, None, *stock.gradients(network.form, given, count - 1, call[3], call[4], incoming)
+        call, (reserve, *given) = ctx.call, ctx.saved_tensors
+        form, shapes = call[0].form, call[2]
+        if incoming[0] is not None or not stock.leaves_a_part_out(form, shapes[0], incoming):
+            found = _by_kernels(ctx, given, reserve, incoming, tally)
+        elif incoming[-1] is None:
+            found = [None] * len(given)
+        elif form.projection:  # whose matrix must get None
+            found = None
+            for tensor in given:
+                tensors.check_storage("a saved tensor", tensor)
+        else:  # the kernels multiply the unused gate by zeros, which is right unless that gives NaN
+            found = _by_kernels(ctx, given, reserve, incoming, None)
+            found = None if found and any(gradient.isnan().any() for gradient in found) else found
+        return None, None, *(found or stock.gradients(form, given, len(shapes) - 1, call[3], call[4], incoming))
+
+
+def _by_kernels(
+    ctx: Any, given: list[Tensor], reserve: Tensor, incoming: Incoming, tally: Tally | None
+) -> list[Any] | None:
+    """The gradients of a Recurrence. None if they need PyTorch's operators."""
+    if is_grad_enabled() or tools.onlooker():
+        return None
+    call: Call = ctx.call
+    located, network, count = ctx.located, call[0], len(call[2])
+    if located and located.holds(given[count:]) and (found := network.backward(call, given, reserve, incoming, tally)):
+        return found
+    if not all(it is None or (tensors.has_bytes(it) and torch._C._has_storage(it)) for it in incoming):
+        return None
+    as_run = list(given)
+    for position, alias in enumerate(located.aliases if located else (), count):
+        if isinstance(given[position], torch.nn.Parameter):  # whose .data may have been assigned to
+            as_run[position] = alias
+    return network.careful_backward(call, as_run, reserve, incoming)
 
 
 _record = super(torch.autograd.Function, Recurrence).apply  # past the checks for torch.func

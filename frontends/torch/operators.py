@@ -69,14 +69,19 @@ def recurrence_backward(
 
 @custom_op("rnnl::packed_recurrence")
 def packed_recurrence(
-    x: Tensor, initial: list[Tensor], token: Tensor, resets: Tensor | None, mode: str, sizes: list[int], casts: bool
+    x: Tensor,
+    initial: list[Tensor],
+    weights: list[Tensor],
+    token: Tensor,
+    resets: Tensor | None,
+    mode: str,
+    sizes: list[int],
+    casts: bool,
 ) -> list[Tensor]:
-    """On the packed weights of the frozen or int8 module that ``token`` stands for."""
-    form, owner = Form(mode, *sizes), owner_of(token)
-    if owner._form() != form:
-        raise mismatch("token", f"that of a module of {form}", owner._form())
+    """On the packed copy of ``weights`` that the frozen or int8 module keeps, for which ``token`` stands."""
+    form = Form(mode, *sizes)
     x, initial, _, resets = _checked(form, x, initial, None, resets)
-    return list(owner._run_packed(form, casts, x, initial, None, resets))
+    return list(owner_of(token)._run_packed(form, casts, weights, x, initial, None, resets))
 
 
 @custom_op("rnnl::no_gradient")
@@ -127,7 +132,7 @@ def _(x: Tensor, initial: list[Tensor], parameters: list[Tensor], *rest: Any) ->
 
 
 @packed_recurrence.register_fake
-def _(x: Tensor, initial: Any, token: Any, resets: Any, mode: str, sizes: Any, casts: bool) -> list[Tensor]:
+def _(x: Tensor, initial: Any, weights: Any, token: Any, resets: Any, mode: str, sizes: Any, casts: bool) -> Any:
     return _empty_results(Form(mode, *map(int, sizes)), x)
 
 
@@ -139,26 +144,30 @@ def _(like: Tensor, incoming: list[Tensor]) -> Tensor:
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     x, initial, parameters, resets, ctx.mode, ctx.sizes, _ = inputs
     ctx.state_count = len(initial)
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(resets, output[-1], x, *initial, *parameters)
 
 
-def _pull_back(ctx: Any, incoming: list[Tensor]) -> Any:
+def _pull_back(ctx: Any, incoming: list[Tensor | None]) -> Any:
     (resets, reserve, *given), split = ctx.saved_tensors, 1 + ctx.state_count
-    if torch.is_grad_enabled():
-        found = stock.gradients(Form(ctx.mode, *ctx.sizes), given, ctx.state_count, None, resets, incoming[:-1])
+    form, x, incoming = Form(ctx.mode, *ctx.sizes), given[0], incoming[:-1]
+    if torch.is_grad_enabled() or stock.leaves_a_part_out(form, x.shape, incoming):
+        found = stock.gradients(form, given, ctx.state_count, None, resets, incoming)
     else:
-        arguments = given[0], given[1:split], given[split:], resets, ctx.mode, ctx.sizes
-        found = recurrence_backward(*arguments, reserve, incoming[:-1])
+        shapes = form.result_shapes(x.shape)
+        filled = [x.new_zeros(shape) if gradient is None else gradient for gradient, shape in zip(incoming, shapes)]
+        found = recurrence_backward(x, given[1:split], given[split:], resets, ctx.mode, ctx.sizes, reserve, filled)
     return found[0], found[1:split], found[split:], None, None, None, None
 
 
 def _save_inputs(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.weight_count = len(inputs[2])
     ctx.save_for_backward(inputs[0], *inputs[1])
 
 
 def _refuse(ctx: Any, incoming: list[Tensor]) -> Any:
     dx, *rest = [_no_gradient(like, incoming) for like in ctx.saved_tensors]
-    return dx, rest, None, None, None, None, None
+    return dx, rest, [None] * ctx.weight_count, None, None, None, None, None
 
 
 recurrence.register_autograd(_pull_back, setup_context=_save)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -16,34 +15,39 @@ from rnnl.engines.runtime.engine import Stream, device_of
 from rnnl.engines.runtime.memory import Memory, address_of, wrap
 from rnnl.frontends.stacks.runner import runner_of
 from rnnl.frontends.torch import tensors
-from rnnl.frontends.torch.form import Form, packed_levels, plain_layout
+from rnnl.frontends.torch.form import packed_levels, plain_layout
 from rnnl.frontends.torch.network import Ready, Setting
 from rnnl.frontends.torch.watch import Watch
 from rnnl.primitives.reorder import reorder
 
-_NUMBERS = itertools.count()
-_LIVING: weakref.WeakValueDictionary[int, Packed] = weakref.WeakValueDictionary()
+_OWNERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Packed:
-    """It only ever grows, so an address in ``ready`` stays valid while it lives."""
+    """It only ever grows, so an address in ``ready`` stays valid while it lives. Changed weights get a new one."""
 
-    def __init__(self, owner: Any) -> None:
-        number = next(_NUMBERS)
-        self.token = torch.tensor([number], device="cpu")  # stands for it among the inputs of a compiled graph
-        self.owner, _LIVING[number] = weakref.ref(owner), self
+    def __init__(self, owner: Any, watch: Watch | None = None) -> None:
+        """Without the ``watch`` of the tensors that it is to copy, it holds a place until the next call."""
+        _OWNERS[id(owner)] = owner
+        self.token = torch.tensor([id(owner)], device="cpu")  # stands for the owner among a compiled graph's inputs
+        self.watch = watch
         self.ready: dict[Setting, Ready] = {}
         self.memory: dict[object, Any] = {}
-        self.watch: Watch | None = None  # of the owner's tensors, since they were first packed
 
-    def add(self, form: Form, setting: Setting, parameters: Sequence[Tensor]) -> None:
+    def is_copy_of(self, weights: Sequence[Any]) -> bool:
+        return self.watch is not None and self.watch.holds(weights)
+
+    def add(self, setting: Setting, parameters: Sequence[Tensor]) -> None:
         """``parameters`` have been checked. Settings that agree on a layout share a copy."""
-        runner, weights, count = runner_of(setting.stack(form, packed_levels)), [], len(form.names)
+        form = setting.form
+        runner, weights, count = runner_of(setting.stack(packed_levels)), [], len(form.names)
         stream = tensors.stream_for(runner.stack.engine)
         for part, pd in zip(runner.parts, runner.descs()):
             own, found = parameters[part.row * count :][: part.dims[0] * part.dims[1] * count], []
             for name, _ in part.weights:
-                if (key := (setting.device, part.row, name, desc := pd.arg_desc(name))) not in self.memory:
+                if (
+                    key := (setting.device, setting.dtype, part.row, name, desc := pd.arg_desc(name))
+                ) not in self.memory:
                     self.memory.setdefault(key, _copy(name, own[form.names.index(name) :: count], desc, stream))
                 found.append(address_of(self.memory[key]))
             weights.append(tuple(found))
@@ -51,9 +55,8 @@ class Packed:
 
 
 def owner_of(token: Tensor) -> Any:
-    packed = _LIVING.get(int(token))
-    if packed is None or (owner := packed.owner()) is None:
-        raise InvalidArguments("this graph runs on the packed weights of a module that is gone or has changed")
+    if (owner := _OWNERS.get(int(token))) is None:
+        raise InvalidArguments("this graph runs on the packed weights of a module that is gone")
     return owner
 
 

@@ -101,8 +101,9 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, rows: Tensor, back: Tensor) -> Tensor:
         ctx.back = back
+        ctx.set_materialize_grads(False)
         return matrix.index_select(0, rows)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient.index_select(0, ctx.back), None, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return None if gradient is None else gradient.index_select(0, ctx.back), None, None

@@ -1,6 +1,7 @@
 """The recurrence as a loop over PyTorch's own cells, for what the kernels cannot do and ``torch.nn`` has no call for.
 
-That is resets in float64 or under a tracer, and gradients that are batched or differentiated again.
+That is resets in float64, under a tracer or on another device, and gradients that are batched, are differentiated
+again or leave a part of the recurrence out.
 """
 
 from __future__ import annotations
@@ -47,6 +48,16 @@ def run(
     return [x, *[torch.stack(rows) for rows in zip(*finals)]]
 
 
+def leaves_a_part_out(form: Form, x: Sequence[int], incoming: Sequence[Tensor | None]) -> bool:
+    """Whether no result has a gradient, or only the c of an LSTM's single step. ``x`` is the input's shape.
+
+    The kernels take zeros for a missing gradient. Here they may give zeros or NaN where ``torch.nn`` gives nothing.
+    """
+    if any(gradient is not None for gradient in incoming[:-1]):
+        return False
+    return incoming[-1] is None or (form.mode == "LSTM" and bool(form.is_cell or x[0] == 1))
+
+
 def gradients(
     form: Form,
     given: Sequence[Tensor],
@@ -56,6 +67,8 @@ def gradients(
     incoming: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """``given`` is x, the initial states and the parameters."""
+    if all(gradient is None for gradient in incoming):
+        return [None] * len(given)
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(given[0].device.type, enabled=False):
         # Aliases, as the tensors may be tied, and a state may come of the parameters.

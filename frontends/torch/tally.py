@@ -18,19 +18,28 @@ from rnnl.frontends.torch.versions import uncompiled
 
 Sums = tuple[list[Tensor], Any]  # the gradients, and their addresses by part
 
+_AT_ONCE = 2**63 - 1  # as a node's sequence number: of those that are ready, autograd runs the highest first
 _learns = operator.attrgetter("requires_grad")
 
 
 class Tally:
-    """It lives as long as the graph of a call that uses it."""
+    """It takes new calls until it has handed a sum over, and lives as long as the graph of one that uses it."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters, self._learning = parameters, [*map(_learns, parameters)]
         self.sums: dict[int, Sums] = {}  # by backward pass, as several may run at once
-        self.link: Tensor = _HandOver.apply(self.sums, *parameters)  # type: ignore[no-untyped-call]
+        self._is_open = [True]  # the node empties it, and must not hold the tally, which holds the node
+        self.link: Tensor = _HandOver.apply(self.sums, self._is_open, *parameters)  # type: ignore[no-untyped-call]
+        if node := self.link.grad_fn:
+            # By its age, the node could wait for those of earlier calls, such as the one at which FSDP collects.
+            node._set_sequence_nr(_AT_ONCE)
 
     def serves(self, parameters: Sequence[Tensor]) -> bool:
-        return all(map(operator.is_, parameters, self._parameters)) and [*map(_learns, parameters)] == self._learning
+        return (
+            bool(self._is_open)
+            and all(map(operator.is_, parameters, self._parameters))
+            and [*map(_learns, parameters)] == self._learning
+        )
 
     def is_awaited(self) -> bool:
         """Whether the backward pass that is running will come to the shared node."""
@@ -40,13 +49,16 @@ class Tally:
 
 class _HandOver(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sums: dict[int, Sums], *parameters: Tensor) -> Tensor:
-        ctx.sums, ctx.count = sums, len(parameters)
+    def forward(ctx: Any, sums: dict[int, Sums], is_open: list[bool], *parameters: Tensor) -> Tensor:
+        ctx.sums = sums
+        ctx.is_open = is_open
+        ctx.count = len(parameters)
         ctx.set_materialize_grads(False)
         return parameters[0].new_empty(0)
 
     @staticmethod
     @uncompiled
     def backward(ctx: Any, _: Tensor | None) -> Any:
+        ctx.is_open.clear()
         found = ctx.sums.pop(_current_graph_task_id(), None) if ctx.sums else None
-        return None, *(found[0] if found else [None] * ctx.count)
+        return None, None, *(found[0] if found else [None] * ctx.count)

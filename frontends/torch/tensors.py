@@ -112,15 +112,6 @@ def stream_for(engine: Engine) -> Stream:
     return Stream(engine, handle=torch.cuda.current_stream(engine.index).cuda_stream)
 
 
-def first_bytes(tensor: Tensor, most: int) -> memoryview:
-    """A live view of the start of a tensor on the CPU, valid while its address stays. Elsewhere it is empty."""
-    if not tensor.is_cpu or not tensor.data_ptr() or not tensor.numel():
-        return memoryview(b"")
-    held = tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize
-    size = min(most, held, tensor.nbytes if tensor.is_contiguous() else tensor.itemsize)
-    return buffers.bytes_at(tensor.data_ptr(), max(size, 0)).data
-
-
 def workspace(size: int, like: Tensor) -> Tensor:
     if size < _HUGE_PAGES_FROM or not like.is_cpu:
         return like.new_empty(size, dtype=torch.uint8)

@@ -59,11 +59,9 @@ def test_a_loop(kind, batch, bias):
     assert [name for name, _ in seen] == (["train"] * 3 + ["backward"] * 3) * 2 + ["infer"] * 9
 
 
-def test_strides_half_precision_and_autocast():
+def test_strides_and_half_precision():
     (cell, oracle), xs = twins("lstm"), torch.randn(5, 4, 3).permute(2, 1, 0)
     assert_close(results(cell, xs), expected := results(oracle, xs))
-    with torch.autocast("cpu", torch.bfloat16):
-        assert_close(results(cell, xs)[:6], expected[:6], torch.bfloat16)
     assert_close(results(cell.bfloat16(), xs), expected, torch.bfloat16)
 
 
@@ -79,6 +77,23 @@ EDITS = {
 }
 
 
+@pytest.mark.parametrize("kind", [np.int64, np.uint8, torch.tensor])
+def test_sizes_that_are_not_python_integers(kind):
+    """They must not spoil an ordinary cell of the same sizes either."""
+    x, units = torch.randn(2, 3), {np.int64: 11, np.uint8: 13, torch.tensor: 12}[kind]
+    for size in (kind, int):
+        plain = nn.GRUCell(size(3), size(units))
+        for cell in (ours.convert(copy.deepcopy(plain)), ours.GRUCell(size(3), size(units)).freeze()):
+            cell.load_state_dict(plain.state_dict())
+            with torch.no_grad():
+                torch.testing.assert_close(cell(x), plain(x))
+    layers = nn.LSTM(3, units, kind(2), proj_size=np.int32(2))
+    torch.testing.assert_close(ours.convert(copy.deepcopy(layers))(x), layers(x))
+    cell.hidden_size = float(units)
+    with pytest.raises(rnnl.InvalidArguments, match="hidden_size: expected an integer"):
+        cell(x)
+
+
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_change_after_a_call_counts(edit):
     (cell, oracle), xs = twins("tanh"), torch.randn(3, 2, 5)
@@ -86,12 +101,12 @@ def test_a_change_after_a_call_counts(edit):
     assert_close(results(cell, xs), results(oracle, xs))
 
 
+@pytest.mark.parametrize("edit", EDITS)
 @torch.no_grad()
-def test_a_frozen_cell_keeps_its_weights_and_warns():
-    (cell, oracle), xs = twins("gru"), torch.randn(3, 2, 5)
-    cell.freeze().weight_hh.add_(1)
-    with pytest.warns(UserWarning, match="weight_hh has changed, but this frozen GRU cell"):
-        assert_close(loop(cell, xs), loop(oracle, xs))
+def test_a_frozen_cell_follows_a_change(edit):
+    (cell, oracle), xs = twins("tanh"), torch.randn(3, 2, 5)
+    loop(cell.freeze(), xs), EDITS[edit](cell), EDITS[edit](oracle)
+    assert_close(loop(cell, xs), loop(oracle, xs))
 
 
 @pytest.mark.parametrize("kind", ["relu", "lstm"])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import processes
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 from torch.utils.checkpoint import checkpoint
 from twins import assert_close
 
@@ -109,6 +110,56 @@ def test_the_gradients_are_those_of_torch_nn(program):
     program(cell, xs)
     assert [it.grad is None for it in cell.parameters()] == [it.grad is None for it in oracle.parameters()]
     assert_close(*([it.grad for it in each.parameters() if it.grad is not None] for each in (cell, oracle)))
+
+
+@pytest.mark.parametrize("earlier", ["done", "pending"])
+def test_the_sum_arrives_before_the_nodes_that_lead_to_the_loop_run(earlier):
+    """FSDP collects a module's gradients at such a node. An earlier iteration's graph is still alive."""
+    cell, xs, arrived = ours.GRUCell(5, 7), torch.randn(4, 3, 5), []
+    first = loss_of(cell, xs)
+    if earlier == "done":
+        first.backward()
+        cell.zero_grad()
+    start = torch.ones(3, 7, requires_grad=True).tanh()
+    start.register_hook(lambda _: arrived.extend(parameter.grad is not None for parameter in cell.parameters()))
+    loss_of(cell, xs, start).backward()
+    assert arrived == [True] * 4
+
+
+class Stop(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: None)
+
+
+def gradients_of(module, loss):
+    module.zero_grad()
+    loss(module).backward()
+    return [parameter.grad for parameter in module.parameters()]
+
+
+def with_a_broken_output_gate():
+    cell = nn.LSTMCell(5, 7)
+    cell.bias_ih.data[-1] = torch.nan
+    return cell
+
+
+X = torch.linspace(-1, 1, 30).view(2, 3, 5)
+IGNORING = {
+    "the last projection": (lambda: nn.LSTM(5, 7, 2, proj_size=3, bidirectional=True), lambda m: m(X[:1])[1][1].sum()),
+    "no projection": (lambda: nn.LSTM(5, 7, proj_size=3), lambda m: m(X)[1][1].sum()),
+    "a NaN in h": (with_a_broken_output_gate, lambda m: m(X[0])[1].sum()),
+    "all of a layer": (lambda: nn.GRU(5, 7), lambda m: Stop.apply(m(X)[0]).sum()),
+    "all of a pack": (lambda: nn.GRU(5, 7), lambda m: Stop.apply(m(pack_sequence(list(X)))[0].data).sum()),
+    "all of a loop": (lambda: nn.GRUCell(5, 7), lambda m: Stop.apply(m(X[1], m(X[0]))).sum()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("case", IGNORING)
+def test_what_the_loss_ignores_gets_what_it_gets_in_torch_nn(case):
+    make, loss = IGNORING[case]
+    oracle = make()
+    torch.testing.assert_close(gradients_of(ours.convert(copy.deepcopy(oracle)), loss), gradients_of(oracle, loss))
 
 
 def _borrow_and_fork():

@@ -6,6 +6,7 @@ import io
 import pickle
 import subprocess
 import sys
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import KINDS, assert_close, assert_same, call, check, passes, random_states, results, twins
 
 import rnnl
-from rnnl.frontends.torch import GRU, LSTM, RNN, convert
+from rnnl.frontends.torch import GRU, LSTM, RNN, GRUCell, Scan, convert, quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:.*is deprecated")
 
@@ -129,7 +130,7 @@ def test_training_follows_torch_step_for_step(kind, tool, converted, x, executio
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
-def test_parameters_are_read_afresh_unless_frozen(kind, x):
+def test_parameters_are_read_afresh(kind, x):
     module, oracle = twins(kind, num_layers=2)
 
     def edit():
@@ -140,8 +141,8 @@ def test_parameters_are_read_afresh_unless_frozen(kind, x):
     assert_close(infer(module, x), before := infer(oracle, x))
     assert module.freeze() is module and module.frozen
     edit()
-    assert_close(infer(module, x), before)
-    assert_close(infer(module, x[:2, :1])[:1], [before[0][:2, :1]])
+    assert_close(infer(module, x), after := infer(oracle, x))
+    assert_close(infer(module, x[:2, :1])[:1], [after[0][:2, :1]])
     assert_close(results(module, x), results(oracle, x))
     assert_close(infer(module.freeze(), x), infer(oracle, x))
     edit()
@@ -306,6 +307,46 @@ def test_convert_freezes_and_names_what_it_leaves():
     ]:
         with pytest.warns(UserWarning, match=f"'0', as [^;]*{cause}[^;]*$"):
             convert(nn.Sequential(module))
+
+
+def test_convert_warns_only_if_it_finds_nothing():
+    with pytest.warns(UserWarning, match="convert found no RNN.* Sequential"):
+        convert(nn.Sequential(nn.Linear(5, 7)))
+    small = quantize(nn.GRU(5, 7), [torch.randn(200, 3, 5)])
+    with warnings.catch_warnings(action="error"):
+        for module in (GRU(5, 7), small, Scan(nn.Bilinear(5, 7, 7))):
+            convert(nn.Sequential(module))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_other_devices_take_the_path_of_pytorch(freeze, x, executions):
+    plain = nn.ModuleList([nn.LSTM(5, 7), nn.GRUCell(5, 7)])
+    model = convert(copy.deepcopy(plain), freeze=freeze, devices=[torch.device("cuda")])
+    for each in (model, copy.deepcopy(model), saved_and_loaded(model)):
+        assert_same(results(each[0], x) + infer(each[0], x), results(plain[0], x) + infer(plain[0], x))
+        assert torch.equal(each[1](x[0]), plain[1](x[0]))
+        torch.testing.assert_close(each[0](x, resets=torch.zeros(4, 3)), plain[0](x))
+    assert not executions
+    infer(convert(model)[0], x)
+    assert len(executions) == 1
+    assert model[1].kernel_devices == GRUCell(5, 7).kernel_devices == ("cpu",)
+    infer(convert(model, devices=())[0], x)
+    assert len(executions) == 1
+
+
+def test_an_int8_module_is_refused_on_other_devices(x):
+    small = quantize(nn.GRU(5, 7), [torch.randn(200, 3, 5)])
+    expected = call(small, x)
+    with pytest.raises(rnnl.Unimplemented, match=r"int8 module on cpu: .*devices=\('cuda', 'cpu'\)"):
+        convert(small, devices=("cuda",))(x)
+    assert_same(call(convert(small), x), expected)
+
+
+@pytest.mark.parametrize("devices", ["cuda", None, 0, ["gpu"], ["cuda:0"], [torch.device("cuda", 1)], ["cpu", 0]])
+def test_bad_devices_change_nothing(devices):
+    with pytest.raises(rnnl.InvalidArguments, match="devices: expected"):
+        convert(module := nn.GRU(5, 7), devices=devices)
+    assert type(module) is nn.GRU
 
 
 def test_a_missing_torch_is_named_with_its_install_command():

@@ -2,7 +2,10 @@
 
 import pytest
 import torch
-from twins import KINDS, assert_close, call, check, check_random, random_states, results, twins
+from twins import KINDS, assert_close, call, check, check_random, passes, random_states, results, twins
+
+import rnnl
+from rnnl.frontends.torch import convert, quantize
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and PyTorch with CUDA"),
@@ -40,6 +43,19 @@ def test_calls_keep_the_order_of_a_busy_side_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)
         assert_close(results(module, 2 * on_device), results(oracle, 2 * x))
+
+
+def test_cuda_tensors_take_the_path_of_pytorch_unless_asked():
+    module, oracle = twins("lstm", device="cuda")
+    x = torch.randn(4, 3, 5)
+    with passes() as seen:
+        check(convert(module), oracle, x)
+    assert not seen
+    small = quantize(module.cpu(), [x])
+    expected = small(x)[0]
+    with pytest.raises(rnnl.Unimplemented, match="devices="):
+        small.cuda()(x.cuda())
+    torch.testing.assert_close(convert(small, devices=("cuda",))(x.cuda())[0].cpu(), expected, atol=0.01, rtol=0)
 
 
 def test_autocast():

@@ -65,7 +65,7 @@ def test_a_device_that_is_not_the_current_one(streams):
     torch.manual_seed(0)
     (module, oracle), x = twins("gru"), torch.randn(2, 3, 5)
     form, packed, there = module._form(), Packed(module), OnSecondGpu(x)
-    packed.add(form, setting_of(form, there, 0, False, False), [*map(OnSecondGpu, module.parameters())])
+    packed.add(setting_of(form, there, 0, False, False), [*map(OnSecondGpu, module.parameters())])
     with passes() as seen:
         found = [result.cpu() for result in Network(form).run(there, (), packed)]
     assert_close([result.half() for result in found], call(oracle, x.double()), torch.float16)  # as exact as TF32

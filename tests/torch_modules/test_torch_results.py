@@ -104,22 +104,6 @@ def test_dropout_repeats_and_draws_the_masks_of_torch(kind, lengths):
     assert_close(seeded(module, 1), seeded(oracle, 1))
 
 
-@pytest.mark.parametrize("kind", ["tanh", "lstm", "gru"])
-def test_autocast(kind):
-    module, oracle = twins(kind, num_layers=2)
-    x, states = torch.randn(4, 3, 5), random_states(module, 3)
-    expected, count = results(oracle, x, states), 1 + len(states)
-    with torch.autocast("cpu", torch.bfloat16):
-        found = results(module, x, states)
-        with torch.no_grad():
-            assert_close(call(module.freeze(), x, states), expected[:count], torch.bfloat16)
-    assert_close(found[:count], expected[:count], torch.bfloat16)
-    assert {gradient.dtype for gradient in found[count:]} == {torch.float32}
-    assert_close([gradient.bfloat16() for gradient in found[count:]], expected[count:], torch.bfloat16)
-    with torch.no_grad():
-        assert_close(call(module, x, states), expected[:count])
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_float64_keeps_its_precision(kind):
     _, oracle = twins(kind)

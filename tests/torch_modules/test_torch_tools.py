@@ -229,14 +229,52 @@ def test_compile_keeps_the_kernels_in_one_graph(kind):
             ours.rnn.freeze()
             torch.testing.assert_close(run(X), expected[0][0])
             next(ours.parameters()).add_(1)
-            with pytest.warns(UserWarning, match="has changed, but this frozen"):
-                torch.testing.assert_close(run(X), expected[0][0])
+            changed = run(X)
     assert [name for name, _ in seen][:: 1 + (kind == "cell")] == ["train", "backward"] * 2 + ["infer"] * 3
+    ours.rnn.unfreeze()
+    torch.testing.assert_close(changed, ours(X))
 
 
 @needs_one_graph
-def test_compile_with_autocast_and_dropout():
-    model = convert(Net(nn.GRU(C, H, 2, dropout=0.5)))
+@torch.no_grad()
+def test_a_compiled_frozen_cell_uses_the_weights_that_the_graph_gives_it():
+    def run(model):
+        before = model(X)
+        model.rnn.weight_hh.mul_(-1)
+        halved = {name: parameter / 2 for name, parameter in model.named_parameters()}
+        return before, model(X), torch.func.functional_call(model, halved, X)
+
+    ours, theirs = twins("cell")
+    ours.rnn.freeze()
+    compiled = one_graph(lambda _: run(ours))
+    for _ in range(2):
+        torch.testing.assert_close(compiled(X), run(theirs))
+    compiled, packed = one_graph(ours), ours.rnn.freeze()._packed
+    torch.testing.assert_close(compiled(X), theirs(X))
+    assert ours.rnn._packed is packed
+
+
+@needs_one_graph
+def test_a_compiled_optimizer_is_followed_and_compiles_no_more():
+    ours, theirs = twins("cell")
+    optimizer, graphs = torch.optim.SGD(ours.parameters(), 0.1), []
+    step = torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph)
+    ours.rnn.freeze()
+    counts = []
+    for _ in range(4):
+        ours(X).sum().backward()
+        step()
+        counts.append(len(graphs))
+        theirs.load_state_dict(ours.state_dict())
+        with torch.no_grad():
+            assert_same(lambda model: model(X), ours, theirs)
+    assert counts[0] == counts[-1]
+
+
+@needs_one_graph
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_compile_with_autocast_and_dropout(kind):
+    model = convert(Net(kind(C, H, 2, dropout=0.5)))
     results = []
     for run in (model, one_graph(model)):
         torch.manual_seed(0)
@@ -255,6 +293,7 @@ def test_compile_without_the_switch_runs_the_module_between_graphs():
 
 @pytest.mark.parametrize("kind", ["gru", "cell"])
 @needs_one_graph
+@pytest.mark.filterwarnings("ignore:.*too short")
 def test_int8_compiles_to_one_graph_and_is_refused_by_name_elsewhere(kind):
     small = quantize(twins(kind)[1], [X])
     with passes() as seen:
@@ -280,7 +319,8 @@ def test_opcheck(trains):
 
 def test_opcheck_of_packed_weights():
     cell = convert(MODULES["cell"](), freeze=True)
-    arguments = X[0], [], cell._packed.token, None, "LSTM", list(cell._form()[1:]), False
+    weights = [parameter.detach() for parameter in cell.parameters()]
+    arguments = X[0], [], weights, cell._packed.token, None, "LSTM", list(cell._form()[1:]), False
     torch.library.opcheck(torch.ops.rnnl.packed_recurrence.default, arguments)
 
 

@@ -25,6 +25,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 def twins(kind, inputs=5, hidden=7, dtype=torch.float32, device="cpu", **options):
     name, more = KINDS[kind]
     module = getattr(ours, name)(inputs, hidden, **more, **options, dtype=dtype, device=device)
+    ours.convert(module, devices=("cpu", "cuda"))
     oracle = getattr(nn, name)(inputs, hidden, **more, **options, dtype=torch.float64)
     oracle.load_state_dict(module.state_dict())
     return module, oracle
