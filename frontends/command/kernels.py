@@ -92,7 +92,7 @@ def bench(options: Namespace) -> None:
         shape = options.steps or problems.DEFAULT_STEPS, options.batch or problems.DEFAULT_BATCH, model.input_size
         if np.prod(shape, dtype=float) > 2**48:
             raise InvalidArguments(f"an input of shape {shape} is too large")
-        call = partial(model, np.random.default_rng(0).standard_normal(shape, np.float32))
+        call = _call_on_noise(model, *shape[:2])
         print(f"{model}\ninput: {shape}\nimpl_info: {', '.join(model.impl_info)}")
     for _ in range(2):  # a Model binds a shape when it comes again
         call()
@@ -104,6 +104,15 @@ def bench(options: Namespace) -> None:
         times.append(time.perf_counter() - start)
     median, best = statistics.median(times) * 1e3, min(times) * 1e3
     print(f"time: {median:.4f} ms, the median of {len(times)} calls; best {best:.4f} ms")
+
+
+def _call_on_noise(model: Model, steps: int, batch: int) -> Callable[[], object]:
+    """The values do not matter to a timing, so an argument that the model requires may be any."""
+    x = np.random.default_rng(0).standard_normal((steps, batch, model.input_size), np.float32)
+    zeros = model._state.nested([np.zeros_like(array) for array in model._state.allocate(batch)])
+    state = zeros if "state" in model.required else None
+    lengths = np.full(batch, steps) if "lengths" in model.required else None
+    return partial(model, x, state, lengths=lengths, batch_first=False)
 
 
 def warm(options: Namespace) -> None:

@@ -6,13 +6,14 @@ import io
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from rnnl.cells.errors import Error, InvalidArguments
+from rnnl.cells.errors import Error, InvalidArguments, mismatch
 from rnnl.engines.runtime.buffers import Array
 from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.models import files, onnx_file, onnx_import, quantizer, storage, torch_import
@@ -21,6 +22,12 @@ from rnnl.frontends.models.model import Model, load
 from rnnl.frontends.models.onnx_graph import Graph
 
 _CHOOSERS = {"node": "ONNX", "prefix": "PyTorch", "nonlinearity": "PyTorch"}
+# How a command gives each argument that a model may require.
+_FLAGS = {
+    "batch_first": "came from a batch-first source: pass --batch-first for (N, T, C), or --time-major for (T, N, C)",
+    "state": "came from a graph that computes or draws its initial state: pass --state",
+    "lengths": "came from a graph that computes the lengths of its rows: pass --lengths",
+}
 # Names that promise a format, and so mislead on a file of another.
 _SUFFIXES = ".safetensors .onnx .ort .pt .pth .pt2 .ckpt .pkl .pickle .npy .npz .keras .h5 .hdf5 .pb .tflite .gguf"
 _SUFFIXES += " .json .csv .txt .mat .wav .zip .tar .gz"
@@ -29,7 +36,7 @@ _SUFFIXES += " .json .csv .txt .mat .wav .zip .tar .gz"
 def inspect(options: Namespace) -> None:
     """List the recurrent layers of a file."""
     path, kind = options.model, format_of(options.model)
-    found: dict[str, Callable[[], list[Layer]]]
+    found: dict[str, Callable[[], tuple[list[Layer], list[str]]]]
     if kind == "rnnl":
         model = load(path)
         print(model, *[model.report] * bool(model.report), sep="\n")
@@ -37,17 +44,25 @@ def inspect(options: Namespace) -> None:
     if kind == "ONNX":
         graph = Graph(path)
         found = {
-            f"--node {it[-1].name!r}": partial(onnx_import.layers_of, graph, it) for it in onnx_import.chains(graph)
+            f"--node {it[-1].name!r}": partial(onnx_import.imported, graph, it) for it in onnx_import.chains(graph)
         }
     else:
         modules = torch_import.candidates(path).items()
-        found = {f"--prefix {name!r}": partial(torch_import.layers_of, name, *it) for name, it in modules}
-    for option, layers in found.items():
+        found = {f"--prefix {name!r}": partial(_torch_layers, name, module.parameters) for name, module in modules}
+    for option, read in found.items():
         try:
-            lines = [f"{position}: {layer}" for position, layer in enumerate(layers())]
+            layers, required = read()
+            lines = [f"{position}: {layer}" for position, layer in enumerate(layers)]
+            if required:
+                lines.append(f"you must give: {', '.join(required)}")
         except Error as error:
             lines = [f"cannot be imported: {error}"]
         print(option, *lines, sep="\n  ")
+
+
+def _torch_layers(prefix: str, parameters: dict[str, Any]) -> tuple[list[Layer], list[str]]:
+    layers = torch_import.layers_of(prefix, parameters, None)
+    return layers, ["nonlinearity"] if layers[0].cell == "vanilla_rnn" else []
 
 
 def convert(options: Namespace) -> None:
@@ -62,9 +77,17 @@ def convert(options: Namespace) -> None:
 
 def quantize(options: Namespace) -> None:
     """Make an int8 model that stays within an error bound on the samples."""
-    _check_output(options.output, options.model, *options.samples)
+    count = len(options.samples)
+    states = _for_each_sample("--state", options.state, count)
+    lengths = _for_each_sample("--lengths", options.lengths, count)
+    state_files = [path for paths in options.state or () for path in paths]
+    _check_output(options.output, options.model, *options.samples, *state_files, *lengths)
     model = open_model(options.model, options)
-    samples = map(read_array, options.samples)
+    _check_required(model, options, options.lengths)
+    samples = (
+        {"x": read_array(x), "state": _read_state(model, state), "lengths": rows and read_array(rows)}
+        for x, state, rows in zip(options.samples, states, lengths)
+    )
     model = quantizer.quantize(model, samples, max_error=options.max_error, batch_first=options.batch_first)
     model.save(options.output)
     _warn_of_name(options, ".safetensors")
@@ -74,14 +97,40 @@ def quantize(options: Namespace) -> None:
 def run(options: Namespace) -> None:
     """Run a model on a .npy file."""
     paths = options.input, options.lengths, options.mask, options.resets
-    _check_output(options.output, options.model, *paths)
+    _check_output(options.output, options.model, *paths, *(options.state or ()))
     x, lengths, mask, resets = (path and read_array(path) for path in paths)
     model = open_model(options.model, options)
-    y, _ = model(x, lengths=lengths, mask=mask, resets=resets, batch_first=options.batch_first)
+    _check_required(model, options, options.lengths or options.mask)
+    state = _read_state(model, options.state)
+    y, _ = model(x, state, lengths=lengths, mask=mask, resets=resets, batch_first=options.batch_first)
     data = io.BytesIO()
     np.save(data, y.astype(np.float32, copy=False))
     files.write_atomically(options.output, data.getvalue())
     _warn_of_name(options, ".npy")
+
+
+def _for_each_sample(flag: str, values: list[Any] | None, count: int) -> list[Any]:
+    if values is None:
+        return [None] * count
+    if len(values) not in (1, count):
+        raise mismatch(flag, f"one for all samples, or one for each of the {count}", len(values))
+    return values if len(values) == count else values * count
+
+
+def _check_required(model: Model, options: Namespace, lengths: object) -> None:
+    """The model would refuse too, but would name Python's arguments."""
+    given = {"batch_first": options.batch_first, "state": options.state, "lengths": lengths}
+    for name in model.required:
+        if given[name] is None:
+            raise InvalidArguments(f"{options.model} {_FLAGS[name]}")
+
+
+def _read_state(model: Model, paths: Sequence[str] | None) -> Any:
+    if paths is None:
+        return None
+    if len(paths) != (count := len(model._state.allocate(0))):
+        raise mismatch("--state", f"as many files as the state has arrays, {count}", len(paths))
+    return model._state.nested(list(map(read_array, paths)))
 
 
 def engine_of(options: Namespace) -> Engine:

@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NoReturn
 
 from rnnl.cells.errors import Error
@@ -18,6 +19,7 @@ from rnnl.frontends.command.problems import TYPES
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 _MODEL = "a file of rnnl, ONNX or PyTorch (a checkpoint, or safetensors)"
+_STATE = "the initial h, and then an LSTM's c, each (L*D, N, H)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,6 +74,12 @@ def _setting(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _add_layout(command: argparse.ArgumentParser, arrays: str) -> None:
+    add = partial(command.add_mutually_exclusive_group().add_argument, dest="batch_first", action="store_const")
+    add("--batch-first", const=True, help=f"{arrays} have N before T")
+    add("--time-major", const=False, help=f"{arrays} have T before N: the default, unless the source was batch-first")
+
+
 def _parser(version: str) -> _Parser:
     parser = _Parser(prog="rnnl", description="Inspect, convert, quantize, run and time recurrent networks.")
     parser.add_argument("--version", action="version", version=f"rnnl {version}")
@@ -81,7 +89,7 @@ def _parser(version: str) -> _Parser:
     source, engine = _Parser(add_help=False), _Parser(add_help=False)
     source.add_argument("--node", help="in an ONNX file with several candidates, a node of the one wanted")
     source.add_argument("--prefix", help="in a PyTorch file with several candidates, the name of the one wanted")
-    source.add_argument("--nonlinearity", choices=["tanh", "relu"], help="of a plain RNN in a PyTorch file (tanh)")
+    source.add_argument("--nonlinearity", choices=["tanh", "relu"], help="of a plain RNN in a PyTorch file")
     engine.add_argument("--engine", choices=list(map(str, EngineKind)), default="cpu")
     engine.add_argument("--threads", type=_count, help="the most that a call may use (the usable cores)")
 
@@ -104,7 +112,11 @@ def _parser(version: str) -> _Parser:
     sub.add_argument("output", help="the safetensors file to write")
     sub.add_argument("--samples", nargs="+", required=True, metavar="X.npy", help="typical inputs, each (T, N, C)")
     sub.add_argument("--max-error", type=_amount, default=0.05, help="the bound on y's relative L2 error (0.05)")
-    sub.add_argument("--batch-first", action="store_true", help="the samples are (N, T, C)")
+    _add_layout(sub, "the samples")
+    sub.add_argument(
+        "--state", nargs="+", action="append", metavar="FILE.npy", help=f"{_STATE}; once, or once for each sample"
+    )
+    sub.add_argument("--lengths", nargs="+", metavar="FILE.npy", help="integers of shape (N,), a file for each sample")
 
     sub = command(models.run, source, engine)
     sub.add_argument("model", help=_MODEL)
@@ -113,7 +125,8 @@ def _parser(version: str) -> _Parser:
     sub.add_argument("--lengths", metavar="FILE.npy", help="integers of shape (N,)")
     sub.add_argument("--mask", metavar="FILE.npy", help="of shape (T, N); nonzero is valid")
     sub.add_argument("--resets", metavar="FILE.npy", help="of shape (T, N); nonzero where a new sequence begins")
-    sub.add_argument("--batch-first", action="store_true", help="swap T and N in the input, output, mask and resets")
+    sub.add_argument("--state", nargs="+", metavar="FILE.npy", help=_STATE)
+    _add_layout(sub, "the input, output, mask and resets")
 
     sub = command(kernels.bench, source, engine)
     sub.add_argument("subject", help=f"{_MODEL}; or a problem string, or a whole line, of RNNL_VERBOSE=1")

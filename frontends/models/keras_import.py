@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,13 @@ import numpy as np
 
 from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.runtime.buffers import Array
-from rnnl.frontends.models import files, keras_proof
+from rnnl.frontends.models import files, keras_proof, user_code
 from rnnl.frontends.models.keras_parts import (
     Keras,
     cells_of,
     is_keras,
     is_of_keras_2,
+    is_time_major,
     lineage,
     sides_of,
     zeroes_masked_steps,
@@ -27,6 +30,7 @@ from rnnl.frontends.models.model import EngineLike, Model
 _CELLS = {"SimpleRNNCell": "vanilla_rnn", "LSTMCell": "lstm", "GRUCell": "gru"}
 _GATES = {"vanilla_rnn": 1, "lstm": 4, "gru": 3, "lbr_gru": 3}
 _ACTIVATIONS = {"tanh": "tanh", "sigmoid": "logistic", "relu": "relu", "linear": "identity"}
+_KNOWN = ", ".join([*_ACTIVATIONS, "hard_sigmoid"])
 _DEFAULTS = {"activation": "tanh", "gate_activation": "logistic"}
 
 
@@ -34,7 +38,7 @@ def from_keras(layer: Any, *, engine: EngineLike = None) -> Model:
     """Import a built ``SimpleRNN``, ``LSTM``, ``GRU``, ``RNN`` of their cells, or ``Bidirectional`` of one.
 
     Called with ``batch_first=True``, the model's ``y`` is what the layer gives with ``return_sequences=True``. The
-    layer is run on a little seeded input to prove it, and is left as it was.
+    layer is run, and refused if code of its own could change a result. It is left as it was.
     """
     if isinstance(layer, str | os.PathLike):
         raise _path_error(layer)
@@ -49,9 +53,12 @@ def from_keras(layer: Any, *, engine: EngineLike = None) -> Model:
             + ", and pass each call the state that the one before returned"
         )
     if two_way:
-        model = Model([_both_ways(layer)], engine, layer.merge_mode if layer.merge_mode in ("mul", "ave") else None)
+        layers = [_both_ways(layer)]
+        finish = layer.merge_mode if layer.merge_mode in ("mul", "ave") else None
     else:
-        model = Model(_layers(layer, layer), engine, "reverse" if layer.go_backwards else None)
+        layers = _layers(layer, layer)
+        finish = "reverse" if layer.go_backwards else None
+    model = Model(layers, engine, finish, required=() if is_time_major(layer) else ("batch_first",))
     keras_proof.prove(model, layer)
     if any(it.unroll and it.go_backwards and it.zero_output_for_mask for it in sides_of(layer)):
         message = "with unroll=True, Keras may zero the wrong steps of a masked backward pass; y is as without it"
@@ -133,9 +140,12 @@ def _layer(rnn: Any, cell: Any, zeroes: bool) -> Layer:
 
 def _activation(argument: str, function: Any) -> str:
     name = getattr(function, "__name__", type(function).__name__)
+    is_own = function is getattr(sys.modules.get(getattr(function, "__module__", "")), name, None)
+    is_watched = inspect.isfunction(function) and not user_code.is_library(function.__globals__.get("__name__", ""))
+    if not is_own and not is_watched:  # such as a partial with a max_value, which has borrowed a name
+        raise Unimplemented(f"{argument}={function!r}: rnnl runs only Keras' own {_KNOWN}, with their default options")
     if is_keras(function) and name == "hard_sigmoid":  # Keras 3 changed its slope
         return "hard_sigmoid" if is_of_keras_2(function) else "hard_sigmoid6"
     if not is_keras(function) or name not in _ACTIVATIONS:
-        known = ", ".join([*_ACTIVATIONS, "hard_sigmoid"])
-        raise Unimplemented(f"{argument}={name}: rnnl runs only Keras' own {known}")
+        raise Unimplemented(f"{argument}={name}: rnnl runs only Keras' own {_KNOWN}")
     return _ACTIVATIONS[name]

@@ -27,6 +27,14 @@ class Keras:
     def is_eager(self) -> bool:
         return self.backend != "tensorflow" or sys.modules["tensorflow"].executing_eagerly()
 
+    def is_variable(self, value: Any) -> bool:
+        return any(name.endswith("Variable") for name in lineage(value))
+
+    def is_tensor(self, value: Any) -> bool:
+        """Variables count too."""
+        check = self._package.ops.is_tensor if self._is_3 else sys.modules["tensorflow"].is_tensor
+        return self.is_variable(value) or bool(check(value))
+
     def is_accelerated(self, variable: Any) -> bool:
         device = getattr(variable.value if self._is_3 else variable, "device", "")
         return bool(re.search("gpu|cuda|tpu|mps|xpu|rocm", str(device), re.IGNORECASE))
@@ -69,6 +77,11 @@ def lineage(thing: Any) -> list[str]:
 
 def sides_of(layer: Any) -> list[Any]:
     return [layer.forward_layer, layer.backward_layer] if "Bidirectional" in lineage(layer) else [layer]
+
+
+def is_time_major(layer: Any) -> bool:
+    """Only Keras 2 has that option."""
+    return bool(getattr(sides_of(layer)[0], "time_major", False))
 
 
 def cells_of(rnn: Any) -> list[Any]:

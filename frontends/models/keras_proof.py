@@ -16,8 +16,10 @@ import numpy as np
 from rnnl.cells.errors import Unimplemented
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models import probe
-from rnnl.frontends.models.keras_parts import Keras, cells_of, customs_of, parts_of, sides_of, zeroes_masked_steps
+from rnnl.frontends.models.keras_parts import (Keras, cells_of, customs_of, is_time_major, parts_of, sides_of, zeroes_masked_steps,)
+from rnnl.frontends.models.keras_watch import KerasWatch
 from rnnl.frontends.models.model import Model
+from rnnl.frontends.models.watch import leaves
 
 _ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 _ACCELERATED_ROUNDING = 2.0**-8  # a GPU or TPU multiplies f32 in fewer bits
@@ -32,9 +34,9 @@ def prove(model: Model, layer: Any) -> None:
         if customs:
             raise Unimplemented(f"{source} can only be checked, and so imported, while TensorFlow executes eagerly")
         return
-    probes = list(probe.searching_probes(model, "mask"))
+    probes = list(probe.probes_of_every_form(model, "mask"))
     if not customs:
-        probes = [*probe.short_probes(model), *(case for case in probes if case.mask is not None)]
+        probes = [*probe.short_probes(model), next(case for case in probes if case.mask is not None)]
     runner = _Runner(keras, layer, model)
     try:
         with (
@@ -52,8 +54,10 @@ def prove(model: Model, layer: Any) -> None:
 class _Runner:
     def __init__(self, keras: Keras, layer: Any, model: Model) -> None:
         self._keras, self._layer, self._model = keras, layer, model
+        self.is_watching = True
+        self.operation = ""
         self._types = {getattr(part, "compute_dtype", None) for part in parts_of(layer)}
-        self._axes = (0, 1) if getattr(sides_of(layer)[0], "time_major", False) else (1, 0)
+        self._axes = (0, 1) if is_time_major(layer) else (1, 0)
         roundings = [_ROUNDING.get(str(name), probe.F32_ROUNDING) for name in self._types]
         self.rounding = max(*roundings, _ACCELERATED_ROUNDING * any(map(keras.is_accelerated, layer.weights)))
 
@@ -67,12 +71,17 @@ class _Runner:
         if not self._takes(case, arguments):
             return None
         x = keras.tensor(case.x.swapaxes(0, self._axes[0]), layer.compute_dtype or "float32")
-        result = layer(x, **arguments, **({"training": False} if self._has_parameter("training") else {}))
-        y, *states = map(keras.array, _leaves(result))
+        if self._has_parameter("training"):
+            arguments["training"] = False
+        watch = KerasWatch(keras, layer)
+        with watch.watching() if self.is_watching else contextlib.nullcontext():
+            result = layer(x, **arguments)
+        self.operation = watch.first_operation() or self.operation
+        y, *states = map(keras.array, leaves(result))
         return y.swapaxes(0, self._axes[0]), self._our_state(states, case.x.shape[1]) if states else None
 
     def _takes(self, case: probe.Probe, arguments: dict[str, Any]) -> bool:
-        arrays = _leaves([case.x] if case.state is None else [case.x, case.state])
+        arrays = leaves([case.x] if case.state is None else [case.x, case.state])
         if "float16" in self._types and max(np.abs(array).max() for array in arrays) > _F16_INPUT_LIMIT:
             return False
         # These back ends repeat a state at a masked step, which in a stack may not be the output.
@@ -91,7 +100,7 @@ class _Runner:
 
     def _their_state(self, state: Any) -> list[Any]:
         theirs: list[Any] = []
-        by_cell = iter(self._by_cell(_leaves(state)))
+        by_cell = iter(self._by_cell(leaves(state)))
         for side in sides_of(self._layer):
             for cell, arrays in zip(cells_of(side), by_cell):
                 tensors = [self._keras.tensor(array, cell.compute_dtype or "float32") for array in arrays]
@@ -100,16 +109,12 @@ class _Runner:
 
     def _our_state(self, theirs: Sequence[Array], batch: int) -> Any:
         arrays = self._model._state.allocate(batch)
-        targets = _leaves(self._by_cell(arrays))
+        targets = leaves(self._by_cell(arrays))
         if [array.shape for array in theirs] != [array.shape for array in targets]:
             raise ValueError(f"beside its output it returns arrays of the shapes {[array.shape for array in theirs]}")
         for target, array in zip(targets, theirs):
             target[...] = array
         return self._model._state.nested(arrays)
-
-
-def _leaves(nest: Any) -> list[Any]:
-    return [leaf for part in nest for leaf in _leaves(part)] if isinstance(nest, tuple | list) else [nest]
 
 
 @contextlib.contextmanager

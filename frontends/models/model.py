@@ -33,6 +33,16 @@ _FINISHES: dict[str, Callable[[Array, int], Array]] = {
     "ave": lambda y, _: np.add(*np.split(y, 2, axis=2)) / y.dtype.type(2),
 }
 
+# The arguments for which a source may leave no default that is right, and what to say to a call without one.
+_REQUIRABLE = {
+    "batch_first": "this model came from a batch-first source. Pass batch_first=True if x is (N, T, C), as it was "
+    "there, or batch_first=False if x is (T, N, C)",
+    "state": "this model came from a graph that computes or draws its initial state, and the import leaves that part "
+    "out. Pass state=, with zeros if you want to start from those",
+    "lengths": "this model came from a graph that computes the lengths of its rows, and the import leaves that part "
+    "out. Pass lengths= or mask=",
+}
+
 
 class Model:
     """What ``from_torch``, ``from_onnx``, ``from_keras``, ``quantize`` and ``load`` return.
@@ -48,7 +58,11 @@ class Model:
         engine: EngineLike = None,
         finish: str | None = None,
         report: Report | None = None,
+        required: Sequence[str] = (),
     ) -> None:
+        if not all(name in _REQUIRABLE for name in required):
+            raise mismatch("required", f"names among {', '.join(_REQUIRABLE)}", repr(required))
+        self._required = tuple(required)
         self._layers, self._finish, self._report = tuple(layers), finish, report
         self._engine = checked_engine(engine)
         _check_stack(self._layers, finish)
@@ -90,6 +104,11 @@ class Model:
         """What ``quantize`` measured, if it made this model."""
         return self._report
 
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The arguments that every call must give, as a default would be a guess at what the source did."""
+        return self._required
+
     def __call__(
         self,
         x: ArrayLike,
@@ -98,14 +117,17 @@ class Model:
         lengths: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
-        batch_first: bool = False,
+        batch_first: bool | None = None,
     ) -> tuple[Array, Any]:
         """``y`` (T, N, D·H) and the final state, from ``x`` (T, N, C) and ``h`` or ``(h, c)``, each (L·D, N, ·).
 
         A step beyond its row's length, or with a zero in ``mask`` (T, N), leaves the state alone.
         ``resets`` (T, N) is nonzero where a new sequence begins, from a state of zeros.
         ``batch_first`` swaps T and N in ``x``, ``y``, ``mask`` and ``resets``. The arguments are never written.
+        Those named in ``required`` must be given.
         """
+        if self._required:
+            self._check_required(batch_first, state, lengths, mask)
         if type(x) is not np.ndarray or x.dtype is not self._dtype or not x.flags.c_contiguous:
             with np.errstate(all="ignore"):
                 x = np.asarray(real_array("x", x), self._dtype, "C")
@@ -115,7 +137,7 @@ class Model:
         steps, batch, tag = (shape[1], shape[0], "ntc") if batch_first else (shape[0], shape[1], "tnc")
         validity = {}
         if lengths is not None or mask is not None or resets is not None:
-            validity = checked_validity(lengths, mask, resets, shape[:2], batch_first)
+            validity = checked_validity(lengths, mask, resets, shape[:2], bool(batch_first))
         y = np.empty((shape[0], shape[1], self._width), self._dtype)
         initial, final = self._state.before_and_after(state, batch)
         runner, weights = self._levels.ready.get((tag, *validity)) or self._levels.prepare(tag, *validity)
@@ -134,6 +156,12 @@ class Model:
             y = _FINISHES[self._finish](y, 1 if batch_first else 0)
         return y, self._state.nested(final)
 
+    def _check_required(self, batch_first: bool | None, state: Any, lengths: Any, mask: Any) -> None:
+        given = {"batch_first": batch_first, "state": state, "lengths": mask if lengths is None else lengths}
+        for name in self._required:
+            if given[name] is None:
+                raise InvalidArguments(f"{name}: {_REQUIRABLE[name]}")
+
     def astype(self, data_type: DataType | str) -> Model:
         """A model whose matrices, ``y`` and ``h`` are f32, bf16 or f16. The biases and ``c`` stay f32."""
         if (kind := DataType(data_type)) not in _FLOATS.values():
@@ -143,22 +171,24 @@ class Model:
                 layers = [layer.cast(kind) for layer in self._layers]
         except FloatingPointError:
             raise InvalidArguments(f"data_type: some weights are too large for {kind}") from None
-        return Model(layers, self._engine, self._finish)
+        return Model(layers, self._engine, self._finish, required=self._required)
 
     def to(self, engine: Engine | str) -> Model:
         """The same model on another engine."""
-        return Model(self._layers, engine, self._finish, self._report)
+        return Model(self._layers, engine, self._finish, self._report, self._required)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file for ``rnnl.load``. The path holds the old file or the new one, never a part."""
-        storage.write(path, storage.Stored(self._layers, self._finish, self._report))
+        storage.write(path, storage.Stored(self._layers, self._finish, self._report, self._required))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._layers, self._engine, self._finish, self._report)
+        return Model, (self._layers, self._engine, self._finish, self._report, self._required)
 
     def __repr__(self) -> str:
         lines = [f"{position}: {layer}" for position, layer in enumerate(self._layers)]
         lines += [f"then: {self._finish}"] * bool(self._finish)
+        if self._required:
+            lines.append(f"a call must give: {', '.join(self._required)}")
         return "\n  ".join([f"Model, {self._data_type} on {self._engine}", *lines])
 
 
@@ -166,7 +196,7 @@ def load(path: str | os.PathLike[str], *, engine: EngineLike = None) -> Model:
     """The model that ``Model.save`` wrote."""
     chosen, stored = checked_engine(engine), storage.read(path)
     try:
-        return Model(stored.layers, chosen, stored.finish, stored.report)
+        return Model(stored.layers, chosen, stored.finish, stored.report, stored.required)
     except (ValueError, TypeError, LookupError) as error:
         raise storage.damaged(path, error) from None
 

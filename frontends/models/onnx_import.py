@@ -12,7 +12,8 @@ from rnnl.frontends.models.layer import STATES, Layer
 from rnnl.frontends.models.model import EngineLike, Model
 from rnnl.frontends.models.onnx_graph import Graph, Node
 from rnnl.frontends.models.onnx_node import INPUTS, QUANTIZED, WEIGHTS, layer_of
-from rnnl.frontends.models.onnx_stacks import check_lengths, stacks, stored_state, weight
+from rnnl.frontends.models.onnx_required import computes_lengths, is_given_state, takes_batch_first
+from rnnl.frontends.models.onnx_stacks import check_lengths, fixed_state, stacks, weight
 
 
 def from_onnx(source: Any, *, node: str | None = None, engine: EngineLike = None) -> Model:
@@ -27,7 +28,8 @@ def from_onnx(source: Any, *, node: str | None = None, engine: EngineLike = None
     if len(matches) != 1:
         listed = ", ".join(" -> ".join(repr(it.name) for it in chain) for chain in found)
         raise mismatch("node", f"a name from just one of the candidates {listed}", repr(node))
-    return Model(layers_of(graph, matches[0]), engine)
+    layers, required = imported(graph, matches[0])
+    return Model(layers, engine, required=required)
 
 
 def chains(graph: Graph) -> list[list[Node]]:
@@ -41,15 +43,23 @@ def chains(graph: Graph) -> list[list[Node]]:
     )
 
 
-def layers_of(graph: Graph, chain: Sequence[Node]) -> list[Layer]:
+def imported(graph: Graph, chain: Sequence[Node]) -> tuple[list[Layer], list[str]]:
+    """The layers, and the arguments that a call of them must give."""
     layers = []
+    needs_state = False
     for node in chain:
         layer = layer_of(node, _weights(graph, chain, node))
-        states = zip(STATES, map(INPUTS.index, ("initial_h", "initial_c")), layer.state_sizes)
-        initial = {name: stored_state(graph, chain, node, at, (layer.directions, size)) for name, at, size in states}
-        layers.append(replace(layer, initial={name: state for name, state in initial.items() if state is not None}))
+        initial = {}
+        for name, position, size in zip(STATES, map(INPUTS.index, ("initial_h", "initial_c")), layer.state_sizes):
+            state = fixed_state(graph, chain, node, position, (layer.directions, size))
+            if state is None:
+                needs_state |= not is_given_state(graph, chain, node.input(position))
+            elif state.any():
+                initial[name] = state
+        layers.append(replace(layer, initial=initial))
     check_lengths(graph, chain)
-    return layers
+    needs = {"batch_first": takes_batch_first(chain), "state": needs_state, "lengths": computes_lengths(chain)}
+    return layers, [name for name, is_needed in needs.items() if is_needed]
 
 
 def _weights(graph: Graph, chain: Sequence[Node], node: Node) -> dict[str, Array]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -161,20 +160,17 @@ def check_lengths(graph: Graph, stack: Sequence[Node]) -> None:
     _runs_to_the_end(graph, stack, stack[0])  # the others have the same
 
 
-def stored_state(graph: Graph, stack: Sequence[Node], node: Node, position: int, ends: tuple[int, int]) -> Array | None:
-    """An initial state that the file fixes, unless it is zero. One that depends on the inputs is the caller's.
+def fixed_state(graph: Graph, stack: Sequence[Node], node: Node, position: int, ends: tuple[int, int]) -> Array | None:
+    """The initial state as (D, 1 or N, H), or None if it depends on the inputs or is random.
 
     ``ends`` are its directions and its channels.
     """
     state, role = node.input(position), f"{INPUTS[position]} of {node.name}"
-    if not state.name or _is_zero(graph, state, role):
-        return None
+    if not state.name or is_zero(graph, state, role):
+        return np.zeros((ends[0], 1, ends[1]), np.float32)
     makers = list(ancestors(state, lambda it: it.inputs[:1] if _picks_rows(it) else contents(it)))
     nodes = [it for it in makers if isinstance(it, Node)]
-    if any(it is None for it in makers):
-        return None
-    if any(it.is_random for it in nodes):
-        warnings.warn(f"{role} is random; the model starts from zeros unless it is given a state", stacklevel=2)
+    if any(it is None for it in makers) or any(it.is_random for it in nodes):
         return None
     found = []
     for sizes in (*_SIZES, (1, 1)):
@@ -187,7 +183,7 @@ def stored_state(graph: Graph, stack: Sequence[Node], node: Node, position: int,
         found.append(_rows(probe.of(state, role), node, role, ends))
     if not all(np.array_equal(it, found[0], equal_nan=True) for it in found):
         raise Unimplemented(f"{role} changes with the size of the input, so no Model can store it: use {_BACK_END}")
-    return found[0] if found[0].any() else None
+    return found[0]
 
 
 def _picks_rows(node: Node) -> bool:
@@ -211,14 +207,21 @@ def _rows(state: Array, node: Node, role: str, ends: tuple[int, int]) -> Array:
     return owned(turned[:, :1] if (turned == turned[:, :1]).all() else turned)
 
 
-def _is_zero(graph: Graph, state: Value, role: str) -> bool:
+def selected_from(node: Node) -> list[Value]:
+    """The operands whose elements a node passes on, if it only selects; else all that it depends on."""
+    if node.op in FILLS:
+        return []
+    if node.op == "If":
+        return [output for branch in node.bodies.values() for output in branch]
+    return node.inputs[:1] if node.op in _SELECTING else operands(node)
+
+
+def is_zero(graph: Graph, state: Value, role: str, *, inputs_are_zero: bool = False) -> bool:
     """The usual case needs no sizes: whatever is selected from zeros is zero."""
-
-    def follow(node: Node) -> list[Value]:
-        return [] if node.op in FILLS else node.inputs[:1] if node.op in _SELECTING else operands(node)
-
-    for it in ancestors(state, follow):
-        if it is None or (isinstance(it, Node) and it.op not in (*_SELECTING, *FILLS, "Constant", "Concat")):
+    for it in ancestors(state, selected_from):
+        if it is None and inputs_are_zero:
+            continue
+        if it is None or (isinstance(it, Node) and it.op not in (*_SELECTING, *FILLS, "Constant", "Concat", "If")):
             return False
         if not isinstance(it, Node):
             fill = graph.array(it)

@@ -1,13 +1,14 @@
 """An importer proves what it made: the source and the model run on the same seeded input, and must agree.
 
-The model runs on the reference implementation, so a proof compiles nothing.
+The model runs on the reference implementation, so a proof compiles nothing. A probe shows only what its values set
+off, so a user's own code is also watched as it runs (watch.py), and must hold nothing that could hide from one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,6 +23,23 @@ _MARGIN = 8  # how many times the expected effect of rounding a result may be of
 _STEPS, _BATCH = 5, 3
 _MAGNITUDES = (10, 1e3, 1e6)  # of the rows of the large probe
 _LONG_STEPS, _LONG_MULTIPLICATIONS = (40, 1100), 500_000_000  # the long probe has as many steps as it can afford
+
+
+class Objection(Exception):
+    """What a watch has found in a user's own code. ``prove`` turns it into a refusal that names the source."""
+
+
+class Run(Protocol):
+    """Calls the source on a probe."""
+
+    is_watching: bool
+    operation: str  # the first of the user's own that a watch has seen on the way to a result, with its place
+
+    def __call__(self, probe: Probe) -> tuple[Any, Any] | None:
+        """``(y, state)`` as the model gives them, with None for what the source does not give.
+
+        None for a probe that the source does not take.
+        """
 
 
 class Probe(NamedTuple):
@@ -41,43 +59,54 @@ def short_probes(model: Model) -> list[Probe]:
     return [Probe("on a short sequence", x), Probe("from a given state", -x, _state(model, rng, np.float32(0.5)))]
 
 
-def searching_probes(model: Model, validity: Literal["lengths", "mask"] | None = None) -> Iterator[Probe]:
-    """For a user's own code, which may clip large values, cut long sequences or keep a state between calls."""
-    rng, channels = np.random.default_rng(1), model.input_size
+def probes_of_every_form(model: Model, validity: Literal["lengths", "mask"] | None = None) -> Iterator[Probe]:
+    """For a user's own code, which may take another way for each form of call, or keep a state between calls."""
     first, second = short_probes(model)
     yield from (first, Probe("on a second call", second.x), second)
-    magnitudes = np.array(_MAGNITUDES, np.float32)[:, None]
-    yield Probe("on large input", first.x * magnitudes)
-    yield Probe("from a large state", first.x, _state(model, rng, magnitudes))
-    silent = first.x.copy()
-    silent[1], silent[-2:, 0] = 0, 0
-    yield Probe("on steps of zeros", silent)
     if validity == "lengths":
-        yield Probe("on rows of different lengths", first.x, lengths=np.array([2, _STEPS, 1]))
+        uneven = Probe("on rows of different lengths", first.x, lengths=np.array([2, _STEPS, 1]))
     elif validity == "mask":
-        yield Probe("under a mask", first.x, mask=np.array([[1, 0, 1], [1, 1, 0], [1, 1, 1], [0, 0, 1], [0, 1, 1]]) > 0)
-    yield Probe("on a single step", _noise(rng, 1, 1, channels))
+        mask = np.array([[1, 0, 1], [1, 1, 0], [1, 1, 1], [0, 0, 1], [0, 1, 1]]) > 0
+        uneven = Probe("under a mask", first.x, mask=mask)
+    if validity:
+        yield from (uneven, uneven._replace(about=f"{uneven.about}, from a given state", state=second.state))
+    yield Probe("on a single step", first.x[:1, :1])
+
+
+def far_probes(model: Model) -> Iterator[Probe]:
+    """For arithmetic or a loop of the user's own, in which a small term may grow with the values or with time."""
+    rng = np.random.default_rng(1)
+    magnitudes = np.array(_MAGNITUDES, np.float32)[:, None]
+    x = _noise(rng, _STEPS, _BATCH, model.input_size)
+    yield Probe("on large input", x * magnitudes)
+    yield Probe("from a large state", x, _state(model, rng, magnitudes))
     each_step = sum(layer.multiplications(layer.matrices) for layer in model.layers)
     steps = int(np.clip(_LONG_MULTIPLICATIONS // each_step, *_LONG_STEPS))
-    yield Probe(f"on {steps} steps", _noise(rng, steps, 1, channels))
+    yield Probe(f"on {steps} steps", _noise(rng, steps, 1, model.input_size))
 
 
-def prove(
-    model: Model,
-    source: str,
-    run: Callable[[Probe], tuple[Any, Any] | None],
-    probes: Iterable[Probe],
-    rounding: float = F32_ROUNDING,
-) -> None:
+def refusal(source: str, reason: object) -> Unimplemented:
+    return Unimplemented(f"{source} does not compute what its weights alone would: {reason}")
+
+
+def prove(model: Model, source: str, run: Run, probes: Iterable[Probe], rounding: float = F32_ROUNDING) -> None:
     """Raise Unimplemented, naming ``source``, unless ``run`` gives the f32 ``model``'s results on every probe.
 
-    ``run`` returns ``(y, state)`` as the model does, in NumPy arrays, with None for what the source does not give; or
-    None for a probe that the source does not take. ``rounding`` is the relative error of the source's arithmetic.
+    ``rounding`` is the relative error of the source's arithmetic.
     """
+
+    def all_probes() -> Iterator[Probe]:
+        yield from probes
+        if run.operation:
+            run.is_watching = False  # these are the forms of call that were watched already, and a watch is slow
+            yield from far_probes(model)
+
     exact, rounded, compared = _OnReference(model, model.layers), None, False
-    for probe in probes:
+    for probe in all_probes():
         try:
             theirs = run(probe)
+        except Objection as objection:
+            raise refusal(source, objection) from None
         except Error:
             raise
         except Exception as error:  # the user's code may raise anything
@@ -90,9 +119,8 @@ def prove(
             # A recurrence can amplify rounding without bound, so see how far this one does before blaming the source.
             rounded = rounded or _OnReference(model, _rounded(model.layers, rounding))
             if difference := _difference(theirs, ours, rounded.run(probe), rounding):
-                raise Unimplemented(
-                    f"{source} does not compute what its weights alone would: {probe.about}, {difference}"
-                )
+                suspect = f"; its results go through {run.operation}" if run.operation else ""
+                raise refusal(source, f"{probe.about}, {difference}{suspect}")
     if not compared:
         raise Unimplemented(f"{source} could not be run to check the import")
 

@@ -21,7 +21,9 @@ _STREAM_STEPS = 256
 _DRIFT = 1.25, 2  # times the samples' error: a stream under the first has not drifted, and one over the second has
 
 
-def quantize(model: Model, samples: Iterable[Any], *, max_error: float = 0.05, batch_first: bool = False) -> Model:
+def quantize(
+    model: Model, samples: Iterable[Any], *, max_error: float = 0.05, batch_first: bool | None = None
+) -> Model:
     """An int8 model that takes and gives f32, with those products left in f32 that ``max_error`` calls for.
 
     ``samples`` are typical calls: each is ``x``, ``(x, state)``, or a dict of ``x`` and any of ``state``, ``lengths``,
@@ -81,7 +83,7 @@ class _Search(Search):
             )
 
     def model(self, choice: Choice, report: Report | None = None) -> Model:
-        return Model(self.layers(choice), self._base.engine, self._base._finish, report)
+        return Model(self.layers(choice), self._base.engine, self._base._finish, report, self._base.required)
 
     def report(self, choice: Choice, max_error: float) -> Report:
         self._progress(2 * len(choice) * len(self._inputs), 0)

@@ -39,13 +39,14 @@ class Sample(NamedTuple):
     def output(self, model: Model) -> Array:
         """``y``, with zeros at the padding, where a Keras layer would repeat an output and so count it twice."""
         state = None if self.states is None else model._state.nested(self.states)
-        y, _ = model(self.x, state, mask=self.mask, resets=self.resets)
+        lengths = np.full(self.x.shape[1], len(self.x)) if self.mask is None and "lengths" in model.required else None
+        y, _ = model(self.x, state, lengths=lengths, mask=self.mask, resets=self.resets, batch_first=False)
         if self.mask is not None:
             y[~self.mask[:: -1 if model._finish == "reverse" else 1]] = 0
         return y
 
 
-def checked_samples(model: Model, samples: Iterable[Any], batch_first: bool) -> Iterator[Sample]:
+def checked_samples(model: Model, samples: Iterable[Any], batch_first: bool | None) -> Iterator[Sample]:
     if not isinstance(samples, Iterable):
         raise mismatch("samples", "an iterable of inputs", type(samples).__name__)
     if isinstance(samples, Mapping):
@@ -58,8 +59,9 @@ def checked_samples(model: Model, samples: Iterable[Any], batch_first: bool) -> 
             expected = f"shape ({'N, T' if batch_first else 'T, N'}, {model.input_size})"
             raise mismatch(name, expected, f"{x.shape}; a single input goes in a list, as [x]")
         try:
+            model._check_required(batch_first, *map(arguments.get, ("state", "lengths", "mask")))
             with np.errstate(over="ignore"):
-                checked = _sample(model, batch_first, x, **arguments)
+                checked = _sample(model, bool(batch_first), x, **arguments)
         except InvalidArguments as error:
             raise InvalidArguments(f"{name}: {error}") from None
         if not all(np.isfinite(array).all() for array in (checked.x, *(checked.states or ()))):

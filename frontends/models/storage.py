@@ -21,7 +21,7 @@ from rnnl.frontends.models.layer import STATES, Layer
 from rnnl.frontends.models.report import LayerReport, Report
 
 KEY = "rnnl"  # of the safetensors metadata
-VERSION = 1
+VERSION = 2
 _GROUPS = {"weights": PARAMETERS, "scales": MATRICES, "initial": STATES}
 
 
@@ -29,6 +29,7 @@ class Stored(NamedTuple):
     layers: Sequence[Layer]
     finish: str | None
     report: Report | None
+    required: Sequence[str]
 
 
 def write(path: Any, stored: Stored) -> None:
@@ -44,6 +45,7 @@ def write(path: Any, stored: Stored) -> None:
         "layers": [{"cell": it.cell, "direction": it.direction, "options": it.options} for it in stored.layers],
         "finish": stored.finish,
         "report": report and report_entry(report),
+        "required": stored.required,
         "crc32": _checksum(arrays),
     }
     save = forks.imported("safetensors.numpy").save
@@ -75,7 +77,8 @@ def read(path: Any) -> Stored:
             raise ValueError(f"no layer uses the tensor {min(arrays)}")
         report = _field(description, "report", dict, NoneType)
         report = None if report is None else report_of(report, layers)
-        return Stored(layers, _field(description, "finish", str, NoneType), report)
+        required = _field(description, "required", list) if version >= 2 else []
+        return Stored(layers, _field(description, "finish", str, NoneType), report, required)
     except InvalidArguments:
         raise
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:

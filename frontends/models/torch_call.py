@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from rnnl.frontends.models.model import Model
-from rnnl.frontends.models.probe import Probe
+from rnnl.frontends.models.probe import Objection, Probe
 from rnnl.frontends.models.state import StateLayout
+from rnnl.frontends.models.torch_watch import watched_call
 
 
 @dataclass
@@ -23,12 +24,16 @@ class Caller:
     dtype: torch.dtype
     is_cell: bool
     batch_first: bool
+    is_watching: bool = False
+    operation: str = ""
     _has_run: bool = False
 
     def __call__(self, probe: Probe) -> tuple[Any, Any] | None:
         """None for a later probe that the module raises on: what it does not take, it has no other result for."""
         try:
             results = self._run(probe)
+        except Objection:
+            raise
         except Exception:
             if self._has_run:
                 return None
@@ -67,17 +72,28 @@ class Caller:
 
     def _call(self, x: Any, state: Any, batch: int) -> Any:
         if state is not None:
-            return self.function(x, state)
+            return self._watched(x, state)
         try:
-            return self.function(x)
+            return self._watched(x)
+        except Objection:
+            raise
         except Exception as error:  # it may insist on a state
             layout = StateLayout(self.like.layers, np.dtype(np.float32))
             shapes = [array.shape[self.is_cell :] for array in layout.allocate(batch)]
             zeros: Any = [torch.zeros(shape, dtype=self.dtype) for shape in shapes]
             try:
-                return self.function(x, layout.nested(zeros))
+                return self._watched(x, layout.nested(zeros))
+            except Objection:
+                raise
             except Exception:
                 raise error from None
+
+    def _watched(self, *arguments: Any) -> Any:
+        if not self.is_watching or not isinstance(self.function, nn.Module):
+            return self.function(*arguments)
+        results, operation = watched_call(self.function, arguments)
+        self.operation = self.operation or operation
+        return results
 
 
 def _is_pair(value: Any) -> bool:

@@ -32,19 +32,25 @@ def from_torch(
 ) -> Model:
     """Import an ``RNN``, ``LSTM`` or ``GRU``, or one of their cells. No code in a file is ever run.
 
-    A copy of a module is run on seeded input, and refused if the model's results differ. ``prefix`` is its name in
-    ``source``, if there are several. ``nonlinearity`` is that of a plain RNN in a state dict: "tanh", the default,
-    or "relu".
+    A copy of a module is run, and refused if its own code or its hooks could change a result. ``prefix`` is its name
+    in ``source``, if there are several. A plain RNN in a state dict needs its ``nonlinearity``: "tanh" or "relu".
     """
     if nonlinearity not in (None, "tanh", "relu"):
         raise mismatch("nonlinearity", "'tanh' or 'relu'", repr(nonlinearity))
     if hasattr(source, "named_modules") and not isinstance(source, type):
         torch_module = forks.imported("rnnl.frontends.models.torch_module")  # only now, as it imports PyTorch
         name = _chosen(torch_module.recurrent_names(source), prefix)
-        return Model(torch_module.proven_layers(source, name, nonlinearity), engine)
+        proven: Model = torch_module.proven_model(source, name, nonlinearity)
+        return Model(proven.layers, engine, required=proven.required)
     found = candidates(source)
     name = _chosen(list(found), prefix)
-    return Model(layers_of(name, found[name].parameters, nonlinearity), engine)
+    layers = layers_of(name, found[name].parameters, nonlinearity)
+    if nonlinearity is None and layers[0].cell == "vanilla_rnn":
+        raise InvalidArguments(
+            "nonlinearity: a state dict does not say which one a plain RNN has. Pass nonlinearity='tanh', which is "
+            "PyTorch's default, or 'relu'; the rnnl command takes --nonlinearity"
+        )
+    return Model(layers, engine)
 
 
 def candidates(source: Any) -> dict[str, Candidate]:

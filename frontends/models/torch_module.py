@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.utils import parametrize
 
 from rnnl.cells.errors import Error, Unimplemented, mismatch
-from rnnl.frontends.models import probe, torch_script
-from rnnl.frontends.models.layer import Layer
+from rnnl.frontends.models import probe, torch_script, torch_script_flow
 from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.torch_call import Caller
 from rnnl.frontends.models.torch_twin import twin_of, undisturbed
+from rnnl.frontends.models.torch_watch import STOCK_MODULES
 from rnnl.frontends.models.torch_weights import PLAIN, layers_of, unpacked
 
-_QUANTIZED_CLASSES = "torch.ao.nn.quantized.dynamic.modules.rnn"
-_STOCK_CLASSES = ("torch.nn.modules.rnn", _QUANTIZED_CLASSES, "rnnl.frontends.torch")
 _QUANTIZED_ROUNDING = 2.0**-6  # PyTorch rounds activations to 7 bits
 
 
@@ -30,12 +26,12 @@ def recurrent_names(root: nn.Module) -> list[str]:
     return [name for name, module in root.named_modules() if _is_recurrent(module)]
 
 
-def proven_layers(root: nn.Module, prefix: str, nonlinearity: str | None) -> list[Layer]:
+def proven_model(root: nn.Module, prefix: str, nonlinearity: str | None) -> Model:
     modules = dict(root.named_modules())
     module, parent = modules[prefix], modules[prefix.rpartition(".")[0]] if prefix else None
     with undisturbed():
         try:
-            return list(_Import(module, parent, prefix, nonlinearity).proven().layers)
+            return _Import(module, parent, prefix, nonlinearity).proven()
         except Error:
             raise
         except Exception as error:  # copying it, or reading a weight, runs the user's code too
@@ -55,21 +51,15 @@ class _Import:
         model = self._model(self._weights())
         if self._is_script and torch_script.is_stock_trace(self._twin, is_inner):
             return model
-        function = torch_script.function_of(self._twin, is_inner) if self._is_script else self._twin
-        run = self._caller(function, model)
+        run = self._caller(torch_script.function_of(self._twin, is_inner) if self._is_script else self._twin, model)
+        if self._is_script:
+            run.operation = torch_script_flow.first_operation(self._twin, self._name)
+        else:
+            run.is_watching = True
         takes_lengths = not run.is_cell and not self._is_script
-        searching = probe.searching_probes(model, "lengths" if takes_lengths else None)
-        if not _packed(self._twin):
-            probe.prove(model, self._name, run, probe.short_probes(model) if is_plain else searching)
-            return model
-        probe.prove(model, self._name, run, probe.short_probes(model), _QUANTIZED_ROUNDING)
-        stock = next((kind for kind in type(self._twin).__mro__ if kind.__module__ == _QUANTIZED_CLASSES), None)
-        if stock and not is_plain:  # so coarse a proof would let a small change through
-            run_stock = self._caller(partial(stock.forward, self._twin), model)  # type: ignore[attr-defined]
-            for each in searching:
-                theirs, plain = run(each), run_stock(each)
-                if theirs and plain and not np.array_equal(theirs[0], plain[0], equal_nan=True):
-                    raise Unimplemented(f"{self._name} does not compute what its weights alone would, {each.about}")
+        probes = probe.probes_of_every_form(model, "lengths" if takes_lengths else None)
+        rounding = _QUANTIZED_ROUNDING if _packed(self._twin) else probe.F32_ROUNDING
+        probe.prove(model, self._name, run, probe.short_probes(model) if is_plain else probes, rounding)
         return model
 
     def _weights(self) -> dict[str, Any]:
@@ -89,14 +79,16 @@ class _Import:
         layers = layers_of(self._prefix, weights, known or self._given)
         if known and self._given not in (None, known) and layers[0].cell == "vanilla_rnn":
             raise mismatch("nonlinearity", f"the module's own, {known!r}", repr(self._given))
-        return Model(layers)
+        return Model(layers, required=("batch_first",) if self._is_batch_first() else ())
+
+    def _is_batch_first(self) -> bool:
+        return bool(getattr(self._twin, "batch_first", self._is_script and torch_script.batch_first(self._twin)))
 
     def _caller(self, function: Callable[..., Any], like: Model) -> Caller:
         twin = self._twin
         is_double = any(tensor.dtype == torch.float64 for tensor in twin.parameters())
         is_cell = any(name.startswith("weight_ih") and "_l" not in name for name in self._weights())
-        batch_first = getattr(twin, "batch_first", self._is_script and torch_script.batch_first(twin))
-        return Caller(function, like, torch.float64 if is_double else torch.float32, is_cell, bool(batch_first))
+        return Caller(function, like, torch.float64 if is_double else torch.float32, is_cell, self._is_batch_first())
 
     def _loose_weights(self) -> dict[str, Tensor]:
         """Those that code sets before a call, and which may so be stale, with a tensor of the shape of each."""
@@ -166,7 +158,7 @@ def _packed(module: nn.Module) -> dict[str, Any]:
 def _additions(module: nn.Module) -> list[str]:
     """What may make it differ from its stock class."""
     hooks = [hook for hook in module._forward_pre_hooks.values() if not type(hook).__module__.startswith("torch.nn.")]
-    is_stock = parametrize.type_before_parametrizations(module).__module__ in _STOCK_CLASSES
+    is_stock = parametrize.type_before_parametrizations(module).__module__ in STOCK_MODULES
     found = {
         "its own forward": not is_stock or "forward" in vars(module),
         "a forward pre-hook": bool(hooks),

@@ -36,7 +36,8 @@ def nonlinearity(module: Any) -> str | None:
 
 def batch_first(module: Any) -> bool:
     recurrent = (node for node in _nodes(module) if _RECURRENT.fullmatch(node.kind()))
-    return any([*node.inputs()][-1].toIValue() is True for node in recurrent)
+    has_option = (node for node in recurrent if "bool batch_first" in node.schema())  # those on packed data lack it
+    return any(node.namedInput("batch_first").toIValue() for node in has_option)
 
 
 def function_of(module: Any, is_inner: bool) -> Callable[..., Any]:
@@ -75,7 +76,7 @@ def state_of(module: Any) -> dict[str, Any]:
             state = {key: value for key, value in state.items() if not key.startswith(f"{name}_")} | {name: weight}
     derived: nn.Module = getattr(module, "parametrizations", nn.Module())
     for name, parametrization in derived.named_children():  # the trace of a call whose result went unused gives None
-        weights = (method() for method in _forwards(parametrization))
+        weights = (method() for method in forwards(parametrization))
         state[name] = next((weight for weight in weights if weight is not None), None)
     return state
 
@@ -92,13 +93,13 @@ def _hooked_weight(parts: dict[str, Tensor]) -> Tensor | None:
     return None
 
 
-def _forwards(module: Any) -> list[Any]:
+def forwards(module: Any) -> list[Any]:
     """The tracer makes one for each call, and the compiler one for each overload."""
     names = filter(re.compile(r"forward(__)?\d*").fullmatch, module._c._method_names())
     return [module._c._get_method(name) for name in names]
 
 
 def _nodes(module: Any) -> Iterator[Any]:
-    for method in _forwards(module):
+    for method in forwards(module):
         graph = method.inlined_graph  # the nodes die with it
         yield from graph.nodes()

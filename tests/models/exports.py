@@ -132,6 +132,7 @@ def check(case):
         model = rnnl.from_onnx(source)
     except rnnl.Error as error:
         return str(error)
+    assert model.required == (("batch_first",) if case.batch_first else ())
     for sizes in ((7, 2), (6, 5)):
         x, state, lengths = arguments = net.arguments(*sizes)
         with torch.no_grad():

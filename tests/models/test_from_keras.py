@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import logging
 import pickle
 import random
 import warnings
@@ -40,6 +41,8 @@ class Keras:
 
     def assert_imports(self, layer, like=None, tolerance=1e-5):
         model = rnnl.from_keras(layer)
+        with pytest.raises(rnnl.InvalidArguments, match="batch_first=True"):
+            model(X)
         for mask in (None, MASK):
             y, state = model(X, mask=mask, batch_first=True)
             for ours, theirs in zip(
@@ -93,6 +96,24 @@ def supported(keras):
 
     yield make("RNN", Adapted(H))
 
+    ops = keras.ops
+
+    class Logging(layers.GRU):
+        def call(self, sequences, initial_state=None, mask=None, training=False):
+            assert sequences.shape[-1] == C
+            sequences = ops.cast(sequences, "float32")
+            results = super().call(sequences, initial_state=initial_state, mask=mask, training=training)
+            logging.getLogger("layer").debug("peak %s", ops.max(ops.abs(results[0])))
+            return results
+
+    class WrittenOut(layers.SimpleRNNCell):
+        def call(self, inputs, states, training=False):
+            h = self.activation(inputs @ self.kernel + ops.dot(states[0], self.recurrent_kernel) + self.bias)
+            return h, [h]
+
+    yield Logging(H, return_sequences=True, return_state=True)
+    yield make("RNN", WrittenOut(H))
+
 
 def check_bidirectional(keras):
     """Whatever its return_sequences, y is what it gives with it."""
@@ -124,7 +145,7 @@ def refused(keras):
 
     class Clipping(layers.SimpleRNN):
         def call(self, sequences, initial_state=None, **options):
-            return super().call(ops.clip(sequences, -50, 50), initial_state=initial_state, **options)
+            return super().call(ops.clip(sequences, -1e9, 1e9), initial_state=initial_state, **options)
 
     class Unmasked(layers.GRU):
         def call(self, sequences, mask=None, initial_state=None):
@@ -142,12 +163,37 @@ def refused(keras):
         def call(self, sequences, initial_state=None):
             return super().call(sequences) / 2
 
+    def layer_that(change):
+        class Changing(layers.GRU):
+            def call(self, sequences, initial_state=None, **options):
+                return super().call(change(sequences), initial_state=initial_state, **options)
+
+        return Changing(H)
+
+    def cut_if_long(x):
+        if x.shape[1] > 5000:
+            return x[:, :5000]
+        return x
+
+    def scaled_if_loud(x):
+        if float(keras.array(ops.max(x))) > 1e9:
+            return x / 1e9
+        return x
+
+    class Bounded(layers.LSTMCell):
+        def call(self, inputs, states, training=False):
+            y, (h, c) = super().call(inputs, states, training=training)
+            return y, [h, ops.minimum(c, 1e9)]
+
     def tanh(x):
         return x
 
     patched, capped = layers.SimpleRNN(H), layers.SimpleRNN(H)
     patched.cell.call = lambda x, h, training=False, call=patched.cell.call: call(-x, h)
-    capped.cell.activation = functools.wraps(keras.package.activations.relu)(lambda x: ops.clip(x, 0, 60))
+    capped.cell.activation = functools.wraps(keras.package.activations.relu)(lambda x: ops.clip(x, 0, 1e12))
+    relu = keras.package.activations.relu
+    partly = layers.SimpleRNN(H)
+    partly.cell.activation = functools.update_wrapper(functools.partial(relu, max_value=1e12), relu)
 
     yield layers.LSTM(H, stateful=True), "stateful=True.*pass each call the state"
     yield layers.Bidirectional(layers.GRU(H), merge_mode=None), "merge_mode=None.*'concat'"
@@ -156,13 +202,19 @@ def refused(keras):
     yield layers.LSTM(H, activation="softsign"), "activation=softsign"
     yield layers.LSTM(H, recurrent_activation=tanh), "recurrent_activation=tanh"
     yield layers.RNN(Doubling(H)), "Doubling has a call method of its own"
-    yield Clipping(H), "Clipping.*on large input"
+    yield Clipping(H), r"Clipping.*clip at .*test_from_keras.py:\d+"
     yield Unmasked(H), "Unmasked.*under a mask"
     yield Forgetful(H), "Forgetful.*from a given state"
     yield layers.RNN(Primed(H)), "Primed is a subclass"
-    yield Halving(layers.GRU(H)), "Halving.*output differs"
+    yield Halving(layers.GRU(H)), "Halving.*div at"
     yield patched, "SimpleRNNCell has a call method of its own"
-    yield capped, "activation is not Keras' own relu"
+    yield capped, "activation is not Keras' own relu.*clip at"
+    yield partly, "max_value.*default options"
+    yield layers.RNN(Bounded(H)), "Bounded.*minimum at"
+    yield layer_that(lambda x: x * ops.cast(ops.equal(x, x), "float32")), "equal at"
+    yield layer_that(lambda x: x[:, :5000]), "getitem at"
+    yield layer_that(cut_if_long), "branch at .*5000"
+    yield layer_that(scaled_if_loud), "branch at .*1e9"
     yield layers.Dense(H), "got Dense"
 
 

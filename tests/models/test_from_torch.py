@@ -21,11 +21,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_modules_and_their_state_dicts(seed):
     rng = np.random.default_rng(seed)
-    kind, relu = ["RNN", "GRU", "LSTM"][seed % 3], {"nonlinearity": "relu"} if seed % 6 == 0 else {}
-    options = {"bias": bool(rng.integers(3)), "bidirectional": bool(rng.integers(2)), **relu}
+    kind, named = ["RNN", "GRU", "LSTM"][seed % 3], {0: {"nonlinearity": "relu"}, 3: {"nonlinearity": "tanh"}}.get(seed % 6, {})
+    options = {"bias": bool(rng.integers(3)), "bidirectional": bool(rng.integers(2)), **named}
     options |= {"proj_size": 5} if seed % 6 == 5 else {}
     rnn = module(kind, 5, int(rng.integers(6, 40)), int(rng.integers(1, 4)), seed=seed, **options)
-    for model in (rnnl.from_torch(rnn), rnnl.from_torch(rnn.state_dict(), **relu)):
+    for model in (rnnl.from_torch(rnn), rnnl.from_torch(rnn.state_dict(), **named)):
         state = like(model(X)[1])
         assert_close(model(X, state, lengths=[2, 6, 4]), torch_results(rnn, X, state, [2, 6, 4]))
 
@@ -49,7 +49,8 @@ def test_cells(kind, options):
 
 def test_the_model_has_weights_of_its_own():
     weights = {name: value.numpy() for name, value in module("RNN", 1, 1).state_dict().items()}
-    want, model = rnnl.from_torch(weights)(X[..., :1]), rnnl.from_torch(weights)
+    model, twin = (rnnl.from_torch(weights, nonlinearity="tanh") for _ in range(2))
+    want = twin(X[..., :1])
     for array in weights.values():
         array += 1
     assert_same_bits(model(X[..., :1]), want)

@@ -115,8 +115,47 @@ def test_a_state_that_follows_an_input_is_the_callers():
     order = np.int64([2, 0, 1])  # but equal rows are the same in any order
     making = f"{SIZES}; Expand start dims > wide; Gather wide order > h axis=1"
     assert_same_y(one(making, ["", "h"], {"order": order}), order=order)
-    with pytest.warns(UserWarning, match="initial_h of y is random"):
-        rnnl.from_onnx(one(f"{SIZES}; Expand start dims > like; RandomNormalLike like > h", ["", "h"]))
+
+
+@pytest.mark.parametrize(
+    "making",
+    [
+        "ReduceMax x > peak; MatMul peak p > h",
+        "Slice x 0 1 0 > first; Concat first first > both axis=2; Slice both 0 H 2 > h",
+        "Tanh given > h",
+        "Gather table ids > h axis=1",
+        "Slice given 0 1 2 > part; Expand start dims > wide; Slice wide 1 H 2 > rest; Concat part rest > h axis=2",
+        "Expand start dims > like; RandomNormalLike like > h",
+    ],
+)
+def test_a_state_that_the_graph_computes_or_draws_must_be_passed(making):
+    feeds = {"given": noise(1, N, H), "ids": np.int64(LENGTHS)}
+    constants = {"p": noise(C, H), "table": noise(1, 9, H)}
+    source = one(f"{SIZES}; {making}", ["", "h"], feeds, constants)
+    for node in source.graph.node:
+        if node.op_type == "ReduceMax":
+            node.attribute.append(helper.make_attribute("axes", [0]))
+    model = rnnl.from_onnx(source)
+    with pytest.raises(rnnl.InvalidArguments, match=r"state: .*computes or draws.*Pass state="):
+        model(X)
+    source.graph.output.append(helper.make_empty_tensor_value_info("h"))
+    *want, start = runtime(source, {"x": X} | feeds)
+    assert_close(model(X, start), concatenated(*want))
+
+
+@pytest.mark.parametrize("making", ["Identity given > h", "Split pair > other half; Cast half > h to=1"])
+def test_a_state_that_is_only_an_input_of_the_graph_defaults_to_zeros(making):
+    feeds = {"given": np.zeros((1, N, H), np.float32), "pair": np.zeros((2, N, H), np.float32)}
+    assert_same_y(one(making, ["", "h"], feeds), **feeds)
+
+
+def test_lengths_that_the_graph_counts_must_be_passed():
+    counting = "Abs x > size; ReduceSum size 2 > sum keepdims=0; Sign sum > used; ReduceSum used 0 > n keepdims=0"
+    source = one(f"{counting}; Cast n > p to=6", ["p"])
+    x = X * (np.arange(T)[:, None] < LENGTHS)[..., None]
+    with pytest.raises(rnnl.InvalidArguments, match="Pass lengths= or mask="):
+        rnnl.from_onnx(source)(x)
+    assert_same_y(source, x, lengths=LENGTHS)
 
 
 @pytest.mark.parametrize(

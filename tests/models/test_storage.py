@@ -72,7 +72,7 @@ def test_foreign_newer_and_altered_files(path, tmp_path):
     safetensors.numpy.save_file({"w": X}, tmp_path / "other")
     (tmp_path / "flipped").write_bytes(path.read_bytes()[:-1] + b"\x7f")
     (tmp_path / "garbled").write_bytes(path.read_bytes().replace(b'"shape"', b'"shape:'))
-    rewrite(path, lambda description, _: description.update(version=2, layers=None))
+    rewrite(path, lambda description, _: description.update(version=3, layers=None))
     (tmp_path / "model.H5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(100))
     np.savez(tmp_path / "arrays.npz", x=X)
     os.mkfifo(tmp_path / "pipe")
@@ -81,7 +81,7 @@ def test_foreign_newer_and_altered_files(path, tmp_path):
         (__file__, "not an rnnl model, but not a safetensors file .* a text file"),
         (tmp_path / "model.H5", "HDF5.*load_model"),
         (tmp_path / "arrays.npz", "NumPy .npz"),
-        (path, "newer format, version 2"),
+        (path, "newer format, version 3"),
         (tmp_path / "flipped", "damaged: .* checksum"),
         (tmp_path / "garbled", "damaged: .* header"),
         (tmp_path / "pipe", "a regular file"),
@@ -101,6 +101,9 @@ def test_foreign_newer_and_altered_files(path, tmp_path):
         lambda description, _: description["layers"].pop(),
         lambda description, _: description.update(finish="twist"),
         lambda description, _: description.update(version="1"),
+        lambda description, _: description.update(required=["luck"]),
+        lambda description, _: description.update(required=[["state"]]),
+        lambda description, _: description.pop("required"),
         lambda description, _: description.update(version=0),
         lambda description, _: description["layers"][0].update(cell="gru"),
         lambda description, _: description["layers"][0].update(options=[{"bias": None}] * 2),

@@ -1,0 +1,39 @@
+"""What an ONNX graph does before a stack of recurrent nodes that a Model leaves to its caller."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from rnnl.frontends.models.onnx_graph import CASTS, Graph, Node, Value, ancestors, contents, origin
+from rnnl.frontends.models.onnx_node import INPUTS, is_batch_first
+from rnnl.frontends.models.onnx_stacks import is_zero, selected_from
+
+_X, _LENGTHS = map(INPUTS.index, ("X", "sequence_lens"))
+_KEEPING_AXES = (*CASTS, "Identity", "Dropout", "Gather", "Slice", "ReverseSequence")
+
+
+def takes_batch_first(stack: Sequence[Node]) -> bool:
+    """Whether X has the layout 1, or comes from the Transpose that exporters write for a batch-first layer."""
+    x = origin(stack[0].input(_X), lambda node: node.op in _KEEPING_AXES)
+    is_swapped = x.op == "Transpose" and list(x.maker.attributes().get("perm", (2, 1, 0)))[1:2] == [0]
+    return is_swapped or any(map(is_batch_first, stack))
+
+
+def is_given_state(graph: Graph, stack: Sequence[Node], state: Value) -> bool:
+    """Whether it is only handed on from inputs of the graph that are there for it. Zeros are then a fair default."""
+    if _inputs(state, selected_from) & _inputs(stack[0].input(_X), contents):
+        return False
+    return is_zero(graph, state, state.name, inputs_are_zero=True)
+
+
+def computes_lengths(stack: Sequence[Node]) -> bool:
+    """Whether the lengths follow from the values that X is made of, as where the graph counts the padding."""
+    x = origin(stack[0].input(_X), lambda node: node.op in (*_KEEPING_AXES, "Transpose"))  # packing sorts it by length
+    return bool(_inputs(stack[0].input(_LENGTHS), contents) & _inputs(x, contents))
+
+
+def _inputs(value: Value, follow: Callable[[Node], list[Value]]) -> set[str]:
+    """The names of the graph's inputs that a value is computed from."""
+    nodes = [maker for maker in ancestors(value, follow) if isinstance(maker, Node)]
+    values = [value, *(operand for node in nodes for operand in follow(node))]
+    return {each.name for each in values if each.name and each.maker is None}

@@ -1,0 +1,73 @@
+"""Which running code is the user's own, and what its lines do."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import linecache
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+_FRAMEWORKS = ("rnnl", "numpy", "torch", "keras", "tf_keras", "tensorflow", "jax", "jaxlib")
+_THEIR_HELPERS = ("optree", "ml_dtypes", "absl", "wrapt", "google", "typing_extensions")
+_LIBRARIES = frozenset((*_FRAMEWORKS, *_THEIR_HELPERS, *sys.stdlib_module_names)) - {"__main__"}
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES or module.startswith("namedtuple_")
+
+
+def is_users(frame: FrameType) -> bool:
+    return not is_library(module_of(frame))
+
+
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frame and those around it, from the inside out, up to the importer's own."""
+    while frame is not None and not module_of(frame).startswith(__package__):
+        yield frame
+        frame = frame.f_back
+
+
+def place(frame: FrameType, line: int | None = None) -> str:
+    """The file, the number and the text of the line that a frame is at, for a message."""
+    file = frame.f_code.co_filename
+    line = line or frame.f_lineno
+    text = linecache.getline(file, line).strip()
+    return f"{file}:{line}" + (f" (`{text}`)" if text else "")
+
+
+def branches(code: CodeType, line: int) -> bool:
+    """Whether the line chooses a way by a value. A test for None is left out, as no number can decide one."""
+    return any(
+        step.opname == "FOR_ITER" or ("JUMP" in step.opname and step.opname.endswith(("TRUE", "FALSE", "OR_POP")))
+        for step in instructions(code, line)
+    )
+
+
+@functools.lru_cache(256)
+def instructions(code: CodeType, line: int) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.positions and step.positions.lineno == line]
+
+
+def only_checks(code: CodeType, line: int) -> bool:
+    """Whether the line belongs to an ``assert``, or to an ``if`` that does nothing but raise."""
+    return line in _checking_lines("".join(linecache.getlines(code.co_filename)))
+
+
+@functools.lru_cache(16)
+def _checking_lines(source: str) -> set[int]:
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except SyntaxError:  # a notebook's magic, or a file that was edited since
+        return set()
+    lines: set[int] = set()
+    for node in nodes:
+        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)):
+            lines.update(range(node.lineno, (node.test.end_lineno or node.lineno) + 1))
+    return lines

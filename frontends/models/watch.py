@@ -1,0 +1,165 @@
+"""Watch: follows the data of one call through a user's own code, to find what no probe's values could vouch for.
+
+There are two ways for such code to hide from a probe. It may apply an operation that acts only on some values, such as
+``nan_to_num``; every tensor therefore carries a note of what was done to it. Or it may read a value or a size into
+Python, where nothing can follow it; after such a read, no line of the user's may branch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnl.frontends.models import operations, user_code
+from rnnl.frontends.models.probe import Objection
+
+_WIDE = ("float32", "float64")
+
+
+class Note(NamedTuple):
+    """What the user's code has done to a tensor that depends on the call's data."""
+
+    operation: str = ""  # with its place; empty if the tensor is as the caller or the framework made it
+    is_provable: bool = True
+
+    @staticmethod
+    def gravest(notes: Iterable[Note | None]) -> Note | None:
+        """The earliest among equals; None if all are None."""
+        return max(filter(None, notes), key=lambda note: (not note.is_provable, bool(note.operation)), default=None)
+
+
+class Watch:
+    def __init__(self, is_tensor: Callable[[Any], bool], is_weight: Callable[[Any], bool]) -> None:
+        self.is_tensor = is_tensor
+        self.last_read: str | None = None
+        self._is_weight = is_weight
+        self._notes: dict[int, tuple[Any, Note | None]] = {}  # with the tensor, which keeps its id taken
+        self._branch: str | None = None
+        self._generators = _generator_states()
+
+    def tensors(self, nest: Any) -> list[Any]:
+        return list(filter(self.is_tensor, leaves(nest)))
+
+    def knows(self, tensor: Any) -> bool:
+        return id(tensor) in self._notes
+
+    def mark(self, nest: Any, note: Note | None) -> None:
+        """None is the note of a constant."""
+        self._notes.update({id(tensor): (tensor, note) for tensor in self.tensors(nest)})
+
+    def note_of(self, nest: Any) -> Note | None:
+        return Note.gravest(map(self._note, self.tensors(nest)))
+
+    def _note(self, tensor: Any) -> Note | None:
+        if self.knows(tensor):
+            return self._notes[id(tensor)][1]
+        if self._is_weight(tensor):
+            return None
+        return Note(self.last_read or "a tensor from code that cannot be watched", is_provable=False)
+
+    def applied(self, name: str, arguments: Sequence[Any], result: Any, frame: FrameType) -> Note | None:
+        """The note for the result of an operation that the line at ``frame`` has run."""
+        if operations.FILLING.fullmatch(name):
+            return None
+        note = self.note_of(arguments[:1] if name in operations.LIKENING else arguments)
+        if note and not note.is_provable:
+            return note
+        here = f"{name} at {user_code.place(frame)}"
+        settings = [leaf for leaf in leaves(arguments) if not self.is_tensor(leaf)]
+        if operations.DRAWING.search(name):
+            return Note(here, is_provable=False)
+        if note is None:
+            may_hold_the_read = any(isinstance(setting, float | np.ndarray | np.generic) for setting in settings)
+            return Note(self.last_read, is_provable=False) if self.last_read and may_hold_the_read else None
+        if name in operations.KEEPING and self._keeps_precision(arguments, result):
+            return note
+        if self.last_read and any(isinstance(setting, numbers.Number | slice) for setting in settings):
+            return Note(f"{here}, after {self.last_read}", is_provable=False)
+        if not operations.is_provable(name, settings) or _cuts_past_the_end(name, arguments):
+            return Note(here, is_provable=False)
+        return note if note.operation else Note(here)
+
+    def _keeps_precision(self, arguments: Sequence[Any], result: Any) -> bool:
+        before = str(self.tensors(arguments)[0].dtype)
+        types = [str(tensor.dtype) for tensor in self.tensors(result)]
+        return all(after == before or any(wide in after for wide in _WIDE) for after in types)
+
+    def read(self, what: str, frame: FrameType, line: int | None = None) -> None:
+        """The line at ``frame`` has taken a value or a size into Python."""
+        if not user_code.only_checks(frame.f_code, line or frame.f_lineno):
+            self.last_read = f"{what} at {user_code.place(frame, line)}"
+
+    def verdict(self, results: Any) -> str:
+        """Raise Objection, or return the first operation of the user's that reached the results, if there is one."""
+        note = self.note_of(results) or Note()
+        if not note.is_provable:
+            raise Objection(f"its results go through {note.operation}")
+        if self._branch:
+            raise Objection(self._branch)
+        return note.operation
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Follow the lines that this thread runs. A debugger or a measure of coverage rests meanwhile."""
+        usual = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(usual)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if not user_code.is_users(frame):
+            return None
+        if any(user_code.module_of(caller) in ("logging", "warnings") for caller in user_code.callers(frame)):
+            return None  # a handler of messages has no say in the results
+        line = None
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+            nonlocal line
+            if line is not None:
+                self._after_line(frame, line)
+            line = frame.f_lineno
+            if event == "return":
+                self._on_return(frame, argument)
+            return on_event
+
+        return on_event
+
+    def _on_return(self, frame: FrameType, result: Any) -> None:
+        """A function of the user's has ended. Only a watch on functions that a framework calls needs to know."""
+
+    def _after_line(self, frame: FrameType, line: int) -> None:
+        if self._branch or not user_code.branches(frame.f_code, line) or user_code.only_checks(frame.f_code, line):
+            return
+        cause = self.last_read or ("a random draw" if _generator_states() != self._generators else None)
+        if cause:
+            self._branch = f"its branch at {user_code.place(frame, line)} may depend on {cause}"
+
+
+def leaves(nest: Any) -> list[Any]:
+    if isinstance(nest, Mapping):
+        return leaves(list(nest.values()))
+    return [leaf for part in nest for leaf in leaves(part)] if isinstance(nest, tuple | list) else [nest]
+
+
+def _cuts_past_the_end(name: str, arguments: Sequence[Any]) -> bool:
+    if name not in operations.CUTTING:
+        return False
+    tensor, *rest = arguments
+    if name == "getitem":
+        return operations.cuts_past_the_end(tensor.shape, rest[0])
+    size, axis, *_ = *rest, 0  # of split
+    return isinstance(size, int) and size > tensor.shape[axis or 0]
+
+
+def _generator_states() -> Iterable[Any]:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position

@@ -1,0 +1,217 @@
+"""from_torch judges a user's own code by its operations: what no probe would set off is refused, with its line."""
+
+import logging
+import math
+import random
+import re
+import sys
+
+import numpy as np
+import pytest
+import torch
+from stacks import assert_close, module, noise, torch_results
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+import rnnl
+from rnnl.frontends.torch import convert
+
+X = noise(6, 3, 5)
+LINE = r"test_torch_watch\.py:\d+"
+pytestmark = pytest.mark.filterwarnings("ignore:.* deprecated", "ignore::torch.jit.TracerWarning")
+
+
+def subclass(change, kind=nn.GRU, **options):
+    """A module that applies ``change`` to its input."""
+
+    class Custom(kind):
+        def forward(self, x, state=None):
+            return super().forward(change(x), state)
+
+    torch.manual_seed(0)
+    return Custom(5, 7, **options)
+
+
+def fills_in_place(x):
+    x[x.isnan()] = 0
+    return x
+
+
+def clamps_a_view(x):
+    x.data[1:].clamp_(max=1e9)
+    return x
+
+
+def clamps_into(x):
+    torch.clamp(x, max=1e9, out=x)
+    return x
+
+
+def fills_through_numpy(x):
+    np.nan_to_num(x.numpy(), copy=False)
+    return x
+
+
+def asks_python(x):
+    peak = x.max().item()
+    return rescaled(x, peak)
+
+
+def rescaled(x, peak):
+    if math.isinf(peak):
+        return x.sign()
+    return x
+
+
+class Clamp(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clamp(max=1e9))
+
+
+HIDDEN = {
+    "nan_to_num": (lambda x: x.nan_to_num(), "nan_to_num"),
+    "far clamp": (lambda x: x.clamp(-1e9, 1e9), "clamp"),
+    "soft clamp": (lambda x: 1e12 * torch.tanh(x * 1e-12), "mul"),
+    "padding value": (lambda x: x.masked_fill(x == -999, 0), "eq"),
+    "library's module": (nn.Hardtanh(-1e9, 1e9), "hardtanh"),
+    "function": (Clamp.apply, "clamp"),
+    "half": (lambda x: x.half().float(), "half"),
+    "in place": (fills_in_place, "isnan"),
+    "view": (clamps_a_view, "clamp"),
+    "out": (clamps_into, "clamp"),
+    "numpy in place": (fills_through_numpy, "numpy"),
+    "numpy": (lambda x: torch.from_numpy(np.nan_to_num(x.numpy())), "numpy"),
+    "list": (lambda x: torch.tensor(x.tolist()), "tolist"),
+    "item": (lambda x: x * min(1, 1e9 / abs(x.max().item())), "item"),
+    "item and a branch": (asks_python, "branch"),
+    "branch on a value": (lambda x: x.sign() if x.isinf().any() else x, "branch"),
+    "branch on T": (lambda x: -x if x.shape[0] > 5000 else x, "branch"),
+    "branch on N": (lambda x: -x if x.size(1) == 64 else x, "branch"),
+    "branch on len": (lambda x: -x if len(x) > 5000 else x, "branch"),
+    "branch on a product": (lambda x: -x if 2 * x.numel() > 1e6 else x, "branch"),
+    "cut": (lambda x: x[-5000:], "getitem"),
+    "cut by min": (lambda x: x[: min(x.size(0), 5000)], "getitem"),
+    "split": (lambda x: x.split(5000)[0], "split"),
+    "rare draw": (lambda x: -x if random.random() < 1e-9 else x, "random draw"),
+    "rare draw of PyTorch": (lambda x: -x if torch.rand(1) < 1e-9 else x, "branch"),
+}
+
+
+@pytest.mark.parametrize("change", HIDDEN)
+def test_code_that_no_probe_sets_off(change):
+    function, operation = HIDDEN[change]
+    with pytest.raises(rnnl.Unimplemented, match=f"Custom.*{operation}") as refusal:
+        rnnl.from_torch(subclass(function))
+    assert re.search(LINE, str(refusal.value))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.RNN, rnnl.frontends.torch.LSTM])
+def test_other_base_classes(kind):
+    with pytest.raises(rnnl.Unimplemented, match=f"nan_to_num at .*{LINE}"):
+        rnnl.from_torch(subclass(torch.nan_to_num, kind))
+
+
+@pytest.mark.parametrize("when", ["state", "no state", "packed", "packed with a state"])
+def test_code_for_one_form_of_call(when):
+    class Custom(nn.GRU):
+        def forward(self, x, state=None):
+            y, last = super().forward(x, state)
+            forms = ("packed", "packed with a state") if isinstance(x, PackedSequence) else ("no state", "state")
+            return y, last.clamp(max=1e9) if forms[state is not None] == when else last
+
+    with pytest.raises(rnnl.Unimplemented, match=f"clamp at .*{LINE}"):
+        rnnl.from_torch(Custom(5, 7))
+
+
+@pytest.mark.parametrize("make", [module, lambda: convert(module())])
+def test_hooks_and_replaced_methods(make):
+    rnn = make()
+    everywhere = nn.modules.module.register_module_forward_pre_hook
+    for register, hook in [
+        (rnn.register_forward_pre_hook, lambda _, args: (args[0].nan_to_num(), *args[1:])),
+        (rnn.register_forward_hook, lambda _, args, result: (result[0].nan_to_num(), result[1])),
+        (everywhere, lambda _, args: (args[0].nan_to_num(), *args[1:])),
+    ]:
+        with register(hook), pytest.raises(rnnl.Unimplemented, match=f"nan_to_num at .*{LINE}"):
+            rnnl.from_torch(rnn)
+    rnn.permute_hidden = lambda state, _: (state[0], state[1].clamp(max=1e9))
+    with pytest.raises(rnnl.Unimplemented, match=f"clamp at .*{LINE}"):
+        rnnl.from_torch(rnn)
+
+
+def test_a_quantized_module_with_a_hook():
+    rnn = torch.ao.quantization.quantize_dynamic(nn.Sequential(module("GRU")), {nn.GRU})[0]
+    rnn.register_forward_hook(lambda _, args, result: (result[0] * 1.001, result[1]))
+    with pytest.raises(rnnl.Unimplemented, match=f"mul at .*{LINE}"):
+        rnnl.from_torch(rnn)
+
+
+class Careful(nn.GRU):
+    """It checks, logs and tidies, and changes no result."""
+
+    verbose = True
+
+    def forward(self, x, state=None):
+        self.flatten_parameters()
+        if isinstance(x, Tensor):
+            steps, batch, channels = x.shape
+            assert steps > 0
+            if not x.isfinite().all():
+                raise ValueError("the input is not finite")
+            if channels == self.input_size and x.dim() == 3:
+                x = x.to(self.weight_ih_l0.dtype).reshape(steps, batch, -1).contiguous()
+            if state is None:
+                state = x.new_zeros(1, batch, self.hidden_size)
+            self.steps_seen = getattr(self, "steps_seen", 0) + steps
+        y, state = super().forward(x, state)
+        self.last = state.abs().amax()
+        if self.verbose:
+            logging.getLogger("rnn").warning("%s, peak %f", state.shape, self.last.item())
+        return y, state.detach().clone()
+
+
+def test_code_that_only_checks_and_logs():
+    rnn, tracer = Careful(5, 7), sys.gettrace()
+    assert_close(rnnl.from_torch(rnn)(X), torch_results(rnn, X))
+    assert sys.gettrace() is tracer
+
+
+class Elman(nn.Module):
+    """A cell with PyTorch's names, written out so that it can be scripted."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden_size = 7
+        self._parameters.update(module("RNNCell", bias=False).named_parameters())
+
+    def forward(self, x, h):
+        return torch.tanh(x @ self.weight_ih.t() + h @ self.weight_hh.t())
+
+
+class ClampedElman(Elman):
+    def forward(self, x, h):
+        return torch.tanh(x.clamp(max=1e9) @ self.weight_ih.t() + h @ self.weight_hh.t())
+
+
+class BranchingElman(Elman):
+    def forward(self, x, h):
+        if x.size(0) == 64:
+            x = -x
+        return torch.tanh(x @ self.weight_ih.t() + h @ self.weight_hh.t())
+
+
+@pytest.mark.parametrize("form", [lambda cell: cell, torch.jit.script])
+def test_cells_that_are_written_out(form):
+    plain = module("RNN", bias=False)
+    assert_close(rnnl.from_torch(form(Elman()))(X), torch_results(plain, X))
+    for cell, operation in ((ClampedElman(), "clamp"), (BranchingElman(), "branch")):
+        with pytest.raises(rnnl.Unimplemented, match=f"{operation} at .*{LINE}"):
+            rnnl.from_torch(form(cell))
+
+
+@pytest.mark.parametrize("change", ["nan_to_num", "soft clamp", "half", "in place", "cut", "split"])
+def test_traced_code(change, tmp_path):
+    traced = torch.jit.trace(subclass(HIDDEN[change][0]), torch.tensor(X))
+    traced.save(str(tmp_path / "traced"))
+    for source in (traced, torch.jit.load(tmp_path / "traced")):
+        with pytest.raises(rnnl.Unimplemented, match=f"go through .*{LINE}"):
+            rnnl.from_torch(source)
