@@ -149,7 +149,8 @@ def test_a_tensor_that_does_not_hold_its_values_is_read_right_or_refused(torch, 
         refusals.append(("src", lambda: rnnl.reorder(x, filled)))
     else:
         assert (rnnl.reorder(x, filled).numpy() == value).all()
-        model = rnnl.from_torch({"weight_ih_l0": np.ones((1, 2), "f4"), "weight_hh_l0": np.ones((1, 1), "f4")})
+        weights = {"weight_ih_l0": np.ones((1, 2), "f4"), "weight_hh_l0": np.ones((1, 1), "f4")}
+        model = rnnl.from_torch(weights, nonlinearity="tanh")
         refusals.append(("x", lambda: model(x)))
     for name, use in refusals:
         with pytest.raises(InvalidArguments, match=f"^{name}: .*{kind}"):

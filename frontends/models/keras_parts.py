@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,24 @@ class Keras:
 
     def is_eager(self) -> bool:
         return self.backend != "tensorflow" or sys.modules["tensorflow"].executing_eagerly()
+
+    @contextlib.contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """Inside, a function under ``tf.function`` or ``jax.jit`` runs its Python, and not an earlier trace."""
+        with contextlib.ExitStack() as stack:
+            if self.backend == "jax":
+                stack.enter_context(sys.modules["jax"].disable_jit())
+            elif self.backend == "tensorflow":
+                config = sys.modules["tensorflow"].config
+                stack.callback(config.run_functions_eagerly, config.functions_run_eagerly())
+                config.run_functions_eagerly(True)
+            yield
+
+    def unconverted(self, layer: Any) -> Any:
+        """A function that calls the layer, and keeps TensorFlow's AutoGraph from rewriting its code."""
+        if self.backend != "tensorflow":
+            return layer
+        return sys.modules["tensorflow"].autograph.experimental.do_not_convert(layer.__call__)
 
     def is_variable(self, value: Any) -> bool:
         return any(name.endswith("Variable") for name in lineage(value))

@@ -16,7 +16,15 @@ import numpy as np
 from rnnl.cells.errors import Unimplemented
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models import probe
-from rnnl.frontends.models.keras_parts import (Keras, cells_of, customs_of, is_time_major, parts_of, sides_of, zeroes_masked_steps,)
+from rnnl.frontends.models.keras_parts import (
+    Keras,
+    cells_of,
+    customs_of,
+    is_time_major,
+    parts_of,
+    sides_of,
+    zeroes_masked_steps,
+)
 from rnnl.frontends.models.keras_watch import KerasWatch
 from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.watch import leaves
@@ -75,7 +83,7 @@ class _Runner:
             arguments["training"] = False
         watch = KerasWatch(keras, layer)
         with watch.watching() if self.is_watching else contextlib.nullcontext():
-            result = layer(x, **arguments)
+            result = keras.unconverted(layer)(x, **arguments)
         self.operation = watch.first_operation() or self.operation
         y, *states = map(keras.array, leaves(result))
         return y.swapaxes(0, self._axes[0]), self._our_state(states, case.x.shape[1]) if states else None
@@ -84,8 +92,9 @@ class _Runner:
         arrays = leaves([case.x] if case.state is None else [case.x, case.state])
         if "float16" in self._types and max(np.abs(array).max() for array in arrays) > _F16_INPUT_LIMIT:
             return False
-        # These back ends repeat a state at a masked step, which in a stack may not be the output.
-        if "mask" in arguments and len(self._model.layers) > 1 and self._keras.backend in ("jax", "numpy"):
+        # These back ends repeat a state at a masked step, which is not the output if it was given, or in a stack.
+        shows_state = len(self._model.layers) > 1 or case.state is not None
+        if "mask" in arguments and shows_state and self._keras.backend in ("jax", "numpy"):
             return zeroes_masked_steps(self._layer, sides_of(self._layer)[0])
         return all(map(self._has_parameter, arguments))
 

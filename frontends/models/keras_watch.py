@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 from rnnl.engines.runtime import forks
 from rnnl.frontends.models import operations, user_code
-from rnnl.frontends.models.keras_parts import Keras, lineage, parts_of
+from rnnl.frontends.models.keras_parts import Keras, is_keras, lineage, parts_of
 from rnnl.frontends.models.watch import Note, Watch
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "@": "matmul", "/": "div", "[]": "getitem"}
 _INSTRUCTIONS = {"BINARY_SUBSCR": "getitem", "BINARY_SLICE": "getitem", "UNARY_NEGATIVE": "neg"}
-_NATIVE_READS = {"shape", "size", "item", "tolist", "any", "all", "max", "min", "sum"}
+_WRAPPED = ("fn", "fun", "func", "dispatch_target")  # what the frameworks' decorators call their function
+_OF_LISTS = ("iter", "getitem", "len")
+_NATIVE_READS = {"shape", "size", "item", "tolist", "any", "all", "max", "min", "sum"}  # on JAX and NumPy
 
 
 class KerasWatch(Watch):
@@ -35,6 +37,7 @@ class KerasWatch(Watch):
             if self._keras.backend == "torch":  # its tensors' operators are native
                 observer = forks.imported("rnnl.frontends.models.torch_watch").Observer
                 stack.enter_context(observer(self, is_direct_only=True))
+            stack.enter_context(self._keras.uncompiled())
             stack.enter_context(self.tracing())
             yield
 
@@ -53,6 +56,8 @@ class KerasWatch(Watch):
             return None
         name = _name(frame, caller)
         arguments = _arguments(frame)
+        for tensor in self.tensors(arguments):  # now, or a function of the user's further in would take it for Keras'
+            self.mark(tensor, self.note_of(tensor))
         frame.f_trace_lines = False
 
         def on_event(frame: FrameType, event: str, result: Any) -> Any:
@@ -73,12 +78,16 @@ class KerasWatch(Watch):
             self.mark([tensor for tensor in made if not self._is_old(tensor)], self.note_of(arguments))
         elif name == "assign" or name.startswith("assign_"):
             self.mark(owner, self.note_of(arguments))
-        elif ("Layer" in lineage(owner) or name == "map_structure") and all(map(self._is_old, made)):
-            return  # it passes its input on, as Dropout does in inference, or it calls user code that was watched
+        elif _may_pass_on(name, owner) and all(map(self._is_old, made)):
+            return
         elif made:
-            name = type(owner).__name__ if "Layer" in lineage(owner) else name
+            if "Layer" in lineage(owner):  # Keras 2's dropout copies its input in inference
+                name = "identity" if is_keras(type(owner)) and "Dropout" in lineage(owner) else type(owner).__name__
             new = [tensor for tensor in made if not self._keras.is_variable(tensor)]
-            self.mark(new, self.applied(name, arguments, made, frame))
+            note = self.applied(name, arguments, made, frame)
+            self.mark(new, note)
+            if note and not note.is_provable and self._keras.backend != "torch":  # native code may read it unseen
+                self.read(name, frame)
         elif result is not None and self.note_of(arguments) and not operations.DESCRIBING.fullmatch(name):
             self.read(name, frame)
 
@@ -88,11 +97,25 @@ class KerasWatch(Watch):
             self._handed_back += self.tensors(result)
 
     def _after_line(self, frame: FrameType, line: int) -> None:
-        if self._keras.backend in ("jax", "numpy"):  # their arrays answer natively
-            names = {str(step.argval) for step in user_code.instructions(frame.f_code, line) if "LOAD" in step.opname}
-            for name in names & _NATIVE_READS:
+        for name in user_code.names(frame.f_code, line):
+            is_native = self._keras.backend in ("jax", "numpy") and name in _NATIVE_READS
+            if (is_native or _is_numpy(frame.f_globals.get(name))) and self._holds_data(frame):
                 self.read(name, frame, line)
         super()._after_line(frame, line)
+
+    def _holds_data(self, frame: FrameType) -> bool:
+        return self.note_of(list(filter(self.knows, self.tensors(list(frame.f_locals.values()))))) is not None
+
+
+def _is_numpy(value: Any) -> bool:
+    """Whether it is NumPy or a function of it, which reads a tensor's memory with no call that could be seen."""
+    home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    return str(home).partition(".")[0] == "numpy"
+
+
+def _may_pass_on(name: str, owner: Any) -> bool:
+    """Whether known tensors in a result are only handed on: by a list, by Dropout in inference, or by watched code."""
+    return "Layer" in lineage(owner) or name == "map_structure" or (name in _OF_LISTS and isinstance(owner, Sequence))
 
 
 def _arguments(frame: FrameType) -> list[Any]:
@@ -108,9 +131,12 @@ def _name(frame: FrameType, caller: FrameType) -> str:
     if step and step.opname == "BINARY_OP":
         return _OPERATORS.get(step.argrepr.removesuffix("="), step.argrepr)
     if step and step.opname == "COMPARE_OP":
-        return step.argrepr
+        return str(step.argrepr)
     if step and step.opname in _INSTRUCTIONS:
         return _INSTRUCTIONS[step.opname]
-    wrapped = (frame.f_locals.get(name) for name in frame.f_code.co_freevars)
-    name: str = next((each.__name__ for each in wrapped if inspect.isfunction(each)), frame.f_code.co_name)
+    name = frame.f_code.co_name
+    closure: Mapping[str, Any] = {variable: frame.f_locals.get(variable) for variable in frame.f_code.co_freevars}
+    while function := next(filter(inspect.isfunction, map(closure.get, _WRAPPED)), None):
+        name = function.__name__
+        closure = inspect.getclosurevars(function).nonlocals
     return name.strip("_").removesuffix("_v2")

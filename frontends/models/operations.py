@@ -40,6 +40,7 @@ _RECURRENT = re.compile(r"lstm|gru|rnn_")
 FILLING = re.compile(r"(new_)?(zeros|ones|full|empty)(_like)?")
 # They take only the first operand's values, and the shape or the type of the others.
 LIKENING = _names("to type_as view_as reshape_as expand_as")
+COUNTING = _names("arange range linspace logspace")
 DRAWING = re.compile(r"rand|bernoulli|multinomial|dropout|^(truncated_)?normal$|uniform")
 # They tell nothing of a tensor's values, nor of T and N.
 DESCRIBING = re.compile(r"dim|ndim|ndimension|dtype|device|layout|type|requires_grad|grad_fn|hash|is_(?!nonz|same).*")
@@ -49,7 +50,7 @@ def is_provable(name: str, settings: Iterable[Any]) -> bool:
     """Whether a probe would show what the operation does. ``settings`` are its arguments other than tensors."""
     if name not in _ARITHMETIC:
         return name in _MOVING
-    scalars = [setting for setting in settings if isinstance(setting, numbers.Number)]
+    scalars: list[Any] = [setting for setting in settings if isinstance(setting, numbers.Number)]
     return bool(_RECURRENT.match(name)) or all(scalar in _CELL_NUMBERS for scalar in scalars)
 
 

@@ -35,7 +35,7 @@ class Run(Protocol):
     is_watching: bool
     operation: str  # the first of the user's own that a watch has seen on the way to a result, with its place
 
-    def __call__(self, probe: Probe) -> tuple[Any, Any] | None:
+    def __call__(self, probe: Probe, /) -> tuple[Any, Any] | None:
         """``(y, state)`` as the model gives them, with None for what the source does not give.
 
         None for a probe that the source does not take.

@@ -9,7 +9,9 @@ from rnnl.frontends.models import operations, probe
 from rnnl.frontends.models.torch_script import forwards
 from rnnl.frontends.models.watch import Note
 
-_STOCK_FILE = re.compile(r"torch[/\\](nn|ao[/\\]nn[/\\]quantized[/\\]dynamic)[/\\]modules[/\\]rnn\.py|rnnl[/\\]frontends")
+_STOCK_FILE = re.compile(
+    r"torch[/\\](nn|ao[/\\]nn[/\\]quantized[/\\]dynamic)[/\\]modules[/\\]rnn\.py|rnnl[/\\]frontends"
+)
 _PLACE = re.compile(r'File "(.+?)", line (\d+)|^(.+?)\((\d+)\): ', re.MULTILINE)  # as scripted, and as traced
 _SIZING = ("size", "len", "numel", "NumToTensor", "Int")
 _STRUCTURAL = re.compile(r"(Tuple|List)(Construct|Unpack|Index)|unchecked_cast|ConstantChunk|append")

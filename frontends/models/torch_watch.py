@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -24,20 +25,32 @@ def watched_call(module: nn.Module, arguments: Sequence[Any]) -> tuple[Any, str]
     watch = Watch(torch.is_tensor, lambda tensor: isinstance(tensor, nn.Parameter))
     watch.mark(list(_held_tensors(module)), None)
     watch.mark(arguments, Note())
+    versions = [(tensor, tensor._version) for tensor in watch.tensors(arguments) if not tensor.is_inference()]
     try:
-        with Observer(watch), watch.tracing():
+        with _uncompiled(), Observer(watch), watch.tracing():
             results = module(*arguments)
     except ValueError as error:
         if watch.last_read and "read-only" in str(error):
             raise Objection(f"it writes to its data through {watch.last_read}") from None
         raise
+    for tensor, version in versions:
+        if tensor._version != version and watch.note_of(tensor) == Note():
+            raise Objection("code that cannot be watched, such as a scripted function, writes to its input")
     return results, watch.verdict(results)
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """A function under ``torch.compile`` must run its own lines. If Dynamo is not loaded, there is none."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        stance: Any = torch.compiler.set_stance("force_eager")
+        return stance  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
 
 
 class Observer(TorchFunctionMode):
     def __init__(self, watch: Watch, is_direct_only: bool = False) -> None:
         """With ``is_direct_only`` it passes over what Keras asks for, which the watch sees as a call of Keras."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._watch = watch
         self._is_direct_only = is_direct_only
         self._seen: list[Tensor] = []
@@ -90,6 +103,7 @@ class Observer(TorchFunctionMode):
 
     def _sizes(self, arguments: Sequence[Any], result: Any) -> Any:
         """Any size may be T or N, but for that of the channels, which come last."""
+        self._watch.has_lent_sizes = True
         tensor, *axis = arguments
         channels = tensor.dim() - 1 if tensor.dim() > 1 else None
         if isinstance(result, int):
@@ -122,8 +136,9 @@ def _size_method(name: str, is_read: bool) -> Callable[..., Any]:
     return method
 
 
-_FOLLOWED = "add radd sub rsub mul rmul neg pos abs pow".split()
-_READING = "lt le eq ne gt ge bool hash int float mod rmod floordiv rfloordiv truediv rtruediv divmod and rshift".split()
+_FOLLOWED = ("add", "radd", "sub", "rsub", "mul", "rmul", "neg", "pos", "abs", "pow")
+_DIVIDING = ("mod", "rmod", "floordiv", "rfloordiv", "truediv", "rtruediv", "divmod", "and", "rshift")
+_READING = ("lt", "le", "eq", "ne", "gt", "ge", "bool", "hash", "int", "float", *_DIVIDING)
 for _operator in (*_FOLLOWED, *_READING):
     setattr(_Size, f"__{_operator}__", _size_method(f"__{_operator}__", _operator in _READING))
 

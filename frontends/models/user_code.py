@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 _FRAMEWORKS = ("rnnl", "numpy", "torch", "keras", "tf_keras", "tensorflow", "jax", "jaxlib")
 _THEIR_HELPERS = ("optree", "ml_dtypes", "absl", "wrapt", "google", "typing_extensions")
 _LIBRARIES = frozenset((*_FRAMEWORKS, *_THEIR_HELPERS, *sys.stdlib_module_names)) - {"__main__"}
+_LOGGERS = ("print", "warn", "warning", "debug", "info", "error", "critical", "log")
 
 
 def module_of(frame: FrameType) -> str:
@@ -44,10 +45,18 @@ def place(frame: FrameType, line: int | None = None) -> str:
 
 def branches(code: CodeType, line: int) -> bool:
     """Whether the line chooses a way by a value. A test for None is left out, as no number can decide one."""
-    return any(
-        step.opname == "FOR_ITER" or ("JUMP" in step.opname and step.opname.endswith(("TRUE", "FALSE", "OR_POP")))
-        for step in instructions(code, line)
-    )
+    jumps = (step.opname for step in instructions(code, line) if "JUMP" in step.opname)
+    return any(jump.endswith(("TRUE", "FALSE", "OR_POP")) for jump in jumps)
+
+
+def loops(code: CodeType, line: int) -> bool:
+    return any(step.opname == "FOR_ITER" for step in instructions(code, line))
+
+
+def names(code: CodeType, line: int) -> set[str]:
+    """Those of the globals and attributes that the line loads."""
+    kinds = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+    return {step.argval for step in instructions(code, line) if step.opname in kinds}
 
 
 @functools.lru_cache(256)
@@ -56,18 +65,30 @@ def instructions(code: CodeType, line: int) -> list[dis.Instruction]:
 
 
 def only_checks(code: CodeType, line: int) -> bool:
-    """Whether the line belongs to an ``assert``, or to an ``if`` that does nothing but raise."""
+    """Whether the line belongs to an ``assert``, or to an ``if`` that does nothing but raise or log."""
     return line in _checking_lines("".join(linecache.getlines(code.co_filename)))
 
 
 @functools.lru_cache(16)
 def _checking_lines(source: str) -> set[int]:
     try:
-        nodes = ast.walk(ast.parse(source))
+        nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:  # a notebook's magic, or a file that was edited since
         return set()
     lines: set[int] = set()
     for node in nodes:
-        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)):
+        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _only_reports(node)):
             lines.update(range(node.lineno, (node.test.end_lineno or node.lineno) + 1))
+    for node in nodes:
+        if isinstance(node, ast.Try) and node.handlers:  # there, to raise is to branch
+            lines.difference_update(range(node.lineno, node.handlers[0].lineno))
     return lines
+
+
+def _only_reports(branch: ast.If) -> bool:
+    def logs(statement: ast.stmt) -> bool:
+        call = statement.value if isinstance(statement, ast.Expr) else None
+        return isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] in _LOGGERS
+
+    *others, last = branch.body
+    return all(map(logs, others)) and (isinstance(last, ast.Raise) or (logs(last) and not branch.orelse))

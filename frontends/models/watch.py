@@ -2,7 +2,7 @@
 
 There are two ways for such code to hide from a probe. It may apply an operation that acts only on some values, such as
 ``nan_to_num``; every tensor therefore carries a note of what was done to it. Or it may read a value or a size into
-Python, where nothing can follow it; after such a read, no line of the user's may branch.
+Python, where nothing can follow it; after such a read, no line of the user's may branch or skip a loop.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import numbers
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,9 +39,11 @@ class Watch:
     def __init__(self, is_tensor: Callable[[Any], bool], is_weight: Callable[[Any], bool]) -> None:
         self.is_tensor = is_tensor
         self.last_read: str | None = None
+        self.has_lent_sizes = False  # T or N, as numbers that report most uses, but not that of range
         self._is_weight = is_weight
         self._notes: dict[int, tuple[Any, Note | None]] = {}  # with the tensor, which keeps its id taken
         self._branch: str | None = None
+        self._loops: dict[tuple[CodeType, int], str | None] = {}  # with an objection, until the body has run
         self._generators = _generator_states()
 
     def tensors(self, nest: Any) -> list[Any]:
@@ -66,14 +68,15 @@ class Watch:
 
     def applied(self, name: str, arguments: Sequence[Any], result: Any, frame: FrameType) -> Note | None:
         """The note for the result of an operation that the line at ``frame`` has run."""
-        if operations.FILLING.fullmatch(name):
-            return None
+        may_know_sizes = self.has_lent_sizes or self.last_read is not None
+        if operations.FILLING.fullmatch(name):  # it may have an axis of T or N, so what is done to it counts
+            return Note() if may_know_sizes or self.note_of(arguments) else None
         note = self.note_of(arguments[:1] if name in operations.LIKENING else arguments)
         if note and not note.is_provable:
             return note
         here = f"{name} at {user_code.place(frame)}"
         settings = [leaf for leaf in leaves(arguments) if not self.is_tensor(leaf)]
-        if operations.DRAWING.search(name):
+        if operations.DRAWING.search(name) or (may_know_sizes and name in operations.COUNTING):
             return Note(here, is_provable=False)
         if note is None:
             may_hold_the_read = any(isinstance(setting, float | np.ndarray | np.generic) for setting in settings)
@@ -101,8 +104,8 @@ class Watch:
         note = self.note_of(results) or Note()
         if not note.is_provable:
             raise Objection(f"its results go through {note.operation}")
-        if self._branch:
-            raise Objection(self._branch)
+        if objection := self._branch or next(filter(None, self._loops.values()), None):
+            raise Objection(objection)
         return note.operation
 
     @contextlib.contextmanager
@@ -137,17 +140,24 @@ class Watch:
         """A function of the user's has ended. Only a watch on functions that a framework calls needs to know."""
 
     def _after_line(self, frame: FrameType, line: int) -> None:
-        if self._branch or not user_code.branches(frame.f_code, line) or user_code.only_checks(frame.f_code, line):
-            return
-        cause = self.last_read or ("a random draw" if _generator_states() != self._generators else None)
-        if cause:
-            self._branch = f"its branch at {user_code.place(frame, line)} may depend on {cause}"
+        code = frame.f_code
+        if user_code.loops(code, line):
+            counts_a_size = self.has_lent_sizes and "range" in user_code.names(code, line)
+            cause = self.last_read or ("the size of its input" if counts_a_size else None)
+            is_first_visit = (code, line) not in self._loops
+            objection = f"its loop at {user_code.place(frame, line)} did not run, and may depend on {cause}"
+            self._loops[code, line] = objection if cause and is_first_visit else None
+        if not self._branch and user_code.branches(code, line) and not user_code.only_checks(code, line):
+            cause = self.last_read or ("a random draw" if _generator_states() != self._generators else None)
+            self._branch = cause and f"its branch at {user_code.place(frame, line)} may depend on {cause}"
 
 
-def leaves(nest: Any) -> list[Any]:
-    if isinstance(nest, Mapping):
-        return leaves(list(nest.values()))
-    return [leaf for part in nest for leaf in leaves(part)] if isinstance(nest, tuple | list) else [nest]
+def leaves(nest: Any, depth: int = 6) -> list[Any]:
+    """What nested tuples, lists and dicts hold. The depth is bounded, as a user's list may hold itself."""
+    if depth == 0 or not isinstance(nest, tuple | list | Mapping):
+        return [nest]
+    parts = nest.values() if isinstance(nest, Mapping) else nest
+    return [leaf for part in parts for leaf in leaves(part, depth - 1)]
 
 
 def _cuts_past_the_end(name: str, arguments: Sequence[Any]) -> bool:

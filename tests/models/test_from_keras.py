@@ -180,6 +180,11 @@ def refused(keras):
             return x / 1e9
         return x
 
+    def zeroed_if_missing(x):
+        if np.isnan(x).any():
+            return 0 * x
+        return x
+
     class Bounded(layers.LSTMCell):
         def call(self, inputs, states, training=False):
             y, (h, c) = super().call(inputs, states, training=training)
@@ -213,9 +218,16 @@ def refused(keras):
     yield layers.RNN(Bounded(H)), "Bounded.*minimum at"
     yield layer_that(lambda x: x * ops.cast(ops.equal(x, x), "float32")), "equal at"
     yield layer_that(lambda x: x[:, :5000]), "getitem at"
+    yield layer_that(zeroed_if_missing), "branch at .*isnan"
     yield layer_that(cut_if_long), "branch at .*5000"
     yield layer_that(scaled_if_loud), "branch at .*1e9"
     yield layers.Dense(H), "got Dense"
+    if keras.package.backend.backend() == "tensorflow":
+        traced = layers.SimpleRNN(H)
+        stock = traced.cell.call
+        compiled = importlib.import_module("tensorflow").function(lambda x: ops.minimum(x, 1e9))
+        traced.cell.call = lambda x, h, training=False: stock(compiled(x), h)
+        yield traced, "go through"
 
 
 def check_nothing_changes(keras):

@@ -21,7 +21,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_modules_and_their_state_dicts(seed):
     rng = np.random.default_rng(seed)
-    kind, named = ["RNN", "GRU", "LSTM"][seed % 3], {0: {"nonlinearity": "relu"}, 3: {"nonlinearity": "tanh"}}.get(seed % 6, {})
+    kind, named = (
+        ["RNN", "GRU", "LSTM"][seed % 3],
+        {0: {"nonlinearity": "relu"}, 3: {"nonlinearity": "tanh"}}.get(seed % 6, {}),
+    )
     options = {"bias": bool(rng.integers(3)), "bidirectional": bool(rng.integers(2)), **named}
     options |= {"proj_size": 5} if seed % 6 == 5 else {}
     rnn = module(kind, 5, int(rng.integers(6, 40)), int(rng.integers(1, 4)), seed=seed, **options)

@@ -54,7 +54,8 @@ def test_attributes_in_both_layouts(op, attributes, direction):
     y, *last = want = runtime(model(0), feeds)
     state = tuple(states.values()) if op == "LSTM" else states["h"]
     for layout in (0, 1):
-        assert_close(rnnl.from_onnx(model(layout))(X, state, lengths=feeds["lengths"]), concatenated(*want))
+        imported = rnnl.from_onnx(model(layout))
+        assert_close(imported(X, state, lengths=feeds["lengths"], batch_first=False), concatenated(*want))
     assert_close(Backend.run_model(model(0), feeds), want)
     turned = [array.swapaxes(0, 1) if array.ndim == 3 else array for array in feeds.values()]
     assert_close(Backend.run_model(model(1), turned), [y.transpose(2, 0, 1, 3), *(s.swapaxes(0, 1) for s in last)])

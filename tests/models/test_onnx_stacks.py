@@ -151,7 +151,7 @@ def test_a_state_that_is_only_an_input_of_the_graph_defaults_to_zeros(making):
 
 def test_lengths_that_the_graph_counts_must_be_passed():
     counting = "Abs x > size; ReduceSum size 2 > sum keepdims=0; Sign sum > used; ReduceSum used 0 > n keepdims=0"
-    source = one(f"{counting}; Cast n > p to=6", ["p"])
+    source = one(f"{counting}; Cast n > q to=6", ["q"])
     x = X * (np.arange(T)[:, None] < LENGTHS)[..., None]
     with pytest.raises(rnnl.InvalidArguments, match="Pass lengths= or mask="):
         rnnl.from_onnx(source)(x)

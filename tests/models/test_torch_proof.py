@@ -97,7 +97,9 @@ def test_an_honest_subclass(forward):
     assert_close(model(X, batch_first=True), nn.GRU.forward(rnn.eval(), torch.tensor(X)))
 
 
-@pytest.mark.parametrize(("kind", "options"), [(nn.LSTM, {}), *((nn.RNN, {"nonlinearity": name}) for name in ("tanh", "relu"))])
+@pytest.mark.parametrize(
+    ("kind", "options"), [(nn.LSTM, {}), *((nn.RNN, {"nonlinearity": name}) for name in ("tanh", "relu"))]
+)
 def test_rounding_that_a_recurrence_amplifies_is_no_difference(kind, options):
     rnn = subclass(HONEST["passes on"], kind, 5, 32, **options)
     rnn.weight_hh_l0.data *= 20

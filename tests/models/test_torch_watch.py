@@ -63,6 +63,32 @@ def rescaled(x, peak):
     return x
 
 
+def blanks_late_steps(x):
+    for step in range(5000, x.size(0)):
+        x[step] = 0
+    return x
+
+
+def blanks_missing_values(x):
+    for index in x.isnan().nonzero().tolist():
+        x[tuple(index)] = 0
+    return x
+
+
+def repairs_on_failure(x):
+    try:
+        assert x.isfinite().all()
+    except AssertionError:
+        return x.sign()
+    return x
+
+
+def masks_late_steps(x):
+    mask = torch.ones(x.size(0), 1, 1)
+    mask[5000:] = 0
+    return x * mask
+
+
 class Clamp(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clamp(max=1e9))
 
@@ -88,6 +114,11 @@ HIDDEN = {
     "branch on N": (lambda x: -x if x.size(1) == 64 else x, "branch"),
     "branch on len": (lambda x: -x if len(x) > 5000 else x, "branch"),
     "branch on a product": (lambda x: -x if 2 * x.numel() > 1e6 else x, "branch"),
+    "loop over T": (blanks_late_steps, "loop"),
+    "loop over values": (blanks_missing_values, "loop"),
+    "caught assertion": (repairs_on_failure, "branch"),
+    "mask of times": (masks_late_steps, "setitem"),
+    "count of times": (lambda x: x * (torch.arange(x.size(0)) < 5000)[:, None, None], "arange"),
     "cut": (lambda x: x[-5000:], "getitem"),
     "cut by min": (lambda x: x[: min(x.size(0), 5000)], "getitem"),
     "split": (lambda x: x.split(5000)[0], "split"),
@@ -138,6 +169,14 @@ def test_hooks_and_replaced_methods(make):
         rnnl.from_torch(rnn)
 
 
+def test_compiled_functions():
+    with pytest.raises(rnnl.Unimplemented, match=r"nan_to_num|could not be run"):  # the second before PyTorch 2.6
+        rnnl.from_torch(subclass(torch.compile(HIDDEN["nan_to_num"][0], backend="eager")))
+    for function in (fills_in_place, HIDDEN["nan_to_num"][0]):
+        with pytest.raises(rnnl.Unimplemented, match="cannot be watched"):
+            rnnl.from_torch(subclass(torch.jit.trace(function, torch.tensor(X))))
+
+
 def test_a_quantized_module_with_a_hook():
     rnn = torch.ao.quantization.quantize_dynamic(nn.Sequential(module("GRU")), {nn.GRU})[0]
     rnn.register_forward_hook(lambda _, args, result: (result[0] * 1.001, result[1]))
@@ -157,6 +196,8 @@ class Careful(nn.GRU):
             assert steps > 0
             if not x.isfinite().all():
                 raise ValueError("the input is not finite")
+            if x.abs().max() > 100:
+                logging.getLogger("rnn").info("loud input")
             if channels == self.input_size and x.dim() == 3:
                 x = x.to(self.weight_ih_l0.dtype).reshape(steps, batch, -1).contiguous()
             if state is None:
@@ -166,6 +207,7 @@ class Careful(nn.GRU):
         self.last = state.abs().amax()
         if self.verbose:
             logging.getLogger("rnn").warning("%s, peak %f", state.shape, self.last.item())
+        self.means = [part.mean().item() for part in state]
         return y, state.detach().clone()
 
 
