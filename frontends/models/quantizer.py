@@ -18,7 +18,9 @@ from rnnl.frontends.models.samples import Sample, checked_samples
 from rnnl.frontends.models.search import Choice, Progress, Search, checked_bound, progress_bar, relative_distance
 
 
-def quantize(model: Model, samples: Iterable[Any], *, max_error: float = 0.05, batch_first: bool = False) -> Model:
+def quantize(
+    model: Model, samples: Iterable[Any], *, max_error: float = 0.05, batch_first: bool | None = None
+) -> Model:
     """An int8 model that takes and gives f32, with those products left in f32 that ``max_error`` calls for.
 
     ``samples`` are typical calls: each is ``x``, ``(x, state)``, or a dict of ``x`` and any of ``state``, ``lengths``,
@@ -58,7 +60,7 @@ class _Search(Search):
             )
 
     def model(self, choice: Choice, report: Report | None = None) -> Model:
-        return Model(self.layers(choice), self._base.engine, self._base._finish, report)
+        return Model(self.layers(choice), self._base.engine, self._base._finish, report, self._base.required)
 
     def report(self, choice: Choice, max_error: float) -> Report:
         self._progress(2 * len(choice) * len(self._inputs), 0)
