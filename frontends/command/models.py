@@ -15,7 +15,7 @@ import numpy as np
 from rnnl.cells.errors import Error, InvalidArguments
 from rnnl.engines.runtime.buffers import Array
 from rnnl.engines.runtime.engine import Engine
-from rnnl.frontends.models import files, onnx_file, onnx_import, quantizer, storage, torch_import
+from rnnl.frontends.models import files, onnx_file, onnx_import, quantizer, shards, storage, torch_import
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.model import Model, load
 from rnnl.frontends.models.onnx_graph import Graph
@@ -102,7 +102,9 @@ def open_model(path: str, options: Namespace) -> Model:
 
 def format_of(path: str) -> str:
     """By its contents, whatever its name."""
-    file = files.regular_file("model", path)
+    file = shards.locate("model", path)
+    if isinstance(file, shards.Index):
+        return "PyTorch"
     found = files.expect_format(file, files.ONNX, files.CHECKPOINT, files.SAFETENSORS, files.UNKNOWN)
     if found is files.SAFETENSORS:
         return "rnnl" if storage.KEY in (files.safetensors_metadata(file) or ()) else "PyTorch"
@@ -114,6 +116,9 @@ def _check_output(output: str, model: str, *others: str | None) -> None:
     if not os.path.exists(target):
         return
     inputs = {path: f"the input {path}" for path in (model, *others) if path}
+    found = shards.locate("model", model)
+    parts = [found.path, *found.shards] if isinstance(found, shards.Index) else [found]
+    inputs = {str(part): f"{part}, a file of {model}" for part in parts} | inputs
     if format_of(model) == "ONNX":
         inputs |= {str(it): f"{it}, the external data of {model}" for it in onnx_file.external_data(Path(model))}
     for path, role in inputs.items():

@@ -17,7 +17,7 @@ from rnnl.frontends.command import kernels, models
 from rnnl.frontends.command.problems import TYPES
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
-_MODEL = "a file of rnnl, ONNX or PyTorch (a checkpoint, or safetensors)"
+_MODEL = "a file of rnnl, ONNX or PyTorch (a checkpoint or safetensors; of shards, any one, the index or the folder)"
 
 
 class _Parser(argparse.ArgumentParser):

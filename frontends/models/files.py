@@ -35,6 +35,7 @@ SAFETENSORS = Format("a safetensors file", "open it with rnnl.load or from_torch
 CHECKPOINT = Format("a PyTorch checkpoint", "import it with from_torch")
 ONNX = Format("an ONNX model", "import it with from_onnx")
 NPY = Format("a NumPy .npy array")
+JSON = Format("a JSON text")
 UNKNOWN = Format("a file of an unknown format")
 _TEXT = Format("a text file")
 _EMPTY = Format("empty", "if it held a model, that was truncated: it has 0 bytes")
@@ -65,7 +66,7 @@ _SIGNATURES = {
     rb".{4}TFL3": Format("a TensorFlow Lite model", "give a layer of the Keras model to rnnl.from_keras"),
     rb".{4}ORTM": Format("a model in ONNX Runtime's own format", "import the .onnx file that it was made from"),
     rb"GGUF": Format("a GGUF model"),
-    rb"\s*[\[{]\s*[\"\[{][^\0]*\Z": Format("a JSON text"),
+    rb"\s*[\[{]\s*[\"\[{][^\0]*\Z": JSON,
     rb"[^\0-\x08\x0e-\x1f]+\Z": _TEXT,
     rb"(.{1,3}|.{4}\0{0,4})\Z": SAFETENSORS,  # cut within its length
 }
@@ -155,6 +156,12 @@ def safetensors_metadata(path: Path) -> dict[str, str] | None:
     if size < needed:
         raise InvalidArguments(f"{path} is truncated: it has {size} bytes, and needs at least {needed}")
     return metadata
+
+
+def safetensors_names(path: Path) -> list[str]:
+    names: list[str] = []
+    read_safetensors(path, names.append)  # which wants none of the tensors
+    return names
 
 
 def read_safetensors(path: Path, wanted: Callable[[str], object]) -> dict[str, Array]:

@@ -25,17 +25,20 @@ _TENSOR_PARTS = re.compile(
 )
 
 
-def read(path: Path) -> tuple[Any, list[str]]:
-    """What the file holds, and the names of the classes and functions that stand-ins have replaced."""
+def read(path: Path, *, mapped: bool = False) -> tuple[Any, list[str]]:
+    """What the file holds, and the names of the classes and functions that stand-ins have replaced.
+
+    With ``mapped``, a tensor takes no memory until it is used, if the file's format allows that.
+    """
     files.expect_format(path, files.CHECKPOINT, files.SAFETENSORS, files.UNKNOWN)  # others need no PyTorch to be named
     torch = require("torch", f"reading {path}, which is not a safetensors file,")
     files.expect_format(path, files.CHECKPOINT, files.SAFETENSORS)
     # Before that, a crafted file could run code in spite of weights_only (CVE-2025-32434 and CVE-2026-24747).
     require_release(torch, (2, 10), f"reading {path} safely", "; if you trust the file, pass torch.load(path)")
 
-    def load(file: IO[bytes]) -> Any:
+    def load(file: IO[bytes] | Path) -> Any:
         with warnings.catch_warnings(action="ignore"):
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=isinstance(file, Path))
 
     def keeps(name: str) -> bool:
         member = vars(torch).get(name.removeprefix("torch.")) if name.startswith("torch.") else None
@@ -45,7 +48,7 @@ def read(path: Path) -> tuple[Any, list[str]]:
     with path.open("rb") as file:
         try:
             with contextlib.suppress(pickle.UnpicklingError):  # most files need no copy
-                return load(file), []
+                return load(path if mapped and _can_be_mapped(path) else file), []
             rewriter = Rewriter(name, keeps)
             with torch.serialization.safe_globals([(StandIn, name)]):
                 return load(_rewritten(file, rewriter)), list(rewriter.replaced)
@@ -57,6 +60,14 @@ def read(path: Path) -> tuple[Any, list[str]]:
             else:
                 cause = "is truncated, or is a damaged PyTorch checkpoint"
             raise InvalidArguments(f"{path} {cause}") from error
+
+
+def _can_be_mapped(path: Path) -> bool:
+    """PyTorch would take the bytes of a compressed member for its values."""
+    if path.suffix == ".safetensors" or not zipfile.is_zipfile(path):  # PyTorch goes by that suffix of a path
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
 
 
 def _rewritten(file: IO[bytes], rewriter: Rewriter) -> io.BytesIO:

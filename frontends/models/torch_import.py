@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.engines.runtime import forks
-from rnnl.frontends.models import files, torch_checkpoint
+from rnnl.frontends.models import torch_files
 from rnnl.frontends.models.model import EngineLike, Model
 from rnnl.frontends.models.torch_weights import PACKED, is_tensor
 from rnnl.frontends.models.torch_weights import layers_of as layers_of
@@ -51,7 +50,7 @@ def candidates(source: Any) -> dict[str, Candidate]:
     """The recurrent modules in a state dict or a file, by prefix, each with every tensor under that prefix."""
     passed_over: list[str] = []
     if isinstance(source, str | os.PathLike):
-        source, passed_over = _read(files.regular_file("source", source))
+        source, passed_over = torch_files.read(source, _under_recurrent_prefixes)
     elif not isinstance(source, Mapping | list | tuple):
         raise mismatch("source", "a torch module, a state dict or a path", type(source).__name__)
     found: dict[str, dict[str, Any]] = {}
@@ -89,13 +88,9 @@ def _chosen(names: list[str], prefix: str | None) -> str:
     return matches[0]
 
 
-def _read(path: Path) -> tuple[Any, list[str]]:
-    if files.safetensors_metadata(path) is None:
-        return torch_checkpoint.read(path)
-    keys: list[str] = []
-    files.read_safetensors(path, keys.append)
+def _under_recurrent_prefixes(keys: Collection[str]) -> list[str]:
     starts = tuple({key.removesuffix(match[2]) for key in keys if (match := _KEY.fullmatch(key))})
-    return files.read_safetensors(path, lambda key: key.startswith(starts)), []
+    return [key for key in keys if key.startswith(starts)]
 
 
 def _containers(root: Any) -> Iterator[dict[str, Any]]:
