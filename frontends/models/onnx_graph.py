@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,7 +76,7 @@ class Node(NamedTuple):
 
 
 class Declared(NamedTuple):
-    """What a file says of a tensor, or ONNX infers."""
+    """What a file says of an input, or ONNX infers from the inputs. Other shapes in a file may be out of date."""
 
     element: int = 0  # ONNX's number of the type; 0 if it is not known
     dims: list[int | str] | None = None  # a dim that is not fixed has a name, which may be empty
@@ -145,14 +146,34 @@ class Graph:
 
     @lazy
     def _types(self) -> dict[str, Any]:
-        try:
-            graphs = [self._onnx.shape_inference.infer_shapes(self.model, data_prop=True).graph]
-        except (self._onnx.shape_inference.InferenceError, self._onnx.checker.ValidationError, ValueError):
-            graphs = [self.model.graph]
-        for graph in graphs:
-            graphs += [it.g for proto in graph.node for it in proto.attribute if it.HasField("g")]
+        model = copy.deepcopy(self.model)
+        main, *inner = graphs_of(model)
+        for graph in (main, *inner):
+            forget_shapes([*graph.value_info, *graph.output, *(() if graph is main else graph.input)])
+        with contextlib.suppress(
+            self._onnx.shape_inference.InferenceError, self._onnx.checker.ValidationError, ValueError
+        ):
+            model = self._onnx.shape_inference.infer_shapes(model, data_prop=True)
+        graphs = graphs_of(model)
         values = (value for graph in graphs for value in (*graph.output, *graph.value_info, *graph.input))
         return {value.name: value.type.tensor_type for value in values}
+
+
+def graphs_of(model: Any) -> Iterator[Any]:
+    """The main graph, and then the subgraphs."""
+    graphs = [model.graph]
+    for graph in graphs:
+        graphs += [attribute.g for proto in graph.node for attribute in proto.attribute if attribute.HasField("g")]
+        yield graph
+
+
+def forget_shapes(declarations: Iterable[Any]) -> None:
+    for declaration in declarations:
+        kind = declaration.type
+        while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            kind = getattr(kind, field).elem_type
+        if field == "tensor_type":
+            kind.tensor_type.ClearField("shape")
 
 
 def initializers(graph: Any) -> dict[str, Any]:

@@ -6,7 +6,6 @@ That ignores lengths, activations and clip, so it never gets a recurrent node.
 from __future__ import annotations
 
 import contextlib
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from rnnl.cells.errors import InvalidArguments, Unimplemented
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.models.onnx_graph import MEASURES, Graph, Node, Value, check_element, contents, is_constant
 from rnnl.frontends.models.onnx_node import OPERATORS, is_batch_first
+from rnnl.frontends.models.onnx_versions import anonymous, lone_node, opsets_of, upgraded
 from rnnl.frontends.packages import require
 
 # The evaluator lacks their older versions, of which this one is a superset.
@@ -30,19 +30,19 @@ def evaluate(graph: Graph, node: Node, inputs: Sequence[Array | None]) -> list[A
         return [graph.array(node.attributes()[tensors.pop()])]
     if node.op == "ConstantFill":
         return [_constant_fill(node.attributes(), *inputs)]
-    proto = copy.deepcopy(node.proto)
+    proto = anonymous(node.proto)
     check_element(node.attributes().get("to", 0) if node.op == "Cast" else 0)
     for attribute in proto.attribute:
         if attribute.HasField("t"):  # it may be external data
             attribute.t.CopyFrom(onnx.numpy_helper.from_array(graph.array(attribute.t)))
-    opsets = {"" if it.domain == "ai.onnx" else it.domain: it.version for it in graph.model.opset_import}
-    if node.op in QUANTIZERS:
-        opsets[""] = max(opsets.get("", 0), _QUANTIZERS_OPSET)
-    if node.op in QUANTIZERS or proto.domain == "ai.onnx":
-        proto.domain = ""
+    opsets = opsets_of(graph.model)
     feeds = {name: value for name, value in zip(proto.input, inputs) if name}
-    ends = (list(map(onnx.helper.make_empty_tensor_value_info, names)) for names in (feeds, proto.output))
-    evaluator = require("onnx.reference", "ONNX").ReferenceEvaluator(onnx.helper.make_graph([proto], "", *ends), opsets)
+    if node.op in QUANTIZERS:
+        proto.domain = ""
+        model = lone_node(proto, feeds, {"": max(opsets.get("", 0), _QUANTIZERS_OPSET)})
+    else:
+        model = upgraded(lone_node(proto, feeds, opsets))
+    evaluator = require("onnx.reference", "ONNX").ReferenceEvaluator(model)
     return [value if isinstance(value, list) else np.asarray(value) for value in evaluator.run(None, feeds)]  # type: ignore[misc]
 
 
@@ -93,12 +93,15 @@ class Values:
         if node.op in OPERATORS or node.bodies or node.is_random:
             raise LookupError(f"it comes from the {node.op} node {node.name}")
         if node.op in MEASURES or (node.op == "ConstantFill" and not node.attributes().get("input_as_shape")):
-            return evaluate(self._graph, node, list(map(self._shaped_like, node.inputs)))
+            return self._evaluate(node, list(map(self._shaped_like, node.inputs)))
         if node.op == "CastLike":
             return [self._compute(node.input(0)).astype(self._type_of(node.input(1)))]
         inputs = [self._compute(it) if it.name else None for it in node.inputs]
         if node.op == "Dropout" and len(inputs) > 2 and inputs[2] and inputs[1] != 0:
             raise LookupError(f"the Dropout node {node.name} is in training mode")
+        return self._evaluate(node, inputs)
+
+    def _evaluate(self, node: Node, inputs: Sequence[Array | None]) -> list[Array]:
         return evaluate(self._graph, node, inputs)
 
     def _type_of(self, value: Value) -> Any:

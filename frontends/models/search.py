@@ -110,15 +110,18 @@ class Search(ABC):
     def _neighbours(self, choice: Choice, upward: bool) -> list[Choice]:
         """The choices, measured, that have more int8 in one layer, or less."""
         options = [
-            (*choice[:position], level, *choice[position + 1 :])
+            self._changed(choice, position, level)
             for position, now in enumerate(choice)
             for level in (_LEVELS[now + 1 :] if upward else _LEVELS[:now])
         ]
         self._measure(options)
         return options
 
+    def _changed(self, choice: Choice, position: int, level: int) -> Choice:
+        return (*choice[:position], level, *choice[position + 1 :])
+
     def _measure(self, choices: Sequence[Choice]) -> None:
-        new = [choice for choice in choices if choice not in self._errors]
+        new = [choice for choice in dict.fromkeys(choices) if choice not in self._errors]
         self._progress(len(new) * self._sample_count, 0)
         for choice in new:
             self._errors[choice] = self._error_of(choice)

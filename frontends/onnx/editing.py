@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
 
-from rnnl.frontends.models.onnx_graph import Graph, Node, Value
+from rnnl.frontends.models.onnx_graph import Graph, Node, Value, forget_shapes, graphs_of
 
 Dims = Sequence[int | str]  # an unknown one has an empty name
 
 _FIRST_OVERRIDING_IR = 4  # before it, every initializer was listed as an input
-
-
-def graphs_of(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
-    graphs = [model.graph]
-    for graph in graphs:
-        graphs += [it.g for proto in graph.node for it in proto.attribute if it.HasField("g")]
-        yield graph
 
 
 def overridable(model: onnx.ModelProto) -> set[str]:
@@ -34,6 +27,7 @@ class Editor:
     def __init__(self, graph: Graph) -> None:
         self._model, self._graphs = graph.model, list(graphs_of(graph.model))
         self._homes = {id(proto): home for home in self._graphs for proto in home.node}  # the Graph keeps the protos
+        self._nodes = graph.nodes
         self._dropped: dict[int, object] = {}
         self._added: dict[int, list[onnx.NodeProto]] = defaultdict(list)
         self._users: dict[tuple[int, str], list[Node | None]] = defaultdict(list)
@@ -60,6 +54,10 @@ class Editor:
     def add(self, protos: Sequence[onnx.NodeProto], before: Node) -> None:
         self._added[id(before.proto)] += protos
 
+    def add_to_main_graph(self, protos: Sequence[onnx.NodeProto]) -> None:
+        """At its start, where every node sees their outputs."""
+        self.add(protos, self._nodes[0])
+
     def drop(self, node: Node) -> None:
         self._dropped[id(node.proto)] = node.proto
 
@@ -77,17 +75,37 @@ class Editor:
                 self.drop(maker)
                 pending += [(it, maker) for it in maker.inputs]
 
+    def forget_shapes_from(self, first: Node) -> None:
+        """Drop the shapes that the file declares for this node and all later ones, as they may be out of date.
+
+        ONNX Runtime would check them against what it infers for the node, and it infers nothing for one of rnnl's.
+        ``get_outputs`` and loops need the shapes of outputs, so those lose only the sizes that could mislead a node.
+        """
+        start = next(position for position, node in enumerate(self._nodes) if node is first)
+        earlier = {name for node in self._nodes[:start] if not node.bodies for name in node.proto.output}
+        operands = {name for node in self._nodes for name in node.proto.input}
+        for graph in self._graphs:
+            forget_shapes(entry for entry in graph.value_info if entry.name not in earlier)
+            for entry in graph.output:
+                if entry.name in operands and entry.name not in earlier:
+                    for dim in entry.type.tensor_type.shape.dim:
+                        dim.ClearField("dim_value")
+
     def declare(self, node: Node, name: str, dims: Dims) -> None:
-        """Adds to what the file says of a float output of this node."""
+        """Say what is known of a float output of this node. As in ONNX Runtime, what the file disputes is unknown."""
         home = self._homes[id(node.proto)]
         for entry in [it for it in (*home.output, *home.value_info) if it.name == name] or [home.value_info.add()]:
             entry.name, tensor = name, entry.type.tensor_type
             tensor.elem_type = tensor.elem_type or onnx.TensorProto.FLOAT
             if not tensor.HasField("shape"):
                 tensor.shape.dim.extend(onnx.TensorShapeProto.Dimension() for _ in dims)
-            for theirs, ours in zip(tensor.shape.dim, dims if len(dims) == len(tensor.shape.dim) else ()):
+            if len(dims) != len(tensor.shape.dim):
+                tensor.ClearField("shape")
+            for theirs, ours in zip(tensor.shape.dim, dims):
                 if isinstance(ours, int) and not theirs.HasField("dim_value"):
                     theirs.dim_value = ours
+                elif isinstance(ours, int) and theirs.dim_value != ours:
+                    theirs.ClearField("dim_value")
                 elif isinstance(ours, str) and ours and not theirs.WhichOneof("value"):
                     theirs.dim_param = ours
 

@@ -1,12 +1,14 @@
 """int8 weights in a file. They are standard ONNX, so any runtime opens it, and computes in float with those weights.
 
-A matrix is ``Div(Cast(integers), scales)``, and the Div's doc string marks it. The model's metadata has the report.
+A matrix is ``Div(Cast(integers), scales)``, and the Div's doc string marks it. Nodes with equal matrices share one.
+The model's metadata has the report.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -31,32 +33,48 @@ def written(source: bytes, layers: Mapping[int, Layer], report: Report | None) -
     """The model with these layers, which go by their nodes' numbers in its Graph."""
     graph = Graph(onnx.ModelProto.FromString(source))
     editor = Editor(graph)
+    matrices: dict[Hashable, str] = {}
     for number, layer in layers.items():
+        node = graph.nodes[number]
         for name in layer.scales:
-            _write_matrix(editor, graph.nodes[number], _POSITIONS[name], layer.weights[name], layer.scales[name])
+            old = node.input(_POSITIONS[name])
+            key = node.op, fingerprint(layer, name)
+            if key not in matrices:
+                matrices[key] = _write_matrix(editor, node, old.name, layer.weights[name], layer.scales[name])
+            editor.release(old, node)
+            node.proto.input[_POSITIONS[name]] = matrices[key]
     if report:
         entries = {it.key: it.value for it in graph.model.metadata_props}
         helper.set_model_props(graph.model, entries | {REPORT: json.dumps(storage.report_entry(report))})
     return editor.finish()
 
 
-def _write_matrix(editor: Editor, node: Node, position: int, integers: Array, scales: Array) -> None:
+def fingerprint(layer: Layer, name: str) -> Hashable:
+    """Equal for weights of equal shapes, values and scales."""
+    weights = layer.weights[name]
+    digest = hashlib.sha256(weights.tobytes())
+    if name in layer.scales:
+        digest.update(layer.scales[name].tobytes())
+    return weights.shape, weights.dtype, digest.digest()
+
+
+def _write_matrix(editor: Editor, node: Node, hint: str, integers: Array, scales: Array) -> str:
+    """Returns the name of its value in float."""
+
     def constant(name: str, array: Array) -> onnx.NodeProto:
         theirs = array.transpose(0, 2, 3, 1)[:, np.argsort(OPERATORS[node.op].take)]
         value = numpy_helper.from_array(theirs.reshape(len(array), -1, array.shape[1]))
         return helper.make_node("Constant", [], [name], value=value)
 
-    old = node.input(position)
-    narrow, wide, divisor, real = (editor.new_name(f"{old.name}/{it}") for it in ("int8", "cast", "scales", "real"))
+    narrow, wide, divisor, real = (editor.new_name(f"{hint}/{it}") for it in ("int8", "cast", "scales", "real"))
     protos = [
         constant(narrow, integers),
         constant(divisor, scales[:, None].astype(np.float32)),
         helper.make_node("Cast", [narrow], [wide], to=onnx.TensorProto.FLOAT),
         helper.make_node("Div", [wide, divisor], [real], doc_string=MARK),
     ]
-    editor.add(protos, node)
-    editor.release(old, node)
-    node.proto.input[position] = real
+    editor.add_to_main_graph(protos)
+    return real
 
 
 def restored(layer: Layer, node: Node, values: Values) -> Layer:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
 
 from rnnl.cells.errors import Unimplemented
-from rnnl.engines.runtime.buffers import Array
 from rnnl.engines.runtime.engine import Engine
 
 OLDEST_MINOR = 20
 _CPU = "CPUExecutionProvider"
+_FATAL = 4  # the level of logging
 _WITHOUT_RECURRENCE = ("AzureExecutionProvider", "XnnpackExecutionProvider")
 
 
@@ -42,11 +40,6 @@ def threads_spin(options: Any) -> bool:
     return _entry(options, "session.intra_op.allow_spinning") != "0"
 
 
-def data_folder(options: Any) -> str:
-    """Where the external data of a model in bytes lies, if the options say."""
-    return _entry(options, "session.model_external_initializers_file_folder_path")
-
-
 def _entry(options: Any, key: str) -> str:
     try:
         return str(options.get_session_config_entry(key))
@@ -66,20 +59,11 @@ def check_providers(options: Any, providers: Any) -> None:
             raise Unimplemented(f"{name} comes before the CPU")
 
 
-def overridden(spare: Any, tensors: Mapping[str, onnx.TensorProto]) -> dict[str, Array]:
-    """Those that ``add_initializer`` has given other values, which only a session can tell. It changes ``spare``."""
-    if not tensors:
-        return {}
-    prefix = max(tensors, key=len)
-    nodes = [helper.make_node("Identity", [name], [f"{prefix}/{name}"]) for name in tensors]
-    outputs = [helper.make_tensor_value_info(f"{prefix}/{name}", it.data_type, None) for name, it in tensors.items()]
-    graph = helper.make_graph(nodes, "initializers", [], outputs, list(tensors.values()))
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    spare.enable_profiling, spare.optimized_model_filepath = False, ""
+def helper_session(model: bytes | Path, spare: Any) -> Any:
+    """A stock session for a question of rnnl's own. It starts no thread, and writes nothing. It changes ``spare``."""
+    spare.intra_op_num_threads = 1
+    spare.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
     spare.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    found = onnxruntime.InferenceSession(model.SerializeToString(), spare, [_CPU]).run(None, {})
-    return {
-        name: value
-        for (name, tensor), value in zip(tensors.items(), found)
-        if not np.array_equal(value, numpy_helper.to_array(tensor), equal_nan=value.dtype.kind == "f")
-    }
+    spare.optimized_model_filepath = ""
+    spare.log_severity_level = _FATAL
+    return onnxruntime.InferenceSession(model, spare, [_CPU], enable_fallback=0, read_config_from_model=0)

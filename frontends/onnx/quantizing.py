@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,8 +12,10 @@ import onnxruntime
 
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.report import Report
 from rnnl.frontends.models.search import Choice, Progress, Search, checked_bound, outputs_distance, progress_bar
+from rnnl.frontends.onnx import int8
 
 if TYPE_CHECKING:
     from rnnl.frontends.onnx.session import InferenceSession
@@ -62,10 +64,16 @@ class _Search(Search):
         self._reached = [it for it, ran in zip(base._replacements, fresh._nodes.have_run(), strict=True) if ran]
         if not self._reached:
             raise InvalidArguments(f"feeds: none of them reaches a node on rnnl, which are {base.replaced}")
-        super().__init__([it.layer for it in self._reached], len(feeds), progress)
+        layers = [replacement.layer for replacement in self._reached]
+        self._groups = _sharing_groups(layers)
+        super().__init__(layers, len(feeds), progress)
 
     def session(self, choice: Choice, report: Report | None = None) -> InferenceSession:
         return self._base._with({it.number: layer for it, layer in zip(self._reached, self.layers(choice))}, report)
+
+    def _changed(self, choice: Choice, position: int, level: int) -> Choice:
+        """Nodes that share a matrix change together, or the file would hold it in both types."""
+        return tuple(level if group == self._groups[position] else old for group, old in zip(self._groups, choice))
 
     def _error_of(self, choice: Choice) -> float:
         return outputs_distance(self._outputs(self.session(choice)), self._wanted)
@@ -76,6 +84,18 @@ class _Search(Search):
             outputs += floats_in(session.run(None, feed))
             self._progress(0, 1)
         return outputs
+
+
+def _sharing_groups(layers: Sequence[Layer]) -> list[int]:
+    """A number for each layer, which is the same for those that a chain of shared matrices joins."""
+    groups = list(range(len(layers)))
+    first_users: dict[object, int] = {}
+    for position, layer in enumerate(layers):
+        for name in layer.matrices:
+            first_user = first_users.setdefault(int8.fingerprint(layer, name), position)
+            old, new = groups[position], groups[first_user]
+            groups = [new if group == old else group for group in groups]
+    return groups
 
 
 def _checked(feeds: Any) -> Iterator[_Feed]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,14 @@ import onnx
 from rnnl.cells.errors import Error, Unimplemented
 from rnnl.engines.runtime.engine import Engine
 from rnnl.frontends.models.layer import Layer
+from rnnl.frontends.models.levels import Levels
 from rnnl.frontends.models.model import Model
-from rnnl.frontends.models.onnx_graph import Graph, Node, ancestors
+from rnnl.frontends.models.onnx_graph import Graph, Node
 from rnnl.frontends.models.onnx_node import INPUTS, OPERATORS, QUANTIZED, WEIGHTS, is_batch_first, layer_of
-from rnnl.frontends.models.onnx_values import Values
 from rnnl.frontends.onnx import int8
 from rnnl.frontends.onnx.editing import Dims, Editor, overridable
+from rnnl.frontends.onnx.supplied import Supplied
+from rnnl.frontends.onnx.weights import Weights
 from rnnl.primitives import custom_operator
 from rnnl.primitives.custom_operator import Problem, Tensor
 
@@ -35,23 +37,26 @@ class Replacement(NamedTuple):
 class Replacer:
     """It changes the Graph's model. ``left`` has the name of each other recurrent node, with the reason."""
 
-    def __init__(self, graph: Graph, engine: Engine) -> None:
-        self._graph, self._engine, self._editor, self._values = graph, engine, Editor(graph), Values(graph)
+    def __init__(self, graph: Graph, engine: Engine, supplied: Supplied) -> None:
+        self._graph, self._engine = graph, engine
+        self._editor = Editor(graph)
+        self._weights = Weights(graph, supplied)
+        self._packed: dict[Hashable, tuple[Layer, Levels]] = {}
         self._inputs = overridable(graph.model)
         self.replacements: list[Replacement] = []
         self.left: list[tuple[str, str]] = []
-        self.tensors: dict[str, onnx.TensorProto] = {}  # the initializers that the weights come from
         for number, node in enumerate(graph.nodes):
             if node.op in OPERATORS:
                 try:
-                    layer = self._layer(node)
-                    self.replacements.append(Replacement(number, node.name, layer, self._problem(node, layer)))
+                    layer, levels = self._shared(self._layer(node))
+                    self.replacements.append(Replacement(number, node.name, layer, self._problem(node, levels)))
                 except Error as error:
                     self.left.append((node.name, str(error).removeprefix(f"{node.name}: ")))
 
     def rewritten(self, keys: Sequence[int]) -> bytes:
         nodes = [self._graph.nodes[it.number] for it in self.replacements]
         sizes = [self._sizes(node, it) for node, it in zip(nodes, self.replacements)]  # before anything changes
+        self._editor.forget_shapes_from(nodes[0])
         for node, replacement, known, key in zip(nodes, self.replacements, sizes, keys):
             self._replace(node, replacement.problem, known, key)
         self._graph.model.opset_import.add(domain=custom_operator.DOMAIN, version=1)
@@ -66,23 +71,26 @@ class Replacer:
         weights = {}
         for role in WEIGHTS:
             if (value := node.input(INPUTS.index(role))).name:
-                sources = [it.values if isinstance(it, onnx.SparseTensorProto) else it for it in ancestors(value)]
-                tensors = [it for it in sources if isinstance(it, onnx.TensorProto)]
-                if fed := [it.name for it in tensors if it.name in self._inputs]:
-                    raise Unimplemented(f"{role} is not constant, as a run may feed {fed[0]}")
-                weights[role] = self._values.of(value, role)
+                weights[role] = self._weights.constant(value, role)
                 if weights[role].dtype != np.float32:
                     raise Unimplemented(f"{role} is {weights[role].dtype}, not float32")
-                self.tensors |= {it.name: it for it in ancestors(value) if isinstance(it, onnx.TensorProto)}
         layer = layer_of(node, weights)
         activations = node.attributes().get("activations", ())
         if unsure := [it.decode() for it in activations if it.lower() not in _SURE_ACTIVATIONS]:
             raise Unimplemented(f"its activation {unsure[0]} is not Sigmoid, Tanh or Relu")
         if layer.options[0] != layer.options[-1]:
             raise Unimplemented("its directions have different activations")
-        return int8.restored(layer, node, self._values)
+        return int8.restored(layer, node, self._weights)
 
-    def _problem(self, node: Node, layer: Layer) -> Problem:
+    def _shared(self, layer: Layer) -> tuple[Layer, Levels]:
+        """Nodes that compute the same keep one copy of the weights, and one of their packed form."""
+        arrays = tuple((name, int8.fingerprint(layer, name)) for name in layer.weights)
+        key = layer.cell, layer.direction, tuple(layer.options[0].items()), arrays
+        if key not in self._packed:
+            self._packed[key] = layer, Model([layer], self._engine)._levels
+        return self._packed[key]
+
+    def _problem(self, node: Node, levels: Levels) -> Problem:
         x, y, state = ("ntc", "ntdc", "ndc") if is_batch_first(node) else ("tnc", "tdnc", "dnc")
         if turn := self._turn(node):
             y = "".join(y[axis] for axis in turn.attributes()["perm"])
@@ -94,7 +102,6 @@ class Replacer:
             [Tensor(roles[role], f"{role} of {node.name}", order * flag) for role, order, flag in zip(roles, axes, has)]
             for roles, axes, has in ((_INPUTS, (x, "n", state, state), given), (_OUTPUTS, (y, state, state), wanted))
         )
-        levels = Model([layer], self._engine)._levels
         runner, (addresses,) = levels.prepare(x, *["seq_lengths"] * given[1])
         weights = {name: address for (name, _), address in zip(runner.parts[0].weights, addresses)}
         return custom_operator.problem_of(runner.descs()[0], inputs, outputs, weights, levels)

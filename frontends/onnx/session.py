@@ -13,8 +13,7 @@ import onnxruntime
 
 from rnnl.cells.errors import InvalidArguments, Unimplemented
 from rnnl.engines.runtime import forks
-from rnnl.engines.runtime.buffers import Array
-from rnnl.frontends.models import files, onnx_file
+from rnnl.frontends.models import files
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.onnx_graph import Graph
 from rnnl.frontends.models.onnx_node import OPERATORS
@@ -22,6 +21,7 @@ from rnnl.frontends.models.report import Report
 from rnnl.frontends.onnx import int8, options, quantizing, sources
 from rnnl.frontends.onnx.replacing import Replacement, Replacer
 from rnnl.frontends.onnx.sources import Source
+from rnnl.frontends.onnx.supplied import Supplied, awaiting
 from rnnl.primitives import custom_operator, verbose
 
 _WHOLE = "the model"
@@ -69,13 +69,14 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one standard ONNX file. The path holds the old file or the new one, never a part."""
-        data = self._source
-        if not self._replacements:
-            model = sources.parsed(data)
-            sources.take_in_external_data(model, data, options.data_folder(self.get_session_options()))
-            data = model.SerializeToString()
-        assert isinstance(data, bytes)
-        files.write_atomically(path, data)
+        if self._replacements:
+            model, supplied = sources.parsed(self._whole), self._supplied
+        else:
+            model = sources.parsed(self._source)
+            supplied = Supplied(self.get_session_options(), model)
+            sources.take_in_external_data(model, self._source, supplied)
+        sources.take_in_overrides(model, supplied)
+        files.write_atomically(path, model.SerializeToString())
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Open the model again with these. They decide whether its nodes are replaced."""
@@ -85,9 +86,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def _with(self, layers: Mapping[int, Layer], report: Report | None = None) -> InferenceSession:
         """A new session, in which the nodes of these numbers have these layers."""
-        assert isinstance(self._source, bytes)
-        model = int8.written(self._source, layers, report)
-        return InferenceSession(model, self._given_options, *self._placement, **self._keywords)
+        whole = int8.written(self._whole, layers, report)
+        source = awaiting(whole, self._supplied.awaited)
+        session = InferenceSession(source, self._given_options, *self._placement, **self._keywords)
+        session._whole = session._model_bytes = whole  # without the f32 tensors that only the options ask for
+        return session
 
     def _open(self, *placement: Any) -> None:
         failure, left = None, list[tuple[str, str]]()
@@ -114,25 +117,32 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             return False
         options.check_providers(settings, placement[0])
         custom_operator.operator()  # which says if this system cannot have one
-        sources.take_in_external_data(model, source, options.data_folder(settings))
+        supplied = Supplied(settings, model)
+        sources.take_in_external_data(model, source, supplied)
         whole = model.SerializeToString()
-        replacer = Replacer(Graph(model), options.engine_for(settings))
+        replacer = Replacer(Graph(model), options.engine_for(settings), supplied)
         left[:] = replacer.left
         if not replacer.replacements:
             return False
         problems = [it.problem for it in replacer.replacements]
         nodes = custom_operator.Nodes(problems, settings, self._minor, options.threads_spin(settings))
-        rewritten = replacer.rewritten(nodes.keys)
+        rewritten = awaiting(replacer.rewritten(nodes.keys), supplied.awaited)
         with forks.undisturbed():  # ONNX Runtime calls back for its kernels, and could not take an exception
             super().__init__(rewritten, settings, *placement, **self._keywords)
         weakref.finalize(self._sess, id, nodes).atexit = False  # a binding, or a run under way, may outlive this object
-        if self._given_options is not None:
-            if changed := options.overridden(self._sess.session_options, replacer.tensors):
-                return self._open_with_rnnl(_overriding(whole, changed), placement, left)
-            if settings.optimized_model_filepath:  # it has just got nodes that work in this session alone
-                onnxruntime.InferenceSession(source, settings, *placement, **self._keywords)
-        self._source, self._replacements, self._nodes = whole, replacer.replacements, nodes
+        if settings.optimized_model_filepath:  # it has just got nodes that work in this session alone
+            onnxruntime.InferenceSession(source, settings, *placement, **self._keywords)
+        self._whole: bytes = source if isinstance(source, bytes) and source == whole else whole
+        self._supplied: Supplied = supplied
+        self._replacements, self._nodes = replacer.replacements, nodes
+        self._remember(source)
         return True
+
+    def _remember(self, source: Source) -> None:
+        """Libraries open the model again by these attributes of ONNX Runtime's, so they must not show rnnl's nodes."""
+        self._model_path = None if isinstance(source, bytes) else os.fspath(source)
+        self._model_bytes = source if isinstance(source, bytes) else None
+        self._sess_options_initial = self._given_options
 
     def _note(self, placement: tuple[Any, ...], left: list[tuple[str, str]]) -> None:
         self._placement, self._left = placement, left
@@ -141,11 +151,3 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                 verbose.report("onnx:replaced", it.problem.plan.name, it.name, repr(it.layer))
             for name, reason in left:
                 verbose.report("onnx:left", "onnxruntime", name, " ".join(reason.split()))
-
-
-def _overriding(source: bytes, values: Mapping[str, Array]) -> bytes:
-    model = onnx.ModelProto.FromString(source)
-    for tensor in onnx_file.tensors(model):
-        if tensor.name in values:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values[tensor.name], tensor.name))
-    return bytes(model.SerializeToString())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from google.protobuf.message import DecodeError
 
 from rnnl.cells.errors import Unimplemented
 from rnnl.frontends.models import files, onnx_file
+from rnnl.frontends.models.onnx_graph import graphs_of
+from rnnl.frontends.onnx.supplied import Supplied
 
 Source = str | os.PathLike[str] | bytes
 
@@ -29,41 +32,68 @@ def parsed(source: Source) -> onnx.ModelProto:
     return model
 
 
-def take_in_external_data(model: onnx.ModelProto, source: Source, folder_of_bytes: str) -> None:
+def take_in_external_data(model: onnx.ModelProto, source: Source, supplied: Supplied) -> None:
     """A changed model has no path, by which ONNX Runtime would find the data."""
-    external = [it for it in onnx_file.tensors(model) if it.data_location == onnx.TensorProto.EXTERNAL]
+    external = _external_tensors(model)
     if not external:
         return
-    if isinstance(source, bytes) and not folder_of_bytes:
-        raise Unimplemented("it has external data, and was given as bytes: pass its path")
-    # A link to a model may lie elsewhere than the model, and so may the links to its data.
-    folders = (
-        [Path(folder_of_bytes)] if isinstance(source, bytes) else [Path(source).parent, Path(source).resolve().parent]
-    )
     try:
-        places = [_place(tensor, folders) for tensor in external]
-        if model.ByteSize() + sum(size for _, _, size in places) > _MOST_BYTES:
+        if model.ByteSize() + sum(map(_size, external)) > _MOST_BYTES:
             raise Unimplemented("with its external data it is larger than 2 GB")
-        for tensor, (path, offset, size) in zip(external, places):
-            with path.open("rb") as file:
-                file.seek(offset)
-                tensor.raw_data = file.read(size)
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
-    except (OSError, ValueError, TypeError, KeyError) as error:
+        if not isinstance(source, bytes) and supplied.leaves_data_beside_model():
+            for tensor in external:
+                if tensor not in supplied.awaited:
+                    _fill(tensor, _read(tensor, Path(source)))
+        elif any(map(_external_tensors, list(graphs_of(model))[1:])) and supplied.has_files_in_memory():
+            raise Unimplemented("a subgraph has external data, for which files in memory may not count")
+        if rest := _external_tensors(model):
+            for tensor, data in zip(rest, supplied.external_data(rest)):
+                _fill(tensor, data)
+    except Unimplemented:
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no base of their own
         raise Unimplemented(f"its external data cannot be read: {error}") from None
 
 
-def _place(tensor: Any, folders: list[Path]) -> tuple[Path, int, int]:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = files.regular_file("location", (folders[0] / entries["location"]).resolve())
-    if os.path.isabs(entries["location"]) or not any(path.is_relative_to(it.resolve()) for it in folders):
-        raise ValueError(f"{entries['location']} lies outside the model's folder")
-    offset, size = int(entries.get("offset", 0)), int(entries.get("length", 0))
-    if not size:
-        size = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        for dim in tensor.dims:
-            size *= dim
+def take_in_overrides(model: onnx.ModelProto, supplied: Supplied) -> None:
+    """Give the initializers the values that ``add_initializer`` has for them."""
+    for graph in graphs_of(model):
+        for tensor in graph.initializer:
+            if supplied.overrides(tensor.name):
+                tensor.CopyFrom(supplied.override(tensor))
+
+
+def _external_tensors(message: Any) -> list[onnx.TensorProto]:
+    return [tensor for tensor in onnx_file.tensors(message) if tensor.data_location == tensor.EXTERNAL]
+
+
+def _fill(tensor: onnx.TensorProto, data: bytes) -> None:
+    tensor.raw_data = data
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _size(tensor: onnx.TensorProto) -> int:
+    if length := int(_entries(tensor).get("length", 0)):
+        return length
+    return int(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize * math.prod(tensor.dims))
+
+
+def _read(tensor: onnx.TensorProto, model: Path) -> bytes:
+    entries = _entries(tensor)
+    location = entries["location"]
+    path = files.regular_file("location", (model.parent / location).resolve())
+    # A link to a model may lie elsewhere than the model, and so may the links to its data.
+    folders = model.parent.resolve(), model.resolve().parent
+    if os.path.isabs(location) or not any(map(path.is_relative_to, folders)):
+        raise ValueError(f"{location} lies outside the model's folder")
+    offset, size = int(entries.get("offset", 0)), _size(tensor)
     if min(offset, size) < 0 or offset + size > path.stat().st_size:
-        raise ValueError(f"{entries['location']} is too short for {tensor.name}")
-    return path, offset, size
+        raise ValueError(f"{location} is too short for {tensor.name}")
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)

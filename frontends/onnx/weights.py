@@ -1,0 +1,65 @@
+"""The weights of a session's recurrent nodes, as ONNX Runtime would have them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnxruntime
+from onnx import numpy_helper
+
+from rnnl.cells.errors import Unimplemented
+from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.models.onnx_graph import Graph, Node, Value, ancestors, operands
+from rnnl.frontends.models.onnx_values import Values
+from rnnl.frontends.models.onnx_versions import anonymous, lone_node, opsets_of
+from rnnl.frontends.onnx import options
+from rnnl.frontends.onnx.editing import overridable
+from rnnl.frontends.onnx.supplied import Supplied
+
+
+class Weights(Values):
+    """ONNX Runtime runs the nodes that compute them, so each operator means what it does there."""
+
+    def __init__(self, graph: Graph, supplied: Supplied) -> None:
+        super().__init__(graph)
+        self._supplied = supplied
+        self._inputs = overridable(graph.model)
+
+    def constant(self, value: Value, role: str) -> Array:
+        """What every run of the session has for this value. ``Unimplemented`` if that is not one known array."""
+        nodes = [maker for maker in ancestors(value) if isinstance(maker, Node)]
+        sources = [value, *(operand for node in nodes for operand in operands(node) if operand.name)]
+        for source in sources:
+            if source.name in self._inputs and source.maker is not None and not source.op:
+                raise Unimplemented(f"{role} is not constant, as a run may feed {source.name}")
+        if value.op in ("", "Constant"):
+            return self._overridden(value, role)
+        for source in sources:
+            if self._supplied.overrides(source.name) and not self._is_unchanged(source, role):
+                raise Unimplemented(
+                    f"{role} is computed from {source.name}, which add_initializer has changed, "
+                    "and ONNX Runtime heeds that only where it folds no constants"
+                )
+        return self.of(value, role)
+
+    def _is_unchanged(self, value: Value, role: str) -> bool:
+        return np.array_equal(self._overridden(value, role), self.of(value, role))
+
+    def _overridden(self, value: Value, role: str) -> Array:
+        own = self.of(value, role)
+        if not self._supplied.overrides(value.name):
+            return own
+        return self._graph.array(self._supplied.override(numpy_helper.from_array(own, value.name)))
+
+    def _evaluate(self, node: Node, inputs: Sequence[Array | None]) -> list[Array]:
+        if node.op == "Constant":  # it only holds a value
+            return super()._evaluate(node, inputs)
+        proto = anonymous(node.proto)
+        feeds = {name: value for name, value in zip(proto.input, inputs) if name}
+        try:
+            model = lone_node(proto, feeds, opsets_of(self._graph.model))
+            session = options.helper_session(model.SerializeToString(), onnxruntime.SessionOptions())
+            return list(session.run(None, feeds))
+        except Exception:  # ONNX Runtime exchanges no bf16 and no narrower types with NumPy
+            return super()._evaluate(node, inputs)
