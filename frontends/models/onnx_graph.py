@@ -144,6 +144,11 @@ class Graph:
         dims = [dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in tensor.shape.dim]
         return Declared(tensor.elem_type, dims if tensor.HasField("shape") else None)
 
+    def stated_sizes(self, value: Value) -> list[int]:
+        """Those of its ``value_info``, with 0 for one that is not fixed. They may be out of date."""
+        entries = (entry for graph in graphs_of(self.model) for entry in graph.value_info if entry.name == value.name)
+        return [dim.dim_value for entry in entries for dim in entry.type.tensor_type.shape.dim]
+
     @lazy
     def _types(self) -> dict[str, Any]:
         model = copy.deepcopy(self.model)

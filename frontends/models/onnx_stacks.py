@@ -67,7 +67,7 @@ def _gets_output(graph: Graph, below: list[Node], node: Node) -> bool:
     try:
         directions, *sizes = weight(graph, below, maker, _R).shape
         hidden = sizes[0 if maker.op == QUANTIZED else 1]
-        for steps, batch in _SIZES:
+        for steps, batch in _sizes_between(graph, maker, node):
             probe = Probe(graph, below, steps, batch)
             fits = probe.steps * probe.batch * directions * hidden <= _MAX_PROBE
             y = _marks((*((probe.steps, probe.batch) if fits else (steps, batch)), directions, hidden))
@@ -78,6 +78,18 @@ def _gets_output(graph: Graph, below: list[Node], node: Node) -> bool:
     except (Unimplemented, ValueError, IndexError, MemoryError):
         return False
     return True
+
+
+def _sizes_between(graph: Graph, below: Node, above: Node) -> Sequence[tuple[int, int]]:
+    """The T and N to probe with. Behind an operator that ONNX does not know, only the file has those of ``below``.
+
+    They count if the graph itself fixes the same ones for ``above``.
+    """
+    stated = graph.stated_sizes(below.output(0))
+    fixed = graph.declared(above.input(_X)).dims or []
+    if len(stated) == 4 and fixed[:2] == stated[::2] and not is_batch_first(below):
+        return [(stated[0], stated[2])]
+    return _SIZES
 
 
 def _marks(shape: tuple[int, ...]) -> Array:

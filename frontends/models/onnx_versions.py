@@ -54,9 +54,30 @@ def upgraded(model: Any) -> Any:
     if opset >= newest:
         return model
     try:
-        return _converted(model.SerializeToString(), newest)
+        converted = _converted(model.SerializeToString(), newest)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise Unimplemented(f"ONNX cannot evaluate the {proto.op_type} of opset {opset}: {error}") from None
+    if _is_overlooked(proto, opset, converted):
+        raise Unimplemented(f"this release of onnx misreads the {proto.op_type} of opset {opset}: pip install -U onnx")
+    return converted
+
+
+def _is_overlooked(proto: Any, opset: int, converted: Any) -> bool:
+    """Whether the converter left the node alone, though one of its attributes has a new default and so a new use.
+
+    A node that spells the new default out is right in both versions.
+    """
+    onnx = require("onnx", "ONNX")
+    given = {attribute.name: attribute for attribute in proto.attribute}
+    first, *others = converted.graph.node
+    if others or given != {attribute.name: attribute for attribute in first.attribute}:
+        return False
+    old, new = onnx.defs.get_schema(proto.op_type, opset).attributes, onnx.defs.get_schema(proto.op_type).attributes
+    for name in old.keys() & new.keys():
+        before, after = old[name].default_value, new[name].default_value
+        if before.type and after not in (before, given.get(name)):
+            return True
+    return False
 
 
 @functools.lru_cache(256)  # a conversion takes milliseconds, and a graph repeats a few kinds of node

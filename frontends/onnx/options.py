@@ -60,10 +60,15 @@ def check_providers(options: Any, providers: Any) -> None:
 
 
 def helper_session(model: bytes | Path, spare: Any) -> Any:
-    """A stock session for a question of rnnl's own. It starts no thread, and writes nothing. It changes ``spare``."""
+    """A stock session for a question of rnnl's own. It changes the options ``spare``."""
+    return onnxruntime.InferenceSession(model, quiet(spare), [_CPU], enable_fallback=0, read_config_from_model=0)
+
+
+def quiet(spare: Any) -> Any:
+    """Changes these options so that a session starts no thread, optimizes nothing and writes nothing."""
     spare.intra_op_num_threads = 1
     spare.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
     spare.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     spare.optimized_model_filepath = ""
     spare.log_severity_level = _FATAL
-    return onnxruntime.InferenceSession(model, spare, [_CPU], enable_fallback=0, read_config_from_model=0)
+    return spare

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _Feed = dict[str, Any]
 
+_SAME_STATE = 1e-3  # the relative distance within which an input is taken for an output of the run before
+
 
 def quantize(session: InferenceSession, feeds: Iterable[Mapping[str, Any]], max_error: float) -> InferenceSession:
     layers = [it.layer for it in session._replacements]
@@ -39,7 +41,39 @@ def quantize(session: InferenceSession, feeds: Iterable[Mapping[str, Any]], max_
     if not any(choice):
         least = f"the least error reached is {search.least_error():.3g}"
         warnings.warn(f"no product can be int8 within max_error = {max_error:g}, so none is: {least}", stacklevel=3)
-    return search.session(choice, report)
+    small = search.session(choice, report)
+    if any(choice) and (drift := _error_along_stream(session, small, inputs)) > max(max_error, report.error):
+        warnings.warn(
+            f"the error is {report.error:.3g} on single runs, but it drifts to {drift:.3g} when the int8 model carries "
+            "its own states along the feeds: lower max_error",
+            stacklevel=3,
+        )
+    return small
+
+
+def _error_along_stream(original: InferenceSession, small: InferenceSession, feeds: Sequence[_Feed]) -> float:
+    """Where a feed holds an output of the original's previous run, the int8 model gets its own output instead."""
+    got: list[Array] = []
+    wanted: list[Array] = []
+    previous: list[tuple[Any, Any]] = []
+    for feed in feeds:
+        states = {
+            name: ours for name, value in feed.items() for theirs, ours in previous if _is_fed_back(theirs, value)
+        }
+        their_outputs = original.run(None, feed)
+        our_outputs = small.run(None, feed | states)
+        previous = list(zip(their_outputs, our_outputs))
+        wanted += floats_in(their_outputs)
+        got += floats_in(our_outputs)
+    return outputs_distance(got, wanted)
+
+
+def _is_fed_back(output: Any, value: Any) -> bool:
+    if not (isinstance(output, np.ndarray) and isinstance(value, np.ndarray) and output.dtype.kind == "f"):
+        return False
+    if (output.shape, output.dtype) != (value.shape, value.dtype) or not output.any():
+        return False
+    return outputs_distance(list(floats_in(value)), list(floats_in(output))) < _SAME_STATE
 
 
 def floats_in(value: Any) -> Iterator[Array]:

@@ -117,9 +117,10 @@ def _loaded_with(settings: Any) -> Any:
         profiles = settings.enable_profiling
         settings.enable_profiling = False  # or it would leave a profile of its own
         try:
-            return _pybind_state.InferenceSession(settings, model, False, False)
+            spare = _pybind_state.InferenceSession(settings, model, False, False).session_options
         finally:
             settings.enable_profiling = profiles
+    return _pybind_state.InferenceSession(options.quiet(spare), model, False, False)  # this one holds no threads
 
 
 def _model_giving(initializers: Sequence[onnx.TensorProto]) -> bytes:

@@ -1,6 +1,8 @@
 """InferenceSession and from_onnx on stale shapes, old opsets, and weights that are shared or come from the options."""
 
+import gc
 import os
+import warnings
 
 import numpy as np
 import onnx
@@ -11,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from stacks import assert_close, assert_same_bits, distance, noise
 
 import rnnl
+from rnnl.frontends.models import onnx_versions
 from rnnl.frontends.onnx import InferenceSession
 
 pytestmark = pytest.mark.filterwarnings("error:the whole model stays")
@@ -97,6 +100,18 @@ def test_from_onnx_does_not_take_a_stale_size_for_the_only_one():
         rnnl.from_onnx(model)
 
 
+def test_from_onnx_joins_layers_of_a_fixed_size_behind_an_operator_that_onnx_does_not_know():
+    first, below = recurrent("GRU", "a", "before")
+    second, above = recurrent("GRU", "b", "joined", H)
+    nodes = [helper.make_node("Gelu", ["x"], ["before"], domain="com.microsoft"), first]
+    nodes += [helper.make_node("Reshape", ["ay", "shape"], ["joined"]), second]
+    model = graph(nodes, FEED, ["by", "before"], below | above | {"shape": [T, N, H]})
+    model.opset_import.add(domain="com.microsoft", version=1)
+    model.graph.value_info.append(declared("ay", (T, 1, N, H)))
+    wanted, before = runtime(model, FEED)
+    assert_close(rnnl.from_onnx(model)(before)[0], wanted[:, 0])
+
+
 def computing(op, opset, **attributes):
     node, weights = recurrent("GRU", direction="bidirectional")
     weights["v"] = weights.pop("w")
@@ -107,6 +122,29 @@ def computing(op, opset, **attributes):
 @pytest.mark.parametrize(("opset", "attributes"), [(7, {}), (11, {"axis": 0}), (12, {"axis": -2}), (13, {})], ids=str)
 def test_weights_from_operators_whose_meaning_has_changed(op, opset, attributes):
     model = computing(op, opset, **attributes)
+    agreeing(model)
+    try:
+        imported = rnnl.from_onnx(model)
+    except rnnl.Unimplemented as error:
+        if op == "Hardmax" and tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+            pytest.skip(str(error))
+        raise
+    assert_close(imported(X), concatenated(*runtime(model, FEED)))
+
+
+def test_an_old_operator_that_onnxs_converter_overlooks_is_refused(monkeypatch):
+    monkeypatch.setattr(onnx_versions, "_converted", lambda model, opset: onnx.ModelProto.FromString(model))
+    with pytest.raises(rnnl.Unimplemented, match="misreads the Hardmax of opset 11"):
+        rnnl.from_onnx(computing("Hardmax", 11))
+    model = computing("Hardmax", 11, axis=-1)
+    assert_close(rnnl.from_onnx(model)(X), concatenated(*runtime(model, FEED)))
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_weights_that_pass_through_a_sequence(opset):
+    model = computing("SplitToSequence", opset, axis=1)
+    model.graph.node[0].output[0] = "parts"
+    model.graph.node.insert(1, helper.make_node("ConcatFromSequence", ["parts"], ["w"], axis=1))
     agreeing(model)
     assert_close(rnnl.from_onnx(model)(X), concatenated(*runtime(model, FEED)))
 
@@ -127,6 +165,8 @@ def saved(model, folder):
 @pytest.mark.parametrize("as_bytes", [False, True])
 @pytest.mark.parametrize("way", ["files in memory", "external initializers", "initializers", "folder"])
 def test_weights_that_the_options_supply(way, as_bytes):
+    if int(onnxruntime.__version__.split(".")[1]) < 24:
+        pytest.skip("older releases of ONNX Runtime lack some of these ways")
     path, options = saved(with_head(), "original"), onnxruntime.SessionOptions()
     others = {tensor.name: -numpy_helper.to_array(tensor) for tensor in with_head().graph.initializer}
     values = [onnxruntime.OrtValue.ortvalue_from_numpy(others[name]) for name in ("r", "head")]
@@ -240,3 +280,30 @@ def test_the_attributes_that_libraries_read(tmp_path):
                     session.set_providers(["CPUExecutionProvider"])
     small = sessions[0].quantize([FEED])
     assert distance(onnxruntime.InferenceSession(small._model_bytes).run(None, FEED), small.run(None, FEED)) < 0.05
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it counts threads as Linux lists them")
+def test_asking_the_options_leaves_no_thread():
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 4
+    InferenceSession(single(), options)
+    gc.collect()
+    before = set(os.listdir("/proc/self/task"))
+    session = InferenceSession(single(), options)
+    assert session.replaced
+    assert len(set(os.listdir("/proc/self/task")) - before) == 3
+
+
+def test_quantize_sees_drift_along_a_stream():
+    """The state turns slowly and is never forgotten, so the errors of single steps add up."""
+    node, weights = recurrent("RNN", extra=["", "h"])
+    turn = np.linalg.qr(noise(H, H))[0].astype(np.float32)
+    weights |= {"w": weights["w"] / 1000, "r": turn[None], "b": weights["b"] * 0}
+    feeds = [{"x": noise(1, N, C), "h": noise(1, N, H) / 100}]
+    session = InferenceSession(graph([node], feeds[0], ["y_h"], weights))
+    for seed in range(300):
+        feeds.append({"x": noise(1, N, C, seed=seed), "h": session.run(None, feeds[-1])[0]})
+    with pytest.warns(UserWarning, match="drifts"):
+        session.quantize(feeds, max_error=0.02)
+    with warnings.catch_warnings(action="error"):
+        session.quantize(feeds[::2], max_error=0.02)
