@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,13 +12,17 @@ import onnxruntime
 
 from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.report import Report
 from rnnl.frontends.models.search import Choice, Progress, Search, checked_bound, outputs_distance, progress_bar
+from rnnl.frontends.onnx import int8
 
 if TYPE_CHECKING:
     from rnnl.frontends.onnx.session import InferenceSession
 
 _Feed = dict[str, Any]
+
+_SAME_STATE = 1e-3  # the relative distance within which an input is taken for an output of the run before
 
 
 def quantize(session: InferenceSession, feeds: Iterable[Mapping[str, Any]], max_error: float) -> InferenceSession:
@@ -37,7 +41,39 @@ def quantize(session: InferenceSession, feeds: Iterable[Mapping[str, Any]], max_
     if not any(choice):
         least = f"the least error reached is {search.least_error():.3g}"
         warnings.warn(f"no product can be int8 within max_error = {max_error:g}, so none is: {least}", stacklevel=3)
-    return search.session(choice, report)
+    small = search.session(choice, report)
+    if any(choice) and (drift := _error_along_stream(session, small, inputs)) > max(max_error, report.error):
+        warnings.warn(
+            f"the error is {report.error:.3g} on single runs, but it drifts to {drift:.3g} when the int8 model carries "
+            "its own states along the feeds: lower max_error",
+            stacklevel=3,
+        )
+    return small
+
+
+def _error_along_stream(original: InferenceSession, small: InferenceSession, feeds: Sequence[_Feed]) -> float:
+    """Where a feed holds an output of the original's previous run, the int8 model gets its own output instead."""
+    got: list[Array] = []
+    wanted: list[Array] = []
+    previous: list[tuple[Any, Any]] = []
+    for feed in feeds:
+        states = {
+            name: ours for name, value in feed.items() for theirs, ours in previous if _is_fed_back(theirs, value)
+        }
+        their_outputs = original.run(None, feed)
+        our_outputs = small.run(None, feed | states)
+        previous = list(zip(their_outputs, our_outputs))
+        wanted += floats_in(their_outputs)
+        got += floats_in(our_outputs)
+    return outputs_distance(got, wanted)
+
+
+def _is_fed_back(output: Any, value: Any) -> bool:
+    if not (isinstance(output, np.ndarray) and isinstance(value, np.ndarray) and output.dtype.kind == "f"):
+        return False
+    if (output.shape, output.dtype) != (value.shape, value.dtype) or not output.any():
+        return False
+    return outputs_distance(list(floats_in(value)), list(floats_in(output))) < _SAME_STATE
 
 
 def floats_in(value: Any) -> Iterator[Array]:
@@ -62,10 +98,16 @@ class _Search(Search):
         self._reached = [it for it, ran in zip(base._replacements, fresh._nodes.have_run(), strict=True) if ran]
         if not self._reached:
             raise InvalidArguments(f"feeds: none of them reaches a node on rnnl, which are {base.replaced}")
-        super().__init__([it.layer for it in self._reached], len(feeds), progress)
+        layers = [replacement.layer for replacement in self._reached]
+        self._groups = _sharing_groups(layers)
+        super().__init__(layers, len(feeds), progress)
 
     def session(self, choice: Choice, report: Report | None = None) -> InferenceSession:
         return self._base._with({it.number: layer for it, layer in zip(self._reached, self.layers(choice))}, report)
+
+    def _changed(self, choice: Choice, position: int, level: int) -> Choice:
+        """Nodes that share a matrix change together, or the file would hold it in both types."""
+        return tuple(level if group == self._groups[position] else old for group, old in zip(self._groups, choice))
 
     def _error_of(self, choice: Choice) -> float:
         return outputs_distance(self._outputs(self.session(choice)), self._wanted)
@@ -76,6 +118,18 @@ class _Search(Search):
             outputs += floats_in(session.run(None, feed))
             self._progress(0, 1)
         return outputs
+
+
+def _sharing_groups(layers: Sequence[Layer]) -> list[int]:
+    """A number for each layer, which is the same for those that a chain of shared matrices joins."""
+    groups = list(range(len(layers)))
+    first_users: dict[object, int] = {}
+    for position, layer in enumerate(layers):
+        for name in layer.matrices:
+            first_user = first_users.setdefault(int8.fingerprint(layer, name), position)
+            old, new = groups[position], groups[first_user]
+            groups = [new if group == old else group for group in groups]
+    return groups
 
 
 def _checked(feeds: Any) -> Iterator[_Feed]:
