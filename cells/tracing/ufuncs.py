@@ -51,7 +51,7 @@ def _logical(op: str, bitwise: bool = False) -> Function:
 
 def _power(recording: Recording, base: Any, exponent: Any) -> Any:
     if isinstance(base, int | float | np.number) and base > 0:
-        return np.exp(exponent * math.log(base))
+        return np.exp(exponent * math.log(base)) if base != 1 else np.ones_like(exponent * 1.0)
     if not isinstance(exponent, int | float | np.number) or not abs(float(exponent)) <= 2**20:
         recording.refuse("a power whose exponent is not a plain number", "write np.exp(exponent * np.log(base))")
     number = float(exponent)
@@ -92,6 +92,7 @@ def _floor_divide(recording: Recording, a: Any, b: Any) -> Any:
         rest = rest - factors[first] * others[second]
     rest = np.where(whole == 0, dividend, rest)  # also for an infinite divisor
     floor = whole - ((quotient == whole) & (rest * _sign(recording, divisor) < 0))
+    floor = np.where((abs(dividend) == math.inf) & (divisor != 0), math.nan, floor)
     dtype = result_type(operands)
     return floor.astype(dtype) if dtype.kind in "iu" else elementwise(recording, "multiply", floor, 1, dtype=dtype)
 

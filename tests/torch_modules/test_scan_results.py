@@ -216,6 +216,14 @@ def test_ties_over_several_axes_and_an_einsum_of_three():
     check(Made(step), torch.randint(2, (T, N, H)).float())
 
 
+def test_results_at_extreme_values():
+    functions = [torch.sign, torch.sinc, lambda z: 1**z, lambda z: z // 3, lambda z: torch.xlogy(z * 0, z)]
+    functions += [lambda z: torch.lerp(z.clamp(-1e12, 1e12), torch.ones(H), torch.ones(H)), lambda z: z.log_softmax(-1)]
+    x = torch.tensor([[[torch.nan, torch.inf, 0, 1e10, -1, 2], [-1e9] * H]])
+    cell = Made(lambda self, x, h: ([function(x) for function in functions], h))
+    torch.testing.assert_close(Scan(cell)(x, x[0])[0], loop(cell, x, x[0])[0], equal_nan=True)
+
+
 def test_floor_division():
     pairs = [(1, 0.1), (-1, 0.1), (1, -0.1), (6, 2), (0.3, 0.1), (-0.5, torch.inf), (7e6, 0.7), (0, -3), (1, 0)]
     drawn = torch.randint(-99, 99, (4000, 2)) / torch.tensor([10, 100])

@@ -144,6 +144,24 @@ def _round(x: Any) -> Any:
     return low + np.where(x - low == 0.5, low - 2 * np.floor(low * 0.5), x - low > 0.5)
 
 
+def _lerp(start: Any, end: Any, weight: Any) -> Any:
+    """From the nearer end, so that a weight of 1 gives that end exactly."""
+    distance = end - start
+    from_start, from_end = start + weight * distance, end - distance * (1 - weight)
+    if isinstance(weight, Traced):
+        return np.where(abs(weight) < 0.5, from_start, from_end)
+    return from_start if abs(weight) < 0.5 else from_end
+
+
+def _xlogy(x: Any, y: Any) -> Any:
+    return x * np.log(np.where((x == 0) & ((y <= 0) | (y == math.inf)), 1, y))
+
+
+def _sinc(x: Any) -> Any:
+    angle = np.where(x == 0, 1, x * math.pi)
+    return np.where(x == 0, 1, np.sin(angle) / angle)
+
+
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     return input @ weight.T if bias is None else input @ weight.T + bias
 
@@ -227,6 +245,11 @@ def _logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
     return result if keepdim else np.squeeze(result, _axes(x, dim))
 
 
+def _log_softmax(x: Any, dim: int, half_to_float: bool = False) -> Any:
+    shifted = x - ops.stop_gradient(np.max(x, dim, keepdims=True))
+    return shifted - np.log(np.exp(shifted).sum(dim, keepdims=True))
+
+
 def _affine(x: Any, weight: Any, bias: Any) -> Any:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
@@ -288,7 +311,7 @@ PRODUCTS: dict[str, Function] = {
     "einsum": lambda equation, operands: np.einsum(equation, *operands),
 }
 
-_UNARY = "abs ceil cos exp exp2 expm1 floor isnan log log10 log1p log2 logical_not reciprocal sign sin sqrt tanh trunc"
+_UNARY = "abs ceil cos exp exp2 expm1 floor isnan log log10 log1p log2 logical_not reciprocal sin sqrt tanh trunc"
 _BINARY = "logaddexp logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor maximum minimum"
 
 OPERATORS: dict[str, Function] = {
@@ -304,7 +327,9 @@ OPERATORS: dict[str, Function] = {
     "div": _divide,
     "floor_divide": lambda a, b: a // b,
     "neg": lambda x: -x,
-    "sgn": lambda x: np.sign(x),
+    **dict.fromkeys(("sign", "sgn"), lambda x: np.where(x != x, 0, np.sign(x))),
+    "xlogy": _xlogy,
+    "sinc": _sinc,
     "round": _round,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": lambda x: elementwise(x.recording, "erf", x),
@@ -326,7 +351,7 @@ OPERATORS: dict[str, Function] = {
     "clamp_min": lambda x, min: np.clip(x, min, None),
     "clamp_max": lambda x, max: np.clip(x, None, max),
     "heaviside": lambda x, values: np.where(x == 0, values, x > 0),
-    "lerp": lambda a, b, weight: a + weight * (b - a),
+    "lerp": _lerp,
     "hardtanh": _hardtanh,
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
@@ -350,7 +375,7 @@ OPERATORS: dict[str, Function] = {
     "linalg_vector_norm": _vector_norm,
     "logsumexp": _logsumexp,
     "_softmax": _softmax,
-    "_log_softmax": lambda x, dim, half_to_float: x - _logsumexp(x, dim, True),
+    "_log_softmax": _log_softmax,
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
