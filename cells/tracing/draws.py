@@ -1,0 +1,96 @@
+"""Notices a step that draws random numbers. One record of such a step does not stand for all the steps of a loop."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+_STEP_METHODS = ("__call__", "call", "forward")
+_TWISTER_BYTES = 625 * 4  # the words of a Mersenne Twister, and its position in them
+
+
+def generator_states(step: Callable[..., Any]) -> object:
+    """A value that is equal before and after a run of ``step`` unless something was drawn.
+
+    It covers the global generators of ``random`` and ``np.random``, and those among the step's own closure, defaults,
+    globals and attributes. Another thread that draws from one of those changes it too.
+    """
+    states: list[object] = [random.getstate()]
+    if "numpy.random" in sys.modules:
+        states.append(_state_of_bits(np.random.get_bit_generator()))
+    for value in _held_by(step):
+        if read_state := _state_reader(type(value)):  # type: ignore[arg-type]
+            states.append(read_state(value))
+    return states
+
+
+def _held_by(step: Any) -> list[Any]:
+    """The values that a callable holds itself, or names in its code."""
+    if isinstance(step, functools.partial):
+        return [*step.args, *step.keywords.values(), *_held_by(step.func)]
+    if isinstance(step, MethodType):
+        return [step.__self__, *_attributes(step.__self__), *_held_by(step.__func__)]
+    if isinstance(step, FunctionType):
+        return _held_by_function(step)
+    values = _attributes(step)
+    for name in _STEP_METHODS:
+        if isinstance(method := getattr(type(step), name, None), FunctionType):
+            values += _held_by_function(method)
+    return values
+
+
+def _held_by_function(function: FunctionType) -> list[Any]:
+    values = [*map(function.__globals__.get, _names_in(function.__code__)), *vars(function).values()]
+    values += function.__defaults__ or ()
+    values += (function.__kwdefaults__ or {}).values()
+    for cell in function.__closure__ or ():
+        try:  # noqa: SIM105, as this runs at every call
+            values.append(cell.cell_contents)
+        except ValueError:  # a variable that is not bound yet
+            pass
+    return values
+
+
+def _attributes(owner: Any) -> list[Any]:
+    return [*getattr(owner, "__dict__", {}).values(), *vars(type(owner)).values()]
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
+    return (*code.co_names, *inner)
+
+
+@functools.lru_cache(maxsize=1024)
+def _state_reader(kind: type) -> Callable[[Any], object] | None:
+    """The function that gives the state of a generator of this type. None for any other type."""
+    if issubclass(kind, random.Random):
+        return None if issubclass(kind, random.SystemRandom) else kind.getstate
+    for base in kind.__mro__:
+        package = str(base.__module__).partition(".")[0]
+        if reader := _READERS.get((package, base.__name__)):
+            return reader
+    return None
+
+
+def _state_of_bits(bits: Any) -> bytes:
+    if type(bits) is np.random.MT19937:  # whose attribute ``state`` takes a hundred times as long
+        return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+    return pickle.dumps(bits.state)
+
+
+# By package and name, so that none has to be imported.
+_READERS: dict[tuple[str, str], Callable[[Any], object]] = {
+    ("numpy", "BitGenerator"): _state_of_bits,
+    ("numpy", "Generator"): lambda generator: _state_of_bits(generator.bit_generator),
+    ("numpy", "RandomState"): lambda generator: pickle.dumps(generator.get_state(legacy=False)),
+    ("torch", "Generator"): lambda generator: generator.get_state().numpy().tobytes(),
+}
