@@ -12,15 +12,19 @@ import numpy as np
 from rnnl.cells.operations import TABLE
 from rnnl.cells.tracing.algebra import elementwise
 from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.stand_ins import StandIn, called
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _plain_in_float64(function: F) -> F:
     """A plain array is rounded to its own type once, at the end: in f16, the squares of a norm would overflow."""
+    name = f"ops.{function.__name__}"
 
     @functools.wraps(function)
     def wrapper(x: Any, *args: Any, **keywords: Any) -> Any:
+        if type(x) is StandIn:
+            return called(x.recording, name, function, (x, *args), keywords)
         if isinstance(x, Traced):
             return function(x, *args, **keywords)
         x = np.asanyarray(x)
@@ -37,6 +41,8 @@ def _apply(op: str, x: Any) -> Any:
 
 def stop_gradient(x: Any) -> Any:
     """``x``, through which no gradient passes."""
+    if type(x) is StandIn:
+        return called(x.recording, "ops.stop_gradient", stop_gradient, (x,), {})
     return elementwise(x.recording, "surrogate", x, 0) if isinstance(x, Traced) else x
 
 

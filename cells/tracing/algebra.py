@@ -128,6 +128,7 @@ def joined(recording: Recording, values: Sequence[Any], axis: int) -> Traced:
             assert isinstance(part, Weights)
             part.written_to(target.part(axis, sum(lengths[:position]), lengths[position]))
         return Weights(recording, target, dtype)
+    recording.check_width(math.prod(dims))
     terms, units, first = [], [], 0
     for part in parts:
         assert isinstance(part, Rows)
@@ -183,20 +184,21 @@ def contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) 
     a, b = (it.expanded((*counts, *it.dims[len(counts) :])) for it in (a, b))
     assert isinstance(b, Weights)
     dims, dtype = (*counts, a.dims[-2], b.dims[-1]), result_type([a, b])
+    recording.check_width(1 if a.row_axis is None else math.prod(dims))
 
     def product(at: tuple[int, ...], term: Callable[[Any], Term]) -> Term:
-        keys = [(*at, *depth, ALL, ALL) for depth in np.ndindex(*depths)]
+        keys = [(*at, *depth, ALL, ALL) for depth in recording.indices(depths)]
         return total([term(a.picked(key)) @ b.picked(key).as_matrix() for key in keys])
 
     result: Traced
     if a.row_axis is None:
         result = Weights(recording, target := recording.derive(dims), dtype)
-        for at in np.ndindex(*counts):
+        for at in recording.indices(counts):
             scope = Scope(Builder())
             scope.finish(recording, product(at, scope.term), target[at])
     else:
         result = Rows.of(
-            recording, concatenated([product(at, flat) for at in np.ndindex(*counts)]), dims, len(counts), dtype
+            recording, concatenated([product(at, flat) for at in recording.indices(counts)]), dims, len(counts), dtype
         )
     labels = loops + rows[0] + columns[0]
     result = result.picked(tuple(ALL if label in wanted else 0 for label in labels))

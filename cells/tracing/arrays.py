@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from rnnl.cells.tracing.recording import Recording
+from rnnl.cells.tracing.recording import Recording, Refusing
 
 Key = tuple[Any, ...]  # for each axis a number, a slice or a list; None adds an axis
 
@@ -19,11 +19,63 @@ def _functions() -> Any:
     return importlib.import_module("rnnl.cells.tracing.functions")  # which is built on this module
 
 
-class Traced(NDArrayOperatorsMixin, ABC):
-    recording: Recording
+class Symbolic(NDArrayOperatorsMixin):
+    """An array that has a shape and a type, but no values."""
+
+    recording: Refusing
     dtype: np.dtype[Any]
     dims: tuple[int, ...]  # the shape, with 1 for the batch
     row_axis: int | None  # that of the batch
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(self.recording.batch if axis == self.row_axis else dim for axis, dim in enumerate(self.dims))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod([int(dim) for dim in self.shape]))
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        raise NotImplementedError
+
+    def __copy__(self, memo: object = None) -> Any:
+        return np.copy(self)
+
+    __deepcopy__ = __copy__
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+        return self._member(name)
+
+    def _member(self, name: str) -> Any:
+        """The attribute or method of this name, which an ndarray has."""
+        raise NotImplementedError
+
+    def __bool__(self) -> NoReturn:
+        self.recording.refuse("branching on a value", "use np.where")
+
+    def _refuse_value(self, *_: object, **__: object) -> NoReturn:
+        self.recording.refuse("turning a value into a number or a plain array", "use NumPy's functions and rnnl.ops")
+
+    __array__ = __float__ = __int__ = __index__ = __complex__ = __dlpack__ = _refuse_value
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype} array of shape {self.shape}>"
+
+
+class Traced(Symbolic, ABC):
+    recording: Recording
 
     @abstractmethod
     def picked(self, key: Key) -> Self: ...
@@ -39,26 +91,8 @@ class Traced(NDArrayOperatorsMixin, ABC):
         """Broadcast."""
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        return tuple(self.recording.batch if axis == self.row_axis else dim for axis, dim in enumerate(self.dims))
-
-    @property
-    def ndim(self) -> int:
-        return len(self.dims)
-
-    @property
-    def size(self) -> int:
-        return int(np.prod([int(dim) for dim in self.shape]))
-
-    @property
     def T(self) -> Self:
         return self.permuted(range(self.ndim)[::-1])
-
-    def __len__(self) -> int:
-        return int(self.shape[0])
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
         return _functions().getitem(self, key)
@@ -72,23 +106,5 @@ class Traced(NDArrayOperatorsMixin, ABC):
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         return _functions().call(self.recording, function.__name__, args, keywords)
 
-    def __copy__(self, memo: object = None) -> Any:
-        return np.copy(self)
-
-    __deepcopy__ = __copy__
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+    def _member(self, name: str) -> Any:
         return _functions().method(self, name)
-
-    def __bool__(self) -> NoReturn:
-        self.recording.refuse("branching on a value", "use np.where")
-
-    def _refuse_value(self, *_: object, **__: object) -> NoReturn:
-        self.recording.refuse("turning a value into a number or a plain array", "use NumPy's functions and rnnl.ops")
-
-    __array__ = __float__ = __int__ = __index__ = __complex__ = __dlpack__ = _refuse_value
-
-    def __repr__(self) -> str:
-        return f"<traced {self.dtype} array of shape {self.shape}>"

@@ -7,13 +7,17 @@ import functools
 import pickle
 import random
 import sys
-from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType
+from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
+from rnnl.cells.tracing.holders import globals_in
+
 _STEP_METHODS = ("__call__", "call", "forward")
+_GLOBAL_PYTHON: random.Random = random.seed.__self__  # type: ignore[attr-defined]
+_PYTHON_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__  # of its base class, which is in C
 _TWISTER_BYTES = 625 * 4  # the words of a Mersenne Twister, and its position in them
 
 
@@ -23,10 +27,16 @@ def generator_states(step: Callable[..., Any]) -> object:
     It covers the global generators of ``random`` and ``np.random``, and those among the step's own closure, defaults,
     globals and attributes. Another thread that draws from one of those changes it too.
     """
-    states: list[object] = [random.getstate()]
+    states = [_state_of_python(_GLOBAL_PYTHON)]
     if "numpy.random" in sys.modules:
         states.append(_state_of_bits(np.random.get_bit_generator()))
-    for value in _held_by(step):
+    return states + states_among(_held_by(step))
+
+
+def states_among(values: Iterable[Any]) -> list[object]:
+    """The state of each of these values that is a generator."""
+    states = []
+    for value in values:
         if read_state := _state_reader(type(value)):  # type: ignore[arg-type]
             states.append(read_state(value))
     return states
@@ -48,7 +58,7 @@ def _held_by(step: Any) -> list[Any]:
 
 
 def _held_by_function(function: FunctionType) -> list[Any]:
-    values = [*map(function.__globals__.get, _names_in(function.__code__)), *vars(function).values()]
+    values = [*map(function.__globals__.get, globals_in(function.__code__)), *vars(function).values()]
     values += function.__defaults__ or ()
     values += (function.__kwdefaults__ or {}).values()
     for cell in function.__closure__ or ():
@@ -63,22 +73,22 @@ def _attributes(owner: Any) -> list[Any]:
     return [*getattr(owner, "__dict__", {}).values(), *vars(type(owner)).values()]
 
 
-@functools.lru_cache(maxsize=256)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
-    return (*code.co_names, *inner)
-
-
 @functools.lru_cache(maxsize=1024)
 def _state_reader(kind: type) -> Callable[[Any], object] | None:
     """The function that gives the state of a generator of this type. None for any other type."""
     if issubclass(kind, random.Random):
-        return None if issubclass(kind, random.SystemRandom) else kind.getstate
+        return None if issubclass(kind, random.SystemRandom) else _state_of_python
     for base in kind.__mro__:
         package = str(base.__module__).partition(".")[0]
         if reader := _READERS.get((package, base.__name__)):
             return reader
     return None
+
+
+def _state_of_python(generator: random.Random) -> object:
+    """It is read where it lies, as ``getstate`` takes ten times as long."""
+    words = ctypes.string_at(id(generator) + object.__basicsize__, _PYTHON_BYTES)
+    return words, getattr(generator, "gauss_next", None)
 
 
 def _state_of_bits(bits: Any) -> bytes:

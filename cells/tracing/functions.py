@@ -257,6 +257,8 @@ def _squeeze(recording: Recording, a: Traced, axis: Any = None) -> Traced:
 def _broadcast_to(recording: Recording, array: Traced, shape: Sequence[Any]) -> Traced:
     dims = tuple(1 if entry is recording.batch else operator.index(entry) for entry in shape)
     rows = [axis for axis, entry in enumerate(shape) if entry is recording.batch]
+    if rows:
+        recording.check_width(math.prod(dims))
     result = array.expanded(np.broadcast_shapes(array.dims, dims))
     if (
         result.dims != dims
@@ -277,6 +279,8 @@ def _along(a: Traced, axis: int, entry: Any) -> Traced:
 def _split(even: bool, recording: Recording, ary: Traced, indices_or_sections: Any, axis: int = 0) -> list[Traced]:
     if normalize_axis_index(axis, ary.ndim) == ary.row_axis:
         recording.refuse("a split of the batch's axis, which mixes rows,", "give the axis, as in np.split(z, 3, -1)")
+    if isinstance(indices_or_sections, int | np.integer):
+        recording.indices([indices_or_sections])  # which refuses too many, before NumPy makes them
     parts = (np.split if even else np.array_split)(np.arange(ary.dims[axis]), indices_or_sections)
     return [_along(ary, axis, slice(part[0], part[-1] + 1) if part.size else slice(0, 0)) for part in parts]
 
@@ -327,7 +331,10 @@ def _axes(a: Traced, axis: Any) -> tuple[int, ...]:
 def _reduce(op: str, recording: Recording, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
     axes = _axes(a, axis)
     if a.row_axis in axes:
-        recording.refuse(f"a {op} over the batch's axis, which mixes rows,", "give the axis, as in x.sum(-1)")
+        name = recording.operation.removeprefix("ops.") or op
+        recording.refuse(
+            f"a {name} over the batch's axis, which mixes rows,", "work along the last axes, as axis=-1 does"
+        )
     if axes == tuple(range(a.ndim - len(axes), a.ndim)) and isinstance(a, Rows):  # at once, so that ties count evenly
         merged = a.reshaped((*a.dims[: axes[0]], *[1] * (len(axes) - 1), math.prod(a.dims[axes[0] :])), a.row_axis)
         a = algebra.reduced(merged, op, a.ndim - 1)

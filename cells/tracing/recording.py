@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 import sys
 import sysconfig
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,7 +19,13 @@ from rnnl.cells.graph import Builder, Graph
 from rnnl.cells.windows import Window
 
 MAX_OPERATIONS = 10_000
+MAX_WIDTH = 2**24  # the units of a row
 CAPTURED, DERIVED = "captured", "derived"  # how the names of the tensors begin that the user does not pass
+_CALLERS_OF_STEPS = ("rnnl.cells.tracing.trace", "rnnl.cells.tracing.records")
+
+
+class Oversized(Unimplemented):
+    """A step is past a limit, so it may be too much to run in plain NumPy too."""
 
 
 class Prelude(NamedTuple):
@@ -29,18 +40,27 @@ def place_in_step() -> str:
     """The innermost line of the step that is running, outside installed libraries unless the step is in one."""
     frame: FrameType | None = sys._getframe()
     places: list[str] = []
-    while frame and not (places and frame.f_globals.get("__name__") == "rnnl.cells.tracing.trace"):
+    while frame and not (places and frame.f_globals.get("__name__") in _CALLERS_OF_STEPS):
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("rnnl", "numpy", "functools"):
             places.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         frame = frame.f_back
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    return min(places, key=lambda place: place.startswith(libraries), default="the step")
+    return min(places, key=is_in_library, default="the step")
+
+
+def is_in_library(path: str) -> bool:
+    """Whether a file belongs to Python itself, or to an installed package."""
+    return path.startswith(_library_folders())
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    return tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class BatchSize:
     """``shape[0]``. One trace serves every N, so it has no value, and can only go back into a shape."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Refusing) -> None:
         self._recording = recording
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
@@ -59,61 +79,84 @@ class BatchSize:
     __hash__ = __pos__ = __abs__ = __round__ = __xor__ = __rxor__ = __invert__ = bit_length = _refuse
 
 
-class Recording:
+class Refusing:
+    """One call of a step, as far as it can end in an error that names the user's line."""
+
     def __init__(self) -> None:
-        self.builder, self.batch = Builder(), BatchSize(self)
-        self.captured: dict[str, np.ndarray[Any, Any]] = {}
-        self.contents: dict[str, np.ndarray[Any, Any]] = {}  # copies of those, as the step used them
-        self.derived: dict[str, tuple[int, ...]] = {}
-        self.preludes: list[Prelude] = []
-        self.copies: dict[object, Window] = {}  # of expressions that have been computed already
+        self.batch = BatchSize(self)
         self.refusal: Error | None = None  # kept, as NumPy or the step itself may swallow it
         self.is_open = True
         self.place = ""  # for messages, if the step only replays code that is the user's
-        self._operations = 0
+        self.operation = ""  # the function that the user called, such as "mean", while its parts are traced
 
     def refuse(self, what: str, instead: str) -> NoReturn:
-        self._fail(Unimplemented(f"{self.place or place_in_step()}: {what} cannot be compiled; {instead}"))
+        self.fail(Unimplemented(f"{self._located(what)} cannot be compiled; {instead}"))
+
+    def refuse_size(self, what: str, instead: str) -> NoReturn:
+        self.fail(Oversized(f"{self._located(what)}, which is too large, cannot be compiled; {instead}"))
 
     def reject(self, what: str) -> NoReturn:
         """For what NumPy would not do either."""
-        self._fail(InvalidArguments(f"{self.place or place_in_step()}: {what}"))
+        self.fail(InvalidArguments(self._located(what)))
 
     def mixes_rows(self, what: str) -> NoReturn:
         self.refuse(f"{what}, which mixes or picks rows of the batch,", "work along the last axes only")
 
+    def refuse_kept_value(self) -> NoReturn:
+        self.refuse("a value kept from an earlier call of the step", "carry it in the state")
+
+    def fail(self, error: Error) -> NoReturn:
+        self.refusal = self.refusal or error
+        raise error
+
+    def _located(self, what: str) -> str:
+        operation = "" if self.operation in what else f"{self.operation}: "
+        return f"{self.place or place_in_step()}: {operation}{what}"
+
+
+class Recording(Refusing):
+    def __init__(self) -> None:
+        super().__init__()
+        self.builder = Builder()
+        self.captured: dict[str, np.ndarray[Any, Any]] = {}
+        self.derived: dict[str, tuple[int, ...]] = {}
+        self.preludes: list[Prelude] = []
+        self.copies: dict[object, Window] = {}  # of expressions that have been computed already
+        self.operations_at = Counter[str]()  # by place
+        self.given_elements = 0  # of the weights and the captured arrays
+        self._operations = 0
+
     def count(self, operations: int = 1) -> None:
         self._operations += operations
+        self.operations_at[self.place] += operations
         if not self.is_open:
-            self.refuse("a value kept from an earlier call of the step", "carry it in the state")
+            self.refuse_kept_value()
         if max(self._operations, len(self.builder.nodes)) > MAX_OPERATIONS:
-            self.refuse(f"a step of more than {MAX_OPERATIONS} operations, which is too large,", "divide it into cells")
+            self.refuse_size(f"a step of more than {MAX_OPERATIONS} operations", "divide it into cells")
+
+    def indices(self, dims: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        """Those of an array of these dims, for a loop that traces at least one operation at each."""
+        if math.prod(dims) > MAX_OPERATIONS:
+            self.count(math.prod(dims))
+        return itertools.product(*map(range, dims))
+
+    def check_width(self, units: int) -> None:
+        if units > MAX_WIDTH:
+            self.refuse_size(f"an array of more than {MAX_WIDTH} units a row", "divide it")
 
     def capture(self, array: np.ndarray[Any, Any]) -> Window:
-        """An array that the step itself changes between two uses counts as two."""
-        uses = (name for name, known in self.captured.items() if known is array)
-        name = next((name for name in uses if are_equal(self.contents[name], array)), None)
+        name = next((name for name, known in self.captured.items() if known is array), None)
         if name is None:
             name = f"{CAPTURED}.{len(self.captured)}"
-            self.captured[name], self.contents[name] = array, array.copy()
+            self.captured[name] = array
+            # An axis that is only broadcast holds one element.
+            self.given_elements += math.prod(dim for dim, stride in zip(array.shape, array.strides) if stride)
         return whole(name, array.shape)
-
-    def lasting(self, name: str) -> np.ndarray[Any, Any]:
-        """The captured array itself, so that later edits count, unless the step changed it after using it."""
-        return self.captured[name] if are_equal(self.captured[name], self.contents[name]) else self.contents[name]
 
     def derive(self, shape: tuple[int, ...]) -> Window:
         name = f"{DERIVED}.{len(self.derived)}"
         self.derived[name] = shape or (1,)
         return whole(name, shape)
-
-    def _fail(self, error: Error) -> NoReturn:
-        self.refusal = self.refusal or error
-        raise error
-
-
-def are_equal(first: np.ndarray[Any, Any], second: np.ndarray[Any, Any]) -> bool:
-    return first.shape == second.shape and first.tobytes() == second.tobytes()
 
 
 def whole(name: str, shape: tuple[int, ...]) -> Window:

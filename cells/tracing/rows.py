@@ -16,8 +16,6 @@ from rnnl.cells.tracing.strided import strided
 
 Units = np.ndarray[Any, np.dtype[np.intp]]
 
-MAX_WIDTH = 2**24
-
 
 @dataclass(eq=False)
 class Storage:
@@ -31,13 +29,12 @@ class Rows(Traced):
     def __init__(self, recording: Recording, storage: Storage, units: Units, row_axis: int, dtype: Any) -> None:
         """``units`` says where in the storage each element of a row is."""
         recording.count()
-        if units.size > MAX_WIDTH:
-            recording.refuse(f"an array of more than {MAX_WIDTH} units a row, which is too large,", "divide it")
         self.recording, self.storage, self.units, self.dtype = recording, storage, units, np.dtype(dtype)
         self.dims, self.row_axis, self._axis = units.shape, row_axis, row_axis
 
     @classmethod
     def of(cls, recording: Recording, term: Term, dims: tuple[int, ...], row_axis: int, dtype: Any) -> Rows:
+        recording.check_width(math.prod(dims))
         return cls(recording, Storage(term), np.arange(math.prod(dims)).reshape(dims), row_axis, dtype)
 
     def flat(self) -> Term:
@@ -49,6 +46,9 @@ class Rows(Traced):
         own = positions[self._axis]
         if not isinstance(key[own], slice) or key[own] not in (slice(None), slice(0, None)):
             self.recording.mixes_rows("indexing the batch's axis")
+        for dim, position in zip(self.dims, positions):
+            if isinstance(key[position], list):
+                self.recording.check_width(self.units.size // max(dim, 1) * len(key[position]))
         return self._view(self.units[key], sum(not isinstance(entry, int) for entry in key[:own]))
 
     def permuted(self, axes: Sequence[int]) -> Rows:
@@ -60,6 +60,7 @@ class Rows(Traced):
         return self._view(self.units.reshape(dims), row_axis)
 
     def expanded(self, dims: tuple[int, ...]) -> Rows:
+        self.recording.check_width(math.prod(dims))
         return self._view(np.broadcast_to(self.units, dims), self._axis + len(dims) - self.ndim)
 
     def overwrite(self, values: Term) -> None:

@@ -1,18 +1,17 @@
-"""Calls a step on traced arrays, and makes a graph of what it does."""
+"""Calls a step on traced arrays, and makes a graph of what it does. The step only replays what a user's has done."""
 
 from __future__ import annotations
 
 import hashlib
-import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rnnl.cells import nests
-from rnnl.cells.errors import InvalidArguments, TooLarge, Unimplemented, mismatch
+from rnnl.cells.errors import InvalidArguments, TooLarge, mismatch
 from rnnl.cells.graph import Channels, Graph, State
 from rnnl.cells.lazy import lazy
 from rnnl.cells.limits import Budget
@@ -20,11 +19,9 @@ from rnnl.cells.nests import Form
 from rnnl.cells.passes import passes_of
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.arrays import Traced
-from rnnl.cells.tracing.recording import CAPTURED, Prelude, Recording, are_equal, whole
+from rnnl.cells.tracing.recording import CAPTURED, Oversized, Prelude, Recording, whole
 from rnnl.cells.tracing.rows import Rows
 from rnnl.cells.tracing.weights import Weights
-
-_TRACINGS = 4  # which must agree
 
 
 class Leaf(NamedTuple):
@@ -56,7 +53,6 @@ class Trace:
 
 class _Tracing(NamedTuple):
     trace: Trace
-    contents: list[np.ndarray[Any, Any]]  # of the captured arrays, as the step used them
     state_types: dict[str, np.dtype[Any]]  # of the new state
 
 
@@ -65,58 +61,57 @@ def target_of(state: str) -> str:
 
 
 def traced(step: Callable[..., Any], example: Example) -> Trace:
+    """``step`` must do the same at every call. It names the user's lines in ``Recording.place``."""
+    recording = Recording()
     try:
-        trace = _agreed(step, example)
+        trace, state_types = _trace_once(recording, step, example)
+        if (later := settled(example, state_types)) != example:
+            trace, _ = _trace_once(recording := Recording(), step, later)
         budget = Budget()
         for passes in map(passes_of, (trace.graph, *(prelude.graph for prelude in trace.preludes))):
             for stage in (*passes.inference.stages(), *passes.training.stages(), *passes.backward.stages()):
                 budget.spend(stage)
     except (TooLarge, RecursionError) as error:
-        cause = error if isinstance(error, TooLarge) else "its expressions are nested too deeply"
-        raise Unimplemented(
-            f"{_file_of(step)}: the step is too large to be compiled, as {cause}; divide it into cells"
-        ) from None
+        busiest = max(filter(None, recording.operations_at), key=recording.operations_at.__getitem__, default="")
+        raise too_large(busiest or repr(step), error) from None
     return trace
 
 
-def _agreed(step: Callable[..., Any], example: Example) -> Trace:
-    first, contents, types = _trace_once(step, example)
-    # A state of integers that the step makes real is real from the second step on, so it must be traced as that.
+def too_large(place: str, error: TooLarge | RecursionError) -> Oversized:
+    cause = error if isinstance(error, TooLarge) else "its expressions are nested too deeply"
+    return Oversized(f"{place}: the step is too large to be compiled, as {cause}; divide it into cells")
+
+
+def settled(example: Example, state_types: Mapping[str, np.dtype[Any]]) -> Example:
+    """A state of integers that the step makes real is real from the second step on, so it must be traced as that."""
     leaves = tuple(
-        leaf._replace(dtype=types[leaf.name]) if leaf.dtype.kind in "biu" and leaf.name in types else leaf
+        leaf._replace(dtype=state_types[leaf.name]) if leaf.dtype.kind in "biu" and leaf.name in state_types else leaf
         for leaf in example.leaves
     )
-    if leaves != example.leaves:
-        first, contents, _ = _trace_once(step, example := example._replace(leaves=leaves))
-    for _ in range(_TRACINGS - 1):
-        other, again, _ = _trace_once(step, example)
-        same = (first.digest, first.output_form) == (other.digest, other.output_form)
-        if not same or not all(map(are_equal, contents, again)):
-            raise Unimplemented(
-                f"{_file_of(step)}: a step that differs from call to call, as with a random draw or a counter, cannot "
-                "be compiled; draw such values outside, and pass them in with x"
-            )
-    return first
+    return example._replace(leaves=leaves)
 
 
-def _file_of(step: Any) -> str:
-    for function in (inspect.unwrap(step), getattr(step, "func", None), type(step).__call__):
-        if code := getattr(function, "__code__", None):
-            return str(code.co_filename)
-    return repr(step)
-
-
-def _trace_once(step: Callable[..., Any], example: Example) -> _Tracing:
-    recording, arrays, values = Recording(), dict[str, Traced](), dict[str, int]()
-    for name, shape, dtype in example.leaves:
+def traced_arguments(recording: Recording, leaves: Iterable[Leaf]) -> dict[str, Traced]:
+    """A traced array for each leaf, by name. All the states and constants of a recording must come at once."""
+    arrays: dict[str, Traced] = {}
+    states = 0
+    for name, shape, dtype in leaves:
         if name.startswith("weights"):
+            recording.given_elements += math.prod(shape)
             arrays[name] = Weights(recording, whole(name, shape), dtype)
             continue
-        states = sum(not known.startswith("src_layer") for known in values)
         op, attr = ("input", (name, 0)) if name.startswith("src_layer") else ("state", states)
+        if op == "state":
+            states += 1
         term = recording.builder.add(op, (), math.prod(shape), attr)
-        arrays[name], values[name] = (rows := Rows.of(recording, term, (1, *shape), 0, dtype)), term.number
+        arrays[name] = rows = Rows.of(recording, term, (1, *shape), 0, dtype)
         rows.storage.is_constant = name.startswith("constants")
+    return arrays
+
+
+def _trace_once(recording: Recording, step: Callable[..., Any], example: Example) -> _Tracing:
+    arrays = traced_arguments(recording, example.leaves)
+    values = {name: array.storage.term.number for name, array in arrays.items() if isinstance(array, Rows)}
     try:
         result = step(*[nests.rebuilt(form, arrays) for form in example.forms])
         if not recording.refusal:
@@ -162,10 +157,10 @@ def _finished(recording: Recording, example: Example, values: Mapping[str, int],
         {name: rows.dims[1:] for name, rows in outputs.items()},
         tuple(prelude._replace(graph=replace(prelude.graph, fixed=fixed)) for prelude in reversed(preludes)),
         {name: dims for name, dims in recording.derived.items() if name in needed},
-        {name: recording.lasting(name) for name in fixed},
+        {name: recording.captured[name] for name in fixed},
     )
     types = {name: rows.dtype for name, rows in new.items()}
-    return _Tracing(trace, [recording.contents[name] for name in fixed], types)
+    return _Tracing(trace, types)
 
 
 def _as_rows(what: str, value: Any, recording: Recording) -> Rows:

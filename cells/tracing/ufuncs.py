@@ -10,7 +10,9 @@ import numpy as np
 
 from rnnl.cells.tracing.algebra import elementwise, lifted
 from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.powers import raised
 from rnnl.cells.tracing.recording import Recording
+from rnnl.cells.tracing.weights import Number
 
 Function = Callable[..., Any]  # of the recording and the operands
 
@@ -49,6 +51,10 @@ def _logical(op: str, bitwise: bool = False) -> Function:
 
 
 def _power(recording: Recording, base: Any, exponent: Any) -> Any:
+    if isinstance(base, Number):  # which is positive
+        return np.exp(exponent * np.log(base))
+    if isinstance(exponent, Number):
+        return raised(base, exponent)
     if isinstance(base, int | float | np.number) and base > 0:
         return np.exp(exponent * math.log(base))
     if not isinstance(exponent, int | float | np.number) or not abs(float(exponent)) <= 2**20:

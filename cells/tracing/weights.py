@@ -14,9 +14,11 @@ import numpy as np
 
 from rnnl.cells.graph import Builder, Channels, Graph, Term
 from rnnl.cells.tracing.arrays import Key, Traced
-from rnnl.cells.tracing.recording import Prelude, Recording
+from rnnl.cells.tracing.recording import MAX_WIDTH, Prelude, Recording
 from rnnl.cells.tracing.rows import Units, concatenated, gathered
 from rnnl.cells.windows import Window, apart
+
+_MAX_ELEMENTS = 2**28  # of a value, unless the step was given as many
 
 
 class Weights(Traced):
@@ -33,6 +35,7 @@ class Weights(Traced):
     ) -> None:
         """Without ``op`` it is the window. With one, the window only gives the shape, which the parts have too."""
         recording.count()
+        _check_size(recording, window.shape)
         self.recording, self.window, self.dims, self.dtype = recording, window, window.shape, np.dtype(dtype)
         self.op, self.parts, self.attr = op, parts, attr
         self.is_temporary = False  # the step made it, and it has no view, so a change in place reaches nothing else
@@ -95,9 +98,10 @@ class Weights(Traced):
 
     def flat(self) -> Term:
         """All the elements in order, as a value of the step."""
+        self.recording.check_width(math.prod(self.dims))
         *outer, _ = dims = tuple(dim for dim in self.dims if dim > 1) or (1,)
         squeezed, scope = self.reshaped(dims), Scope(self.recording.builder)
-        return concatenated([scope.term(squeezed.picked((*at, slice(None)))) for at in np.ndindex(*outer)])
+        return concatenated([scope.term(squeezed.picked((*at, slice(None)))) for at in self.recording.indices(outer)])
 
     def as_matrix(self) -> Window:
         """A window with its values, and no element twice."""
@@ -115,7 +119,7 @@ class Weights(Traced):
         axes = [*sorted(range(self.ndim - 1), key=self.dims.__getitem__), *range(self.ndim)[-1:]]
         order = [*[None] * (2 - self.ndim), *axes]
         values, rows = self._viewed(lambda window: window.with_axes(order)), target.with_axes(order)
-        for at in np.ndindex(*values.dims[:-2]):
+        for at in self.recording.indices(values.dims[:-2]):
             scope = Scope(Builder())
             scope.finish(self.recording, change(scope.term(values.picked((*at, slice(None), slice(None))))), rows[at])
         return target
@@ -142,6 +146,20 @@ class Weights(Traced):
             return known[id(weights)]
 
         return view(self)
+
+
+class Number(Weights):
+    """A Python or NumPy number whose value is read at each call."""
+
+    def as_it_is(self) -> Weights:
+        return self
+
+
+def _check_size(recording: Recording, dims: tuple[int, ...]) -> None:
+    """Broadcasts and outer products of small weights can ask for any amount of memory."""
+    given = recording.given_elements
+    if max(dims, default=1) > max(MAX_WIDTH, given) or math.prod(dims) > max(_MAX_ELEMENTS, 4 * given):
+        recording.refuse_size(f"an array of shape {dims}", "divide it")
 
 
 def _refined(window: Window, dims: Sequence[int]) -> Window | None:

@@ -14,7 +14,10 @@ from rnnl.cells.errors import instance, mismatch
 from rnnl.cells.nests import Nest
 from rnnl.cells.passes import passes_of
 from rnnl.cells.summary import summary
-from rnnl.cells.tracing.trace import Example, Leaf, Trace, traced
+from rnnl.cells.tracing.lost_gradients import unknown_gradients
+from rnnl.cells.tracing.programs import program_of
+from rnnl.cells.tracing.records import Records, Step
+from rnnl.cells.tracing.trace import Example, Leaf, Trace
 from rnnl.descriptors.cell_desc import CellDesc, checked_extent, with_inferred
 from rnnl.descriptors.constructors import checked_prop
 from rnnl.descriptors.enums import Direction, PropKind
@@ -23,9 +26,7 @@ from rnnl.descriptors.rnn_desc import Flags, RnnDesc
 from rnnl.descriptors.tensors import VALIDITY, is_weight
 from rnnl.engines.runtime.buffers import dtype_of
 from rnnl.engines.runtime.engine import Engine
-from rnnl.frontends.own_cells.scans import Arguments, Pullback, Scanner
-
-_KEPT_SCANNERS = 64
+from rnnl.frontends.own_cells.scans import Arguments, Pullback, scanner_of
 
 
 class Cell:
@@ -39,8 +40,7 @@ class Cell:
             raise mismatch("step", "a function of (x, state, weights)", type(step).__name__)
         self._step: Callable[..., Any] = step._step if isinstance(step, Cell) else step
         self._name: str = getattr(step, "__name__", type(step).__name__)
-        self._traces: dict[Example, Trace] = {}
-        self._scanners: dict[object, Scanner] = {}
+        self._records = Records()
         functools.update_wrapper(self, step, updated=())
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -62,7 +62,8 @@ class Cell:
     ) -> tuple[Nest, Nest]:
         """The outputs of all the steps of ``x``, which is (T, N, width), and the final state."""
         given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
-        return self._scanner(given).scan(given)
+        record = self._records.record(self._step_for(given))
+        return scanner_of(self._name, record.program, given).scan(given, record.captured)
 
     def vjp(
         self,
@@ -79,7 +80,10 @@ class Cell:
     ) -> tuple[tuple[Nest, Nest], Pullback]:
         """What ``scan`` gives, and a function from the gradients of those two to the gradients of the arguments."""
         given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
-        return self._scanner(given).vjp(given)
+        step = self._step_for(given)
+        record = self._records.record(step)
+        unknown = unknown_gradients(self._name, step, record, is_lent=False)
+        return scanner_of(self._name, record.program, given).vjp(given, record.captured, unknown)
 
     def forward_desc(
         self,
@@ -123,9 +127,11 @@ class Cell:
         return f"<Cell {self._name}>"
 
     def __str__(self) -> str:
-        lines = [f"Cell {self._name}{'' if self._traces else ', not traced yet'}"]
-        for example, trace in list(self._traces.items()):
-            lines.append("  for " + ", ".join(f"{name} {dtype} {shape}" for name, shape, dtype in example.leaves))
+        programs = self._records.programs()
+        lines = [f"Cell {self._name}{'' if programs else ', not traced yet'}"]
+        for program in programs:
+            leaves, trace = program.example.leaves, program.trace
+            lines.append("  for " + ", ".join(f"{name} {dtype} {shape}" for name, shape, dtype in leaves))
             lines += [f"    {line}" for line in summary(passes_of(trace.graph), len(trace.preludes))]
         return "\n".join(lines)
 
@@ -137,15 +143,16 @@ class Cell:
         )
         return name if found is self else (Cell, (self._step,))
 
-    def _trace(self, example: Example) -> Trace:
-        return self._traces.get(example) or self._traces.setdefault(example, traced(self._step, example))
+    def _step_for(self, given: Arguments) -> Step:
+        weights = {name: array for name, array in given.arrays.items() if name.startswith("weights")}
+        return Step(self._step, self._step, given.example_key(), given.example, weights)
 
-    def _scanner(self, given: Arguments) -> Scanner:
-        if not (scanner := self._scanners.get(given.key)):
-            if len(self._scanners) >= _KEPT_SCANNERS:
-                self._scanners.clear()
-            scanner = self._scanners[given.key] = Scanner(self._name, self._trace(given.example()), given)
-        return scanner
+    def _fixed_trace(self, example: Example) -> Trace:
+        """For a descriptor. All numbers are compiled in, so that it does not depend on the cell's earlier calls."""
+        program, run, _ = self._records.record(Step(self._step, self._step, example, lambda: example, {}))
+        if program.numbers:
+            program = program_of(run, set(range(len(run.recorder.numbers))))
+        return program.fixed_trace(run)
 
     def _describe(
         self, prop: PropKind, direction: Any, given: Mapping[str, Nest], validity: Mapping[str, Any], flags: Flags
@@ -164,7 +171,7 @@ class Cell:
             for name, desc in tensors.items()
             if name not in VALIDITY
         ]
-        trace = self._trace(Example(tuple(form for form, _ in parts), tuple(seen)))
+        trace = self._fixed_trace(Example(tuple(form for form, _ in parts), tuple(seen)))
         tensors, data_type = with_inferred(tensors, trace, extent, prop == "backward"), type_of(tensors[seen[0].name])
         desc = CellDesc(self._name, trace, prop, direction, tensors, extent, data_type, flags)
         method = self.backward_desc if prop == "backward" else self.forward_desc

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from rnnl.cells import nests
 from rnnl.cells.errors import mismatch
 from rnnl.cells.nests import Nest
+from rnnl.cells.tracing.programs import Program
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of
 from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.cell_desc import CellDesc, dense, matrices_of, with_inferred
@@ -26,13 +27,14 @@ from rnnl.primitives.primitive_desc import PrimitiveDesc
 
 Pullback = Callable[..., tuple[Nest, ...]]
 
+_KEPT_SCANNERS = 16  # of each program
 _F32 = np.dtype(np.float32)
 _NARROW = {"float16": DataType.f16, "bfloat16": DataType.bf16}
 _ANY_EXTENT = Extent(RUNTIME_DIM, RUNTIME_DIM)
 
 
 class Arguments:
-    """Those of one call, checked. Calls with equal keys run on the same primitives."""
+    """Those of one call, checked. Calls of a program with equal keys run on the same primitives."""
 
     def __init__(
         self,
@@ -75,12 +77,21 @@ class Arguments:
         self.flags, self.checkpoint_interval = ("masked_output_repeat",) * repeats, checkpoint_interval
         layouts = [(array.dtype, array.flags.fnc) for array in self.arrays.values()]
         settings = (*self.validity, self.reverse, self.engine, os.environ.get("RNNL_MAX_CPU_ISA"))
-        self.key = (*self.forms, *self.shapes.values(), *layouts, *settings, repeats, checkpoint_interval)
+        # A program has seen the nests and the shapes already.
+        self.key = (*layouts, *settings, repeats, checkpoint_interval)
+
+    def example_key(self) -> Hashable:
+        """It is equal only for equal examples, and quicker to make than they are."""
+        return *self.forms, *self.shapes.values(), *[_seen_type(array) for array in self.arrays.values()]
 
     def example(self) -> Example:
-        """The step sees float64 as the f32 that it is rounded to."""
-        types = {name: _F32 if array.dtype.char in "dg" else array.dtype for name, array in self.arrays.items()}
+        types = {name: _seen_type(array) for name, array in self.arrays.items()}
         return Example(tuple(self.forms), tuple(Leaf(name, shape, types[name]) for name, shape in self.shapes.items()))
+
+
+def _seen_type(array: Array) -> np.dtype[Any]:
+    """The step sees float64 as the f32 that it is rounded to."""
+    return _F32 if array.dtype.char in "dg" else array.dtype
 
 
 class Scanner:
@@ -111,15 +122,16 @@ class Scanner:
         )
         self._dtypes |= {target_of(name): dtype_of(kind) for name, kind in types.items()}
 
-    def scan(self, given: Arguments) -> tuple[Nest, Nest]:
-        inputs = given.arrays | given.validity | self._trace.captured
+    def scan(self, given: Arguments, captured: dict[str, Array]) -> tuple[Nest, Nest]:
+        """``captured`` has this call's values of the trace's captured tensors."""
+        inputs = given.arrays | given.validity | captured
         return self._nested(self._prepared("forward_inference")(inputs, given.extent, {}), given.extent)
 
-    def vjp(self, given: Arguments) -> tuple[tuple[Nest, Nest], Pullback]:
-        """The pullback has copies, so that the caller may go on to change the arguments."""
-        inputs = {
-            name: array.copy("K") for name, array in (given.arrays | self._trace.captured).items()
-        } | given.validity
+    def vjp(
+        self, given: Arguments, captured: dict[str, Array], unknown: Collection[str]
+    ) -> tuple[tuple[Nest, Nest], Pullback]:
+        """The pullback has copies of the arguments, and gives None for the weights that are named in ``unknown``."""
+        inputs = {name: array.copy("K") for name, array in given.arrays.items()} | given.validity | captured
         extent, kept = given.extent, dict[str, Any]()
         outputs = self._prepared("forward_training")(inputs, extent, kept)
 
@@ -140,7 +152,7 @@ class Scanner:
                 incoming[f"diff_{name}"] = gradient
             results = self._prepared("backward")(incoming, extent, dict(kept))
             gradients = {name: self._returned(name, results[f"diff_{name}"], extent) for name in given.shapes}
-            return tuple(nests.rebuilt(form, gradients) for form in self._forms)
+            return tuple(nests.rebuilt(form, gradients | dict.fromkeys(unknown)) for form in self._forms)
 
         return self._nested(outputs, extent), pullback
 
@@ -167,6 +179,15 @@ class Scanner:
             pd = PrimitiveDesc(desc.with_captured(), self._engine, self._attr, hint=hint)
             self._passes[prop] = ArrayPass(pd, self._stream)
         return self._passes[prop]
+
+
+def scanner_of(name: str, program: Program, given: Arguments) -> Scanner:
+    scanners: dict[object, Scanner] = program.kept.setdefault(Scanner, {})
+    if not (scanner := scanners.get(given.key)):
+        if len(scanners) >= _KEPT_SCANNERS:
+            scanners.clear()
+        scanner = scanners[given.key] = Scanner(name, program.trace, given)
+    return scanner
 
 
 def _described(name: str, shape: tuple[int, ...], data_type: DataType, array: Array) -> MemoryDesc:

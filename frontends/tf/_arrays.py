@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from rnnl.cells.errors import InvalidArguments, mismatch
-from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.arrays import Symbolic
 from rnnl.engines.runtime.buffers import CACHE_LINE, Array, address_of
 
 DType = np.dtype[Any]
@@ -60,7 +60,7 @@ def working_type(name: str, dtype: DType) -> DType:
 def tensor(name: str, value: Any, dtype: DType | None = None, shape: tuple[int, ...] | None = None) -> Array:
     """As in TensorFlow, Python's numbers take the type that is wanted, or float32, and arrays must have it."""
     try:
-        array: Array = value if isinstance(value, Traced) else np.asarray(value)  # type: ignore[assignment]
+        array: Array = value if isinstance(value, Symbolic) else np.asarray(value)  # type: ignore[assignment]
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArguments(f"{name}: cannot make an array of this {type(value).__name__}: {error}") from None
     if array.dtype.kind not in "biufc" and array.dtype not in DATA_TYPES:

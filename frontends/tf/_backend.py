@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import checked_flags, checked_lengths, swap_unless, tensor
 from rnnl.frontends.tf._compiled import compiled_scan
 from rnnl.frontends.tf._layer import Batch
-from rnnl.frontends.tf._loop import Applied, apply_step, in_order, one_run, scan, sequences
+from rnnl.frontends.tf._loop import Applied, apply_step, in_order, one_run, scan, scan_for_training, sequences
 from rnnl.frontends.tf._nest import Nest
 
 Result = tuple[Nest, Nest, tuple[Nest, ...]]
@@ -89,7 +90,8 @@ def run_rnn(
                 step_function, x, states, batch, training, constants=extras, mask=valid, repeats=repeats
             )
         else:
-            outputs, finals, back = scan(
+            loop = partial(scan_for_training, step_function) if training else scan
+            outputs, finals, back = loop(
                 _step(step_function, states, extras, training), x, states, valid, repeats, cuts
             )
     kept = slice(0 if return_all_outputs else steps - 1, None)
@@ -118,6 +120,8 @@ def _listed(name: str, values: Any) -> tuple[Nest, ...]:
 
 def _step(function: Any, states: Nest, extras: Nest, training: bool) -> Callable[[Nest, Nest], Applied]:
     """For the general loop, to which the constants are as the weights are."""
+    if training:  # the steps' pullbacks may read them again
+        extras = nest.map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, extras)
     constant_arrays = nest.arrays("constants", extras) if training else ()
 
     def step(x: Nest, state: tuple[Nest, ...]) -> Applied:

@@ -11,7 +11,7 @@ import numpy as np
 from rnnl.cells.builtin import checked_options
 from rnnl.cells.errors import finite, integer, mismatch
 from rnnl.cells.kinds import CellKind
-from rnnl.cells.tracing.rows import Rows
+from rnnl.cells.tracing.stand_ins import StandIn
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.arguments import checked_engine
 from rnnl.frontends.tf import _nest as nest
@@ -104,7 +104,7 @@ class BuiltinCell(SteppedCell):
         x = tensor("inputs", inputs)
         if x.ndim != 2:
             raise mismatch("inputs", "shape (N, C)", x.shape)
-        if isinstance(inputs, Rows):
+        if isinstance(inputs, StandIn):
             return Applied(*traced_step(self, inputs, state), no_pullback)
         batch = Batch(1, len(x), None, True, checked_engine(None))
         (y,), (final,), back = sweep([self], "left2right", x[None], [state], batch, training)

@@ -9,12 +9,13 @@ import numpy as np
 
 from rnnl.cells.errors import Unimplemented
 from rnnl.engines.runtime.buffers import Array
+from rnnl.frontends.own_cells.scans import scanner_of
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import DType
 from rnnl.frontends.tf._layer import Batch
 from rnnl.frontends.tf._loop import Applied, no_pullback
 from rnnl.frontends.tf._nest import Nest
-from rnnl.frontends.tf._traces import trace_for
+from rnnl.frontends.tf._traces import recorded
 from rnnl.frontends.tf._wrappers import masks_of_steps
 
 _EXACT_INTEGERS = 2**24  # in f32
@@ -33,15 +34,12 @@ def compiled_scan(
     repeats: bool = False,
 ) -> Applied:
     """With ``constants``, the pullback's last result is a pair: their gradient, and that of the weights."""
-    call, trace = trace_for(owner, x, state, constants)
-    rehearsal = trace.rehearsal
+    call, reading, record, rehearsal, unknown = recorded(owner, x, state, constants, training)
     _check_integers(call.name, (*call.x, *call.states, *call.constants))
-    if training:
-        trace.check_gradients(call)
-    masks = masks_of_steps(rehearsal.draws, batch.steps, batch.rows)
+    masks = masks_of_steps(reading.draws, batch.steps, batch.rows)
     given = call.arguments(
         [batch.mirrored(it) for it in masks] if backwards else masks,
-        trace.has_rows,
+        reading.has_rows,
         rehearsal.widens,
         lengths=batch.lengths,
         mask=mask,
@@ -51,29 +49,34 @@ def compiled_scan(
         repeats=repeats,
         checkpoint_interval=batch.checkpoint_interval,
     )
-    scanner = trace.scanner(call.name, given)
-    (y, finals), back = scanner.vjp(given) if training else (scanner.scan(given), None)
-    y, finals = _cast(y, nest.flatten(rehearsal.output)), _cast(finals, rehearsal.states)
+    scanner = scanner_of(call.name, record.program, given)
+    if training:
+        (y, finals), back = scanner.vjp(given, record.captured, unknown)
+    else:
+        y, finals = scanner.scan(given, record.captured)
+    y, finals = _cast(y, rehearsal.outputs), _cast(finals, rehearsal.states)
     _check_integers(call.name, (*y, *finals))
 
     def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
-        assert back
         dx, d_initial, d_shared, d_rows = back(nest.flatten(dy), nest.flatten(d_state))
         sources = iter(d_shared[len(call.weights.arrays) :]), iter(d_rows)
-        d_constants = call.with_constants(_like([next(sources[own]) for own in trace.has_rows], call.constants), False)
+        d_constants = call.with_constants(
+            _like([next(sources[own]) for own in reading.has_rows], call.constants), False
+        )
         d_weights = call.weights.nested(_like(d_shared, call.weights.arrays))
         d_others = d_weights if constants is None else (d_constants, d_weights)
         return nest.pack(x, _like(dx, call.x)), nest.pack(state, _like(d_initial, call.states)), d_others
 
-    return Applied(nest.pack(rehearsal.output, y), nest.pack(state, finals), pullback if training else no_pullback)
+    return Applied(nest.pack(reading.output, y), nest.pack(state, finals), pullback if training else no_pullback)
 
 
 def _cast(arrays: Iterable[Array], types: Iterable[DType]) -> list[Array]:
     return [array.astype(dtype, copy=False) for array, dtype in zip(arrays, types)]
 
 
-def _like(gradients: Iterable[Array], arrays: Iterable[Array]) -> list[Array]:
-    return _cast(gradients, [array.dtype for array in arrays])
+def _like(gradients: Iterable[Array | None], arrays: Iterable[Array]) -> list[Any]:
+    pairs = zip(gradients, arrays)
+    return [None if gradient is None else gradient.astype(array.dtype, copy=False) for gradient, array in pairs]
 
 
 def _check_integers(name: str, arrays: Iterable[Array]) -> None:

@@ -17,7 +17,7 @@ from rnnl.frontends.tf._builtin_cells import BuiltinCell
 from rnnl.frontends.tf._cells import MultiRNNCell, checked_cell, initial_state_of, is_unchanged, zeros
 from rnnl.frontends.tf._compiled import compiled_scan
 from rnnl.frontends.tf._layer import Batch
-from rnnl.frontends.tf._loop import Applied, apply_step, in_order, one_run, scan, select, sequences
+from rnnl.frontends.tf._loop import Applied, apply_step, in_order, one_run, scan, scan_for_training, select, sequences
 from rnnl.frontends.tf._nest import Nest
 from rnnl.frontends.tf._sweep import sweep
 from rnnl.frontends.tf._wrappers import Wrapper
@@ -168,7 +168,8 @@ def _in_the_loop(batch: Batch, training: bool, backwards: bool, cell: Any, x: Ne
         return nest.map_leaves(batch.mirrored, arrays) if backwards and arrays is not None else arrays
 
     step = partial(apply_step, cell, training=training)
-    y, final, back = scan(step, turned(x), state, batch.valid(), False, turned(batch.cuts(backwards)))
+    loop = partial(scan_for_training, cell) if training else scan
+    y, final, back = loop(step, turned(x), state, batch.valid(), False, turned(batch.cuts(backwards)))
 
     def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
         dx, d_initial, d_weights = back(turned(dy), d_state)

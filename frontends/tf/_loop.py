@@ -15,6 +15,7 @@ from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.tf import _nest as nest
 from rnnl.frontends.tf._arrays import is_float, swap_unless, tensor
 from rnnl.frontends.tf._nest import Nest
+from rnnl.frontends.tf._snapshot import Snapshot
 from rnnl.frontends.tf._tensor_array import TensorArray, tensor_array_grad
 
 # From the gradients of the output and the new state to those of the input, the state and the weights.
@@ -130,6 +131,20 @@ def scan(
         return nest.pack(inputs, [accumulator.stack() for accumulator in d_sources]), d_state, d_weights.total()
 
     return Applied(nest.pack(output, [result.stack() for result in results]), state, pullback)
+
+
+def scan_for_training(
+    owner: Any, step: Callable[[Nest, Nest], Applied], inputs: Nest, state: Nest, *rest: Any
+) -> Applied:
+    """``scan``, with a pullback that no later change reaches, of the arguments, the results or ``owner``'s arrays."""
+    output, final, back = scan(step, inputs, nest.map_leaves(np.copy, state), *rest)
+    snapshot = Snapshot(owner)
+
+    def pullback(d_outputs: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
+        with snapshot.restored():
+            return back(d_outputs, d_state)
+
+    return Applied(output, nest.map_leaves(np.copy, final), pullback)
 
 
 class _Sums:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -47,6 +47,9 @@ def sweep(
     src = [x, *_stacked_states(cells, states, batch.rows, x.dtype)]
     variables = [cell._variables(channels, x.dtype) for cell in cells]
     weights = _gathered(cells, variables, dtype)
+    if training:  # the pullback reads these again, when the caller may have changed its own
+        src = [array.copy("K") for array in src]
+        weights = {name: _private(array, variables[0].values()) for name, array in weights.items()}
     if first._cell.kind == "lstm":
         weights["bias"][:, 1] += np.array([[cell._forget_bias] for cell in cells], F32)
     layer = Layer(first._cell, direction, _tensors(weights, channels), batch)
@@ -69,6 +72,10 @@ def sweep(
     y = dst[0].astype(x.dtype, copy=False)
     outputs = [y[..., d * width : (d + 1) * width] for d in range(count)]
     return Applied(outputs, by_cell(dst[1:]), pullback if training else no_pullback)
+
+
+def _private(array: Array, others: Iterable[Array]) -> Array:
+    return array.copy("K") if any(np.may_share_memory(array, other) for other in others) else array
 
 
 def _stacked_states(cells: Sequence[Variables], states: Sequence[Nest], rows: int, dtype: DType) -> list[Array]:

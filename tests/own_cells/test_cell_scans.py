@@ -1,4 +1,4 @@
-"""``scan`` and ``vjp``: their nests, what is fixed at tracing, odd cells and sizes, types and extreme values."""
+"""``scan`` and ``vjp``: their nests, odd cells and sizes, types and extreme values."""
 
 import collections
 import pickle
@@ -147,7 +147,7 @@ def test_bad_arguments_are_named(change, message):
         plain.scan(**dict(zip(("x", "state", "weights"), drawn(*SHAPES))) | change)
 
 
-def test_another_length_or_batch_neither_traces_nor_compiles():
+def test_another_length_or_batch_runs_the_step_once_and_compiles_nothing():
     calls = []
     cell = rnnl.Cell(lambda *arguments: calls.append(1) or plain(*arguments))
 
@@ -156,15 +156,13 @@ def test_another_length_or_batch_neither_traces_nor_compiles():
         cell.vjp(*arguments)[1](*cell.scan(*arguments))
         return len(calls), len(jit._addresses)
 
-    first = run(2, 3, np.float32)
-    assert first[0] <= 6
-    assert {run(1, 1, np.float32), run(300, 2, np.float64), run(3, 70, np.float32)} == {first}
-    x, h, w = (rnnl.MemoryDesc(dims, "f32") for dims in SHAPES)
-    cell.backward_desc("backward", "right2left", src_layer=x, src_iter=h, weights=w)
-    assert len(calls) == first[0]
+    _, kernels = run(2, 3, np.float32)
+    for sizes in ((1, 1, np.float32), (300, 2, np.float64), (3, 70, np.float32)):
+        calls.clear()
+        assert run(*sizes) == (2, kernels)  # for the scan, and for the vjp
 
 
-def test_edits_to_a_captured_array_count_but_numbers_are_fixed_at_tracing():
+def test_edits_to_a_captured_array_count_but_do_not_reach_an_earlier_pullback():
     matrix, mask, gain, numbers = np.eye(5), np.ones((5, 5), bool), np.array(1), [1.0]
 
     def step(x, h, w):
@@ -174,8 +172,8 @@ def test_edits_to_a_captured_array_count_but_numbers_are_fixed_at_tracing():
     before, pullback = cell.vjp(*arguments)
     gradients = pullback(*before)
     matrix[0, 1], mask[2], gain[...] = 3, False, 2
-    wanted, numbers[0] = loop(step, *arguments), 9.0
-    assert_near(cell.scan(*arguments), wanted)
+    numbers[0] = 9.0
+    assert_near(cell.scan(*arguments), loop(step, *arguments))
     assert_near(pullback(*before), gradients, 0)
 
 

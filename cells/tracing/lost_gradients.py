@@ -1,0 +1,62 @@
+"""What a record says of gradients that would bypass the weights, through arrays that the step holds itself.
+
+Whatever a step computes from a plain array, without a stand-in, reaches the recorder as a constant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from rnnl.cells.errors import Unimplemented
+from rnnl.cells.tracing.holders import Holdings
+from rnnl.cells.tracing.programs import Array, Program
+from rnnl.cells.tracing.records import Record, Step, place_of
+
+
+def unknown_gradients(name: str, step: Step, record: Record, *, is_lent: bool) -> set[str]:
+    """The weights that the step does not read, while it reads values that may have been computed from them.
+
+    It refuses a step that may be computing such values itself. ``name`` is that of the step, and ``is_lent`` says
+    whether it held stand-ins in the places of its weights while it ran.
+    """
+    recorder = record.run.recorder
+    unread = step.weights.keys() - _read_by(record.program)
+    has_real_arrays = any(array.dtype.kind not in "biu" for array in recorder.arrays)
+    is_suspect = has_real_arrays or any(isinstance(number, np.floating) for number in recorder.numbers)
+    if not is_suspect and not (unread and recorder.numbers):
+        return set()
+    held = Holdings(step.owner).values
+    ids = set() if is_lent else set(map(id, held))
+    outer = recorder.plain_weights | {key for key, weight in step.weights.items() if id(weight) in ids}
+    if not is_suspect:  # but one of Python's numbers may be a weight, or come from one
+        single = {key for key in unread if step.weights[key].size == 1}
+        return unread & outer | {key for key in single if step.weights[key].item() in recorder.numbers}
+    if outer:
+        raise Unimplemented(
+            f"{place_of(step.owner)}: the gradient of {min(outer)} cannot be compiled, as the step also holds that "
+            "array by an outer name, and reads values that it may have computed from it; read it only from weights"
+        )
+    _refuse_views(name, [*recorder.arrays, *held], step.weights.values())
+    return unread
+
+
+def _refuse_views(name: str, values: Iterable[Any], weights: Collection[Array]) -> None:
+    own = set(map(id, weights))
+    for array in (value for value in values if issubclass(type(value), np.ndarray) and id(value) not in own):
+        if any(np.shares_memory(array, weight) for weight in weights):
+            raise Unimplemented(
+                f"{name}: the gradient through a stored view of a weight, of shape {array.shape}, cannot be compiled; "
+                "give the very arrays that the step reads as weights, and take views of those inside the step"
+            )
+
+
+def _read_by(program: Program) -> set[str]:
+    if "read" not in program.kept:
+        trace = program.trace
+        graphs = trace.graph, *(prelude.graph for prelude in trace.preludes)
+        read = {name for graph in graphs for name in graph.windows("vector", "product")}
+        program.kept["read"] = read | {window.tensor for prelude in trace.preludes for window in prelude.inputs}
+    return set(program.kept["read"])

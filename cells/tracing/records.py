@@ -1,0 +1,188 @@
+"""Records: runs a user's step at every call, and finds the program for what it did this time."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnl.cells import nests
+from rnnl.cells.errors import Unimplemented
+from rnnl.cells.tracing.draws import generator_states, states_among
+from rnnl.cells.tracing.holders import Holdings
+from rnnl.cells.tracing.programs import Array, Program, Run, program_of
+from rnnl.cells.tracing.recorder import Recorder, Root
+from rnnl.cells.tracing.stand_ins import StandIn
+from rnnl.cells.tracing.trace import Example, settled
+
+_MAX_PROGRAMS = 64
+_MAX_NOTES = 100_000
+_MAX_OWNERS = 32
+_RUNS_AFTER_A_DRAW = 4
+
+
+class Unsteady(Unimplemented):
+    """A step does not do the same at every call."""
+
+
+class Step(NamedTuple):
+    """A user's step, for one call."""
+
+    owner: Any  # the user's function or cell
+    run: Callable[..., Any]  # calls it, on the arguments of the example
+    key: Hashable  # equal only for equal examples
+    example: Callable[[], Example]
+    weights: Mapping[str, Array]  # by their names in the example
+
+
+class Record(NamedTuple):
+    """The program for one call."""
+
+    program: Program
+    run: Run
+    captured: dict[str, Array]  # the values of the trace's captured tensors
+
+
+class _Last(NamedTuple):
+    owner: weakref.ref[Any]
+    ending: Hashable
+    values: object
+    program: Program
+    captured: dict[str, Array]
+
+
+class _Memory:
+    """All that is known of earlier runs. It is dropped as a whole, as its endings hold the ids of its notes."""
+
+    def __init__(self) -> None:
+        self.roots: dict[Hashable, Root] = {}
+        self.programs: dict[Hashable, Program] = {}  # by ending
+        self.last: dict[Hashable, _Last] = {}
+        self.notes = 0
+
+
+class Records:
+    """Threads may share it."""
+
+    def __init__(self) -> None:
+        self._memory = _Memory()
+
+    def programs(self) -> list[Program]:
+        return list(self._memory.programs.values())
+
+    def record(self, step: Step) -> Record:
+        memory = self._memory
+        if len(memory.programs) >= _MAX_PROGRAMS or memory.notes >= _MAX_NOTES:
+            memory = self._memory = _Memory()
+        root = _root(memory, step.key, step.example)
+        run, last = _steady_run(memory, root, step)
+        if root.has_integer_states and (later := _settled(run)) != root.example:
+            run, last = _steady_run(memory, _root(memory, (step.key, later), lambda: later), step)
+        if last:
+            return Record(last.program, run, last.captured)
+        program = _program(memory, run)
+        captured = program.captured(run.recorder.numbers, run.arrays())
+        _remember(memory, step, run, program, captured)
+        return Record(program, run, captured)
+
+
+def _root(memory: _Memory, key: Hashable, example: Callable[[], Example]) -> Root:
+    if not (root := memory.roots.get(key)):
+        root = memory.roots.setdefault(key, Root(example()))
+        memory.notes += len(root.layouts)
+    return root
+
+
+def _settled(run: Run) -> Example:
+    """The example with the types that the states have after this run."""
+    example, result = run.recorder.root.example, nests.rebuilt(run.form, run.results)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        return example  # and tracing says what is wrong
+    states = nests.matched("the step's new state", example.forms[1], result[1])
+    return settled(example, {name: state.dtype for name, state in states.items() if type(state) is StandIn})
+
+
+def _program(memory: _Memory, run: Run) -> Program:
+    """A number is compiled in until it has been seen to change."""
+    if not (program := memory.programs.get(run.ending)):
+        program = memory.programs.setdefault(run.ending, program_of(run, set(range(len(run.recorder.numbers)))))
+    if changed := program.changed_literals(run):
+        program = memory.programs[run.ending] = program_of(run, program.literals.keys() - changed)
+    return program
+
+
+def _steady_run(memory: _Memory, root: Root, step: Step) -> tuple[Run, _Last | None]:
+    """A run that stands for all the steps of a loop, and the owner's last call if that did the same."""
+    run, drew = _watched_run(memory, root, step, generator_states)
+    owner = _lasting(step.owner)
+    last = memory.last.get((id(owner), id(root)))
+    if last and not drew and (last.ending, last.values) == (run.ending, run.values) and last.owner() is owner:
+        return run, last
+    held: list[Any] = []
+    weights: list[Array] = []
+    if run.ending not in memory.programs:  # a new program is worth a closer look
+        held = Holdings(step.owner).values
+        weights = list(step.weights.values())
+    contents = [np.asarray(weight).tobytes() for weight in weights]
+
+    def states(owner: Any) -> object:
+        return generator_states(owner), states_among(held)
+
+    again, drew_again = _watched_run(memory, root, step, states)
+    if not again.repeats(run) or contents != [np.asarray(weight).tobytes() for weight in weights]:
+        raise _unsteady(step, "differs from call to call, as with a random draw, a counter or a flag that it sets")
+    # One draw may be another thread's, or have made the step's weights.
+    if drew or drew_again:
+        draws = [_watched_run(memory, root, step, states)[1] for _ in range(_RUNS_AFTER_A_DRAW)]
+        if sum(draws) >= _RUNS_AFTER_A_DRAW // 2:
+            raise _unsteady(step, "draws random numbers, and so differs from call to call")
+    return run, None
+
+
+def _watched_run(memory: _Memory, root: Root, step: Step, states: Callable[[Any], object]) -> tuple[Run, bool]:
+    """A run, and whether the states of the generators changed during it."""
+    before = states(step.owner)
+    recorder = Recorder(root, {id(array): name for name, array in reversed(list(step.weights.items()))})
+    try:
+        run = Run(recorder, step.run(*[nests.rebuilt(form, recorder.arguments) for form in root.example.forms]))
+    except Exception as error:
+        if recorder.refusal in (None, error):
+            raise
+    finally:
+        recorder.close()
+        memory.notes += recorder.new_notes
+    if recorder.refusal:
+        raise recorder.refusal from None
+    return run, states(step.owner) != before
+
+
+def _remember(memory: _Memory, step: Step, run: Run, program: Program, captured: dict[str, Array]) -> None:
+    owner = _lasting(step.owner)
+    if len(memory.last) >= _MAX_OWNERS:
+        memory.last.clear()
+    if type(owner).__weakrefoffset__:  # any other runs twice at each call
+        last = _Last(weakref.ref(owner), run.ending, run.values, program, captured)
+        memory.last[id(owner), id(run.recorder.root)] = last
+
+
+def _lasting(owner: Any) -> Any:
+    """A method is a new object each time that it is named."""
+    return getattr(owner, "__self__", owner)
+
+
+def _unsteady(step: Step, why: str) -> Unsteady:
+    return Unsteady(
+        f"{place_of(step.owner)}: a step that {why}, cannot be compiled; carry such values in the state, or make them "
+        "outside and pass them in with x"
+    )
+
+
+def place_of(step: Any) -> str:
+    """The file that defines a function or a cell."""
+    for function in (getattr(step, "call", None), inspect.unwrap(step), getattr(step, "func", None), step.__call__):
+        if code := getattr(function, "__code__", None):
+            return str(code.co_filename)
+    return repr(step)

@@ -1,0 +1,104 @@
+"""StandIn: what a user's step gets in place of an array. It only notes each operation, in about a microsecond."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rnnl.cells.tracing.arrays import Symbolic
+from rnnl.cells.tracing.notes import Code, Layout, do_call, do_function, do_member, do_ufunc
+
+if TYPE_CHECKING:
+    from rnnl.cells.tracing.recorder import Recorder
+
+# The arguments that are operands, by position and by name. Any other is part of the program: to leave one out here
+# costs a compilation whenever it changes, but gives no wrong result.
+_OPERANDS: dict[str, Sequence[int | str]] = {
+    "clip": (0, 1, 2, "a", "a_min", "a_max", "min", "max"),
+    "dot": (0, 1, "a", "b"),
+    "einsum": range(1, 64),
+    "full_like": (1, "fill_value"),
+    "where": (0, 1, 2),
+    **dict.fromkeys(("concat", "concatenate", "hstack", "stack"), (0, "arrays", "tup")),
+}
+_POWERS = (np.power, np.float_power)
+_GET, _SET = ("", operator.getitem), ("", operator.setitem)
+
+
+def _operator(ufunc: np.ufunc, *, is_reflected: bool = False) -> Callable[[StandIn, Any], Any]:
+    """NumPy's own way to ``__array_ufunc__`` would take as long again."""
+    what = ufunc, "__call__"
+
+    def apply(self: StandIn, other: Any) -> Any:
+        recorder = self.recording
+        code = recorder.operand(other)
+        return recorder.noted((do_ufunc, what, (code, self.slot) if is_reflected else (self.slot, code), ()))
+
+    return apply
+
+
+class StandIn(Symbolic):
+    recording: Recorder
+
+    def __init__(self, recorder: Recorder, layout: Layout) -> None:
+        self.recording = recorder
+        self.slot, self.dims, self.row_axis, self.dtype = layout
+
+    __add__, __radd__ = _operator(np.add), _operator(np.add, is_reflected=True)
+    __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, is_reflected=True)
+    __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, is_reflected=True)
+    __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, is_reflected=True)
+    __matmul__ = _operator(np.matmul)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.recording.noted((do_call, _GET, (self.slot, self.recording.fixed(key)), ()))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        recorder = self.recording
+        recorder.noted((do_call, _SET, (self.slot, recorder.fixed(key), recorder.operand(value)), ()))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        recorder = self.recording
+        if ufunc in _POWERS and isinstance(inputs[0], int | float | np.number) and not inputs[0] > 0:
+            codes = recorder.fixed(inputs[0]), *map(recorder.operand, inputs[1:])  # only a positive base has a log
+        else:
+            codes = tuple(map(recorder.operand, inputs))
+        named = _named(recorder, keywords, ()) if keywords else ()
+        return recorder.noted((do_ufunc, (ufunc, method), codes, named))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        if function is np.shape or function is np.ndim:
+            return getattr(self, function.__name__)
+        return self._apply(do_function, function.__name__, *args, **keywords)
+
+    def _member(self, name: str) -> Any:
+        bound = functools.partial(self._apply, do_member, name, self)
+        return bound if callable(getattr(np.ndarray, name)) else bound()
+
+    def _apply(self, do: Callable[..., Any], name: str, /, *args: Any, **keywords: Any) -> Any:
+        recorder = self.recording
+        if operands := _OPERANDS.get(name, ()):
+            codes = tuple([_code(recorder, arg, position in operands) for position, arg in enumerate(args)])
+        else:
+            codes = tuple(map(recorder.fixed, args))
+        return recorder.noted((do, name, codes, _named(recorder, keywords, operands) if keywords else ()))
+
+
+def called(
+    recorder: Recorder, name: str, function: Callable[..., Any], operands: Sequence[Any], keywords: Mapping[str, Any]
+) -> Any:
+    """Note a function of traced arrays as one operation. It must read nothing but its arguments, all operands."""
+    named = _named(recorder, keywords, tuple(keywords)) if keywords else ()
+    return recorder.noted((do_call, (name, function), tuple(map(recorder.operand, operands)), named))
+
+
+def _named(recorder: Recorder, keywords: Mapping[str, Any], operands: Sequence[int | str]) -> Any:
+    return tuple([(name, _code(recorder, value, name in operands)) for name, value in keywords.items()])
+
+
+def _code(recorder: Recorder, value: Any, is_operand: bool) -> Code:
+    return recorder.operand(value) if is_operand else recorder.fixed(value)
