@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rnnl.cells.errors import InvalidArguments, mismatch
@@ -20,40 +21,72 @@ class Form(NamedTuple):
 
 
 def is_nested(value: Nest) -> bool:
-    return isinstance(value, tuple | list | Mapping)
+    return _family_of(type(value)) is not None  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _family_of(kind: type) -> type | None:
+    """Which sort of nest a type is, if any. It is remembered, as every call of a cell asks many times."""
+    return next((family for family in (tuple, list, Mapping) if issubclass(kind, family)), None)
 
 
 def flattened(name: str, nest: Nest) -> tuple[Form | str | None, dict[str, Any]]:
     leaves: dict[str, Any] = {}
+    return _form_of(name, name, nest, 0, leaves), leaves
 
-    def visit(path: str, part: Nest, depth: int) -> Form | str | None:
-        if is_nested(part):
-            if depth == _MAX_DEPTH:
-                raise mismatch(name, f"a nest at most {_MAX_DEPTH} deep", "a deeper one, or one that holds itself")
-            keys = tuple(part) if isinstance(part, Mapping) else tuple(range(len(part)))
-            return Form(type(part), keys, tuple([visit(f"{path}.{key}", part[key], depth + 1) for key in keys]))
+
+def _form_of(name: str, path: str, part: Nest, depth: int, leaves: dict[str, Any]) -> Form | str | None:
+    """Of a part of the nest ``name``. It adds the part's leaves."""
+    kind: Any = type(part)
+    if family := _family_of(kind):
+        if depth == _MAX_DEPTH:
+            raise mismatch(name, f"a nest at most {_MAX_DEPTH} deep", "a deeper one, or one that holds itself")
+        keys = tuple(part if family is Mapping else range(len(part)))
+        return Form(kind, keys, tuple([_form_of(name, f"{path}.{key}", part[key], depth + 1, leaves) for key in keys]))
+    if part is None:
+        return None
+    if path in leaves:
+        raise InvalidArguments(f"{name}: two of its arrays would both be named {path}; rename a key")
+    leaves[path] = part
+    return path
+
+
+def outline(nest: Nest, leaves: list[Any], depth: int = 0) -> Hashable:
+    """A value that is equal only for nests of equal forms, and quicker to make. It adds their leaves, in order."""
+    kind: Any = type(nest)
+    family = _family_of(kind)
+    if family is None:
+        leaves.append(nest)
+        return None
+    if depth > _MAX_DEPTH:
+        raise mismatch("arrays", f"a nest at most {_MAX_DEPTH} deep", "a deeper one, or one that holds itself")
+    entries: list[Hashable] = [kind, tuple(nest)] if family is Mapping else [kind]
+    for part in nest.values() if family is Mapping else nest:
         if part is None:
-            return None
-        if path in leaves:
-            raise InvalidArguments(f"{name}: two of its arrays would both be named {path}; rename a key")
-        leaves[path] = part
-        return path
-
-    return visit(name, nest, 0), leaves
+            entries.append(())
+        elif _family_of(type(part)):  # type: ignore[arg-type]
+            entries.append(outline(part, leaves, depth + 1))
+        else:
+            leaves.append(part)
+            entries.append(None)
+    return tuple(entries)
 
 
 def rebuilt(form: Form | str | None, leaves: Mapping[str, Any]) -> Nest:
     if not isinstance(form, Form):
         return None if form is None else leaves[form]
-    parts = [rebuilt(part, leaves) for part in form.parts]
-    if issubclass(form.kind, Mapping):
-        mapping: Any = form.kind.__new__(form.kind) if issubclass(form.kind, dict) else {}  # an OrderedDict, say
-        for key, part in zip(form.keys, parts):
+    kind, keys, forms = form
+    parts = [leaves[part] if type(part) is str else rebuilt(part, leaves) for part in forms]
+    if kind is tuple or kind is list:
+        return kind(parts)
+    if kind is dict:
+        return dict(zip(keys, parts))
+    if issubclass(kind, Mapping):
+        mapping: Any = kind.__new__(kind) if issubclass(kind, dict) else {}  # an OrderedDict, say
+        for key, part in zip(keys, parts):
             mapping[key] = part
         return mapping
-    return (
-        form.kind(*parts) if hasattr(form.kind, "_fields") else parts if issubclass(form.kind, list) else tuple(parts)
-    )
+    return kind(*parts) if hasattr(kind, "_fields") else parts if issubclass(kind, list) else tuple(parts)
 
 
 def names(form: Form | str | None) -> Iterator[str]:

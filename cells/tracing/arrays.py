@@ -22,6 +22,7 @@ def _functions() -> Any:
 class Symbolic(NDArrayOperatorsMixin):
     """An array that has a shape and a type, but no values."""
 
+    __slots__ = ()
     recording: Refusing
     dtype: np.dtype[Any]
     dims: tuple[int, ...]  # the shape, with 1 for the batch
@@ -29,7 +30,8 @@ class Symbolic(NDArrayOperatorsMixin):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(self.recording.batch if axis == self.row_axis else dim for axis, dim in enumerate(self.dims))
+        dims, axis = self.dims, self.row_axis
+        return dims if axis is None else (*dims[:axis], self.recording.batch, *dims[axis + 1 :])
 
     @property
     def ndim(self) -> int:

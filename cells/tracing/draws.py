@@ -35,21 +35,17 @@ def generator_states(step: Callable[..., Any]) -> object:
 
 def states_among(values: Iterable[Any]) -> list[object]:
     """The state of each of these values that is a generator."""
-    states = []
-    for value in values:
-        if read_state := _state_reader(type(value)):  # type: ignore[arg-type]
-            states.append(read_state(value))
-    return states
+    return [read_state(value) for value in values if (read_state := _state_reader(type(value)))]  # type: ignore[arg-type]
 
 
 def _held_by(step: Any) -> list[Any]:
     """The values that a callable holds itself, or names in its code."""
+    if type(step) is FunctionType:
+        return _held_by_function(step)
     if isinstance(step, functools.partial):
         return [*step.args, *step.keywords.values(), *_held_by(step.func)]
     if isinstance(step, MethodType):
         return [step.__self__, *_attributes(step.__self__), *_held_by(step.__func__)]
-    if isinstance(step, FunctionType):
-        return _held_by_function(step)
     values = _attributes(step)
     for name in _STEP_METHODS:
         if isinstance(method := getattr(type(step), name, None), FunctionType):
@@ -58,9 +54,10 @@ def _held_by(step: Any) -> list[Any]:
 
 
 def _held_by_function(function: FunctionType) -> list[Any]:
-    values = [*map(function.__globals__.get, globals_in(function.__code__)), *vars(function).values()]
+    values = [*map(function.__globals__.get, globals_in(function.__code__)), *function.__dict__.values()]
     values += function.__defaults__ or ()
-    values += (function.__kwdefaults__ or {}).values()
+    if function.__kwdefaults__:
+        values += function.__kwdefaults__.values()
     for cell in function.__closure__ or ():
         try:  # noqa: SIM105, as this runs at every call
             values.append(cell.cell_contents)

@@ -21,7 +21,7 @@ import numpy as np
 
 from rnnl.cells.tracing.recording import is_in_library
 
-_MAX_ITEMS = 1024  # a longer container is taken for data
+MAX_ITEMS = 1024  # a longer container is taken for data
 _MAX_VALUES = 10_000
 _CALLED_BY_US = ("__call__", "call", "vjp", "weights", "cell", "_cells", "_function", "_step", "__wrapped__")
 _READ_ANY_ATTRIBUTE = frozenset(("getattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astuple"))
@@ -117,7 +117,7 @@ class Holdings:
         self._name(_names_in(function.__code__))
 
     def _enter_container(self, container: Any) -> None:
-        if len(container) > _MAX_ITEMS:
+        if len(container) > MAX_ITEMS:
             return
         if isinstance(container, tuple):
             self._waiting += container

@@ -17,10 +17,10 @@ from rnnl.cells.tracing.records import Record, Step, place_of
 
 
 def unknown_gradients(name: str, step: Step, record: Record, *, is_lent: bool) -> set[str]:
-    """The weights that the step does not read, while it reads values that may have been computed from them.
+    """The weights that the step holds but does not read, while it reads values that may have come from them.
 
-    It refuses a step that may be computing such values itself. ``name`` is that of the step, and ``is_lent`` says
-    whether it held stand-ins in the places of its weights while it ran.
+    It refuses a step that may be computing such values itself. ``name`` is that of the step. ``is_lent`` says that it
+    holds all its weights, and had stand-ins in their places while it ran; otherwise they were its arguments.
     """
     recorder = record.run.recorder
     unread = step.weights.keys() - _read_by(record.program)
@@ -40,7 +40,8 @@ def unknown_gradients(name: str, step: Step, record: Record, *, is_lent: bool) -
             "array by an outer name, and reads values that it may have computed from it; read it only from weights"
         )
     _refuse_views(name, [*recorder.arrays, *held], step.weights.values())
-    return unread
+    # A step that is given its weights shows by not reading one that it has no use for it.
+    return unread if is_lent else set()
 
 
 def _refuse_views(name: str, values: Iterable[Any], weights: Collection[Array]) -> None:

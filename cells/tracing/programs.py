@@ -28,9 +28,11 @@ class Run:
 
     def __init__(self, recorder: Recorder, result: Any) -> None:
         self.recorder = recorder
-        self.form, self.results = nests.flattened("the step's result", result)
-        slots = [recorder.fixed(leaf) if type(leaf) is StandIn else None for leaf in self.results.values()]
-        self.ending = id(recorder.notes[-1] if recorder.notes else recorder.root), self.form, *slots
+        self.result = result
+        leaves: list[Any] = []
+        outline = nests.outline(result, leaves)
+        slots = [recorder.fixed(leaf) if type(leaf) is StandIn else None for leaf in leaves]
+        self.ending = id(recorder.notes[-1] if recorder.notes else recorder.root), outline, *slots
         self.values = struct.pack(f"{len(recorder.numbers)}d", *recorder.numbers), recorder.contents
 
     def arrays(self) -> list[Array]:
@@ -72,6 +74,7 @@ def program_of(run: Run, literals: set[int]) -> Program:
     example = recorder.root.example
     varying = {index: np.array(number) for index, number in enumerate(recorder.numbers) if index not in literals}
     leaves = (*example.leaves, *(note.operation[1] for note in recorder.notes if note.operation[0] is do_input))
+    form, given = nests.flattened("the step's result", run.result)
 
     def replayed(arguments: Mapping[str, Traced], _state: object) -> Any:
         recording = next(iter(arguments.values())).recording
@@ -84,8 +87,8 @@ def program_of(run: Run, literals: set[int]) -> Program:
                 replay.slots.append(arguments[note.operation[1].name])
             else:
                 replay.again(note)
-        results = {name: replay.slots[leaf.slot] for name, leaf in run.results.items() if type(leaf) is StandIn}
-        return nests.rebuilt(run.form, run.results | results)
+        results = {name: replay.slots[leaf.slot] for name, leaf in given.items() if type(leaf) is StandIn}
+        return nests.rebuilt(form, given | results)
 
     names = tuple(leaf.name for leaf in leaves)
     trace = traced(replayed, Example((Form(dict, names, names), example.forms[1]), leaves))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,9 @@ from rnnl.cells.tracing.recording import MAX_OPERATIONS, BatchSize, Recording, R
 from rnnl.cells.tracing.stand_ins import StandIn
 from rnnl.cells.tracing.trace import Example, Leaf, too_large, traced_arguments
 
-_EXACT_INTEGERS = 2**53  # in the float64 in which numbers are compared
+_REAL = float, np.floating
+_WHOLE = int, np.integer
+_EXACT = 2**53  # integers are, in the float64 in which numbers are compared
 _MAX_INDICES = 2**20
 _KEPT_BATCH = BatchSize(Refusing())
 _PLAIN = (int, float, complex, str, bytes, range, type, np.dtype, np.generic, type(None), type(...))
@@ -48,8 +49,8 @@ def do_lift(recording: Recording, what: None, args: list[Any], keywords: object)
 
 
 class Recorder(Refusing):
-    def __init__(self, root: Root, weights: Mapping[int, str]) -> None:
-        """``weights`` has the name of each weight under the id of its array, which the step may hold itself."""
+    def __init__(self, root: Root, weights: dict[str, Any]) -> None:
+        """``weights`` has the arrays that some of the arguments stand for, as the step may hold those itself."""
         super().__init__()
         self.root = root
         self.arguments = {name: StandIn(self, layout) for name, layout in root.layouts.items()}
@@ -59,7 +60,7 @@ class Recorder(Refusing):
         self.arrays: list[np.ndarray[Any, Any]] = []  # from outside
         self.contents: list[bytes] = []  # of those, when the step used them
         self.plain_weights: set[str] = set()  # those that the step read by an outer name
-        self._weights = weights
+        self._weights = dict(zip(map(id, reversed(weights.values())), reversed(weights)))  # the first name of each
         self._indices: dict[int, int] = {}  # in ``arrays``, by id
         self._following = root.following
         self._thread = threading.get_ident()
@@ -71,13 +72,13 @@ class Recorder(Refusing):
         if not self.is_open or self._thread != threading.get_ident():
             self._refuse_stranger()
         note = self._following.get(operation) or self._new_note(operation)
-        self._following = note.following
+        _, _, results, container, self._following = note
         self.notes.append(note)
         if self.arrays:  # only now, as an array that is too large has been refused
             self.contents += [array.tobytes() for array in self.arrays[len(self.contents) :]]
-        if note.container is None:
-            return StandIn(self, note.results[0])
-        return note.container([StandIn(self, layout) for layout in note.results])
+        if container is None:
+            return StandIn(self, results[0])
+        return container([StandIn(self, layout) for layout in results])
 
     def new_input(self, leaf: Leaf) -> Any:
         """One more array of x, for which the step itself asks."""
@@ -102,13 +103,12 @@ class Recorder(Refusing):
         if name := self._weights.get(id(value)):
             self.plain_weights.add(name)
             return self.root.layouts[name][0]
-        is_integer = kind is not bool and isinstance(value, int | np.integer)
-        if isinstance(value, float | np.floating) or (is_integer and abs(int(value)) <= _EXACT_INTEGERS):
+        if isinstance(value, _REAL) or (isinstance(value, _WHOLE) and kind is not bool and abs(int(value)) <= _EXACT):
             self.numbers.append(value)
             return "number", len(self.numbers) - 1, kind
         if isinstance(value, list | tuple) and not all(isinstance(part, int | float | np.number) for part in value):
             return tuple, *map(self.operand, value)
-        if kind is StandIn or isinstance(value, _PLAIN):
+        if kind is not np.ndarray and (kind is StandIn or isinstance(value, _PLAIN)):
             return self.fixed(value)
         return self._array(np.asanyarray(value))
 
@@ -117,16 +117,18 @@ class Recorder(Refusing):
         kind = type(value)
         if kind is StandIn:
             return value.slot if value.recording is self else self._refuse_stranger()
+        if kind is int:
+            return "fixed", int, value
         if kind is float and value != value:
             return "fixed", float, np.nan  # which equals itself only as the same object
+        if kind is BatchSize:
+            return ("batch",)
         if isinstance(value, _PLAIN):
             return "fixed", kind, value
         if kind is slice:
             return slice, self.fixed(value.start), self.fixed(value.stop), self.fixed(value.step)
         if isinstance(value, tuple | list):
             return tuple if isinstance(value, tuple) else list, *map(self.fixed, value)
-        if kind is BatchSize:
-            return ("batch",)
         if kind is np.ndarray and value.size <= _MAX_INDICES and not value.dtype.hasobject:
             return "indices", value.tobytes(), value.shape, value.dtype
         if kind is not np.ndarray and hasattr(kind, "__index__"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     run: Callable[..., Any]  # calls it, on the arguments of the example
     key: Hashable  # equal only for equal examples
     example: Callable[[], Example]
-    weights: Mapping[str, Array]  # by their names in the example
+    weights: dict[str, Array]  # by their names in the example
 
 
 class Record(NamedTuple):
@@ -98,7 +98,7 @@ def _root(memory: _Memory, key: Hashable, example: Callable[[], Example]) -> Roo
 
 def _settled(run: Run) -> Example:
     """The example with the types that the states have after this run."""
-    example, result = run.recorder.root.example, nests.rebuilt(run.form, run.results)
+    example, result = run.recorder.root.example, run.result
     if not isinstance(result, tuple | list) or len(result) != 2:
         return example  # and tracing says what is wrong
     states = nests.matched("the step's new state", example.forms[1], result[1])
@@ -139,13 +139,13 @@ def _steady_run(memory: _Memory, root: Root, step: Step) -> tuple[Run, _Last | N
         draws = [_watched_run(memory, root, step, states)[1] for _ in range(_RUNS_AFTER_A_DRAW)]
         if sum(draws) >= _RUNS_AFTER_A_DRAW // 2:
             raise _unsteady(step, "draws random numbers, and so differs from call to call")
-    return run, None
+    return again, None
 
 
 def _watched_run(memory: _Memory, root: Root, step: Step, states: Callable[[Any], object]) -> tuple[Run, bool]:
     """A run, and whether the states of the generators changed during it."""
     before = states(step.owner)
-    recorder = Recorder(root, {id(array): name for name, array in reversed(list(step.weights.items()))})
+    recorder = Recorder(root, step.weights)
     try:
         run = Run(recorder, step.run(*[nests.rebuilt(form, recorder.arguments) for form in root.example.forms]))
     except Exception as error:

@@ -35,13 +35,19 @@ def _operator(ufunc: np.ufunc, *, is_reflected: bool = False) -> Callable[[Stand
 
     def apply(self: StandIn, other: Any) -> Any:
         recorder = self.recording
-        code = recorder.operand(other)
+        code = other.slot if type(other) is StandIn and other.recording is recorder else recorder.operand(other)
         return recorder.noted((do_ufunc, what, (code, self.slot) if is_reflected else (self.slot, code), ()))
 
     return apply
 
 
+def _method(name: str) -> Callable[..., Any]:
+    """Any other is found by ``__getattr__``, more slowly."""
+    return lambda self, *args, **keywords: self._apply(do_member, name, self, *args, **keywords)
+
+
 class StandIn(Symbolic):
+    __slots__ = ("dims", "dtype", "recording", "row_axis", "slot")
     recording: Recorder
 
     def __init__(self, recorder: Recorder, layout: Layout) -> None:
@@ -53,6 +59,7 @@ class StandIn(Symbolic):
     __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, is_reflected=True)
     __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, is_reflected=True)
     __matmul__ = _operator(np.matmul)
+    astype, max, mean, reshape, sum = map(_method, ("astype", "max", "mean", "reshape", "sum"))
 
     def __getitem__(self, key: Any) -> Any:
         return self.recording.noted((do_call, _GET, (self.slot, self.recording.fixed(key)), ()))

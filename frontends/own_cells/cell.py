@@ -144,8 +144,8 @@ class Cell:
         return name if found is self else (Cell, (self._step,))
 
     def _step_for(self, given: Arguments) -> Step:
-        weights = {name: array for name, array in given.arrays.items() if name.startswith("weights")}
-        return Step(self._step, self._step, given.example_key(), given.example, weights)
+        weights = {name: given.arrays[name] for name in given.signature.weights}
+        return Step(self._step, self._step, given.signature.example, lambda: given.signature.example, weights)
 
     def _fixed_trace(self, example: Example) -> Trace:
         """For a descriptor. All numbers are compiled in, so that it does not depend on the cell's earlier calls."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from rnnl.cells import nests
 from rnnl.cells.errors import mismatch
 from rnnl.cells.nests import Nest
 from rnnl.cells.tracing.programs import Program
-from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of
+from rnnl.cells.tracing.trace import Trace, target_of
 from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.cell_desc import CellDesc, dense, matrices_of, with_inferred
 from rnnl.descriptors.enums import DataType, Direction, PropKind
@@ -23,6 +23,7 @@ from rnnl.engines.runtime.buffers import Array, dtype_of
 from rnnl.engines.runtime.engine import Stream
 from rnnl.frontends.arguments import checked_engine, checked_validity, real_array
 from rnnl.frontends.own_cells.array_pass import ArrayPass, skipped_axes
+from rnnl.frontends.own_cells.signatures import signature_of
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
 Pullback = Callable[..., tuple[Nest, ...]]
@@ -51,47 +52,15 @@ class Arguments:
         repeats: bool = False,
         checkpoint_interval: int = 0,
     ) -> None:
-        given = {"src_layer": x, "src_iter": state, "weights": weights} | (
-            {} if constants is None else {"constants": constants}
-        )
-        self.forms, self.arrays, self.shapes = [], dict[str, Array](), dict[str, tuple[int, ...]]()
-        for (role, nest), spoken, skipped in zip(given.items(), ("x", "state", "weights", "constants"), (2, 1, 0, 1)):
-            form, leaves = nests.flattened(role, nest)
-            self.forms.append(form)
-            if role == "src_layer" and not leaves:
-                raise mismatch("x", "at least one array, which gives T and N", "none")
-            for name, leaf in leaves.items():
-                array = self.arrays[name] = real_array(spoken + name[len(role) :], leaf)
-                self.extent = array.shape[:2] if len(self.arrays) == 1 else self.extent  # type: tuple[int, ...]
-                self.shapes[name] = array.shape[skipped:]
-                if (
-                    len(self.extent) < 2
-                    or array.shape[:skipped] != self.extent[2 - skipped :]
-                    or 0 in self.shapes[name]
-                ):
-                    axes = ("at least one element", "shape (N, width)", "shape (T, N, width)")[skipped]
-                    known = f" with (T, N) = {self.extent}" * (skipped > 0 and len(self.arrays) > 1)
-                    raise mismatch(spoken + name[len(role) :], axes + known, f"shape {array.shape}")
+        self.signature, arrays = signature_of(x, state, weights, constants)
+        self.forms, self.shapes, self.extent = self.signature.forms, self.signature.shapes, self.signature.extent
+        self.arrays = dict(zip(self.shapes, arrays))
         self.validity = checked_validity(lengths, mask, resets, self.extent)
         self.reverse, self.engine = bool(reverse), checked_engine(engine)
         self.flags, self.checkpoint_interval = ("masked_output_repeat",) * repeats, checkpoint_interval
-        layouts = [(array.dtype, array.flags.fnc) for array in self.arrays.values()]
         settings = (*self.validity, self.reverse, self.engine, os.environ.get("RNNL_MAX_CPU_ISA"))
         # A program has seen the nests and the shapes already.
-        self.key = (*layouts, *settings, repeats, checkpoint_interval)
-
-    def example_key(self) -> Hashable:
-        """It is equal only for equal examples, and quicker to make than they are."""
-        return *self.forms, *self.shapes.values(), *[_seen_type(array) for array in self.arrays.values()]
-
-    def example(self) -> Example:
-        types = {name: _seen_type(array) for name, array in self.arrays.items()}
-        return Example(tuple(self.forms), tuple(Leaf(name, shape, types[name]) for name, shape in self.shapes.items()))
-
-
-def _seen_type(array: Array) -> np.dtype[Any]:
-    """The step sees float64 as the f32 that it is rounded to."""
-    return _F32 if array.dtype.char in "dg" else array.dtype
+        self.key = (self.signature.layouts, *settings, repeats, checkpoint_interval)
 
 
 class Scanner:
@@ -99,6 +68,7 @@ class Scanner:
         self._name, self._trace, self._engine, self._stream = name, trace, given.engine, Stream(given.engine)
         self._direction = Direction.right2left if given.reverse else Direction.left2right
         self._forms = given.forms
+        self._targets = {name: target_of(name) for name in nests.names(given.forms[1])}
         self._flags, self._attr = given.flags, PrimitiveAttr()
         self._attr.set_checkpoint_interval(given.checkpoint_interval)
         self._passes: dict[str, ArrayPass] = {}
@@ -164,7 +134,7 @@ class Scanner:
 
     def _nested(self, outputs: Mapping[str, Array], extent: tuple[int, ...]) -> tuple[Nest, Nest]:
         results = {name: self._returned(name, array, extent) for name, array in outputs.items()}
-        states = {name: results[target_of(name)] for name in nests.names(self._forms[1])}
+        states = {name: results[target] for name, target in self._targets.items()}
         return nests.rebuilt(self._trace.output_form, results), nests.rebuilt(self._forms[1], states)
 
     def _prepared(self, prop: str) -> ArrayPass:

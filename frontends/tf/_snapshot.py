@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from rnnl.cells.errors import InvalidArguments
-from rnnl.cells.tracing.holders import ABSENT, Holdings, Slot
+from rnnl.cells.tracing.holders import ABSENT, MAX_ITEMS, Holdings, Slot
 from rnnl.engines.runtime import forks
 from rnnl.engines.runtime.buffers import Array
 from rnnl.frontends.tf._arrays import is_float
@@ -69,7 +70,7 @@ def _is_real_array(value: Any) -> bool:
 def _holds_values(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         parts = value.values() if isinstance(value, dict) else value
-        return any(isinstance(part, np.ndarray | dict | list | tuple) for part in parts)
+        return any(isinstance(part, np.ndarray | dict | list | tuple) for part in itertools.islice(parts, MAX_ITEMS))
     return isinstance(value, float | np.floating | np.ndarray)
 
 

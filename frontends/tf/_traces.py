@@ -139,7 +139,7 @@ class Reading:
     def _example(self) -> Example:
         options = dict.fromkeys(("lengths", "mask", "resets", "reverse", "engine"))
         given = self._call.arguments([], self.has_rows, False, **options)
-        example = given.example()
+        example = given.signature.example
         # The step sees float64 as that, as it may build its weights in the type of its input.
         leaves = [leaf._replace(dtype=given.arrays[leaf.name].dtype) for leaf in example.leaves]
         return example._replace(leaves=tuple(leaves))

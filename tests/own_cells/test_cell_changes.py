@@ -214,12 +214,8 @@ def test_what_is_computed_from_weights_by_their_outer_name_runs_but_has_no_gradi
         rnnl.Cell(step).vjp(X, H, W)
 
 
-def test_a_weight_that_may_be_read_through_an_earlier_result_gets_none(reference):
-    skew, weights = W - W.T, {"u": W, "v": 2 * W, "gain": 0.3}
-    results, pullback = rnnl.Cell(lambda x, h, w: (x @ w["v"], h @ skew)).vjp(X, H, weights)
-    gradients = pullback(*results)[2]
-    assert gradients["u"] is None
-    assert_near(gradients["v"], np.einsum("tni,tno->io", X, results[0]))
+def test_a_weight_that_is_read_as_one_of_pythons_numbers_gets_none(reference):
+    weights = {"u": W, "gain": 0.3}
     results, pullback = rnnl.Cell(lambda x, h, w: (x * weights["gain"], h)).vjp(X, H, weights)
     assert pullback(*results)[2]["gain"] is None
     results, pullback = rnnl.Cell(lambda x, h, w: (x * float(W.sum()), h)).vjp(X, H, weights)
