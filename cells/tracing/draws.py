@@ -29,7 +29,7 @@ def generator_states(step: Callable[..., Any]) -> object:
     """
     states = [_state_of_python(_GLOBAL_PYTHON)]
     if "numpy.random" in sys.modules:
-        states.append(_state_of_bits(np.random.get_bit_generator()))
+        states.append(_state_of_bits(np.random.get_bit_generator()))  # type: ignore[attr-defined]
     return states + states_among(_held_by(step))
 
 

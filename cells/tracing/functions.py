@@ -280,7 +280,7 @@ def _split(even: bool, recording: Recording, ary: Traced, indices_or_sections: A
     if normalize_axis_index(axis, ary.ndim) == ary.row_axis:
         recording.refuse("a split of the batch's axis, which mixes rows,", "give the axis, as in np.split(z, 3, -1)")
     if isinstance(indices_or_sections, int | np.integer):
-        recording.indices([indices_or_sections])  # which refuses too many, before NumPy makes them
+        recording.indices([int(indices_or_sections)])  # which refuses too many, before NumPy makes them
     parts = (np.split if even else np.array_split)(np.arange(ary.dims[axis]), indices_or_sections)
     return [_along(ary, axis, slice(part[0], part[-1] + 1) if part.size else slice(0, 0)) for part in parts]
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from rnnl.cells.errors import Unimplemented
 from rnnl.cells.tracing.holders import Holdings
+from rnnl.cells.tracing.notes import slots_in
 from rnnl.cells.tracing.programs import Array, Program
 from rnnl.cells.tracing.records import Record, Step, place_of
 
@@ -40,8 +41,17 @@ def unknown_gradients(name: str, step: Step, record: Record, *, is_lent: bool) -
             "array by an outer name, and reads values that it may have computed from it; read it only from weights"
         )
     _refuse_views(name, [*recorder.arrays, *held], step.weights.values())
-    # A step that is given its weights shows by not reading one that it has no use for it.
-    return unread if is_lent else set()
+    # A step that uses some of its weights as arguments is trusted to take all that it needs from there.
+    if not is_lent and (len(unread) < len(step.weights) or _touches_weights(step, record)):
+        return set()
+    return unread
+
+
+def _touches_weights(step: Step, record: Record) -> bool:
+    """Whether any operation takes a weight, even one whose result is dropped."""
+    recorder = record.run.recorder
+    slots = {recorder.root.layouts[key][0] for key in step.weights}
+    return any(slots.intersection(slots_in(note.operation[2])) for note in recorder.notes)
 
 
 def _refuse_views(name: str, values: Iterable[Any], weights: Collection[Array]) -> None:

@@ -15,12 +15,13 @@ An operation's arguments are noted as codes, which can be hashed:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rnnl.cells.tracing import functions
+from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.recording import Recording
 
@@ -92,8 +93,8 @@ class Replay:
         match kind:
             case "number":
                 return self._numbers[parts[0]]
-            case "array":
-                return self._arrays[parts[0]]
+            case "array":  # traced at once, as what the tracer computed from a plain one would be compiled in
+                return lifted(self.recording, self._arrays[parts[0]])
             case "fixed":
                 return parts[1]
             case "indices":
@@ -115,6 +116,14 @@ class Replay:
             return None
         self.slots += result or ()
         return type(result or ())
+
+
+def slots_in(codes: Iterable[Code]) -> Iterator[int]:
+    for code in codes:
+        if isinstance(code, int):
+            yield code
+        elif code[0] in (tuple, list):
+            yield from slots_in(code[1:])
 
 
 def layout_of(slot: int, array: Traced) -> Layout:

@@ -78,10 +78,10 @@ def program_of(run: Run, literals: set[int]) -> Program:
 
     def replayed(arguments: Mapping[str, Traced], _state: object) -> Any:
         recording = next(iter(arguments.values())).recording
-        numbers = list(recorder.numbers)
+        operands = list(recorder.numbers)
         for index, array in varying.items():
-            numbers[index] = _at_run_time(recording, numbers[index], array)
-        replay = Replay(recording, [arguments[leaf.name] for leaf in example.leaves], numbers, arrays)
+            operands[index] = _at_run_time(recording, operands[index], array)
+        replay = Replay(recording, [arguments[leaf.name] for leaf in example.leaves], operands, arrays)
         for note in recorder.notes:
             if note.operation[0] is do_input:
                 replay.slots.append(arguments[note.operation[1].name])
@@ -92,13 +92,12 @@ def program_of(run: Run, literals: set[int]) -> Program:
 
     names = tuple(leaf.name for leaf in leaves)
     trace = traced(replayed, Example((Form(dict, names, names), example.forms[1]), leaves))
-    return Program(
-        example,
-        trace,
-        {index: _bits(recorder.numbers[index]) for index in literals},
-        _indices(trace, varying),
-        _indices(trace, dict(enumerate(arrays))),
-    )
+    numbers, outside = _indices(trace, varying), _indices(trace, dict(enumerate(arrays)))
+    # Each call brings its own values, and a program keeps none alive.
+    first = {name: trace.captured[name] for name in outside}
+    blanks = {name: np.broadcast_to(np.zeros((), array.dtype), array.shape) for name, array in first.items()}
+    bits = {index: _bits(recorder.numbers[index]) for index in literals}
+    return Program(example, replace(trace, captured=trace.captured | blanks), bits, numbers, outside)
 
 
 def _at_run_time(recording: Recording, number: Any, array: Array) -> Number:

@@ -106,11 +106,13 @@ class Recorder(Refusing):
         if isinstance(value, _REAL) or (isinstance(value, _WHOLE) and kind is not bool and abs(int(value)) <= _EXACT):
             self.numbers.append(value)
             return "number", len(self.numbers) - 1, kind
-        if isinstance(value, list | tuple) and not all(isinstance(part, int | float | np.number) for part in value):
-            return tuple, *map(self.operand, value)
         if kind is not np.ndarray and (kind is StandIn or isinstance(value, _PLAIN)):
             return self.fixed(value)
         return self._array(np.asanyarray(value))
+
+    def operands(self, values: Any) -> Code:
+        """The code of a sequence of operands, such as the arrays to be joined."""
+        return (tuple, *map(self.operand, values)) if isinstance(values, (list, tuple)) else self.operand(values)
 
     def fixed(self, value: Any) -> Code:
         """The code of an argument that is part of the program."""

@@ -123,6 +123,7 @@ class Recording(Refusing):
         self.preludes: list[Prelude] = []
         self.copies: dict[object, Window] = {}  # of expressions that have been computed already
         self.operations_at = Counter[str]()  # by place
+        self.ranges: dict[int, np.ndarray[Any, Any]] = {}  # np.arange by length, which all values share
         self.given_elements = 0  # of the weights and the captured arrays
         self._operations = 0
 

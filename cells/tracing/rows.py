@@ -34,8 +34,11 @@ class Rows(Traced):
 
     @classmethod
     def of(cls, recording: Recording, term: Term, dims: tuple[int, ...], row_axis: int, dtype: Any) -> Rows:
-        recording.check_width(math.prod(dims))
-        return cls(recording, Storage(term), np.arange(math.prod(dims)).reshape(dims), row_axis, dtype)
+        width = math.prod(dims)
+        recording.check_width(width)
+        if width not in recording.ranges:
+            recording.ranges[width] = np.arange(width)
+        return cls(recording, Storage(term), recording.ranges[width].reshape(dims), row_axis, dtype)
 
     def flat(self) -> Term:
         """A row's elements, in order."""

@@ -15,6 +15,7 @@ from rnnl.cells.tracing.notes import Code, Layout, do_call, do_function, do_memb
 if TYPE_CHECKING:
     from rnnl.cells.tracing.recorder import Recorder
 
+_JOINS = ("concat", "concatenate", "hstack", "stack")
 # The arguments that are operands, by position and by name. Any other is part of the program: to leave one out here
 # costs a compilation whenever it changes, but gives no wrong result.
 _OPERANDS: dict[str, Sequence[int | str]] = {
@@ -23,7 +24,7 @@ _OPERANDS: dict[str, Sequence[int | str]] = {
     "einsum": range(1, 64),
     "full_like": (1, "fill_value"),
     "where": (0, 1, 2),
-    **dict.fromkeys(("concat", "concatenate", "hstack", "stack"), (0, "arrays", "tup")),
+    **dict.fromkeys(_JOINS, (0, "arrays", "tup")),
 }
 _POWERS = (np.power, np.float_power)
 _GET, _SET = ("", operator.getitem), ("", operator.setitem)
@@ -74,8 +75,7 @@ class StandIn(Symbolic):
             codes = recorder.fixed(inputs[0]), *map(recorder.operand, inputs[1:])  # only a positive base has a log
         else:
             codes = tuple(map(recorder.operand, inputs))
-        named = _named(recorder, keywords, ()) if keywords else ()
-        return recorder.noted((do_ufunc, (ufunc, method), codes, named))
+        return recorder.noted((do_ufunc, (ufunc, method), codes, _named(recorder.fixed, keywords)))
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         if function is np.shape or function is np.ndim:
@@ -88,24 +88,27 @@ class StandIn(Symbolic):
 
     def _apply(self, do: Callable[..., Any], name: str, /, *args: Any, **keywords: Any) -> Any:
         recorder = self.recording
-        if operands := _OPERANDS.get(name, ()):
-            codes = tuple([_code(recorder, arg, position in operands) for position, arg in enumerate(args)])
-        else:
-            codes = tuple(map(recorder.fixed, args))
-        return recorder.noted((do, name, codes, _named(recorder, keywords, operands) if keywords else ()))
+        if not (places := _OPERANDS.get(name)):
+            return recorder.noted((do, name, tuple(map(recorder.fixed, args)), _named(recorder.fixed, keywords)))
+        operand = recorder.operands if name in _JOINS else recorder.operand
+
+        def code(place: int | str, value: Any) -> Code:
+            return operand(value) if place in places else recorder.fixed(value)
+
+        named = tuple([(key, code(key, value)) for key, value in keywords.items()])
+        return recorder.noted((do, name, tuple(map(code, range(len(args)), args)), named))
 
 
 def called(
     recorder: Recorder, name: str, function: Callable[..., Any], operands: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
-    """Note a function of traced arrays as one operation. It must read nothing but its arguments, all operands."""
-    named = _named(recorder, keywords, tuple(keywords)) if keywords else ()
-    return recorder.noted((do_call, (name, function), tuple(map(recorder.operand, operands)), named))
+    """Note a function of traced arrays as one operation. It must read nothing but its arguments.
+
+    Those are operands, and a keyword may also be a list of them.
+    """
+    codes = tuple(map(recorder.operand, operands))
+    return recorder.noted((do_call, (name, function), codes, _named(recorder.operands, keywords)))
 
 
-def _named(recorder: Recorder, keywords: Mapping[str, Any], operands: Sequence[int | str]) -> Any:
-    return tuple([(name, _code(recorder, value, name in operands)) for name, value in keywords.items()])
-
-
-def _code(recorder: Recorder, value: Any, is_operand: bool) -> Code:
-    return recorder.operand(value) if is_operand else recorder.fixed(value)
+def _named(code_of: Callable[[Any], Code], keywords: Mapping[str, Any]) -> tuple[tuple[str, Code], ...]:
+    return tuple([(name, code_of(value)) for name, value in keywords.items()]) if keywords else ()

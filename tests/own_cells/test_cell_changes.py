@@ -57,6 +57,22 @@ def test_a_change_counts_by_any_route(reference):
     assert len(results) == 10
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, values: x @ ([values.tolist()] * 6),
+        lambda x, values: x * [np.array(value) for value in values],
+        lambda x, values: np.square(values, out=x * 1),
+        lambda x, values: np.clip(x, np.where(values > 1, np.nan, -values), None),
+        lambda x, values: x @ np.stack([values, 2 * values], -1),
+    ],
+)
+def test_values_from_outside_count_in_any_form(reference, function):
+    cell = rnnl.Cell(lambda x, h, w: (function(x, values), h))
+    for values in (np.linspace(0, 1, 6), np.linspace(2, 0, 6)):
+        assert_near(cell.scan(X, H, None)[0], function(X, values))
+
+
 def filled(x, number):
     x = x * 1
     x[:, 2] = number
@@ -214,8 +230,10 @@ def test_what_is_computed_from_weights_by_their_outer_name_runs_but_has_no_gradi
         rnnl.Cell(step).vjp(X, H, W)
 
 
-def test_a_weight_that_is_read_as_one_of_pythons_numbers_gets_none(reference):
-    weights = {"u": W, "gain": 0.3}
+def test_a_weight_that_may_be_read_through_a_constant_gets_none(reference):
+    skew, weights = W - W.T, {"u": W, "gain": 0.3}
+    results, pullback = rnnl.Cell(lambda x, h, w: (x, h @ skew)).vjp(X, H, weights)
+    assert pullback(*results)[2]["u"] is None
     results, pullback = rnnl.Cell(lambda x, h, w: (x * weights["gain"], h)).vjp(X, H, weights)
     assert pullback(*results)[2]["gain"] is None
     results, pullback = rnnl.Cell(lambda x, h, w: (x * float(W.sum()), h)).vjp(X, H, weights)
