@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,13 +20,14 @@ class Form(NamedTuple):
 
 
 def is_nested(value: Nest) -> bool:
-    return _family_of(type(value)) is not None  # type: ignore[arg-type]
+    return _family_of(type(value)) is not None
 
 
-@functools.lru_cache(maxsize=256)
 def _family_of(kind: type) -> type | None:
-    """Which sort of nest a type is, if any. It is remembered, as every call of a cell asks many times."""
-    return next((family for family in (tuple, list, Mapping) if issubclass(kind, family)), None)
+    """Which sort of nest a type is, if any."""
+    if issubclass(kind, (tuple, list)):
+        return tuple
+    return Mapping if kind is dict or (hasattr(kind, "keys") and issubclass(kind, Mapping)) else None
 
 
 def flattened(name: str, nest: Nest) -> tuple[Form | str | None, dict[str, Any]]:
@@ -64,7 +64,7 @@ def outline(nest: Nest, leaves: list[Any], depth: int = 0) -> Hashable:
     for part in nest.values() if family is Mapping else nest:
         if part is None:
             entries.append(())
-        elif _family_of(type(part)):  # type: ignore[arg-type]
+        elif _family_of(type(part)):
             entries.append(outline(part, leaves, depth + 1))
         else:
             leaves.append(part)

@@ -1,95 +1,179 @@
-"""Notices a step that draws random numbers. One record of such a step does not stand for all the steps of a loop."""
+"""Notices a step that draws random numbers or counts. One record of it may not stand for all the steps of a loop."""
 
 from __future__ import annotations
 
 import ctypes
+import dis
+import enum
 import functools
+import itertools
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from rnnl.cells.tracing.holders import Holdings, globals_in, with_inner
+
+# What cannot be compiled, and what to write instead.
+UNSTEADY = (
+    "a step that differs from call to call, as with a random draw, a counter or a flag that it sets,",
+    "carry such values in the state, or make them outside and pass them in with x",
+)
+
+_RUNS_AFTER_A_DRAW = 4
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 _STEP_METHODS = ("__call__", "call", "forward")
+_GLOBAL_PYTHON: random.Random = random.seed.__self__  # type: ignore[attr-defined]
+_PYTHON_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__  # of its base class, which is in C
 _TWISTER_BYTES = 625 * 4  # the words of a Mersenne Twister, and its position in them
 
 
-class Surroundings(NamedTuple):
-    generators: list[object]
-    values: list[object]  # the numbers, flags and strings, as text
+class Effects(enum.Flag):
+    DREW = enum.auto()  # or another thread did
+    COUNTED = enum.auto()  # it changed a number or a flag that it may read again
 
 
-def surroundings(owners: Iterable[Any]) -> Surroundings:
-    """What is equal before and after a run of a step, unless it drew or counted. The owners are it and its parts."""
-    held = [value for owner in owners for value in _held_by(owner)]
-    return Surroundings(_generator_states(held), [value for value in held if type(value) in _PLAIN])
+_NO_EFFECTS = Effects(0)
 
 
-def generator_states(step: Callable[..., Any]) -> object:
-    return _generator_states(_held_by(step))
+class Look:
+    """The global generators, and what some owners hold in their closures, defaults, globals and attributes.
+
+    The owners are a step and its parts. Of the values in ``deeper``, only the generators count.
+    """
+
+    def __init__(self, owners: Sequence[Any], deeper: Sequence[Any] = ()) -> None:
+        self._owners, self._deeper = owners, deeper
+        self._namespaces = [dict(namespace) for owner in owners for namespace in _namespaces_of(owner)]
+        held = list(itertools.chain.from_iterable(map(dict.values, self._namespaces)))
+        kinds = list(map(type, held))
+        self._values = list(itertools.compress(held, map(_PLAIN.__contains__, kinds)))
+        self._generators = [_state_of_python(_GLOBAL_PYTHON)]
+        if "numpy.random" in sys.modules:
+            self._generators.append(_state_of_bits(np.random.get_bit_generator()))  # type: ignore[attr-defined]
+        if deeper or any(map(_state_reader, set(kinds))):
+            readers = [(_state_reader(type(value)), value) for value in (*held, *deeper)]  # type: ignore[arg-type]
+            self._generators += [read_state(value) for read_state, value in readers if read_state]
+
+    def effects(self) -> Effects:
+        """What has happened since the look was taken."""
+        now = Look(self._owners, self._deeper)
+        effects = _NO_EFFECTS if now._generators == self._generators else Effects.DREW
+        if now._values != self._values and not _are_only_added_to(self._changed_names(now), self._owners):
+            effects |= Effects.COUNTED
+        return effects
+
+    def _changed_names(self, now: Look) -> set[str]:
+        pairs = zip(self._namespaces, now._namespaces)
+        return {name for old, new in pairs for name in old | new if old.get(name) is not new.get(name)}
 
 
-def _generator_states(held: list[Any]) -> list[object]:
-    states: list[object] = [random.getstate()]
-    if "numpy.random" in sys.modules:
-        states.append(_state_of_bits(np.random.get_bit_generator()))
-    for value in held:
-        if read_state := _state_reader(type(value)):  # type: ignore[arg-type]
-            states.append(read_state(value))
-    return states
+def is_steady(repeat: Callable[[], object], look: Callable[[], Look], first: Effects, steps: int) -> bool:
+    """Runs a step again as often as it takes to trust its first run. False if it draws random numbers.
+
+    ``repeat`` raises if a run differs from the first, which had the effects ``first``.
+    """
+
+    def effects_of_a_run() -> Effects:
+        before = look()
+        repeat()
+        return before.effects()
+
+    latest, runs = effects_of_a_run(), 2
+    if Effects.DREW in first | latest:  # one draw may be another thread's, or may have made the step's weights
+        draws = [Effects.DREW in effects_of_a_run() for _ in range(_RUNS_AFTER_A_DRAW)]
+        runs += len(draws)
+        if 2 * sum(draws) >= len(draws):
+            return False
+    while Effects.COUNTED in latest and runs < steps:  # a counter may act at any step of the loop
+        latest = effects_of_a_run()
+        runs += 1
+    return True
 
 
-def _held_by(step: Any) -> list[Any]:
-    """The values that a callable holds itself, or names in its code."""
+def _are_only_added_to(names: set[str], owners: Sequence[Any]) -> bool:
+    """Whether the owners' code reads these attributes or variables only to add to them, as in ``self.calls += 1``."""
+    roots = [*owners, *(getattr(owner, "forward", None) for owner in owners)]
+    functions = [value for root in roots for value in Holdings(root).values if type(value) is FunctionType]
+    uses = [_uses_in(function.__code__) for function in functions]
+    return names <= set[str]().union(*(added for added, _ in uses)) and not any(names & read for _, read in uses)
+
+
+@functools.lru_cache(maxsize=256)
+def _uses_in(code: CodeType) -> tuple[set[str], set[str]]:
+    """The attributes and outer variables that some code adds an integer to, and those that it reads in other ways."""
+    added, read = set(), set()
+    for part in with_inner(code):
+        read |= {constant for constant in part.co_consts if isinstance(constant, str)}  # as by getattr
+        instructions = list(dis.get_instructions(part))
+        for load, operand, operator in zip(instructions, instructions[1:], [*instructions[2:], instructions[-1]]):
+            if load.opname in ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL"):
+                is_increment = isinstance(operand.argval, int) and operator.argrepr == "+="
+                (added if is_increment else read).add(load.argval)
+    return added, read
+
+
+def _namespaces_of(step: Any) -> list[Mapping[Any, Any]]:
+    """What a callable holds itself, or names in its code."""
+    if type(step) is FunctionType:
+        return [_named_by(step)]
     if isinstance(step, functools.partial):
-        return [*step.args, *step.keywords.values(), *_held_by(step.func)]
+        return [dict(enumerate(step.args)), step.keywords, *_namespaces_of(step.func)]
     if isinstance(step, MethodType):
-        return [step.__self__, *_attributes(step.__self__), *_held_by(step.__func__)]
-    if isinstance(step, FunctionType):
-        return _held_by_function(step)
-    values = _attributes(step)
-    for name in _STEP_METHODS:
-        if isinstance(method := getattr(type(step), name, None), FunctionType):
-            values += _held_by_function(method)
-    return values
+        return [{"self": step.__self__}, *_attributes(step.__self__), *_namespaces_of(step.__func__)]
+    return [*_attributes(step), *map(_named_by, _own_methods(type(step)))]  # type: ignore[arg-type]
 
 
-def _held_by_function(function: FunctionType) -> list[Any]:
-    values = [*map(function.__globals__.get, _names_in(function.__code__)), *vars(function).values()]
-    values += function.__defaults__ or ()
-    values += (function.__kwdefaults__ or {}).values()
-    for cell in function.__closure__ or ():
+def _named_by(function: FunctionType) -> dict[Any, Any]:
+    code, everything = function.__code__, function.__globals__
+    values: dict[Any, Any] = {name: everything.get(name) for name in globals_in(code)} | function.__dict__
+    if function.__defaults__ or function.__kwdefaults__:
+        values |= dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
         try:  # noqa: SIM105, as this runs at every call
-            values.append(cell.cell_contents)
+            values[name] = cell.cell_contents
         except ValueError:  # a variable that is not bound yet
             pass
     return values
 
 
-def _attributes(owner: Any) -> list[Any]:
-    return [*getattr(owner, "__dict__", {}).values(), *vars(type(owner)).values()]
+def _attributes(owner: Any) -> list[Mapping[str, Any]]:
+    own = getattr(owner, "__dict__", {})
+    return [own] if _is_a_frameworks(type(owner)) else [own, vars(type(owner))]  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=256)
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
-    return (*code.co_names, *inner)
+def _own_methods(kind: type) -> tuple[FunctionType, ...]:
+    methods = [getattr(kind, name, None) for name in _STEP_METHODS]
+    return tuple(method for method in methods if type(method) is FunctionType and not _is_a_frameworks(method))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_a_frameworks(definition: type | FunctionType) -> bool:
+    """Whether a class or a function is known to keep no generator and no counter outside its objects."""
+    return str(definition.__module__).partition(".")[0] in ("torch", "rnnl")
 
 
 @functools.lru_cache(maxsize=1024)
 def _state_reader(kind: type) -> Callable[[Any], object] | None:
     """The function that gives the state of a generator of this type. None for any other type."""
     if issubclass(kind, random.Random):
-        return None if issubclass(kind, random.SystemRandom) else kind.getstate
+        return None if issubclass(kind, random.SystemRandom) else _state_of_python
     for base in kind.__mro__:
         package = str(base.__module__).partition(".")[0]
         if reader := _READERS.get((package, base.__name__)):
             return reader
     return None
+
+
+def _state_of_python(generator: random.Random) -> object:
+    """It is read where it lies, as ``getstate`` takes ten times as long."""
+    words = ctypes.string_at(id(generator) + object.__basicsize__, _PYTHON_BYTES)
+    return words, getattr(generator, "gauss_next", None)
 
 
 def _state_of_bits(bits: Any) -> bytes:

@@ -259,6 +259,8 @@ def _squeeze(recording: Recording, a: Traced, axis: Any = None) -> Traced:
 def _broadcast_to(recording: Recording, array: Traced, shape: Sequence[Any]) -> Traced:
     dims = tuple(1 if entry is recording.batch else operator.index(entry) for entry in shape)
     rows = [axis for axis, entry in enumerate(shape) if entry is recording.batch]
+    if rows:
+        recording.check_width(math.prod(dims))
     result = array.expanded(np.broadcast_shapes(array.dims, dims))
     if (
         result.dims != dims
@@ -279,6 +281,8 @@ def _along(a: Traced, axis: int, entry: Any) -> Traced:
 def _split(even: bool, recording: Recording, ary: Traced, indices_or_sections: Any, axis: int = 0) -> list[Traced]:
     if normalize_axis_index(axis, ary.ndim) == ary.row_axis:
         recording.refuse("a split of the batch's axis, which mixes rows,", "give the axis, as in np.split(z, 3, -1)")
+    if isinstance(indices_or_sections, int | np.integer):
+        recording.indices([int(indices_or_sections)])  # which refuses too many, before NumPy makes them
     parts = (np.split if even else np.array_split)(np.arange(ary.dims[axis]), indices_or_sections)
     return [_along(ary, axis, slice(part[0], part[-1] + 1) if part.size else slice(0, 0)) for part in parts]
 
@@ -329,7 +333,10 @@ def _axes(a: Traced, axis: Any) -> tuple[int, ...]:
 def _reduce(op: str, recording: Recording, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
     axes = _axes(a, axis)
     if a.row_axis in axes:
-        recording.refuse("a reduction over the batch's axis, which mixes rows,", "give the last axis, -1")
+        name = recording.operation.removeprefix("ops.") or "reduction"
+        recording.refuse(
+            f"a {name} over the batch's axis, which mixes rows,", "work along the last axes, as axis=-1 does"
+        )
     are_last = sorted(axes) == list(range(a.ndim - len(axes), a.ndim))
     if len(axes) > 1 and (op == "max" or (are_last and isinstance(a, Rows))):  # at once, so that ties count evenly
         order = [*(number for number in range(a.ndim) if number not in axes), *sorted(axes)]

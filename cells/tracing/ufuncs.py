@@ -11,7 +11,9 @@ import numpy as np
 
 from rnnl.cells.tracing.algebra import elementwise, lifted, result_type
 from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.powers import raised
 from rnnl.cells.tracing.recording import Recording
+from rnnl.cells.tracing.weights import Number
 
 Function = Callable[..., Any]  # of the recording and the operands
 
@@ -50,6 +52,10 @@ def _logical(op: str, bitwise: bool = False) -> Function:
 
 
 def _power(recording: Recording, base: Any, exponent: Any) -> Any:
+    if isinstance(base, Number) or isinstance(exponent, Number):
+        if result_type([lifted(recording, base), lifted(recording, exponent)]).kind in "iu":
+            recording.refuse("a power of integers with a number that changes", "make one of them a float")
+        return raised(base, exponent)
     if isinstance(base, int | float | np.number) and base > 0:
         return np.exp(exponent * math.log(base)) if base != 1 else np.ones_like(exponent * 1.0)
     if not isinstance(exponent, int | float | np.number) or not abs(float(exponent)) <= 2**20:
@@ -86,7 +92,7 @@ def _floor_divide(recording: Recording, a: Any, b: Any) -> Any:
     dividend, divisor = (elementwise(recording, "surrogate", value, 0, dtype="f4") for value in operands)
     quotient = dividend / divisor
     whole = _floor(recording, quotient)
-    rest = dividend  # less whole * divisor. Each product is exact, and each difference too, as they nearly cancel.
+    rest: Any = dividend  # less whole * divisor. Each product is exact, and each difference too, as they nearly cancel.
     factors, others = _bytes_of(recording, whole), _bytes_of(recording, divisor)
     for first, second in sorted(itertools.product(range(3), repeat=2), key=sum):
         rest = rest - factors[first] * others[second]

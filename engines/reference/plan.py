@@ -70,7 +70,7 @@ def _run_direction(operation: Operation, extent: Extent, t: Mapping[str, Array],
     if not operation.is_backward:
         return
 
-    incoming = {f"diff_{name}": views[f"diff_{name}"].copy() for name in outputs}
+    incoming = {name: views[name].copy() for name in (f"diff_{output}" for output in outputs) if name in views}
     for gradient in incoming.values():
         for step, rows in reversed(repeats):
             gradient[step - 1, rows] += gradient[step, rows]

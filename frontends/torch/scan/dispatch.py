@@ -21,8 +21,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rnnl.cells.tracing.recording import MAX_OPERATIONS
-from rnnl.cells.tracing.rows import MAX_WIDTH
+from rnnl.cells.tracing.recording import MAX_OPERATIONS, MAX_WIDTH
 from rnnl.frontends.torch.scan import aten, places
 from rnnl.frontends.torch.scan.records import Kind
 from rnnl.frontends.torch.scan.steps import BATCH, Call, Constant, Step, Value
@@ -63,7 +62,7 @@ class Recorder(TorchDispatchMode):
 
     def operand(self, name: str, kind: Kind, is_given: bool) -> Tensor:
         """A new fake tensor. One that is given to the step may not be written."""
-        shape = [self.symbols.batch if size is BATCH else size for size in kind.shape]
+        shape: list[Any] = [self.symbols.batch if size is BATCH else size for size in kind.shape]
         with self.symbols.fake_mode:
             leaf = torch.empty(shape, dtype=kind.dtype, device=kind.device, requires_grad=kind.requires_grad)
             tensor = leaf.clone()  # no leaf, or autograd would refuse a change in place before we name it

@@ -51,7 +51,7 @@ def with_variables(
                     return None
         args, keywords = tree_unflatten(ours, form)
         calls.append(call._replace(args=args, keywords=keywords))
-    return replace(first, calls=calls, weights=weights)
+    return replace(first, calls=calls, weights=weights, numbers=tuple(str(it.key) for it in variables.values()))
 
 
 def _number(leaf: Any) -> Any:

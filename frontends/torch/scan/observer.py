@@ -244,10 +244,8 @@ class Observer(TorchFunctionMode):
             return self.refuse(*places.FROM_THE_BATCH) if size is None else size
         if isinstance(value, np.bool_ | np.integer | np.floating):
             return value.item()
-        for kind in (int, float, str, tuple, list):
-            if isinstance(value, kind):
-                return kind(value)
-        return _UNKNOWN
+        bases: list[Any] = [kind for kind in (int, float, str, tuple, list) if isinstance(value, kind)]
+        return bases[0](value) if bases else _UNKNOWN
 
     def _with_lists(self, index: Any) -> Any:
         """An index, with lists in place of arrays of integers, as the units that they pick are compiled in."""
@@ -376,7 +374,9 @@ class Observer(TorchFunctionMode):
         values = self._values(operation, call) if self._first_row else None
         if not operation.results:
             return call.tensors[0] if operation.answer is TENSOR else operation.answer
-        results = [self._stand_in(kind, values and values[index]) for index, kind in enumerate(operation.results)]
+        results = [
+            self._stand_in(kind, values[index] if values else None) for index, kind in enumerate(operation.results)
+        ]
         if self._setting.follows_gradients and not operation.follows_gradients:
             self._without_gradient += results
         return operation.container(results) if operation.container else results[0]

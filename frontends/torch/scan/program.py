@@ -162,7 +162,7 @@ class Program:
             if not tensor.is_floating_point():
                 if tensor.itemsize > 2 and tensor.numel():
                     smallest, largest = torch.aminmax(tensor if tensor.dtype.is_signed else tensor.double())
-                    check_given(_spoken(name), tensor.dtype, int(smallest), int(largest))
+                    check_given(name, tensor.dtype, int(smallest), int(largest))
                 named[name] = tensor.to(self.types[name])
         return named
 
@@ -175,10 +175,6 @@ class Program:
     def _execute(self, primitive: Primitive, named: Mapping[str, Tensor]) -> None:
         args = {name: tensors.dense(tensor.detach()) for name, tensor in named.items()}
         primitive.execute(tensors.stream_for(primitive.pd.engine), args | self._captured)
-
-
-def _spoken(name: str) -> str:
-    return "a weight" if name.startswith("weights") else name.replace("src_layer", "x").replace("src_iter", "state")
 
 
 def _type_of_products(step: Step, setting: Setting, trace: Trace) -> torch.dtype:

@@ -15,6 +15,7 @@ from rnnl.cells.functions import stop_gradient
 from rnnl.cells.nests import Form, Nest
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.functions import assign
+from rnnl.cells.tracing.weights import Number
 from rnnl.frontends.torch.scan import aten
 
 BATCH = "<N>"  # stands for the batch size among arguments
@@ -66,6 +67,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = aten.OPERATORS | {
 class Step:
     calls: list[Call] = field(default_factory=list)
     weights: list[Rows] = field(default_factory=list)  # each with its whole shape
+    numbers: tuple[str, ...] = ()  # the names of the weights that are Python's numbers, read at each call
     product_types: set[torch.dtype] = field(default_factory=set)
     output_form: Form | str | None = None
     results: dict[Rows, Value] = field(default_factory=dict)  # the outputs, then the new states
@@ -75,6 +77,8 @@ class Step:
         """The output and the new state, of traced arrays by name."""
         recording = next(iter(arrays.values())).recording
         values: dict[Any, Any] = {Value(name): array for name, array in arrays.items()} | {BATCH: recording.batch}
+        for name in self.numbers:
+            values[Value(name)] = Number(recording, arrays[name].window, arrays[name].dtype)
 
         def resolved(it: Any) -> Any:
             if isinstance(it, Constant) and it not in values:
@@ -89,7 +93,8 @@ class Step:
             made = _OPERATORS[call.name](*args, **keywords)
             parts = made if isinstance(made, list | tuple) else [made]
             for value, dtype, array in zip(call.results, call.types, parts):
-                is_typed = dtype is None or call.name in aten.VIEWS or value not in used
-                values[value] = array if is_typed else aten.in_type(array, dtype)
+                values[value] = array
+                if dtype and call.name not in aten.VIEWS and value in used:
+                    values[value] = aten.in_type(array, dtype)
         results = {rows.name: values[value] for rows, value in self.results.items()}
         return nests.rebuilt(self.output_form, results), nests.rebuilt(state_form, results)

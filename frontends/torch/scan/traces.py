@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rnnl.cells.errors import Error
-from rnnl.cells.tracing.draws import surroundings
+from rnnl.cells.tracing.draws import UNSTEADY, Look, is_steady
 from rnnl.frontends.torch.scan import places
 from rnnl.frontends.torch.scan.catalog import Catalog
 from rnnl.frontends.torch.scan.numbers import with_variables
@@ -24,11 +24,6 @@ from rnnl.frontends.torch.scan.tracing import step_of
 from rnnl.frontends.torch.tensors import has_bytes
 
 _KEPT = 32
-_TRIES = 3  # runs in a row that must advance a generator, as another thread may draw from it too
-_DIFFERS = (
-    "a forward that differs from call to call, as with a random draw or a counter,",
-    "draw such values outside and pass them in with x, and count in the state",
-)
 
 
 class Traces:
@@ -59,26 +54,26 @@ class Traces:
         """A record that stands for all the steps of the loop, and what has been made of such records."""
         run = functools.partial(observed, cell, setting, catalog)
         owners = list(cell.modules()) if isinstance(cell, nn.Module) else [cell]
-        before = surroundings(owners)
+        first = Look(owners)
         record = run(None if self._known else _row_of(given, setting, 0))
-        after = surroundings(owners)
+        effects = first.effects()
         key = setting, record.signature()
         variants = self._known.get(key)
-        if variants and after == before and not record.is_novel and record.spelled_numbers() == variants.numbers:
+        if variants and not (effects or record.is_novel) and record.spelled_numbers() == variants.numbers:
             return record, variants
 
-        runs, draws = 1, int(after.generators != before.generators)
-        # A counter or a flag may act at any later step. So a step that changes one runs as often as its loop would.
-        while runs < 2 or draws == runs or (after.values != before.values and runs < given[0].shape[0]):
-            is_careful = runs == 1 and not variants
+        def repeat() -> None:
+            is_careful = not variants and not repeats
             with _disable_current_modes() if all(map(has_bytes, record.tensors)) else contextlib.nullcontext():
                 again = run(_row_of(given, setting, 1) if is_careful else None)
-            before, after = after, surroundings(owners)
-            runs += 1
-            draws += after.generators != before.generators
-            if draws == _TRIES or not record.agrees_with(again):
-                raise places.refusal(places.place_of(cell), *_DIFFERS)
-            record.places = again.places or record.places
+            if not record.agrees_with(again):
+                raise places.refusal(places.place_of(cell), *UNSTEADY)
+            repeats.append(again.places)
+
+        repeats: list[list[str]] = []
+        if not is_steady(repeat, lambda: Look(owners), effects, given[0].shape[0]):
+            raise places.refusal(places.place_of(cell), *UNSTEADY)
+        record.places = repeats[0]
         if not variants:
             variants = _Variants(type(cell).__name__, places.place_of(cell), record, setting, catalog)
             _remember(self._known, key, variants)
@@ -160,6 +155,6 @@ class _Variants:
                 return Program(self._name, self.step if is_traced else self._trace(record.numbers), self._setting)
             try:
                 step = with_variables(self._trace, record.numbers, varying)
-                return step and Program(self._name, step, self._setting)
+                return Program(self._name, step, self._setting) if step else None
             except (Error, RuntimeError, ValueError):  # of a mark, as the order of a norm or a dropout's p
                 return None
