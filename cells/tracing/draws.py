@@ -106,7 +106,7 @@ def _are_only_added_to(names: set[str], owners: Sequence[Any]) -> bool:
 @functools.lru_cache(maxsize=256)
 def _uses_in(code: CodeType) -> tuple[set[str], set[str]]:
     """The attributes and outer variables that some code adds an integer to, and those that it reads in other ways."""
-    added, read = set(), set()
+    added, read = set[str](), set[str]()
     for part in with_inner(code):
         read |= {constant for constant in part.co_consts if isinstance(constant, str)}  # as by getattr
         instructions = list(dis.get_instructions(part))
