@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import dataclasses
 import dis
 import enum
 import functools
+import io
 import itertools
+import math
 import pickle
 import random
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from types import CodeType, FunctionType, MethodType
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,6 +29,8 @@ UNSTEADY = (
 )
 
 _RUNS_AFTER_A_DRAW = 4
+_FEW = 16  # items or elements. More are taken for data
+_DEPTH = 3
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 _STEP_METHODS = ("__call__", "call", "forward")
 _GLOBAL_PYTHON: random.Random = random.seed.__self__  # type: ignore[attr-defined]
@@ -43,20 +49,24 @@ _NO_EFFECTS = Effects(0)
 class Look:
     """The global generators, and what some owners hold in their closures, defaults, globals and attributes.
 
-    The owners are a step and its parts. Of the values in ``deeper``, only the generators count.
+    The owners are a step and its parts.
     """
 
-    def __init__(self, owners: Sequence[Any], deeper: Sequence[Any] = ()) -> None:
+    def __init__(self, owners: Sequence[Any], deeper: Sequence[Any] | None = None) -> None:
+        """With ``deeper``, it also has the generators among those values, and looks into small containers."""
         self._owners, self._deeper = owners, deeper
         self._namespaces = [dict(namespace) for owner in owners for namespace in _namespaces_of(owner)]
         held = list(itertools.chain.from_iterable(map(dict.values, self._namespaces)))
         kinds = list(map(type, held))
-        self._values = list(itertools.compress(held, map(_PLAIN.__contains__, kinds)))
+        if deeper is None:
+            self._values = list(itertools.compress(held, map(_PLAIN.__contains__, kinds)))
+        else:
+            self._values = [_contents(value, _DEPTH) for value in held]
         self._generators = [_state_of_python(_GLOBAL_PYTHON)]
         if "numpy.random" in sys.modules:
             self._generators.append(_state_of_bits(np.random.get_bit_generator()))  # type: ignore[attr-defined]
         if deeper or any(map(_state_reader, set(kinds))):
-            readers = [(_state_reader(type(value)), value) for value in (*held, *deeper)]  # type: ignore[arg-type]
+            readers = [(_state_reader(type(value)), value) for value in (*held, *(deeper or ()))]  # type: ignore[arg-type]
             self._generators += [read_state(value) for read_state, value in readers if read_state]
 
     def effects(self) -> Effects:
@@ -68,12 +78,36 @@ class Look:
         return effects
 
     def _changed_names(self, now: Look) -> set[str]:
-        pairs = zip(self._namespaces, now._namespaces)
-        return {name for old, new in pairs for name in old | new if old.get(name) is not new.get(name)}
+        old, new = self._by_name(), now._by_name()
+        return {name for position, name in old | new if old.get((position, name)) != new.get((position, name))}
+
+    def _by_name(self) -> dict[tuple[int, str], object]:
+        held = [(position, *item) for position, namespace in enumerate(self._namespaces) for item in namespace.items()]
+        if self._deeper is None:
+            return {(position, name): value for position, name, value in held if type(value) in _PLAIN}
+        return {(position, name): contents for (position, name, _), contents in zip(held, self._values)}
 
 
-def is_steady(repeat: Callable[[], object], look: Callable[[], Look], first: Effects, steps: int) -> bool:
-    """Runs a step again as often as it takes to trust its first run. False if it draws random numbers.
+def _contents(value: Any, depth: int) -> object:
+    """What may be a counter in a value: its numbers, if they are few, or the position of an iterator."""
+    kind = type(value)
+    if kind in _PLAIN or isinstance(value, np.generic):
+        return value if value == value else "NaN"
+    if kind.__name__ in ("ndarray", "Tensor") and math.prod(value.shape) <= _FEW:
+        with contextlib.suppress(RuntimeError, TypeError):  # which a tensor without data raises
+            return repr(value.tolist())
+    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+        return repr(value) if kind is itertools.count else object()  # others do not tell, so they may have moved
+    if kind is SimpleNamespace or dataclasses.is_dataclass(kind):
+        value = getattr(value, "__dict__", None)
+    if not depth or not isinstance(value, dict | list):
+        return None
+    items = list(value.values() if isinstance(value, dict) else value) if len(value) <= _FEW else []
+    return len(value), [_contents(item, depth - 1) for item in items]
+
+
+def lasting_effects(repeat: Callable[[], object], look: Callable[[], Look], first: Effects, steps: int) -> Effects:
+    """Runs a step again as often as it takes to trust its first run, and tells what it does at every run.
 
     ``repeat`` raises if a run differs from the first, which had the effects ``first``.
     """
@@ -88,16 +122,16 @@ def is_steady(repeat: Callable[[], object], look: Callable[[], Look], first: Eff
         draws = [Effects.DREW in effects_of_a_run() for _ in range(_RUNS_AFTER_A_DRAW)]
         runs += len(draws)
         if 2 * sum(draws) >= len(draws):
-            return False
+            return Effects.DREW
     while Effects.COUNTED in latest and runs < steps:  # a counter may act at any step of the loop
         latest = effects_of_a_run()
         runs += 1
-    return True
+    return latest & Effects.COUNTED
 
 
 def _are_only_added_to(names: set[str], owners: Sequence[Any]) -> bool:
     """Whether the owners' code reads these attributes or variables only to add to them, as in ``self.calls += 1``."""
-    roots = [*owners, *(getattr(owner, "forward", None) for owner in owners)]
+    roots = [root for owner in owners if type(owner) is not dict for root in (owner, getattr(owner, "forward", None))]
     functions = [value for root in roots for value in Holdings(root).values if type(value) is FunctionType]
     uses = [_uses_in(function.__code__) for function in functions]
     return names <= set[str]().union(*(added for added, _ in uses)) and not any(names & read for _, read in uses)
@@ -105,22 +139,32 @@ def _are_only_added_to(names: set[str], owners: Sequence[Any]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _uses_in(code: CodeType) -> tuple[set[str], set[str]]:
-    """The attributes and outer variables that some code adds an integer to, and those that it reads in other ways."""
+    """The attributes and outer variables that some code only adds to, and those that it reads in other ways."""
     added, read = set[str](), set[str]()
     for part in with_inner(code):
         read |= {constant for constant in part.co_consts if isinstance(constant, str)}  # as by getattr
         instructions = list(dis.get_instructions(part))
-        for load, operand, operator in zip(instructions, instructions[1:], [*instructions[2:], instructions[-1]]):
+        for position, load in enumerate(instructions):
             if load.opname in ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL"):
-                is_increment = isinstance(operand.argval, int) and operator.argrepr == "+="
-                (added if is_increment else read).add(load.argval)
+                (added if _only_adds(instructions[position + 1 : position + 7]) else read).add(load.argval)
     return added, read
+
+
+def _only_adds(following: Sequence[dis.Instruction]) -> bool:
+    """Whether the instructions after a load are ``+= 1``, ``[key] += 1`` or ``.append``."""
+    if [instruction.opname for instruction in following[1:3]] == ["COPY", "COPY"]:
+        following = following[4:]
+    if len(following) < 2:
+        return False
+    return following[0].argval == "append" or (isinstance(following[0].argval, int) and following[1].argrepr == "+=")
 
 
 def _namespaces_of(step: Any) -> list[Mapping[Any, Any]]:
     """What a callable holds itself, or names in its code."""
     if type(step) is FunctionType:
         return [_named_by(step)]
+    if type(step) is dict:  # as of a module's buffers
+        return [step]
     if isinstance(step, functools.partial):
         return [dict(enumerate(step.args)), step.keywords, *_namespaces_of(step.func)]
     if isinstance(step, MethodType):

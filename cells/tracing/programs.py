@@ -29,6 +29,7 @@ class Run:
     def __init__(self, recorder: Recorder, result: Any) -> None:
         self.recorder = recorder
         self.result = result
+        self.counts = False  # the step keeps a counter, so that no later call may trust a single run
         leaves: list[Any] = []
         outline = nests.outline(result, leaves)
         slots = [recorder.fixed(leaf) if type(leaf) is StandIn else None for leaf in leaves]

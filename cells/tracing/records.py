@@ -11,7 +11,7 @@ import numpy as np
 
 from rnnl.cells import nests
 from rnnl.cells.errors import Unimplemented
-from rnnl.cells.tracing.draws import UNSTEADY, Look, is_steady
+from rnnl.cells.tracing.draws import UNSTEADY, Effects, Look, lasting_effects
 from rnnl.cells.tracing.holders import Holdings
 from rnnl.cells.tracing.programs import Array, Program, Run, program_of
 from rnnl.cells.tracing.recorder import Recorder, Root
@@ -147,8 +147,10 @@ def _steady_run(memory: _Memory, root: Root, step: Step) -> tuple[Run, _Last | N
         if not _run(memory, root, step).repeats(run) or contents != [np.asarray(it).tobytes() for it in weights]:
             raise Unsteady(_unsteady(step))
 
-    if not is_steady(repeat, lambda: Look([step.owner], held), effects, step.length):
+    effects = lasting_effects(repeat, lambda: Look([step.owner], held), effects, step.length)
+    if Effects.DREW in effects:
         raise Unsteady(_unsteady(step))
+    run.counts = Effects.COUNTED in effects
     return run, None
 
 
@@ -171,7 +173,7 @@ def _remember(memory: _Memory, step: Step, run: Run, program: Program, captured:
     owner = _lasting(step.owner)
     if len(memory.last) >= _MAX_OWNERS:
         memory.last.clear()
-    if type(owner).__weakrefoffset__:  # any other runs twice at each call
+    if type(owner).__weakrefoffset__ and not run.counts:  # any other runs again at each call
         last = _Last(weakref.ref(owner), run.ending, run.values, program, captured)
         memory.last[id(owner), id(run.recorder.root)] = last
 

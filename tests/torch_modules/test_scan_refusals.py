@@ -36,7 +36,7 @@ STEPS = [
     ("repeat: .* too large", lambda self, x, h: h + self.lin.weight.repeat(10**5, 10**5).sum()),
     ("ones: .* too large", lambda self, x, h: h + torch.ones(10**12).sum()),
     ("TorchScript", lambda self, x, h: self.scripted(h)),
-    ("Variable", lambda self, x, h: torch.autograd.Variable(h) + x),
+    ("gt: a comparison of torch.uint8 with -1", lambda self, x, h: h + ((x > 0).byte() > -1)),
     ("rows", lambda self, x, h: h + x[0]),
     ("rows", lambda self, x, h: h.softmax(0)),
     ("rows", lambda self, x, h: (h + x).squeeze()),
@@ -84,7 +84,7 @@ def test_a_forward_that_keeps_a_tensor():
     assert type(cell.mask) is torch.Tensor and torch.equal(cell(X[0], STATE), STATE + X[0])
 
     scan = check(Made(lambda self, x, h: self.lin(h + x)))
-    scan.cell.lin.register_forward_hook(lambda module, args, result: kept.append(result.detach()))
+    scan.cell.lin.register_forward_hook(lambda module, args, result: kept.append(torch.autograd.Variable(result)))
     with pytest.raises(rnnl.Unimplemented, match="keeps a tensor"):
         scan(X, STATE)
 
@@ -104,6 +104,21 @@ def counts_in_a_tensor(self, x, h):
     return h + x / self.clock
 
 
+def counts_in_a_buffer(self, x, h):
+    self.ticks = self.ticks + 1
+    return h + x * (self.ticks > 3)
+
+
+def counts_in_a_container(self, x, h):
+    self.counts["outer"][0] += 1
+    return h + x * (self.counts["outer"][0] > 3)
+
+
+def counts_in_a_log(self, x, h):
+    self.log.append(0)
+    return h + x * (len(self.log) > 3)
+
+
 def nested_draw(self, x, h):
     return h if self.part.generator.random() < 1e-9 else h + x
 
@@ -114,6 +129,10 @@ def nested_draw(self, x, h):
         first_step,
         clockwork,
         counts_in_a_tensor,
+        counts_in_a_buffer,
+        counts_in_a_container,
+        counts_in_a_log,
+        lambda self, x, h: h + x * (next(self.counter) > 3),
         nested_draw,
         lambda self, x, h: h + x * next(self.counter),
         lambda self, x, h: h + x * torch.tensor(next(self.counter)),
@@ -123,6 +142,8 @@ def nested_draw(self, x, h):
 )
 def test_a_forward_that_differs_from_step_to_step(step):
     cell = Made(step, is_first=True, time=0, clock=torch.zeros(()), counter=itertools.count(), part=nn.Identity())
+    cell.register_buffer("ticks", torch.tensor(0))
+    cell.counts, cell.log = {"outer": [0]}, []
     cell.part.generator = np.random.default_rng(0)
     with pytest.raises(rnnl.Unimplemented, match="differs from call to call"):
         Scan(cell)(X, STATE)
@@ -133,6 +154,24 @@ def test_a_flag_that_is_set_again_after_an_honest_call():
     scan.cell.is_first = True
     with pytest.raises(rnnl.Unimplemented, match="differs from call to call"):
         scan(X, STATE)
+
+
+def test_a_counter_that_acts_only_in_a_later_call():
+    def step(self, x, h):
+        self.time[0] += 1
+        return h + x * bool(self.time[0] > T + 2)
+
+    scan = Scan(Made(step, time=np.zeros(1)))
+    assert torch.equal(scan(X, STATE)[1], STATE)
+    with pytest.raises(rnnl.Unimplemented, match="differs from call to call"):
+        scan(X, STATE)
+
+
+@pytest.mark.parametrize("state", [STATE, STATE.bool()], ids=["made of truths", "made wider"])
+def test_a_sum_of_a_state_that_is_bool_at_some_steps(state):
+    scan = Scan(Made(lambda self, x, h: ((h + h).float(), x > 0 if state is STATE else x)))
+    with pytest.raises(rnnl.Unimplemented, match="add: a sum of truth values"):
+        scan(X, state)
 
 
 def test_a_weight_with_operations_of_its_own():

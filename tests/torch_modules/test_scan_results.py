@@ -208,6 +208,21 @@ def test_any_operation_on_weights_alone():
     check(Made(step, gains=nn.Parameter(torch.tensor([[0.5, 0.5, 0.5], [0.5, 0.1, 0.2]]))))
 
 
+def test_older_spellings_and_a_temporary_that_changes_after_its_use():
+    def step(self, x, h):
+        shift = self.lin.bias.clone()
+        z = x.type(torch.FloatTensor) + shift + torch.zeros_like(h, requires_grad=True)
+        shift *= 2
+        return torch.tanh(z * torch.autograd.Variable(h) + shift + torch.autograd.Variable(torch.zeros(x.size(0), H)))
+
+    check(check(Made(step)))
+
+
+def test_a_detached_output_needs_no_gradient():
+    y, h = Scan(Made(lambda self, x, h: (h.detach(), self.lin(h) + x)))(torch.randn(T, N, H), torch.randn(N, H))
+    assert h.requires_grad and not y.requires_grad
+
+
 def test_ties_over_several_axes_and_an_einsum_of_three():
     def step(self, x, h):
         peaks = x.view(-1, 2, 3, 1).expand(-1, 2, 3, 2).amax((1, 2)), x.view(-1, 3, 2).amin((2, 1))

@@ -99,6 +99,13 @@ def test_a_cell_that_dynamo_cannot_read_runs_between_graphs():
 
 
 @needs_release("torch", (2, 13))
+def test_a_refusal_under_compile_names_the_users_line():
+    compiled = torch.compile(Scan(Made(step := lambda self, x, h: h - x.mean(0))), backend="aot_eager")
+    with pytest.raises(Exception, match=f"test_scan_tools.py:{step.__code__.co_firstlineno}: mean: "):
+        compiled(torch.randn(T, N, H), torch.randn(N, H))
+
+
+@needs_release("torch", (2, 13))
 def test_a_compiled_scan_widens_its_state_and_leaves_out_ignored_outputs():
     scan = Scan(Made(lambda self, x, h: ((h + self.lin(x), (self.root * 0 * x).sqrt()), h + x), root=None))
     scan.cell.root = nn.Parameter(torch.ones(H))

@@ -37,6 +37,9 @@ def scanned(
         results = operators.run_in_graph(program, arguments, validity, reverse)
     else:
         results = operators.run(program, arguments, validity, reverse)
+    if results and results[0].requires_grad:
+        has_gradient = program.have_gradients([argument.requires_grad for argument in arguments])
+        results = [result if has else result.detach() for result, has in zip(results, has_gradient)]
     named = {
         name: (tensor if len(shape) == 1 else tensor.reshape((*tensor.shape[:-1], *shape))).to(dtype)
         for (name, shape, dtype), tensor in zip(program.step_results, results)

@@ -29,6 +29,7 @@ from rnnl.frontends.torch.scan.symbols import Symbols
 
 _MEANINGLESS = ("layout", "device", "pin_memory", "memory_format", "non_blocking")
 _FILLS = ("zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _SHAPED = ("view", "_unsafe_view", "expand")
 
 
@@ -213,6 +214,8 @@ class Recorder(TorchDispatchMode):
                 self.refuse(f"a tensor of more than {MAX_WIDTH} units a row, which is too large,", "divide it")
             if tensor.dtype.is_complex or (tensor.dtype == torch.float64 and tensor.dim()):
                 self.refuse(f"a result in {tensor.dtype}", "use float32, bfloat16 or float16")
+        if name in _COMPARISONS and _wraps(*args):
+            self.refuse(f"a comparison of {args[0].dtype} with {args[1]}, which wraps around,", "use a wider type")
         if name in aten.PRODUCTS:
             self.step.product_types.add(results[0].dtype)
             types = {it.dtype for it in tree_leaves(args) if isinstance(it, Tensor)}
@@ -249,6 +252,13 @@ class Recorder(TorchDispatchMode):
             self.emit("assign", known.value, value)
         else:
             self._known[id(target)] = replace(known, value=value)
+
+
+def _wraps(tensor: Tensor, number: Any) -> bool:
+    """Whether a number is outside the range of a tensor of integers."""
+    if type(number) is not int or tensor.is_floating_point() or tensor.dtype == torch.bool:
+        return False
+    return not torch.iinfo(tensor.dtype).min <= number <= torch.iinfo(tensor.dtype).max
 
 
 def _has_symbol(arguments: Any) -> bool:

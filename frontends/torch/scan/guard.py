@@ -10,11 +10,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rnnl.frontends.torch.scan.places import DRAWS, WRITES
+from rnnl.frontends.torch.scan.places import DRAWS, HIDDEN, WRITES
 
 MAX_ELEMENTS = 2**26  # of a tensor that is computed from smaller weights
-
-_HIDDEN = "TorchScript, or other code that bypasses PyTorch's Python functions,", "use the original Python code"
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -48,7 +46,7 @@ class Guard(TorchDispatchMode):
             self._refuse(*DRAWS)
         operands = _tensors((args, keywords))
         if not {*map(storage_of, self._rows())}.isdisjoint(map(storage_of, operands)):
-            self._refuse(*_HIDDEN)
+            self._refuse(*HIDDEN)
         for target in _written(func, args, keywords):
             self.has_written = True
             is_borrowed = not target.untyped_storage().resizable()  # as from NumPy

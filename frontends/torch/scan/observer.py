@@ -31,11 +31,13 @@ from rnnl.cells.tracing.recording import MAX_OPERATIONS
 from rnnl.frontends.torch.scan import places, surrogates
 from rnnl.frontends.torch.scan.catalog import Catalog, Role, role_of
 from rnnl.frontends.torch.scan.guard import Guard, storage_of
-from rnnl.frontends.torch.scan.records import NUMBER, TENSOR, Kind, Operation, Record, Setting
+from rnnl.frontends.torch.scan.records import NUMBER, TENSOR, Kind, Operation, Record, Setting, Surrogate
 from rnnl.frontends.torch.scan.steps import BATCH
 from rnnl.frontends.torch.tensors import ShapeError
 
-_PLAIN = frozenset((type(None), type(...), str, torch.dtype, torch.device, torch.layout, torch.memory_format))
+_PLAIN = frozenset(
+    (type(None), type(...), type(torch.FloatTensor), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+)
 _UNKNOWN = object()  # the token of an argument of any other type
 _LAZY = "a lazy module", "call the cell once first"
 
@@ -70,13 +72,17 @@ def _explain(error: Exception, step: Any, setting: Setting) -> None:
     place = f"{frames[-1][0].f_code.co_filename}:{frames[-1][1]}" if frames else places.place_of(step)
     if isinstance(error, GuardOnDataDependentSymNode) or "SymInt" in str(error) or "symbolic sizes" in str(error):
         raise places.refusal(place, *places.BATCH_AS_NUMBER) from None
+    if "leaf Variable" in str(error):  # which a stand-in is
+        raise places.refusal(
+            place, "an autograd.Function that changes its input in place", "return a new tensor"
+        ) from None
     if isinstance(error, RuntimeError) and type(error).__module__.startswith(("torch", "builtins")):
         given = ", ".join(f"{('N', *rows.shape)} of {rows.dtype}" for rows in setting.given).replace("'", "")
         message = f"{place}: the cell fails on x and a state of {given}, on {setting.device}: {error}"
         raise ShapeError(message) from error
 
 
-def _outlive(stand_ins: list[weakref.ref[Tensor]]) -> bool:
+def _outlive(stand_ins: list[weakref.ref[Any]]) -> bool:
     """Whether the step has kept any. A loop would leave it the values of a whole batch, and of another step."""
     for generation in range(3):
         if all(stand_in() is None for stand_in in stand_ins):
@@ -109,6 +115,9 @@ class Observer(TorchFunctionMode):
 
         # These are by id, and the tensors are kept alive, so that no other gets the id of one.
         self._stand_ins: list[Tensor] = []
+        self._storages: list[object] = []  # of those
+        self._by_storage: dict[int, Tensor] = {}
+        self._aliases: list[Tensor] = []
         self._rows: dict[int, Known] = {}
         self._weights: dict[int, Known] = {}
         self._outside: dict[int, Tensor] = {}
@@ -117,7 +126,7 @@ class Observer(TorchFunctionMode):
 
         self._without_gradient: list[Tensor] = []  # made lately. Any may have become a Function's result since
         self._functions: set[object] = set()  # the nodes of the Functions whose backward has been recorded
-        self._in_backward = False
+        self._in_backward_of: Surrogate | None = None
 
     def run(self, step: Callable[..., Any]) -> None:
         if not torch._C._len_torch_dispatch_stack():
@@ -145,17 +154,21 @@ class Observer(TorchFunctionMode):
                     self.known(leaf)[0] if isinstance(leaf, Tensor) else type(leaf).__name__ for leaf in leaves.values()
                 )
 
-    def released(self) -> list[weakref.ref[Tensor]]:
-        """Lets go of the stand-ins, and gives weak references to them."""
-        references = list(map(weakref.ref, self._stand_ins))
-        for holder in (self._stand_ins, self._without_gradient, self._functions, self._views):
+    def released(self) -> list[weakref.ref[Any]]:
+        """Lets go of the stand-ins, and gives weak references to their memory."""
+        references = list(map(weakref.ref, self._storages))
+        for holder in (self._stand_ins, self._storages, self._by_storage, self._aliases):
             holder.clear()
+        for other in (self._without_gradient, self._functions, self._views):
+            other.clear()
         self._guard = None
         return references
 
     def refuse(self, what: str, instead: str, place: str = "") -> NoReturn:
         if what == places.WRITES[0] and isinstance(places.present_module(), nn.modules.batchnorm._BatchNorm):
             what, instead = places.MIXES_IN_TRAINING  # its first act is to count the batch
+        if self._in_backward_of and not place:
+            what = f"{what.removesuffix(',')}, in the backward of {self._in_backward_of.name},"
         self._fail(places.refusal(place or places.present_place(self._function), what, instead))
 
     def _fail(self, error: Error) -> NoReturn:
@@ -189,9 +202,7 @@ class Observer(TorchFunctionMode):
         if self._setting.follows_gradients and torch.is_grad_enabled():
             self._follow_functions(call.tensors)
             self._function = func
-        if self._in_backward:
-            call.tensors[:] = map(self._as_saved, call.tensors)
-        rows = [id(tensor) in self._rows for tensor in call.tensors]
+        rows = [id(tensor) in self._rows or self._is_alias(tensor) for tensor in call.tensors]
         if role is Role.TAKES_TYPE_OF_SELF:
             rows = rows[1:]
         elif role is Role.TAKES_TYPE_OF_OTHER:
@@ -301,11 +312,22 @@ class Observer(TorchFunctionMode):
         writes = self._catalog.on_weights.get(key)
         if writes is False and _UNKNOWN not in call.tokens:
             return func(*args, **keywords)
+        self._keep_values_of(call.tensors)
         with Guard(self.refuse, self._foreign) as guard:
             result = func(*args, **keywords)
         self.record.is_novel |= writes is None
         self._catalog.on_weights[key] = guard.has_written
         return result
+
+    def _keep_values_of(self, tensors: Sequence[Tensor]) -> None:
+        """Before a possible write into the step's own tensors, copies the weights that rows have met on that memory."""
+        storages = {*map(storage_of, tensors)} - {*map(storage_of, self._outside.values())}
+        record = self.record
+        copies = {id(tensor): tensor.clone() for tensor in record.tensors if storage_of(tensor) in storages}
+        for listed in (record.tensors, record.weights):
+            listed[:] = [copies.get(id(tensor), tensor) for tensor in listed]
+        for key in copies:
+            del self._weights[key]
 
     def _foreign(self) -> list[Tensor]:
         """What the step may not write: all that it did not make, and the weights that rows have met already."""
@@ -324,14 +346,35 @@ class Observer(TorchFunctionMode):
             for view, kind in zip(views, operation.results):
                 self._add_weight(view, kind)
             return self._weights[id(tensor)]
-        if self._guard and storage_of(tensor) in map(storage_of, self._stand_ins):
-            self.refuse("a tensor that was made of a row without an operation, as by Variable(),", "use detach()")
+        if self._is_alias(tensor):
+            return self._rows[id(tensor)]
         kind = self._catalog.kind_of_weight(tensor) or self.refuse(
             f"a weight of type {type(tensor).__name__}, {tensor.layout},", "use a plain, dense tensor"
         )
         self.record.entries.append((kind, ()))
         self.record.weights.append(tensor)
         return self._add_weight(tensor, kind)
+
+    def _is_alias(self, tensor: Tensor) -> bool:
+        """Whether a tensor is a row value under a new name, as from ``Variable`` or ``saved_tensors``. Both detach."""
+        try:
+            stand_in = self._by_storage.get(id(tensor.untyped_storage()))
+        except (ValueError, RuntimeError):  # a lazy or a sparse tensor has none
+            return False
+        if stand_in is None:
+            return False
+        if (tensor.shape, tensor.dtype) != (stand_in.shape, stand_in.dtype):
+            self.refuse(*places.HIDDEN)
+        self._rows[id(tensor)] = self._rows[id(self._call_on(Tensor.detach, stand_in))]
+        self._aliases.append(tensor)
+        return True
+
+    def _call_on(self, function: Any, tensor: Tensor) -> Tensor:
+        """Records a function of one tensor as work on rows."""
+        call = _Call()
+        self._take_apart(((tensor,), (), ()), call, False)
+        result: Tensor = self._on_rows(function, call)
+        return result
 
     def _add_weight(self, tensor: Tensor, kind: Kind) -> Known:
         known = self._weights[id(tensor)] = ~len(self.record.tensors), kind
@@ -398,6 +441,8 @@ class Observer(TorchFunctionMode):
             tensor.requires_grad_()
         self._rows[id(tensor)] = len(self._stand_ins), kind
         self._stand_ins.append(tensor)
+        self._storages.append(tensor.untyped_storage())
+        self._by_storage[id(self._storages[-1])] = tensor
         return tensor
 
     # autograd.Function, whose ``apply`` no mode sees
@@ -420,27 +465,19 @@ class Observer(TorchFunctionMode):
         node, function = result.grad_fn, surrogates.described(result)
         with torch.no_grad():
             if id(result) not in self._rows:  # of weights alone, but a loop would run its backward at every step
-                call = _Call()
                 with self._tracer or contextlib.nullcontext():
-                    self._take_apart(((result.detach(),), (), ()), call, False)
-                self._rows[id(result)] = self._rows[id(self._on_rows(Tensor.clone, call))]
-            self._in_backward = True
+                    value = result.detach()
+                self._rows[id(result)] = self._rows[id(self._call_on(Tensor.clone, value))]
+            self._in_backward_of = function
             with self, self._unguarded(False):
                 ones = torch.ones_like(result)
                 slopes = surrogates.slopes_of(node, function, ones, self.refuse)
-            self._in_backward = False
+            self._in_backward_of = None
         pairs = [(tensor, slope) for tensor, slope in zip(inputs, slopes) if slope is not None]
-        operands = [result, ones, *(tensor for tensor, _ in pairs), *(self._as_saved(slope) for _, slope in pairs)]
+        operands = [result, ones, *(tensor for tensor, _ in pairs), *(slope for _, slope in pairs)]
         numbers = tuple(self.known(tensor)[0] for tensor in operands)
         self.record.entries.append((function, numbers))
         self._without_gradient.clear()
-
-    def _as_saved(self, tensor: Tensor) -> Tensor:
-        """The stand-in that a Function saved, for the new tensor on its memory that ``saved_tensors`` may give."""
-        if id(tensor) in self._rows:
-            return tensor
-        storage = storage_of(tensor)
-        return next((stand_in for stand_in in self._stand_ins if storage_of(stand_in) == storage), tensor)
 
 
 def _is_plain_view(call: _Call, results: Sequence[Tensor]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import sys
 from types import FrameType
 from typing import Any
@@ -25,7 +26,11 @@ DRAWS = (
 CARRY_IT = "carry what changes in the state, and return what you want to keep as an output"
 WRITES = "a write into a parameter, a buffer, x or the state, or with out=,", CARRY_IT
 MIXES_IN_TRAINING = "batch normalization in training, which mixes rows,", "use LayerNorm, or eval()"
+HIDDEN = "TorchScript, or other code that bypasses PyTorch's Python functions,", "use the original Python code"
 UNKNOWN = "this operation", "write it with those in the manual's table, or compute it outside and pass it in with x"
+
+# While a graph of Dynamo's runs in the step's place: the user's line that its present node came from.
+line_of_graph = contextvars.ContextVar[str]("line_of_graph", default="")
 
 
 def refusal(place: str, what: str, instead: str) -> Unimplemented:
@@ -45,6 +50,8 @@ def name_of(function: Any) -> str:
 def present_place(function: Any = None) -> str:
     """The user's innermost line that is running, and what it calls: "file:line: name"."""
     name = "" if function is None else name_of(function)
+    if line_of_graph.get():
+        return _joined(line_of_graph.get(), name)
     frame: FrameType | None = sys._getframe()
     while frame and is_library(frame):
         package = str(frame.f_globals.get("__name__"))
@@ -53,7 +60,10 @@ def present_place(function: Any = None) -> str:
         frame = frame.f_back
     if module := present_module():
         name = type(module).__name__
-    line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the step"
+    return _joined(f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the step", name)
+
+
+def _joined(line: str, name: str) -> str:
     return f"{line}: {_SPOKEN.get(name, name.removeprefix('__').removesuffix('__'))}" if name else line
 
 

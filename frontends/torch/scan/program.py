@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -45,6 +46,8 @@ class Program:
         self.arguments = tuple(rows.name for rows in given)
         self.results = tuple(target_of(rows.name) for rows in step.results)
         self._reach = step.reach
+        # A final state is the initial one if no step is valid.
+        self._sources = [self._reached_from([name], len(step.results)) | {name} for name in step.reach]
         reached = frozenset[str]().union(*step.reach.values())
         self.learned = tuple(name in reached or not name.startswith("weights") for name in self.arguments)
         self.trace = trace = _trace_of(step, setting, given, self.learned)
@@ -123,15 +126,25 @@ class Program:
         self._execute(self._primitive("backward", reverse, validity, tuple(seeds)), named)
         return gradients
 
+    def have_gradients(self, required: Sequence[bool]) -> list[bool]:
+        """Whether each result would require a gradient in a loop, given which of the arguments do."""
+        wanted = set(itertools.compress(self.arguments, required))
+        return [not wanted.isdisjoint(sources) for sources in self._sources]
+
+    def _reached_from(self, results: Sequence[str], earlier_steps: int) -> frozenset[str]:
+        """The arguments that the gradients of these results reach, in their own step and some earlier ones."""
+        reached = frozenset[str]().union(*(self._reach[name] for name in results))
+        for _ in range(earlier_steps):
+            reached = reached.union(*(self._reach.get(name, ()) for name in reached))
+        return reached
+
     def where_reached(
         self, gradients: Sequence[Tensor], incoming: Sequence[Tensor | None], steps: Any
     ) -> list[Tensor | None]:
         """A gradient for each argument, which is None where a loop of so many steps would pass none to it."""
         seeded = [rows.name for rows, seed in zip(self.step_results, incoming) if seed is not None]
-        reached = frozenset[str]().union(*(self._reach[name] for name in seeded))
         longest = len(self.step_results)  # of the ways back through the states
-        for _ in range(min(steps - 1, longest) if isinstance(steps, int) else longest):
-            reached = reached.union(*(self._reach.get(name, ()) for name in reached))
+        reached = self._reached_from(seeded, min(steps - 1, longest) if isinstance(steps, int) else longest)
         if isinstance(steps, int) and not steps:
             reached = frozenset(seeded)
         learned = [name for name, is_learned in zip(self.arguments, self.learned) if is_learned]

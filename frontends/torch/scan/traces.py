@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rnnl.cells.errors import Error
-from rnnl.cells.tracing.draws import UNSTEADY, Look, is_steady
+from rnnl.cells.tracing.draws import UNSTEADY, Effects, Look, lasting_effects
 from rnnl.frontends.torch.scan import places
 from rnnl.frontends.torch.scan.catalog import Catalog
 from rnnl.frontends.torch.scan.numbers import with_variables
@@ -43,7 +43,10 @@ class Traces:
             wider = _widened(setting, variants.step)
             if wider is setting:
                 break
+            _refuse_sums_of_truths(variants.step, setting, wider)
             setting = wider
+        if (narrower := _with_new_truths(setting, variants.step)) is not setting:
+            _refuse_sums_of_truths(self._record(cell, narrower, given, catalog)[1].step, narrower, setting)
         program, numbers = variants.program(record)
         _remember(self.latest, asked, program)
         return program, record.weights + numbers
@@ -59,7 +62,11 @@ class Traces:
         effects = first.effects()
         key = setting, record.signature()
         variants = self._known.get(key)
-        if variants and not (effects or record.is_novel) and record.spelled_numbers() == variants.numbers:
+        if (
+            variants
+            and not (effects or record.is_novel or variants.counts)
+            and record.spelled_numbers() == variants.numbers
+        ):
             return record, variants
 
         def repeat() -> None:
@@ -71,12 +78,15 @@ class Traces:
             repeats.append(again.places)
 
         repeats: list[list[str]] = []
-        if not is_steady(repeat, lambda: Look(owners), effects, given[0].shape[0]):
+        buffers = [owner._buffers for owner in owners if isinstance(owner, nn.Module)]
+        effects = lasting_effects(repeat, lambda: Look([*owners, *buffers], ()), effects, given[0].shape[0])
+        if Effects.DREW in effects:
             raise places.refusal(places.place_of(cell), *UNSTEADY)
         record.places = repeats[0]
         if not variants:
             variants = _Variants(type(cell).__name__, places.place_of(cell), record, setting, catalog)
             _remember(self._known, key, variants)
+        variants.counts = Effects.COUNTED in effects
         return record, variants
 
 
@@ -111,6 +121,24 @@ def _widened(setting: Setting, step: Step) -> Setting:
     return setting if given == setting.given else setting._replace(given=given)
 
 
+def _with_new_truths(setting: Setting, step: Step) -> Setting:
+    """The setting of the later steps, if the first makes truth values of a state; otherwise the same object."""
+    truths = {rows.name for rows in step.results if rows.dtype is torch.bool}
+    if not any(rows.name in truths and rows.dtype is not torch.bool for rows in setting.given):
+        return setting
+    given = [rows._replace(dtype=torch.bool) if rows.name in truths else rows for rows in setting.given]
+    return setting._replace(given=tuple(given))
+
+
+def _refuse_sums_of_truths(step: Step, own: Setting, wider: Setting) -> None:
+    """One program runs all the steps, in the wider types. A sum alone tells truth values from ones and zeros."""
+    if any(ours.dtype is torch.bool and ours != theirs for ours, theirs in zip(own.given, wider.given)):
+        for call in step.calls:
+            if call.name == "add" and call.types == (torch.bool,):
+                what = "a sum of truth values, in a cell whose state is bool at only some steps,"
+                raise places.refusal(call.place, what, "give the state the type that the cell returns")
+
+
 class _Variants:
     """The programs of records with one signature. A number is compiled in until it has been seen to change."""
 
@@ -122,6 +150,7 @@ class _Variants:
         )
         self.step = self._trace(record.numbers)
         self.numbers = self._traced_numbers = record.spelled_numbers()  # of the latest call
+        self.counts = False  # the step keeps a counter, so that no call may trust a single run
         self._varying: tuple[int, ...] = ()
         self._fixed: set[int] = set()  # these change, but decide what the operators are
         self._programs: dict[object, Program] = {}

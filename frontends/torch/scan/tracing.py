@@ -132,7 +132,8 @@ def _reached(tensor: Tensor, leaves: Mapping[int, str]) -> frozenset[str]:
         sources = {source for source, _ in node.next_functions if source} - seen
         seen |= sources
         nodes += sources
-    return frozenset(leaves[id(node.variable)] for node in nodes if hasattr(node, "variable"))
+    variables = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    return frozenset(name for variable, name in leaves.items() if variable in variables)
 
 
 def _matched(form: Form | str | None, nest: Any) -> dict[str, Any] | None:
