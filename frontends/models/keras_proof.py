@@ -53,7 +53,7 @@ def prove(model: Model, layer: Any) -> None:
             _variables_kept(keras, layer),
             _giving_sequences(layer),
         ):
-            probe.prove(model, source, runner, probes, runner.rounding)
+            probe.prove(model, source, runner, probes, runner.rounding, is_custom=bool(customs))
     except Unimplemented as error:
         if customs or error.__cause__ is None:  # else Keras itself raised, as with use_cudnn=True and no GPU
             raise
@@ -64,6 +64,7 @@ class _Runner:
         self._keras, self._layer, self._model = keras, layer, model
         self.is_watching = True
         self.operation = ""
+        self.chunk = 0
         self._types = {getattr(part, "compute_dtype", None) for part in parts_of(layer)}
         self._axes = (0, 1) if is_time_major(layer) else (1, 0)
         roundings = [_ROUNDING.get(str(name), probe.F32_ROUNDING) for name in self._types]
@@ -85,6 +86,7 @@ class _Runner:
         with watch.watching() if self.is_watching else contextlib.nullcontext():
             result = keras.unconverted(layer)(x, **arguments)
         self.operation = watch.first_operation() or self.operation
+        self.chunk = max(self.chunk, watch.chunk)
         y, *states = map(keras.array, leaves(result))
         return y.swapaxes(0, self._axes[0]), self._our_state(states, case.x.shape[1]) if states else None
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from rnnl.frontends.models.onnx_graph import CASTS, Graph, Node, Value, ancestors, contents, origin
+from rnnl.frontends.models.onnx_graph import CASTS, Graph, Node, Value, ancestors, contents, is_constant, origin
 from rnnl.frontends.models.onnx_node import INPUTS, is_batch_first
-from rnnl.frontends.models.onnx_stacks import is_zero, selected_from
+from rnnl.frontends.models.onnx_stacks import SELECTING, is_zero, selected_from
 
 _X, _LENGTHS = map(INPUTS.index, ("X", "sequence_lens"))
 _KEEPING_AXES = (*CASTS, "Identity", "Dropout", "Gather", "Slice", "ReverseSequence")
@@ -20,16 +20,27 @@ def takes_batch_first(stack: Sequence[Node]) -> bool:
 
 
 def is_given_state(graph: Graph, stack: Sequence[Node], state: Value) -> bool:
-    """Whether it is only handed on from inputs of the graph that are there for it. Zeros are then a fair default."""
+    """Whether it is only handed on from inputs that are there for it, or is zero: zeros are a fair default."""
+    if _is_times_zero(graph, state):
+        return True
     if _inputs(state, selected_from) & _inputs(stack[0].input(_X), contents):
         return False
     return is_zero(graph, state, state.name, inputs_are_zero=True)
 
 
+def _is_times_zero(graph: Graph, state: Value) -> bool:
+    product = origin(state, lambda node: node.op in SELECTING)
+    factors = product.maker.inputs if product.op == "Mul" else []
+    return any(is_constant(factor) and is_zero(graph, factor, state.name) for factor in factors)
+
+
 def computes_lengths(stack: Sequence[Node]) -> bool:
-    """Whether the lengths follow from the values that X is made of, as where the graph counts the padding."""
+    """Whether the lengths are computed from an input's values, such as X's padding or a mask."""
+    lengths = stack[0].input(_LENGTHS)
+    sources = _inputs(lengths, contents)
     x = origin(stack[0].input(_X), lambda node: node.op in (*_KEEPING_AXES, "Transpose"))  # packing sorts it by length
-    return bool(_inputs(stack[0].input(_LENGTHS), contents) & _inputs(x, contents))
+    handed_on = _inputs(lengths, lambda node: node.inputs[:1] if node.op in (*SELECTING, "TopK") else [])
+    return bool(sources - handed_on or sources & _inputs(x, contents))
 
 
 def _inputs(value: Value, follow: Callable[[Node], list[Value]]) -> set[str]:

@@ -29,7 +29,7 @@ from rnnl.frontends.models.onnx_values import Probe, Values
 _X, _R, _LENGTHS, _H, _C = map(INPUTS.index, ("X", "R", "sequence_lens", "initial_h", "initial_c"))
 _SIZES = ((5, 3), (2, 4))  # T and N of the probes. Two, so that a size written into the graph cannot pass by chance
 _MAX_PROBE = 1 << 26
-_SELECTING = (*RESHAPING, *CASTS, "Slice", "Split", "Gather", "Expand", "Tile")
+SELECTING = (*RESHAPING, *CASTS, "Slice", "Split", "Gather", "Expand", "Tile")
 _INT32, _INT64 = 6, 7  # ONNX's numbers
 _BACK_END = "rnnl.frontends.onnx.Backend"
 
@@ -225,7 +225,7 @@ def selected_from(node: Node) -> list[Value]:
         return []
     if node.op == "If":
         return [output for branch in node.bodies.values() for output in branch]
-    return node.inputs[:1] if node.op in _SELECTING else operands(node)
+    return node.inputs[:1] if node.op in SELECTING else operands(node)
 
 
 def is_zero(graph: Graph, state: Value, role: str, *, inputs_are_zero: bool = False) -> bool:
@@ -233,7 +233,7 @@ def is_zero(graph: Graph, state: Value, role: str, *, inputs_are_zero: bool = Fa
     for it in ancestors(state, selected_from):
         if it is None and inputs_are_zero:
             continue
-        if it is None or (isinstance(it, Node) and it.op not in (*_SELECTING, *FILLS, "Constant", "Concat", "If")):
+        if it is None or (isinstance(it, Node) and it.op not in (*SELECTING, *FILLS, "Constant", "Concat", "If")):
             return False
         if not isinstance(it, Node):
             fill = graph.array(it)

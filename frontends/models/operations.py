@@ -26,7 +26,7 @@ CUTTING = _names("getitem split")
 _MOVING = CUTTING | _names(
     "t T mT transpose permute swapaxes movedim moveaxis view view_as reshape reshape_as flatten unflatten squeeze "
     "unsqueeze expand_dims expand expand_as select narrow unbind unstack chunk unsafe_chunk split_with_sizes "
-    "cat concat concatenate stack index_select"
+    "cat concat concatenate stack index_select pack_padded_sequence pad_packed_sequence"
 )
 _ARITHMETIC = _names(
     "add radd iadd sub rsub isub subtract neg negative mul rmul imul multiply addcmul lerp bias_add "

@@ -34,6 +34,7 @@ class Run(Protocol):
 
     is_watching: bool
     operation: str  # the first of the user's own that a watch has seen on the way to a result, with its place
+    chunk: int  # the largest size of a split that a probe was too small to fill, or 0
 
     def __call__(self, probe: Probe, /) -> tuple[Any, Any] | None:
         """``(y, state)`` as the model gives them, with None for what the source does not give.
@@ -74,7 +75,7 @@ def probes_of_every_form(model: Model, validity: Literal["lengths", "mask"] | No
 
 
 def far_probes(model: Model) -> Iterator[Probe]:
-    """For arithmetic or a loop of the user's own, in which a small term may grow with the values or with time."""
+    """For a user's own code, which may take another way, or whose small term may grow, with the values or with time."""
     rng = np.random.default_rng(1)
     magnitudes = np.array(_MAGNITUDES, np.float32)[:, None]
     x = _noise(rng, _STEPS, _BATCH, model.input_size)
@@ -85,19 +86,29 @@ def far_probes(model: Model) -> Iterator[Probe]:
     yield Probe(f"on {steps} steps", _noise(rng, steps, 1, model.input_size))
 
 
+def chunked_probes(model: Model, chunk: int) -> Iterator[Probe]:
+    """For code that splits its input, along time or the batch: two whole chunks and a part of a third."""
+    rng = np.random.default_rng(3)
+    size = 2 * chunk + 1
+    yield Probe(f"on {size} steps", _noise(rng, size, 1, model.input_size))
+    yield Probe(f"on {size} rows", _noise(rng, 2, size, model.input_size))
+
+
 def refusal(source: str, reason: object) -> Unimplemented:
     return Unimplemented(f"{source} does not compute what its weights alone would: {reason}")
 
 
-def prove(model: Model, source: str, run: Run, probes: Iterable[Probe], rounding: float = F32_ROUNDING) -> None:
+def prove(model: Model, source: str, run: Run, probes: Iterable[Probe], rounding: float, is_custom: bool) -> None:
     """Raise Unimplemented, naming ``source``, unless ``run`` gives the f32 ``model``'s results on every probe.
 
-    ``rounding`` is the relative error of the source's arithmetic.
+    ``rounding`` is the relative error of the source's arithmetic. ``is_custom`` says that it has code of the user's.
     """
 
     def all_probes() -> Iterator[Probe]:
         yield from probes
-        if run.operation:
+        if run.chunk:
+            yield from chunked_probes(model, run.chunk)
+        if is_custom or run.operation:
             run.is_watching = False  # these are the forms of call that were watched already, and a watch is slow
             yield from far_probes(model)
 

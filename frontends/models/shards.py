@@ -15,7 +15,7 @@ from rnnl.frontends.models import files
 # A variant such as "fp16" may stand in several places of these names.
 _INDEX_NAME = re.compile(r"[^.].*\.index(\..+)?\.json", re.IGNORECASE)
 _WHOLE_NAME = re.compile(r"(\w+_)?model(\.\w+)?\.(safetensors|bin)")
-_SHARD_NUMBER = re.compile(r"(0\d\d+)-of-(0\d\d+)")  # "fold-1-of-5.pt", without the zeros, is a whole checkpoint
+_SHARD_NUMBER = re.compile(r"(?<!\d)(\d{5})-of-(\d{5})(?!\d)")  # "epoch-010-of-050.pt" is a whole checkpoint
 
 
 class Index(NamedTuple):

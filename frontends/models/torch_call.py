@@ -26,6 +26,7 @@ class Caller:
     batch_first: bool
     is_watching: bool = False
     operation: str = ""
+    chunk: int = 0
     _has_run: bool = False
 
     def __call__(self, probe: Probe) -> tuple[Any, Any] | None:
@@ -91,8 +92,10 @@ class Caller:
     def _watched(self, *arguments: Any) -> Any:
         if not self.is_watching or not isinstance(self.function, nn.Module):
             return self.function(*arguments)
-        results, operation = watched_call(self.function, arguments)
+        results, watch = watched_call(self.function, arguments)
+        operation = watch.verdict(results)
         self.operation = self.operation or operation
+        self.chunk = max(self.chunk, watch.chunk)
         return results
 
 

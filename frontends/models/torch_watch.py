@@ -20,11 +20,13 @@ from rnnl.frontends.models.watch import Note, Watch
 STOCK_MODULES = ("torch.nn.modules.rnn", "torch.ao.nn.quantized.dynamic.modules.rnn", "rnnl.frontends.torch")
 
 
-def watched_call(module: nn.Module, arguments: Sequence[Any]) -> tuple[Any, str]:
-    """The module's results, and the first operation of the user's that reached them. It may raise Objection."""
+def watched_call(module: nn.Module, arguments: Sequence[Any]) -> tuple[Any, Watch]:
+    """The module's results, and the watch that has followed the call. It may raise Objection."""
     watch = Watch(torch.is_tensor, lambda tensor: isinstance(tensor, nn.Parameter))
     watch.mark(list(_held_tensors(module)), None)
     watch.mark(arguments, Note())
+    for x in watch.tensors(arguments)[:1]:
+        watch.call_sizes = {*x.shape[:-1], x.shape[:-1].numel()}
     versions = [(tensor, tensor._version) for tensor in watch.tensors(arguments) if not tensor.is_inference()]
     try:
         with _uncompiled(), Observer(watch), watch.tracing():
@@ -36,7 +38,7 @@ def watched_call(module: nn.Module, arguments: Sequence[Any]) -> tuple[Any, str]
     for tensor, version in versions:
         if tensor._version != version and watch.note_of(tensor) == Note():
             raise Objection("code that cannot be watched, such as a scripted function, writes to its input")
-    return results, watch.verdict(results)
+    return results, watch
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[Any]:
@@ -102,10 +104,13 @@ class Observer(TorchFunctionMode):
         return result
 
     def _sizes(self, arguments: Sequence[Any], result: Any) -> Any:
-        """Any size may be T or N, but for that of the channels, which come last."""
+        """Any size may be T or N, but for that of the channels, which come last unless the user has moved them."""
         self._watch.has_lent_sizes = True
         tensor, *axis = arguments
-        channels = tensor.dim() - 1 if tensor.dim() > 1 else None
+        has_channels = tensor.dim() > 1
+        if has_channels and self._watch.note_of(tensor) != Note():
+            has_channels = tensor.shape[-1] not in self._watch.call_sizes
+        channels = tensor.dim() - 1 if has_channels else None
         if isinstance(result, int):
             return result if axis and axis[0] % tensor.dim() == channels else _Size(result, self._watch)
         return torch.Size([size if at == channels else _Size(size, self._watch) for at, size in enumerate(result)])
@@ -125,11 +130,17 @@ class _Size(int):
         return int, (int.__index__(self),)
 
 
+def _are_sizes(operand: Any, *_: Any) -> bool:
+    """Whether it is a list of sizes, as in ``[T] * N``. Its items go on reporting their uses."""
+    return isinstance(operand, list | tuple) and all(isinstance(item, _Size) for item in operand)
+
+
 def _size_method(name: str, is_read: bool) -> Callable[..., Any]:
     def method(size: _Size, *others: Any) -> Any:
         result = getattr(int, name)(size, *others)
         frame = sys._getframe(1)
-        if (is_read or result is NotImplemented) and user_code.is_users(frame):
+        is_unfollowed = result is NotImplemented and not _are_sizes(*others)
+        if (is_read or is_unfollowed) and user_code.is_users(frame):
             size.watch.read("the size of its input", frame)
         return _Size(result, size.watch) if type(result) is int and not is_read else result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import itertools
 import linecache
 import sys
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from types import CodeType, FrameType
 _FRAMEWORKS = ("rnnl", "numpy", "torch", "keras", "tf_keras", "tensorflow", "jax", "jaxlib")
 _THEIR_HELPERS = ("optree", "ml_dtypes", "absl", "wrapt", "google", "typing_extensions")
 _LIBRARIES = frozenset((*_FRAMEWORKS, *_THEIR_HELPERS, *sys.stdlib_module_names)) - {"__main__"}
-_LOGGERS = ("print", "warn", "warning", "debug", "info", "error", "critical", "log")
+LOGGERS = ("print", "warn", "warning", "debug", "info", "error", "critical", "log")
 
 
 def module_of(frame: FrameType) -> str:
@@ -45,8 +46,14 @@ def place(frame: FrameType, line: int | None = None) -> str:
 
 def branches(code: CodeType, line: int) -> bool:
     """Whether the line chooses a way by a value. A test for None is left out, as no number can decide one."""
-    jumps = (step.opname for step in instructions(code, line) if "JUMP" in step.opname)
-    return any(jump.endswith(("TRUE", "FALSE", "OR_POP")) for jump in jumps)
+    steps = [step.opname for step in instructions(code, line)]
+    if ("COMPARE_OP", "BINARY_SUBSCR") in itertools.pairwise(steps):  # as in (a, b)[size > 512]
+        return True
+    return any("JUMP" in step and step.endswith(("TRUE", "FALSE", "OR_POP")) for step in steps)
+
+
+def compares(code: CodeType, line: int) -> bool:
+    return any(step.opname == "COMPARE_OP" for step in instructions(code, line))
 
 
 def loops(code: CodeType, line: int) -> bool:
@@ -66,15 +73,25 @@ def instructions(code: CodeType, line: int) -> list[dis.Instruction]:
 
 def only_checks(code: CodeType, line: int) -> bool:
     """Whether the line belongs to an ``assert``, or to an ``if`` that does nothing but raise or log."""
-    return line in _checking_lines("".join(linecache.getlines(code.co_filename)))
+    return line in _checking_lines(source_of(code))
+
+
+def source_of(code: CodeType) -> str:
+    """The text of the whole file, or an empty one if it cannot be found."""
+    return "".join(linecache.getlines(code.co_filename))
+
+
+@functools.lru_cache(16)
+def nodes_of(source: str) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(source)))
+    except SyntaxError:  # a notebook's magic, or a file that was edited since
+        return []
 
 
 @functools.lru_cache(16)
 def _checking_lines(source: str) -> set[int]:
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except SyntaxError:  # a notebook's magic, or a file that was edited since
-        return set()
+    nodes = nodes_of(source)
     lines: set[int] = set()
     for node in nodes:
         if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and _only_reports(node)):
@@ -88,7 +105,7 @@ def _checking_lines(source: str) -> set[int]:
 def _only_reports(branch: ast.If) -> bool:
     def logs(statement: ast.stmt) -> bool:
         call = statement.value if isinstance(statement, ast.Expr) else None
-        return isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] in _LOGGERS
+        return isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] in LOGGERS
 
     *others, last = branch.body
     return all(map(logs, others)) and (isinstance(last, ast.Raise) or (logs(last) and not branch.orelse))

@@ -2,7 +2,8 @@
 
 There are two ways for such code to hide from a probe. It may apply an operation that acts only on some values, such as
 ``nan_to_num``; every tensor therefore carries a note of what was done to it. Or it may read a value or a size into
-Python, where nothing can follow it; after such a read, no line of the user's may branch or skip a loop.
+Python, where nothing can follow it; after such a read, no line of the user's may branch or skip a loop,
+unless that cannot change a result.
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.frontends.models import operations, user_code
+from rnnl.frontends.models import harmless, operations, user_code
 from rnnl.frontends.models.probe import Objection
 
 _WIDE = ("float32", "float64")
+_MAX_CHUNK = 2048  # a probe can afford to fill a split of this size
 
 
 class Note(NamedTuple):
@@ -40,6 +42,9 @@ class Watch:
         self.is_tensor = is_tensor
         self.last_read: str | None = None
         self.has_lent_sizes = False  # T or N, as numbers that report most uses, but not that of range
+        self.call_sizes: set[int] = set()  # T, N and their product
+        self.chunk = 0  # the largest size of a split that the input was too small to fill
+        self._has_parts = False  # a tuple of tensors, whose length may tell T or N
         self._is_weight = is_weight
         self._notes: dict[int, tuple[Any, Note | None]] = {}  # with the tensor, which keeps its id taken
         self._branch: str | None = None
@@ -85,9 +90,25 @@ class Watch:
             return note
         if self.last_read and any(isinstance(setting, numbers.Number | slice) for setting in settings):
             return Note(f"{here}, after {self.last_read}", is_provable=False)
-        if not operations.is_provable(name, settings) or _cuts_past_the_end(name, arguments):
+        self._has_parts |= name in ("unbind", "unstack", "split")
+        if not operations.is_provable(name, settings) or self._cuts_out_of_reach(name, arguments):
             return Note(here, is_provable=False)
         return note if note.operation else Note(here)
+
+    def _cuts_out_of_reach(self, name: str, arguments: Sequence[Any]) -> bool:
+        """Whether a bound lies past the end of its axis, and no later probe will reach it either."""
+        if name not in operations.CUTTING:
+            return False
+        tensor, *rest = arguments
+        if name == "getitem":
+            return operations.cuts_past_the_end(tensor.shape, rest[0])
+        size, axis, *_ = *rest, 0  # of split
+        size = int.__index__(size) if isinstance(size, int) else 0  # a plain number, whose use is no read
+        if size > _MAX_CHUNK:
+            return bool(size > tensor.shape[axis or 0])
+        if size > tensor.shape[axis or 0]:
+            self.chunk = max(self.chunk, size)
+        return False
 
     def _keeps_precision(self, arguments: Sequence[Any], result: Any) -> bool:
         before = str(self.tensors(arguments)[0].dtype)
@@ -141,15 +162,27 @@ class Watch:
 
     def _after_line(self, frame: FrameType, line: int) -> None:
         code = frame.f_code
+        if self._compares_a_count(code, line):
+            self.read("the size of its input", frame, line)
+        if harmless.is_recording_hook(frame):
+            return
         if user_code.loops(code, line):
             counts_a_size = self.has_lent_sizes and "range" in user_code.names(code, line)
             cause = self.last_read or ("the size of its input" if counts_a_size else None)
             is_first_visit = (code, line) not in self._loops
             objection = f"its loop at {user_code.place(frame, line)} did not run, and may depend on {cause}"
             self._loops[code, line] = objection if cause and is_first_visit else None
-        if not self._branch and user_code.branches(code, line) and not user_code.only_checks(code, line):
+        if self._branch or not user_code.branches(code, line):
+            return
+        if not user_code.only_checks(code, line) and not harmless.tests_the_form(code, line):
             cause = self.last_read or ("a random draw" if _generator_states() != self._generators else None)
             self._branch = cause and f"its branch at {user_code.place(frame, line)} may depend on {cause}"
+
+    def _compares_a_count(self, code: CodeType, line: int) -> bool:
+        """Whether the line compares a size that reached it as a plain number: ``shape.numel()``, or ``len(parts)``."""
+        names = user_code.names(code, line)
+        counts = (self.has_lent_sizes and "numel" in names) or (self._has_parts and "len" in names)
+        return counts and user_code.compares(code, line)
 
 
 def leaves(nest: Any, depth: int = 6) -> list[Any]:
@@ -158,16 +191,6 @@ def leaves(nest: Any, depth: int = 6) -> list[Any]:
         return [nest]
     parts = nest.values() if isinstance(nest, Mapping) else nest
     return [leaf for part in parts for leaf in leaves(part, depth - 1)]
-
-
-def _cuts_past_the_end(name: str, arguments: Sequence[Any]) -> bool:
-    if name not in operations.CUTTING:
-        return False
-    tensor, *rest = arguments
-    if name == "getitem":
-        return operations.cuts_past_the_end(tensor.shape, rest[0])
-    size, axis, *_ = *rest, 0  # of split
-    return isinstance(size, int) and size > tensor.shape[axis or 0]
 
 
 def _generator_states() -> Iterable[Any]:

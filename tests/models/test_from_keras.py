@@ -262,7 +262,7 @@ def check_nothing_changes(keras):
 def compare(package):
     keras = Keras(package)
     layers, proven, prove = keras.layers, [], probe.prove
-    probe.prove = lambda *arguments: proven.append(prove(*arguments))
+    probe.prove = lambda *arguments, **options: proven.append(prove(*arguments, **options))
     for count, layer in enumerate(supported(keras), start=1):
         keras.assert_imports(keras.seeded(layer))
         assert len(proven) == count, f"{layer} was not run"

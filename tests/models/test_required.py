@@ -1,15 +1,19 @@
 """Where a default would be a guess at what the source did, the argument must be given, by every way in."""
 
 import copy
+import io
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import torch
 from graphs import exported, single
 from stacks import assert_close, assert_same_bits, distance, like, module, noise, torch_results
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnnl
 from rnnl.frontends.command.parser import execute
@@ -39,6 +43,39 @@ def test_a_batch_first_source(form, batch_first):
         assert_close(model(X.swapaxes(0, 1), batch_first=False), (y.swapaxes(0, 1), state))
     else:
         assert_close(model(X), (y, state))
+
+
+def imported_graph(run, *arguments):
+    """The model from the export of ``run(gru, *arguments)``, and what that gives."""
+
+    class Net(torch.nn.Module):
+        def forward(self, *arguments):
+            return run(self.gru, *arguments)
+
+    net, file = Net(), io.BytesIO()
+    net.gru = module("GRU", 5, 5)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(net, arguments, file, dynamo=False, opset_version=17)
+    return rnnl.from_onnx(onnx.load_from_string(file.getvalue())), net(*arguments).detach().numpy()
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_graph_that_counts_a_mask(is_sorted):
+    def run(gru, x, mask):
+        return pad_packed_sequence(gru(pack_padded_sequence(x, mask.sum(0), enforce_sorted=is_sorted))[0])[0]
+
+    lengths = [6, 3, 2]
+    mask = torch.arange(6)[:, None] < torch.tensor(lengths)
+    model, wanted = imported_graph(run, torch.tensor(X), mask.long())
+    assert model.required == ("lengths",)
+    assert_close(model(X, lengths=lengths)[0], wanted)
+
+
+@pytest.mark.parametrize("factor", [0, 2])
+def test_a_graph_whose_state_is_a_multiple_of_its_input(factor):
+    model, wanted = imported_graph(lambda gru, x: gru(x, x[:1] * factor)[0], torch.tensor(X))
+    assert model.required == (("state",) if factor else ())
+    assert_close(model(X, X[:1] * factor if factor else None)[0], wanted)
 
 
 def test_onnx_layout_1():

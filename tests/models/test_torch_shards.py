@@ -106,6 +106,12 @@ def test_a_folder_with_one_file_or_with_several_checkpoints(gru):
     check("net/pytorch_model.bin", gru)
 
 
+@pytest.mark.parametrize("name", ["epoch-010-of-050.pt", "fold-001-of-005.pt", "step-000100-of-000500.pt"])
+def test_a_whole_checkpoint_with_numbers_in_its_name(gru, name):
+    torch.save(gru.state_dict(), name)
+    check(name, gru)
+
+
 def test_what_is_missing_is_named(gru):
     index, first, second, third = sharded(gru)
     third.unlink()

@@ -11,7 +11,7 @@ import pytest
 import torch
 from stacks import assert_close, module, noise, torch_results
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import rnnl
 from rnnl.frontends.torch import convert
@@ -114,6 +114,12 @@ HIDDEN = {
     "branch on N": (lambda x: -x if x.size(1) == 64 else x, "branch"),
     "branch on len": (lambda x: -x if len(x) > 5000 else x, "branch"),
     "branch on a product": (lambda x: -x if 2 * x.numel() > 1e6 else x, "branch"),
+    "branch on a shape's product": (lambda x: -x if x.shape.numel() > 1e6 else x, "branch"),
+    "branch on a moved axis": (lambda x: -x if x.permute(1, 2, 0).shape[-1] > 5000 else x, "branch"),
+    "branch on a count of frames": (lambda x: -x if len(x.unbind(0)) > 5000 else x, "branch"),
+    "choice by an index": (lambda x: (x, -x)[x.size(0) > 5000], "branch"),
+    "first chunk of steps": (lambda x: x.split(2000)[0], "split"),
+    "first chunk of rows": (lambda x: x.split(64, 1)[0], "split"),
     "loop over T": (blanks_late_steps, "loop"),
     "loop over values": (blanks_missing_values, "loop"),
     "caught assertion": (repairs_on_failure, "branch"),
@@ -215,6 +221,103 @@ def test_code_that_only_checks_and_logs():
     rnn, tracer = Careful(5, 7), sys.gettrace()
     assert_close(rnnl.from_torch(rnn)(X), torch_results(rnn, X))
     assert sys.gettrace() is tracer
+
+
+def test_a_size_that_escapes_the_watch_meets_the_long_probe():
+    def negates_long_input(x):
+        count = x.shape.numel()
+        return -x if count > 4000 else x
+
+    with pytest.raises(rnnl.Unimplemented, match="on 1100 steps"):
+        rnnl.from_torch(subclass(negates_long_input))
+
+
+LOG = {}
+
+
+def records_means(_, args, results):
+    for number, result in enumerate(results):
+        if isinstance(result, Tensor):
+            LOG[number] = result.mean().item()
+
+
+def flags_nan(_, args, results):
+    if results[1].isnan().any():
+        LOG["nan"] = True
+
+
+def collects(_, args, results):
+    state = results[1].detach().numpy()
+    if "seen" not in LOG:
+        LOG["seen"] = []
+    LOG["seen"].append(state)
+
+
+@pytest.mark.parametrize("hook", [records_means, flags_nan, collects])
+def test_a_hook_that_only_records(hook):
+    rnn = module("GRU")
+    rnn.register_forward_hook(hook)
+    assert_close(rnnl.from_torch(rnn)(X), torch_results(rnn, X))
+
+
+def zeroes(_, args, results):
+    if results[1].isnan().any():
+        results[1].zero_()
+
+
+def overwrites(_, args, results):
+    state = results[1]
+    if state.isnan().any():
+        state[:] = 0
+
+
+def replaces(_, args, results):
+    if results[1].isnan().any():
+        return results[0], -results[1]
+    return None
+
+
+@pytest.mark.parametrize("hook", [zeroes, overwrites, replaces])
+def test_a_hook_that_may_change_a_result(hook):
+    rnn = module("GRU")
+    rnn.register_forward_hook(hook)
+    with pytest.raises(rnnl.Unimplemented, match=f"branch at .*{LINE}"):
+        rnnl.from_torch(rnn)
+
+
+class Monitored(nn.GRU):
+    def forward(self, x, state=None):
+        y, state = super().forward(x, state)
+        self.level = state.abs().mean().item()
+        if self.training:
+            y = nn.functional.dropout(y, 0.1)
+        return y, state
+
+
+class Chunked(nn.GRU):
+    def forward(self, x, state=None):
+        outputs = []
+        for chunk in x.split(512):
+            y, state = super().forward(chunk, state)
+            outputs.append(y)
+        return torch.cat(outputs), state
+
+
+class Packing(nn.GRU):
+    def forward(self, x, state=None):
+        y, state = super().forward(pack_padded_sequence(x, [x.size(0)] * x.size(1)), state)
+        return pad_packed_sequence(y)[0], state
+
+
+@pytest.mark.parametrize("kind", [Monitored, Chunked, Packing])
+def test_subclasses_that_change_no_result(kind):
+    rnn = kind(5, 7).eval()
+    assert_close(rnnl.from_torch(rnn)(X), torch_results(rnn, X))
+
+
+def test_chunks_that_do_not_carry_the_state_of_both_directions():
+    with pytest.raises(rnnl.Unimplemented, match="on 1025 steps"):
+        rnnl.from_torch(Chunked(5, 7, bidirectional=True))
 
 
 class Elman(nn.Module):
