@@ -15,6 +15,9 @@ from rnnl.frontends.models.model import Model
 from rnnl.frontends.models.probe import Objection, Probe
 from rnnl.frontends.models.state import StateLayout
 from rnnl.frontends.models.torch_watch import watched_call
+from rnnl.frontends.models.watch import leaves
+
+_QUANTIZED_LIMIT = 100  # PyTorch gives all rows one scale, so larger values leave it nothing but rounding to show
 
 
 @dataclass
@@ -27,10 +30,13 @@ class Caller:
     is_watching: bool = False
     operation: str = ""
     chunk: int = 0
+    is_quantized: bool = False
     _has_run: bool = False
 
     def __call__(self, probe: Probe) -> tuple[Any, Any] | None:
         """None for a later probe that the module raises on: what it does not take, it has no other result for."""
+        if self.is_quantized and not self.operation and _peak(probe) > _QUANTIZED_LIMIT:
+            return None
         try:
             results = self._run(probe)
         except Objection:
@@ -97,6 +103,10 @@ class Caller:
         self.operation = self.operation or operation
         self.chunk = max(self.chunk, watch.chunk)
         return results
+
+
+def _peak(probe: Probe) -> float:
+    return max(float(np.abs(array).max()) for array in leaves((probe.x, probe.state)) if array is not None)
 
 
 def _is_pair(value: Any) -> bool:

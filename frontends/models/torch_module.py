@@ -58,7 +58,8 @@ class _Import:
             run.is_watching = True
         takes_lengths = not run.is_cell and not self._is_script
         probes = probe.probes_of_every_form(model, "lengths" if takes_lengths else None)
-        rounding = _QUANTIZED_ROUNDING if _packed(self._twin) else probe.F32_ROUNDING
+        run.is_quantized = bool(_packed(self._twin))
+        rounding = _QUANTIZED_ROUNDING if run.is_quantized else probe.F32_ROUNDING
         chosen = probe.short_probes(model) if is_plain else probes
         probe.prove(model, self._name, run, chosen, rounding, is_custom=not is_plain)
         return model
