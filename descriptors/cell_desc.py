@@ -144,16 +144,12 @@ def checked_extent(tensors: Mapping[str, MemoryDesc]) -> Extent:
 
 
 def with_inferred(
-    given: Mapping[str, MemoryDesc],
-    trace: Trace,
-    extent: Extent,
-    backward: bool,
-    output_types: Mapping[str, DataType] | None = None,
+    given: Mapping[str, MemoryDesc], trace: Trace, extent: Extent, backward: bool
 ) -> dict[str, MemoryDesc]:
-    """All the tensors of a pass. A gradient has its tensor's type, and by default an output the first input's."""
+    """All the tensors of a pass. The outputs have the type of the first input, and each gradient that of its tensor."""
     tensors, data_type = dict(given), type_of(next(iter(given.values())))
     for name, shape in trace.output_shapes.items():
-        tensors[name] = MemoryDesc((*extent[:2], math.prod(shape)), (output_types or {}).get(name, data_type))
+        tensors[name] = MemoryDesc((*extent[:2], math.prod(shape)), data_type)
     for state in trace.graph.states:
         if state.target:  # laid out like its source, so that it may be the same buffer, unless that repeats a row
             source = given[state.source]

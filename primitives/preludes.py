@@ -7,7 +7,7 @@ as weights. Backward does it again, runs the main cell, and takes the gradients 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -23,15 +23,15 @@ from rnnl.descriptors.enums import DataType, Direction, PropKind
 from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, packing_of, type_of
 from rnnl.descriptors.rnn_desc import data_type_of
 from rnnl.descriptors.tensors import Extent
-from rnnl.engines.runtime.engine import Engine, Stream
-from rnnl.engines.runtime.memory import Memory, array_of, wrap
-from rnnl.engines.runtime.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
-from rnnl.engines.runtime.strips import View, plain_view
+from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.runtime.plan import Entry, Implementation, Link, Plan, Port, Wiring, plain_layout, repack_advice
+from rnnl.primitives.chain import Chain
+from rnnl.primitives.own_memory import WithOwnMemory
 
 
 class _Part(NamedTuple):
     plan: Plan
-    extent: Extent | None  # None for the main cell
+    extent: tuple[int, int] | None  # None for the main cell
     args: Mapping[str, str | Window]  # each is a whole tensor of the call, or a (rows, width) window on one
 
 
@@ -77,12 +77,12 @@ class _Composite(Plan):
         attr: Attributes,
         engine: Engine,
     ) -> None:
-        self.name, self.tape_format, self.own, self.engine = main.name, main.tape_format, own, engine
-        self.layouts = {name: main.layouts[name] for name in desc.tensors}
+        super().__init__(main.name, desc, attr, {name: main.layouts[name] for name in desc.tensors})
+        self.tape_format, self.own, self.engine = main.tape_format, own, engine
         self._main, self._candidates, self._attr = main, candidates, Attributes(fpmath_mode=attr.fpmath_mode)
         preludes, whole = (
             desc.trace.preludes,
-            _Part(main, None, {name: name for name in (*main.layouts, "workspace", "scratchpad")}),
+            _Part(main, None, {name: name for name in main.args}),
         )
         if desc.prop_kind != "backward":
             self.parts = [*(self._part(prelude) for prelude in preludes), whole]
@@ -108,8 +108,19 @@ class _Composite(Plan):
     def workspace_size(self, extent: Extent) -> int:
         return self._main.workspace_size(extent)
 
-    def compile(self) -> Callable[[], Executor]:
-        return partial(_Executor, self, [part.plan.compile() for part in self.parts])
+    def entry(self, shares_scratchpads: bool = False) -> Entry:
+        links = [Link(part.plan, part.extent) for part in self.parts]
+        ports = [[self._port_of(part.args[name]) for name in part.plan.args] for part in self.parts]
+        wiring = Wiring(len(self.args) + len(self.own), lambda steps, batch: ports)
+        make = partial(Chain, links, wiring, shares_scratchpads=shares_scratchpads, reports=False)
+        return WithOwnMemory(make, self.engine, list(self.own.values()), len(self.args))
+
+    def _port_of(self, argument: str | Window) -> Port:
+        """The chain's arguments are the plan's, and then its own tensors."""
+        if isinstance(argument, str):
+            return Port([*self.args, *self.own].index(argument))
+        whole = self.layout_of(argument.tensor)
+        return self._port_of(argument.tensor).shifted(argument.offset(byte_strides(whole)))
 
     def layout_of(self, argument: str | Window) -> MemoryDesc:
         if isinstance(argument, str):
@@ -141,32 +152,4 @@ class _Composite(Plan):
             raise Unimplemented(f"no implementation takes the cell's work on {', '.join(_read_by(prelude))}")
         if workspace:
             self.own.setdefault(workspace, MemoryDesc((plan.workspace_size(extent),), "u8", "x"))
-        return _Part(plan, extent, args | ({"workspace": workspace} if workspace else {}))
-
-
-class _Executor:
-    def __init__(self, plan: _Composite, makers: Sequence[Callable[[], Executor]]) -> None:
-        self._plan, self._executors = plan, [make() for make in makers]
-        self._own = {name: Memory(desc, plan.engine) for name, desc in plan.own.items()}
-        self._windows = {
-            it: plan.layout_of(it) for part in plan.parts for it in part.args.values() if isinstance(it, Window)
-        }
-
-    def bind(self, stream: Stream, memories: Mapping[str, Memory], extent: Extent) -> Run:
-        known: dict[str | Window, Memory] = dict([*memories.items(), *self._own.items()])
-        for window, layout in self._windows.items():
-            array, strides = array_of(known[window.tensor]), known[window.tensor].desc.strides or ()
-            view = plain_view(array, View(window.offset(strides) * array.itemsize, layout.dims, byte_strides(layout)))
-            known[window] = wrap(window.tensor, layout, self._plan.engine, view.view(type(array)))
-        runs = [
-            executor.bind(
-                stream, {name: known[it] for name, it in part.args.items() if it in known}, part.extent or extent
-            )
-            for executor, part in zip(self._executors, self._plan.parts)
-        ]
-
-        def run() -> None:
-            for part in runs:
-                part()
-
-        return run
+        return _Part(plan, extent[:2], args | ({"workspace": workspace} if workspace else {}))

@@ -15,7 +15,7 @@ from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc, concrete, extent_of, problem_identity, problem_string
 from rnnl.descriptors.tensors import TENSORS, VALIDITY, Extent, role_of
 from rnnl.engines.runtime.engine import Engine
-from rnnl.engines.runtime.plan import Entry, Executor, Plan
+from rnnl.engines.runtime.plan import Entry, Plan, opaque_arguments
 from rnnl.primitives import cache, verbose
 from rnnl.primitives.implementations import implementations
 from rnnl.primitives.preludes import plan_with_preludes
@@ -43,8 +43,7 @@ class PrimitiveDesc:
 
     _plan: Plan
     _position: int  # of the plan's implementation among the candidates
-    _idle: list[Executor]  # left by earlier executions, with their scratchpads
-    _native: Entry | None  # likewise
+    _entry: Entry | None  # which all its primitives share, with the scratchpads of earlier executions
 
     def __init__(
         self, desc: RnnDesc, engine: Engine, attr: PrimitiveAttr | None = None, *, hint: PrimitiveDesc | None = None
@@ -79,9 +78,7 @@ class PrimitiveDesc:
     @property
     def args(self) -> tuple[str, ...]:
         """The names that an execution needs."""
-        workspace = () if self._desc.prop_kind == "forward_inference" else ("workspace",)
-        scratchpad = ("scratchpad",) if self._attr.scratchpad_mode == "user" else ()
-        return (*self._desc.tensors, *workspace, *scratchpad)
+        return (*self._desc.tensors, *opaque_arguments(self._desc, self._attr))
 
     def arg_desc(self, name: str, *, steps: int | None = None, batch: int | None = None) -> MemoryDesc:
         """The resolved descriptor of an argument, zero if it is absent. ``steps`` and ``batch`` fill runtime dims."""
@@ -158,7 +155,7 @@ class PrimitiveDesc:
             if isinstance(plan, Plan) and plan.tape_format and self._hinted_tape not in (None, plan.tape_format):
                 plan = "it cannot read the workspace of the hint's implementation"
             if isinstance(plan, Plan):
-                self._plan, self._position, self._idle, self._native = plan, position, [], None
+                self._plan, self._position, self._entry = plan, position, None
                 if level:
                     event = "create:cache_hit" if hit else "create:cache_miss"
                     verbose.report(event, plan.name, problem_string(self._desc), time.perf_counter() - start)

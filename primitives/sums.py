@@ -11,14 +11,12 @@ from rnnl.descriptors.enums import DataType, Direction, PropKind
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.runtime.engine import Engine
-from rnnl.engines.runtime.plan import Entry
-from rnnl.primitives.entry import entry_of
-from rnnl.primitives.primitive import Primitive
+from rnnl.engines.runtime.plan import Plan
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
 
 @functools.lru_cache(maxsize=64)
-def adder(layout: MemoryDesc, engine: Engine) -> Entry:
+def adder(layout: MemoryDesc, engine: Engine) -> Plan:
     """It takes two terms and their sum, which may be one of them."""
     trace, tensors = (
         Trace(sum_of_inputs(2, layout.dims[2])),
@@ -27,4 +25,4 @@ def adder(layout: MemoryDesc, engine: Engine) -> Entry:
     desc = CellDesc(
         "sum", trace, PropKind.forward_inference, Direction.left2right, tensors, Extent(*layout.dims[:2]), DataType.f32
     )
-    return entry_of(Primitive(PrimitiveDesc(desc, engine)))
+    return PrimitiveDesc(desc, engine)._plan

@@ -68,13 +68,14 @@ class UsualArguments:
         self._signature, self._engine = signature, pd.engine
         self._layouts, self._names = pd._plan.layouts, frozenset(pd.args)
         self._described, self._expected = extent_of(pd.desc), [_Expected(name, pd) for name in pd.args]
+        self._applies = pd.engine.kind == "cpu" and "scratchpad" not in pd.args
         self._same_states = [
             pair for pair in signature.in_place if len({self._layouts.get(name) for name in pair}) == 1
         ]
 
     def addresses(self, args: Mapping[str, object]) -> tuple[int, int, list[int]] | None:
         """T, N and the addresses, if the arguments are plainly right. The signature judges all others."""
-        if not self._signature.has_passed or type(args) is not dict or args.keys() != self._names:
+        if not self._applies or not self._signature.has_passed or type(args) is not dict or args.keys() != self._names:
             return None
         arrays = {}
         for name, value in args.items():

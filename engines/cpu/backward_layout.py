@@ -13,7 +13,6 @@ from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.tensors import is_weight
 from rnnl.engines.cpu.calls import SCRATCHPAD
 from rnnl.engines.cpu.dots import dot_for
-from rnnl.engines.cpu.formulas import Size, least, most
 from rnnl.engines.cpu.forward_layout import ForwardLayout
 from rnnl.engines.cpu.frame import pitch
 from rnnl.engines.cpu.images import Place, draft
@@ -32,6 +31,7 @@ from rnnl.engines.cpu.records import (
     Transposed,
 )
 from rnnl.engines.cpu.routines import RoutineLayout
+from rnnl.engines.runtime.formulas import Size, least, most
 from rnnl.engines.runtime.strips import WIDTH, View, blocks, dense_strides, round_up
 
 # With more slots, packing the operands of a matrix's gradient pays; sooner, if the tiles can write it directly.

@@ -7,15 +7,14 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rnnl.cells.errors import mismatch
 from rnnl.engines.cpu import kernels, pool, records
-from rnnl.engines.cpu.formulas import Code, Sheet
 from rnnl.engines.cpu.images import Image
 from rnnl.engines.cpu.records import CallRecord, offset_of
 from rnnl.engines.runtime import buffers, contents
 from rnnl.engines.runtime.buffers import CACHE_LINE
 from rnnl.engines.runtime.engine import Stream
-from rnnl.engines.runtime.plan import Entry
+from rnnl.engines.runtime.formulas import Code, Sheet
+from rnnl.engines.runtime.plan import Addresses, Entry, Run, one_each
 
 SCRATCHPAD = "scratchpad"
 
@@ -36,10 +35,10 @@ class Scratchpad:
         self.address, self.size = buffers.address_of(array), size
 
     @classmethod
-    def within(cls, address: int, size: int) -> Scratchpad:
-        """The caller's."""
+    def at(cls, address: int, size: int) -> Scratchpad:
+        """The caller's, which has room to be aligned."""
         result = cls.__new__(cls)
-        result.address, result.size, result.bytes = address + -address % CACHE_LINE, size - -address % CACHE_LINE, None
+        result.address, result.size, result.bytes = address + -address % CACHE_LINE, size, None
         return result
 
 
@@ -49,9 +48,9 @@ _shared: list[Scratchpad] = []  # idle ones. No lock guards them, so a fork cann
 class Template:
     """``names`` are those of the addresses that a call is given."""
 
-    def __init__(self, root: CallRecord, sheet: Sheet, names: Sequence[str]) -> None:
+    def __init__(self, root: CallRecord, sheet: Sheet, names: Sequence[str], loop: str = "entry") -> None:
         # To declare its arguments would double the cost of a call, so callers give ctypes objects, bytes or None.
-        self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(kernels.loop("entry"))
+        self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(kernels.loop(loop))
         self.pack = struct.Struct(f"{len(records.Arguments.types) + 1 + len(names)}q").pack
         self.image = image = Image(root)
         code = Code(sheet, [*(size for _, size in image.sizes), *(place.offset for _, place in image.places)])
@@ -70,28 +69,59 @@ class Template:
         image.point(offset_of(CallRecord.registers), first := image.add(struct.pack(f"{len(values)}d", *values)))
         image.point(offset_of(CallRecord.results), first + 8 * (2 + len(code.constants)))
 
-    def entry(self, shares_scratchpads: bool) -> Entry:
-        """Shared ones serve all primitives, and stay in the cache from layer to layer. Others go with the entry."""
-        idle, scratchpads, enter, pack = list[Call](), _shared if shares_scratchpads else [], self.enter, self.pack
 
-        def run(stream: Stream, steps: int, batch: int, addresses: Sequence[int]) -> None:
-            try:
-                call = idle.pop()
-            except IndexError:
-                call = Call(self)
-            try:
-                scratchpad = scratchpads.pop()
-            except IndexError:
-                scratchpad = Scratchpad()
-            status = enter(
-                call.pointer, pack(steps, batch, stream._host, scratchpad.size, scratchpad.address, *addresses)
-            )
-            if status:
-                call.complete(status, (steps, batch, stream._host), scratchpad, addresses)
-            scratchpads.append(scratchpad)
-            idle.append(call)
+class CpuEntry(Entry):
+    def __init__(self, template: Template, shares_scratchpads: bool) -> None:
+        self._template = template
+        self._enter, self._pack = template.enter, template.pack
+        self._idle: list[Call] = []
+        self._scratchpads = _shared if shares_scratchpads else []
 
-        return run
+    def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
+        try:
+            call = self._idle.pop()
+        except IndexError:
+            call = Call(self._template)
+        try:
+            scratchpad = self._scratchpads.pop()
+        except IndexError:
+            scratchpad = Scratchpad()
+        arguments = self._pack(steps, batch, stream._host, scratchpad.size, scratchpad.address, *addresses)
+        if status := self._enter(call.pointer, arguments):
+            call.complete(status, (steps, batch, stream._host), scratchpad, addresses)
+        self._scratchpads.append(scratchpad)
+        self._idle.append(call)
+
+    def bind(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
+        def bound() -> Run:
+            call = Call(self._template)
+            scratchpad = Scratchpad(SCRATCHPAD, call.needs(steps, batch))
+            return call.bound((steps, batch, stream._host), scratchpad, addresses, owners)
+
+        return one_each(bound)
+
+
+class EntryWithGivenScratchpad(Entry):
+    """The last address is that of the caller's scratchpad."""
+
+    def __init__(self, template: Template) -> None:
+        self._template = template
+        self._idle: list[Call] = []
+
+    def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
+        try:
+            call = self._idle.pop()
+        except IndexError:
+            call = Call(self._template)
+        self._bound(call, stream, steps, batch, addresses, owners)()
+        self._idle.append(call)
+
+    def bind(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
+        return one_each(lambda: self._bound(Call(self._template), stream, steps, batch, addresses, owners))
+
+    def _bound(self, call: Call, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
+        scratchpad = Scratchpad.at(addresses[-1], call.needs(steps, batch))
+        return call.bound((steps, batch, stream._host), scratchpad, addresses[:-1], owners)
 
 
 class Call:
@@ -104,6 +134,17 @@ class Call:
         """The bytes of the scratchpad."""
         self._template.enter(self.pointer, struct.pack("4q", steps, batch, 0, -1))
         return self.record.scratchpad_needed
+
+    def bound(self, leading: Sequence[int], scratchpad: Scratchpad, addresses: Addresses, owners: object) -> Run:
+        """A function that runs on arguments which are packed once. ``leading`` has T, N and the host's threads."""
+        enter, pointer = self._template.enter, self.pointer
+        arguments = self._template.pack(*leading, scratchpad.size, scratchpad.address, *addresses)
+
+        def run(alive: object = owners) -> None:
+            if status := enter(pointer, arguments):
+                self.complete(status, leading, scratchpad, addresses)
+
+        return run
 
     def complete(self, status: int, leading: Sequence[int], scratchpad: Scratchpad, addresses: Sequence[int]) -> None:
         """Provide what the entry asks for, until it is done."""
@@ -122,8 +163,6 @@ class Call:
                 record.tables_size = 0
                 self._tables.grow("the rows' ranks", record.tables_needed)
                 record.tables, record.tables_size = self._tables.address, self._tables.size
-            elif scratchpad.bytes is None:
-                raise mismatch(SCRATCHPAD, f"{record.scratchpad_needed + CACHE_LINE} bytes", scratchpad.size)
             else:
                 scratchpad.grow(SCRATCHPAD, record.scratchpad_needed)
             status = enter(self.pointer, self._template.pack(*leading, scratchpad.size, scratchpad.address, *addresses))

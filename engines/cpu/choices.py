@@ -11,6 +11,7 @@ from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.partition import Machine, Work, divide_up
 from rnnl.engines.cpu.records import F32
 from rnnl.engines.runtime.contents import STAMP_BYTES
+from rnnl.engines.runtime.formulas import most
 from rnnl.engines.runtime.operation import Operation
 
 TAPE_FORMAT = "cpu"
@@ -49,5 +50,5 @@ class Choices(NamedTuple):
         """The stamp, then the tape as (L, D, T, ·), or the checkpoints' states as (checkpoints, L, D, N, ·)."""
         steps, batch, layers, directions = extent
         if interval := self.operation.interval:
-            steps = max(0, divide_up(steps, interval) - 1)
+            steps = most(0, divide_up(steps, interval) - 1)
         return STAMP_BYTES + layers * directions * batch * steps * self.kept_floats * F32

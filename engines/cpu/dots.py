@@ -10,9 +10,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.cpu.formulas import Size
 from rnnl.engines.cpu.isa import MAX_TILE_STRIPS, Instruction, Isa, Operand
 from rnnl.engines.cpu.records import BLOCK
+from rnnl.engines.runtime.formulas import Size
 from rnnl.engines.runtime.strips import WIDTH, Weave, round_up
 
 AMX_ROWS = 16

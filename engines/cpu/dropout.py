@@ -9,13 +9,13 @@ from rnnl.descriptors.memory_desc import MAX_RANK, type_of
 from rnnl.engines.codegen.dropout import Draw, merged_axes
 from rnnl.engines.cpu import isa as instruction_sets
 from rnnl.engines.cpu import kernels, pool
-from rnnl.engines.cpu.calls import Template
-from rnnl.engines.cpu.formulas import Sheet
+from rnnl.engines.cpu.calls import CpuEntry, Template
 from rnnl.engines.cpu.images import changed, draft
 from rnnl.engines.cpu.launches import launch
 from rnnl.engines.cpu.partition import divide_up, spread_transfer
 from rnnl.engines.cpu.records import F32, Axis, CallRecord, Record
 from rnnl.engines.runtime.engine import Stream
+from rnnl.engines.runtime.formulas import Sheet
 from rnnl.engines.runtime.memory import Memory, address_of
 
 RUN = 512  # elements whose words are drawn at a time
@@ -47,4 +47,4 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
     call = draft(CallRecord, steps=-1, stamp=bytes(32), pool=pool.workers().address, threads=spread.threads)
     call.validity.by_row = call.resets.by_row = -1
     call.launches = [changed(launch(task, ctypes.addressof(job), spread, spread.shares), pool=call.pool)]
-    Template(call, Sheet(), ()).entry(shares_scratchpads=True)(stream, 0, 0, ())
+    CpuEntry(Template(call, Sheet(), ()), shares_scratchpads=True).run(stream, 0, 0, ())

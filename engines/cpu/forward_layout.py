@@ -8,7 +8,6 @@ from rnnl.cells.program import Ref
 from rnnl.engines.cpu import pool
 from rnnl.engines.cpu.calls import SCRATCHPAD
 from rnnl.engines.cpu.choices import TAPE_FORMAT, Choices
-from rnnl.engines.cpu.formulas import Size, choose, most
 from rnnl.engines.cpu.frame import Frame
 from rnnl.engines.cpu.images import Place, draft
 from rnnl.engines.cpu.kernels import Kernels
@@ -17,6 +16,7 @@ from rnnl.engines.cpu.partition import divide_up
 from rnnl.engines.cpu.records import BLOCK, COMPARES_STAMP, F32, WRITES_STAMP, CallRecord, Carried, Flags, Job, Record
 from rnnl.engines.cpu.routines import RoutineLayout
 from rnnl.engines.runtime import contents
+from rnnl.engines.runtime.formulas import Size, choose, most
 from rnnl.engines.runtime.strips import dense_strides
 
 _WORKSPACE = Place("workspace", contents.STAMP_BYTES)

@@ -13,7 +13,6 @@ from rnnl.engines.cpu import packing
 from rnnl.engines.cpu.calls import SCRATCHPAD
 from rnnl.engines.cpu.choices import Choices
 from rnnl.engines.cpu.dots import ROW_HEADER, Dot
-from rnnl.engines.cpu.formulas import Sheet, Size, choose, equal, least, most
 from rnnl.engines.cpu.images import Blank, Place, changed, draft
 from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
 from rnnl.engines.cpu.kernels import Kernels
@@ -21,6 +20,7 @@ from rnnl.engines.cpu.launches import Arena, Copy
 from rnnl.engines.cpu.partition import divide_up, partition
 from rnnl.engines.cpu.records import BLOCK, F32, Exchange, Matrix, Plain, Quantizer, Tiles
 from rnnl.engines.runtime import precision, strips
+from rnnl.engines.runtime.formulas import Sheet, Size, choose, equal, least, most
 from rnnl.engines.runtime.strips import Section, View, dense_strides
 
 _PLAIN_BYTES = 64 << 10  # of weights that are packed on the way: a small part of L2

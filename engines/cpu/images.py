@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from rnnl.engines.cpu.formulas import Formula, Size
 from rnnl.engines.cpu.records import LINE_PAIR, Record, Span
 from rnnl.engines.runtime import buffers
 from rnnl.engines.runtime.buffers import Array
+from rnnl.engines.runtime.formulas import Formula, Size
 
 R = TypeVar("R", bound=Record)
 
@@ -79,9 +79,11 @@ class Image:
         self._offsets = {}
 
     def add(self, value: Any) -> int:
-        """The offset of a draft, a list of them, bytes or a Blank. Each lies in one place only."""
+        """The offset of a draft, a list of them, bytes or a Blank, each in one place; or of a copy of an image."""
         if id(value) in self._offsets:
             return self._offsets[id(value)][0]
+        if isinstance(value, Image):
+            return self._embed(value)
         line = (
             8 if isinstance(value, bytes | list) else LINE_PAIR
         )  # threads write into blanks, and the caller into drafts
@@ -99,6 +101,14 @@ class Image:
         self._offsets |= {id(record): (start + position * size, record) for position, record in enumerate(records)}
         for position, record in enumerate(records):
             self._write(record, start + position * size)
+        return start
+
+    def _embed(self, image: Image) -> int:
+        self._bytes += bytes(-len(self._bytes) % LINE_PAIR)
+        start = len(self._bytes)
+        self._bytes += image._bytes + bytes(-len(image._bytes) % LINE_PAIR)
+        for word in image._pointers:
+            self.point(start + 8 * word, start + struct.unpack_from("q", image._bytes, 8 * word)[0])
         return start
 
     def point(self, offset: int, target: int) -> None:
@@ -132,7 +142,7 @@ class Image:
                 self.places.append((offset, value))
             elif isinstance(value, _Draft):
                 self._waiting.append((offset, value))
-            elif isinstance(value, list | bytes | Blank):
+            elif isinstance(value, list | bytes | Blank | Image):
                 self.point(offset, self.add(value))
             else:
                 struct.pack_into(field._type_, self._bytes, offset, value if field is ctypes.c_float else int(value))

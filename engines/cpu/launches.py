@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rnnl.engines.cpu.formulas import Formula, Size, choose, is_never, most
 from rnnl.engines.cpu.images import Blank, Place, draft
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Spread, divide_up, spread_transfer
 from rnnl.engines.cpu.records import F32, SHARE_BYTES, Axis, Launch, Quantizer, Record, Transfer
 from rnnl.engines.runtime.buffers import CACHE_LINE
+from rnnl.engines.runtime.formulas import Formula, Size, choose, is_never, most
 from rnnl.engines.runtime.strips import View
 
 PAGE = 4096

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from rnnl.cells.operations import TABLE
 from rnnl.cells.program import Kernel, OuterProduct, Product, Program
 from rnnl.descriptors.tensors import Extent
-from rnnl.engines.cpu.formulas import Size, choose, is_never, least, most, whole
 from rnnl.engines.cpu.records import F32
+from rnnl.engines.runtime.formulas import Size, choose, is_never, least, most, whole
 from rnnl.engines.runtime.machine import Caches
 from rnnl.engines.runtime.strips import WIDTH, blocks
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from functools import partial
 
 from rnnl.cells.lazy import lazy
@@ -13,20 +13,20 @@ from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.cpu import isa as instruction_sets
 from rnnl.engines.cpu.backward_layout import BackwardLayout
-from rnnl.engines.cpu.calls import SCRATCHPAD, Call, Scratchpad, Template
+from rnnl.engines.cpu.calls import SCRATCHPAD, CpuEntry, EntryWithGivenScratchpad, Template
+from rnnl.engines.cpu.chains import chained
 from rnnl.engines.cpu.choices import TAPE_FORMAT, Choices
 from rnnl.engines.cpu.dots import dot_for
-from rnnl.engines.cpu.formulas import Code, Size
 from rnnl.engines.cpu.forward_layout import ForwardLayout
 from rnnl.engines.cpu.isa import Isa
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.partition import Machine, work_of
 from rnnl.engines.runtime import machine, precision, strips
 from rnnl.engines.runtime.buffers import CACHE_LINE
-from rnnl.engines.runtime.engine import Engine, Stream
-from rnnl.engines.runtime.memory import Memory, address_of
+from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.runtime.formulas import Code, Size
 from rnnl.engines.runtime.operation import Operation
-from rnnl.engines.runtime.plan import Entry, Executor, Implementation, Plan, Run, plain_layout, repack_advice
+from rnnl.engines.runtime.plan import Entry, Implementation, Link, Plan, Wiring, plain_layout, repack_advice
 
 
 def implementations() -> list[Implementation]:
@@ -63,8 +63,9 @@ class CpuPlan(Plan):
     tape_format = TAPE_FORMAT
 
     def __init__(self, choices: Choices) -> None:
-        self.choices, self.name, self.layouts = choices, f"cpu:{choices.isa.name}", choices.layouts
-        self.names = (*self.layouts, *["workspace"] * (choices.operation.desc.prop_kind != "forward_inference"))
+        super().__init__(f"cpu:{choices.isa.name}", choices.operation.desc, choices.operation.attr, choices.layouts)
+        self.choices = choices
+        self.names = tuple(name for name in self.args if name != SCRATCHPAD)  # which the native entry takes apart
         self._measured = -1, -1, 0  # the latest T and N, and their scratchpad
 
     def scratchpad_size(self, extent: Extent) -> int:
@@ -76,14 +77,16 @@ class CpuPlan(Plan):
     def workspace_size(self, extent: Extent) -> int:
         return self.choices.workspace_size(extent)
 
-    def compile(self) -> Callable[[], Executor]:
-        return partial(_Executor, self, self._compiled)
+    def entry(self, shares_scratchpads: bool = False) -> Entry:
+        if SCRATCHPAD in self.args:
+            return EntryWithGivenScratchpad(self._compiled)
+        return CpuEntry(self._compiled, shares_scratchpads)
 
-    def native_entry(self, shares_scratchpads: bool) -> Entry | None:
-        if self.choices.operation.attr.scratchpad_mode == "user":
+    def joined(self, links: Sequence[Link], wiring: Wiring, shares_scratchpads: bool) -> Entry | None:
+        plans = [link.plan for link in links if isinstance(link.plan, CpuPlan) and SCRATCHPAD not in link.plan.args]
+        if len(plans) < len(links):
             return None
-        entry: Entry = self._compiled.entry(shares_scratchpads)
-        return entry
+        return CpuEntry(chained(links, [plan._compiled for plan in plans], wiring), shares_scratchpads)
 
     @lazy
     def _scratchpad(self) -> tuple[Code, Size]:
@@ -99,24 +102,3 @@ class CpuPlan(Plan):
     def _laid_out(self, loads: bool) -> ForwardLayout:
         kind = BackwardLayout if self.choices.operation.is_backward else ForwardLayout
         return kind(self.choices, Kernels(self.choices.isa, loads))
-
-
-class _Executor:
-    def __init__(self, plan: CpuPlan, template: Template) -> None:
-        self._plan, self._template = plan, template
-        self._call, self._own = Call(template), Scratchpad()
-
-    def bind(self, stream: Stream, memories: Mapping[str, Memory], extent: Extent) -> Run:
-        call, enter, scratchpad, leading = self._call, self._template.enter, self._own, (*extent[:2], stream._host)
-        if SCRATCHPAD in memories:
-            scratchpad = Scratchpad.within(address_of(memories[SCRATCHPAD]), memories[SCRATCHPAD].desc.size)
-        elif (needed := call.needs(extent.steps, extent.batch)) > scratchpad.size:
-            scratchpad.grow(SCRATCHPAD, needed)
-        addresses, pointer = [address_of(memories[name]) for name in self._plan.names], call.pointer
-        arguments = self._template.pack(*leading, scratchpad.size, scratchpad.address, *addresses)
-
-        def run(alive: object = memories) -> None:
-            if status := enter(pointer, arguments):
-                call.complete(status, leading, scratchpad, addresses)
-
-        return run

@@ -427,8 +427,27 @@ WRITES_STAMP, COMPARES_STAMP = 1, 2
 
 
 @record
+class ArgumentWord(Record):
+    """A word of the Arguments of a link, or one of the addresses that follow them."""
+
+    value: Word
+
+
+@record
+class LinkRecord(Record):
+    """One call of a chain."""
+
+    entry: int  # the function
+    call: Word  # its CallRecord
+    arguments: Word
+
+
+@record
 class CallRecord(Record):
-    """The head of an image. Its tables have offsets from its own address, and offsets among the registers."""
+    """The head of an image. Its tables have offsets from its own address, and offsets among the registers.
+
+    That of a chain has ``links`` in place of launches, and needs the most that any of those does.
+    """
 
     steps: int  # that the sizes were last worked out for, as is the next
     batch: int
@@ -456,8 +475,9 @@ class CallRecord(Record):
     detail: int  # of a failure, as is the next
     row: int
 
+    links: Records
     launches: Records
-    next: int
+    next: int  # the launch or the link to go on with
     main: Word
     phases_by_chunk: int
     other_phases: int

@@ -9,7 +9,6 @@ from rnnl.cells.program import Carry, Link, Phase, Product, Program, Ref, Stage
 from rnnl.cells.variants import CUTS
 from rnnl.cells.windows import Window
 from rnnl.engines.cpu.calls import SCRATCHPAD
-from rnnl.engines.cpu.formulas import Size, choose, equal, least
 from rnnl.engines.cpu.frame import Frame, pitch
 from rnnl.engines.cpu.images import Place, changed, draft
 from rnnl.engines.cpu.launches import PAGE
@@ -28,6 +27,7 @@ from rnnl.engines.cpu.records import (
     Routine,
     StageRecord,
 )
+from rnnl.engines.runtime.formulas import Size, choose, equal, least
 from rnnl.engines.runtime.strips import WIDTH, Section, blocks
 
 _TALL_ROWS = 24  # from here on, a product's results lie strip by strip, so that a step reads long runs

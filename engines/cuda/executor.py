@@ -6,12 +6,14 @@ steps are replays of graphs that serve every T and N. Launches name only their j
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from rnnl.cells.errors import InvalidArguments
+from rnnl.descriptors.rnn_desc import extent_of
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.cuda.forward_pass import SCRATCHPAD, STATUS, WORKSPACE
 from rnnl.engines.cuda.kernels.schedule import BAD_LENGTH
@@ -20,8 +22,7 @@ from rnnl.engines.runtime import contents
 from rnnl.engines.runtime.device_buffers import ALIGNMENT, Allocation, Event, Growing, release
 from rnnl.engines.runtime.driver import Device, Launch
 from rnnl.engines.runtime.engine import Stream, queue_of
-from rnnl.engines.runtime.memory import Memory, address_of
-from rnnl.engines.runtime.plan import Run
+from rnnl.engines.runtime.plan import Addresses, Entry, Plan, Run, one_each
 from rnnl.engines.runtime.strips import round_up
 
 
@@ -42,7 +43,31 @@ class _LoopGraphs:
         self.graphs = {n: _Graph(device, on_device(loop.unrolled(n), device, self.jobs.address)) for n in STRETCHES}
 
 
-class GpuExecutor:
+class GpuEntry(Entry):
+    def __init__(self, device: Device, planned: Callable[[Extent], Call], plan: Plan) -> None:
+        self._names = plan.args
+        self._described = extent_of(plan.desc)
+        self._new_executor = partial(_Executor, device, planned, plan.desc.prop_kind == "backward")
+        self._idle: list[_Executor] = []
+
+    def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
+        try:
+            executor = self._idle.pop()
+        except IndexError:
+            executor = self._new_executor()
+        executor.bind(stream, *self._named(steps, batch, addresses), owners)()
+        self._idle.append(executor)
+
+    def bind(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
+        return one_each(lambda: self._new_executor().bind(stream, *self._named(steps, batch, addresses), owners))
+
+    def _named(self, steps: int, batch: int, addresses: Addresses) -> tuple[Extent, dict[str, int]]:
+        return self._described._replace(steps=steps, batch=batch), dict(zip(self._names, addresses, strict=True))
+
+
+class _Executor:
+    """The working state of one call at a time."""
+
     def __init__(self, device: Device, planned: Callable[[Extent], Call], is_backward: bool) -> None:
         self._device, self._planned, self._is_backward = device, planned, is_backward
         self._jobs, self._scratch = Growing(device, "the jobs"), Growing(device, SCRATCHPAD)
@@ -53,7 +78,8 @@ class GpuExecutor:
         self._work: list[Launch | _Graph] = []
         self._buffers: dict[str, int] = {}  # of the loops
 
-    def bind(self, stream: Stream, memories: Mapping[str, Memory], extent: Extent) -> Run:
+    def bind(self, stream: Stream, extent: Extent, addresses: dict[str, int], owners: object) -> Run:
+        """A function that runs on these arguments, valid until the next ``bind``."""
         device, queue, (launches, scratch_bytes) = self._device, queue_of(stream), self._planned(extent)
         if not launches.commands:
             return lambda: None
@@ -61,12 +87,11 @@ class GpuExecutor:
             device.follow(self._done.handle, queue.handle)
         self._done = queue.done
         prepared, self._extent = self._extent, None  # in case what follows fails
-        addresses = {name: address_of(memory) for name, memory in memories.items()}
         if SCRATCHPAD not in addresses:
             addresses[SCRATCHPAD] = self._scratch.address(scratch_bytes, queue.handle)
         for name in addresses.keys() & (SCRATCHPAD, WORKSPACE):
             addresses[name] = round_up(addresses[name], ALIGNMENT)
-        explain = _explain if "seq_lengths" in memories or self._is_backward else None
+        explain = _explain if "seq_lengths" in addresses or self._is_backward else None
         constants = launches.constants
         start = self._jobs.address(constants.size + launches.record_bytes, queue.handle)
         addresses |= {CONSTANTS: start, JOBS: start + constants.size, STATUS: queue.status if explain else 0}
@@ -86,7 +111,7 @@ class GpuExecutor:
                     device.launch(item, queue.handle)
                 else:
                     device.replay(item.handle, queue.handle)
-            queue.note(memories, explain)
+            queue.note(owners, explain)
 
         return run
 

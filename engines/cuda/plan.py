@@ -11,7 +11,7 @@ from rnnl.descriptors.rnn_desc import RnnDesc, extent_of
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.cuda import compiler
 from rnnl.engines.cuda.backward_pass import BackwardPass
-from rnnl.engines.cuda.executor import Call, GpuExecutor
+from rnnl.engines.cuda.executor import Call, GpuEntry
 from rnnl.engines.cuda.forward_pass import TAPE_FORMAT, Decisions, ForwardPass
 from rnnl.engines.cuda.packing import fragments_for
 from rnnl.engines.cuda.phases import residence
@@ -19,7 +19,7 @@ from rnnl.engines.runtime import driver, precision
 from rnnl.engines.runtime.device_buffers import ALIGNMENT
 from rnnl.engines.runtime.engine import Engine
 from rnnl.engines.runtime.operation import Operation
-from rnnl.engines.runtime.plan import Executor, Implementation, Plan, plain_layout, repack_advice
+from rnnl.engines.runtime.plan import Entry, Implementation, Plan, plain_layout, repack_advice
 
 _KEPT_SHAPES = 64  # as lists on the host, which only spare Python the planning
 
@@ -59,8 +59,9 @@ class GpuPlan(Plan):
     tape_format = TAPE_FORMAT
 
     def __init__(self, decisions: Decisions, index: int) -> None:
-        self.name = "gpu:persistent" if decisions.persistent else "gpu:steps"
-        self.operation, self.layouts = decisions.operation, dict(decisions.layouts)
+        self.operation = operation = decisions.operation
+        name = "gpu:persistent" if decisions.persistent else "gpu:steps"
+        super().__init__(name, operation.desc, operation.attr, decisions.layouts)
         self._index, self._compiled = index, False
         self.laid_out = partial(BackwardPass if self.operation.is_backward else ForwardPass, decisions)
         self._sizes = lru_cache(_KEPT_SHAPES)(partial(_sizes, self.laid_out))  # every training call asks
@@ -71,7 +72,7 @@ class GpuPlan(Plan):
     def workspace_size(self, extent: Extent) -> int:
         return self._sizes(extent)[1]
 
-    def compile(self) -> Callable[[], Executor]:
+    def entry(self, shares_scratchpads: bool = False) -> Entry:
         """With runtime dims, the kernels of every T and N: loading one later could wait for the device."""
         device, extent = driver.device(self._index), extent_of(self.operation.desc)
         if not self._compiled:
@@ -79,7 +80,7 @@ class GpuPlan(Plan):
             for recipe in self.laid_out(one_step).build().recipes():
                 compiler.loaded(device, recipe)
             self._compiled = True
-        return partial(GpuExecutor, device, lru_cache(_KEPT_SHAPES)(self._call), self.operation.is_backward)
+        return GpuEntry(device, lru_cache(_KEPT_SHAPES)(self._call), self)
 
     def _call(self, extent: Extent) -> Call:
         laid_out = self.laid_out(extent)

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from rnnl.cells.variants import CUTS
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.memory_desc import packing_of
-from rnnl.descriptors.rnn_desc import RnnDesc, is_output
+from rnnl.descriptors.memory_desc import MemoryDesc, packing_of
+from rnnl.descriptors.rnn_desc import RnnDesc, concrete, extent_of, is_output
 from rnnl.descriptors.tensors import VALIDITY, Extent, is_sequence, is_weight
 from rnnl.engines.reference.layer import Layer
 from rnnl.engines.runtime import precision, strips
-from rnnl.engines.runtime.buffers import Array, allocate
+from rnnl.engines.runtime.buffers import Array, allocate, bytes_at
 from rnnl.engines.runtime.contents import STAMP_BYTES, Contents, Validity
 from rnnl.engines.runtime.engine import Engine, Stream
-from rnnl.engines.runtime.memory import Memory, array_of
+from rnnl.engines.runtime.memory import Memory, array_of, wrap
 from rnnl.engines.runtime.operation import Operation
-from rnnl.engines.runtime.plan import Executor, Implementation, Plan, Run, plain_layout, repack_advice
+from rnnl.engines.runtime.plan import Addresses, Entry, Implementation, Plan, plain_layout, repack_advice
+
+_NAME = "cpu:ref"
 
 
 def _timeline(validity: Validity, extent: Extent, backwards: bool) -> tuple[Array, Array]:
@@ -52,6 +54,9 @@ def _run_direction(operation: Operation, extent: Extent, t: Mapping[str, Array],
     outputs = {output.tensor for output in graph.outputs}
     if desc.direction == "bidirectional_concat":
         views |= {name: np.split(views[name], 2, -1)[d] for name in views if name.removeprefix("diff_") in outputs}
+    for name in outputs - views.keys():  # a backward pass may lack them
+        width = sum(graph.nodes[output.value].width for output in graph.outputs if output.tensor == name)
+        views[name] = np.zeros((*valid.shape, width))
     repeats = [
         (step, ~valid[step] & ~resets[step]) for step in range(1, len(valid)) if "masked_output_repeat" in desc.flags
     ]
@@ -83,13 +88,15 @@ def _run_direction(operation: Operation, extent: Extent, t: Mapping[str, Array],
         views[name] += result
 
 
-class _ReferencePlan(Plan):
-    name = "cpu:ref"
+class _ReferencePlan(Plan, Entry):
+    """It has no working state, so it is its own entry."""
+
     tape_format = ""
 
     def __init__(self, operation: Operation) -> None:
         self._operation, self._desc, self._attr = operation, operation.desc, operation.attr
-        self.layouts = {name: plain_layout(name, tensor) for name, tensor in self._desc.tensors.items()}
+        layouts = {name: plain_layout(name, tensor) for name, tensor in self._desc.tensors.items()}
+        super().__init__(_NAME, self._desc, self._attr, layouts)
 
     def scratchpad_size(self, extent: Extent) -> int:
         return 0
@@ -97,12 +104,20 @@ class _ReferencePlan(Plan):
     def workspace_size(self, extent: Extent) -> int:
         return STAMP_BYTES
 
-    def compile(self) -> Callable[[], Executor]:
-        return lambda: self
+    def entry(self, shares_scratchpads: bool = False) -> Entry:
+        return self
 
-    def bind(self, stream: Stream, memories: Mapping[str, Memory], extent: Extent) -> Run:
+    def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
+        extent = extent_of(self._desc)._replace(steps=steps, batch=batch)
+        layouts = {name: concrete(name, layout, extent) for name, layout in self.layouts.items()}
+        layouts["workspace"] = MemoryDesc((STAMP_BYTES,), "u8", "x")
+        memories = {
+            name: wrap(name, layouts[name], stream.engine, bytes_at(address, layouts[name].size))
+            for name, address in zip(self.args, addresses, strict=True)
+            if name in layouts
+        }
         contents = Contents(self._operation, self.tape_format, extent)
-        return contents.guard(memories, lambda validity: self._run(memories, extent, validity))
+        contents.guard(memories, lambda validity: self._run(memories, extent, validity))()
 
     def _run(self, memories: Mapping[str, Memory], extent: Extent, validity: Validity) -> None:
         desc, t = self._desc, {}
@@ -149,4 +164,4 @@ def _plan(desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
     return _ReferencePlan(operation)
 
 
-IMPLEMENTATION = Implementation(_ReferencePlan.name, _plan)
+IMPLEMENTATION = Implementation(_NAME, _plan)

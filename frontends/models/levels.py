@@ -16,7 +16,7 @@ from rnnl.engines.runtime.memory import Memory, address_of
 from rnnl.frontends.models.layer import Layer
 from rnnl.frontends.models.state import StateLayout
 from rnnl.frontends.stacks.parts import Part, Stack
-from rnnl.frontends.stacks.runner import Addresses, Runner
+from rnnl.frontends.stacks.runner import Runner
 from rnnl.primitives.reorder import reorder
 
 
@@ -30,17 +30,18 @@ class Levels:
         parts = tuple(tuple(_part(group, data_type, *states.seat(row)) for row, group in level) for level in levels)
         self._stack = Stack(parts, engine, (data_type, DataType.f32), on_reference=exact)
         self._packed: dict[tuple[int, str, MemoryDesc], Memory] = {}
-        self.ready: dict[tuple[str, ...], tuple[Runner, list[Addresses]]] = {}
+        self.ready: dict[tuple[str, ...], tuple[Runner, list[int]]] = {}
         self.impl_info = tuple(pd.impl_info for pd in Runner(self._stack).descs())
 
-    def prepare(self, tag: str, *validity: str, has_initial: bool = True) -> tuple[Runner, list[Addresses]]:
+    def prepare(self, tag: str, *validity: str, has_initial: bool = True) -> tuple[Runner, list[int]]:
         """The runner and the addresses of its weights. Threads that race here at worst do the work twice."""
         runner = Runner(self._stack._replace(tag=tag, validity=validity, has_initial=has_initial))
-        weights: list[Addresses] = [
-            tuple(address_of(self._weights(number, name, pd.arg_desc(name))) for name, _ in part.weights)
+        weights = [
+            address_of(self._weights(number, name, pd.arg_desc(name)))
             for number, (part, pd) in enumerate(zip(runner.parts, runner.descs()))
+            for name, _ in part.weights
         ]
-        runner.entries()
+        runner.inference  # noqa: B018, which compiles
         return self.ready.setdefault((tag, *validity), (runner, weights)) if has_initial else (runner, weights)
 
     def _weights(self, number: int, name: str, desc: MemoryDesc) -> Memory:

@@ -141,16 +141,19 @@ class Model:
         y = np.empty((shape[0], shape[1], self._width), self._dtype)
         initial, final = self._state.before_and_after(state, batch)
         runner, weights = self._levels.ready.get((tag, *validity)) or self._levels.prepare(tag, *validity)
-        if runner.lone and self._host_stream:  # a single step is short enough for every call on the way to count
-            addresses = addresses_of((x, *initial, *validity.values(), y, *final))
-            addresses[-1 - len(final) : -1 - len(final)] = weights[0]
-            runner.lone(self._host_stream, steps, batch, addresses)
+        if self._host_stream and not runner.needs_spare:  # a single step counts every call on the way
+            addresses = addresses_of((x, y, *initial, *final)) + weights
+            if validity:
+                addresses += addresses_of(validity.values())
+            addresses.append(0)
+            runner.inference.run(self._host_stream, steps, batch, addresses)
         else:
             staging = Staging(self._host_stream or Stream(self._engine))
-            ends = staging.given(x), staging.result(y)
-            before, after = [*map(staging.given, initial)], [*map(staging.result, final)]
-            valid, spare = [*map(staging.given, validity.values())], staging.spare(runner.spare_size(steps, batch))
-            runner.infer(staging.stream, steps, batch, *ends, before, after, weights, valid, spare)
+            addresses = [staging.given(x), staging.result(y), *map(staging.given, initial), *map(staging.result, final)]
+            addresses += [*weights, *map(staging.given, validity.values())]
+            runner.inference.run(
+                staging.stream, steps, batch, [*addresses, staging.spare(runner.spare_size(steps, batch))]
+            )
             staging.finish()
         if self._finish:
             y = _FINISHES[self._finish](y, 1 if batch_first else 0)

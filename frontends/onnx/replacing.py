@@ -102,7 +102,7 @@ class Replacer:
             [Tensor(roles[role], f"{role} of {node.name}", order * flag) for role, order, flag in zip(roles, axes, has)]
             for roles, axes, has in ((_INPUTS, (x, "n", state, state), given), (_OUTPUTS, (y, state, state), wanted))
         )
-        runner, (addresses,) = levels.prepare(x, *["seq_lengths"] * given[1])
+        runner, addresses = levels.prepare(x, *["seq_lengths"] * given[1])
         weights = {name: address for (name, _), address in zip(runner.parts[0].weights, addresses)}
         return custom_operator.problem_of(runner.descs()[0], inputs, outputs, weights, levels)
 

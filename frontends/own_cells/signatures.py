@@ -22,7 +22,7 @@ _ROLES = (("src_layer", "x", 2), ("src_iter", "state", 1), ("weights", "weights"
 class Signature(NamedTuple):
     forms: tuple[Form | str | None, ...]
     shapes: dict[str, tuple[int, ...]]  # of all the leaves by name, without T and N
-    extent: tuple[int, ...]  # T and N
+    extent: tuple[int, int]  # T and N
     weights: tuple[str, ...]  # their names
     layouts: Hashable  # the types of the leaves, and whether they are transposed
     example: Example
@@ -69,7 +69,9 @@ def _checked(given: tuple[Nest, ...]) -> tuple[Signature, list[Array]]:
     seen = tuple([Leaf(name, shape, _seen_type(array)) for (name, shape), array in zip(shapes.items(), arrays)])
     weights = tuple([name for name in shapes if name.startswith("weights")])
     layouts = tuple([(array.dtype, array.flags.fnc) for array in arrays])
-    return Signature(tuple(forms), shapes, extent, weights, layouts, Example(tuple(forms), seen)), arrays
+    return Signature(
+        tuple(forms), shapes, (extent[0], extent[1]), weights, layouts, Example(tuple(forms), seen)
+    ), arrays
 
 
 def _seen_type(array: Array) -> np.dtype[Any]:

@@ -6,38 +6,30 @@ Its callers check their own arrays or tensors, allocate all the memory, and keep
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from rnnl.cells.lazy import lazy
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.runtime.buffers import CACHE_LINE
-from rnnl.engines.runtime.engine import Stream
-from rnnl.engines.runtime.plan import Entry
-from rnnl.frontends.stacks.parts import Stack, described, sequence, width_of
-from rnnl.primitives.entry import entry_of
-from rnnl.primitives.primitive import Primitive
+from rnnl.engines.runtime.formulas import Size
+from rnnl.engines.runtime.plan import Link, Plan, Port, Wiring
+from rnnl.engines.runtime.strips import round_up
+from rnnl.frontends.stacks.parts import Part, Stack, described, sequence, width_of
+from rnnl.primitives.chain import Chain
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 from rnnl.primitives.sums import adder
 
-Addresses = Sequence[int]
 
+class _Ports(NamedTuple):
+    """The arguments of a chain that are a call's tensors, or their gradients."""
 
-class Tensors(NamedTuple):
-    """The addresses of a call, or of their gradients. ``initial`` and ``final`` are empty where there are none."""
-
-    x: int
-    y: int
-    initial: Addresses
-    final: Addresses
-    weights: Sequence[Addresses]  # of each part
-
-
-class _Seat(NamedTuple):
-    """Where a part's tensors lie in the call's, in bytes."""
-
-    level: int
-    column: int
-    states: tuple[tuple[int, int], ...]  # which of them, and how far in for each row of the batch
+    x: Port
+    y: Port
+    initial: Sequence[Port]
+    final: Sequence[Port]
+    weights: Sequence[Sequence[Port]]  # of each part
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,140 +38,179 @@ def runner_of(stack: Stack) -> Runner:
 
 
 class Runner:
-    """Each pass is planned and compiled on its first use. Threads that race there at worst do the work twice."""
+    """Each pass is planned and compiled on its first use. Threads that race there at worst do the work twice.
+
+    A pass is a Chain. The addresses that it takes are, in order:
+
+    | pass | addresses |
+    | --- | --- |
+    | ``inference`` | the tensors; the validity; a spare of ``spare_size``, or anything if that is 0 |
+    | ``training`` | the tensors; the validity; a reserve of ``reserve_size`` |
+    | ``backward`` | the tensors, but for y and the final states; the validity; the reserve; a spare; the gradients |
+
+    The tensors, and likewise their gradients, are x, y, any initial states, the final ones, and each part's weights.
+    A final state may be the initial one.
+    """
 
     def __init__(self, stack: Stack) -> None:
-        self.stack, self.parts = stack, [part for level in stack.levels for part in level]
-        size, self._seats = stack.state_types[0].itemsize, list[_Seat]()
-        self._pitches = [width_of(level) * size for level in stack.levels]  # of each one's output
-        self._stacked = [part.dims[:2] for part in self.parts]
-        self._input_pitch = self.parts[0].dims[2] * size
-        for number, level in enumerate(stack.levels):
-            for position, part in enumerate(level):
-                sizes = [width * kind.itemsize for width, kind in zip(part.state_widths, stack.state_types)]
-                states = tuple((part.state + index, part.row * each) for index, each in enumerate(sizes))
-                self._seats.append(_Seat(number, width_of(level[:position]) * size, states))
-        self._described: dict[tuple[str, bool, bool], list[PrimitiveDesc]] = {}
-        self._entries: dict[tuple[str, bool, bool], list[Entry]] = {}
+        self.stack = stack
+        self.parts = [part for level in stack.levels for part in level]
         self.needs_spare = len(stack.levels) > 1  # in inference
-        self._is_one = len(self.parts) == 1 and not self.parts[0].row and not self.parts[0].state  # so needs no seats
-        self.lone: Entry | None = None  # its inference, once that has run: x, initial, validity, weights, y, final
+        self._itemsize = stack.state_types[0].itemsize
+        self._pitches = [width_of(level) * self._itemsize for level in stack.levels]  # of each one's output
+        self._widest = max(self.parts[0].dims[2] * self._itemsize, *self._pitches)
+        self._state_count = max(part.state + len(part.state_widths) for part in self.parts)
+        self._described: dict[tuple[str, bool, bool], list[PrimitiveDesc]] = {}
+        self._backward: dict[tuple[bool, bool], Chain] = {}
 
     def descs(
         self, prop_kind: str = "forward_inference", has_final: bool = True, adds: bool = False
     ) -> list[PrimitiveDesc]:
-        """Of each part. They say how format ``any`` is resolved, and compile nothing."""
-        if (key := (prop_kind, has_final, adds)) not in self._described:
+        """The primitive descriptor of each part. They say how format ``any`` is resolved, and compile nothing."""
+        key = prop_kind, has_final, adds
+        if key not in self._described:
             hints = self.descs("forward_training") if prop_kind == "backward" else [None] * len(self.parts)
             self._described[key] = [
-                described(self.stack, part, width_of(self.stack.levels[seat.level]), *key, hint)
-                for part, seat, hint in zip(self.parts, self._seats, hints)
+                described(self.stack, part, width_of(self.stack.levels[level]), *key, hint)
+                for (level, _, part), hint in zip(self._positions(), hints)
             ]
         return self._described[key]
 
-    def entries(self, prop_kind: str = "forward_inference", has_final: bool = True, adds: bool = False) -> list[Entry]:
-        if (key := (prop_kind, has_final, adds)) not in self._entries:
-            self._entries[key] = [entry_of(Primitive(pd)) for pd in self.descs(*key)]
-        return self._entries[key]
-
     def spare_size(self, steps: int, batch: int, backward: bool = False) -> int:
         """The bytes that inference, or the backward pass, needs between its parts. 0 for one part."""
-        count = min(2, len(self._pitches) - 1) + (backward and len(self.parts) > len(self._pitches))
-        return count * self._room(steps, batch)
+        count = min(2, len(self._pitches) - 1)  # the levels take turns with two sequences
+        if backward and len(self.parts) > len(self._pitches):  # and the parts of one level add up their dx
+            count += 1
+        size: int = count * self._room(steps, batch)
+        return size
 
     def reserve_size(self, steps: int, batch: int) -> int:
         """The bytes that training keeps for the backward pass."""
-        return self._reserve(steps, batch, 0)[1][-1]
+        size: int = self._reserve(steps, batch)[-1]
+        return size
 
-    def infer(
-        self,
-        stream: Stream,
-        steps: int,
-        batch: int,
-        x: int,
-        y: int,
-        initial: Addresses,
-        final: Addresses,
-        weights: Sequence[Addresses],
-        validity: Addresses = (),
-        spare: int = 0,
-    ) -> None:
-        """A final state may be the initial one. The arguments come one by one, as a single step counts each tuple."""
-        if lone := self.lone:
-            return lone(stream, steps, batch, (x, *initial, *validity, *weights[0], y, *final))
-        room, entries = self._room(steps, batch), self.entries()
-        sequences = [x, *[spare + room * (level & 1) for level in range(len(self._pitches) - 1)], y]
-        for entry, seat, own in zip(entries, self._seats, weights):
-            entry(stream, steps, batch, _seated(seat, batch, sequences, initial, final, (*validity, *own)))
-        self.lone = entries[0] if self._is_one else None
-        return None
+    @lazy
+    def inference(self) -> Chain:
+        slots = map(Port, itertools.count())
+        tensors = self._tensors(slots)
+        *validity, spare = itertools.islice(slots, len(self.stack.validity) + 1)
 
-    def train(self, stream: Stream, steps: int, batch: int, call: Tensors, validity: Addresses, reserve: int) -> None:
-        if self._is_one:
-            addresses: Addresses = (call.x, *call.initial, *validity, *call.weights[0], call.y, *call.final, reserve)
-            return self.entries("forward_training")[0](stream, steps, batch, addresses)
-        between, workspaces = self._reserve(steps, batch, reserve)
-        sequences = [call.x, *between, call.y]
-        for entry, seat, own, workspace in zip(self.entries("forward_training"), self._seats, call.weights, workspaces):
-            addresses = _seated(seat, batch, sequences, call.initial, call.final, (*validity, *own))
-            entry(stream, steps, batch, (*addresses, workspace))
-        return None
+        def ports(steps: Size, batch: Size) -> list[list[Port]]:
+            sequences = [tensors.x, *self._taking_turns(spare, steps, batch), tensors.y]
+            return self._arguments(tensors, sequences, validity, batch)
 
-    def backward(
-        self,
-        stream: Stream,
-        steps: int,
-        batch: int,
-        call: Tensors,
-        gradients: Tensors,
-        validity: Addresses,
-        reserve: int,
-        spare: int,
-        adds: bool = False,
-    ) -> None:
-        """Overwrites the gradients, but ``adds`` to those of the weights if told to. It reads no y or final state."""
-        entries = self.entries("backward", bool(gradients.final), adds)
-        if self._is_one:
-            dx, dy, initial, final, (weights,) = gradients
-            ours: Addresses = (call.x, *call.initial, *validity, *call.weights[0], dy, *final)
-            return entries[0](stream, steps, batch, (*ours, dx, *initial, *weights, dy, *final, reserve))
-        (between, workspaces), room = self._reserve(steps, batch, reserve), self._room(steps, batch)
-        inner = [spare + room * (level & 1) for level in range(len(between))]
-        sequences, theirs = [call.x, *between, gradients.y], [gradients.x, *inner, gradients.y]
-        for number in reversed(range(len(entries))):
-            seat = self._seats[number]
-            ours = _seated(seat, batch, sequences, call.initial, gradients.final, (*validity, *call.weights[number]))
-            dx, *rest = _seated(seat, batch, theirs, gradients.initial, gradients.final, gradients.weights[number])
-            if number + 1 < len(entries) and self._seats[number + 1].level == seat.level:  # which has written dx
-                share = spare + room * min(2, len(between))
-                entries[number](stream, steps, batch, (*ours, share, *rest, workspaces[number]))
-                layout = sequence(self.stack, self.parts[number].dims[2])
-                adder(layout, self.stack.engine)(stream, steps, batch, (dx, share, dx))
-            else:
-                entries[number](stream, steps, batch, (*ours, dx, *rest, workspaces[number]))
-        return None
+        return Chain([Link(pd._plan) for pd in self.descs()], Wiring(spare.slot + 1, ports))
 
-    def _room(self, steps: int, batch: int) -> int:
-        """For any one sequence."""
-        return steps * batch * max(self._input_pitch, *self._pitches) + CACHE_LINE - 1 & -CACHE_LINE
+    @lazy
+    def training(self) -> Chain:
+        slots = map(Port, itertools.count())
+        tensors = self._tensors(slots)
+        *validity, reserve = itertools.islice(slots, len(self.stack.validity) + 1)
 
-    def _reserve(self, steps: int, batch: int, address: int) -> tuple[list[int], list[int]]:
-        """The outputs of all levels but the last; and each part's workspace, then the end."""
-        between, workspaces = [], []
+        def ports(steps: Size, batch: Size) -> list[list[Port]]:
+            between, workspaces = self._within(reserve, steps, batch)
+            arguments = self._arguments(tensors, [tensors.x, *between, tensors.y], validity, batch)
+            return [[*own, workspace] for own, workspace in zip(arguments, workspaces)]
+
+        return Chain([Link(pd._plan) for pd in self.descs("forward_training")], Wiring(reserve.slot + 1, ports))
+
+    def backward(self, has_final: bool, adds: bool = False) -> Chain:
+        """It overwrites the gradients, but ``adds`` to those of the weights if told to.
+
+        Without ``has_final`` it takes no gradients of the final states.
+        """
+        key = has_final, adds
+        return self._backward.get(key) or self._backward.setdefault(key, self._new_backward(has_final, adds))
+
+    def _new_backward(self, has_final: bool, adds: bool) -> Chain:
+        slots = map(Port, itertools.count())
+        given = self._tensors(slots, has_y=False, has_final=False)
+        *validity, reserve, spare = itertools.islice(slots, len(self.stack.validity) + 2)
+        gradients = self._tensors(slots, has_final=has_final)
+        tensors = given._replace(y=gradients.y, final=gradients.final)  # no kernel reads those, but each is an argument
+        descs = self.descs("backward", has_final, adds)
+        positions = list(self._positions())
+
+        # The last part of a level writes its dx. Each other one writes a share of it, which is then added.
+        has_share = [position + 1 < len(self.stack.levels[level]) for level, position, _ in positions]
+        order = range(len(self.parts))[::-1]
+        links = []
+        for number in order:
+            links.append(Link(descs[number]._plan))
+            if has_share[number]:
+                links.append(Link(adder(sequence(self.stack, self.parts[number].dims[2]), self.stack.engine)))
+
+        def ports(steps: Size, batch: Size) -> list[list[Port]]:
+            between, workspaces = self._within(reserve, steps, batch)
+            inner = self._taking_turns(spare, steps, batch)
+            share = spare.shifted(min(2, len(inner)) * self._room(steps, batch))
+            forward = self._arguments(tensors, [tensors.x, *between, tensors.y], validity, batch)
+            backward = self._arguments(gradients, [gradients.x, *inner, gradients.y], (), batch)
+            wired = []
+            for number in order:
+                dx, *others = backward[number]
+                wired.append([*forward[number], share if has_share[number] else dx, *others, workspaces[number]])
+                if has_share[number]:
+                    wired.append([dx, share, dx])
+            return wired
+
+        return Chain(links, Wiring(next(slots).slot, ports))
+
+    def _positions(self) -> Iterator[tuple[int, int, Part]]:
+        """Each part, after the number of its level and its position in that."""
+        for level, parts in enumerate(self.stack.levels):
+            for position, part in enumerate(parts):
+                yield level, position, part
+
+    def _tensors(self, slots: Iterator[Port], has_y: bool = True, has_final: bool = True) -> _Ports:
+        """Gives the next slots to a call's tensors."""
+        x = next(slots)
+        y = next(slots) if has_y else x
+        initial = list(itertools.islice(slots, self._state_count if self.stack.has_initial else 0))
+        final = list(itertools.islice(slots, self._state_count if has_final else 0))
+        return _Ports(x, y, initial, final, [list(itertools.islice(slots, len(part.weights))) for part in self.parts])
+
+    def _arguments(
+        self, tensors: _Ports, sequences: Sequence[Port], validity: Sequence[Port], batch: Size
+    ) -> list[list[Port]]:
+        """Those of each part, in a primitive's order. ``sequences`` has each level's input, and the last output."""
+        arguments = []
+        for (level, position, part), weights in zip(self._positions(), tensors.weights):
+            column = width_of(self.stack.levels[level][:position]) * self._itemsize
+            output = sequences[level + 1].shifted(column)
+            initial, final = (self._states_of(part, states, batch) for states in (tensors.initial, tensors.final))
+            arguments.append([sequences[level], *initial, *validity, *weights, output, *final])
+        return arguments
+
+    def _states_of(self, part: Part, states: Sequence[Port], batch: Size) -> list[Port]:
+        """A part's own rows of a call's states."""
+        own = zip(states[part.state :], part.state_widths, self.stack.state_types)
+        return [state.shifted(batch * (part.row * width * data_type.itemsize)) for state, width, data_type in own]
+
+    def _room(self, steps: Size, batch: Size) -> Size:
+        """The bytes that hold any one sequence."""
+        return round_up(steps * batch * self._widest, CACHE_LINE)
+
+    def _taking_turns(self, spare: Port, steps: Size, batch: Size) -> list[Port]:
+        """Where the sequences between the levels lie, when each is needed only by the next level."""
+        return [spare.shifted(self._room(steps, batch) * (level % 2)) for level in range(len(self._pitches) - 1)]
+
+    def _reserve(self, steps: Size, batch: Size) -> list[Size]:
+        """Offsets into the reserve: of the outputs of all levels but the last, of each workspace, and of the end."""
+        offsets = [0]
         for pitch in self._pitches[:-1]:
-            between.append(address)
-            address += steps * batch * pitch + CACHE_LINE - 1 & -CACHE_LINE
-        for pd, stacked in zip(self.descs("forward_training"), self._stacked):
-            workspaces.append(address)
-            address += pd._plan.workspace_size(Extent(steps, batch, *stacked)) + CACHE_LINE - 1 & -CACHE_LINE
-        return between, [*workspaces, address]
+            offsets.append(offsets[-1] + round_up(steps * batch * pitch, CACHE_LINE))
+        for plan, layers, directions in self._training_plans:
+            size = plan.workspace_size(Extent(steps, batch, layers, directions))
+            offsets.append(offsets[-1] + round_up(size, CACHE_LINE))
+        return offsets
 
+    @lazy
+    def _training_plans(self) -> list[tuple[Plan, int, int]]:
+        """Each with its layers and directions."""
+        return [(pd._plan, part.dims[0], part.dims[1]) for pd, part in zip(self.descs("forward_training"), self.parts)]
 
-def _seated(
-    seat: _Seat, batch: int, sequences: Addresses, initial: Addresses, final: Addresses, others: Addresses
-) -> Addresses:
-    """In the order of a primitive's arguments."""
-    level, column, states = seat
-    before = [initial[index] + batch * offset for index, offset in states] if initial else ()
-    after = [final[index] + batch * offset for index, offset in states] if final else ()
-    return sequences[level], *before, *others, sequences[level + 1] + column, *after
+    def _within(self, reserve: Port, steps: Size, batch: Size) -> tuple[list[Port], list[Port]]:
+        """Where the sequences between the levels lie in the reserve, and where the workspaces do."""
+        ports = [reserve.shifted(offset) for offset in self._reserve(steps, batch)[:-1]]
+        return ports[: len(self._pitches) - 1], ports[len(self._pitches) - 1 :]

@@ -20,7 +20,7 @@ from rnnl.engines.runtime.engine import Engine, Stream, device_of
 from rnnl.engines.runtime.memory import Memory
 from rnnl.engines.runtime.strips import dense_strides
 from rnnl.frontends.stacks.parts import Layouts, Part, Stack
-from rnnl.frontends.stacks.runner import Runner, Tensors, runner_of
+from rnnl.frontends.stacks.runner import Runner, runner_of
 from rnnl.frontends.stacks.staging import Staging
 from rnnl.frontends.tf._arrays import DATA_TYPES, DType, empty, swap_unless
 from rnnl.primitives.dropout import dropout
@@ -95,12 +95,12 @@ class Layer:
     def forward(self, src: Sequence[Array], dst: Sequence[Array], workspace: Array | None) -> None:
         """Fill ``dst``. With a workspace, it is a training pass."""
         staging, runner = Staging(Stream(self._batch.engine)), self._runner(self._part)
-        call, validity = self._call(staging, src, [*map(staging.result, dst)])
+        (x, *initial), (y, *final) = self._given(staging, src), map(staging.result, dst)
+        addresses = [x, y, *initial, *final, *self._weights_and_validity(staging)]
         if workspace is None:
-            x, y, initial, final, weights = call
-            runner.infer(staging.stream, *self._batch[:2], x, y, initial, final, weights, validity)
+            runner.inference.run(staging.stream, *self._batch[:2], [*addresses, 0])
         else:
-            runner.train(staging.stream, *self._batch[:2], call, validity, staging.result(workspace))
+            runner.training.run(staging.stream, *self._batch[:2], [*addresses, staging.result(workspace)])
         staging.finish()
 
     def backward(
@@ -109,11 +109,12 @@ class Layer:
         """Fill ``diff_weights``, and return the gradients of ``src``."""
         diff_src = [self._batch.sequence(src[0].shape[2], self._dtype), *(empty(s.shape, self._dtype) for s in src[1:])]
         staging, layouts = Staging(Stream(self._batch.engine)), self._layouts(diff_weights)
-        call, validity = self._call(staging, src, [0])
-        (dx, *initial), (dy, *final) = map(staging.result, diff_src), map(staging.given, self._dense(diff_dst))
-        gradients = Tensors(dx, dy, initial, final, [[staging.result(diff_weights[name], it) for name, it in layouts]])
+        addresses = [*self._given(staging, src), *self._weights_and_validity(staging), staging.given(workspace), 0]
+        (dx, *initial), (dy, *final) = map(staging.result, diff_src), self._given(staging, diff_dst)
+        addresses += [dx, dy, *initial, *final]
+        addresses += [staging.result(diff_weights[name], layout) for name, layout in layouts]
         runner = self._runner(self._part._replace(gradients=layouts))
-        runner.backward(staging.stream, *self._batch[:2], call, gradients, validity, staging.given(workspace), 0)
+        runner.backward(bool(final)).run(staging.stream, *self._batch[:2], addresses)
         staging.finish()
         return diff_src
 
@@ -121,10 +122,12 @@ class Layer:
         data_type, tag = DataType(DATA_TYPES[self._dtype]), "tnc" if self._batch.time_major else "ntc"
         return runner_of(Stack(((part,),), self._batch.engine, (data_type, data_type), tag, tuple(self._validity)))
 
-    def _call(self, staging: Staging, src: Sequence[Array], dst: Sequence[int]) -> tuple[Tensors, list[int]]:
-        x, *initial = map(staging.given, self._dense(src))
+    def _given(self, staging: Staging, arrays: Sequence[Array]) -> list[int]:
+        return [*map(staging.given, self._dense(arrays))]
+
+    def _weights_and_validity(self, staging: Staging) -> list[int]:
         weights = [staging.given(self._weights[name], layout) for name, layout in self._part.weights]
-        return Tensors(x, dst[0], initial, dst[1:], [weights]), [*map(staging.given, self._validity.values())]
+        return [*weights, *map(staging.given, self._validity.values())]
 
     def _dense(self, arrays: Sequence[Array]) -> list[Array]:
         """The arrays themselves, as a rule: only others than the descriptors describe are copied."""

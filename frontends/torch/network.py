@@ -17,8 +17,9 @@ from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.enums import FpmathMode
 from rnnl.engines.runtime.buffers import CACHE_LINE
 from rnnl.engines.runtime.engine import Stream
+from rnnl.engines.runtime.plan import Addresses
 from rnnl.frontends.stacks.parts import Part, Stack
-from rnnl.frontends.stacks.runner import Addresses, Runner, Tensors, runner_of
+from rnnl.frontends.stacks.runner import Runner, runner_of
 from rnnl.frontends.torch import stock, tensors, tools
 from rnnl.frontends.torch.form import Form, Shape, live_levels
 from rnnl.frontends.torch.located import Located
@@ -61,10 +62,10 @@ class Setting(NamedTuple):
 class Ready(NamedTuple):
     runner: Runner
     stream: Stream | None  # on a GPU, each call asks PyTorch for it
-    weights: Sequence[Addresses]
+    weights: Addresses
 
     @staticmethod
-    def of(runner: Runner, weights: Sequence[Addresses]) -> Ready:
+    def of(runner: Runner, weights: Addresses) -> Ready:
         engine = runner.stack.engine
         return Ready(runner, stream_for(engine) if engine.kind == "cpu" else None, weights)
 
@@ -86,8 +87,8 @@ class Network:
         self._h, self._c = (*form.state_widths, 0)[:2]
         count = len(form.names)
         order = sorted(range(count), key=lambda index: form.names[index].startswith("bias"))  # the primitives'
-        # Each picks the weights of a part from a list that ends with all the parameters.
-        self._parts = [operator.itemgetter(*[row * count + i for i in order]) for row in range(-self._rows, 0)]
+        # It picks the weights, in the runner's order, from a list that ends with all the parameters.
+        self._weights_in = operator.itemgetter(*[row * count + i for row in range(-self._rows, 0) for i in order])
         self._ready: dict[Setting, Ready] = {}
 
     def locate(self, parameters: Sequence[Any], like: Tensor) -> Located | None:
@@ -164,11 +165,11 @@ class Network:
             results, final = (h, c) if is_cell else (y, h, c), [h.data_ptr(), c.data_ptr()]
         else:
             results, final = (h,) if is_cell else (y, h), [h.data_ptr()]
-        x_at, y_at = found.pop(0), final[0] if is_cell else y.data_ptr()
+        found.insert(1, final[0] if is_cell else y.data_ptr())
 
         if reserve is not None or (is_grad_enabled() and parameters and any_requires_grad(x, *initial, *parameters)):
             kept = workspace(runner.reserve_size(steps, batch), x) if reserve is None else reserve
-            runner.train(stream, steps, batch, Tensors(x_at, y_at, found, final, weights), validity, kept.data_ptr())
+            runner.training.run(stream, steps, batch, (*found, *final, *weights, *validity, kept.data_ptr()))
             if reserve is None:
                 call = self, ready, shapes[: count + 1], lengths, resets
                 loops = count and initial[0].grad_fn and on_cpu and dtype is float32
@@ -177,9 +178,9 @@ class Network:
                 results = _record((call, source, kept, results, tally), link, x, *initial, *parameters)  # type: ignore[no-untyped-call]
         elif runner.needs_spare:
             spare = workspace(runner.spare_size(steps, batch), x)
-            runner.infer(stream, steps, batch, x_at, y_at, found, final, weights, validity, spare.data_ptr())
+            runner.inference.run(stream, steps, batch, (*found, *final, *weights, *validity, spare.data_ptr()))
         else:
-            runner.infer(stream, steps, batch, x_at, y_at, found, final, weights, validity)
+            runner.inference.run(stream, steps, batch, (*found, *final, *weights, *validity, 0))
         return results
 
     def _seated(self, source: Located | Packed, setting: Setting) -> Ready | None:
@@ -189,7 +190,7 @@ class Network:
         if not addresses(source.aliases, self._shapes, setting.dtype, setting.device):
             return None
         runner, stream, _ = self.ready(setting)
-        ready = source.ready[setting] = Ready(runner, stream, [part(source.addresses) for part in self._parts])
+        ready = source.ready[setting] = Ready(runner, stream, self._weights_in(source.addresses))
         return ready
 
     def backward(
@@ -221,19 +222,13 @@ class Network:
         sums = tally and tally.sums.get(_current_graph_task_id())
         gradients = [*map(torch.empty_like, given[:count] if sums else given)]
         ours = [*map(Tensor.data_ptr, gradients)]
-        targets = sums[1] if sums else [part(ours) for part in self._parts]
+        targets = sums[1] if sums else self._weights_in(ours)
         spare = workspace(runner.spare_size(steps, batch, True), like) if self._rows > 1 else None
-        runner.backward(
-            stream or stream_for(runner.stack.engine),
-            steps,
-            batch,
-            Tensors(found[0], 0, found[1:count], (), weights),
-            Tensors(ours[0], found[count], ours[1:count], found[count + 1 :], targets),
-            () if lengths is None is resets else _addresses_of(lengths, resets),
-            kept[0],
-            0 if spare is None else spare.data_ptr(),
-            bool(sums),
-        )
+        validity = () if lengths is None is resets else _addresses_of(lengths, resets)
+        taken = *found[:count], *weights, *validity, kept[0], 0 if spare is None else spare.data_ptr()
+        written = ours[0], found[count], *ours[1:count], *found[count + 1 :], *targets
+        chain = runner.backward(len(found) > count + 1, bool(sums))
+        chain.run(stream or stream_for(runner.stack.engine), steps, batch, taken + written)
         if not tally or not (sums or tally.is_awaited()):
             return gradients
         tally.sums[_current_graph_task_id()] = sums or (gradients[count:], targets)
@@ -244,7 +239,7 @@ class Network:
     ) -> list[Tensor]:
         """``backward``, with every check and copy. A hook may hand a saved tensor back in any layout."""
         _, (runner, stream, _), expected, lengths, resets = call
-        like, name = reserve.new_empty(0, dtype=_TORCH_TYPES[runner.stack.state_types[0]]), "a saved tensor"
+        like, name = reserve.new_empty(0, dtype=tensors.TORCH_TYPES[runner.stack.state_types[0]]), "a saved tensor"
         for tensor, shape in zip(given, (*expected, *self._shapes), strict=True):
             tensors.check(name, tensor, shape, like)
         for gradient, shape in zip(incoming, self.form.result_shapes(expected[0]), strict=True):
@@ -254,7 +249,7 @@ class Network:
         incoming = [None if it is None else tensors.readable("a gradient", it) for it in incoming]
         reserve = reserve.clone() if reserve.data_ptr() % CACHE_LINE else reserve
         found = [*map(Tensor.data_ptr, given)]
-        ready = Ready(runner, stream, [part(found) for part in self._parts])
+        ready = Ready(runner, stream, self._weights_in(found))
         gradients = self.backward((self, ready, expected, lengths, resets), given, reserve, incoming)
         assert gradients is not None
         return gradients
@@ -262,8 +257,6 @@ class Network:
 
 Call = tuple[Network, Ready, Sequence[Shape], Tensor | None, Tensor | None]  # the shapes of x and the initial states
 Incoming = Sequence[Tensor | None]  # the gradients of the results
-
-_TORCH_TYPES = {ours: theirs for theirs, ours in DATA_TYPES.items()}
 
 
 def _addresses_of(lengths: Tensor | None, resets: Tensor | None) -> list[int]:

@@ -43,14 +43,13 @@ class Packed:
         runner, weights, count = runner_of(setting.stack(packed_levels)), [], len(form.names)
         stream = tensors.stream_for(runner.stack.engine)
         for part, pd in zip(runner.parts, runner.descs()):
-            own, found = parameters[part.row * count :][: part.dims[0] * part.dims[1] * count], []
+            own = parameters[part.row * count :][: part.dims[0] * part.dims[1] * count]
             for name, _ in part.weights:
                 if (
                     key := (setting.device, setting.dtype, part.row, name, desc := pd.arg_desc(name))
                 ) not in self.memory:
                     self.memory.setdefault(key, _copy(name, own[form.names.index(name) :: count], desc, stream))
-                found.append(address_of(self.memory[key]))
-            weights.append(tuple(found))
+                weights.append(address_of(self.memory[key]))
         self.ready[setting] = Ready.of(runner, weights)
 
 

@@ -17,6 +17,7 @@ from rnnl.engines.runtime.engine import Engine, Stream
 from rnnl.primitives.back_ends import guest_stream
 
 DATA_TYPES = {torch.float32: DataType.f32, torch.bfloat16: DataType.bf16, torch.float16: DataType.f16}
+TORCH_TYPES = {ours: theirs for theirs, ours in DATA_TYPES.items()}
 
 _HUGE_PAGES_FROM = 4 << 20  # NumPy asks for them; PyTorch does not, and takes a fault every 4 KiB
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -89,6 +90,14 @@ def readable(name: str, tensor: Tensor) -> Tensor:
     if addresses((tensor,), (tensor.shape,), tensor.dtype, tensor.device):
         return tensor
     return copied(name, tensor)
+
+
+def as_described(name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The tensor, or a copy that a kernel can read where it lies. Raises unless it has this shape, type and device."""
+    if addresses((tensor,), (shape,), dtype, device):
+        return tensor
+    check(name, tensor, shape, torch.empty(0, dtype=dtype, device=device))
+    return copied(name, tensor.detach())
 
 
 def copied(name: str, tensor: Tensor) -> Tensor:

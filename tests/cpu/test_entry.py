@@ -18,7 +18,8 @@ from helpers.harness import (
 from helpers.problems import make, random_problem
 
 import rnnl
-from rnnl.engines.cpu import formulas, plan
+from rnnl.engines.cpu import plan
+from rnnl.engines.runtime import formulas
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import rnnl
+from rnnl.frontends.stacks.scanner import Options
 from rnnl.frontends.torch import Scan
 from rnnl.frontends.torch.scan.program import workspace_bound
 
@@ -163,9 +164,9 @@ def test_the_gpu_engine_takes_a_program_and_its_workspace_fits(gpu_engine):
     scan(x, h)
     ((program, weights),) = [scan._traces.find(scan.cell, setting, [x, h]) for setting in list(scan._traces.latest)]
     values = dict(zip(program.arguments, (x, h, *weights)), diff_dst_layer=dy)
-    args, stream, pd = {}, rnnl.Stream(gpu_engine), None
-    for prop in ("forward_training", "backward"):
-        pd = rnnl.PrimitiveDesc(program.desc(prop, False, (), ["dst_layer"]), gpu_engine, hint=pd)
+    args, stream = {}, rnnl.Stream(gpu_engine)
+    options = Options(gpu_engine, False, ())
+    for pd in (program.scanner.forward(options, True).pd, program.scanner.backward(options, ("dst_layer",)).pd):
         for name in set(pd.args) - set(args):
             args[name] = rnnl.Memory(pd.arg_desc(name, steps=T, batch=N), gpu_engine)
             if name in values:

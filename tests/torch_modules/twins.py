@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import rnnl.frontends.torch as ours
 from rnnl.frontends.stacks.runner import Runner
+from rnnl.primitives.chain import Chain
 
 KINDS = {
     "tanh": ("RNN", {}),
@@ -105,13 +106,28 @@ def check_random(kind, seed, dtype=torch.float32, device="cpu"):
 @contextlib.contextmanager
 def passes():
     """Gives a list of the passes that runners make, each with its runner."""
-    seen = []
+    seen, owners = [], {}
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("infer", "train", "backward"):
+        run = Chain.run
 
-            def noting(self, *arguments, name=name, original=getattr(Runner, name)):  # noqa: B008
-                seen.append((name, self))
-                return original(self, *arguments)
+        def noting(chain, *arguments):
+            if chain in owners:
+                seen.append(owners[chain])
+            return run(chain, *arguments)
 
-            patch.setattr(Runner, name, noting)
+        def owned(name, make):
+            def made(runner, *arguments):
+                owners[chain := make(runner, *arguments)] = name, runner
+                return chain
+
+            return made
+
+        def kept(name):
+            make = vars(Runner)[name].__get__
+            return lambda runner: vars(runner).get(name) or make(runner)
+
+        patch.setattr(Runner, "inference", property(owned("infer", kept("inference"))))
+        patch.setattr(Runner, "training", property(owned("train", kept("training"))))
+        patch.setattr(Runner, "backward", owned("backward", Runner.backward))
+        patch.setattr(Chain, "run", noting)
         yield seen

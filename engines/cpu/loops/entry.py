@@ -7,7 +7,6 @@ before anything is written.
 
 import ctypes
 
-from rnnl.engines.cpu import formulas
 from rnnl.engines.cpu.loops.intrinsics import (
     address_of,
     call_c,
@@ -37,6 +36,7 @@ from rnnl.engines.cpu.records import (
     Launch,
     Pool,
 )
+from rnnl.engines.runtime import formulas
 from rnnl.engines.runtime.contents import BY_BATCH, BY_STEP, MIXERS
 
 _LAUNCH_BYTES, _ARGUMENT_BYTES = ctypes.sizeof(Launch), ctypes.sizeof(Arguments)
@@ -52,7 +52,7 @@ def _change(address: int, value: int) -> None:
 
 
 @native
-def _work_out(call: CallRecord, steps: int, batch: int) -> None:
+def work_out(call: CallRecord, steps: int, batch: int) -> None:
     registers, result = call.registers, call.results
     write_real(registers, float(steps))
     write_real(registers + 8, float(batch))
@@ -152,20 +152,39 @@ def _stamp_word(call: CallRecord, word: int) -> int:
 
 
 @native
-def _prepare(call: CallRecord, given: Arguments) -> int:
-    if given.steps != call.steps or given.batch != call.batch:
-        _work_out(call, given.steps, given.batch)
+def _host_of(call: CallRecord, given: Arguments) -> int:
+    """The team of another library's threads, or 0 for rnnl's own. A forked child has lost the former."""
+    return 0 if _pool_at(call.pool).forked else given.host
+
+
+@native
+def lacks(call: CallRecord, given: Arguments) -> int:
+    """The status that asks for what is missing, or DONE."""
     if call.scratchpad_needed > given.scratchpad_size:
         return NEEDS_SCRATCHPAD
     if call.tables_needed > call.tables_size:
         return NEEDS_TABLES
-    pool = _pool_at(call.pool)
-    host = 0 if pool.forked else given.host
-    if call.threads > pool.hired and not host:
+    if call.threads > _pool_at(call.pool).hired and not _host_of(call, given):
         return NEEDS_THREADS
+    return DONE
+
+
+@native
+def relocate(call: CallRecord, given: Arguments) -> None:
     for place in range(call.places.first, call.places.end, 24):
         base = read(address_of(given) + _ARGUMENT_BYTES + read(place + 8))
         _change(address_of(call) + read(place), base + int(read_real(call.registers + read(place + 16))))
+
+
+@native
+def _prepare(call: CallRecord, given: Arguments) -> int:
+    if given.steps != call.steps or given.batch != call.batch:
+        work_out(call, given.steps, given.batch)
+    status = lacks(call, given)
+    if status:
+        return status
+    relocate(call, given)
+    host = _host_of(call, given)
     for place in range(call.launches.first, call.launches.end, _LAUNCH_BYTES):
         launch = _launch_at(place)
         if launch.host != host:

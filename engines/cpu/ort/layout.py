@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from rnnl.descriptors.tensors import is_sequence
 from rnnl.engines.cpu import pool
 from rnnl.engines.cpu.choices import Choices
-from rnnl.engines.cpu.formulas import Size
 from rnnl.engines.cpu.forward_layout import ForwardLayout
 from rnnl.engines.cpu.kernels import Kernels
 from rnnl.engines.cpu.records import F32, CallRecord, Exchange, Pool
+from rnnl.engines.runtime.formulas import Size
 from rnnl.engines.runtime.strips import dense_strides
 
 

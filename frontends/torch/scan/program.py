@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -17,20 +16,16 @@ from torch import Tensor
 from rnnl.cells import nests
 from rnnl.cells.tracing.integers import CHECKS, check_given, raise_failure
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
-from rnnl.descriptors.cell_desc import CellDesc, dense, matrices_of
-from rnnl.descriptors.enums import Direction, PropKind
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
-from rnnl.descriptors.tensors import VALIDITY, Extent, is_sequence
-from rnnl.engines.runtime.engine import Engine
+from rnnl.descriptors.cell_desc import matrices_of
+from rnnl.descriptors.enums import DataType
+from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.frontends.stacks import scanner
 from rnnl.frontends.torch import tensors
 from rnnl.frontends.torch.scan.aten import numpy_type
 from rnnl.frontends.torch.scan.records import Setting
 from rnnl.frontends.torch.scan.steps import Step
-from rnnl.frontends.torch.tensors import DATA_TYPES
-from rnnl.primitives.primitive import Primitive
+from rnnl.frontends.torch.tensors import DATA_TYPES, TORCH_TYPES
 from rnnl.primitives.primitive_desc import PrimitiveDesc
-
-_ANY_EXTENT = Extent(RUNTIME_DIM, RUNTIME_DIM)
 
 
 class Program:
@@ -52,21 +47,16 @@ class Program:
         self.learned = tuple(name in reached or not name.startswith("weights") for name in self.arguments)
         self.trace = trace = _trace_of(step, setting, given, self.learned)
 
-        self._type = _type_of_products(step, setting, trace)
-        narrow = matrices_of(trace)
-        self.types = {
-            name: self._type if dtype == self._type or name in narrow else torch.float32 for name, _, dtype in given
-        }
-        self.dims = {
-            name: (shape or (1,)) if name.startswith("weights") else (math.prod(shape),) for name, shape, _ in given
-        }
-        for name, (source, shape, dtype) in zip(self.results, step.results):
-            self.types[name] = self.types.get(source, self._type if dtype == self._type else torch.float32)
-            self.dims[name] = (math.prod(shape),)
+        described = {name: scanner.Tensor(shape, DATA_TYPES.get(dtype, DataType.f32)) for name, shape, dtype in given}
+        for name, shape, dtype in step.results:
+            described.setdefault(name, scanner.Tensor(shape, DATA_TYPES.get(dtype, DataType.f32)))
         if trace.range_checks:
-            self.types[CHECKS], self.dims[CHECKS] = torch.float32, (1,)
+            described[CHECKS] = scanner.Tensor((1,), DataType.f32)
+        self.scanner = scanner.Scanner(self.name, trace, DATA_TYPES[_type_of_products(step, setting, trace)], described)
+        self.types = {name: TORCH_TYPES[data_type] for name, data_type in self.scanner.types.items()}
+        self.dims = self.scanner.dims
         self._captured = {
-            name: torch.tensor(array, dtype=self._type if name in narrow else torch.float32, device=self.device)
+            name: torch.tensor(array, dtype=self.types[name], device=self.device).reshape(self.dims[name])
             for name, array in trace.captured.items()
         }
         contents = [array.tobytes() for array in trace.captured.values()]
@@ -75,10 +65,7 @@ class Program:
         self.key = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
 
     def empty_results(self, x: Tensor) -> list[Tensor]:
-        return [
-            x.new_empty((*x.shape[not is_sequence(name) : 2], *self.dims[name]), dtype=self.types[name])
-            for name in self.results
-        ]
+        return [self._empty(name, x) for name in self.results]
 
     def empty_gradients(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -88,25 +75,23 @@ class Program:
         ]
 
     def workspace_bound(self, validity: Sequence[str]) -> tuple[int, int]:
-        engine = tensors.engine_for(self.device, 1)
-        return workspace_bound(PrimitiveDesc(self.desc("forward_training", False, validity), engine))
+        options = scanner.Options(tensors.engine_for(self.device, 1), False, tuple(validity))
+        return workspace_bound(self.scanner.forward(options, True).pd)
 
     def forward(
         self, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], reverse: bool, workspace_size: int | None
     ) -> list[Tensor]:
         """The results, and then the workspace: of the size that it needs for None, and for 0 empty, with no tape."""
-        x, prop = arguments[0], "forward_inference" if workspace_size == 0 else "forward_training"
-        primitive, results = self._primitive(prop, reverse, validity), self.empty_results(x)
+        x = arguments[0]
+        forward = self.scanner.forward(self._options(validity, reverse), workspace_size != 0)
         if workspace_size is None:
-            workspace_size = primitive.pd.arg_desc("workspace", steps=x.shape[0], batch=x.shape[1]).size
+            workspace_size = forward.workspace_size(x.shape[0], x.shape[1])
+        results = {name: self._empty(name, x) for name in self.scanner.results}
         workspace = tensors.workspace(workspace_size, x)
-        named = self._in_types(arguments) | {**dict(zip(self.results, results)), **validity}
-        if self.trace.range_checks:
-            named[CHECKS] = x.new_empty((*x.shape[:2], 1), dtype=torch.float32)
-        self._execute(primitive, named | ({"workspace": workspace} if workspace_size else {}))
+        self._run(forward, self._in_types(arguments), validity, workspace, results)
         if self.trace.range_checks and x.numel():
-            raise_failure(self.trace.range_checks, named[CHECKS].max().item())
-        return [*results, workspace]
+            raise_failure(self.trace.range_checks, results[CHECKS].max().item())
+        return [*(results[name] for name in self.results), workspace]
 
     def backward(
         self,
@@ -118,12 +103,11 @@ class Program:
     ) -> list[Tensor]:
         """The gradients of the arguments that are learned. A result whose gradient is None contributes nothing."""
         gradients = self.empty_gradients(arguments)
-        learned = [name for name, is_learned in zip(self.arguments, self.learned) if is_learned]
-        seeds = {name: tensors.dense(seed) for name, seed in zip(self.results, incoming) if seed is not None}
-        named = self._in_types(arguments) | {**validity, "workspace": workspace}
-        named |= seeds  # no kernel reads the results again, so the caller may change them
-        named |= {f"diff_{name}": tensor for name, tensor in (*seeds.items(), *zip(learned, gradients))}
-        self._execute(self._primitive("backward", reverse, validity, tuple(seeds)), named)
+        seeds = {name: seed for name, seed in zip(self.results, incoming) if seed is not None}
+        backward = self.scanner.backward(self._options(validity, reverse), tuple(seeds))
+        given = self._in_types(arguments) | {f"diff_{name}": seed for name, seed in seeds.items()}
+        results = {f"diff_{name}": gradient for name, gradient in zip(self.scanner.learned, gradients)}
+        self._run(backward, given, validity, workspace, results)
         return gradients
 
     def have_gradients(self, required: Sequence[bool]) -> list[bool]:
@@ -151,23 +135,6 @@ class Program:
         found = dict(zip(learned, gradients))
         return [found[name] if name in reached else None for name in self.arguments]
 
-    def desc(self, prop: str, reverse: bool, validity: Sequence[str], seeded: Sequence[str] = ()) -> CellDesc:
-        """``seeded`` has the results whose gradients a backward pass gets."""
-        layouts = {}
-        for name, dims in self.dims.items():
-            kind = DATA_TYPES[self.types[name]]
-            is_weight, extent = name.startswith("weights"), _ANY_EXTENT[not is_sequence(name) : 2]
-            if prop != "backward" or name in (*self.arguments, *seeded):
-                layouts[name] = dense(dims, kind) if is_weight else MemoryDesc((*extent, *dims), kind)
-        if prop == "backward":
-            layouts |= {f"diff_{name}": it for name, it in layouts.items() if name not in self.trace.graph.fixed}
-        layouts |= {name: MemoryDesc(_ANY_EXTENT[name == "seq_lengths" : 2], VALIDITY[name]) for name in validity}
-        direction = Direction.right2left if reverse else Direction.left2right
-        flags, kind = "diff_weights_overwrite" if prop == "backward" else None, DATA_TYPES[self._type]
-        narrow = [name for name, dtype in self.types.items() if dtype == self._type != torch.float32]
-        desc = CellDesc(self.name, self.trace, PropKind(prop), direction, layouts, _ANY_EXTENT, kind, flags, narrow)
-        return desc.with_captured()
-
     def _in_types(self, arguments: Sequence[Tensor]) -> dict[str, Tensor]:
         """The arguments by name, with integers and truth values as floats."""
         named = dict(zip(self.arguments, arguments))
@@ -179,15 +146,45 @@ class Program:
                 named[name] = tensor.to(self.types[name])
         return named
 
-    def _primitive(
-        self, prop: str, reverse: bool, validity: Mapping[str, Tensor], seeded: tuple[str, ...] = ()
-    ) -> Primitive:
-        engine = tensors.engine_for(self.device, torch.get_num_threads())
-        return _primitive(self, prop, reverse, tuple(validity), seeded, engine)
+    def _options(self, validity: Mapping[str, Tensor], reverse: bool) -> scanner.Options:
+        return scanner.Options(_engine_for(self.device, torch.get_num_threads()), reverse, tuple(validity))
 
-    def _execute(self, primitive: Primitive, named: Mapping[str, Tensor]) -> None:
-        args = {name: tensors.dense(tensor.detach()) for name, tensor in named.items()}
-        primitive.execute(tensors.stream_for(primitive.pd.engine), args | self._captured)
+    def _empty(self, name: str, x: Tensor) -> Tensor:
+        shape = *scanner.leading_dims(name, x.shape[0], x.shape[1]), *self.dims[name]
+        return x.new_empty(shape, dtype=self.types[name])
+
+    def _run(
+        self,
+        one_pass: scanner.Pass,
+        given: Mapping[str, Tensor],
+        validity: Mapping[str, Tensor],
+        workspace: Tensor,
+        results: Mapping[str, Tensor],
+    ) -> None:
+        """Checks all but the results, which are new: a graph or a hook may hand over any tensor."""
+        steps, batch, _ = given[self.arguments[0]].shape
+        expected = {}
+        for name in given:
+            own = name.removeprefix("diff_")
+            expected[name] = (*scanner.leading_dims(own, steps, batch), *self.dims[own]), self.types[own]
+        for name in validity:
+            expected[name] = ((batch,), torch.int32) if name == "seq_lengths" else ((steps, batch), torch.uint8)
+        if "workspace" in one_pass.args:
+            expected["workspace"] = (max(workspace.numel(), one_pass.workspace_size(steps, batch)),), torch.uint8
+        named = {**given, **validity, "workspace": workspace}
+        checked = {name: tensors.as_described(name, named[name], *form, self.device) for name, form in expected.items()}
+        everything = {**checked, **self._captured, **results}
+        addresses = {name: tensor.data_ptr() for name, tensor in everything.items()}
+        one_pass.run(_stream_for(one_pass.pd.engine), steps, batch, addresses)
+
+
+_engine_for = lru_cache(maxsize=64)(tensors.engine_for)
+_host_stream_for = lru_cache(maxsize=64)(tensors.stream_for)
+
+
+def _stream_for(engine: Engine) -> Stream:
+    """PyTorch's current stream of a GPU may change from call to call."""
+    return _host_stream_for(engine) if engine.kind == "cpu" else tensors.stream_for(engine)
 
 
 def _type_of_products(step: Step, setting: Setting, trace: Trace) -> torch.dtype:
@@ -207,14 +204,6 @@ def workspace_bound(pd: PrimitiveDesc) -> tuple[int, int]:
     """Bytes, and more for each step of each row, for a graph that must know the size before T and N."""
     least, most = (pd.arg_desc("workspace", steps=steps, batch=1024).size for steps in (0, 1))
     return 2 * pd.arg_desc("workspace", steps=1, batch=1).size + least, -(-most // 1024)
-
-
-@lru_cache(maxsize=128)
-def _primitive(
-    program: Program, prop: str, reverse: bool, validity: tuple[str, ...], seeded: tuple[str, ...], engine: Engine
-) -> Primitive:
-    hint = _primitive(program, "forward_training", reverse, validity, (), engine).pd if prop == "backward" else None
-    return Primitive(PrimitiveDesc(program.desc(prop, reverse, validity, seeded), engine, hint=hint))
 
 
 def _trace_of(step: Step, setting: Setting, given: Sequence[Any], learned: Sequence[bool]) -> Trace:
