@@ -4,7 +4,7 @@ The names here are the public API. The subpackages are private.
 """
 
 from rnnl import ops as ops
-from rnnl.cells.errors import Error, InvalidArguments, OutOfMemory, Unimplemented
+from rnnl.base.errors import Error, InvalidArguments, OutOfMemory, Unimplemented
 from rnnl.cells.kinds import Activation, CellKind
 from rnnl.cells.options import CellOptions
 from rnnl.descriptors.attr import PrimitiveAttr
@@ -36,18 +36,18 @@ from rnnl.descriptors.enums import (
 )
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
-from rnnl.engines.runtime.engine import Engine, Stream
-from rnnl.engines.runtime.memory import Memory
-from rnnl.frontends import pickles as _pickles
-from rnnl.frontends.models.keras_import import from_keras
-from rnnl.frontends.models.layer import Layer
-from rnnl.frontends.models.model import Model, load
-from rnnl.frontends.models.onnx_import import from_onnx
-from rnnl.frontends.models.quantizer import quantize
-from rnnl.frontends.models.report import LayerReport, Report
-from rnnl.frontends.models.torch_import import from_torch
-from rnnl.frontends.own_cells.cell import Cell
-from rnnl.frontends.packages import MissingPackage
+from rnnl.engines.memory.engine import Engine, Stream
+from rnnl.engines.memory.memory import Memory
+from rnnl.frontends.cell import Cell
+from rnnl.frontends.importers.keras.importer import from_keras
+from rnnl.frontends.importers.onnx.importer import from_onnx
+from rnnl.frontends.importers.torch.importer import from_torch
+from rnnl.frontends.migrations import names as _pickles
+from rnnl.frontends.model.layer import Layer
+from rnnl.frontends.model.model import Model, load
+from rnnl.frontends.model.report import LayerReport, Report
+from rnnl.frontends.quantize.quantizer import quantize
+from rnnl.frontends.shared.packages import MissingPackage
 from rnnl.primitives.cache import get_primitive_cache_capacity, set_primitive_cache_capacity
 from rnnl.primitives.dropout import dropout
 from rnnl.primitives.primitive import Primitive

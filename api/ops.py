@@ -1,6 +1,6 @@
 """Functions for the step of a ``Cell`` that NumPy lacks. They also run on plain arrays."""
 
-from rnnl.cells.functions import (
+from rnnl.cells.recording.ops import (
     gelu,
     layer_norm,
     log_sigmoid,
@@ -12,7 +12,7 @@ from rnnl.cells.functions import (
     softplus,
     stop_gradient,
 )
-from rnnl.frontends import pickles as _pickles
+from rnnl.frontends.migrations import names as _pickles
 
 __all__ = [
     "gelu",

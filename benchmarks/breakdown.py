@@ -21,7 +21,7 @@ import contenders
 from limits import Limits
 from race import TOLERANCE, random_cases, read_cases
 
-from rnnl.engines.cpu import jit
+from rnnl.engines.cpu.target import jit
 
 HERTZ, SECONDS = 4000, 1.0
 LARGEST_KERNEL = 256 << 10

@@ -35,14 +35,14 @@ from race import TOLERANCE, median_call, read_cases
 import rnnl
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.values import F32, I32, Value
-from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import intrinsics, records
 from rnnl.engines.cuda.kernels.fragments import prepared, zeros
+from rnnl.engines.cuda.kernels.regions import Region
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
-from rnnl.engines.cuda.launches import Launches
-from rnnl.engines.cuda.regions import Region
-from rnnl.engines.runtime import driver
-from rnnl.engines.runtime.buffers import dtype_of
+from rnnl.engines.cuda.plan.compiler import Recipe
+from rnnl.engines.cuda.plan.launches import Launches
+from rnnl.engines.memory import driver
+from rnnl.engines.memory.buffers import dtype_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

@@ -16,13 +16,14 @@ from typing import NamedTuple
 from contenders import GATES, Case
 
 from rnnl import DataType
-from rnnl.engines.cpu import isa as instruction_sets
-from rnnl.engines.cpu import jit
+from rnnl.engines.cpu.abi.signatures import Address
 from rnnl.engines.cpu.codegen import vector_tiles, x86
 from rnnl.engines.cpu.codegen.emit import F32, I16, I32, Function, Variable, vector
-from rnnl.engines.cpu.dots import Dot, dot_for
-from rnnl.engines.cpu.signatures import Address
-from rnnl.engines.runtime import buffers, machine
+from rnnl.engines.cpu.target import isa as instruction_sets
+from rnnl.engines.cpu.target import jit
+from rnnl.engines.cpu.target.dots import Dot, dot_for
+from rnnl.engines.memory import buffers
+from rnnl.engines.system import machine
 
 _PINS = hasattr(os, "sched_setaffinity")  # only Linux does
 

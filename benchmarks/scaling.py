@@ -12,12 +12,12 @@ from contenders import Case
 from race import read_cases
 
 from rnnl.cells.builtin import Widths, built_in_graph
+from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.kinds import CellKind
 from rnnl.cells.options import CellOptions
-from rnnl.cells.passes import passes_of
 from rnnl.descriptors.tensors import Extent
-from rnnl.engines.cpu.partition import Machine, Partition, partition, work_of
-from rnnl.engines.runtime.machine import Caches
+from rnnl.engines.cpu.plan.partition import Machine, Partition, partition, work_of
+from rnnl.engines.system.machine import Caches
 
 THREADS = (2, 8, 32, 128)
 

@@ -1,1 +1,1 @@
-"""A cell is a graph: its tracing, its derivative, its division into stages, and the built-in cells."""
+"""A cell is the graph of one step. Here are the graph, its operations and the built-in cells."""

@@ -30,8 +30,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from rnnl.cells.errors import TooLarge
-from rnnl.cells.lazy import lazy
+from rnnl.base.errors import TooLarge
+from rnnl.base.lazy import lazy
 from rnnl.cells.windows import Window
 
 MAX_NODES = 20_000

@@ -4,7 +4,7 @@ import re
 from enum import StrEnum, auto
 from typing import Self
 
-from rnnl.cells.errors import mismatch
+from rnnl.base.errors import mismatch
 
 
 class Choice(StrEnum):

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from rnnl.cells.errors import InvalidArguments, finite, mismatch
+from rnnl.base.errors import InvalidArguments, finite, mismatch
 from rnnl.cells.kinds import Activation, CellKind
 
 

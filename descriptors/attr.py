@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rnnl.cells.errors import finite, integer
+from rnnl.base.errors import finite, integer
 from rnnl.descriptors.enums import FpmathMode, ScratchpadMode
 from rnnl.descriptors.scales import Scales
 

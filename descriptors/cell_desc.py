@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from rnnl.cells.errors import mismatch
+from rnnl.base.errors import mismatch
 from rnnl.cells.graph import Graph
 from rnnl.cells.options import CellOptions
 from rnnl.cells.tracing.trace import Trace

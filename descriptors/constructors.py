@@ -2,8 +2,8 @@
 
 from typing import Any, Protocol
 
+from rnnl.base.errors import mismatch
 from rnnl.cells.builtin import CELLS
-from rnnl.cells.errors import mismatch
 from rnnl.cells.kinds import Activation, CellKind
 from rnnl.descriptors.enums import Direction, PropKind
 from rnnl.descriptors.rnn_desc import Flags, RnnDesc

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import auto
 from numbers import Integral
 
-from rnnl.cells.errors import mismatch
+from rnnl.base.errors import mismatch
 from rnnl.cells.kinds import Choice
 
 

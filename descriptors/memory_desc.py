@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Protocol
 
-from rnnl.cells.errors import InvalidArguments, integer, mismatch
+from rnnl.base.errors import InvalidArguments, integer, mismatch
 from rnnl.descriptors import pickling
 from rnnl.descriptors.enums import DataType, FormatKind, FormatTag
 from rnnl.descriptors.scales import Scales

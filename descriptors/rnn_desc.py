@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rnnl.base.errors import InvalidArguments, instance
 from rnnl.cells.builtin import CELLS, Widths, built_in_graph, checked_options
-from rnnl.cells.errors import InvalidArguments, instance
 from rnnl.cells.graph import Graph
 from rnnl.cells.kinds import CellKind
 from rnnl.cells.options import CellOptions

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.cells.builtin import CELLS
-from rnnl.cells.errors import InvalidArguments, mismatch
 from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.enums import Direction
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc

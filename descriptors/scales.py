@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rnnl.cells.errors import mismatch
+from rnnl.base.errors import mismatch
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from rnnl.cells.tracing.recording import CAPTURED, DERIVED
+from rnnl.cells.tracing.tracer import CAPTURED, DERIVED
 
 
 class TensorKind(NamedTuple):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rnnl.cells.errors import InvalidArguments, mismatch
+from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import extent_of, graph_of, is_output
 from rnnl.descriptors.tensors import Extent
-from rnnl.engines.runtime.engine import same_device
-from rnnl.engines.runtime.memory import Memory, address_of, array_of, borrow, wrap
+from rnnl.engines.memory.engine import same_device
+from rnnl.engines.memory.memory import Memory, address_of, array_of, borrow, wrap
 from rnnl.primitives import overlap
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 

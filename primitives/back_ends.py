@@ -3,8 +3,8 @@
 import ctypes
 from typing import Any, NamedTuple
 
-from rnnl.engines.runtime import forks
-from rnnl.engines.runtime.engine import Engine, Stream
+from rnnl.engines.memory.engine import Engine, Stream
+from rnnl.engines.system import forks
 
 
 class _BackEnd(NamedTuple):
@@ -13,7 +13,7 @@ class _BackEnd(NamedTuple):
 
 
 _BACK_ENDS = {
-    "cpu": _BackEnd("rnnl.engines.cpu.dropout", "rnnl.engines.runtime.convert"),
+    "cpu": _BackEnd("rnnl.engines.cpu.dropout", "rnnl.engines.contract.convert"),
     "gpu": _BackEnd("rnnl.engines.cuda.dropout", "rnnl.engines.cuda.transfer"),
 }
 
@@ -28,6 +28,6 @@ def transfer_of(engine: Engine) -> Any:
 
 def guest_stream(engine: Engine, library: str) -> Stream:
     """A CPU stream that runs on another library's OpenMP team, whose idle threads would otherwise spin against ours."""
-    stream, team = Stream(engine), forks.imported("rnnl.engines.cpu.pool").host_team(library)
+    stream, team = Stream(engine), forks.imported("rnnl.engines.cpu.abi.pool").host_team(library)
     vars(stream)["_host"] = ctypes.addressof(team) if team else 0
     return stream

@@ -4,8 +4,8 @@ import contextlib
 from collections import OrderedDict
 from collections.abc import Callable
 
-from rnnl.cells.errors import integer
-from rnnl.engines.runtime.plan import Plan
+from rnnl.base.errors import integer
+from rnnl.engines.contract.plan import Plan
 
 # There is no lock for a fork to strand. With string keys each operation is atomic, and a race only makes a plan twice.
 _plans: OrderedDict[str, Plan] = OrderedDict()

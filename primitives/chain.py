@@ -10,8 +10,8 @@ import operator
 from collections.abc import Sequence
 from functools import partial
 
-from rnnl.engines.runtime.engine import Stream
-from rnnl.engines.runtime.plan import Addresses, Entry, Link, Plan, Port, Wiring
+from rnnl.engines.contract.plan import Addresses, Entry, Link, Plan, Port, Wiring
+from rnnl.engines.memory.engine import Stream
 from rnnl.primitives import verbose
 
 

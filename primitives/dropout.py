@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 
-from rnnl.cells.errors import finite, instance, integer, mismatch
+from rnnl.base.errors import finite, instance, integer, mismatch
 from rnnl.engines.codegen.dropout import Draw
-from rnnl.engines.runtime.engine import Stream, same_device
-from rnnl.engines.runtime.memory import Memory, address_of, array_of, check_unmoved, wrap
+from rnnl.engines.memory.engine import Stream, same_device
+from rnnl.engines.memory.memory import Memory, address_of, array_of, check_unmoved, wrap
 from rnnl.primitives import back_ends, overlap, verbose
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rnnl.cells.errors import mismatch
-from rnnl.engines.runtime.buffers import Array
+from rnnl.base.errors import mismatch
+from rnnl.engines.memory.buffers import Array
 
 _MAX_WORK = 1_000_000  # the question is NP-hard, and no input may hang
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rnnl.descriptors.memory_desc import MemoryDesc
-from rnnl.engines.runtime.buffers import Array
-from rnnl.engines.runtime.engine import Engine, Stream
-from rnnl.engines.runtime.memory import Memory, address_of
-from rnnl.engines.runtime.plan import Addresses, Entry, Run, one_each
+from rnnl.engines.contract.plan import Addresses, Entry, Run, one_each
+from rnnl.engines.memory.buffers import Array
+from rnnl.engines.memory.engine import Engine, Stream
+from rnnl.engines.memory.memory import Memory, address_of
 from rnnl.primitives.reorder import reorder
 
 

@@ -12,10 +12,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from rnnl.cells.errors import Unimplemented
+from rnnl.base.errors import Unimplemented
 from rnnl.cells.graph import sum_of_inputs
-from rnnl.cells.tracing.recording import Prelude
 from rnnl.cells.tracing.trace import Trace
+from rnnl.cells.tracing.tracer import Prelude
 from rnnl.cells.windows import Window
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.cell_desc import CellDesc, dense, matrices_of
@@ -23,8 +23,8 @@ from rnnl.descriptors.enums import DataType, Direction, PropKind
 from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, packing_of, type_of
 from rnnl.descriptors.rnn_desc import data_type_of
 from rnnl.descriptors.tensors import Extent
-from rnnl.engines.runtime.engine import Engine
-from rnnl.engines.runtime.plan import Entry, Implementation, Link, Plan, Port, Wiring, plain_layout, repack_advice
+from rnnl.engines.contract.plan import Entry, Implementation, Link, Plan, Port, Wiring, plain_layout, repack_advice
+from rnnl.engines.memory.engine import Engine
 from rnnl.primitives.chain import Chain
 from rnnl.primitives.own_memory import WithOwnMemory
 

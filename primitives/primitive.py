@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from rnnl.cells.errors import instance, mismatch
+from rnnl.base.errors import instance, mismatch
 from rnnl.descriptors.cell_desc import CellDesc
 from rnnl.descriptors.rnn_desc import problem_string
-from rnnl.engines.runtime.engine import Stream, same_device
-from rnnl.engines.runtime.memory import address_of, loan_of
-from rnnl.engines.runtime.plan import Entry
+from rnnl.engines.contract.plan import Entry
+from rnnl.engines.memory.engine import Stream, same_device
+from rnnl.engines.memory.memory import address_of, loan_of
 from rnnl.primitives import verbose
 from rnnl.primitives.arguments import Signature
 from rnnl.primitives.own_memory import WithOwnMemory

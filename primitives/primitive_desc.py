@@ -7,15 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
-from rnnl.cells.errors import Unimplemented, instance, integer, mismatch
+from rnnl.base.errors import Unimplemented, instance, integer, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen, thawed
 from rnnl.descriptors.cell_desc import CellDesc
 from rnnl.descriptors.enums import Query
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc, concrete, extent_of, problem_identity, problem_string
 from rnnl.descriptors.tensors import TENSORS, VALIDITY, Extent, role_of
-from rnnl.engines.runtime.engine import Engine
-from rnnl.engines.runtime.plan import Entry, Plan, opaque_arguments
+from rnnl.engines.contract.plan import Entry, Plan, opaque_arguments
+from rnnl.engines.memory.engine import Engine
 from rnnl.primitives import cache, verbose
 from rnnl.primitives.implementations import implementations
 from rnnl.primitives.preludes import plan_with_preludes

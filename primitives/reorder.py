@@ -8,17 +8,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rnnl.cells.errors import instance, mismatch
+from rnnl.base.errors import instance, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import TENSORS, is_a_name
-from rnnl.engines.runtime import buffers, loans
-from rnnl.engines.runtime.buffers import Array
-from rnnl.engines.runtime.engine import Engine, Stream, device_of, engine_holding, queue_on, same_device
-from rnnl.engines.runtime.memory import Memory, array_of, borrow, check_unmoved, wrap
-from rnnl.engines.runtime.precision import RANGES
-from rnnl.primitives import back_ends, overlap, quantizing, verbose
+from rnnl.engines.contract.precision import RANGES
+from rnnl.engines.memory import buffers, loans
+from rnnl.engines.memory.buffers import Array
+from rnnl.engines.memory.engine import Engine, Stream, device_of, engine_holding, queue_on, same_device
+from rnnl.engines.memory.memory import Memory, array_of, borrow, check_unmoved, wrap
+from rnnl.primitives import back_ends, overlap, verbose
+from rnnl.primitives import reorder_scales as quantizing
 
 
 def reorder(

@@ -10,8 +10,8 @@ from rnnl.descriptors.cell_desc import CellDesc
 from rnnl.descriptors.enums import DataType, Direction, PropKind
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import Extent
-from rnnl.engines.runtime.engine import Engine
-from rnnl.engines.runtime.plan import Plan
+from rnnl.engines.contract.plan import Plan
+from rnnl.engines.memory.engine import Engine
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
 

@@ -11,9 +11,9 @@ from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, byte_strides, layout_name, pitch_of, type_of
 from rnnl.descriptors.rnn_desc import extent_of, is_output
 from rnnl.descriptors.tensors import Extent, is_sequence
-from rnnl.engines.runtime import buffers
-from rnnl.engines.runtime.buffers import Array
-from rnnl.engines.runtime.memory import Memory, borrow
+from rnnl.engines.memory import buffers
+from rnnl.engines.memory.buffers import Array
+from rnnl.engines.memory.memory import Memory, borrow
 from rnnl.primitives.arguments import Signature
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 

@@ -7,8 +7,8 @@ from collections.abc import Container
 
 from rnnl.descriptors.rnn_desc import problem_string
 from rnnl.descriptors.tensors import Extent
-from rnnl.engines.runtime.engine import Stream
-from rnnl.engines.runtime.plan import Entry, Plan, Run
+from rnnl.engines.contract.plan import Entry, Plan, Run
+from rnnl.engines.memory.engine import Stream
 
 # For the shortest calls: to ask ``os.environ`` for a missing name takes a fifth as long as a small step.
 ENVIRONMENT: Container[object] = getattr(os.environ, "_data", os.environ)

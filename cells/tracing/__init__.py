@@ -1,1 +1,1 @@
-"""From a step written in NumPy to its graph."""
+"""Traced arrays: NumPy's operations on them build a graph."""

@@ -11,8 +11,8 @@ import numpy as np
 from rnnl.cells.graph import Builder, Term, total
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.integers import range_check
-from rnnl.cells.tracing.recording import Recording, place_in_step
 from rnnl.cells.tracing.rows import Rows, assembled, concatenated
+from rnnl.cells.tracing.tracer import Recording, place_in_step
 from rnnl.cells.tracing.weights import Scope, Weights
 
 ALL = slice(None)

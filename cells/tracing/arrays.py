@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from rnnl.cells.tracing.recording import Recording, Refusing
+from rnnl.cells.tracing.tracer import Recording, Refusing
 
 Key = tuple[Any, ...]  # for each axis a number, a slice or a list; None adds an axis
 

@@ -16,8 +16,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from rnnl.cells.tracing import algebra
 from rnnl.cells.tracing.algebra import ALL, elementwise, lifted
 from rnnl.cells.tracing.arrays import Traced
-from rnnl.cells.tracing.recording import Recording
 from rnnl.cells.tracing.rows import Rows
+from rnnl.cells.tracing.tracer import Recording
 from rnnl.cells.tracing.ufuncs import UFUNCS, truth
 from rnnl.cells.tracing.weights import Weights
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.cells.errors import Unimplemented
+from rnnl.base.errors import Unimplemented
 from rnnl.cells.graph import Term
 
 CHECKS = "dst_layer.<range checks>"

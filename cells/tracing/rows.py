@@ -11,8 +11,8 @@ import numpy as np
 
 from rnnl.cells.graph import Term
 from rnnl.cells.tracing.arrays import Key, Traced
-from rnnl.cells.tracing.recording import Recording
 from rnnl.cells.tracing.strided import strided
+from rnnl.cells.tracing.tracer import Recording
 
 Units = np.ndarray[Any, np.dtype[np.intp]]
 

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.cells import nests
-from rnnl.cells.errors import InvalidArguments, TooLarge, mismatch
+from rnnl.base import nests
+from rnnl.base.errors import InvalidArguments, TooLarge, mismatch
+from rnnl.base.lazy import lazy
+from rnnl.base.nests import Form
+from rnnl.cells.compiler.limits import Budget
+from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.graph import Channels, Graph, State
-from rnnl.cells.lazy import lazy
-from rnnl.cells.limits import Budget
-from rnnl.cells.nests import Form
-from rnnl.cells.passes import passes_of
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.integers import CHECKS, failures
-from rnnl.cells.tracing.recording import CAPTURED, Oversized, Prelude, Recording, whole
 from rnnl.cells.tracing.rows import Rows
+from rnnl.cells.tracing.tracer import CAPTURED, Oversized, Prelude, Recording, whole
 from rnnl.cells.tracing.weights import Weights
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from rnnl.cells.tracing.algebra import elementwise, lifted, result_type
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.powers import raised
-from rnnl.cells.tracing.recording import Recording
+from rnnl.cells.tracing.tracer import Recording
 from rnnl.cells.tracing.weights import Number
 
 Function = Callable[..., Any]  # of the recording and the operands

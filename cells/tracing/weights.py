@@ -14,8 +14,8 @@ import numpy as np
 
 from rnnl.cells.graph import Builder, Channels, Graph, Term
 from rnnl.cells.tracing.arrays import Key, Traced
-from rnnl.cells.tracing.recording import MAX_WIDTH, Prelude, Recording
 from rnnl.cells.tracing.rows import Units, concatenated, gathered
+from rnnl.cells.tracing.tracer import MAX_WIDTH, Prelude, Recording
 from rnnl.cells.windows import Window, apart
 
 _MAX_ELEMENTS = 2**28  # of a value, unless the step was given as many

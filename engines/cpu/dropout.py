@@ -5,26 +5,19 @@ import math
 
 import numpy as np
 
-from rnnl.descriptors.memory_desc import MAX_RANK, type_of
+from rnnl.descriptors.memory_desc import type_of
 from rnnl.engines.codegen.dropout import Draw, merged_axes
-from rnnl.engines.cpu import isa as instruction_sets
-from rnnl.engines.cpu import kernels, pool
-from rnnl.engines.cpu.calls import CpuEntry, Template
-from rnnl.engines.cpu.images import changed, draft
-from rnnl.engines.cpu.launches import launch
-from rnnl.engines.cpu.partition import divide_up, spread_transfer
-from rnnl.engines.cpu.records import F32, Axis, CallRecord, Record
-from rnnl.engines.runtime.engine import Stream
-from rnnl.engines.runtime.formulas import Sheet
-from rnnl.engines.runtime.memory import Memory, address_of
-
-RUN = 512  # elements whose words are drawn at a time
-
-_NUMBERS = ("dst", "src", "elements", "by_task", "seed", "offset", "threshold", "scale_bits", "rank")
-
-
-class DropoutJob(Record):
-    _fields_ = (*((name, ctypes.c_int64) for name in _NUMBERS), ("axes", Axis * MAX_RANK))  # innermost first
+from rnnl.engines.contract.formulas import Sheet
+from rnnl.engines.cpu.abi import kernels, pool
+from rnnl.engines.cpu.abi.calls import CpuEntry, Template
+from rnnl.engines.cpu.abi.dropout import RUN, DropoutJob
+from rnnl.engines.cpu.abi.images import changed, draft
+from rnnl.engines.cpu.abi.records import F32, Axis, CallRecord
+from rnnl.engines.cpu.plan.launches import launch
+from rnnl.engines.cpu.plan.partition import divide_up, spread_transfer
+from rnnl.engines.cpu.target import isa as instruction_sets
+from rnnl.engines.memory.engine import Stream
+from rnnl.engines.memory.memory import Memory, address_of
 
 
 def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from rnnl.cells.errors import Unimplemented
+from rnnl.base.errors import Unimplemented
 from rnnl.descriptors.memory_desc import type_of
 from rnnl.engines.codegen.dropout import WORDS, Draw, merged_axes, philox
 from rnnl.engines.codegen.values import I64, Variable
-from rnnl.engines.cuda.compiler import Recipe
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.intrinsics import load_number, store_number
 from rnnl.engines.cuda.kernels.records import Wide
+from rnnl.engines.cuda.kernels.regions import Region, ceil_div
 from rnnl.engines.cuda.kernels.trace import GpuFunction
-from rnnl.engines.cuda.launches import MAX_COUNT, Launches
-from rnnl.engines.cuda.regions import Region, ceil_div
+from rnnl.engines.cuda.plan.compiler import Recipe
+from rnnl.engines.cuda.plan.launches import MAX_COUNT, Launches
 from rnnl.engines.cuda.transfer import run_once
-from rnnl.engines.runtime.engine import Stream, queue_of
-from rnnl.engines.runtime.memory import Memory
+from rnnl.engines.memory.engine import Stream, queue_of
+from rnnl.engines.memory.memory import Memory
 
 _THREADS = 128
 

@@ -10,17 +10,17 @@ import numpy as np
 
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc, packing_of, type_of
+from rnnl.engines.contract import convert
 from rnnl.engines.cuda.kernels.copy import CopyJob
 from rnnl.engines.cuda.kernels.records import RANK
-from rnnl.engines.cuda.launches import Launches, move
-from rnnl.engines.cuda.packing import Fragments, Packed
-from rnnl.engines.cuda.regions import Region, Space
-from rnnl.engines.runtime import convert
-from rnnl.engines.runtime.buffers import Array
-from rnnl.engines.runtime.device_buffers import download
-from rnnl.engines.runtime.device_queue import Queue
-from rnnl.engines.runtime.engine import Engine
-from rnnl.engines.runtime.memory import Memory, address_of, array_of
+from rnnl.engines.cuda.kernels.regions import Region, Space
+from rnnl.engines.cuda.plan.launches import Launches, move
+from rnnl.engines.cuda.plan.packing import Fragments, Packed
+from rnnl.engines.memory.buffers import Array
+from rnnl.engines.memory.device_buffers import download
+from rnnl.engines.memory.device_queue import Queue
+from rnnl.engines.memory.engine import Engine
+from rnnl.engines.memory.memory import Memory, address_of, array_of
 
 
 def copy(src: Memory, dst: Memory, queue: Queue) -> None:

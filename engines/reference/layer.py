@@ -9,10 +9,10 @@ import numpy as np
 
 from rnnl.cells.graph import Graph, Node
 from rnnl.cells.operations import TABLE
-from rnnl.engines.runtime import precision
-from rnnl.engines.runtime.buffers import Array
-from rnnl.engines.runtime.operation import Operation
-from rnnl.engines.runtime.strips import seen_through
+from rnnl.engines.contract import precision
+from rnnl.engines.contract.operation import Operation
+from rnnl.engines.contract.strips import seen_through
+from rnnl.engines.memory.buffers import Array
 
 Tensors = Mapping[str, Array]
 

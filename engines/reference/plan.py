@@ -7,19 +7,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rnnl.cells.variants import CUTS
+from rnnl.cells.compiler.variants import CUTS
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.memory_desc import MemoryDesc, packing_of
 from rnnl.descriptors.rnn_desc import RnnDesc, concrete, extent_of, is_output
 from rnnl.descriptors.tensors import VALIDITY, Extent, is_sequence, is_weight
+from rnnl.engines.contract import precision, strips
+from rnnl.engines.contract.contents import STAMP_BYTES, Contents, Validity
+from rnnl.engines.contract.operation import Operation
+from rnnl.engines.contract.plan import Addresses, Entry, Implementation, Plan, plain_layout, repack_advice
+from rnnl.engines.memory.buffers import Array, allocate, bytes_at
+from rnnl.engines.memory.engine import Engine, Stream
+from rnnl.engines.memory.memory import Memory, array_of, wrap
 from rnnl.engines.reference.layer import Layer
-from rnnl.engines.runtime import precision, strips
-from rnnl.engines.runtime.buffers import Array, allocate, bytes_at
-from rnnl.engines.runtime.contents import STAMP_BYTES, Contents, Validity
-from rnnl.engines.runtime.engine import Engine, Stream
-from rnnl.engines.runtime.memory import Memory, array_of, wrap
-from rnnl.engines.runtime.operation import Operation
-from rnnl.engines.runtime.plan import Addresses, Entry, Implementation, Plan, plain_layout, repack_advice
 
 _NAME = "cpu:ref"
 

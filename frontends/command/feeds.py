@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.cells.errors import InvalidArguments, mismatch
-from rnnl.engines.runtime.buffers import Array
+from rnnl.base.errors import InvalidArguments, mismatch
+from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.command.models import read_array
 from rnnl.frontends.command.problems import DEFAULT_STEPS
 

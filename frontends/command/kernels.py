@@ -14,17 +14,17 @@ from pathlib import Path
 
 import numpy as np
 
-from rnnl.cells.errors import Error, InvalidArguments
+from rnnl.base.errors import Error, InvalidArguments
 from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.enums import EngineKind
 from rnnl.descriptors.rnn_desc import problem_string
-from rnnl.engines.runtime import forks
-from rnnl.engines.runtime.cache_files import cache_folder, draft_in
-from rnnl.engines.runtime.engine import Engine
+from rnnl.engines.memory.engine import Engine
+from rnnl.engines.system import forks
+from rnnl.engines.system.cache_files import cache_folder, draft_in
 from rnnl.frontends.command import problems
 from rnnl.frontends.command.models import engine_of, format_of, open_model
-from rnnl.frontends.models.model import Model
-from rnnl.frontends.packages import require
+from rnnl.frontends.model.model import Model
+from rnnl.frontends.shared.packages import require
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 

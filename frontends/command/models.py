@@ -13,13 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.cells.errors import Error, InvalidArguments, mismatch
-from rnnl.engines.runtime.buffers import Array
-from rnnl.engines.runtime.engine import Engine
-from rnnl.frontends.models import files, onnx_file, onnx_import, quantizer, shards, storage, torch_import
-from rnnl.frontends.models.layer import Layer
-from rnnl.frontends.models.model import Model, load
-from rnnl.frontends.models.onnx_graph import Graph
+from rnnl.base.errors import Error, InvalidArguments, mismatch
+from rnnl.engines.memory.buffers import Array
+from rnnl.engines.memory.engine import Engine
+from rnnl.frontends.importers.onnx import importer as onnx_import
+from rnnl.frontends.importers.onnx import reading as onnx_file
+from rnnl.frontends.importers.onnx.graph import Graph
+from rnnl.frontends.importers.torch import importer as torch_import
+from rnnl.frontends.importers.torch import shards
+from rnnl.frontends.model import files, storage
+from rnnl.frontends.model.layer import Layer
+from rnnl.frontends.model.model import Model, load
+from rnnl.frontends.quantize import quantizer
 
 _CHOOSERS = {"node": "ONNX", "prefix": "PyTorch", "nonlinearity": "PyTorch"}
 # How a command gives each argument that a model may require.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn
 
-from rnnl.cells.errors import Error
+from rnnl.base.errors import Error
 from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.enums import EngineKind, PropKind
 from rnnl.frontends.command import kernels, models

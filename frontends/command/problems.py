@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnl.base.errors import mismatch
 from rnnl.cells.builtin import CELLS
-from rnnl.cells.errors import mismatch
 from rnnl.cells.kinds import CellKind
 from rnnl.cells.options import CellOptions
 from rnnl.descriptors.attr import PrimitiveAttr
@@ -17,8 +17,8 @@ from rnnl.descriptors.enums import DataType, Direction, PropKind, RnnFlags
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc, is_output
 from rnnl.descriptors.tensors import MATRICES, OPTIONAL, REQUIRED, VALIDITY, Sizes
-from rnnl.engines.runtime.engine import Engine, Stream
-from rnnl.engines.runtime.memory import Memory
+from rnnl.engines.memory.engine import Engine, Stream
+from rnnl.engines.memory.memory import Memory
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 from rnnl.primitives.reorder import reorder

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from rnnl.cells.errors import Error, InvalidArguments
-from rnnl.engines.runtime.buffers import Array
+from rnnl.base.errors import Error, InvalidArguments
+from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.command.feeds import feeds_for
-from rnnl.frontends.models.search import outputs_distance
 from rnnl.frontends.onnx.quantizing import floats_in
 from rnnl.frontends.onnx.session import InferenceSession
+from rnnl.frontends.quantize.search import outputs_distance
 
 AGREEMENT = 1e-3  # the relative L2 distance that rounding in f32 stays well under
 _ROUNDS, _PROFILED_RUNS = 5, 5

@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from rnnl.frontends.packages import require
+from rnnl.frontends.shared.packages import require
 
 if not TYPE_CHECKING:
     require("onnx", "rnnl.frontends.onnx")

@@ -9,14 +9,14 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from rnnl.cells.errors import InvalidArguments, Unimplemented, mismatch
-from rnnl.engines.runtime.buffers import Array
-from rnnl.engines.runtime.engine import Engine
-from rnnl.frontends.arguments import real_array
-from rnnl.frontends.models.model import Model
-from rnnl.frontends.models.onnx_graph import CASTS, FILLS, RESHAPING, Graph, Node, initializers
-from rnnl.frontends.models.onnx_node import INPUTS, OPERATORS, WEIGHTS, is_batch_first, layer_of
-from rnnl.frontends.models.onnx_values import QUANTIZERS, evaluate
+from rnnl.base.errors import InvalidArguments, Unimplemented, mismatch
+from rnnl.engines.memory.buffers import Array
+from rnnl.engines.memory.engine import Engine
+from rnnl.frontends.importers.onnx.graph import CASTS, FILLS, RESHAPING, Graph, Node, initializers
+from rnnl.frontends.importers.onnx.node import INPUTS, OPERATORS, WEIGHTS, is_batch_first, layer_of
+from rnnl.frontends.importers.onnx.values import QUANTIZERS, evaluate
+from rnnl.frontends.model.model import Model
+from rnnl.frontends.shared.arguments import real_array
 
 # What exporters put around and between recurrent nodes. ONNX's own evaluator runs these.
 _GLUE = {*RESHAPING, *CASTS, *FILLS, *QUANTIZERS, "Constant", "Shape", "Gather", "Slice", "Split", "Concat", "Expand"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from rnnl.frontends.models.onnx_graph import Graph, Node, Value, forget_shapes, graphs_of
+from rnnl.frontends.importers.onnx.graph import Graph, Node, Value, forget_shapes, graphs_of
 
 Dims = Sequence[int | str]  # an unknown one has an empty name
 

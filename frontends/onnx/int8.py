@@ -15,14 +15,14 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from rnnl.cells.errors import InvalidArguments
-from rnnl.engines.runtime.buffers import Array
-from rnnl.frontends.models import storage
-from rnnl.frontends.models.layer import Layer, gates_of
-from rnnl.frontends.models.onnx_graph import Graph, Node
-from rnnl.frontends.models.onnx_node import OPERATORS
-from rnnl.frontends.models.onnx_values import Values
-from rnnl.frontends.models.report import Report
+from rnnl.base.errors import InvalidArguments
+from rnnl.engines.memory.buffers import Array
+from rnnl.frontends.importers.onnx.graph import Graph, Node
+from rnnl.frontends.importers.onnx.node import OPERATORS
+from rnnl.frontends.importers.onnx.values import Values
+from rnnl.frontends.model import storage
+from rnnl.frontends.model.layer import Layer, gates_of
+from rnnl.frontends.model.report import Report
 from rnnl.frontends.onnx.editing import Editor
 
 MARK, REPORT = "rnnl int8, version 1", "rnnl.report"

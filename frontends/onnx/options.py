@@ -8,8 +8,8 @@ from typing import Any
 
 import onnxruntime
 
-from rnnl.cells.errors import Unimplemented
-from rnnl.engines.runtime.engine import Engine
+from rnnl.base.errors import Unimplemented
+from rnnl.engines.memory.engine import Engine
 
 OLDEST_MINOR = 20
 _CPU = "CPUExecutionProvider"

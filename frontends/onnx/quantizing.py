@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnxruntime
 
-from rnnl.cells.errors import InvalidArguments, mismatch
-from rnnl.engines.runtime.buffers import Array
-from rnnl.frontends.models.layer import Layer
-from rnnl.frontends.models.report import Report
-from rnnl.frontends.models.search import Choice, Progress, Search, checked_bound, outputs_distance, progress_bar
+from rnnl.base.errors import InvalidArguments, mismatch
+from rnnl.engines.memory.buffers import Array
+from rnnl.frontends.model.layer import Layer
+from rnnl.frontends.model.report import Report
 from rnnl.frontends.onnx import int8
+from rnnl.frontends.quantize.search import Choice, Progress, Search, checked_bound, outputs_distance, progress_bar
 
 if TYPE_CHECKING:
     from rnnl.frontends.onnx.session import InferenceSession

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from rnnl.cells.errors import Error, Unimplemented
-from rnnl.engines.runtime.engine import Engine
-from rnnl.frontends.models.layer import Layer
-from rnnl.frontends.models.levels import Levels
-from rnnl.frontends.models.model import Model
-from rnnl.frontends.models.onnx_graph import Graph, Node
-from rnnl.frontends.models.onnx_node import INPUTS, OPERATORS, QUANTIZED, WEIGHTS, is_batch_first, layer_of
+from rnnl.base.errors import Error, Unimplemented
+from rnnl.engines.memory.engine import Engine
+from rnnl.frontends.importers.onnx.graph import Graph, Node
+from rnnl.frontends.importers.onnx.node import INPUTS, OPERATORS, QUANTIZED, WEIGHTS, is_batch_first, layer_of
+from rnnl.frontends.model.layer import Layer
+from rnnl.frontends.model.levels import Levels
+from rnnl.frontends.model.model import Model
 from rnnl.frontends.onnx import int8
 from rnnl.frontends.onnx.editing import Dims, Editor, overridable
 from rnnl.frontends.onnx.supplied import Supplied
 from rnnl.frontends.onnx.weights import Weights
-from rnnl.primitives import custom_operator
-from rnnl.primitives.custom_operator import Problem, Tensor
+from rnnl.hosts.onnxruntime import problems as custom_operator
+from rnnl.hosts.onnxruntime.problems import Problem, Tensor
 
 _INPUTS = {"X": "src_layer", "sequence_lens": "seq_lengths", "initial_h": "src_iter", "initial_c": "src_iter_c"}
 _OUTPUTS = {"Y": "dst_layer", "Y_h": "dst_iter", "Y_c": "dst_iter_c"}

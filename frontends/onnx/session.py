@@ -11,18 +11,19 @@ from typing import Any
 import onnx
 import onnxruntime
 
-from rnnl.cells.errors import InvalidArguments, Unimplemented
-from rnnl.engines.runtime import forks
-from rnnl.frontends.models import files
-from rnnl.frontends.models.layer import Layer
-from rnnl.frontends.models.onnx_graph import Graph
-from rnnl.frontends.models.onnx_node import OPERATORS
-from rnnl.frontends.models.report import Report
+from rnnl.base.errors import InvalidArguments, Unimplemented
+from rnnl.engines.system import forks
+from rnnl.frontends.importers.onnx.graph import Graph
+from rnnl.frontends.importers.onnx.node import OPERATORS
+from rnnl.frontends.model import files
+from rnnl.frontends.model.layer import Layer
+from rnnl.frontends.model.report import Report
 from rnnl.frontends.onnx import int8, options, quantizing, sources
 from rnnl.frontends.onnx.replacing import Replacement, Replacer
 from rnnl.frontends.onnx.sources import Source
 from rnnl.frontends.onnx.supplied import Supplied, awaiting
-from rnnl.primitives import custom_operator, verbose
+from rnnl.hosts.onnxruntime import problems as custom_operator
+from rnnl.primitives import verbose
 
 _WHOLE = "the model"
 

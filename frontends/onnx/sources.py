@@ -10,9 +10,10 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from rnnl.cells.errors import Unimplemented
-from rnnl.frontends.models import files, onnx_file
-from rnnl.frontends.models.onnx_graph import graphs_of
+from rnnl.base.errors import Unimplemented
+from rnnl.frontends.importers.onnx import reading as onnx_file
+from rnnl.frontends.importers.onnx.graph import graphs_of
+from rnnl.frontends.model import files
 from rnnl.frontends.onnx.supplied import Supplied
 
 Source = str | os.PathLike[str] | bytes

@@ -17,7 +17,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from onnxruntime.capi import _pybind_state
 
-from rnnl.engines.runtime import forks
+from rnnl.engines.system import forks
 from rnnl.frontends.onnx import options
 
 _FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"

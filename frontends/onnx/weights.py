@@ -8,11 +8,11 @@ import numpy as np
 import onnxruntime
 from onnx import numpy_helper
 
-from rnnl.cells.errors import Unimplemented
-from rnnl.engines.runtime.buffers import Array
-from rnnl.frontends.models.onnx_graph import Graph, Node, Value, ancestors, operands
-from rnnl.frontends.models.onnx_values import Values
-from rnnl.frontends.models.onnx_versions import anonymous, lone_node, opsets_of
+from rnnl.base.errors import Unimplemented
+from rnnl.engines.memory.buffers import Array
+from rnnl.frontends.importers.onnx.graph import Graph, Node, Value, ancestors, operands
+from rnnl.frontends.importers.onnx.values import Values
+from rnnl.frontends.importers.onnx.versions import anonymous, lone_node, opsets_of
 from rnnl.frontends.onnx import options
 from rnnl.frontends.onnx.editing import overridable
 from rnnl.frontends.onnx.supplied import Supplied

@@ -9,14 +9,14 @@ except ModuleNotFoundError as error:
         'rnnl.frontends.torch needs PyTorch: pip install torch, or pip install ".[torch]" in a clone', name="torch"
     ) from None
 
-from rnnl.frontends import pickles as _pickles
-from rnnl.frontends.torch import versions as _versions  # noqa: F401  (first, as it refuses an old PyTorch by name)
-from rnnl.frontends.torch.cells import GRUCell, LSTMCell, RNNCell
-from rnnl.frontends.torch.conversion import convert
-from rnnl.frontends.torch.int8 import Int8Cell, Int8Recurrent
-from rnnl.frontends.torch.modules import GRU, LSTM, RNN, ShapeError
-from rnnl.frontends.torch.quantizing import quantize
+from rnnl.frontends.migrations import names as _pickles
+from rnnl.frontends.torch.int8.modules import Int8Cell, Int8Recurrent
+from rnnl.frontends.torch.int8.quantizing import quantize
+from rnnl.frontends.torch.modules.cells import GRUCell, LSTMCell, RNNCell
+from rnnl.frontends.torch.modules.conversion import convert
+from rnnl.frontends.torch.modules.layers import GRU, LSTM, RNN, ShapeError
 from rnnl.frontends.torch.scan.module import Scan
+from rnnl.frontends.torch.support import versions as _versions  # noqa: F401  (first, as it refuses an old PyTorch by name)
 
 __all__ = [
     "GRU",

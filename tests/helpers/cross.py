@@ -13,8 +13,9 @@ import sys
 
 from llvmlite import binding
 
-from rnnl.engines.cpu import isa, jit, kernels
-from rnnl.engines.runtime import cache_files
+from rnnl.engines.cpu.abi import kernels
+from rnnl.engines.cpu.target import isa, jit
+from rnnl.engines.system import cache_files
 
 LINUX, MACOS = "aarch64-unknown-linux-gnu", "arm64-apple-darwin"
 

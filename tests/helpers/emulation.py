@@ -7,9 +7,9 @@ import functools
 from llvmlite import ir
 
 from rnnl.engines.codegen.values import Emitter
-from rnnl.engines.cpu import isa
 from rnnl.engines.cpu.codegen import arm, formats, x86
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I32, Value, Variable, suffix, vector
+from rnnl.engines.cpu.target import isa
 
 
 def _out_of_line(instruction):

@@ -10,8 +10,8 @@ import numpy as np
 
 import rnnl
 from helpers import ptx
-from rnnl.cells.errors import OutOfMemory
-from rnnl.engines.runtime import driver
+from rnnl.base.errors import OutOfMemory
+from rnnl.engines.memory import driver
 
 DEFAULT_STREAMS = (0, 1)
 

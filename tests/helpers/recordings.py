@@ -120,3 +120,10 @@ def _keras_gradients(arrays):
             if ours == "bias" and parts[0].ndim == 2:  # LBR GRU: the input side's rows, then the recurrent candidate's
                 parts = [np.concatenate([part[0], np.split(part[1], 3)[2]]) for part in parts]
             arrays[f"diff_{ours}"] = np.reshape(parts, arrays[ours].shape)
+
+
+def assert_as_recorded(results, recorded):
+    for name, value in results.items():
+        assert value.shape == recorded[name].shape
+        atol, rtol = (1e-4, 1e-4) if name.startswith("diff_") else (1e-5, 0)
+        np.testing.assert_allclose(value, recorded[name], rtol, atol, equal_nan=False, err_msg=name)

@@ -94,7 +94,7 @@ def core():
             raised(rnnl.Engine, "tpu"),
             rnnl.Unimplemented("later"),
             raised(rnnl.Memory, rnnl.MemoryDesc((2**60,), "u8", "x"), engine),
-            raised(sys.modules["rnnl.frontends.packages"].require, "no_such_package", "this"),
+            raised(sys.modules["rnnl.frontends.shared.packages"].require, "no_such_package", "this"),
         ],
         "models": models,
         "layer": models["int8"].layers[0],

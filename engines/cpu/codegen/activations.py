@@ -9,7 +9,7 @@ from __future__ import annotations
 from rnnl.engines.codegen.elementary import LOG2_E, ROUNDER, polynomial
 from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.emit import F32, I32, Value, emitter_of
-from rnnl.engines.cpu.isa import Isa
+from rnnl.engines.cpu.target.isa import Isa
 
 _BIAS = 127  # of an exponent. It is odd, so as part of the rounder it would keep ties from going to even.
 # Minimax fits on [-1/2, 1/2], highest power first. Of (2**f - 1) / f, with a relative error of 4e-7:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from rnnl.engines.cpu.abi.records import BLOCK
+from rnnl.engines.cpu.abi.signatures import EmptyCall
 from rnnl.engines.cpu.codegen import x86
 from rnnl.engines.cpu.codegen.emit import I16, I32, Function, Value, suffix, vector
 from rnnl.engines.cpu.codegen.tile import Sums, Tile
-from rnnl.engines.cpu.dots import AMX_ROWS
-from rnnl.engines.cpu.records import BLOCK
-from rnnl.engines.cpu.signatures import EmptyCall
+from rnnl.engines.cpu.target.dots import AMX_ROWS
 
 
 def emit_release() -> str:

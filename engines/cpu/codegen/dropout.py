@@ -9,12 +9,12 @@ import ctypes
 
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.dropout import WORDS, philox
+from rnnl.engines.cpu.abi.dropout import RUN, DropoutJob
+from rnnl.engines.cpu.abi.records import Axis
+from rnnl.engines.cpu.abi.signatures import TaskCall
 from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, Function, Value, Variable, vector
 from rnnl.engines.cpu.codegen.formats import ELEMENTS, narrowed, widened
-from rnnl.engines.cpu.dropout import RUN, DropoutJob
-from rnnl.engines.cpu.isa import Isa
-from rnnl.engines.cpu.records import Axis
-from rnnl.engines.cpu.signatures import TaskCall
+from rnnl.engines.cpu.target.isa import Isa
 
 _WORD_BYTES = 4
 

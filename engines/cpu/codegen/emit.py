@@ -24,9 +24,9 @@ from rnnl.engines.codegen.values import (
     suffix,
     vector,
 )  # fmt: skip
-from rnnl.engines.cpu import jit
-from rnnl.engines.cpu.isa import GENERIC, Isa
-from rnnl.engines.cpu.signatures import fields_of, is_nested
+from rnnl.engines.cpu.abi.signatures import fields_of, is_nested
+from rnnl.engines.cpu.target import jit
+from rnnl.engines.cpu.target.isa import GENERIC, Isa
 
 __all__ = [
     "BF16", "F16", "F32", "I8", "I16", "I32", "I64", "PTR", "VOID",

@@ -1,8 +1,8 @@
 """Conversions between vectors of f32 and the other types, in portable IR unless the target has an instruction."""
 
+from rnnl.engines.contract.precision import RANGES
 from rnnl.engines.cpu.codegen.emit import F16, F32, I8, I16, I32, Function, Value, emitter_of, vector
-from rnnl.engines.cpu.dots import LIFTS
-from rnnl.engines.runtime.precision import RANGES
+from rnnl.engines.cpu.target.dots import LIFTS
 
 ELEMENTS = {"f32": F32, "bf16": I16, "f16": I16, "u8": I8, "s8": I8, "s16": I16, "s8+128": I8, "u8-128": I8}
 _INTEGERS = ("u8", "s8", "s16", *LIFTS)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from rnnl.engines.contract.strips import WIDTH, Weave
+from rnnl.engines.cpu.abi.signatures import MoveCall
 from rnnl.engines.cpu.codegen.emit import I8, I16, I32, I64, Function, Value, Variable, vector
-from rnnl.engines.cpu.signatures import MoveCall
-from rnnl.engines.runtime.strips import WIDTH, Weave
 
 
 def emit(weave: Weave) -> str:

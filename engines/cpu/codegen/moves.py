@@ -9,11 +9,11 @@ They gather inputs, scatter outputs, pack weights and transpose. Each side is a 
 
 from __future__ import annotations
 
+from rnnl.engines.cpu.abi.records import BLOCK, Quantizer, offset_of
+from rnnl.engines.cpu.abi.signatures import MoveCall
 from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.emit import F32, I32, Function, Value, vector
-from rnnl.engines.cpu.isa import Isa
-from rnnl.engines.cpu.records import BLOCK, Quantizer, offset_of
-from rnnl.engines.cpu.signatures import MoveCall
+from rnnl.engines.cpu.target.isa import Isa
 
 
 def emit(isa: Isa, dst: str = "f32", src: str = "f32") -> str:

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rnnl.engines.contract.precision import SMALLEST_PEAK
+from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi.signatures import ConvertCall
 from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.emit import F32, I16, I32, Function, Value, Variable, emitter_of, vector
-from rnnl.engines.cpu.dots import ROW_HEADER, Dot
-from rnnl.engines.cpu.signatures import ConvertCall
-from rnnl.engines.runtime.precision import SMALLEST_PEAK
-from rnnl.engines.runtime.strips import WIDTH
+from rnnl.engines.cpu.target.dots import ROW_HEADER, Dot
 
 
 def emit(dot: Dot) -> str:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi.signatures import ProductCall
 from rnnl.engines.cpu.codegen import tails
 from rnnl.engines.cpu.codegen.emit import F32, I32, Function, Value, Variable, vector
-from rnnl.engines.cpu.isa import Isa
-from rnnl.engines.cpu.signatures import ProductCall
-from rnnl.engines.runtime.strips import WIDTH
+from rnnl.engines.cpu.target.isa import Isa
 
 _DEPTH_SLICE = 16  # rows of a strided B that are read side by side, which the prefetchers can follow
 _UNSLICED = 64  # so that a gradient of a few slots is written once

@@ -13,17 +13,17 @@ from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import Any
 
+from rnnl.cells.compiler.program import Instruction, Kernel, Port
 from rnnl.cells.operations import TABLE
-from rnnl.cells.program import Instruction, Kernel, Port
 from rnnl.engines.codegen import arithmetic
-from rnnl.engines.cpu import records
+from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi import records
+from rnnl.engines.cpu.abi.records import BLOCK, Area, StageRecord
+from rnnl.engines.cpu.abi.signatures import StageCall
 from rnnl.engines.cpu.codegen import formats, tails
 from rnnl.engines.cpu.codegen.activations import Quotient, VectorMath
 from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, Function, Value, Variable, vector
-from rnnl.engines.cpu.isa import Isa
-from rnnl.engines.cpu.records import BLOCK, Area, StageRecord
-from rnnl.engines.cpu.signatures import StageCall
-from rnnl.engines.runtime.strips import WIDTH
+from rnnl.engines.cpu.target.isa import Isa
 
 _BLOCK = vector(F32, WIDTH)
 _BATCH = 32  # blocks that go through the first half of a long kernel before the second

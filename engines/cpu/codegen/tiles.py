@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 
-from rnnl.engines.cpu import jit
+from rnnl.engines.cpu.abi.records import TABLE_LINE
+from rnnl.engines.cpu.abi.signatures import FillCall
 from rnnl.engines.cpu.codegen.amx_tile import AmxTile
 from rnnl.engines.cpu.codegen.emit import I64, Function, Value
 from rnnl.engines.cpu.codegen.tile import Tile
 from rnnl.engines.cpu.codegen.vector_tiles import LaneTile, PairTile, VectorTile
-from rnnl.engines.cpu.dots import AMX_ROWS, Dot
-from rnnl.engines.cpu.records import TABLE_LINE
-from rnnl.engines.cpu.signatures import FillCall
+from rnnl.engines.cpu.target import jit
+from rnnl.engines.cpu.target.dots import AMX_ROWS, Dot
 
 _VECTOR_TILES = {"broadcast": VectorTile, "amx": VectorTile, "lanes": LaneTile, "pairs": PairTile}
 

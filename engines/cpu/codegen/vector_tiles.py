@@ -10,12 +10,12 @@ from contextlib import AbstractContextManager, contextmanager
 
 from llvmlite import ir
 
+from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi.records import BLOCK
 from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.emit import F32, I8, I16, I64, Value, Variable, emitter_of, vector
 from rnnl.engines.cpu.codegen.tile import Column, Sums, Tile
-from rnnl.engines.cpu.dots import Dot
-from rnnl.engines.cpu.records import BLOCK
-from rnnl.engines.runtime.strips import WIDTH
+from rnnl.engines.cpu.target.dots import Dot
 
 
 def instruction(dot: Dot) -> Callable[[Value, Value, Value], Value]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from rnnl.engines.cpu.abi.records import BLOCK
 from rnnl.engines.cpu.codegen import portable
 from rnnl.engines.cpu.codegen.emit import BF16, I8, I16, I32, I64, VOID, Function, Value, vector
-from rnnl.engines.cpu.dots import AMX_ROWS
-from rnnl.engines.cpu.records import BLOCK
+from rnnl.engines.cpu.target.dots import AMX_ROWS
 
 MATRIX_REGISTERS = 8
 _TO_NEAREST, _CURRENT_ROUNDING = 8, 4  # as the instructions encode them

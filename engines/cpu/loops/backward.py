@@ -7,6 +7,9 @@ gradients of its weights and delivers the others.
 
 import ctypes
 
+from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi.records import BLOCK, F32, Area, BackwardJob
+from rnnl.engines.cpu.abi.signatures import Strided
 from rnnl.engines.cpu.loops.chunks import Chunk, blocks_of, chunk_of, clear, copy, cursor_at, locate, part_of, row_in
 from rnnl.engines.cpu.loops.exchanges import (
     CARRIED_BYTES,
@@ -24,9 +27,6 @@ from rnnl.engines.cpu.loops.intrinsics import record_at
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.routine import multiply_slots, run_phase
 from rnnl.engines.cpu.loops.weight_gradients import sum_weights, transpose_operands
-from rnnl.engines.cpu.records import BLOCK, F32, Area, BackwardJob
-from rnnl.engines.cpu.signatures import Strided
-from rnnl.engines.runtime.strips import WIDTH
 
 _AREA_BYTES = ctypes.sizeof(Area)
 _area_at = record_at(Area)

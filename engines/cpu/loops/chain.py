@@ -6,10 +6,10 @@ chain cannot begin again.
 
 import ctypes
 
+from rnnl.engines.cpu.abi.records import DONE, Arguments, CallRecord, LinkRecord
 from rnnl.engines.cpu.loops.entry import lacks, relocate, work_out
 from rnnl.engines.cpu.loops.intrinsics import call_c, record_at
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import DONE, Arguments, CallRecord, LinkRecord
 
 _LINK_BYTES = ctypes.sizeof(LinkRecord)
 _arguments_at, _call_at, _link_at = record_at(Arguments), record_at(CallRecord), record_at(LinkRecord)

@@ -6,12 +6,12 @@ table of times. The slots of a chunk are numbered step by step, without gaps: pa
 
 from typing import NamedTuple
 
-from rnnl.engines.cpu.isa import MAX_TILE_STRIPS
+from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi.records import F32, Area, Job
+from rnnl.engines.cpu.abi.signatures import Cursor, MoveCall, Strided
 from rnnl.engines.cpu.loops.intrinsics import call, read
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import F32, Area, Job
-from rnnl.engines.cpu.signatures import Cursor, MoveCall, Strided
-from rnnl.engines.runtime.strips import WIDTH
+from rnnl.engines.cpu.target.isa import MAX_TILE_STRIPS
 
 
 class Chunk(NamedTuple):

@@ -7,20 +7,9 @@ before anything is written.
 
 import ctypes
 
-from rnnl.engines.cpu.loops.intrinsics import (
-    address_of,
-    call_c,
-    read,
-    read_byte,
-    read_length,
-    read_real,
-    record_at,
-    write,
-    write_byte,
-    write_real,
-)
-from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import (
+from rnnl.engines.contract import formulas
+from rnnl.engines.contract.contents import BY_BATCH, BY_STEP, MIXERS
+from rnnl.engines.cpu.abi.records import (
     BAD_LENGTH,
     COMPARES_STAMP,
     DONE,
@@ -36,8 +25,19 @@ from rnnl.engines.cpu.records import (
     Launch,
     Pool,
 )
-from rnnl.engines.runtime import formulas
-from rnnl.engines.runtime.contents import BY_BATCH, BY_STEP, MIXERS
+from rnnl.engines.cpu.loops.intrinsics import (
+    address_of,
+    call_c,
+    read,
+    read_byte,
+    read_length,
+    read_real,
+    record_at,
+    write,
+    write_byte,
+    write_real,
+)
+from rnnl.engines.cpu.loops.lowering import native
 
 _LAUNCH_BYTES, _ARGUMENT_BYTES = ctypes.sizeof(Launch), ctypes.sizeof(Arguments)
 _FIRST_MIXER, _SECOND_MIXER = MIXERS

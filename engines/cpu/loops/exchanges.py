@@ -5,6 +5,9 @@ A *position* counts all the times that a direction passes, valid or not.
 
 import ctypes
 
+from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi.records import BLOCK, F32, Carried, Exchange, Job, Routine
+from rnnl.engines.cpu.abi.signatures import MoveCall, Strided
 from rnnl.engines.cpu.loops.chunks import Chunk, blocks_of, copy, length_of, locate, part_of, row_in
 from rnnl.engines.cpu.loops.intrinsics import (
     address_of,
@@ -17,9 +20,6 @@ from rnnl.engines.cpu.loops.intrinsics import (
     write,
 )
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import BLOCK, F32, Carried, Exchange, Job, Routine
-from rnnl.engines.cpu.signatures import MoveCall, Strided
-from rnnl.engines.runtime.strips import WIDTH
 
 LOAD, LOAD_WITH_GAPS, STORE, STORE_INTO_GAPS = range(4)
 EXCHANGE_BYTES, CARRIED_BYTES = ctypes.sizeof(Exchange), ctypes.sizeof(Carried)

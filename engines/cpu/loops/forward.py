@@ -4,6 +4,8 @@ A team sweeps over its rows chunk by chunk. Before each chunk, and after the las
 the caller's tensors. Then every layer runs the chunk; in a wavefront, all within one phase.
 """
 
+from rnnl.engines.cpu.abi.records import F32, Job
+from rnnl.engines.cpu.abi.signatures import Strided
 from rnnl.engines.cpu.loops.chunks import Chunk, chunk_of, copy, length_of, locate, part_of, row_in
 from rnnl.engines.cpu.loops.exchanges import (
     CARRIED_BYTES,
@@ -19,8 +21,6 @@ from rnnl.engines.cpu.loops.exchanges import (
 )
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.routine import run_phase
-from rnnl.engines.cpu.records import F32, Job
-from rnnl.engines.cpu.signatures import Strided
 
 
 @native

@@ -1,8 +1,8 @@
 """What each thread of a host's team calls."""
 
+from rnnl.engines.cpu.abi.records import HostTeam, Launch, Pool
 from rnnl.engines.cpu.loops.intrinsics import call_c, record_at
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import HostTeam, Launch, Pool
 
 _host_at, _pool_at = record_at(HostTeam), record_at(Pool)
 

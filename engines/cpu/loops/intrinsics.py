@@ -9,9 +9,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from rnnl.engines.cpu.isa import X86
+from rnnl.engines.cpu.abi.signatures import fields_of, is_nested
 from rnnl.engines.cpu.loops.lowering import numba_type
-from rnnl.engines.cpu.signatures import fields_of, is_nested
+from rnnl.engines.cpu.target.isa import X86
 
 R = TypeVar("R")
 

@@ -19,7 +19,7 @@ from numba.core import codegen, compiler, compiler_lock, compiler_machinery, typ
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
-from rnnl.engines.cpu import jit
+from rnnl.engines.cpu.target import jit
 
 F = TypeVar("F", bound=Callable[..., Any])
 

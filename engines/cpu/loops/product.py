@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi.records import BLOCK, F32, STRIDE_BYTES, TABLE_LINE, Job, Matrix, Tiles
+from rnnl.engines.cpu.abi.signatures import ConvertCall, Panel, ProductCall, Strided, TileCall
 from rnnl.engines.cpu.loops.chunks import Chunk, clear, copy
 from rnnl.engines.cpu.loops.intrinsics import call, prefetch, prefetch_to_write, read
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import BLOCK, F32, STRIDE_BYTES, TABLE_LINE, Job, Matrix, Tiles
-from rnnl.engines.cpu.signatures import ConvertCall, Panel, ProductCall, Strided, TileCall
-from rnnl.engines.runtime.strips import WIDTH
 
 _HANDOVER_BYTES = 8192
 

@@ -2,12 +2,8 @@
 
 import ctypes
 
-from rnnl.engines.cpu.loops.chunks import Chunk, blocks_of, blocks_of_step, cursor_at, locate, part_of, row_in
-from rnnl.engines.cpu.loops.exchanges import even_slots, exchange_at
-from rnnl.engines.cpu.loops.intrinsics import call, record_at
-from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.loops.product import Blocks, Operand, Result, group_of, hand_over, multiply_blocks, prepared
-from rnnl.engines.cpu.records import (
+from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi.records import (
     BLOCK,
     BY_ROW,
     BY_SLOT,
@@ -19,8 +15,12 @@ from rnnl.engines.cpu.records import (
     Span,
     StageRecord,
 )
-from rnnl.engines.cpu.signatures import Cursor, StageCall
-from rnnl.engines.runtime.strips import WIDTH
+from rnnl.engines.cpu.abi.signatures import Cursor, StageCall
+from rnnl.engines.cpu.loops.chunks import Chunk, blocks_of, blocks_of_step, cursor_at, locate, part_of, row_in
+from rnnl.engines.cpu.loops.exchanges import even_slots, exchange_at
+from rnnl.engines.cpu.loops.intrinsics import call, record_at
+from rnnl.engines.cpu.loops.lowering import native
+from rnnl.engines.cpu.loops.product import Blocks, Operand, Result, group_of, hand_over, multiply_blocks, prepared
 
 _PHASE_BYTES, _STAGE_BYTES, _PRODUCT_BYTES = map(ctypes.sizeof, (PhaseRecord, StageRecord, ProductRecord))
 _phase_at, _stage_at, _product_at = record_at(PhaseRecord), record_at(StageRecord), record_at(ProductRecord)

@@ -13,6 +13,8 @@ written by ``publish`` or ``increment`` (release) or by ``compare_and_swap`` (bo
 CLAIMED only gives each task to one thread. ATTENDED and ``last_call`` are hints, and any value of theirs is safe.
 """
 
+from rnnl.engines.cpu.abi.records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, HostTeam, Launch, Pool, offset_of
+from rnnl.engines.cpu.abi.signatures import TaskCall
 from rnnl.engines.cpu.loops.intrinsics import (
     FLUSH_DENORMALS,
     address_of,
@@ -30,8 +32,6 @@ from rnnl.engines.cpu.loops.intrinsics import (
     two_words,
 )
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, HostTeam, Launch, Pool, offset_of
-from rnnl.engines.cpu.signatures import TaskCall
 
 # The words of a share. Others watch DONE all the time, and touch CLAIMED only to steal.
 _CLAIMED, _DONE, _ATTENDED = 0, LINE_PAIR, LINE_PAIR + 8

@@ -2,10 +2,10 @@
 
 import ctypes
 
+from rnnl.engines.cpu.abi.records import Axis, Transfer
+from rnnl.engines.cpu.abi.signatures import MoveCall, Strided
 from rnnl.engines.cpu.loops.intrinsics import address_of, call, record_at
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.records import Axis, Transfer
-from rnnl.engines.cpu.signatures import MoveCall, Strided
 
 _AXIS_BYTES = ctypes.sizeof(Axis)
 _axis_at = record_at(Axis)

@@ -5,13 +5,13 @@ The columns are the units of all the planes, one after another without padding.
 
 import ctypes
 
+from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi.records import BLOCK, F32, Area, BackwardJob, OuterRecord, Side, Transposed
+from rnnl.engines.cpu.abi.signatures import ProductCall, Strided
 from rnnl.engines.cpu.loops.chunks import Chunk, blocks_of, clear, copy, locate, part_of
 from rnnl.engines.cpu.loops.intrinsics import call, record_at
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.product import Operand, Result, multiply, prepared
-from rnnl.engines.cpu.records import BLOCK, F32, Area, BackwardJob, OuterRecord, Side, Transposed
-from rnnl.engines.cpu.signatures import ProductCall, Strided
-from rnnl.engines.runtime.strips import WIDTH
 
 _OUTER_BYTES, _SIDE_BYTES, _TRANSPOSED_BYTES = map(ctypes.sizeof, (OuterRecord, Side, Transposed))
 _outer_at, _side_at, _transposed_at = record_at(OuterRecord), record_at(Side), record_at(Transposed)

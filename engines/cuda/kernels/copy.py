@@ -12,9 +12,9 @@ from rnnl.engines.codegen.values import F32, I8, I32, Value, Variable
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
 from rnnl.engines.cuda.kernels.records import TYPES, Addressing, Wide
+from rnnl.engines.cuda.kernels.regions import ABSENT, Region
 from rnnl.engines.cuda.kernels.schedule import ALL, Selected, Selection
 from rnnl.engines.cuda.kernels.trace import GpuFunction
-from rnnl.engines.cuda.regions import ABSENT, Region
 
 THREADS = 128
 AS_IS, QUANTIZE, DEQUANTIZE = range(3)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rnnl.engines.codegen.values import F32, I32, Value, Variable
+from rnnl.engines.contract.precision import RANGES
 from rnnl.engines.cuda.kernels.intrinsics import exchange, mma, to_tf32
 from rnnl.engines.cuda.kernels.trace import GpuFunction
-from rnnl.engines.runtime.precision import RANGES
 
 UNITS, COLUMNS = 16, 8  # of a tile of results
 QUARTER = 16  # bytes

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rnnl.engines.codegen.elementary import LOG2_E, polynomial
 from rnnl.engines.codegen.values import F32, I8, I16, I32, Value
+from rnnl.engines.contract.precision import RANGES
 from rnnl.engines.cuda.kernels.trace import function_of
-from rnnl.engines.runtime.precision import RANGES
 
 # By the type of the operand. The weights have the same one, or s8 beside integers.
 MMA = {

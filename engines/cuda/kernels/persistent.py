@@ -10,16 +10,16 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from rnnl.cells.program import Instruction, Ref
+from rnnl.cells.compiler.program import Instruction, Ref
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.values import F32, I32, Value, Variable
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, PlaneSums, Position, Words, positions
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
 from rnnl.engines.cuda.kernels.records import Reader
+from rnnl.engines.cuda.kernels.regions import CHUNK, Region
 from rnnl.engines.cuda.kernels.stage import REDUCTIONS, WRITES, Moment, StageForm, StageJob, Timeline, Unit, live_rows
 from rnnl.engines.cuda.kernels.step import weight_words
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
-from rnnl.engines.cuda.regions import CHUNK, Region
 
 _HELD_REGISTERS = {"f32": 156, "tf32": 64, "bf16": 96, "f16": 96}  # of a thread's 255, for the weights
 _FREE_ACCESSES = 8  # each further value that a step loads or stores takes its registers from the weights

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from rnnl.engines.codegen.elementary import absolute
 from rnnl.engines.codegen.values import F32, I32, Value, Variable
+from rnnl.engines.contract.precision import SMALLEST_PEAK
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, add_dot, add_tile, positions, prepared, zeros
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
+from rnnl.engines.cuda.kernels.regions import ABSENT, CHUNK, Region
 from rnnl.engines.cuda.kernels.schedule import Selected, Selection
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
-from rnnl.engines.cuda.regions import ABSENT, CHUNK, Region
-from rnnl.engines.runtime.precision import SMALLEST_PEAK
 
 SIDES = (64, 128)  # of a block's square of results
 ROWS_A_BLOCK = 4  # of the kernel that quantizes

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, NewType
 
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.values import F32, I32, I64, Value
+from rnnl.engines.cuda.kernels.regions import CHUNK, TILE, TILE_ROWS, Region
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
-from rnnl.engines.cuda.regions import CHUNK, TILE, TILE_ROWS, Region
 
 RANK = 5
 SLOT = 8

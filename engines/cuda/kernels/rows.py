@@ -9,10 +9,10 @@ from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.values import F32, I8, I32, Value, Variable
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
+from rnnl.engines.cuda.kernels.regions import Region
 from rnnl.engines.cuda.kernels.schedule import BETWEEN, VALID
 from rnnl.engines.cuda.kernels.stage import REDUCTIONS, Moment, StageForm, StageJob, Timeline, Unit
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
-from rnnl.engines.cuda.regions import Region
 
 THREADS = 128
 _WARPS = THREADS // WARP

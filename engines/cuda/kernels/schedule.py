@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from rnnl.engines.codegen.values import I8, I32, I64, Value, Variable
 from rnnl.engines.cuda.kernels import records
+from rnnl.engines.cuda.kernels.regions import ABSENT, Region
 from rnnl.engines.cuda.kernels.trace import GpuFunction
-from rnnl.engines.cuda.regions import ABSENT, Region
 
 THREADS = 128
 _RANKED = 512  # rows at a time, as ranking takes the square of this

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.cells.program import Instruction, Kernel
+from rnnl.cells.compiler.program import Instruction, Kernel
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.arithmetic import apply
 from rnnl.engines.codegen.elementary import maximum
@@ -22,9 +22,9 @@ from rnnl.engines.codegen.values import F32, I8, I32, Value
 from rnnl.engines.cuda.kernels.intrinsics import ScalarMath, load_number, store_number
 from rnnl.engines.cuda.kernels.product import Compensation
 from rnnl.engines.cuda.kernels.records import Reader, size_of
+from rnnl.engines.cuda.kernels.regions import Region
 from rnnl.engines.cuda.kernels.schedule import VALID
 from rnnl.engines.cuda.kernels.trace import GpuFunction
-from rnnl.engines.cuda.regions import Region
 
 READS, WRITES = ("load", "broadcast", "shift"), ("store", "sum", "max")
 NO_KERNEL = Kernel(False, (), ())

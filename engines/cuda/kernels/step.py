@@ -11,9 +11,9 @@ from rnnl.engines.codegen.values import F32, I32, Value, Variable
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, PlaneSums, Words, positions, prepared, zeros
 from rnnl.engines.cuda.kernels.product import real_sum
 from rnnl.engines.cuda.kernels.records import Reader
+from rnnl.engines.cuda.kernels.regions import CHUNK, TILE
 from rnnl.engines.cuda.kernels.stage import Moment, ProductForm, StageForm, StageJob, Timeline, Unit, live_rows
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
-from rnnl.engines.cuda.regions import CHUNK, TILE
 
 THREADS = UNITS * COLUMNS
 TILES = 4  # of eight rows, which share each load of weights

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from rnnl.cells import functions as ops
+from rnnl.cells.recording import ops
 from rnnl.cells.tracing.algebra import checked, elementwise
 from rnnl.cells.tracing.arrays import Traced
-from rnnl.cells.tracing.recording import BatchSize
 from rnnl.cells.tracing.rows import Rows
+from rnnl.cells.tracing.tracer import BatchSize
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.runtime.buffers import dtype_of
+from rnnl.engines.memory.buffers import dtype_of
 from rnnl.frontends.torch.scan.places import MIXES_IN_TRAINING
-from rnnl.frontends.torch.tensors import DATA_TYPES
+from rnnl.frontends.torch.support.tensors import DATA_TYPES
 
 Function = Callable[..., Any]
 

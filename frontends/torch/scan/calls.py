@@ -10,16 +10,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from rnnl.cells import nests
-from rnnl.cells.errors import Unimplemented, mismatch
-from rnnl.cells.nests import Nest
-from rnnl.frontends.arguments import checked_validity
+from rnnl.base import nests
+from rnnl.base.errors import Unimplemented, mismatch
+from rnnl.base.nests import Nest
+from rnnl.frontends.shared.arguments import checked_validity
 from rnnl.frontends.torch.scan import operators
 from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import Setting
 from rnnl.frontends.torch.scan.steps import Rows
 from rnnl.frontends.torch.scan.traces import Traces
-from rnnl.frontends.torch.tensors import DATA_TYPES, ShapeError, has_bytes
+from rnnl.frontends.torch.support.tensors import DATA_TYPES, ShapeError, has_bytes
 
 
 def scanned(

@@ -18,7 +18,7 @@ from rnnl.frontends.torch.scan.records import TENSOR, Kind, Operation, Setting
 from rnnl.frontends.torch.scan.steps import BATCH
 from rnnl.frontends.torch.scan.symbols import Symbols
 from rnnl.frontends.torch.scan.tracing import faking, replayed
-from rnnl.frontends.torch.tensors import has_bytes
+from rnnl.frontends.torch.support.tensors import has_bytes
 
 _MOST_OPERATIONS = 50_000
 _ANSWERS = (type(None), type(NotImplemented), int, str, torch.SymInt, torch.dtype, torch.device, torch.layout)

@@ -21,7 +21,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rnnl.cells.tracing.recording import MAX_OPERATIONS, MAX_WIDTH
+from rnnl.cells.tracing.tracer import MAX_OPERATIONS, MAX_WIDTH
 from rnnl.frontends.torch.scan import aten, places
 from rnnl.frontends.torch.scan.records import Kind
 from rnnl.frontends.torch.scan.steps import BATCH, Call, Constant, Step, Value

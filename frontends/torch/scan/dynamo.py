@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rnnl.cells import nests
-from rnnl.cells.nests import Nest
-from rnnl.cells.tracing.recording import is_in_library
+from rnnl.base import nests
+from rnnl.base.nests import Nest
+from rnnl.cells.tracing.tracer import is_in_library
 from rnnl.frontends.torch.scan import calls, places
 from rnnl.frontends.torch.scan.traces import Traces
 from rnnl.frontends.torch.scan.tracing import output_and_state

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from rnnl.cells.errors import mismatch
-from rnnl.cells.nests import Nest
-from rnnl.cells.passes import passes_of
-from rnnl.cells.summary import summary
+from rnnl.base.errors import mismatch
+from rnnl.base.nests import Nest
+from rnnl.cells.compiler.passes import passes_of
+from rnnl.cells.compiler.summary import summary
 from rnnl.frontends.torch.scan import calls, dynamo
 from rnnl.frontends.torch.scan.calls import refuse
 from rnnl.frontends.torch.scan.traces import Traces
-from rnnl.frontends.torch.tools import between_graphs
-from rnnl.frontends.torch.versions import JOINS_GRAPHS, is_exporting
+from rnnl.frontends.torch.support.tools import between_graphs
+from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting
 
 
 class Scan(nn.Module):

@@ -25,15 +25,15 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rnnl.cells import nests
-from rnnl.cells.errors import Error
-from rnnl.cells.tracing.recording import MAX_OPERATIONS
+from rnnl.base import nests
+from rnnl.base.errors import Error
+from rnnl.cells.tracing.tracer import MAX_OPERATIONS
 from rnnl.frontends.torch.scan import places, surrogates
 from rnnl.frontends.torch.scan.catalog import Catalog, Role, role_of
 from rnnl.frontends.torch.scan.guard import Guard, storage_of
 from rnnl.frontends.torch.scan.records import NUMBER, TENSOR, Kind, Operation, Record, Setting, Surrogate
 from rnnl.frontends.torch.scan.steps import BATCH
-from rnnl.frontends.torch.tensors import ShapeError
+from rnnl.frontends.torch.support.tensors import ShapeError
 
 _PLAIN = frozenset(
     (type(None), type(...), type(torch.FloatTensor), str, torch.dtype, torch.device, torch.layout, torch.memory_format)

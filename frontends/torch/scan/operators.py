@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnl.cells.errors import InvalidArguments, Unimplemented
+from rnnl.base.errors import InvalidArguments, Unimplemented
 from rnnl.descriptors.tensors import VALIDITY
 from rnnl.frontends.torch.scan.program import Program
-from rnnl.frontends.torch.versions import custom_op
+from rnnl.frontends.torch.support.versions import custom_op
 
 _PROGRAMS: dict[str, Program] = {}  # those that a graph may name. They hold none of a cell's tensors.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from rnnl.cells.errors import Unimplemented
+from rnnl.base.errors import Unimplemented
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "rnnl"}
 _PLUMBING = ("rnnl", "torch.overrides", "torch._", "torch.utils._", "torch.fx", "torch.autograd.function")

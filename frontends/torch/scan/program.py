@@ -13,18 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rnnl.cells import nests
+from rnnl.base import nests
 from rnnl.cells.tracing.integers import CHECKS, check_given, raise_failure
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
 from rnnl.descriptors.cell_desc import matrices_of
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.runtime.engine import Engine, Stream
-from rnnl.frontends.stacks import scanner
-from rnnl.frontends.torch import tensors
+from rnnl.engines.memory.engine import Engine, Stream
+from rnnl.frontends.shared import scanner
 from rnnl.frontends.torch.scan.aten import numpy_type
 from rnnl.frontends.torch.scan.records import Setting
 from rnnl.frontends.torch.scan.steps import Step
-from rnnl.frontends.torch.tensors import DATA_TYPES, TORCH_TYPES
+from rnnl.frontends.torch.support import tensors
+from rnnl.frontends.torch.support.tensors import DATA_TYPES, TORCH_TYPES
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rnnl.cells.nests import Form
+from rnnl.base.nests import Form
 from rnnl.frontends.torch.scan.steps import BATCH, Rows
-from rnnl.frontends.torch.tensors import has_bytes
+from rnnl.frontends.torch.support.tensors import has_bytes
 
 # A call's arguments are kept as a flat tuple of tokens: plain values, these two, and (type, length) for a container.
 TENSOR, NUMBER = object(), object()

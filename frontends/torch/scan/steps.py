@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rnnl.cells import nests
-from rnnl.cells.functions import stop_gradient
-from rnnl.cells.nests import Form, Nest
+from rnnl.base import nests
+from rnnl.base.nests import Form, Nest
+from rnnl.cells.recording.ops import stop_gradient
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.functions import assign
 from rnnl.cells.tracing.weights import Number

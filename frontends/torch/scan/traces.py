@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rnnl.cells.errors import Error
-from rnnl.cells.tracing.draws import UNSTEADY, Effects, Look, lasting_effects
+from rnnl.base.errors import Error
+from rnnl.cells.recording.draws import UNSTEADY, Effects, Look, lasting_effects
 from rnnl.frontends.torch.scan import places
 from rnnl.frontends.torch.scan.catalog import Catalog
 from rnnl.frontends.torch.scan.numbers import with_variables
@@ -21,7 +21,7 @@ from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import Record, Setting
 from rnnl.frontends.torch.scan.steps import Step
 from rnnl.frontends.torch.scan.tracing import step_of
-from rnnl.frontends.torch.tensors import has_bytes
+from rnnl.frontends.torch.support.tensors import has_bytes
 
 _KEPT = 32
 

@@ -16,16 +16,16 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rnnl.cells import nests
-from rnnl.cells.errors import InvalidArguments
-from rnnl.cells.nests import Form
-from rnnl.engines.runtime import forks
+from rnnl.base import nests
+from rnnl.base.errors import InvalidArguments
+from rnnl.base.nests import Form
+from rnnl.engines.system import forks
 from rnnl.frontends.torch.scan import places, surrogates
 from rnnl.frontends.torch.scan.dispatch import Recorder
 from rnnl.frontends.torch.scan.records import Kind, Operation, Record, Setting, Surrogate
 from rnnl.frontends.torch.scan.steps import BATCH, Rows, Step, Value
 from rnnl.frontends.torch.scan.symbols import Symbols
-from rnnl.frontends.torch.tensors import ShapeError
+from rnnl.frontends.torch.support.tensors import ShapeError
 
 _CELLS: Any = _decompositions
 _PRODUCTS = {functional.linear: "linear", **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), "matmul")}

@@ -1,0 +1,1 @@
+"""What every floor needs: the exceptions, nests, and a lazy property."""

@@ -1,0 +1,1 @@
+"""The binary interface between Python and the compiled code: records, their images, and calls."""

@@ -1,0 +1,105 @@
+"""The tuned implementations, one for each instruction set."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from rnnl.base.lazy import lazy
+from rnnl.descriptors.attr import Attributes
+from rnnl.descriptors.enums import DataType
+from rnnl.descriptors.memory_desc import packed, packing_of, type_of
+from rnnl.descriptors.rnn_desc import RnnDesc
+from rnnl.descriptors.tensors import Extent
+from rnnl.engines.contract import precision, strips
+from rnnl.engines.contract.formulas import Code, Size
+from rnnl.engines.contract.operation import Operation
+from rnnl.engines.contract.plan import Entry, Implementation, Link, Plan, Wiring, plain_layout, repack_advice
+from rnnl.engines.cpu.abi.calls import SCRATCHPAD, CpuEntry, EntryWithGivenScratchpad, Template
+from rnnl.engines.cpu.abi.chains import chained
+from rnnl.engines.cpu.abi.kernels import Kernels
+from rnnl.engines.cpu.plan.backward_layout import BackwardLayout
+from rnnl.engines.cpu.plan.choices import TAPE_FORMAT, Choices
+from rnnl.engines.cpu.plan.forward_layout import ForwardLayout
+from rnnl.engines.cpu.plan.partition import Machine, work_of
+from rnnl.engines.cpu.target import isa as instruction_sets
+from rnnl.engines.cpu.target.dots import dot_for
+from rnnl.engines.cpu.target.isa import Isa
+from rnnl.engines.memory.buffers import CACHE_LINE
+from rnnl.engines.memory.engine import Engine
+from rnnl.engines.system import machine
+
+
+def implementations() -> list[Implementation]:
+    return [Implementation(f"cpu:{isa.name}", partial(_plan, isa)) for isa in instruction_sets.allowed()]
+
+
+def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
+    if reason := precision.objection(desc, attr):
+        return reason
+    operation, layouts, matrices, dots = Operation(desc, attr), {}, {}, {}
+    for name, tensor in desc.tensors.items():
+        if name in operation.matrices:
+            stored = DataType.bf16 if precision.allows_bf16_products(desc, attr) else type_of(tensor)
+            dots[name] = dot_for(isa, stored, operation.scheme == "static")
+            matrices[name] = packed(tensor, strips.strips_for(operation, name, dots[name].weave))
+        packs = not tensor.strides and operation.can_be_packed(name)
+        layouts[name] = matrices[name] if packs else plain_layout(name, tensor)
+        if packing_of(tensor) and (not packs or tensor != matrices[name]):
+            return repack_advice(name)
+    dot = min(dots.values(), key=lambda dot: dot.weave.stored.itemsize, default=dot_for(isa, DataType.f32))
+    if dot.isa.name != isa.name:
+        return f"it adds no instruction for {dot.weave.stored} products"
+    if isa.amx and not instruction_sets.amx_is_granted():
+        return "the operating system refuses AMX"
+    work = work_of(operation.backward if operation.is_backward else operation.forward)
+    work = work._replace(interval=operation.interval, weight_size=dot.weave.stored.itemsize, speed=dot.speed)
+    work = work._replace(may_wave=not (operation.is_backward or operation.interval))
+    host = Machine(engine.threads, isa.lanes, machine.caches())
+    kept = operation.forward.state_floats() if operation.interval else operation.forward.tape_floats()
+    return CpuPlan(Choices(operation, layouts, matrices, dots, dot, isa, host, work, kept))
+
+
+class CpuPlan(Plan):
+    tape_format = TAPE_FORMAT
+
+    def __init__(self, choices: Choices) -> None:
+        super().__init__(f"cpu:{choices.isa.name}", choices.operation.desc, choices.operation.attr, choices.layouts)
+        self.choices = choices
+        self.names = tuple(name for name in self.args if name != SCRATCHPAD)  # which the native entry takes apart
+        self._measured = -1, -1, 0  # the latest T and N, and their scratchpad
+
+    def scratchpad_size(self, extent: Extent) -> int:
+        if (latest := self._measured)[:2] != extent[:2]:
+            code, size = self._scratchpad
+            latest = self._measured = extent.steps, extent.batch, code.value(size, extent.steps, extent.batch)
+        return latest[2] + CACHE_LINE  # room to align it
+
+    def workspace_size(self, extent: Extent) -> int:
+        return self.choices.workspace_size(extent)
+
+    def entry(self, shares_scratchpads: bool = False) -> Entry:
+        if SCRATCHPAD in self.args:
+            return EntryWithGivenScratchpad(self._compiled)
+        return CpuEntry(self._compiled, shares_scratchpads)
+
+    def joined(self, links: Sequence[Link], wiring: Wiring, shares_scratchpads: bool) -> Entry | None:
+        plans = [link.plan for link in links if isinstance(link.plan, CpuPlan) and SCRATCHPAD not in link.plan.args]
+        if len(plans) < len(links):
+            return None
+        return CpuEntry(chained(links, [plan._compiled for plan in plans], wiring), shares_scratchpads)
+
+    @lazy
+    def _scratchpad(self) -> tuple[Code, Size]:
+        layout = self._laid_out(loads=False)
+        return Code(layout.sheet, [layout.scratch.size]), layout.scratch.size
+
+    @lazy
+    def _compiled(self) -> Template:
+        """Laying a call out loads its kernels."""
+        layout = self._laid_out(loads=True)
+        return Template(layout.call_record(), layout.sheet, self.names)
+
+    def _laid_out(self, loads: bool) -> ForwardLayout:
+        kind = BackwardLayout if self.choices.operation.is_backward else ForwardLayout
+        return kind(self.choices, Kernels(self.choices.isa, loads))

@@ -1,0 +1,1 @@
+"""The processor: its instruction sets, and the way from LLVM IR to code that runs on it."""

@@ -1,0 +1,94 @@
+"""The GPU's implementations: the persistent kernel for small cells, and a graph of steps for everything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+from rnnl.descriptors.attr import Attributes
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, packed, packing_of
+from rnnl.descriptors.rnn_desc import RnnDesc, extent_of
+from rnnl.descriptors.tensors import Extent
+from rnnl.engines.contract import precision
+from rnnl.engines.contract.operation import Operation
+from rnnl.engines.contract.plan import Entry, Implementation, Plan, plain_layout, repack_advice
+from rnnl.engines.cuda.entry import Call, GpuEntry
+from rnnl.engines.cuda.plan import compiler
+from rnnl.engines.cuda.plan.backward_pass import BackwardPass
+from rnnl.engines.cuda.plan.forward_pass import TAPE_FORMAT, Decisions, ForwardPass
+from rnnl.engines.cuda.plan.packing import fragments_for
+from rnnl.engines.cuda.plan.phases import residence
+from rnnl.engines.memory import driver
+from rnnl.engines.memory.device_buffers import ALIGNMENT
+from rnnl.engines.memory.engine import Engine
+
+_KEPT_SHAPES = 64  # as lists on the host, which only spare Python the planning
+
+
+def _plan(persistent: bool, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
+    return plan_for(persistent, desc, attr, driver.device(engine.index).processors, engine.index)
+
+
+IMPLEMENTATIONS = (
+    Implementation("gpu:persistent", partial(_plan, True)),
+    Implementation("gpu:steps", partial(_plan, False)),
+)
+
+
+def plan_for(persistent: bool, desc: RnnDesc, attr: Attributes, processors: int, index: int = 0) -> GpuPlan | str:
+    """The plan for a device with so many multiprocessors, or the reason for declining."""
+    if objection := precision.objection(desc, attr):
+        return objection
+    operation = Operation(desc, attr)
+    if persistent:
+        if operation.scheme != "float":
+            return "it is for floats only"
+        for backward in ([True, False] if operation.interval else [True]) if operation.is_backward else [False]:
+            if isinstance(reason := residence(operation, backward), str):
+                return reason
+    fragments = {name: fragments_for(operation, name) for name in operation.matrices}
+    layouts = {}
+    for name, tensor in desc.tensors.items():
+        own = fragments[name] if name in fragments and operation.can_be_packed(name) else None
+        if packing_of(tensor) not in (None, own):
+            return repack_advice(name)
+        layouts[name] = packed(tensor, own) if own and tensor.format_kind == "any" else plain_layout(name, tensor)
+    return GpuPlan(Decisions(operation, layouts, fragments, persistent, processors), index)
+
+
+class GpuPlan(Plan):
+    tape_format = TAPE_FORMAT
+
+    def __init__(self, decisions: Decisions, index: int) -> None:
+        self.operation = operation = decisions.operation
+        name = "gpu:persistent" if decisions.persistent else "gpu:steps"
+        super().__init__(name, operation.desc, operation.attr, decisions.layouts)
+        self._index, self._compiled = index, False
+        self.laid_out = partial(BackwardPass if self.operation.is_backward else ForwardPass, decisions)
+        self._sizes = lru_cache(_KEPT_SHAPES)(partial(_sizes, self.laid_out))  # every training call asks
+
+    def scratchpad_size(self, extent: Extent) -> int:
+        return self._sizes(extent)[0]
+
+    def workspace_size(self, extent: Extent) -> int:
+        return self._sizes(extent)[1]
+
+    def entry(self, shares_scratchpads: bool = False) -> Entry:
+        """With runtime dims, the kernels of every T and N: loading one later could wait for the device."""
+        device, extent = driver.device(self._index), extent_of(self.operation.desc)
+        if not self._compiled:
+            one_step = extent._replace(steps=1, batch=1 if extent.batch == RUNTIME_DIM else extent.batch)
+            for recipe in self.laid_out(one_step).build().recipes():
+                compiler.loaded(device, recipe)
+            self._compiled = True
+        return GpuEntry(device, lru_cache(_KEPT_SHAPES)(self._call), self)
+
+    def _call(self, extent: Extent) -> Call:
+        laid_out = self.laid_out(extent)
+        return Call(laid_out.build(), laid_out.scratch.size)
+
+
+def _sizes(lay_out: Callable[[Extent], ForwardPass], extent: Extent) -> tuple[int, int]:
+    """Of the scratchpad and the workspace, which may lie anywhere."""
+    laid_out = lay_out(extent)
+    return laid_out.scratch.size + ALIGNMENT, laid_out.workspace.size + ALIGNMENT

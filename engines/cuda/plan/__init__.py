@@ -1,0 +1,1 @@
+"""Lays a Program out as launches, for one T and N."""

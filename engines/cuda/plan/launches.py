@@ -1,0 +1,219 @@
+"""The launches of one call, their jobs, and the places in those where the call's addresses go."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rnnl.base.errors import Unimplemented
+from rnnl.descriptors.enums import DataType
+from rnnl.engines.cuda.kernels import copy, product, records
+from rnnl.engines.cuda.kernels.copy import AS_IS, CopyJob
+from rnnl.engines.cuda.kernels.product import EXACT, Compensation
+from rnnl.engines.cuda.kernels.records import RANK, SLOT, Wide
+from rnnl.engines.cuda.kernels.regions import ABSENT, CHUNK, Region, Space, ceil_div
+from rnnl.engines.cuda.kernels.schedule import ALL, Selection
+from rnnl.engines.cuda.kernels.trace import WARP
+from rnnl.engines.cuda.plan import compiler
+from rnnl.engines.cuda.plan.compiler import Recipe
+from rnnl.engines.memory.buffers import Array, dtype_of
+from rnnl.engines.memory.driver import Device, Launch
+
+CONSTANTS, JOBS = "constants", "jobs"
+STRETCHES = (32, 16, 8, 4)  # the steps in each graph of a loop
+MAX_COUNT = 2**31 - 2**24  # kernels count in 32 bits, and may step past the end
+MAX_GRID = (MAX_COUNT, 65535, 65535)
+
+_BANDED_ELEMENTS = 1 << 18  # from here on a thread copies eight rows, which uses whole sectors in a transposition
+
+
+class Command(NamedTuple):
+    recipe: Recipe
+    grid: tuple[int, int, int]
+    job: int  # an offset among the records
+    size: int  # of its jobs
+    step: int = 0
+
+
+class Loop(NamedTuple):
+    """The launches of one step, with their jobs in a buffer of their own. It depends on neither T nor N."""
+
+    buffer: str
+    commands: tuple[Command, ...]
+    stride: int
+
+    def unrolled(self, steps: int) -> list[Command]:
+        return [it._replace(step=turn * self.stride) for turn in range(steps) for it in self.commands]
+
+
+class Stretch(NamedTuple):
+    """One replay of a graph."""
+
+    loop: Loop
+    steps: int
+
+
+def move(
+    dst: Region,
+    src: Region | None = None,
+    *,
+    summed: bool = False,
+    levels: Region = ABSENT,
+    least: int = 0,
+    adds: bool = False,
+    fill: float = 0.0,
+    conversion: tuple[int, float, float] = (AS_IS, 1.0, 0.0),
+) -> CopyJob:
+    """``dst`` gets ``src``, cut or filled up along the last two axes. With ``summed``, the first of src is added up."""
+    terms, by_term = (src.shape[0], src.strides[0]) if src and summed else (1, 0)
+    source = src[0] if src and summed else src
+    dst, source, levels = (tensor[(None,) * (RANK - len(tensor.shape))] for tensor in (dst, source or ABSENT, levels))
+    first, second, third, rows, columns = dst.shape
+    band = 8 if math.prod(dst.shape) >= _BANDED_ELEMENTS else 1
+    bands = ceil_div(rows, band)
+    tasks = first * second * third * bands * columns
+    if max(tasks, rows) > MAX_COUNT:
+        raise Unimplemented(f"a tensor of shape {dst.shape} is too large for the GPU kernels")
+    src_rows, src_columns = map(min, zip(source.shape[-2:], (rows, columns))) if src else (0, 0)
+    extents = (tasks, second, third, bands, band, rows, columns, src_rows, src_columns)
+    kind, scale, shift = conversion
+    return CopyJob(dst, source, Wide(by_term), levels, *extents, terms, least, adds, kind, fill, scale, shift)
+
+
+class Launches:
+    """With ``varies``, other calls will have another T or N, so the steps are listed as stretches of loops."""
+
+    def __init__(self, processors: int, varies: bool = False) -> None:
+        self.processors, self.varies = processors, varies
+        self.commands: list[Command | Stretch] = []
+        self.loops: list[Loop] = []
+        self._space, self._constants = Space(CONSTANTS), bytearray()
+        self._slots: list[int] = []
+        self._links: list[tuple[int, str]] = []
+        self._arrays: tuple[Array, Array, list[str], Array] | None = None
+
+    def constant(self, values: ArrayLike, data_type: DataType = DataType.f32) -> Region:
+        array = np.asarray(values).astype(dtype_of(data_type))
+        tensor = self._space.take(data_type, *array.shape)
+        self._constants += array.tobytes().ljust(self._space.size - tensor.offset, b"\0")
+        return tensor
+
+    def uniform(self, value: float, data_type: DataType, *shape: int) -> Region:
+        """One value everywhere."""
+        return Region(CONSTANTS, self.constant(value, data_type).offset, data_type, shape, (0,) * len(shape))
+
+    def prepare(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: object) -> Command:
+        if any(count > most for count, most in zip(grid, MAX_GRID)):
+            raise Unimplemented(f"the problem needs a grid of {grid} blocks, and a GPU takes at most {MAX_GRID}")
+        self._slots.append(0)  # what adds to the step
+        start = len(self._slots) * SLOT
+        for job in jobs:
+            records.write(job, type(job), self._slots, self._links)
+        return Command(recipe, grid, start, len(self._slots) * SLOT - start)
+
+    def blocks(self, needed: int, others: int) -> int:
+        """The first axis of a step's grid, for a kernel that takes any length there, with ``others`` along the rest."""
+        return ceil_div(2 * self.processors, others) if self.varies else needed
+
+    def launch(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: object) -> None:
+        self.repeat([self.prepare(recipe, grid, *jobs)], range(1))
+
+    def repeat(self, commands: Sequence[Command], steps: range) -> None:
+        self.commands += [it._replace(step=step) for step in steps for it in commands if all(it.grid)]
+
+    def loop(self, commands: Sequence[Command], steps: range) -> None:
+        """As ``repeat``, for commands whose grids come from ``blocks``."""
+        if self.varies:
+            ends = accumulate(it.size + SLOT for it in commands)
+            moved = tuple(it._replace(job=end - it.size) for it, end in zip(commands, ends))
+            alike = [it for it in self.loops if it[1:] == (moved, steps.step)]
+            loop = alike[0] if alike else Loop(f"loop {len(self.loops)}", moved, steps.step)
+            self.loops += [] if alike else [loop]
+            jobs = [
+                records.SeekJob(_bytes(loop.buffer, to.job), _bytes(JOBS, it.job), it.size // SLOT)
+                for to, it in zip(moved, commands)
+            ]
+            seek = self.prepare(Recipe(records.seek), (len(jobs), 1, 1), *jobs)
+            for count in STRETCHES:
+                while len(steps) >= count:
+                    self.commands += [seek._replace(step=steps[0]), Stretch(loop, count)]
+                    steps = steps[count:]
+        self.repeat(commands, steps)
+
+    def copy(self, *jobs: CopyJob) -> None:
+        """All at once, so none may read or write what another writes."""
+        jobs = tuple(job for job in jobs if job.tasks)
+        for group in (jobs[first : first + WARP] for first in range(0, len(jobs), WARP)):
+            *starts, blocks = accumulate([0, *(ceil_div(job.tasks, copy.THREADS) for job in group)])
+            placed = [job._replace(first_block=start) for job, start in zip(group, starts)]
+            self.commands.append(self.prepare(Recipe(copy.copy), (blocks, 1, 1), *placed)._replace(step=len(group)))
+
+    def multiply(
+        self,
+        kind: str,
+        out: Region,
+        a: Region,
+        b: Region,
+        adds: bool,
+        how: Compensation = EXACT,
+        rows: Selection = ALL,
+        depth: Selection = ALL,
+    ) -> None:
+        """``out`` is (D, parts, rows of b, rows of a), and the last axis of ``b`` is the depth."""
+        directions, parts, b_rows, a_rows = out.shape
+        for side in reversed(product.SIDES):  # the largest that gives each processor a block
+            grid = (ceil_div(b_rows, side), ceil_div(a_rows, side), directions * parts)
+            if math.prod(grid) >= self.processors:
+                break
+        chunks = b.shape[-1] * b.type.itemsize // CHUNK
+        job = product.ProductJob(out, a, b, a_rows, b_rows, chunks, parts, adds, how, rows, depth)
+        self.launch(Recipe(product.product, (kind, side)), grid, job)
+
+    def recipes(self) -> list[Recipe]:
+        """Of these launches and, with ``varies``, of those that another T or N would add."""
+        recipes = [it.recipe for it in self.commands if isinstance(it, Command)]
+        if self.varies:
+            kinds = [it.options[0] for it in recipes if it.trace is product.product]
+            recipes += [Recipe(product.product, (kind, side)) for kind in kinds for side in product.SIDES]
+            recipes += [Recipe(records.seek)] * bool(self.loops)
+        return recipes
+
+    @property
+    def constants(self) -> Array:
+        return np.frombuffer(self._constants, np.uint8)
+
+    @property
+    def record_bytes(self) -> int:
+        return len(self._slots) * SLOT
+
+    def records(self, addresses: Mapping[str, int]) -> Array:
+        """The jobs, for buffers at these addresses."""
+        if not self._arrays:
+            links = [link for link in self._links if link[1]]
+            names, which = np.unique([name for _, name in links], return_inverse=True)
+            self._arrays = np.array(self._slots), np.array([slot for slot, _ in links]), names.tolist(), which
+        slots, linked, buffers, which = self._arrays
+        slots = slots.copy()
+        slots[linked] += np.array([addresses[name] for name in buffers])[which]
+        return slots
+
+    def on_device(self, device: Device, address: int) -> Iterator[Launch]:
+        """All but the stretches, for records at ``address``."""
+        return on_device((it for it in self.commands if isinstance(it, Command)), device, address)
+
+
+def on_device(commands: Iterable[Command], device: Device, address: int) -> Iterator[Launch]:
+    """This compiles the kernels that the device does not have yet."""
+    kernels: dict[int, tuple[Any, int]] = {}
+    for recipe, grid, job, _, step in commands:
+        function, threads = kernels[job] = kernels.get(job) or compiler.loaded(device, recipe)
+        yield Launch(function, grid, threads, address + job, step)
+
+
+def _bytes(buffer: str, offset: int) -> Region:
+    return Region(buffer, offset, DataType.u8, (), ())

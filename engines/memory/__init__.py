@@ -1,0 +1,1 @@
+"""Engines, streams and memory: where bytes lie, and in what order work runs."""

@@ -1,0 +1,174 @@
+"""Memory: bytes on an engine, with the descriptor that says how to read them."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rnnl.base.errors import InvalidArguments, instance, mismatch
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packing_of, type_of, with_dims
+from rnnl.engines.memory import buffers, loans
+from rnnl.engines.memory.buffers import Array
+from rnnl.engines.memory.engine import Engine, device_of
+from rnnl.engines.memory.loans import Loan
+
+
+class Memory:
+    """Zeroed bytes for ``desc``, or those of ``data``, wrapped without a copy.
+
+    ``data`` is an array indexed by the logical dims, with the descriptor's type and strides, or a flat buffer
+    of at least ``desc.size`` bytes.
+    """
+
+    __slots__ = ("__weakref__", "_address", "_array", "_desc", "_engine", "_loan", "_shown", "_watch")
+
+    def __init__(self, desc: MemoryDesc, engine: Engine, data: object = None) -> None:
+        instance("desc", desc, MemoryDesc)
+        instance("engine", engine, Engine)
+        if desc.format_kind == "any":
+            raise mismatch("desc", "a resolved layout, such as pd.arg_desc(name)", desc)
+        if (packing := packing_of(desc)) and packing.engine != engine.kind:
+            raise mismatch("engine", f"a {packing.engine} engine for {desc}", engine)
+        self._adopt("data", desc, engine, device_of(engine).allocate("desc", desc.size) if data is None else data)
+        self._loan = None if data is None else loan_of(data)
+        self._watch = self._loan.watch if self._loan else None
+        self._shown: Array | None = None
+
+    def _adopt(self, name: str, desc: MemoryDesc, engine: Engine, data: object) -> None:
+        device = engine._device
+        array = device.borrow(name, data)
+        if RUNTIME_DIM in desc.dims:
+            desc = _concrete(name, desc, array)
+        self._desc, self._engine = desc, engine
+        array = array if _is_logical_view(desc, array) else _from_flat(name, desc, array)
+        self._array = device.aligned(name, array, desc)
+        self._address = buffers.address_of(self._array)
+
+    @property
+    def desc(self) -> MemoryDesc:
+        return self._desc
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
+    def numpy(self) -> Array:
+        """The values, indexed by the logical dims: a view on the CPU, and from a GPU a copy, once it is idle."""
+        return device_of(self._engine).to_numpy(self._plain())
+
+    def _plain(self) -> Array:
+        """The logical view, fit to outlive this object."""
+        check_unmoved("data", self)
+        if self._desc.format_kind == "rnn_packed":
+            raise InvalidArguments(f"{self._desc} is packed and has no array view: reorder it into a plain Memory")
+        if self._shown is None:
+            self._shown = self._loan.view(self._array) if self._loan else self._array
+        return self._shown
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(device_of(self._engine).to_numpy(self._plain(), may_copy=copy is not False), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return device_of(self._engine).to_dlpack(self._plain(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return device_of(self._engine).dlpack_kind, self._engine.index
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self._desc.strides:
+            raise AttributeError("only plain memory has __cuda_array_interface__")
+        check_unmoved("data", self)
+        return device_of(self._engine).cuda_array_interface(self._array)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Memory cannot be pickled or copied: store memory.numpy(), or reorder it into a new one")
+
+    def __repr__(self) -> str:
+        return f"Memory({self._desc}, {self._engine})"
+
+
+def wrap(name: str, desc: MemoryDesc, engine: Engine, data: object) -> Memory:
+    """``Memory(desc, engine, data)`` for one call, with errors that name the argument. It takes no loan."""
+    memory = Memory.__new__(Memory)
+    memory._adopt(name, desc, engine, data)
+    memory._loan = memory._shown = memory._watch = None
+    return memory
+
+
+def loan_of(data: object) -> Loan:
+    """What a user of these bytes must keep, and check, from one call to the next."""
+    return (data._loan or Loan()) if isinstance(data, Memory) else loans.loan_of(data)
+
+
+def check_unmoved(name: str, memory: Memory) -> None:
+    if memory._watch:
+        memory._watch.check(name)
+
+
+def borrow(name: str, engine: Engine, data: object) -> Array:
+    return engine._device.borrow(name, data)
+
+
+def array_of(memory: Memory) -> Array:
+    """The logical view, or the flat bytes of packed memory. On a GPU it only describes them: reading it would crash."""
+    return memory._array
+
+
+def address_of(memory: Memory) -> int:
+    return memory._address
+
+
+def _concrete(name: str, desc: MemoryDesc, array: Array) -> MemoryDesc:
+    if array.ndim != len(desc.dims):
+        raise mismatch(name, f"an array of shape {desc.dims}, which gives the runtime dims", f"shape {array.shape}")
+    return with_dims(desc, [have if dim == RUNTIME_DIM else dim for dim, have in zip(desc.dims, array.shape)])
+
+
+def _has_type(desc: MemoryDesc, array: Array) -> bool:
+    return array.dtype == buffers.dtype_of(type_of(desc)) or (desc.data_type == "u8" and array.dtype == np.bool_)
+
+
+def _is_logical_view(desc: MemoryDesc, array: Array) -> bool:
+    if array.shape != desc.dims or not desc.strides or array.dtype != buffers.dtype_of(type_of(desc)):
+        return False
+    itemsize = array.itemsize
+    for dim, have, want in zip(desc.dims, array.strides, desc.strides):
+        if have != want * itemsize and dim > 1:
+            return not array.size
+    return True
+
+
+def _from_flat(name: str, desc: MemoryDesc, array: Array) -> Array:
+    """The logical view of a flat buffer; for any other array, the reason why it does not fit."""
+    if desc.data_type == "u8" and array.dtype == np.bool_:
+        array = array.view(np.uint8)
+        if _is_logical_view(desc, array):
+            return array
+    if array.ndim != 1 or not array.flags.c_contiguous:
+        raise _misfit(name, desc, array)
+    # Numbers of another type are a mistake, not a buffer, unless the bytes are opaque anyway.
+    opaque = not desc.strides or (desc.data_type == "u8" and len(desc.dims) == 1 and array.shape != desc.dims)
+    if array.dtype.hasobject or not (array.dtype.char in "bBcS" or opaque or _has_type(desc, array)):
+        raise _misfit(name, desc, array)
+    if array.itemsize > 1 and not opaque and array.shape != desc.dims and name == "seq_lengths":
+        raise _misfit(name, desc, array)  # those of another batch, far more likely than a buffer with room to spare
+    if array.nbytes < desc.size:
+        raise mismatch(name, f"at least {desc.size} bytes for {desc}", f"{array.nbytes} bytes, of shape {array.shape}")
+    flat = array.view(np.uint8)[: desc.size]
+    if not desc.strides:
+        return flat
+    return np.ndarray(desc.dims, buffers.dtype_of(type_of(desc)), flat, strides=byte_strides(desc))
+
+
+def _misfit(name: str, desc: MemoryDesc, array: Array) -> InvalidArguments:
+    if not desc.strides:
+        expected = f"a Memory that reorder() has filled, or a flat buffer, for {desc}"
+        return mismatch(name, expected, f"an array of shape {array.shape}")
+    if not _has_type(desc, array):
+        return mismatch(name, f"data type {desc.data_type} ({buffers.dtype_of(type_of(desc))})", array.dtype)
+    if array.shape != desc.dims:
+        return mismatch(name, f"an array indexed by the logical dims {desc.dims}", f"shape {array.shape}")
+    strides = tuple(s // array.itemsize if s % array.itemsize == 0 else s / array.itemsize for s in array.strides)
+    return mismatch(name, f"strides {desc.strides}, in elements, for {desc}", f"strides {strides}")

@@ -1,0 +1,186 @@
+"""Cell: one step written in NumPy, which runs on the tuned kernels, forward and backward."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from rnnl.base import nests
+from rnnl.base.errors import Unimplemented, instance, mismatch
+from rnnl.base.nests import Nest
+from rnnl.cells.compiler.passes import passes_of
+from rnnl.cells.compiler.summary import summary
+from rnnl.cells.recording.lost_gradients import unknown_gradients
+from rnnl.cells.recording.programs import program_of
+from rnnl.cells.recording.records import Records, Step
+from rnnl.cells.tracing.trace import Example, Leaf, Trace
+from rnnl.descriptors.cell_desc import CellDesc, checked_extent, with_inferred
+from rnnl.descriptors.constructors import checked_prop
+from rnnl.descriptors.enums import Direction, PropKind
+from rnnl.descriptors.memory_desc import MemoryDesc, type_of
+from rnnl.descriptors.rnn_desc import Flags, RnnDesc
+from rnnl.descriptors.tensors import VALIDITY, is_weight
+from rnnl.engines.memory.buffers import dtype_of
+from rnnl.engines.memory.engine import Engine
+from rnnl.frontends.shared.array_scanner import Arguments, Pullback, scanner_of
+
+
+class Cell:
+    """Wraps ``step(x, state, weights)``, or ``step(x, state, weights, constants)``, which gives (output, new state).
+
+    Each argument and result is an array, or a nest of tuples, lists and dicts of them. All but weights are (N, width).
+    """
+
+    def __init__(self, step: Callable[..., Any]) -> None:
+        if not callable(step):
+            raise mismatch("step", "a function of (x, state, weights)", type(step).__name__)
+        self._step: Callable[..., Any] = step._step if isinstance(step, Cell) else step
+        self._name: str = getattr(step, "__name__", type(step).__name__)
+        self._records = Records()
+        functools.update_wrapper(self, step, updated=())
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """One step, in plain NumPy."""
+        return self._step(*args, **keywords)
+
+    def scan(
+        self,
+        x: Nest,
+        state: Nest,
+        weights: Nest,
+        *,
+        constants: Nest = None,
+        lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        reverse: bool = False,
+        engine: Engine | str | None = None,
+    ) -> tuple[Nest, Nest]:
+        """The outputs of all the steps of ``x``, which is (T, N, width), and the final state."""
+        given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
+        record = self._records.record(self._step_for(given))
+        return scanner_of(self._name, record.program, given).scan(given, record.captured)
+
+    def vjp(
+        self,
+        x: Nest,
+        state: Nest,
+        weights: Nest,
+        *,
+        constants: Nest = None,
+        lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        reverse: bool = False,
+        engine: Engine | str | None = None,
+    ) -> tuple[tuple[Nest, Nest], Pullback]:
+        """What ``scan`` gives, and a function from the gradients of those two to the gradients of the arguments."""
+        given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
+        step = self._step_for(given)
+        record = self._records.record(step)
+        unknown = unknown_gradients(self._name, step, record, is_lent=False)
+        return scanner_of(self._name, record.program, given).vjp(given, record.captured, unknown)
+
+    def forward_desc(
+        self,
+        prop_kind: PropKind | str,
+        direction: Direction | str,
+        *,
+        src_layer: Nest,
+        src_iter: Nest,
+        weights: Nest,
+        constants: Nest = None,
+        seq_lengths: MemoryDesc | None = None,
+        mask: MemoryDesc | None = None,
+        resets: MemoryDesc | None = None,
+        flags: Flags = None,
+    ) -> RnnDesc:
+        """Describe a forward pass by nests of MemoryDesc. Those of the outputs are inferred."""
+        given = {"src_layer": src_layer, "src_iter": src_iter, "weights": weights, "constants": constants}
+        validity = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
+        return self._describe(checked_prop(prop_kind, "forward"), direction, given, validity, flags)
+
+    def backward_desc(
+        self,
+        prop_kind: PropKind | str,
+        direction: Direction | str,
+        *,
+        src_layer: Nest,
+        src_iter: Nest,
+        weights: Nest,
+        constants: Nest = None,
+        seq_lengths: MemoryDesc | None = None,
+        mask: MemoryDesc | None = None,
+        resets: MemoryDesc | None = None,
+        flags: Flags = None,
+    ) -> RnnDesc:
+        """Describe the backward pass by the same arguments. Every ``diff_`` tensor is inferred too."""
+        given = {"src_layer": src_layer, "src_iter": src_iter, "weights": weights, "constants": constants}
+        validity = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
+        return self._describe(checked_prop(prop_kind, "backward"), direction, given, validity, flags)
+
+    def __repr__(self) -> str:
+        return f"<Cell {self._name}>"
+
+    def __str__(self) -> str:
+        programs = self._records.programs()
+        lines = [f"Cell {self._name}{'' if programs else ', not traced yet'}"]
+        for program in programs:
+            leaves, trace = program.example.leaves, program.trace
+            lines.append("  for " + ", ".join(f"{name} {dtype} {shape}" for name, shape, dtype in leaves))
+            lines += [f"    {line}" for line in summary(passes_of(trace.graph), len(trace.preludes))]
+        return "\n".join(lines)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a decorator it has taken the step's name, and is then pickled by that."""
+        name = getattr(self, "__qualname__", "")
+        found: object = functools.reduce(
+            lambda it, part: getattr(it, part, None), name.split("."), sys.modules.get(self.__module__)
+        )
+        return name if found is self else (Cell, (self._step,))
+
+    def _step_for(self, given: Arguments) -> Step:
+        weights = {name: given.arrays[name] for name in given.signature.weights}
+        return Step(
+            self._step, self._step, given.signature.example, lambda: given.signature.example, weights, given.extent[0]
+        )
+
+    def _fixed_trace(self, example: Example) -> Trace:
+        """For a descriptor. All numbers are compiled in, so that it does not depend on the cell's earlier calls."""
+        program, run, _ = self._records.record(Step(self._step, self._step, example, lambda: example, {}, 0))
+        if program.numbers:
+            program = program_of(run, set(range(len(run.recorder.numbers))))
+        if program.trace.range_checks:
+            raise Unimplemented(
+                f"{program.trace.range_checks[0].partition(': an integer')[0]}: arithmetic on integers that may leave "
+                "their range cannot be compiled into a descriptor, which has no way to report it; use floats, or scan"
+            )
+        return program.fixed_trace(run)
+
+    def _describe(
+        self, prop: PropKind, direction: Any, given: Mapping[str, Nest], validity: Mapping[str, Any], flags: Flags
+    ) -> CellDesc:
+        if (direction := Direction(direction)).startswith("bidirectional"):
+            raise mismatch("direction", "left2right or right2left", direction)
+        parts = [nests.flattened(name, nest) for name, nest in given.items() if name != "constants" or nest is not None]
+        leaves = {name: leaf for _, found in parts for name, leaf in found.items()}
+        leaves |= {
+            name: desc for name, desc in validity.items() if desc is not None and instance(name, desc, MemoryDesc)
+        }
+        tensors = {name: instance(name, desc, MemoryDesc) for name, desc in leaves.items()}
+        extent = checked_extent(tensors)
+        seen = [
+            Leaf(name, desc.dims if is_weight(name) else desc.dims[-1:], dtype_of(type_of(desc)))
+            for name, desc in tensors.items()
+            if name not in VALIDITY
+        ]
+        trace = self._fixed_trace(Example(tuple(form for form, _ in parts), tuple(seen)))
+        tensors, data_type = with_inferred(tensors, trace, extent, prop == "backward"), type_of(tensors[seen[0].name])
+        desc = CellDesc(self._name, trace, prop, direction, tensors, extent, data_type, flags)
+        method = self.backward_desc if prop == "backward" else self.forward_desc
+        keywords = {name: nests.rebuilt(form, tensors) for name, (form, _) in zip(given, parts)}
+        return desc.changed(origin=functools.partial(method, prop, direction, **keywords, **validity, flags=desc.flags))

@@ -1,0 +1,1 @@
+"""From another framework's layers or files to a Model."""

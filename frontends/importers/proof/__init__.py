@@ -1,0 +1,1 @@
+"""Shows that an imported Model computes what its source does."""

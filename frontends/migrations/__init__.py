@@ -1,0 +1,1 @@
+"""All that reads the pickles of an earlier release."""

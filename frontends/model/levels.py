@@ -1,0 +1,86 @@
+"""A Model's layers as the parts of a stack, with their weights packed once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rnnl.descriptors.attr import PrimitiveAttr, frozen
+from rnnl.descriptors.enums import DataType
+from rnnl.descriptors.memory_desc import MemoryDesc
+from rnnl.descriptors.tensors import MATRICES, TENSORS
+from rnnl.engines.memory.engine import Engine
+from rnnl.engines.memory.memory import Memory, address_of
+from rnnl.frontends.model.layer import Layer
+from rnnl.frontends.model.state import StateLayout
+from rnnl.frontends.shared.runner import Runner
+from rnnl.frontends.shared.stacks import Part, Stack
+from rnnl.primitives.reorder import reorder
+
+
+class Levels:
+    def __init__(
+        self, layers: Sequence[Layer], states: StateLayout, data_type: DataType, engine: Engine, exact: bool
+    ) -> None:
+        """``exact`` asks for the float64 reference."""
+        levels = list(_levels(layers))
+        self._layers = [group for level in levels for _, group in level]
+        parts = tuple(tuple(_part(group, data_type, *states.seat(row)) for row, group in level) for level in levels)
+        self._stack = Stack(parts, engine, (data_type, DataType.f32), on_reference=exact)
+        self._packed: dict[tuple[int, str, MemoryDesc], Memory] = {}
+        self.ready: dict[tuple[str, ...], tuple[Runner, list[int]]] = {}
+        self.impl_info = tuple(pd.impl_info for pd in Runner(self._stack).descs())
+
+    def prepare(self, tag: str, *validity: str, has_initial: bool = True) -> tuple[Runner, list[int]]:
+        """The runner and the addresses of its weights. Threads that race here at worst do the work twice."""
+        runner = Runner(self._stack._replace(tag=tag, validity=validity, has_initial=has_initial))
+        weights = [
+            address_of(self._weights(number, name, pd.arg_desc(name)))
+            for number, (part, pd) in enumerate(zip(runner.parts, runner.descs()))
+            for name, _ in part.weights
+        ]
+        runner.inference  # noqa: B018, which compiles
+        return self.ready.setdefault((tag, *validity), (runner, weights)) if has_initial else (runner, weights)
+
+    def _weights(self, number: int, name: str, desc: MemoryDesc) -> Memory:
+        if (known := self._packed.get((number, name, desc))) is None:
+            stacked = np.stack([layer.weights[name] for layer in self._layers[number]])
+            known = self._packed.setdefault((number, name, desc), reorder(stacked, Memory(desc, self._stack.engine)))
+        return known
+
+
+def _part(layers: Sequence[Layer], data_type: DataType, state: int, row: int) -> Part:
+    layer, attr = layers[0], PrimitiveAttr()
+    types = {name: "s8" if name in layer.scales else data_type if name in MATRICES else "f32" for name in layer.weights}
+    weights = [
+        (name, MemoryDesc((len(layers), *layer.weights[name].shape), types[name])) for name in TENSORS if name in types
+    ]
+    if layer.scales:
+        attr.set_rnn_dynamic_qparams(
+            **{name: np.stack([each.scales[name] for each in layers]) for name in layer.scales}
+        )
+    return Part(layer.cell, layer.direction, tuple(weights), tuple(layer.options[0].items()), frozen(attr), state, row)
+
+
+def _levels(layers: Sequence[Layer]) -> Iterator[list[tuple[int, list[Layer]]]]:
+    """The layers of each part, with its first row among the states. Directions that differ in options are two parts."""
+    row = 0
+    for _, equal in itertools.groupby(layers, _stacking_key):
+        group = list(equal)
+        first = group[0]
+        yield (
+            [(row, group)]
+            if first.options[0] == first.options[-1]
+            else [(row + d, [first.one_direction(d)]) for d in range(2)]
+        )
+        row += len(group) * first.directions
+
+
+def _stacking_key(layer: Layer) -> object:
+    """Equal for neighbours that one primitive can run. It would keep two directions apart, where a Model joins them."""
+    if layer.directions == 2:
+        return object()
+    shapes = {name: array.shape for name, array in layer.weights.items()}
+    return layer.cell, layer.direction, layer.options, shapes, sorted(layer.scales)

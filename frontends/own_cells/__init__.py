@@ -1,1 +1,0 @@
-"""Users' own cells: ``Cell``, and its scans over arrays."""

@@ -1,1 +1,0 @@
-"""The one runner of layer stacks, under Model, the PyTorch modules and the TensorFlow operations."""

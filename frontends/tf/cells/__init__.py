@@ -1,0 +1,1 @@
+"""TensorFlow's cells and their wrappers."""

@@ -1,0 +1,1 @@
+"""``compile=True``: a user's step as one primitive."""

@@ -1,0 +1,1 @@
+"""TensorFlow's cuDNN operations, and their flat parameters."""

@@ -1,0 +1,275 @@
+"""cuDNN's flat parameters: all the matrices, layer by layer and direction by direction, then all the biases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnl.base.errors import InvalidArguments, integer, mismatch
+from rnnl.engines.memory.buffers import Array
+from rnnl.engines.memory.engine import Engine
+from rnnl.frontends.shared.arguments import checked_engine
+from rnnl.frontends.tf.support.arrays import F32, as_dtype, empty, raw_op, tensor, working_type
+from rnnl.frontends.tf.support.layer import Cell
+
+_MODES = {  # with their numbers of gates
+    "rnn_relu": (Cell("vanilla_rnn", (("activation", "relu"),)), 1),
+    "rnn_tanh": (Cell("vanilla_rnn", (("activation", "tanh"),)), 1),
+    "lstm": (Cell("lstm"), 4),
+    "gru": (Cell("lbr_gru"), 3),
+}
+_INPUT_MODES = ("linear_input", "skip_input", "auto_select")
+_DIRECTIONS = ("unidirectional", "bidirectional")
+_GRU_ORDER = [1, 0, 2]  # cuDNN has the reset gate first; the exchange is its own inverse
+
+
+class CudnnCanonical(NamedTuple):
+    weights: list[Array]
+    biases: list[Array]
+
+
+class _Views(NamedTuple):
+    """One layer's part of the flat buffer."""
+
+    input: Array  # (D, G, H, in)
+    recurrent: Array  # (D, G, H, P)
+    projection: Array  # (D, P, H), or empty
+    biases: Array  # (D, 2, G, H)
+
+
+class Network(NamedTuple):
+    cell: Cell
+    gates: int
+    layers: int
+    directions: int
+    input: int
+    hidden: int
+    projection: int  # 0 for none
+    skips_input: bool
+
+    @property
+    def state(self) -> int:
+        return self.projection or self.hidden
+
+    @property
+    def size(self) -> int:
+        return self._start(self.layers) + self.layers * self.directions * 2 * self.gates * self.hidden
+
+    def checked_params(self, params: Any, dtype: Any = None) -> Array:
+        flat = tensor("params", params, dtype)
+        if flat.shape != (self.size,):
+            direction = _DIRECTIONS[self.directions - 1]
+            sizes = f"{self.layers} {direction} layers of {self.hidden} units on {self.input} inputs"
+            raise mismatch("params", f"shape ({self.size},), as cudnn_rnn_params_size gives for {sizes}", flat.shape)
+        return np.ascontiguousarray(flat, working_type("params", flat.dtype) if dtype else None)
+
+    def canonical(self, params: Array) -> CudnnCanonical:
+        """As views."""
+        result = CudnnCanonical([], [])
+        for layer in range(self.layers):
+            for inputs, recurrent, projection, biases in zip(*self._views(params, layer)):
+                result.weights.extend([*inputs, *recurrent, *([projection] if self.projection else [])])
+                result.biases.extend([*biases[0], *biases[1]])
+        return result
+
+    def weights(self, params: Array, layer: int) -> dict[str, Array]:
+        """A layer's tensors for the primitive. The matrices are views, but for the GRU's."""
+        views = self._views(params, layer)
+        biases = views.biases.astype(F32)
+        bias = biases[:, 0] + biases[:, 1]
+        if self.cell.kind == "lbr_gru":
+            bias = np.concatenate([bias[:, _GRU_ORDER[:2]], biases[:, :, 2]], axis=1)
+            views = views._replace(input=_exchanged(views.input), recurrent=_exchanged(views.recurrent))
+        if not views.input.size:
+            views = views._replace(input=np.broadcast_to(np.eye(self.hidden, dtype=params.dtype), self._square()))
+        return self._tensors(views, bias)
+
+    def gradient_targets(self, gradient: Array, layer: int) -> dict[str, Array]:
+        """Where the primitive is to write a layer's gradients: into the flat ``gradient``, as far as strides allow."""
+        views, gru = self._views(gradient, layer), self.cell.kind == "lbr_gru"
+        if not views.input.size:
+            views = views._replace(input=empty(self._square(), gradient.dtype))
+        return self._tensors(views, empty((self.directions, self.gates + gru, self.hidden), F32))
+
+    def finish_gradient(self, gradient: Array, layer: int, targets: dict[str, Array]) -> None:
+        views, bias = self._views(gradient, layer), targets["bias"][0]
+        if self.cell.kind == "lbr_gru":
+            views.biases[:, 0], views.biases[:, 1] = bias[:, _GRU_ORDER], bias[:, [*_GRU_ORDER[:2], 3]]
+            for matrices in (*views.input, *views.recurrent):
+                matrices[0], matrices[1] = matrices[1], matrices[0].copy()
+        else:
+            views.biases[...] = bias[:, None]
+
+    def _square(self) -> tuple[int, ...]:
+        return self.directions, self.gates, self.hidden, self.hidden
+
+    def _tensors(self, views: _Views, bias: Array) -> dict[str, Array]:
+        tensors = {
+            "weights_layer": views.input.transpose(0, 3, 1, 2)[None],
+            "weights_iter": views.recurrent.transpose(0, 3, 1, 2)[None],
+            "bias": bias[None],
+        }
+        return tensors | ({"weights_projection": views.projection.transpose(0, 2, 1)[None]} if self.projection else {})
+
+    def _inputs(self, layer: int) -> int:
+        return self.directions * self.state if layer else 0 if self.skips_input else self.input
+
+    def _start(self, layer: int) -> int:
+        """Of a layer's matrices."""
+        columns = (self._inputs(0) + (layer - 1) * self._inputs(1) if layer else 0) + layer * self.state
+        return self.directions * self.hidden * (self.gates * columns + layer * self.projection)
+
+    def _views(self, params: Array, layer: int) -> _Views:
+        d, g, h, inputs = self.directions, self.gates, self.hidden, self._inputs(layer)
+        matrices = params[self._start(layer) : self._start(layer + 1)].reshape(d, -1)
+        first, second = g * h * inputs, g * h * (inputs + self.state)
+        return _Views(
+            matrices[:, :first].reshape(d, g, h, inputs),
+            matrices[:, first:second].reshape(d, g, h, self.state),
+            matrices[:, second:].reshape(d, self.projection, h),
+            params[self._start(self.layers) :].reshape(self.layers, d, 2, g, h)[layer],
+        )
+
+
+def _exchanged(matrices: Array) -> Array:
+    result = empty(matrices.shape, matrices.dtype)
+    for ours, theirs in enumerate(_GRU_ORDER):
+        result[:, ours] = matrices[:, theirs]
+    return result
+
+
+def _choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    text = value.decode("latin-1") if isinstance(value, bytes) else value
+    if not isinstance(text, str) or text not in choices:
+        raise mismatch(name, "one of " + ", ".join(choices), repr(value))
+    return text
+
+
+def direction_count(direction: str) -> int:
+    return 1 + _DIRECTIONS.index(_choice("direction", direction, _DIRECTIONS))
+
+
+def cell_of(rnn_mode: str) -> tuple[Cell, int]:
+    return _MODES[_choice("rnn_mode", rnn_mode, list(_MODES))]
+
+
+def network_of(
+    num_layers: int, num_units: int, input_size: int, rnn_mode: str, input_mode: str, direction: str, num_proj: int
+) -> Network:
+    (cell, gates), input_mode = cell_of(rnn_mode), _choice("input_mode", input_mode, _INPUT_MODES)
+    layers, hidden = integer("num_layers", num_layers, 1), integer("num_units", num_units, 1)
+    channels, projection = integer("input_size", input_size, 1), integer("num_proj", num_proj, 0, hidden)
+    if projection and cell.kind != "lstm":
+        raise mismatch("num_proj", "0, as only the LSTM has a projection", projection)
+    if input_mode == "skip_input" and channels != hidden:
+        raise mismatch("input_size", f"num_units = {hidden} for skip_input", channels)
+    skips = input_mode != "linear_input" and channels == hidden
+    projection = 0 if projection == hidden else projection  # as in cuDNN
+    return Network(cell, gates, layers, direction_count(direction), channels, hidden, projection, skips)
+
+
+@raw_op
+def cudnn_rnn_params_size(
+    num_layers: int,
+    num_units: int,
+    input_size: int,
+    T: Any = None,
+    S: Any = None,
+    rnn_mode: str = "lstm",
+    input_mode: str = "linear_input",
+    direction: str = "unidirectional",
+    dropout: float = 0,
+    seed: int = 0,
+    seed2: int = 0,
+    num_proj: int = 0,
+    name: str | None = None,
+    *,
+    engine: Engine | str | None = None,
+) -> Any:
+    """The number of elements in ``params``, as an int, or of type ``S``. It is the same on every engine."""
+    checked_engine(engine)
+    size = network_of(num_layers, num_units, input_size, rnn_mode, input_mode, direction, num_proj).size
+    if T is not None:
+        working_type("T", as_dtype("T", T))
+    if S is None:
+        return size
+    kind = as_dtype("S", S)
+    if kind not in (np.int32, np.int64) or size > np.iinfo(kind).max:
+        raise mismatch("S", f"int32 or int64, with room for {size}", kind)
+    return kind.type(size)
+
+
+@raw_op
+def cudnn_rnn_params_to_canonical(
+    num_layers: int,
+    num_units: int,
+    input_size: int,
+    params: Any,
+    num_params_weights: int | None = None,
+    num_params_biases: int | None = None,
+    rnn_mode: str = "lstm",
+    input_mode: str = "linear_input",
+    direction: str = "unidirectional",
+    dropout: float = 0,
+    seed: int = 0,
+    seed2: int = 0,
+    num_proj: int = 0,
+    name: str | None = None,
+    *,
+    engine: Engine | str | None = None,
+) -> CudnnCanonical:
+    """Copies of the (out, in) matrices and of the biases, one for each gate, in cuDNN's order."""
+    checked_engine(engine)
+    network = network_of(num_layers, num_units, input_size, rnn_mode, input_mode, direction, num_proj)
+    flat = network.checked_params(params)
+    working_type("params", flat.dtype)
+    result = network.canonical(flat.copy())
+    for field, count, arrays in zip(result._fields, (num_params_weights, num_params_biases), result):
+        if count is not None and integer(f"num_params_{field}", count) != len(arrays):
+            raise mismatch(f"num_params_{field}", len(arrays), count)
+    return result
+
+
+@raw_op
+def cudnn_rnn_canonical_to_params(
+    num_layers: int,
+    num_units: int,
+    input_size: int,
+    weights: Sequence[Any],
+    biases: Sequence[Any],
+    rnn_mode: str = "lstm",
+    input_mode: str = "linear_input",
+    direction: str = "unidirectional",
+    dropout: float = 0,
+    seed: int = 0,
+    seed2: int = 0,
+    num_proj: int = 0,
+    name: str | None = None,
+    *,
+    engine: Engine | str | None = None,
+) -> Array:
+    """The flat ``params`` that hold these matrices and biases."""
+    checked_engine(engine)
+    network = network_of(num_layers, num_units, input_size, rnn_mode, input_mode, direction, num_proj)
+    for field, arrays, extra in (("weights", weights, bool(network.projection)), ("biases", biases, 0)):
+        if not isinstance(arrays, list | tuple):
+            raise TypeError(f"{field}: expected a list of arrays, got {type(arrays).__name__}")
+        count = (2 * network.gates + extra) * network.layers * network.directions
+        if len(arrays) != count:
+            raise mismatch(field, f"{count} arrays", len(arrays))
+    dtype = tensor("weights[0]", weights[0]).dtype
+    working_type("weights", dtype)
+    given = [
+        (f"{field}[{position}]", tensor(f"{field}[{position}]", array, dtype))
+        for field, arrays in (("weights", weights), ("biases", biases))
+        for position, array in enumerate(arrays)
+    ]
+    if (total := sum(array.size for _, array in given)) != network.size:
+        raise InvalidArguments(f"weights and biases: expected shapes with {network.size} elements in all, got {total}")
+    params = np.empty(network.size, dtype)
+    targets = network.canonical(params)
+    for (label, array), target in zip(given, targets.weights + targets.biases):
+        target[...] = tensor(label, array, shape=target.shape)
+    return params

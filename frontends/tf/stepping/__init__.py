@@ -1,0 +1,1 @@
+"""The general loop over time, in NumPy, and the TensorArray that it writes into."""

@@ -1,0 +1,110 @@
+"""Callers' values as checked NumPy arrays, and new arrays for results."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from rnnl.base.errors import InvalidArguments, mismatch
+from rnnl.cells.tracing.arrays import Symbolic
+from rnnl.engines.memory.buffers import CACHE_LINE, Array, address_of
+
+DType = np.dtype[Any]
+P = ParamSpec("P")
+R = TypeVar("R")
+
+F32 = np.dtype(np.float32)
+DATA_TYPES = {F32: "f32", np.dtype(np.float16): "f16", np.dtype(ml_dtypes.bfloat16): "bf16"}
+
+
+def raw_op(function: Callable[P, R]) -> Callable[P, R]:
+    """As in ``tf.raw_ops``, an attribute given as None has its default."""
+    parameters = inspect.signature(function).parameters
+    defaults = {name: it.default for name, it in parameters.items() if it.default is not it.empty}
+    defaults_by_position = {position: defaults.get(name) for position, name in enumerate(parameters)}
+
+    @functools.wraps(function)
+    def operation(*args: Any, **kwargs: Any) -> R:
+        ordered: Any = [defaults_by_position.get(i) if value is None else value for i, value in enumerate(args)]
+        named: Any = {name: defaults.get(name) if value is None else value for name, value in kwargs.items()}
+        return function(*ordered, **named)
+
+    return operation
+
+
+def as_dtype(name: str, value: Any) -> DType:
+    """From anything that NumPy takes, or from a ``tf.DType``."""
+    try:
+        if value is not None:
+            return np.dtype(getattr(value, "as_numpy_dtype", value))  # type: ignore[no-any-return]
+    except (TypeError, ValueError):
+        pass
+    raise TypeError(f"{name}: expected a data type, got {value!r}")
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype in DATA_TYPES
+
+
+def working_type(name: str, dtype: DType) -> DType:
+    """The type in which the primitives run data of this one."""
+    if dtype not in DATA_TYPES and dtype != np.float64:
+        raise mismatch(name, "float32, float16, bfloat16 or float64", dtype)
+    return dtype if dtype in DATA_TYPES else F32
+
+
+def tensor(name: str, value: Any, dtype: DType | None = None, shape: tuple[int, ...] | None = None) -> Array:
+    """As in TensorFlow, Python's numbers take the type that is wanted, or float32, and arrays must have it."""
+    try:
+        array: Array = value if isinstance(value, Symbolic) else np.asarray(value)  # type: ignore[assignment]
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArguments(f"{name}: cannot make an array of this {type(value).__name__}: {error}") from None
+    if array.dtype.kind not in "biufc" and array.dtype not in DATA_TYPES:
+        raise mismatch(name, "an array of numbers", type(value).__name__)
+    if not hasattr(value, "dtype"):
+        if dtype is None:
+            array = array.astype(F32) if array.dtype == np.float64 else array
+        elif np.can_cast(array.dtype, F32 if is_float(dtype) else dtype, "same_kind") or not array.size:
+            array = array.astype(dtype)
+    if dtype is not None and array.dtype != dtype:
+        raise mismatch(name, f"type {dtype}", array.dtype)
+    if shape is not None and array.shape != shape:
+        raise mismatch(name, f"shape {shape}", array.shape)
+    return array
+
+
+def checked_lengths(name: str, value: Any, steps: int, rows: int, wrong_type: type[Exception]) -> Array | None:
+    """A private int32 copy, or None if no sequence is shorter than T."""
+    lengths = tensor(name, value, shape=(rows,))
+    if rows and lengths.dtype.kind not in "iu":
+        raise wrong_type(f"{name}: expected int32 or int64, got {lengths.dtype}")
+    shortest = lengths.min() if rows else steps
+    if shortest < 0 or (rows and lengths.max() > steps):
+        row = int(np.argmax((lengths < 0) | (lengths > steps)))
+        raise mismatch(name, f"lengths from 0 to T = {steps}", f"{lengths[row]} in row {row}")
+    return lengths.astype(np.int32) if shortest < steps else None
+
+
+def checked_flags(name: str, value: Any, steps: int, rows: int, time_major: bool) -> Array | None:
+    """A mask or resets, laid out like the inputs, as a private (T, N) array of bool."""
+    if value is None:
+        return None
+    flags, shape = tensor(name, value), (steps, rows) if time_major else (rows, steps)
+    if flags.shape not in (shape, (*shape, 1)):
+        raise mismatch(name, f"shape {shape} or {(*shape, 1)}", flags.shape)
+    return np.ascontiguousarray(swap_unless(time_major, flags.reshape(shape) != 0))
+
+
+def swap_unless(time_major: bool, array: Array) -> Array:
+    """Between the caller's order of the first two axes and ours, either way."""
+    return array if time_major else array.swapaxes(0, 1)
+
+
+def empty(shape: Sequence[int], dtype: Any) -> Array:
+    """On a cache line, so that no vector of a kernel straddles two."""
+    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room, -address_of(room) % CACHE_LINE)

@@ -1,0 +1,1 @@
+"""``quantize``, and the int8 modules that it makes."""

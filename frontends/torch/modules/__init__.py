@@ -1,0 +1,1 @@
+"""The subclasses of ``torch.nn``'s six recurrent modules, and ``convert``."""

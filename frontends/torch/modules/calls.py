@@ -1,0 +1,251 @@
+"""The call of a module, in all its forms, whatever its weights are.
+
+An ordinary call goes straight to ``_attempt``. If that declines, ``_carefully`` finds out why: it raises, makes the
+copies, or falls back to PyTorch's operators. It is also what ``torch.compile`` reads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn.utils.rnn import PackedSequence
+
+from rnnl.base.errors import Unimplemented, mismatch
+from rnnl.frontends.shared.arguments import real_array
+from rnnl.frontends.torch.modules import autocasting
+from rnnl.frontends.torch.modules.form import Form
+from rnnl.frontends.torch.modules.located import Located
+from rnnl.frontends.torch.modules.network import Network, network_of
+from rnnl.frontends.torch.modules.packed import Packed
+from rnnl.frontends.torch.modules.padding import Padding
+from rnnl.frontends.torch.support import tensors, tools
+from rnnl.frontends.torch.support.tensors import ShapeError
+from rnnl.frontends.torch.support.tools import onlooker
+from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting, uncompiled
+
+_OF_THE_FORM = {*nn.RNNBase.__constants__, "nonlinearity"}
+_SIZES = "input_size", "hidden_size", "proj_size", "num_layers"
+
+
+class Called(nn.Module):
+    _network: Network | None = None  # that of the present attributes, once a call has needed it
+    _located: Located | None = None
+    _packed: Packed | None = None
+    kernel_devices: tuple[str, ...] = ("cpu",)  # the types of device on which it runs rnnl's kernels
+    _needs_float32 = False  # its kernels take no other type
+    _uses_kernels = True  # from_torch turns it off in the copy that it runs
+    _transient: tuple[str, ...] = ("_network", "_located", "_packed", "__module__")
+
+    if TYPE_CHECKING:
+
+        def _form(self) -> Form: ...
+
+        def _attempt(self, network: Network, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None: ...
+
+        def _obstacle(self, x: Tensor, tool: str | None) -> bool:
+            """Whether the call needs PyTorch's own operators."""
+
+        def _run(
+            self,
+            form: Form,
+            x: Tensor,
+            initial: Sequence[Tensor],
+            padding: Padding | None,
+            resets: Tensor | None,
+            casts: bool,
+            on_stock: bool,
+        ) -> Sequence[Tensor]:
+            """On checked tensors; x is (T, N, C), packed data, or a cell's input."""
+
+        def _run_packed(
+            self,
+            form: Form,
+            casts: bool,
+            weights: Sequence[Any],
+            x: Tensor,
+            initial: Sequence[Tensor],
+            lengths: Tensor | None,
+            resets: Tensor | None,
+        ) -> Sequence[Tensor]:
+            """On the packed copy of ``weights``, which is made first if it is missing or stale."""
+
+        def _stock_forward(self, input: Any, hx: Any) -> Any: ...
+
+    def _find_network(self) -> Network:
+        network = vars(self)["_network"] = network_of(self._form())
+        return network
+
+    def _changed(self) -> None:
+        # torch.fx keeps a module whole, as it must keep these, if this attribute of the object names torch.nn.
+        vars(self).update(_network=None, _located=None, __module__="torch.nn")
+        for name in _SIZES:  # Dynamo would take a NumPy integer or a tensor for data
+            with contextlib.suppress(KeyError, TypeError):
+                vars(self)[name] = operator.index(vars(self)[name])
+
+    def _needs_stock(self, x: Any) -> bool:
+        if not isinstance(x, Tensor):
+            raise mismatch("input", "a tensor", type(x).__name__)
+        if is_dynamo_compiling():
+            return self._obstacle(x, tools.onlooker_of_dynamo())
+        tool = onlooker()
+        return self._obstacle(x, tool or (None if tensors.has_bytes(x) and not x.is_nested else "a tensor subclass"))
+
+    def _checked_call(
+        self, form: Form, x: Tensor, initial: list[Tensor], batch: Sequence[int], on_stock: bool, is_ragged: bool
+    ) -> tuple[Form, Tensor, list[Tensor], list[torch.dtype]]:
+        """The form and the tensors to compute with, and under autocast the types to give the results."""
+        if not on_stock and not is_dynamo_compiling():
+            for name, tensor in zip(("input", "h_0", "c_0"), (x, *initial)):
+                if tensor.device == x.device:  # the other case has a better message below
+                    tensors.check_storage(name, tensor)
+        types = autocasting.result_types(form, x, initial, is_ragged) if autocasting.is_autocast(x) else []
+        if types:
+            dtype = torch.float32 if self._needs_float32 else types[-1]  # the last state's is the widest
+            x, *initial = [autocasting.cast(tensor, dtype) for tensor in (x, *initial)]
+            if dtype == torch.float32 and torch.get_autocast_dtype(x.device.type) == torch.bfloat16:
+                form = Form(*form[:-1], rounds_operands=1)
+        for name, state, shape in zip(("h_0", "c_0"), initial, form.state_shapes(tuple(batch))):
+            tensors.check(name, state, shape, x)
+        return form, x, initial, types
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _OF_THE_FORM:
+            self._changed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in self._transient}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._changed()
+
+
+class CalledOnSequences(Called):
+    mode: str
+    batch_first: bool
+
+    def forward(self, input: Any, hx: Any = None, *, resets: Any = None) -> Any:
+        """``resets`` is (T, N), or as the input's first axes are, and nonzero where a new sequence begins."""
+        if not is_dynamo_compiling():
+            return self._eagerly(input, hx, resets)
+        if not JOINS_GRAPHS:
+            return tools.between_graphs(self._eagerly, input, hx, resets)
+        if isinstance(input, PackedSequence) and not is_exporting():  # its values choose the shapes
+            return tools.outside_the_graph(self._eagerly, input, hx, resets)
+        return self._carefully(input, hx, resets)
+
+    @uncompiled
+    def _eagerly(self, input: Any, hx: Any, resets: Any) -> Any:
+        if type(input) is Tensor and resets is None and not onlooker() and not _is_any_autocast_enabled():
+            is_lstm, is_swapped = self.mode == "LSTM", self.batch_first and input.dim() == 3 and not input.is_nested
+            initial = () if hx is None else hx if is_lstm else (hx,)
+            if hx is None or not is_lstm or (type(hx) is tuple and len(hx) == 2):
+                x = input.transpose(0, 1) if is_swapped else input
+                if results := self._attempt(self._network or self._find_network(), x, initial):
+                    y = results[0].transpose(0, 1) if is_swapped else results[0]
+                    return y, results[1:] if is_lstm else results[1]
+        return self._carefully(input, hx, resets)
+
+    def _carefully(self, input: Any, hx: Any, resets: Any) -> Any:
+        is_packed = isinstance(input, PackedSequence)
+        x = input.data if is_packed else input
+        if (on_stock := self._needs_stock(x)) and resets is None:
+            return self._stock_forward(input, hx)
+        form = self._form()
+        if x.shape[-1:] != (form.input,) or x.dim() not in ((2,) if is_packed else (2, 3)):
+            forms = "(T, N, C), (N, T, C) with batch_first, or (T, C) if unbatched or packed"
+            raise ShapeError(f"input: expected {forms}, with C = input_size = {form.input}, got {tuple(x.shape)}")
+        is_swapped, is_single = self.batch_first and x.dim() == 3, x.dim() == 2 and not is_packed
+        padding = _padding(input) if is_packed else None
+        axes = (padding.steps, padding.batch) if padding else x.shape[:-1]
+        batch = axes[:1] if is_swapped else axes[1:]
+        is_ragged = padding is not None and len(x) < padding.steps * padding.batch
+        form, x, initial, types = self._checked_call(form, x, _states(form, hx), batch, on_stock, is_ragged)
+        resets = None if resets is None else _flags(resets, axes, x.device)
+        if is_swapped:
+            x, resets = x.transpose(0, 1), None if resets is None else resets.t()
+        elif is_single:
+            x, initial, resets = (
+                x[:, None],
+                [it[:, None] for it in initial],
+                None if resets is None else resets[:, None],
+            )
+        if not is_packed and not x.shape[0]:
+            raise ShapeError("input: expected at least one step, got none")
+        y, *final = _in_types(self._run(form, x, initial, padding, resets, bool(types), on_stock), types)
+        if is_single:
+            y, *final = [result.squeeze(1) for result in (y, *final)]
+        y = input._replace(data=y) if is_packed else y.transpose(0, 1) if is_swapped else y
+        return y, tuple(final) if form.mode == "LSTM" else final[0]
+
+
+class CalledOnSteps(Called):
+    def _under_dynamo(self, input: Any, hx: Any) -> Any:
+        return self._carefully(input, hx) if JOINS_GRAPHS else tools.between_graphs(self._eagerly, input, hx)
+
+    @uncompiled
+    def _eagerly(self, input: Any, hx: Any) -> Any:
+        if type(input) is Tensor and not onlooker() and not _is_any_autocast_enabled():
+            network = self._network or self._find_network()
+            if network.form.mode != "LSTM":
+                if results := self._attempt(network, input, () if hx is None else (hx,)):
+                    return results[0]
+            elif (hx is None or (type(hx) is tuple and len(hx) == 2)) and (
+                results := self._attempt(network, input, hx or ())
+            ):
+                return results
+        return self._carefully(input, hx)
+
+    def _carefully(self, input: Any, hx: Any) -> Any:
+        if self._needs_stock(input):
+            return self._stock_forward(input, hx)
+        form = self._form()
+        if input.shape[-1:] != (form.input,) or input.dim() > 2:
+            forms = f"(N, C), or (C,) if unbatched, with C = input_size = {form.input}"
+            raise ShapeError(f"input: expected {forms}, got {tuple(input.shape)}")
+        form, x, initial, types = self._checked_call(form, input, _states(form, hx), input.shape[:-1], False, False)
+        results = _in_types(self._run(form, x, initial, None, None, bool(types), False), types)
+        return tuple(results) if form.mode == "LSTM" else results[0]
+
+
+def _in_types(results: Sequence[Tensor], types: Sequence[torch.dtype]) -> Sequence[Tensor]:
+    return [result.to(dtype) for result, dtype in zip(results, types)] if types else results
+
+
+def _states(form: Form, hx: Any) -> list[Tensor]:
+    if hx is None:
+        return []
+    if form.mode == "LSTM" and (not isinstance(hx, (tuple, list, Tensor)) or len(hx) != 2):
+        raise mismatch("hx", "a pair of tensors, (h, c)", type(hx).__name__)
+    named = {"hx[0]": hx[0], "hx[1]": hx[1]} if form.mode == "LSTM" else {"hx": hx}
+    for name, state in named.items():
+        if not isinstance(state, Tensor):
+            raise mismatch(name, "a tensor", type(state).__name__)
+    return list(named.values())
+
+
+def _padding(sequence: PackedSequence) -> Padding:
+    if tool := tools.onlooker_of_dynamo() if is_dynamo_compiling() else onlooker():
+        raise Unimplemented(f"a PackedSequence with resets does not run under {tool}: pass the padded tensor")
+    return Padding(sequence)
+
+
+def _flags(resets: Any, shape: Sequence[int], device: torch.device) -> Tensor:
+    """A new tensor, so that the caller may go on to change theirs."""
+    if not isinstance(resets, Tensor):
+        resets = torch.as_tensor(resets if is_dynamo_compiling() else real_array("resets", resets) != 0)
+    elif not is_dynamo_compiling() and not onlooker():
+        tensors.check_storage("resets", resets)
+    if resets.shape != shape:
+        axes = "(T, N), (N, T) with batch_first, or (T,) if unbatched"
+        raise ShapeError(f"resets: expected shape {axes}, here {tuple(shape)}, got {tuple(resets.shape)}")
+    return (resets != 0).to(device)  # type: ignore[no-any-return]

@@ -1,0 +1,115 @@
+"""The recurrence as a loop over PyTorch's own cells, for what the kernels cannot do and ``torch.nn`` has no call for.
+
+That is resets in float64, under a tracer or on another device, and gradients that are batched, are differentiated
+again or leave a part of the recurrence out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rnnl.frontends.torch.modules.form import Form
+
+_CELLS = {"RNN_TANH": torch.rnn_tanh_cell, "RNN_RELU": torch.rnn_relu_cell, "GRU": torch.gru_cell}
+
+
+def run(
+    form: Form,
+    x: Tensor,
+    initial: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    lengths: Tensor | None,
+    resets: Tensor | None,
+) -> list[Tensor]:
+    states = initial or [x.new_zeros(shape) for shape in form.result_shapes(x.shape)[not form.is_cell :]]
+    if form.is_cell:
+        rows = [state.reshape(-1, form.hidden) for state in states]
+        return [it.view(states[0].shape) for it in _step(form, x.reshape(-1, form.input), rows, parameters)]
+    valid = cuts = None
+    if lengths is not None:
+        valid = (torch.arange(len(x), device=x.device)[:, None] < lengths)[..., None]
+        x = x.where(valid, 0)
+    if resets is not None:
+        cuts = resets[..., None] != 0 if valid is None else (resets[..., None] != 0) & valid
+    finals, count = [], len(form.names)
+    for layer in range(form.layers):
+        outputs = []
+        for direction in range(form.directions):
+            row = layer * form.directions + direction
+            own = parameters[row * count : (row + 1) * count]
+            y, final = _sweep(form, x, [state[row] for state in states], own, valid, cuts, bool(direction))
+            outputs.append(y)
+            finals.append(final)
+        x = torch.cat(outputs, 2)
+    return [x, *[torch.stack(rows) for rows in zip(*finals)]]
+
+
+def leaves_a_part_out(form: Form, x: Sequence[int], incoming: Sequence[Tensor | None]) -> bool:
+    """Whether no result has a gradient, or only the c of an LSTM's single step. ``x`` is the input's shape.
+
+    The kernels take zeros for a missing gradient. Here they may give zeros or NaN where ``torch.nn`` gives nothing.
+    """
+    if any(gradient is not None for gradient in incoming[:-1]):
+        return False
+    return incoming[-1] is None or (form.mode == "LSTM" and bool(form.is_cell or x[0] == 1))
+
+
+def gradients(
+    form: Form,
+    given: Sequence[Tensor],
+    state_count: int,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+    incoming: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """``given`` is x, the initial states and the parameters."""
+    if all(gradient is None for gradient in incoming):
+        return [None] * len(given)
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(given[0].device.type, enabled=False):
+        # Aliases, as the tensors may be tied, and a state may come of the parameters.
+        x, *rest = aliases = [tensor.view_as(tensor) for tensor in given]
+        results = run(form, x, rest[:state_count], rest[state_count:], lengths, resets)
+    pairs = [pair for pair in zip(results, incoming) if pair[1] is not None and pair[0].requires_grad]
+    if not pairs:
+        return [None] * len(given)
+    (used, theirs), learned = zip(*pairs), [alias for alias in aliases if alias.requires_grad]
+    found = iter(torch.autograd.grad(used, learned, theirs, create_graph=creates_graph, allow_unused=True))
+    return [next(found) if alias.requires_grad else None for alias in aliases]
+
+
+def _sweep(
+    form: Form,
+    x: Tensor,
+    states: list[Tensor],
+    weights: Sequence[Tensor],
+    valid: Tensor | None,
+    cuts: Tensor | None,
+    backwards: bool,
+) -> tuple[Tensor, list[Tensor]]:
+    outputs, order = [], -1 if backwards else 1
+    if form.projection:
+        weights = weights[0], functional.pad(weights[1], (0, form.hidden - form.projection)), *weights[2:]
+    for time, step in list(enumerate(x.unbind()))[::order]:
+        if cuts is not None and not backwards:
+            states = [state.masked_fill(cuts[time], 0) for state in states]
+        new = _step(form, step, states, weights)
+        states = new if valid is None else [after.where(valid[time], before) for after, before in zip(new, states)]
+        outputs.append(new[0] if valid is None else new[0].where(valid[time], 0))
+        if cuts is not None and backwards and time:
+            states = [state.masked_fill(cuts[time], 0) for state in states]
+    return torch.stack(outputs[::order]), states
+
+
+def _step(form: Form, x: Tensor, states: list[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    if form.mode != "LSTM":
+        return [_CELLS[form.mode](x, states[0], *weights)]
+    if not form.projection:
+        return list(torch.lstm_cell(x, states, *weights))
+    padded = functional.pad(states[0], (0, form.hidden - form.projection))  # the cell wants an h as wide as c
+    h, c = torch.lstm_cell(x, [padded, states[1]], *weights[:-1])
+    return [functional.linear(h, weights[-1]), c]

@@ -1,0 +1,64 @@
+"""Tally: where the calls of a step loop sum their parameters' gradients.
+
+Autograd would take new gradients from every step and add them up, which costs a small step more than its own work.
+So each such call also depends on one shared node, which therefore runs after them all, and hands their sum over.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _current_graph_task_id, _will_engine_execute_node
+
+from rnnl.frontends.torch.support.versions import uncompiled
+
+Sums = tuple[list[Tensor], Any]  # the gradients, and their addresses by part
+
+_AT_ONCE = 2**63 - 1  # as a node's sequence number: of those that are ready, autograd runs the highest first
+_learns = operator.attrgetter("requires_grad")
+
+
+class Tally:
+    """It takes new calls until it has handed a sum over, and lives as long as the graph of one that uses it."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters, self._learning = parameters, [*map(_learns, parameters)]
+        self.sums: dict[int, Sums] = {}  # by backward pass, as several may run at once
+        self._is_open = [True]  # the node empties it, and must not hold the tally, which holds the node
+        self.link: Tensor = _HandOver.apply(self.sums, self._is_open, *parameters)  # type: ignore[no-untyped-call]
+        if node := self.link.grad_fn:
+            # By its age, the node could wait for those of earlier calls, such as the one at which FSDP collects.
+            node._set_sequence_nr(_AT_ONCE)
+
+    def serves(self, parameters: Sequence[Tensor]) -> bool:
+        return (
+            bool(self._is_open)
+            and all(map(operator.is_, parameters, self._parameters))
+            and [*map(_learns, parameters)] == self._learning
+        )
+
+    def is_awaited(self) -> bool:
+        """Whether the backward pass that is running will come to the shared node."""
+        node = self.link.grad_fn
+        return node is not None and _current_graph_task_id() >= 0 and _will_engine_execute_node(node)
+
+
+class _HandOver(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sums: dict[int, Sums], is_open: list[bool], *parameters: Tensor) -> Tensor:
+        ctx.sums = sums
+        ctx.is_open = is_open
+        ctx.count = len(parameters)
+        ctx.set_materialize_grads(False)
+        return parameters[0].new_empty(0)
+
+    @staticmethod
+    @uncompiled
+    def backward(ctx: Any, _: Tensor | None) -> Any:
+        ctx.is_open.clear()
+        found = ctx.sums.pop(_current_graph_task_id(), None) if ctx.sums else None
+        return None, None, *(found[0] if found else [None] * ctx.count)

@@ -1,0 +1,53 @@
+"""Which of PyTorch's tools is at work. None of them can see what a kernel does to an address."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import (
+    DispatchKey,
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+
+from rnnl.frontends.torch.support import versions
+from rnnl.frontends.torch.support.versions import is_exporting
+
+
+def onlooker() -> str | None:
+    """The name of a tool that must be given PyTorch's own operators. Not for use under Dynamo."""
+    if _is_tracing():
+        return "torch.jit.trace"
+    if _len_torch_dispatch_stack() or (
+        _is_torch_function_mode_enabled() and torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+    ):
+        return "torch.export" if is_exporting() else "make_fx or another dispatch mode"
+    if _are_functorch_transforms_active():
+        return "vmap and the other transforms of torch.func"
+    return "forward-mode autograd" if forward_ad._current_level >= 0 else None
+
+
+def onlooker_of_dynamo() -> str | None:
+    if is_exporting():
+        return "torch.export"
+    if _are_functorch_transforms_active():
+        return "vmap and the other transforms of torch.func"
+    return "forward-mode autograd" if forward_ad._current_level >= 0 else None
+
+
+def between_graphs(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A whole call under a Dynamo that is too early to read it."""
+    if torch.compiler.is_dynamo_compiling():  # or it has given up on this frame
+        versions.allow_graph_break()  # not as a global, which Dynamo would replace by its result
+    return outside_the_graph(function, *arguments)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Under Dynamo, a graph break."""
+    return function(*arguments)

@@ -1,0 +1,1 @@
+"""rnnl's native entry inside another runtime."""

@@ -1,0 +1,113 @@
+"""The one operator of this process, and how it gets into a session's options."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import weakref
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import Any
+
+from rnnl.engines.cpu.abi.images import Image, draft
+from rnnl.engines.cpu.target import jit
+from rnnl.engines.memory.buffers import Array, address_of
+from rnnl.engines.system import forks
+from rnnl.hosts.onnxruntime import library, records
+from rnnl.hosts.onnxruntime.records import CustomOp
+
+DOMAIN, NAME, KEY = "ai.rnnl", "Recurrent", "key"
+
+_WORD = ctypes.c_ssize_t
+_FOREIGN_NODE = b"a node of ai.rnnl works only in the session that made it: open the original model with rnnl"
+
+# The Node records by their keys. A graph holds a key and not an address, as it may get into a file.
+nodes: MutableMapping[int, Array] = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def compiled(name: str) -> int:
+    def emit() -> str:
+        lowering = importlib.import_module("rnnl.engines.cpu.loops.lowering")
+        compute = importlib.import_module("rnnl.hosts.onnxruntime.compute")
+        return str(lowering.export(getattr(compute, name)))
+
+    return jit.load(f"ort {name} {jit.digest_of(Path(__file__).parent)}", (), emit)
+
+
+def _call(table: int, number: int, *arguments: Any) -> int:
+    function = ctypes.CFUNCTYPE(_WORD)(_WORD.from_address(table + 8 * number).value)
+    return int(function(*[_WORD(it) if isinstance(it, int) else it for it in arguments]))
+
+
+def _address(callback: Any) -> int:
+    return ctypes.cast(callback, ctypes.c_void_p).value or 0
+
+
+class Operator:
+    """ONNX Runtime keeps pointers into it, so it is never freed. ``api`` is known from the first registration on."""
+
+    def __init__(self) -> None:
+        self.api, self._domain = 0, _WORD()
+        self._registered: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._on_register = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)(self._add_domain)
+        self._on_create = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)(self._create_kernel)
+        self._library = library.exporting("RegisterCustomOps", _address(self._on_register))
+        functions = {
+            "compute": ["compute"],
+            "name": ["get_name"],
+            "input_type": ["get_input_type"],
+            "input_count": ["get_input_count"],
+            "output_count": ["get_output_count"],
+            "input_is_optional": ["input_is_optional"],
+            "zero": [
+                "get_provider",
+                "destroy_kernel",
+                "get_input_memory_type",
+                "inputs_are_alike",
+                "outputs_are_alike",
+            ],
+            "one": ["get_output_type", "output_is_optional", "get_least_inputs", "get_least_outputs"],
+        }
+        functions["one"] += ["get_first_version", "get_last_version"]
+        fields = {field: compiled(function) for function, fields in functions.items() for field in fields}
+        table = draft(CustomOp, version=records.API_VERSION, create_kernel=_address(self._on_create), **fields)
+        table.name = NAME.encode() + b"\0"
+        self._table = Image(table).copy()
+
+    def register(self, options: Any) -> None:
+        """A second registration would make the options fail in every later session."""
+        with forks.undisturbed():
+            if options not in self._registered:
+                options.register_custom_ops_library(self._library)
+                self._registered.add(options)
+
+    def call(self, number: int, *arguments: Any) -> int:
+        return _call(self.api, number, *arguments)
+
+    def _add_domain(self, options: int, base: int) -> int:
+        self.api, status = _call(base, 0, records.API_VERSION), 0
+        if not self._domain:
+            status = self.call(records.CREATE_DOMAIN, DOMAIN.encode(), ctypes.byref(self._domain))
+            status = status or self.call(records.ADD_TO_DOMAIN, self._domain, address_of(self._table))
+        return status or self.call(records.ADD_DOMAIN, options, self._domain)
+
+    def _create_kernel(self, table: int, api: int, info: int, result: int) -> int:
+        key = ctypes.c_int64()
+        if status := self.call(records.GET_ATTRIBUTE, info, KEY.encode(), ctypes.byref(key)):
+            return status
+        if (node := nodes.get(key.value)) is None:
+            return self.call(records.CREATE_STATUS, records.FAIL, _FOREIGN_NODE)
+        _WORD.from_address(result).value = address_of(node)
+        return 0
+
+
+_operators: list[Operator] = []
+
+
+def operator() -> Operator:
+    with forks.undisturbed():
+        if not _operators:
+            _operators.append(Operator())
+    return _operators[0]

@@ -1,0 +1,78 @@
+"""Which scales a reorder applies."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rnnl.base.errors import InvalidArguments, mismatch
+from rnnl.descriptors.attr import Attributes
+from rnnl.descriptors.memory_desc import MemoryDesc, packing_of
+from rnnl.descriptors.tensors import MATRICES, kind_of
+from rnnl.engines.contract import precision
+from rnnl.engines.memory.buffers import Array
+
+_INTEGERS = {np.dtype(np.uint8): "u8", np.dtype(np.int8): "s8"}
+
+
+class _Qparams(NamedTuple):
+    scale: Array
+    shift: float = 0.0
+
+    def equals(self, other: _Qparams) -> bool:
+        return self.shift == other.shift and bool(np.all(self.scale == other.scale))
+
+
+def rescaled(values: Array, src: MemoryDesc | None, dst: MemoryDesc, attr: Attributes, arg: str | None) -> Array:
+    """``values``, quantized or dequantized as the way from ``src`` (None for an array) to ``dst`` asks."""
+    if arg and (attr.has_static_qparams or attr.dynamic_qparams) and len(kind_of(arg).axes) != len(dst.dims):
+        raise mismatch("arg", f"the name of a tensor of dims {dst.dims}", arg)
+    have, want = _own(src, attr, arg), _own(dst, attr, arg)
+    from_integers, to_integers = values.dtype in _INTEGERS, dst.data_type in precision.RANGES
+    if have and want and not have.equals(want):
+        values, from_integers = precision.dequantize(values, *have), False
+    if to_integers and not from_integers:
+        want = want or _given(attr, arg, dst.dims, str(dst.data_type))
+        return precision.quantize(values, *want, str(dst.data_type)) if want else values
+    if values.dtype in _INTEGERS and not to_integers and dst.data_type != "s32":
+        have = have or _given(attr, arg, dst.dims, _INTEGERS[values.dtype])
+        return precision.dequantize(values, *have) if have else values
+    return values
+
+
+def _own(desc: MemoryDesc | None, attr: Attributes, arg: str | None) -> _Qparams | None:
+    packing = packing_of(desc) if desc else None
+    if not desc or not packing or not packing.scales:
+        return None
+    own = _Qparams(packing.scales.array)
+    names = [name for name in _candidates(attr, arg, desc.dims, "s8") if name in MATRICES]
+    if names and not any(own.equals(_of_tensor(attr, name, desc.dims)) for name in names):
+        raise mismatch("attr", f"the scales that {desc} was made with", "others")
+    return own
+
+
+def _given(attr: Attributes, arg: str | None, dims: tuple[int, ...], data_type: str) -> _Qparams | None:
+    if not attr.has_static_qparams and not attr.dynamic_qparams:
+        return None
+    names = _candidates(attr, arg, dims, data_type)
+    if not names:
+        raise mismatch("attr", f"scales for {arg or 'a tensor'} of dims {dims} and type {data_type}", "none")
+    first, *others = (_of_tensor(attr, name, dims) for name in names)
+    if not all(map(first.equals, others)):
+        raise InvalidArguments(f"arg: expected one of {', '.join(names)}, as attr scales them differently, got None")
+    return first
+
+
+def _candidates(attr: Attributes, arg: str | None, dims: tuple[int, ...], data_type: str) -> list[str]:
+    """The tensors of this rank and type that ``attr`` has scales for."""
+    names = list(precision.STATES) if attr.data_qparams else []
+    names += [name for name in MATRICES if data_type == "s8" and precision.matrix_has_scales(attr, name)]
+    return [name for name in names if arg in (None, name) and len(kind_of(name).axes) == len(dims)]
+
+
+def _of_tensor(attr: Attributes, name: str, dims: tuple[int, ...]) -> _Qparams:
+    if name in MATRICES:
+        return _Qparams(precision.matrix_scales(attr, name, dims).array)
+    scale, shift = precision.data_qparams(attr)
+    return _Qparams(np.array(scale, np.float32), shift)

@@ -1,0 +1,1 @@
+"""PyTorch's own modules and loops, as oracles."""
