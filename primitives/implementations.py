@@ -9,7 +9,6 @@ from rnnl.engines.system import forks
 
 def implementations(engine: Engine) -> tuple[Implementation, ...]:
     if engine.kind == "gpu":
-        return tuple(
-            forks.imported("rnnl.engines.cuda.implementations").IMPLEMENTATIONS
-        )  # only now, as it imports llvmlite
+        cuda = forks.imported("rnnl.engines.cuda.implementations")  # only now, as it imports llvmlite
+        return tuple(cuda.IMPLEMENTATIONS)
     return (*cpu.implementations(), reference.IMPLEMENTATION)

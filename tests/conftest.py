@@ -13,9 +13,8 @@ from helpers import harness
 
 import rnnl
 
-collect_ignore = (
-    [] if sys.platform == "linux" else ["engines/cuda"]
-)  # the stand-ins for a GPU and its driver need Linux
+# The stand-ins for a GPU and its driver need Linux.
+collect_ignore = [] if sys.platform == "linux" else ["engines/cuda"]
 host_isas = functools.cache(harness.host_isas)
 
 

@@ -58,12 +58,45 @@ _GONE_PACKAGES = ("rnnl.frontends.models",)
 pickling.PACKINGS.update(packings.CODECS)
 
 
+class _PublicHome(str):
+    """The ``__module__`` of a public class. It reads as the public package, and finds the class's own module.
+
+    Pickles and PyTorch's lists of allowed classes store the text, which must never change. ``inspect`` and ``typing``
+    only look it up in ``sys.modules``, where the package would give them the wrong file.
+    """
+
+    _own: str
+
+    def __hash__(self) -> int:
+        return hash(self._own)
+
+    def __eq__(self, other: object) -> bool:
+        return other in (str(self), self._own)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def _rehome(cls: type, package: str) -> None:
+    home = _PublicHome(package)
+    home._own = cls.__module__
+    first_line = vars(cls).get("__firstlineno__")
+    cls.__module__ = home
+    if first_line:  # which Python 3.13 forgets when the module changes
+        cls.__firstlineno__ = first_line  # type: ignore[attr-defined]
+
+
 def publish(package: str) -> None:
     """End a public package's import with this. Pickles then give it as the home of the names in its ``__all__``."""
     module = sys.modules[package]
     for name in module.__all__:
         value = getattr(module, name)
-        if getattr(value, "__name__", name) == name:  # no alias
+        if isinstance(value, type) and value.__name__ == name:
+            _rehome(value, package)
+        elif getattr(value, "__name__", name) == name:  # no alias
             value.__module__ = package
     # To find a module, pickle first imports its parents, so these are in place in time.
     for old in {key.partition(":")[0] for key in OLD_NAMES}:

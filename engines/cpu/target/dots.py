@@ -15,6 +15,7 @@ from rnnl.engines.contract.strips import WIDTH, Weave, round_up
 from rnnl.engines.cpu.target.isa import MAX_TILE_STRIPS, Instruction, Isa, Operand
 
 AMX_ROWS = 16
+_TILE_ROW_BYTES = 64  # of an AMX register
 ROW_HEADER = 4 * WIDTH  # a row of dynamic int8 follows its scale, which takes one block of f32
 LIFTS = {"s8+128": 128, "u8-128": -128}  # the types of buffers that hold static int8 with the other signedness
 
@@ -75,5 +76,5 @@ def dot_for(isa: Isa, stored: DataType, static: bool = False) -> Dot:
     instruction = isa.instruction(stored)
     while isa.extends and isa.extends.instruction(stored) == instruction:
         isa = isa.extends
-    multiple = BLOCK // stored.itemsize if instruction.tile == "amx" else instruction.group
+    multiple = _TILE_ROW_BYTES // stored.itemsize if instruction.tile == "amx" else instruction.group
     return Dot(isa, Weave(stored, instruction.group, multiple), static and stored == "s8")
