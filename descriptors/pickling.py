@@ -1,6 +1,6 @@
 """The states in which descriptors are pickled: the arguments of their public constructors and setters.
 
-They name no private class or attribute, so those are free to change. Release 0.1.0 pickled its attributes as they were.
+They name no private class or attribute, so those are free to change.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,44 +10,42 @@ State = Mapping[str, Any]
 
 
 class Codec(NamedTuple):
-    """Between a packed layout, which only its engine knows, and plain values."""
+    """Converts between a packed layout, which only its engine knows, and plain values."""
 
     dump: Callable[[Any], tuple[Any, ...]]
     load: Callable[..., Any]
 
 
-PACKINGS: dict[str, Codec] = {}  # by kind of engine; the floors above fill it
+# frontends/migrations fills both of these when rnnl is imported.
+PACKINGS: dict[str, Codec] = {}  # by kind of engine
+UPGRADES: dict[str, Callable[[State], State]] = {}  # by kind of object: from the state of any release to today's
 
 
 def rnn_desc_state(desc: Any) -> State:
-    names = {name: getattr(desc, name) for name in ("cell_kind", "prop_kind", "direction")}
-    return names | {"keywords": desc.tensors | desc.options.changed(), "flags": sorted(desc.flags)}
+    arguments = {name: getattr(desc, name) for name in ("cell_kind", "prop_kind", "direction")}
+    return arguments | {"keywords": desc.tensors | desc.options.changed(), "flags": sorted(desc.flags)}
 
 
 def rnn_desc_arguments(state: State) -> State:
-    if "_tensors" not in state:
-        return state
-    names = {name: state[name] for name in ("cell_kind", "prop_kind", "direction", "flags")}
-    tensors = {  # kernels pack differently now, and "any" asks for their way
-        name: type(desc)(desc.dims, desc.data_type) if desc.format_kind == "rnn_packed" else desc
-        for name, desc in state["_tensors"]
-    }
-    return names | {"keywords": tensors | state["options"].changed()}
+    return UPGRADES["RnnDesc"](state)
 
 
 def memory_desc_state(desc: Any, tag: str | None, packing: Any) -> State:
     state = {"dims": desc.dims, "data_type": desc.data_type}
     if packing:
-        return state | {"packing": (packing.engine, PACKINGS[packing.engine].dump(packing))}
+        return state | {"packing": dump_packing(packing)}
     return state | ({"format_tag": tag} if tag else {"strides": desc.strides})
 
 
+def dump_packing(packing: Any) -> tuple[str, tuple[Any, ...]]:
+    """The kind of engine that a packed layout is for, and the layout as plain values."""
+    return packing.engine, PACKINGS[packing.engine].dump(packing)
+
+
 def memory_desc_arguments(state: State) -> tuple[State, Any]:
-    """Those of the constructor, and the packing or None."""
-    if "_tag" in state:
-        layout = {"format_tag": state["_tag"]} if state["_tag"] else {"strides": state["strides"]}
-        dims, data_type, old = state["dims"], state["data_type"], state["_packing"]
-        return {"dims": dims, "data_type": data_type} | layout, old and old.renewed(dims, data_type)
-    arguments = dict(state)
-    engine, values = arguments.pop("packing", (None, None))
-    return arguments, engine and PACKINGS[engine].load(*values)
+    """The arguments of MemoryDesc's constructor, and the packed layout or None."""
+    arguments = dict(UPGRADES["MemoryDesc"](state))
+    if "packing" not in arguments:
+        return arguments, None
+    engine, values = arguments.pop("packing")
+    return arguments, PACKINGS[engine].load(*values)

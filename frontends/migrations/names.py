@@ -1,4 +1,4 @@
-"""The names in pickles: public ones are written, and the private ones that release 0.1.0 wrote are still read."""
+"""The names in pickles: public ones are written, and the private ones that earlier releases wrote are still read."""
 
 import importlib
 import sys
@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from rnnl.descriptors import pickling
-from rnnl.frontends.migrations import packings
+from rnnl.frontends.migrations import packings, states
 
 _TF = "rnnl.frontends.tf"
 _TORCH = "rnnl.frontends.torch"
@@ -45,17 +45,19 @@ _RENAMED = {
     f"{_TF}._cudnn:Gradients": f"{_TF}:CudnnGradients",
     f"{_TF}._cudnn:Outputs": f"{_TF}:CudnnOutputs",
     f"{_TF}._cudnn_params:Canonical": f"{_TF}:CudnnCanonical",
-    f"{_TF}._layer:Cell": f"{_TF}.support.layer:Cell",
+    f"{_TF}._layer:Cell": f"{_TF}.support.layer:CellSpec",
+    f"{_TF}._wrappers:_Dropout": f"{_TF}.cells.wrappers:_Dropout",  # in a subclass with its own __setstate__
     f"{_TORCH}.modules:_ShapeError": f"{_TORCH}:ShapeError",
 }
-# Each as "module:name". Whatever the pickles of 0.1.0 in tests/data name must stay where it was, or be here.
+# Each as "module:name". Whatever the pickles in tests/data name must stay where it was, or be here.
 OLD_NAMES = _RENAMED | {
     f"{old}:{name}": f"{home}:{name}" for old, (home, names) in _MOVED.items() for name in names.split()
 }
-_LATE_PACKAGES = (_TF, _TORCH)  # public, but not imported with rnnl
+_OPTIONAL_PACKAGES = (_TF, _TORCH)  # public, but not imported with rnnl
 _GONE_PACKAGES = ("rnnl.frontends.models",)
 
 pickling.PACKINGS.update(packings.CODECS)
+pickling.UPGRADES.update(states.UPGRADES)
 
 
 class _PublicHome(str):
@@ -90,7 +92,7 @@ def _rehome(cls: type, package: str) -> None:
 
 
 def publish(package: str) -> None:
-    """End a public package's import with this. Pickles then give it as the home of the names in its ``__all__``."""
+    """Make pickles give ``package`` as the home of the names in its ``__all__``. Its import ends with this call."""
     module = sys.modules[package]
     for name in module.__all__:
         value = getattr(module, name)
@@ -100,12 +102,12 @@ def publish(package: str) -> None:
             value.__module__ = package
     # To find a module, pickle first imports its parents, so these are in place in time.
     for old in {key.partition(":")[0] for key in OLD_NAMES}:
-        if next((late for late in _LATE_PACKAGES if old.startswith(f"{late}.")), "rnnl") == package:
+        if next((parent for parent in _OPTIONAL_PACKAGES if old.startswith(f"{parent}.")), "rnnl") == package:
             _answer_for(old)
 
 
 def _answer_for(old: str) -> None:
-    """A module that its package has not loaded is gone, and an empty one takes its place."""
+    """Make the module ``old`` give the names that have moved out of it. If it is gone, an empty one stands in."""
 
     def moved(name: str) -> Any:
         if f"{old}:{name}" not in OLD_NAMES:

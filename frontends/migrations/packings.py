@@ -14,7 +14,7 @@ from rnnl.engines.system import forks
 
 
 def _dump(packing: Any, *numbers: Any) -> tuple[Any, ...]:
-    sections = [(it.tensor, it.origin, it.shape, it.steps, transposed) for it, transposed in packing.sections]
+    sections = [(window.tensor, window.origin, window.shape, window.steps, transposed) for window, transposed in packing.sections]
     return sections, packing.scales and (packing.scales.shape, packing.scales.data), *numbers
 
 
@@ -31,6 +31,7 @@ def _sections(rows: Any) -> tuple[Section, ...]:
 
 
 def _gpu_layout() -> Any:
+    """The class of the GPU's packed layouts, whose engine is not imported with rnnl."""
     return forks.imported("rnnl.engines.cuda.plan.packing").Fragments
 
 
@@ -50,7 +51,7 @@ class OldStrips:
     weave: Weave
     scales: Scales | None
 
-    def renewed(self, dims: tuple[int, ...], data_type: DataType) -> Strips:
+    def upgraded(self, dims: tuple[int, ...], data_type: DataType) -> Strips:
         return Strips(_of_gates(self.sections, dims), self.weave, self.scales)
 
 
@@ -59,14 +60,19 @@ class OldTiles:
     transposed: bool
     scales: Scales | None
 
-    def renewed(self, dims: tuple[int, ...], data_type: DataType) -> Any:
+    def upgraded(self, dims: tuple[int, ...], data_type: DataType) -> Any:
         gates = tuple(range(dims[3] if len(dims) == 5 else 1))
-        forms = [True] * self.transposed + [False] * self.forward
-        return _gpu_layout()(_of_gates([OldSection(gates, form) for form in forms], dims), data_type, self.scales)
+        sections = [OldSection(gates, transposed=True)] if self.transposed else []
+        if self.forward:
+            sections.append(OldSection(gates, transposed=False))
+        return _gpu_layout()(_of_gates(sections, dims), data_type, self.scales)
 
 
 def _of_gates(sections: Sequence[OldSection], dims: tuple[int, ...]) -> tuple[Section, ...]:
-    """Those layouts did not name their matrix. With the wrong name one still serves reorders, but no primitive."""
+    """Today's sections for those of 0.1.0, which did not name their matrix, so its name is guessed from the dims.
+
+    With the wrong name a layout still serves reorders, but no primitive.
+    """
     if len(dims) == 4:
         whole = Window.whole("weights_projection", dims[2:]).with_axes([None, 0, None, 1])
     else:

@@ -161,6 +161,28 @@ def pytorch():
     return {"names": public_names(front_end), "modules": modules, "results": results, "error": error}
 
 
+def load_pickle(path, again=False):
+    """The objects in a file; with ``again``, after they have also been through today's pickling."""
+    if path.suffix == ".pt":
+        objects = pytest.importorskip("torch").load(path, weights_only=False)
+    else:
+        objects = pickle.loads(path.read_bytes())
+    return pickle.loads(pickle.dumps(objects)) if again else objects
+
+
+def assert_same_names(old, package):
+    assert old and all(value is getattr(package, name) for name, value in old.items())
+
+
+def assert_same_nests(old, new, tolerance=1e-5):
+    assert type(old) is type(new)
+    if isinstance(new, tuple | list):
+        for pair in zip(old, new, strict=True):
+            assert_same_nests(*pair, tolerance)
+    elif new is not None:
+        np.testing.assert_allclose(old, new, atol=tolerance)
+
+
 def write(folder):
     import torch
 

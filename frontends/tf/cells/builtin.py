@@ -21,7 +21,7 @@ from rnnl.frontends.tf.cells.traced_builtin import traced_step
 from rnnl.frontends.tf.stepping.loop import Applied, no_pullback
 from rnnl.frontends.tf.support import nest
 from rnnl.frontends.tf.support.arrays import DType, is_float, tensor
-from rnnl.frontends.tf.support.layer import Batch, Cell
+from rnnl.frontends.tf.support.layer import Batch, CellSpec
 from rnnl.frontends.tf.support.nest import Nest
 from rnnl.frontends.tf.support.stored import Field
 
@@ -48,7 +48,7 @@ class BuiltinCell(SteppedCell):
 
     _forget_bias = 0.0
     _stored: ClassVar = {
-        "_cell": Field("kind and options", tuple, Cell._make),
+        "_cell": Field("kind and options", tuple, CellSpec._make),
         "_units": Field("num_units"),
         "_initializers": Field("initializers"),
         "_projection": Field("num_proj"),
@@ -57,7 +57,7 @@ class BuiltinCell(SteppedCell):
         "_state_is_tuple": Field("state_is_tuple"),
     }
 
-    def __init__(self, cell: Cell, num_units: int, weights: Weights, *initializers: Initializer) -> None:
+    def __init__(self, cell: CellSpec, num_units: int, weights: Weights, *initializers: Initializer) -> None:
         if weights is not None and not isinstance(weights, Mapping):
             raise TypeError(f"weights: expected a mapping from names to arrays, got {type(weights).__name__}")
         if not all(initializer is None or callable(initializer) for initializer in initializers):
@@ -135,7 +135,7 @@ class BasicRNNCell(BuiltinCell):
         **kwargs: Any,
     ) -> None:
         check_layer_keywords(self, kwargs)
-        super().__init__(Cell("vanilla_rnn", activation_options(activation)), num_units, weights, None, None)
+        super().__init__(CellSpec("vanilla_rnn", activation_options(activation)), num_units, weights, None, None)
 
     def _shapes(self, rows: int) -> dict[str, tuple[int, ...]]:
         return {"kernel": (rows, self._units), "bias": (self._units,)}
@@ -161,7 +161,7 @@ class GRUCell(BuiltinCell):
         **kwargs: Any,
     ) -> None:
         check_layer_keywords(self, kwargs)
-        cell = Cell("gru", activation_options(activation))
+        cell = CellSpec("gru", activation_options(activation))
         super().__init__(cell, num_units, weights, kernel_initializer, bias_initializer)
 
     def _shapes(self, rows: int) -> dict[str, tuple[int, ...]]:
@@ -209,7 +209,7 @@ class LSTMCell(BuiltinCell):
         self._projection = 0 if num_proj is None else integer("num_proj", num_proj)
         clips = {"cell_clip": cell_clip, "proj_clip": proj_clip if self._projection else None}
         options = tuple(checked_options(CellKind.lstm, True, clips).changed().items())
-        super().__init__(Cell("lstm", activation_options(activation) + options), num_units, weights, initializer, None)
+        super().__init__(CellSpec("lstm", activation_options(activation) + options), num_units, weights, initializer, None)
         self._peepholes = ["w_i_diag", "w_f_diag", "w_o_diag"] if use_peepholes else []
         self._forget_bias, self._state_is_tuple = finite("forget_bias", forget_bias), bool(state_is_tuple)
         self.output_size = self._projection or self._units

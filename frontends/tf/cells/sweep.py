@@ -12,7 +12,7 @@ from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.tf.stepping.loop import Applied, no_pullback
 from rnnl.frontends.tf.support import nest
 from rnnl.frontends.tf.support.arrays import F32, DType, empty, tensor, working_type
-from rnnl.frontends.tf.support.layer import Batch, Cell, Layer
+from rnnl.frontends.tf.support.layer import Batch, CellSpec, Layer
 from rnnl.frontends.tf.support.nest import Nest
 
 # Views of a cell's variables, gate by gate in the primitive's order, under the name of its tensor.
@@ -25,7 +25,7 @@ LSTM_ORDER = (0, 2, 1, 3)  # TensorFlow has the candidate second; the exchange i
 class Variables(Protocol):
     """What a sweep needs of a cell."""
 
-    _cell: Cell
+    _cell: CellSpec
     _units: int
     _forget_bias: float
     output_size: Any

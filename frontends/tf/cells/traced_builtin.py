@@ -17,7 +17,7 @@ from rnnl.cells.tracing.weights import Weights
 from rnnl.cells.windows import Window
 from rnnl.frontends.tf.cells.sweep import Variables
 from rnnl.frontends.tf.support.arrays import tensor
-from rnnl.frontends.tf.support.layer import Cell
+from rnnl.frontends.tf.support.layer import CellSpec
 from rnnl.frontends.tf.support.nest import Nest
 
 
@@ -37,7 +37,7 @@ def traced_step(cell: Variables, x: StandIn, state: Nest) -> tuple[Nest, Nest]:
 class _Equations:
     """From traced arrays to the new states. Its keywords are the cell's blocks."""
 
-    cell: Cell
+    cell: CellSpec
 
     def __call__(self, x: Rows, *states: Any, **blocks: Sequence[Any]) -> list[Rows]:
         recording, kind = x.recording, CellKind(self.cell.kind)

@@ -12,13 +12,13 @@ from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine
 from rnnl.frontends.shared.arguments import checked_engine
 from rnnl.frontends.tf.support.arrays import F32, as_dtype, empty, raw_op, tensor, working_type
-from rnnl.frontends.tf.support.layer import Cell
+from rnnl.frontends.tf.support.layer import CellSpec
 
 _MODES = {  # with their numbers of gates
-    "rnn_relu": (Cell("vanilla_rnn", (("activation", "relu"),)), 1),
-    "rnn_tanh": (Cell("vanilla_rnn", (("activation", "tanh"),)), 1),
-    "lstm": (Cell("lstm"), 4),
-    "gru": (Cell("lbr_gru"), 3),
+    "rnn_relu": (CellSpec("vanilla_rnn", (("activation", "relu"),)), 1),
+    "rnn_tanh": (CellSpec("vanilla_rnn", (("activation", "tanh"),)), 1),
+    "lstm": (CellSpec("lstm"), 4),
+    "gru": (CellSpec("lbr_gru"), 3),
 }
 _INPUT_MODES = ("linear_input", "skip_input", "auto_select")
 _DIRECTIONS = ("unidirectional", "bidirectional")
@@ -40,7 +40,7 @@ class _Views(NamedTuple):
 
 
 class Network(NamedTuple):
-    cell: Cell
+    cell: CellSpec
     gates: int
     layers: int
     directions: int
@@ -151,7 +151,7 @@ def direction_count(direction: str) -> int:
     return 1 + _DIRECTIONS.index(_choice("direction", direction, _DIRECTIONS))
 
 
-def cell_of(rnn_mode: str) -> tuple[Cell, int]:
+def cell_of(rnn_mode: str) -> tuple[CellSpec, int]:
     return _MODES[_choice("rnn_mode", rnn_mode, list(_MODES))]
 
 

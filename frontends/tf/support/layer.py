@@ -27,7 +27,7 @@ from rnnl.primitives.dropout import dropout
 from rnnl.primitives.reorder import reorder
 
 
-class Cell(NamedTuple):
+class CellSpec(NamedTuple):
     kind: str
     options: tuple[tuple[str, Any], ...] = ()
 
@@ -80,7 +80,7 @@ class Layer:
     What is read may have any strides and float type. What is written comes from ``Batch.sequence``, or is contiguous.
     """
 
-    def __init__(self, cell: Cell, direction: str, weights: Mapping[str, Array], batch: Batch) -> None:
+    def __init__(self, cell: CellSpec, direction: str, weights: Mapping[str, Array], batch: Batch) -> None:
         self._weights = {name: _with_plain_strides(weights[name]) for name in TENSORS if name in weights}
         self._batch, self._dtype, self._validity = batch, weights["weights_iter"].dtype, dict[str, Array]()
         for name, flags, dtype in (("seq_lengths", batch.lengths, np.int32), ("resets", batch.resets, np.bool_)):

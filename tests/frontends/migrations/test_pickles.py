@@ -1,4 +1,4 @@
-"""What release 0.1.0 pickled still opens and works, and today's pickles name nothing private."""
+"""What releases 0.1.0 and 10cc525 pickled still opens and works, and today's pickles name nothing private."""
 
 import copy
 import io
@@ -12,41 +12,20 @@ import numpy as np
 import pytest
 from helpers import harness, oracle, stored
 from helpers.processes import needs_posix
-from helpers.stored import FOLDER, MODELS, PROBLEMS, X
+from helpers.stored import FOLDER, MODELS, PROBLEMS, X, assert_same_names, assert_same_nests
 
 import rnnl
 from rnnl.frontends import tf
-from rnnl.frontends.migrations import names as pickles
+from rnnl.frontends.migrations import names
 
 PUBLIC = ("rnnl", "rnnl.frontends.tf", "rnnl.frontends.torch")
 
 
-@pytest.fixture(params=["as written by 0.1.0", "written again"])
+@pytest.fixture(params=["0.1.0", "0.1.0, written again", "10cc525", "10cc525, written again"])
 def opened(request):
     """Opens an old file. Its objects must also survive today's pickling."""
-
-    def load(name):
-        if name.endswith(".pt"):
-            torch = pytest.importorskip("torch")
-            objects = torch.load(FOLDER / name, weights_only=False)
-        else:
-            objects = pickle.loads((FOLDER / name).read_bytes())
-        return pickle.loads(pickle.dumps(objects)) if request.param == "written again" else objects
-
-    return load
-
-
-def assert_same_names(old, package):
-    assert old and all(value is getattr(package, name) for name, value in old.items())
-
-
-def assert_same_nests(old, new):
-    assert type(old) is type(new)
-    if isinstance(new, tuple | list):
-        for pair in zip(old, new, strict=True):
-            assert_same_nests(*pair)
-    elif new is not None:
-        np.testing.assert_allclose(old, new, atol=1e-5)
+    folder = FOLDER / "10cc525" if "10cc525" in request.param else FOLDER
+    return lambda name: stored.load_pickle(folder / name, again="again" in request.param)
 
 
 def test_values_equal_todays(opened):
@@ -232,5 +211,5 @@ def test_each_old_name_is_found_by_a_process_that_has_not_imported_rnnl():
                 os._exit(0)
             assert os.wait()[1] == 0, old
     """
-    by_package = {old.partition(":")[0].rpartition(".")[0]: old for old in pickles.OLD_NAMES if "torch" not in old}
+    by_package = {old.partition(":")[0].rpartition(".")[0]: old for old in names.OLD_NAMES if "torch" not in old}
     subprocess.run([sys.executable, "-c", code, *by_package.values()], check=True)
