@@ -19,10 +19,10 @@ _OF_TIME = re.compile(r"(?i)^t$|time|step|frame|seq|len|width")
 
 
 def feeds_for(session: Any, given: Mapping[str, str], dims: Mapping[str, str]) -> dict[str, Array]:
-    """A free dim that nothing describes is DEFAULT_STEPS if its name speaks of time, and otherwise 1."""
-    required = {it.name: it for it in session.get_inputs()}
-    inputs = required | {it.name: it for it in session.get_overridable_initializers()}
-    names = sorted({dim for it in required.values() for dim in it.shape if isinstance(dim, str)})
+    """An array for each input. A free dim that nothing sets is DEFAULT_STEPS if its name speaks of time, else 1."""
+    required = {value.name: value for value in session.get_inputs()}
+    inputs = required | {value.name: value for value in session.get_overridable_initializers()}
+    names = sorted({dim for value in required.values() for dim in value.shape if isinstance(dim, str)})
     for option, chosen, known in (("--input", given, list(inputs)), ("--dim", dims, names)):
         if unknown := chosen.keys() - known:
             raise mismatch(option, f"a name among {known}", repr(min(unknown)))
@@ -31,13 +31,13 @@ def feeds_for(session: Any, given: Mapping[str, str], dims: Mapping[str, str]) -
     random = np.random.default_rng(0)
     feeds = {name: _described(inputs[name], text, random) for name, text in given.items()}
     sizes = {name: DEFAULT_STEPS if _OF_TIME.search(name) else 1 for name in names}
-    sizes |= {
-        dim: size for name, it in feeds.items() for dim, size in zip(inputs[name].shape, it.shape) if dim in sizes
-    }
+    for name, array in feeds.items():
+        sizes |= {dim: size for dim, size in zip(inputs[name].shape, array.shape) if dim in sizes}
     sizes |= {name: int(size) for name, size in dims.items()}
-    for name, it in required.items():
+    for name, value in required.items():
         if name not in feeds:
-            feeds[name] = _made_up(it, [dim if isinstance(dim, int) else sizes.get(dim, 1) for dim in it.shape], random)
+            shape = [dim if isinstance(dim, int) else sizes.get(dim, 1) for dim in value.shape]
+            feeds[name] = _made_up(value, shape, random)
     return feeds
 
 
@@ -53,7 +53,7 @@ def _described(value: Any, text: str, random: np.random.Generator) -> Array:
 
 
 def _made_up(value: Any, shape: list[int], random: np.random.Generator) -> Array:
-    """Floats are noise. Integers are ones, which suit tokens, masks and lengths."""
+    """An array for an input: noise for floats, and for integers ones, which suit tokens, masks and lengths."""
     if math.prod(max(dim, 1) for dim in shape) > 2**40 or len(shape) > 32:
         raise InvalidArguments(f"an input of shape {tuple(shape)} is too large")
     kind = _type_of(value)
@@ -61,6 +61,7 @@ def _made_up(value: Any, shape: list[int], random: np.random.Generator) -> Array
 
 
 def _type_of(value: Any) -> np.dtype[Any]:
-    if not (found := re.fullmatch(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)", value.type)):
+    found = re.fullmatch(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)", value.type)
+    if not found:
         raise InvalidArguments(f"the input {value.name} is a {value.type}, which cannot be made up")
     return np.dtype(_TYPES.get(found[1], found[1]))

@@ -6,7 +6,6 @@ import importlib.util
 import itertools
 import os
 import statistics
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -23,6 +22,7 @@ from rnnl.engines.system import forks
 from rnnl.engines.system.cache_files import cache_folder, draft_in
 from rnnl.frontends.command import problems
 from rnnl.frontends.command.models import engine_of, format_of, open_model
+from rnnl.frontends.command.timing import times_of
 from rnnl.frontends.model.model import Model
 from rnnl.frontends.shared.packages import require
 from rnnl.primitives.primitive import Primitive
@@ -55,7 +55,8 @@ def _implementations(pd: PrimitiveDesc | None) -> Iterator[str]:
 
 
 def _cache_summary() -> str:
-    if (folder := cache_folder()) is None:
+    folder = cache_folder()
+    if folder is None:
         return "none; set RNNL_CACHE_DIR"
     sizes = [path.stat().st_size for path in folder.glob("*") if path.is_file()]
     return f"{folder}, {len(sizes)} files, {sum(sizes) / 1e6:.1f} MB"
@@ -66,9 +67,10 @@ def _is_problem(subject: str) -> bool:
 
 
 def _times_whole_model(options: Namespace) -> bool:
-    of_layers = options.steps, options.batch, options.node, options.prefix, options.nonlinearity
-    could = not _is_problem(options.subject) and format_of(options.subject) == "ONNX"
-    could &= options.engine == "cpu" and all(it is None for it in of_layers)
+    """Whether ``bench`` times a whole ONNX model, rather than recurrent layers alone."""
+    layer_options = options.steps, options.batch, options.node, options.prefix, options.nonlinearity
+    is_onnx = not _is_problem(options.subject) and format_of(options.subject) == "ONNX"
+    could = is_onnx and options.engine == "cpu" and all(option is None for option in layer_options)
     if (options.input or options.dim) and not could:
         raise InvalidArguments(
             "--input and --dim are for a whole ONNX model on the CPU, without --steps, --batch or --node"
@@ -94,20 +96,15 @@ def bench(options: Namespace) -> None:
             raise InvalidArguments(f"an input of shape {shape} is too large")
         call = _call_on_noise(model, *shape[:2])
         print(f"{model}\ninput: {shape}\nimpl_info: {', '.join(model.impl_info)}")
-    for _ in range(2):  # a Model binds a shape when it comes again
+    for _ in range(2):  # to warm up
         call()
-    times: list[float] = []
-    end = time.perf_counter() + options.seconds
-    while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+    times = times_of(call, options.seconds)
     median, best = statistics.median(times) * 1e3, min(times) * 1e3
     print(f"time: {median:.4f} ms, the median of {len(times)} calls; best {best:.4f} ms")
 
 
 def _call_on_noise(model: Model, steps: int, batch: int) -> Callable[[], object]:
-    """The values do not matter to a timing, so an argument that the model requires may be any."""
+    """A call of the model on noise. Values do not matter to a timing, so the required arguments are made up."""
     x = np.random.default_rng(0).standard_normal((steps, batch, model.input_size), np.float32)
     zeros = model._state.nested([np.zeros_like(array) for array in model._state.allocate(batch)])
     state = zeros if "state" in model.required else None
@@ -120,16 +117,11 @@ def warm(options: Namespace) -> None:
     from tqdm import tqdm
 
     _check_writable(cache_folder())
-    subjects, engine = list(options.subjects), engine_of(options)
+    engine = engine_of(options)
+    subjects = list(options.subjects)
     if not subjects or options.cells or options.passes or options.dtypes:
-        table = options.cells or CellKind, options.passes or ["forward_inference"], options.dtypes or ["f32"]
-        wanted = [it for it in itertools.product(*table) if it[1] == "forward_inference" or it[2] not in _INTEGERS]
-        if not wanted:
-            raise InvalidArguments("nothing to compile, as int8 is for inference only")
-        for cell, prop_kind, data_type in wanted:
-            problem = f"{cell}:{prop_kind}:left2right:{data_type}:{_ANY_SIZES}"
-            subjects += [problem, *[problem.replace(":int8", ":f32") + ":s8_weights_iter"] * (data_type == "int8")]
-    chosen = [problems.parse(it) if _is_problem(it) else open_model(it, options) for it in subjects]
+        subjects += _table_of_problems(options)
+    chosen = [problems.parse(text) if _is_problem(text) else open_model(text, options) for text in subjects]
     for subject in tqdm(chosen, desc="warm", unit="problem", leave=False, disable=None):
         if isinstance(subject, Model):
             for valid, resets in itertools.product(((), ("seq_lengths",), ("mask",)), ((), ("resets",))):
@@ -140,8 +132,22 @@ def warm(options: Namespace) -> None:
     print(f"cache: {_cache_summary()}")
 
 
+def _table_of_problems(options: Namespace) -> list[str]:
+    """A problem string for each combination of ``--cells``, ``--passes`` and ``--dtypes``."""
+    table = options.cells or CellKind, options.passes or ["forward_inference"], options.dtypes or ["f32"]
+    strings = []
+    for cell, prop_kind, data_type in itertools.product(*table):
+        if prop_kind == "forward_inference" or data_type not in _INTEGERS:
+            strings.append(f"{cell}:{prop_kind}:left2right:{data_type}:{_ANY_SIZES}")
+            if data_type == "int8":  # quantize may leave the input product in f32
+                strings.append(f"{cell}:{prop_kind}:left2right:f32:{_ANY_SIZES}:s8_weights_iter")
+    if not strings:
+        raise InvalidArguments("nothing to compile, as int8 is for inference only")
+    return strings
+
+
 def _check_writable(folder: Path | None) -> None:
-    """The library runs uncached without a word, which here would defeat the purpose."""
+    """Refuse a cache that cannot be written. The library would silently run without one."""
     if folder is None:
         raise Error("there is no folder for the cache: set RNNL_CACHE_DIR")
     try:

@@ -40,16 +40,20 @@ _SUFFIXES += " .json .csv .txt .mat .wav .zip .tar .gz"
 
 def inspect(options: Namespace) -> None:
     """List the recurrent layers of a file."""
-    path, kind = options.model, format_of(options.model)
+    path = options.model
+    kind = format_of(path)
     found: dict[str, Callable[[], tuple[list[Layer], list[str]]]]
     if kind == "rnnl":
         model = load(path)
-        print(model, *[model.report] * bool(model.report), sep="\n")
+        print(model)
+        if model.report:
+            print(model.report)
         return
     if kind == "ONNX":
         graph = Graph(path)
         found = {
-            f"--node {it[-1].name!r}": partial(onnx_import.imported, graph, it) for it in onnx_import.chains(graph)
+            f"--node {chain[-1].name!r}": partial(onnx_import.imported, graph, chain)
+            for chain in onnx_import.chains(graph)
         }
     else:
         modules = torch_import.candidates(path).items()
@@ -123,7 +127,7 @@ def _for_each_sample(flag: str, values: list[Any] | None, count: int) -> list[An
 
 
 def _check_required(model: Model, options: Namespace, lengths: object) -> None:
-    """The model would refuse too, but would name Python's arguments."""
+    """Refuse a call that lacks a required argument, by its flag. The model would name Python's argument."""
     given = {"batch_first": options.batch_first, "state": options.state, "lengths": lengths}
     for name in model.required:
         if given[name] is None:
@@ -133,7 +137,8 @@ def _check_required(model: Model, options: Namespace, lengths: object) -> None:
 def _read_state(model: Model, paths: Sequence[str] | None) -> Any:
     if paths is None:
         return None
-    if len(paths) != (count := len(model._state.allocate(0))):
+    count = len(model._state.allocate(0))
+    if len(paths) != count:
         raise mismatch("--state", f"as many files as the state has arrays, {count}", len(paths))
     return model._state.nested(list(map(read_array, paths)))
 
@@ -143,7 +148,8 @@ def engine_of(options: Namespace) -> Engine:
 
 
 def open_model(path: str, options: Namespace) -> Model:
-    kind, engine = format_of(path), engine_of(options)
+    kind = format_of(path)
+    engine = engine_of(options)
     for name, owner in _CHOOSERS.items():
         if getattr(options, name) is not None and kind != owner:
             raise InvalidArguments(f"--{name} is for {owner} files, and {path} is one of {kind}")
@@ -155,7 +161,7 @@ def open_model(path: str, options: Namespace) -> Model:
 
 
 def format_of(path: str) -> str:
-    """By its contents, whatever its name."""
+    """The format of a model file, "rnnl", "ONNX" or "PyTorch", by its contents and not its name."""
     file = shards.locate("model", path)
     if isinstance(file, shards.Index):
         return "PyTorch"
@@ -174,21 +180,24 @@ def _check_output(output: str, model: str, *others: str | None) -> None:
     parts = [found.path, *found.shards] if isinstance(found, shards.Index) else [found]
     inputs = {str(part): f"{part}, a file of {model}" for part in parts} | inputs
     if format_of(model) == "ONNX":
-        inputs |= {str(it): f"{it}, the external data of {model}" for it in onnx_file.external_data(Path(model))}
+        inputs |= {str(file): f"{file}, the external data of {model}" for file in onnx_file.external_data(Path(model))}
     for path, role in inputs.items():
-        if os.path.exists(real := os.path.realpath(path)) and os.path.samefile(target, real):
+        real = os.path.realpath(path)
+        if os.path.exists(real) and os.path.samefile(target, real):
             raise InvalidArguments(f"the output would replace {role}")
 
 
 def _warn_of_name(options: Namespace, written: str) -> None:
-    if (suffix := Path(options.output).suffix.lower()) != written and suffix in _SUFFIXES.split():
+    suffix = Path(options.output).suffix.lower()
+    if suffix != written and suffix in _SUFFIXES.split():
         warning = f"{options.output} is a {written} file, although its name says {suffix}"
         print(f"rnnl {options.command}: warning: {warning}", file=sys.stderr)
 
 
 def read_array(path: str) -> Array:
     file = files.regular_file("input", path)
-    if (found := files.identify(file)) is not files.NPY:
+    found = files.identify(file)
+    if found is not files.NPY:
         raise InvalidArguments(f"{path} is not a whole .npy file, but {found.what}: save one array with numpy.save")
     try:
         with file.open("rb") as stream:

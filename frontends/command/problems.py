@@ -43,7 +43,7 @@ class Problem(NamedTuple):
     words: tuple[str, ...]  # the optional tensors, options and flags
 
     def describe(self, engine: Engine, hint: PrimitiveDesc | None = None, plain: bool = False) -> PrimitiveDesc:
-        """With a bias and all states, which a problem string does not mention. ``plain`` weights are not packed."""
+        """The problem's primitive descriptor, with a bias and all states. ``plain`` weights are not packed."""
         traits = CELLS[self.cell]
         names = [*REQUIRED, *traits.required, *(name for name in OPTIONAL + traits.optional if name not in _EXTRAS)]
         names += [name for name in _EXTRAS if name in self.words]
@@ -59,9 +59,12 @@ class Problem(NamedTuple):
         return PrimitiveDesc(desc, engine, self._attr(desc), hint=hint)
 
     def bound(self, engine: Engine) -> tuple[PrimitiveDesc, Callable[[], object]]:
-        """A call that runs to its end. A backward one gets its workspace from a forward pass."""
-        stream, args, hint = Stream(engine), dict[str, Memory](), None
-        for prop_kind in [PropKind.forward_training] * (self.prop_kind == "backward") + [self.prop_kind]:
+        """The primitive descriptor, and a call that runs it and waits. A forward pass fills a backward workspace."""
+        stream = Stream(engine)
+        args: dict[str, Memory] = {}
+        hint = None
+        passes = [PropKind.forward_training, self.prop_kind] if self.prop_kind == "backward" else [self.prop_kind]
+        for prop_kind in passes:
             pd = hint = self._replace(prop_kind=prop_kind).describe(engine, hint)
             for name in pd.args:
                 if name not in args or args[name].desc != pd.arg_desc(name):
@@ -84,19 +87,24 @@ class Problem(NamedTuple):
         return VALIDITY.get(name, "f32")
 
     def _attr(self, desc: RnnDesc) -> PrimitiveAttr:
-        attr, scale = PrimitiveAttr(), 127 * self.sizes.hidden**0.5
-        integers = {name: it.dims for name, it in desc.tensors.items() if name in MATRICES and it.data_type == "s8"}
+        attr = PrimitiveAttr()
+        scale = 127 * self.sizes.hidden**0.5
+        integers = {
+            name: tensor.dims for name, tensor in desc.tensors.items() if name in MATRICES and tensor.data_type == "s8"
+        }
         if self.data_type in ("u8", "s8"):
-            attr.set_rnn_data_qparams(127, 128 * (self.data_type == "u8"))
+            attr.set_rnn_data_qparams(127, 128 if self.data_type == "u8" else 0)
             attr.set_rnn_weights_qparams(0, [scale])
             if "weights_projection" in integers:
                 attr.set_rnn_weights_projection_qparams(0, [scale])
         elif "weights_iter" in integers:
-            attr.set_rnn_dynamic_qparams(**{name: np.full(d[:2] + d[3:], scale) for name, d in integers.items()})
+            attr.set_rnn_dynamic_qparams(
+                **{name: np.full(dims[:2] + dims[3:], scale) for name, dims in integers.items()}
+            )
         return attr
 
     def _filled(self, pd: PrimitiveDesc, name: str) -> Memory:
-        """Values of a usual size. Every step is valid, and resets are few."""
+        """An argument with values of a usual size. Every step is valid, and resets are few."""
         memory = Memory(pd.arg_desc(name), pd.engine)
         if name == "workspace" or is_output(pd.desc, name):
             return memory
@@ -116,7 +124,7 @@ def looks_like_problem(text: str) -> bool:
 
 
 def parse(text: str, steps: int | None = None, batch: int | None = None) -> Problem:
-    """``text`` is a problem string, or a verbose line with one. ``steps`` and ``batch`` replace its own."""
+    """The problem in a problem string, or in a verbose line. ``steps`` and ``batch`` replace its own."""
     match = _PROBLEM.fullmatch(text.strip())
     if not match:
         raise mismatch("problem", f"one such as {EXAMPLE}", repr(text))
@@ -124,12 +132,14 @@ def parse(text: str, steps: int | None = None, batch: int | None = None) -> Prob
     words = tuple(rest.split(":")[1:])
     if data_type == "int8":
         present = [name for name in MATRICES if name != "weights_projection" or name in words]
-        data_type, words = "f32", (*words, *(f"s8_{name}" for name in present))
+        data_type = "f32"
+        words = (*words, *(f"s8_{name}" for name in present))
     known = (*_EXTRAS, *RnnFlags, *(f"s8_{name}" for name in MATRICES), *(f"{name}=" for name in CellOptions._fields))
     for word in words:
         if "".join(word.partition("=")[:2]) not in known:
             raise mismatch("problem", "words from " + ", ".join(known), repr(word))
-    traits, order = CELLS[CellKind(cell)], Direction(direction)
+    traits = CELLS[CellKind(cell)]
+    order = Direction(direction)
     channels, initial, hidden, state = map(int, widths)
     sizes = Sizes(
         steps=steps or (DEFAULT_STEPS if own_steps == "*" else int(own_steps)),

@@ -19,25 +19,30 @@ import onnxruntime
 from rnnl.base.errors import Error, InvalidArguments
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.command.feeds import feeds_for
+from rnnl.frontends.command.timing import times_of
 from rnnl.frontends.onnx.quantizing import floats_in
 from rnnl.frontends.onnx.session import InferenceSession
 from rnnl.frontends.quantize.search import outputs_distance
 
 AGREEMENT = 1e-3  # the relative L2 distance that rounding in f32 stays well under
-_ROUNDS, _PROFILED_RUNS = 5, 5
-_NAP, _MOST_NAPS = 0.02, 50
-_RECURRENT, _CONTROL = ("RNN", "LSTM", "GRU", "DynamicQuantizeLSTM"), ("If", "Loop", "Scan")
-_SILENT = 4  # its errors come as exceptions too
+_ROUNDS = 5
+_PROFILED_RUNS = 5
+_NAP = 0.02  # seconds
+_MOST_NAPS = 50
+_RECURRENT = ("RNN", "LSTM", "GRU", "DynamicQuantizeLSTM")
+_CONTROL = ("If", "Loop", "Scan")
+_SILENT = 4  # ONNX Runtime's level of logging; its errors come as exceptions too
 
 
 def bench(options: Namespace) -> None:
-    path, threads = options.subject, options.threads or 0
+    path = options.subject
+    threads = options.threads or 0
     try:
         stock = onnxruntime.InferenceSession(path, settings(threads))
     except Exception as error:  # ONNX Runtime's errors have no base of their own
         raise InvalidArguments(f"ONNX Runtime cannot open {path}: {error}") from None
     feeds = feeds_for(stock, dict(options.input), dict(options.dim))
-    inputs = ", ".join(f"{name} {it.shape if it.ndim else it}" for name, it in feeds.items())
+    inputs = ", ".join(f"{name} {array.shape if array.ndim else array}" for name, array in feeds.items())
     try:
         wanted = stock.run(None, feeds)
     except Exception as error:
@@ -51,9 +56,10 @@ def bench(options: Namespace) -> None:
     distance = distance_between(ours.run(None, feeds), wanted)
     # A model that draws random numbers differs from itself, and one in int8 from its weights in float.
     bound = AGREEMENT + 2 * distance_between(stock.run(None, feeds), wanted)
-    bound += 2 * ours.report.max_error if ours.report else 0
+    if ours.report:
+        bound += 2 * ours.report.max_error
     print(f"outputs: {'agree' if distance <= bound else 'differ'}, with a relative L2 distance of {distance:.2g}")
-    runs = {name: partial(it.run, None, feeds) for name, it in (("onnxruntime", stock), ("with rnnl", ours))}
+    runs = {"onnxruntime": partial(stock.run, None, feeds), "with rnnl": partial(ours.run, None, feeds)}
     times = take_turns(runs, options.seconds)
     print(*(f"{name}: {seconds * 1e3:.4f} ms" for name, seconds in times.items()), sep="\n")
     print(f"speed: {times['onnxruntime'] / times['with rnnl']:.2f}x")
@@ -63,25 +69,33 @@ def bench(options: Namespace) -> None:
 
 def settings(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, _SILENT
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _SILENT
     return options
 
 
 def distance_between(got: list[Any], wanted: list[Any]) -> float:
-    """Over the outputs that are numbers, integers too. A NaN must be in both."""
+    """The relative L2 distance over the outputs that are numbers, integers too. A NaN must be in both."""
 
     def numbers(outputs: list[Any]) -> list[Array]:
-        real = [it.astype(float) if isinstance(it, np.ndarray) and it.dtype.kind in "iub" else it for it in outputs]
-        return [np.where(np.isnan(it), np.inf, it) for it in floats_in(real)]
+        real = [
+            output.astype(float) if isinstance(output, np.ndarray) and output.dtype.kind in "iub" else output
+            for output in outputs
+        ]
+        return [np.where(np.isnan(array), np.inf, array) for array in floats_in(real)]
 
     return outputs_distance(numbers(got), numbers(wanted))
 
 
 def recurrent_share(path: str, threads: int, feeds: Mapping[str, Array]) -> float:
-    """By ONNX Runtime's profiler. Each node counts with its median, as one interruption outlasts a small model."""
+    """The recurrent nodes' share of the time, by ONNX Runtime's profiler.
+
+    Each node counts with its median, as one interruption outlasts a small model.
+    """
     with tempfile.TemporaryDirectory() as folder:
         options = settings(threads)
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        options.enable_profiling = True
+        options.profile_file_prefix = str(Path(folder, "profile"))
         session = onnxruntime.InferenceSession(path, options)
         for _ in range(_PROFILED_RUNS):
             session.run(None, feeds)
@@ -102,17 +116,12 @@ def take_turns(runs: Mapping[str, Callable[[], object]], seconds: float) -> dict
         for name in list(runs)[:: -1 if number % 2 else 1]:
             _wait_for_quiet()
             runs[name]()  # which wakes its threads, and fills the caches
-            times, end = list[float](), time.perf_counter() + seconds / _ROUNDS
-            while not times or time.perf_counter() < end:
-                start = time.perf_counter()
-                runs[name]()
-                times.append(time.perf_counter() - start)
-            turns[name].append(statistics.median(times))
+            turns[name].append(statistics.median(times_of(runs[name], seconds / _ROUNDS)))
     return {name: statistics.median(times) for name, times in turns.items()}
 
 
 def _wait_for_quiet() -> None:
-    """A session's threads spin for a while after its last run, and would take cores from the next session."""
+    """Wait until the last session's threads have stopped spinning, as they would take cores from the next."""
     for _ in range(_MOST_NAPS):
         used = time.process_time()
         time.sleep(_NAP)

@@ -17,7 +17,7 @@ STATES = ("src_iter", "src_iter_c")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Layer:
-    """The arrays have oneDNN's names, logical dims and gate order, without the axis L."""
+    """One recurrent layer. Its arrays have oneDNN's names, logical dims and gate order, without the axis L."""
 
     cell: str
     direction: str
@@ -50,11 +50,11 @@ class Layer:
 
     @property
     def precision(self) -> dict[str, str]:
-        """Of each matrix, in the words of the quantizer's report."""
+        """The precision of each matrix, "int8" or "f32", as the quantizer reports it."""
         return {name: "int8" if name in self.scales else "f32" for name in self.matrices}
 
     def multiplications(self, names: Sequence[str]) -> int:
-        """Those of one step of one row with these matrices."""
+        """How many multiplications one step of one row does with these matrices."""
         return sum(self.weights[name].size for name in names)
 
     def one_direction(self, index: int) -> Layer:
@@ -65,14 +65,15 @@ class Layer:
         return Layer(self.cell, direction, (self.options[index],), part(self.weights), part(self.scales))
 
     def cast(self, data_type: DataType) -> Layer:
-        """With its matrices in a float type."""
+        """A copy of the layer with its matrices in a float type."""
         real = {name: self.weights[name] / scales[:, None] for name, scales in self.scales.items()}
         matrices = {name: real.get(name, self.weights[name]).astype(dtype_of(data_type)) for name in self.matrices}
         return replace(self, weights={**self.weights, **matrices}, scales={})
 
     def quantized(self, names: Sequence[str]) -> Layer:
-        """With these f32 matrices in s8, the largest weight of each output channel becoming 127."""
-        weights, scales = dict(self.weights), {}
+        """A copy of the layer with these f32 matrices in s8. The largest weight of each output channel becomes 127."""
+        weights = dict(self.weights)
+        scales = {}
         for name in names:
             peaks = np.abs(weights[name]).max(axis=1)
             scales[name] = 127 / np.where(peaks > 1e-20, peaks, np.float32(1))
@@ -84,11 +85,15 @@ class Layer:
 
     def __repr__(self) -> str:
         words = [f"{self.cell} {self.input_size} -> {self.output_size}", self.direction]
-        words += ["peepholes"] * ("weights_peephole" in self.weights)
-        words += [f"projected from {self.state_sizes[-1]}"] * ("weights_projection" in self.weights)
+        if "weights_peephole" in self.weights:
+            words.append("peepholes")
+        if "weights_projection" in self.weights:
+            words.append(f"projected from {self.state_sizes[-1]}")
         words += dict.fromkeys(f"{name}={value}" for options in self.options for name, value in options.items())
-        words += ["stored initial state"] * bool(self.initial)
-        words += ["int8" if "weights_layer" in self.scales else "int8 but for the input product"] * bool(self.scales)
+        if self.initial:
+            words.append("stored initial state")
+        if self.scales:
+            words.append("int8" if "weights_layer" in self.scales else "int8 but for the input product")
         return ", ".join(words)
 
 

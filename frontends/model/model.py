@@ -45,9 +45,10 @@ _REQUIRABLE = {
 
 
 class Model:
-    """What ``from_torch``, ``from_onnx``, ``from_keras``, ``quantize`` and ``load`` return.
+    """The recurrent layers of a network, and none of its other parts, ready to run on NumPy arrays.
 
-    It keeps no state between calls and never changes, so any number of threads may call it at once.
+    ``from_torch``, ``from_onnx``, ``from_keras``, ``quantize`` and ``load`` return one. It keeps no state between calls
+    and never changes, so any number of threads may call it at once.
     """
 
     _on_reference = False
@@ -63,13 +64,17 @@ class Model:
         if not all(name in _REQUIRABLE for name in required):
             raise mismatch("required", f"names among {', '.join(_REQUIRABLE)}", repr(required))
         self._required = tuple(required)
-        self._layers, self._finish, self._report = tuple(layers), finish, report
+        self._layers = tuple(layers)
+        self._finish = finish
+        self._report = report
         self._engine = checked_engine(engine)
         _check_stack(self._layers, finish)
         first = self._layers[0]
         self._data_type = DataType.f32 if first.scales else _FLOATS[first.weights["weights_iter"].dtype.name]
-        self._dtype, self._input_size = dtype_of(self._data_type), first.input_size
-        self._state, self._width = StateLayout(self._layers, self._dtype), self._layers[-1].output_size
+        self._dtype = dtype_of(self._data_type)
+        self._input_size = first.input_size
+        self._state = StateLayout(self._layers, self._dtype)
+        self._width = self._layers[-1].output_size
         self._levels = Levels(self._layers, self._state, self._data_type, self._engine, self._on_reference)
         self._host_stream = Stream(self._engine) if device_of(self._engine).is_host else None
 
@@ -83,7 +88,7 @@ class Model:
 
     @property
     def data_type(self) -> DataType:
-        """That of ``y`` and ``h``; f32 for an int8 model."""
+        """The type of ``y`` and ``h``; f32 for an int8 model."""
         return self._data_type
 
     @property
@@ -167,7 +172,8 @@ class Model:
 
     def astype(self, data_type: DataType | str) -> Model:
         """A model whose matrices, ``y`` and ``h`` are f32, bf16 or f16. The biases and ``c`` stay f32."""
-        if (kind := DataType(data_type)) not in _FLOATS.values():
+        kind = DataType(data_type)
+        if kind not in _FLOATS.values():
             raise mismatch("data_type", "f32, bf16 or f16 (rnnl.quantize makes int8 models)", kind)
         try:
             with np.errstate(over="raise", under="ignore"):
@@ -182,14 +188,15 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file for ``rnnl.load``. The path holds the old file or the new one, never a part."""
-        storage.write(path, storage.Stored(self._layers, self._finish, self._report, self._required))
+        storage.write(path, storage.SavedModel(self._layers, self._finish, self._report, self._required))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._layers, self._engine, self._finish, self._report, self._required)
 
     def __repr__(self) -> str:
         lines = [f"{position}: {layer}" for position, layer in enumerate(self._layers)]
-        lines += [f"then: {self._finish}"] * bool(self._finish)
+        if self._finish:
+            lines.append(f"then: {self._finish}")
         if self._required:
             lines.append(f"a call must give: {', '.join(self._required)}")
         return "\n  ".join([f"Model, {self._data_type} on {self._engine}", *lines])
@@ -197,7 +204,8 @@ class Model:
 
 def load(path: str | os.PathLike[str], *, engine: EngineLike = None) -> Model:
     """The model that ``Model.save`` wrote."""
-    chosen, stored = checked_engine(engine), storage.read(path)
+    chosen = checked_engine(engine)
+    stored = storage.read(path)
     try:
         return Model(stored.layers, chosen, stored.finish, stored.report, stored.required)
     except (ValueError, TypeError, LookupError) as error:

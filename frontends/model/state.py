@@ -14,7 +14,9 @@ from rnnl.frontends.model.layer import STATES, Layer
 from rnnl.frontends.shared.arguments import real_array
 
 
-class _Part(NamedTuple):
+class _StateArray(NamedTuple):
+    """One h or c in the flat list."""
+
     name: str
     rows: range  # of the model's L·D
     channels: int
@@ -22,11 +24,14 @@ class _Part(NamedTuple):
 
 
 class StateLayout:
-    """One h, or (h, c), for all layers, as in PyTorch; a list with one for each layer if their widths differ."""
+    """Converts between a Model's state as the caller holds it and a flat list of arrays.
+
+    The caller has one h, or (h, c), for all layers, as in PyTorch; or a list with one for each, if their widths differ.
+    """
 
     def __init__(self, layers: Sequence[Layer], dtype: np.dtype[Any]) -> None:
         self._listed = len({layer.state_sizes for layer in layers}) > 1
-        self._parts: list[_Part] = []
+        self._parts: list[_StateArray] = []
         self._counts: list[int] = []  # the arrays of each entry
         self._stored: list[tuple[int, slice, Array]] = []  # the part, its rows, and their default
         row = 0
@@ -34,11 +39,13 @@ class StateLayout:
             rows = range(row, row + sum(layer.directions for layer in group))
             for layer in group:
                 span = slice(row - rows.start, row - rows.start + layer.directions)
-                self._stored += [(len(self._parts) + STATES.index(n), span, a) for n, a in layer.initial.items()]
+                for tensor, values in layer.initial.items():
+                    self._stored.append((len(self._parts) + STATES.index(tensor), span, values))
                 row += layer.directions
-            name, sizes = f"state[{position}]" if self._listed else "state", group[0].state_sizes
+            name = f"state[{position}]" if self._listed else "state"
+            sizes = group[0].state_sizes
             names = [name] if len(sizes) == 1 else [f"{name}'s h", f"{name}'s c"]
-            self._parts += map(_Part, names, (rows, rows), sizes, (dtype, np.dtype(np.float32)))
+            self._parts += map(_StateArray, names, (rows, rows), sizes, (dtype, np.dtype(np.float32)))
             self._counts.append(len(sizes))
         self._shapes = [(len(part.rows), part.channels, part.dtype) for part in self._parts]
 
@@ -46,12 +53,17 @@ class StateLayout:
         return [np.empty((rows, batch, channels), dtype) for rows, channels, dtype in self._shapes]
 
     def seat(self, row: int) -> tuple[int, int]:
-        """Which array has this row of the model's L·D of h, and where."""
+        """The number of the array of h that has this row of the model's L·D, and the row's index in it."""
         return next((number, row - part.rows.start) for number, part in enumerate(self._parts) if row in part.rows)
 
     def before_and_after(self, state: Any, batch: int) -> tuple[Sequence[Array], Sequence[Array]]:
-        """The first are the caller's own arrays, if they are as a carried state is. Otherwise both are the new ones."""
-        given, final = state if type(state) is tuple and len(self._shapes) > 1 else (state,), []
+        """The arrays of the initial state, and new arrays for the final one.
+
+        A state like one that a call returns is read in place. Any other is copied into the new arrays, which then serve
+        as both.
+        """
+        given = state if type(state) is tuple and len(self._shapes) > 1 else (state,)
+        final = []
         if len(given) == len(self._shapes) and not self._listed:
             for theirs, (rows, channels, dtype) in zip(given, self._shapes):
                 shape = rows, batch, channels
@@ -65,11 +77,12 @@ class StateLayout:
                 final.append(empty(shape, dtype))
             else:
                 return given, final
-        self.fill(final := self.allocate(batch), state)
+        final = self.allocate(batch)
+        self.fill(final, state)
         return final, final
 
     def rows(self, arrays: Sequence[Array], rows: range) -> list[Array]:
-        """These rows of the model's L·D, which lie in one entry, of h and of c."""
+        """Views of h and of c for these rows of the model's L·D, which must lie in one array."""
         return [
             array[rows.start - part.rows.start :][: len(rows)]
             for part, array in zip(self._parts, arrays)
@@ -77,6 +90,7 @@ class StateLayout:
         ]
 
     def fill(self, arrays: Sequence[Array], state: Any) -> None:
+        """Copy the caller's state into ``arrays``. None stands for the stored initial state, or zeros."""
         if state is None:
             return self._start(arrays)
         if not self._listed:
@@ -92,6 +106,7 @@ class StateLayout:
             array[...] = values
 
     def nested(self, arrays: Sequence[Array]) -> Any:
+        """The flat arrays as the caller holds them."""
         if not self._listed:
             return arrays[0] if len(arrays) == 1 else tuple(arrays)
         rest = iter(arrays)
@@ -101,7 +116,8 @@ class StateLayout:
         for array in arrays:
             array.fill(0)
         for position, rows, values in self._stored:
-            if values.shape[1] not in (1, batch := arrays[position].shape[1]):
+            batch = arrays[position].shape[1]
+            if values.shape[1] not in (1, batch):
                 raise mismatch(
                     "x", f"N = {values.shape[1]}, as in the stored initial state, or a state", f"N = {batch}"
                 )

@@ -25,14 +25,14 @@ VERSION = 2
 _GROUPS = {"weights": PARAMETERS, "scales": MATRICES, "initial": STATES}
 
 
-class Stored(NamedTuple):
+class SavedModel(NamedTuple):
     layers: Sequence[Layer]
     finish: str | None
     report: Report | None
     required: Sequence[str]
 
 
-def write(path: Any, stored: Stored) -> None:
+def write(path: Any, stored: SavedModel) -> None:
     arrays = {
         f"{position}.{group}.{name}": np.ascontiguousarray(array)
         for position, layer in enumerate(stored.layers)
@@ -42,7 +42,9 @@ def write(path: Any, stored: Stored) -> None:
     report = stored.report
     description = {
         "version": VERSION,
-        "layers": [{"cell": it.cell, "direction": it.direction, "options": it.options} for it in stored.layers],
+        "layers": [
+            {"cell": layer.cell, "direction": layer.direction, "options": layer.options} for layer in stored.layers
+        ],
         "finish": stored.finish,
         "report": report and report_entry(report),
         "required": stored.required,
@@ -52,11 +54,12 @@ def write(path: Any, stored: Stored) -> None:
     files.write_atomically(path, save(arrays, {KEY: json.dumps(description)}))
 
 
-def read(path: Any) -> Stored:
+def read(path: Any) -> SavedModel:
     file = files.regular_file("path", path)
     metadata = files.safetensors_metadata(file)
     if metadata is None:
-        if (kind := files.identify(file)) == files.SAFETENSORS:
+        kind = files.identify(file)
+        if kind == files.SAFETENSORS:
             raise damaged(path, ValueError("its safetensors header cannot be read"))
         raise InvalidArguments(f"{path} is not an rnnl model, but not a safetensors file at all. It is {kind}")
     if KEY not in metadata:
@@ -65,7 +68,8 @@ def read(path: Any) -> Stored:
         )
     try:
         description = json.loads(metadata[KEY])
-        if (version := _field(description, "version", int)) < 1:
+        version = _field(description, "version", int)
+        if version < 1:
             raise ValueError(f"there is no version {version}")
         if version > VERSION:
             raise Unimplemented(f"{path} is of a newer format, version {version}; this rnnl reads up to {VERSION}")
@@ -78,7 +82,7 @@ def read(path: Any) -> Stored:
         report = _field(description, "report", dict, NoneType)
         report = None if report is None else report_of(report, layers)
         required = _field(description, "required", list) if version >= 2 else []
-        return Stored(layers, _field(description, "finish", str, NoneType), report, required)
+        return SavedModel(layers, _field(description, "finish", str, NoneType), report, required)
     except InvalidArguments:
         raise
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
@@ -90,7 +94,7 @@ def damaged(path: Any, error: Exception) -> InvalidArguments:
 
 
 def _field(entry: Any, name: str, *kinds: type) -> Any:
-    """By its exact type, as a bool would pass for a number."""
+    """``entry[name]``, which must have one of these types exactly, as a bool would pass for a number."""
     if not isinstance(entry, dict):
         raise TypeError(f"a {type(entry).__name__} stands where an object with {name} belongs")
     if type(entry[name]) not in kinds:
@@ -104,7 +108,8 @@ def report_entry(report: Report) -> dict[str, Any]:
 
 def report_of(entry: Mapping[str, Any], layers: Sequence[Layer] | None = None) -> Report:
     def figure(owner: Any, name: str, most: float = math.inf) -> float:
-        if not 0 <= (value := float(_field(owner, name, float, int))) <= most:
+        value = float(_field(owner, name, float, int))
+        if not 0 <= value <= most:
             raise ValueError(f"its report has {name} = {value}")
         return value
 
@@ -116,7 +121,7 @@ def report_of(entry: Mapping[str, Any], layers: Sequence[Layer] | None = None) -
 
 
 def _layer(position: int, entry: Mapping[str, Any], arrays: dict[str, Array]) -> Layer:
-    """Takes its tensors out of ``arrays``. The descriptors check the rest when the Model is made."""
+    """A layer, whose tensors are taken out of ``arrays``. The descriptors check the rest when the Model is made."""
     groups = {
         group: {name: arrays.pop(key) for name in names if (key := f"{position}.{group}.{name}") in arrays}
         for group, names in _GROUPS.items()
