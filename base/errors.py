@@ -49,7 +49,7 @@ def integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int
 
 
 def finite(name: str, value: Any) -> float:
-    """A real number that stays finite as an f32."""
+    """``value`` as a float, if it is a real number that stays finite as an f32."""
     try:
         number = float(value) if isinstance(value, numbers.Real) else math.nan
     except OverflowError:

@@ -9,10 +9,11 @@ T = TypeVar("T")
 
 
 class lazy(Generic[T]):
-    """Threads that ask at once may each work it out, but all get the same object."""
+    """A cached property. Threads that ask at once may each compute the value, but all get the same object."""
 
     def __init__(self, make: Callable[[Any], T]) -> None:
-        self._make, self.__doc__ = make, make.__doc__
+        self._make = make
+        self.__doc__ = make.__doc__
 
     def __get__(self, instance: object, owner: type | None = None) -> T:
         if instance is None:

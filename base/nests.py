@@ -1,8 +1,13 @@
-"""Nests: tuples, lists and dicts of arrays, in which each leaf is named by its path, such as ``weights.kernel.0``."""
+"""Nests: tuples, lists and dicts of arrays, in which each leaf is named by its path, such as ``weights.kernel.0``.
+
+``leaves``, ``map`` and their helpers go by position instead, and take None for a leaf. With ``sort_keys`` they visit a
+dict in the order of its sorted keys, as ``tf.nest`` does, so that dicts with their keys in any order pair up.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rnnl.base.errors import InvalidArguments, mismatch
@@ -30,13 +35,51 @@ def _family_of(kind: type) -> type | None:
     return Mapping if kind is dict or (hasattr(kind, "keys") and issubclass(kind, Mapping)) else None
 
 
+def children(nest: Nest, sort_keys: bool = False) -> list[Nest]:
+    """The items of a tuple or a list, or the values of a dict."""
+    if isinstance(nest, (tuple, list)):
+        return list(nest)
+    return [nest[key] for key in (sorted(nest) if sort_keys else nest)]
+
+
+def with_children(like: Nest, parts: list[Nest], sort_keys: bool = False) -> Nest:
+    """A container like ``like`` that holds ``parts``, given in the order of ``children``. A mapping gives a dict."""
+    if isinstance(like, (tuple, list)):
+        return type(like)(*parts) if hasattr(like, "_fields") else type(like)(parts)
+    by_key = dict(zip(sorted(like) if sort_keys else like, parts))
+    return {key: by_key[key] for key in like}
+
+
+def leaves(nest: Nest, sort_keys: bool = False) -> list[Any]:
+    """Everything in a nest that is not itself a nest, in order."""
+    if _family_of(type(nest)) is None:
+        return [nest]
+    return [leaf for child in children(nest, sort_keys) for leaf in leaves(child, sort_keys)]
+
+
+def with_leaves(like: Nest, values: Iterable[Any], sort_keys: bool = False) -> Nest:
+    """A nest like ``like`` that holds ``values``, which are in the order of ``leaves``."""
+    remaining = iter(values)
+    if _family_of(type(like)) is None:
+        return next(remaining)
+    parts = [with_leaves(child, remaining, sort_keys) for child in children(like, sort_keys)]
+    return with_children(like, parts, sort_keys)
+
+
+def map(function: Callable[..., Any], nest: Nest, *others: Nest, sort_keys: bool = False) -> Nest:
+    """A nest like ``nest`` of the function's results on each leaf, and on the leaves of ``others`` at its position."""
+    columns = [leaves(each, sort_keys) for each in (nest, *others)]
+    return with_leaves(nest, itertools.starmap(function, zip(*columns)), sort_keys)
+
+
 def flattened(name: str, nest: Nest) -> tuple[Form | str | None, dict[str, Any]]:
+    """The form of a nest, and its leaves by their paths, which begin with ``name``."""
     leaves: dict[str, Any] = {}
     return _form_of(name, name, nest, 0, leaves), leaves
 
 
 def _form_of(name: str, path: str, part: Nest, depth: int, leaves: dict[str, Any]) -> Form | str | None:
-    """Of a part of the nest ``name``. It adds the part's leaves."""
+    """The form of a part of the nest ``name``. The part's leaves are added to ``leaves``."""
     kind: Any = type(part)
     if family := _family_of(kind):
         if depth == _MAX_DEPTH:
@@ -73,6 +116,7 @@ def outline(nest: Nest, leaves: list[Any], depth: int = 0) -> Hashable:
 
 
 def rebuilt(form: Form | str | None, leaves: Mapping[str, Any]) -> Nest:
+    """The nest that has this form and these leaves: the inverse of ``flattened``."""
     if not isinstance(form, Form):
         return None if form is None else leaves[form]
     kind, keys, forms = form
@@ -86,14 +130,18 @@ def rebuilt(form: Form | str | None, leaves: Mapping[str, Any]) -> Nest:
         for key, part in zip(keys, parts):
             mapping[key] = part
         return mapping
-    return kind(*parts) if hasattr(kind, "_fields") else parts if issubclass(kind, list) else tuple(parts)
+    if hasattr(kind, "_fields"):
+        return kind(*parts)
+    return parts if issubclass(kind, list) else tuple(parts)
 
 
 def names(form: Form | str | None) -> Iterator[str]:
-    for part in form.parts if isinstance(form, Form) else ():
-        yield from names(part)
+    """The paths of a form's leaves, in order."""
     if isinstance(form, str):
         yield form
+    elif form is not None:
+        for part in form.parts:
+            yield from names(part)
 
 
 def matched(what: str, form: Form | str | None, nest: Nest) -> dict[str, Any]:
@@ -107,9 +155,18 @@ def matched(what: str, form: Form | str | None, nest: Nest) -> dict[str, Any]:
         if nested:
             raise mismatch(what, f"an array for {form}", f"a {type(nest).__name__}")
         return {form: nest}
-    keys = set(nest) if isinstance(nest, Mapping) else set(range(len(nest))) if nested else None
-    if keys != set(form.keys) or isinstance(nest, Mapping) != issubclass(form.kind, Mapping):
-        expected = f"a dict of {list(form.keys)}" if issubclass(form.kind, Mapping) else f"{len(form.keys)} entries"
-        got = f"a dict of {list(nest)}" if isinstance(nest, Mapping) else f"{len(nest)}" if nested else "one array"
-        raise mismatch(what, expected, got)
+    wants_dict = issubclass(form.kind, Mapping)
+    if isinstance(nest, Mapping):
+        fits = wants_dict and set(nest) == set(form.keys)
+    else:
+        fits = nested and not wants_dict and len(nest) == len(form.keys)
+    if not fits:
+        expected = f"a dict of {list(form.keys)}" if wants_dict else f"{len(form.keys)} entries"
+        raise mismatch(what, expected, _described(nest))
     return {n: leaf for key, part in zip(form.keys, form.parts) for n, leaf in matched(what, part, nest[key]).items()}
+
+
+def _described(nest: Nest) -> str:
+    if isinstance(nest, Mapping):
+        return f"a dict of {list(nest)}"
+    return str(len(nest)) if is_nested(nest) else "one array"

@@ -14,7 +14,10 @@ from rnnl.engines.system import forks
 
 
 def _dump(packing: Any, *numbers: Any) -> tuple[Any, ...]:
-    sections = [(window.tensor, window.origin, window.shape, window.steps, transposed) for window, transposed in packing.sections]
+    sections = [
+        (window.tensor, window.origin, window.shape, window.steps, transposed)
+        for window, transposed in packing.sections
+    ]
     return sections, packing.scales and (packing.scales.shape, packing.scales.data), *numbers
 
 

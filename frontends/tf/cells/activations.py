@@ -11,7 +11,7 @@ _ALIASES = {"sigmoid": "logistic", "linear": "identity"}
 
 
 def activation_options(activation: Any) -> tuple[tuple[str, Any], ...]:
-    """From a name, or from a function, which is recognised by its values: its name says too little."""
+    """The descriptor's keywords for a name or a function. A function is recognised by its values, not its name."""
     if activation is None or isinstance(activation, str):
         return (("activation", Activation("tanh" if activation is None else _ALIASES.get(activation, activation))),)
     if not callable(activation):

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rnnl.base.errors import integer, mismatch
-from rnnl.frontends.tf.stepping.loop import Applied, Pullback, apply_step
+from rnnl.base.nests import Nest, is_nested
+from rnnl.frontends.tf.stepping.loop import Pullback, StepResult, apply_step
 from rnnl.frontends.tf.support import nest
 from rnnl.frontends.tf.support.arrays import as_dtype, tensor
-from rnnl.frontends.tf.support.nest import Nest
 from rnnl.frontends.tf.support.stored import Field, StoredByName
 
 # Those of a Keras layer, which TensorFlow's cells take too.
@@ -23,7 +23,7 @@ _LAYER_KEYWORDS = {
 
 
 class RNNCell:
-    """A subclass has ``state_size``, ``output_size`` and ``call`` (or ``__call__``).
+    """The base of all cells. A subclass has ``state_size``, ``output_size`` and ``call`` (or ``__call__``).
 
     For gradients without ``compile=True`` it also has ``vjp(inputs, state)``, which returns ``((output, new_state),
     pullback)``, where ``pullback(d_output, d_new_state)`` returns ``(d_inputs, d_state, d_weights)``.
@@ -66,7 +66,7 @@ class SteppedCell(RNNCell, StoredByName):
         output, new_state, back = self._step(inputs, state, True)
         return (output, new_state), lambda *given: back(*nest.gradient_of("gradient", (output, new_state), given))
 
-    def _step(self, inputs: Nest, state: Nest, training: bool) -> Applied:
+    def _step(self, inputs: Nest, state: Nest, training: bool) -> StepResult:
         raise NotImplementedError
 
 
@@ -86,19 +86,21 @@ class MultiRNNCell(SteppedCell):
         if not cells:
             raise mismatch("cells", "at least one", "none")
         self._cells = tuple(checked_cell(f"cells[{number}]", cell) for number, cell in enumerate(cells))
-        self._state_is_tuple, sizes = bool(state_is_tuple), tuple(cell.state_size for cell in cells)
-        if not state_is_tuple and any(map(nest.is_nested, sizes)):
+        self._state_is_tuple = bool(state_is_tuple)
+        sizes = tuple(cell.state_size for cell in cells)
+        if not state_is_tuple and any(map(is_nested, sizes)):
             raise mismatch("state_is_tuple", f"True, as the states have the sizes {sizes}", False)
-        self.state_size, self.output_size = sizes if state_is_tuple else sum(sizes), cells[-1].output_size
+        self.state_size = sizes if state_is_tuple else sum(sizes)
+        self.output_size = cells[-1].output_size
 
     def zero_state(self, batch_size: int, dtype: Any) -> Nest:
         return self._joined([initial_state_of(cell, batch_size, dtype) for cell in self._cells])
 
-    def _step(self, inputs: Nest, state: Nest, training: bool) -> Applied:
+    def _step(self, inputs: Nest, state: Nest, training: bool) -> StepResult:
         return self._chain(partial(apply_step, training=training), inputs, state)
 
-    def _chain(self, apply: Callable[[Any, Nest, Nest], Applied], inputs: Nest, state: Nest) -> Applied:
-        """``apply`` runs a cell for one step, or for all of them."""
+    def _chain(self, apply: Callable[[Any, Nest, Nest], StepResult], inputs: Nest, state: Nest) -> StepResult:
+        """The result of the cells in turn. ``apply`` runs a cell for one step, or for all the steps."""
         layers = []
         for cell, own in zip(self._cells, self._parts(state)):
             layers.append(apply(cell, inputs, own))
@@ -106,12 +108,13 @@ class MultiRNNCell(SteppedCell):
         pullbacks = [layer.pullback for layer in layers]
 
         def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
-            d_states, d_weights = self._parts(d_state), [None] * len(pullbacks)
+            d_states = self._parts(d_state)
+            d_weights = [None] * len(pullbacks)
             for number in reversed(range(len(pullbacks))):
                 dy, d_states[number], d_weights[number] = pullbacks[number](dy, d_states[number])
             return dy, self._joined(d_states), tuple(d_weights)
 
-        return Applied(inputs, self._joined([layer.state for layer in layers]), pullback)
+        return StepResult(inputs, self._joined([layer.state for layer in layers]), pullback)
 
     def _parts(self, state: Nest) -> list[Nest]:
         if not self._state_is_tuple:
@@ -133,15 +136,17 @@ def split_state(state: Nest, widths: Sequence[int]) -> list[Nest]:
 
 
 def check_layer_keywords(cell: RNNCell, keywords: Mapping[str, Any]) -> None:
-    """They have no effect, but a misspelt argument must not pass for one of them."""
+    """Refuse keywords that a Keras layer would not take. Those that it would take have no effect."""
     if unknown := keywords.keys() - _LAYER_KEYWORDS:
         raise TypeError(f"{type(cell).__name__} got an unexpected keyword argument {min(unknown)!r}")
 
 
 def checked_cell(name: str, cell: Any) -> Any:
     missing = [member for member in ("state_size", "output_size") if not hasattr(cell, member)]
-    missing += [] if hasattr(cell, "zero_state") or hasattr(cell, "get_initial_state") else ["zero_state"]
-    missing += [] if callable(cell) else ["__call__"]
+    if not hasattr(cell, "zero_state") and not hasattr(cell, "get_initial_state"):
+        missing.append("zero_state")
+    if not callable(cell):
+        missing.append("__call__")
     if missing:
         raise TypeError(f"{name}: expected an RNNCell, got a {type(cell).__name__} without {', '.join(missing)}")
     return cell
@@ -154,7 +159,7 @@ def initial_state_of(cell: Any, rows: int, dtype: Any) -> Nest:
 
 
 def zeros(sizes: Nest, leading: tuple[int, ...], dtype: Any) -> Nest:
-    """A size is an integer, or a shape given as an array or a ``tf.TensorShape``: a tuple is structure."""
+    """A nest of zeros. A size is an integer, an array or a ``tf.TensorShape``; a tuple is part of the nest."""
     kind = as_dtype("dtype", dtype)
 
     def one(size: Any) -> Any:

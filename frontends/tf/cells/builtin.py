@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from rnnl.base.errors import finite, integer, mismatch
+from rnnl.base.nests import Nest
 from rnnl.cells.builtin import checked_options
 from rnnl.cells.kinds import CellKind
 from rnnl.cells.recording.stand_ins import StandIn
@@ -16,17 +17,16 @@ from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.shared.arguments import checked_engine
 from rnnl.frontends.tf.cells.activations import activation_options
 from rnnl.frontends.tf.cells.base import SteppedCell, check_layer_keywords, split_state
-from rnnl.frontends.tf.cells.sweep import LSTM_ORDER, Blocks, sweep
+from rnnl.frontends.tf.cells.fused import LSTM_ORDER, Blocks, run_fused
 from rnnl.frontends.tf.cells.traced_builtin import traced_step
-from rnnl.frontends.tf.stepping.loop import Applied, no_pullback
+from rnnl.frontends.tf.stepping.loop import StepResult, no_pullback
 from rnnl.frontends.tf.support import nest
 from rnnl.frontends.tf.support.arrays import DType, is_float, tensor
 from rnnl.frontends.tf.support.layer import Batch, CellSpec
-from rnnl.frontends.tf.support.nest import Nest
 from rnnl.frontends.tf.support.stored import Field
 
 Initializer = Callable[..., Any] | None
-Weights = Mapping[str, Any] | None
+GivenWeights = Mapping[str, Any] | None
 
 
 class LSTMStateTuple(NamedTuple):
@@ -41,9 +41,10 @@ class LSTMStateTuple(NamedTuple):
 
 
 class BuiltinCell(SteppedCell):
-    """``weights`` maps the names of TensorFlow's variables to arrays, and is read at every call.
+    """The base of the cells that run as one primitive.
 
-    If it is None, the first call fills it as TensorFlow would.
+    ``weights`` maps the names of TensorFlow's variables to arrays, and is read at every call. If it is None, the first
+    call fills it as TensorFlow would.
     """
 
     _forget_bias = 0.0
@@ -57,23 +58,25 @@ class BuiltinCell(SteppedCell):
         "_state_is_tuple": Field("state_is_tuple"),
     }
 
-    def __init__(self, cell: CellSpec, num_units: int, weights: Weights, *initializers: Initializer) -> None:
+    def __init__(self, cell: CellSpec, num_units: int, weights: GivenWeights, *initializers: Initializer) -> None:
         if weights is not None and not isinstance(weights, Mapping):
             raise TypeError(f"weights: expected a mapping from names to arrays, got {type(weights).__name__}")
         if not all(initializer is None or callable(initializer) for initializer in initializers):
             raise TypeError(f"an initializer must be a function of the shape, or None, but there are {initializers}")
-        self._cell, self.weights, self._initializers = cell, weights, initializers
+        self._cell = cell
+        self.weights = weights
+        self._initializers = initializers  # of the kernels, and of the biases
         self._units = self.state_size = self.output_size = integer("num_units", num_units, 1)
 
     def _shapes(self, rows: int) -> dict[str, tuple[int, ...]]:
-        """Of the variables, if a kernel has so many rows."""
+        """The shapes of the variables, if a kernel has so many rows."""
         raise NotImplementedError
 
     def _blocks(self, variables: Mapping[str, Array]) -> Blocks:
         raise NotImplementedError
 
     def _split(self, state: Nest) -> list[Any]:
-        """h, then perhaps c."""
+        """The arrays of a state: h, then perhaps c."""
         return nest.flatten(state)
 
     def _join(self, states: Sequence[Array]) -> Nest:
@@ -92,28 +95,29 @@ class BuiltinCell(SteppedCell):
         return variables
 
     def _initial(self, name: str, shape: tuple[int, ...]) -> Array:
-        bias = name.endswith("bias")
-        if initializer := self._initializers[bias]:
+        is_bias = name.endswith("bias")
+        initializer = self._initializers[1 if is_bias else 0]
+        if initializer:
             return tensor(f"the initial {name}", initializer(shape), shape=shape)
-        if bias:
-            return np.full(shape, name == "gates/bias")
+        if is_bias:
+            return np.full(shape, 1.0 if name == "gates/bias" else 0.0)
         limit = math.sqrt(6 / (shape[0] + shape[-1]))  # Glorot's
         return np.random.default_rng().uniform(-limit, limit, shape)
 
-    def _step(self, inputs: Nest, state: Nest, training: bool) -> Applied:
+    def _step(self, inputs: Nest, state: Nest, training: bool) -> StepResult:
         x = tensor("inputs", inputs)
         if x.ndim != 2:
             raise mismatch("inputs", "shape (N, C)", x.shape)
         if isinstance(inputs, StandIn):
-            return Applied(*traced_step(self, inputs, state), no_pullback)
+            return StepResult(*traced_step(self, inputs, state), no_pullback)
         batch = Batch(1, len(x), None, True, checked_engine(None))
-        (y,), (final,), back = sweep([self], "left2right", x[None], [state], batch, training)
+        (y,), (final,), back = run_fused([self], "left2right", x[None], [state], batch, training)
 
         def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
             dx, (ds,), (dw,) = back([dy[None]], [d_state])
             return dx[0], nest.pack(state, nest.flatten(ds)), dw
 
-        return Applied(y[0], final, pullback)
+        return StepResult(y[0], final, pullback)
 
 
 def _gates(variable: Array, width: int, *order: int) -> list[Array]:
@@ -121,7 +125,7 @@ def _gates(variable: Array, width: int, *order: int) -> list[Array]:
 
 
 class BasicRNNCell(BuiltinCell):
-    """Its variables are ``kernel`` and ``bias``."""
+    """A plain RNN cell, whose variables are ``kernel`` and ``bias``."""
 
     def __init__(
         self,
@@ -131,7 +135,7 @@ class BasicRNNCell(BuiltinCell):
         name: str | None = None,
         dtype: Any = None,
         *,
-        weights: Weights = None,
+        weights: GivenWeights = None,
         **kwargs: Any,
     ) -> None:
         check_layer_keywords(self, kwargs)
@@ -145,7 +149,7 @@ class BasicRNNCell(BuiltinCell):
 
 
 class GRUCell(BuiltinCell):
-    """Its variables are ``gates/kernel`` and ``gates/bias`` (r, u), ``candidate/kernel`` and ``candidate/bias``."""
+    """A GRU with the variables ``gates/kernel``, ``gates/bias`` (r, u), ``candidate/kernel`` and ``candidate/bias``."""
 
     def __init__(
         self,
@@ -157,7 +161,7 @@ class GRUCell(BuiltinCell):
         name: str | None = None,
         dtype: Any = None,
         *,
-        weights: Weights = None,
+        weights: GivenWeights = None,
         **kwargs: Any,
     ) -> None:
         check_layer_keywords(self, kwargs)
@@ -181,8 +185,10 @@ class GRUCell(BuiltinCell):
 
 
 class LSTMCell(BuiltinCell):
-    """Its variables are ``kernel`` and ``bias`` (i, j, f, o), the peepholes ``w_i_diag``, ``w_f_diag`` and
-    ``w_o_diag``, and ``projection/kernel``. The state is (c, h).
+    """An LSTM, whose state is (c, h).
+
+    Its variables are ``kernel`` and ``bias`` (i, j, f, o), the peepholes ``w_i_diag``, ``w_f_diag`` and ``w_o_diag``,
+    and ``projection/kernel``.
     """
 
     def __init__(
@@ -202,16 +208,19 @@ class LSTMCell(BuiltinCell):
         name: str | None = None,
         dtype: Any = None,
         *,
-        weights: Weights = None,
+        weights: GivenWeights = None,
         **kwargs: Any,
     ) -> None:
         check_layer_keywords(self, kwargs)
         self._projection = 0 if num_proj is None else integer("num_proj", num_proj)
         clips = {"cell_clip": cell_clip, "proj_clip": proj_clip if self._projection else None}
         options = tuple(checked_options(CellKind.lstm, True, clips).changed().items())
-        super().__init__(CellSpec("lstm", activation_options(activation) + options), num_units, weights, initializer, None)
+        super().__init__(
+            CellSpec("lstm", activation_options(activation) + options), num_units, weights, initializer, None
+        )
         self._peepholes = ["w_i_diag", "w_f_diag", "w_o_diag"] if use_peepholes else []
-        self._forget_bias, self._state_is_tuple = finite("forget_bias", forget_bias), bool(state_is_tuple)
+        self._forget_bias = finite("forget_bias", forget_bias)
+        self._state_is_tuple = bool(state_is_tuple)
         self.output_size = self._projection or self._units
         sizes = LSTMStateTuple(self._units, self.output_size)
         self.state_size = sizes if state_is_tuple else sum(sizes)
@@ -250,7 +259,7 @@ class BasicLSTMCell(LSTMCell):
         name: str | None = None,
         dtype: Any = None,
         *,
-        weights: Weights = None,
+        weights: GivenWeights = None,
         **kwargs: Any,
     ) -> None:
         check_layer_keywords(self, kwargs)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rnnl.base.nests import Nest
 from rnnl.cells.builtin import CELLS, Step, checked_options
 from rnnl.cells.kinds import CellKind
 from rnnl.cells.recording.stand_ins import StandIn, called
@@ -15,13 +16,12 @@ from rnnl.cells.tracing.algebra import flat, lifted
 from rnnl.cells.tracing.rows import Rows
 from rnnl.cells.tracing.weights import Weights
 from rnnl.cells.windows import Window
-from rnnl.frontends.tf.cells.sweep import Variables
+from rnnl.frontends.tf.cells.fused import FusableCell
 from rnnl.frontends.tf.support.arrays import tensor
 from rnnl.frontends.tf.support.layer import CellSpec
-from rnnl.frontends.tf.support.nest import Nest
 
 
-def traced_step(cell: Variables, x: StandIn, state: Nest) -> tuple[Nest, Nest]:
+def traced_step(cell: FusableCell, x: StandIn, state: Nest) -> tuple[Nest, Nest]:
     rows, channels = x.shape
     widths = cell.output_size, cell._units
     states = [tensor("state", part, shape=(rows, width)) for part, width in zip(cell._split(state), widths)]
@@ -35,13 +35,15 @@ def traced_step(cell: Variables, x: StandIn, state: Nest) -> tuple[Nest, Nest]:
 
 @dataclass(frozen=True)
 class _Equations:
-    """From traced arrays to the new states. Its keywords are the cell's blocks."""
+    """A function from traced arrays to a built-in cell's new states. Its keywords are the cell's blocks."""
 
     cell: CellSpec
 
     def __call__(self, x: Rows, *states: Any, **blocks: Sequence[Any]) -> list[Rows]:
-        recording, kind = x.recording, CellKind(self.cell.kind)
-        channels, width = x.dims[1], states[0].shape[1]
+        recording = x.recording
+        kind = CellKind(self.cell.kind)
+        channels = x.dims[1]
+        width = states[0].shape[1]
 
         def stacked(gates: Sequence[Any]) -> Window:
             whole = lifted(recording, np.stack(gates, -2))
@@ -49,7 +51,8 @@ class _Equations:
             return whole.as_matrix()
 
         windows = {name: stacked(gates) for name, gates in blocks.items()}
-        kernel, projection = windows["kernel"], windows.get("weights_projection")
+        kernel = windows["kernel"]
+        projection = windows.get("weights_projection")
         step = Step(
             options=checked_options(kind, bool(projection), dict(self.cell.options)),
             x=x.flat(),

@@ -12,16 +12,16 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from rnnl.base.errors import integer, mismatch
+from rnnl.base.nests import Nest, is_nested
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.tf.cells.base import SteppedCell, check_layer_keywords, checked_cell, initial_state_of
 from rnnl.frontends.tf.cells.builtin import LSTMStateTuple
-from rnnl.frontends.tf.stepping.loop import RUN, Applied, apply_step
+from rnnl.frontends.tf.stepping.loop import LOOP_MASKS, StepResult, apply_step
 from rnnl.frontends.tf.support import nest
 from rnnl.frontends.tf.support.arrays import is_float, tensor
-from rnnl.frontends.tf.support.nest import Nest
 from rnnl.frontends.tf.support.stored import Field
 
-Apply = Callable[[Any, Nest, Nest], Applied]  # runs a cell for one step, or for all of them
+Apply = Callable[[Any, Nest, Nest], StepResult]  # runs a cell for one step, or for all of them
 
 
 class Wrapper(SteppedCell):
@@ -44,11 +44,11 @@ class Wrapper(SteppedCell):
             return self.cell.zero_state(batch_size, dtype)
         return initial_state_of(self.cell, batch_size, dtype)
 
-    def _step(self, inputs: Nest, state: Nest, training: bool) -> Applied:
+    def _step(self, inputs: Nest, state: Nest, training: bool) -> StepResult:
         return self._around(partial(apply_step, training=training), inputs, state, 1, training)
 
-    def _around(self, apply: Apply, inputs: Nest, state: Nest, leading: int, training: bool) -> Applied:
-        """Inputs and outputs have ``leading`` axes before a cell's sizes: N, or T and N."""
+    def _around(self, apply: Apply, inputs: Nest, state: Nest, leading: int, training: bool) -> StepResult:
+        """The wrapped cell's result. Inputs and outputs have ``leading`` axes before its sizes: N, or T and N."""
         return apply(self.cell, inputs, state)
 
 
@@ -73,7 +73,7 @@ class ResidualWrapper(Wrapper):
         self._function = _optional_function("residual_fn", residual_fn)
         self._takes_sequences = residual_fn is None
 
-    def _around(self, apply: Apply, inputs: Nest, state: Nest, leading: int, training: bool) -> Applied:
+    def _around(self, apply: Apply, inputs: Nest, state: Nest, leading: int, training: bool) -> StepResult:
         x = nest.arrays("inputs", inputs)
         y, new_state, back = apply(self.cell, x, state)
         y = nest.arrays("output", y)
@@ -85,10 +85,10 @@ class ResidualWrapper(Wrapper):
             dx = nest.gradient_of("the gradient of a step's input", x, dx)
             return nest.map_leaves(np.add, dx, skipped), d_initial, d_weights
 
-        return Applied(result, new_state, pullback)
+        return StepResult(result, new_state, pullback)
 
     def _merged(self, x: Nest, y: Nest, training: bool) -> Any:
-        """The result and its pullback."""
+        """The wrapper's output from the cell's input and output, and its pullback."""
         if self._function is None:
             shapes = [nest.map_leaves(np.shape, side) for side in (x, y)]
             if shapes[0] != shapes[1]:
@@ -147,7 +147,7 @@ class DropoutWrapper(Wrapper):
     def wrapped_cell(self) -> Any:
         return self.cell
 
-    def _around(self, apply: Apply, inputs: Nest, state: Nest, leading: int, training: bool) -> Applied:
+    def _around(self, apply: Apply, inputs: Nest, state: Nest, leading: int, training: bool) -> StepResult:
         x = nest.arrays("inputs", inputs)
         drop_x = self._inputs.drawn(x, leading)
         y, new_state, back = apply(self.cell, drop_x(x), state)
@@ -158,11 +158,11 @@ class DropoutWrapper(Wrapper):
             dx, d_initial, d_weights = back(drop_y(dy), drop_state(d_state))
             return drop_x(nest.gradient_of("the gradient of a step's input", x, dx)), d_initial, d_weights
 
-        return Applied(drop_y(y), drop_state(new_state), pullback)
+        return StepResult(drop_y(y), drop_state(new_state), pullback)
 
 
 class _Dropout:
-    """That of one part of a cell."""
+    """The dropout of one part of a cell: its inputs, its outputs or its state."""
 
     def __init__(
         self, name: str, keep: Any, variational: bool, generator: np.random.Generator, masks: Any = ()
@@ -170,16 +170,18 @@ class _Dropout:
         self.keep = float(tensor(name, keep, None if hasattr(keep, "dtype") else np.dtype(float), ()))
         if not 0 <= self.keep <= 1:
             raise mismatch(name, "a probability from 0 to 1", keep)
-        self._name, self._variational, self._generator = name, variational, generator
+        self._name = name
+        self._variational = variational
+        self._generator = generator
         self._outside_loops: dict[Any, Array] = {(self, *place): mask for place, mask in masks}
 
     def arguments(self) -> tuple[Any, ...]:
-        """Those that make one that goes on where this one is."""
+        """The constructor's arguments for a copy that goes on with the same masks."""
         masks = [(key[1:], mask) for key, mask in self._outside_loops.items()]
         return self._name, self.keep, self._variational, self._generator, masks
 
     def drawn(self, like: Nest, leading: int, visitor: Any = None) -> Callable[[Nest], Nest]:
-        """New masks, as the function that applies them, which is its own pullback."""
+        """A function that applies newly drawn masks. It is its own pullback."""
         if self.keep == 1:
             return lambda values: values
         leaves = nest.flatten(nest.arrays(self._name, like))
@@ -191,13 +193,13 @@ class _Dropout:
         if not is_float(like.dtype):
             raise mismatch(self._name, "arrays of a float type to drop out", like.dtype)
         if source := _MASK_SOURCE.get(None):
-            return source(Draw(self, position, like.shape[leading:]))
+            return source(MaskRequest(self, position, like.shape[leading:]))
         if not self._variational:
             return self._generator.random(like.shape) < self.keep
         return self._shared_mask(position, like.shape[leading:])
 
     def _shared_mask(self, position: int, shape: tuple[int, ...]) -> Array:
-        masks = RUN.get(self._outside_loops)
+        masks = LOOP_MASKS.get(self._outside_loops)
         if (self, position, shape) not in masks:
             masks[self, position, shape] = self._generator.random(shape) < self.keep
         return masks[self, position, shape]
@@ -209,7 +211,7 @@ class _Dropout:
         return np.where(mask, array / (self.keep or 1), 0).astype(array.dtype, copy=False)
 
 
-class Draw(NamedTuple):
+class MaskRequest(NamedTuple):
     """A mask that a step asks for."""
 
     dropout: _Dropout
@@ -217,12 +219,12 @@ class Draw(NamedTuple):
     shape: tuple[int, ...]  # of one row
 
 
-_MASK_SOURCE: ContextVar[Callable[[Draw], Array]] = ContextVar("rnnl.frontends.tf.masks")
+_MASK_SOURCE: ContextVar[Callable[[MaskRequest], Array]] = ContextVar("rnnl.frontends.tf.masks")
 
 
 @contextlib.contextmanager
-def masks_from(source: Callable[[Draw], Array]) -> Iterator[None]:
-    """A compiled step draws nothing: its masks are among its inputs."""
+def masks_from(source: Callable[[MaskRequest], Array]) -> Iterator[None]:
+    """Take every mask from ``source`` meanwhile. A compiled step draws nothing: its masks are among its inputs."""
     token = _MASK_SOURCE.set(source)
     try:
         yield
@@ -230,7 +232,7 @@ def masks_from(source: Callable[[Draw], Array]) -> Iterator[None]:
         _MASK_SOURCE.reset(token)
 
 
-def masks_of_steps(draws: Sequence[Draw], steps: int, rows: int) -> list[Array]:
+def masks_of_steps(draws: Sequence[MaskRequest], steps: int, rows: int) -> list[Array]:
     """For each of a step's draws, the (T, N, ...) masks that a loop would get from the same generators."""
     masks: dict[int, Array] = {}
     for dropout in dict.fromkeys(draw.dropout for draw in draws):
@@ -250,17 +252,19 @@ def _all_but_c(state: Nest) -> Nest:
 
 def _visited(visitor: Callable[[Any], Any], state: Nest) -> list[bool]:
     """Which leaves drop out. The visitor says whether to enter a part, with one bool, or one for each of its items."""
-    verdict, parts = visitor(state), nest.children(state) if nest.is_nested(state) else []
-    flags = nest.children(verdict) if nest.is_nested(verdict) and nest.is_nested(state) else [verdict]
-    if not all(isinstance(flag, bool) for flag in flags) or (nest.is_nested(verdict) and len(flags) != len(parts)):
+    verdict = visitor(state)
+    parts = nest.children(state) if is_nested(state) else []
+    flags = nest.children(verdict) if is_nested(verdict) and is_nested(state) else [verdict]
+    if not all(isinstance(flag, bool) for flag in flags) or (is_nested(verdict) and len(flags) != len(parts)):
         raise TypeError(f"dropout_state_filter_visitor must return a bool, or one for each item, not {verdict!r}")
-    if not nest.is_nested(state):
+    if not is_nested(state):
         return flags
-    return [
-        leaf
-        for enters, part in zip(flags if nest.is_nested(verdict) else flags * len(parts), parts)
-        for leaf in (_visited(visitor, part) if enters else [False] * len(nest.flatten(part)))
-    ]
+    if not is_nested(verdict):
+        flags = [verdict] * len(parts)
+    chosen = []
+    for enters, part in zip(flags, parts):
+        chosen += _visited(visitor, part) if enters else [False] * len(nest.flatten(part))
+    return chosen
 
 
 def _optional_function(name: str, function: Any) -> Any:

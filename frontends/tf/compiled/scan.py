@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from rnnl.base.nests import Nest
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.shared.array_scanner import scanner_of
 from rnnl.frontends.tf.cells.wrappers import masks_of_steps
 from rnnl.frontends.tf.compiled.traces import recorded
-from rnnl.frontends.tf.stepping.loop import Applied, no_pullback
+from rnnl.frontends.tf.stepping.loop import StepResult, no_pullback
 from rnnl.frontends.tf.support import nest
 from rnnl.frontends.tf.support.arrays import DType
 from rnnl.frontends.tf.support.layer import Batch
-from rnnl.frontends.tf.support.nest import Nest
 
 
 def compiled_scan(
@@ -27,14 +27,14 @@ def compiled_scan(
     backwards: bool = False,
     mask: Array | None = None,
     repeats: bool = False,
-) -> Applied:
-    """With ``constants``, the pullback's last result is a pair: their gradient, and that of the weights."""
-    call, reading, record, rehearsal, unknown = recorded(owner, x, state, constants, training)
-    masks = masks_of_steps(reading.draws, batch.steps, batch.rows)
+) -> StepResult:
+    """All the steps' result. With ``constants``, the pullback ends in a pair: their gradient, and the weights'."""
+    call, adapted, record, types, unknown = recorded(owner, x, state, constants, training)
+    masks = masks_of_steps(adapted.draws, batch.steps, batch.rows)
     given = call.arguments(
-        [batch.mirrored(it) for it in masks] if backwards else masks,
-        reading.has_rows,
-        rehearsal.widens,
+        [batch.mirrored(drawn) for drawn in masks] if backwards else masks,
+        adapted.has_rows,
+        types.widens,
         lengths=batch.lengths,
         mask=mask,
         resets=batch.resets,
@@ -49,19 +49,19 @@ def compiled_scan(
         (y, finals), back = scanner.vjp(given, record.captured, unknown)
     else:
         y, finals = scanner.scan(given, record.captured)
-    y, finals = _cast(y, rehearsal.outputs), _cast(finals, rehearsal.states)
+    y = _cast(y, types.outputs)
+    finals = _cast(finals, types.states)
 
     def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
         dx, d_initial, d_shared, d_rows = back(nest.flatten(dy), nest.flatten(d_state))
-        sources = iter(d_shared[len(call.weights.arrays) :]), iter(d_rows)
-        d_constants = call.with_constants(
-            _like([next(sources[own]) for own in reading.has_rows], call.constants), False
-        )
+        shared, by_row = iter(d_shared[len(call.weights.arrays) :]), iter(d_rows)
+        d_arrays = [next(by_row if own else shared) for own in adapted.has_rows]
+        d_constants = call.with_constants(_like(d_arrays, call.constants), keeps_others=False)
         d_weights = call.weights.nested(_like(d_shared, call.weights.arrays))
         d_others = d_weights if constants is None else (d_constants, d_weights)
         return nest.pack(x, _like(dx, call.x)), nest.pack(state, _like(d_initial, call.states)), d_others
 
-    return Applied(nest.pack(reading.output, y), nest.pack(state, finals), pullback if training else no_pullback)
+    return StepResult(nest.pack(adapted.output, y), nest.pack(state, finals), pullback if training else no_pullback)
 
 
 def _cast(arrays: Iterable[Array], types: Iterable[DType]) -> list[Array]:
@@ -69,5 +69,6 @@ def _cast(arrays: Iterable[Array], types: Iterable[DType]) -> list[Array]:
 
 
 def _like(gradients: Iterable[Array | None], arrays: Iterable[Array]) -> list[Any]:
+    """The gradients in the types of their arrays."""
     pairs = zip(gradients, arrays)
     return [None if gradient is None else gradient.astype(array.dtype, copy=False) for gradient, array in pairs]

@@ -11,14 +11,14 @@ from rnnl.cells.recording.holders import Holdings
 from rnnl.cells.recording.records import place_of
 from rnnl.cells.recording.stand_ins import StandIn
 
-Entry = tuple[int, Any]  # the id of a container, and a key
+ItemKey = tuple[int, Any]  # the id of a container, and a key
 
 
 @contextlib.contextmanager
-def lent(
-    owner: Any, weights: Sequence[Any], stand_ins: Sequence[StandIn], entries: Mapping[Entry, int]
+def substituted(
+    owner: Any, weights: Sequence[Any], stand_ins: Sequence[StandIn], entries: Mapping[ItemKey, int]
 ) -> Iterator[None]:
-    """``entries`` has the position of each weight in its nest, which tells apart those that are one array."""
+    """Meanwhile ``owner`` holds stand-ins for its weights. ``entries`` tells apart weights that are one array."""
     positions = {id(weight): position for position, weight in reversed(list(enumerate(weights)))}
 
     def swapped(holder: Any, key: Any, value: Any) -> Any:
@@ -33,7 +33,8 @@ def lent(
 
     swaps = {}
     for slot in Holdings(owner).slots:
-        if (new := swapped(*slot)) is not slot.value:
+        new = swapped(*slot)
+        if new is not slot.value:
             swaps[id(slot.holder), slot.key] = slot, new
     is_rebound = False
     try:

@@ -11,18 +11,12 @@ from rnnl.base.errors import InvalidArguments, integer, mismatch
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine
 from rnnl.frontends.shared.arguments import checked_engine
-from rnnl.frontends.tf.support.arrays import F32, as_dtype, empty, raw_op, tensor, working_type
-from rnnl.frontends.tf.support.layer import CellSpec
+from rnnl.frontends.shared.conventions import MODES, Mode
+from rnnl.frontends.tf.support.arrays import as_dtype, empty, raw_op, tensor, working_type
 
-_MODES = {  # with their numbers of gates
-    "rnn_relu": (CellSpec("vanilla_rnn", (("activation", "relu"),)), 1),
-    "rnn_tanh": (CellSpec("vanilla_rnn", (("activation", "tanh"),)), 1),
-    "lstm": (CellSpec("lstm"), 4),
-    "gru": (CellSpec("lbr_gru"), 3),
-}
+_MODES = {name.lower(): mode for name, mode in MODES.items()}
 _INPUT_MODES = ("linear_input", "skip_input", "auto_select")
 _DIRECTIONS = ("unidirectional", "bidirectional")
-_GRU_ORDER = [1, 0, 2]  # cuDNN has the reset gate first; the exchange is its own inverse
 
 
 class CudnnCanonical(NamedTuple):
@@ -30,7 +24,7 @@ class CudnnCanonical(NamedTuple):
     biases: list[Array]
 
 
-class _Views(NamedTuple):
+class _LayerViews(NamedTuple):
     """One layer's part of the flat buffer."""
 
     input: Array  # (D, G, H, in)
@@ -39,9 +33,10 @@ class _Views(NamedTuple):
     biases: Array  # (D, 2, G, H)
 
 
-class Network(NamedTuple):
-    cell: CellSpec
-    gates: int
+class ParamLayout(NamedTuple):
+    """The sizes of a stack of layers, and where each of its tensors lies in the flat parameters."""
+
+    mode: Mode
     layers: int
     directions: int
     input: int
@@ -50,7 +45,12 @@ class Network(NamedTuple):
     skips_input: bool
 
     @property
+    def gates(self) -> int:
+        return self.mode.gates
+
+    @property
     def state(self) -> int:
+        """The width of h."""
         return self.projection or self.hidden
 
     @property
@@ -66,78 +66,65 @@ class Network(NamedTuple):
         return np.ascontiguousarray(flat, working_type("params", flat.dtype) if dtype else None)
 
     def canonical(self, params: Array) -> CudnnCanonical:
-        """As views."""
+        """Views of the matrices and the biases in ``params``, one for each gate."""
         result = CudnnCanonical([], [])
         for layer in range(self.layers):
             for inputs, recurrent, projection, biases in zip(*self._views(params, layer)):
-                result.weights.extend([*inputs, *recurrent, *([projection] if self.projection else [])])
+                result.weights.extend([*inputs, *recurrent])
+                if self.projection:
+                    result.weights.append(projection)
                 result.biases.extend([*biases[0], *biases[1]])
         return result
 
     def weights(self, params: Array, layer: int) -> dict[str, Array]:
-        """A layer's tensors for the primitive. The matrices are views, but for the GRU's."""
+        """A layer's tensors for the primitive, as views of ``params``. A skipped input product is an identity."""
         views = self._views(params, layer)
-        biases = views.biases.astype(F32)
-        bias = biases[:, 0] + biases[:, 1]
-        if self.cell.kind == "lbr_gru":
-            bias = np.concatenate([bias[:, _GRU_ORDER[:2]], biases[:, :, 2]], axis=1)
-            views = views._replace(input=_exchanged(views.input), recurrent=_exchanged(views.recurrent))
         if not views.input.size:
             views = views._replace(input=np.broadcast_to(np.eye(self.hidden, dtype=params.dtype), self._square()))
-        return self._tensors(views, bias)
+        return self._tensors(views)
 
     def gradient_targets(self, gradient: Array, layer: int) -> dict[str, Array]:
-        """Where the primitive is to write a layer's gradients: into the flat ``gradient``, as far as strides allow."""
-        views, gru = self._views(gradient, layer), self.cell.kind == "lbr_gru"
-        if not views.input.size:
+        """Where the primitive is to write a layer's gradients: views of the flat ``gradient``."""
+        views = self._views(gradient, layer)
+        if not views.input.size:  # the identity's gradient is thrown away
             views = views._replace(input=empty(self._square(), gradient.dtype))
-        return self._tensors(views, empty((self.directions, self.gates + gru, self.hidden), F32))
-
-    def finish_gradient(self, gradient: Array, layer: int, targets: dict[str, Array]) -> None:
-        views, bias = self._views(gradient, layer), targets["bias"][0]
-        if self.cell.kind == "lbr_gru":
-            views.biases[:, 0], views.biases[:, 1] = bias[:, _GRU_ORDER], bias[:, [*_GRU_ORDER[:2], 3]]
-            for matrices in (*views.input, *views.recurrent):
-                matrices[0], matrices[1] = matrices[1], matrices[0].copy()
-        else:
-            views.biases[...] = bias[:, None]
+        return self._tensors(views)
 
     def _square(self) -> tuple[int, ...]:
         return self.directions, self.gates, self.hidden, self.hidden
 
-    def _tensors(self, views: _Views, bias: Array) -> dict[str, Array]:
+    def _tensors(self, views: _LayerViews) -> dict[str, Array]:
         tensors = {
             "weights_layer": views.input.transpose(0, 3, 1, 2)[None],
             "weights_iter": views.recurrent.transpose(0, 3, 1, 2)[None],
-            "bias": bias[None],
+            "bias": views.biases[None, :, 0],
+            "bias_iter": views.biases[None, :, 1],
         }
-        return tensors | ({"weights_projection": views.projection.transpose(0, 2, 1)[None]} if self.projection else {})
+        if self.projection:
+            tensors["weights_projection"] = views.projection.transpose(0, 2, 1)[None]
+        return tensors
 
     def _inputs(self, layer: int) -> int:
-        return self.directions * self.state if layer else 0 if self.skips_input else self.input
+        """The columns of a layer's input matrices."""
+        if layer:
+            return self.directions * self.state
+        return 0 if self.skips_input else self.input
 
     def _start(self, layer: int) -> int:
-        """Of a layer's matrices."""
+        """The offset of a layer's matrices. That of one past the last layer is the offset of the biases."""
         columns = (self._inputs(0) + (layer - 1) * self._inputs(1) if layer else 0) + layer * self.state
         return self.directions * self.hidden * (self.gates * columns + layer * self.projection)
 
-    def _views(self, params: Array, layer: int) -> _Views:
+    def _views(self, params: Array, layer: int) -> _LayerViews:
         d, g, h, inputs = self.directions, self.gates, self.hidden, self._inputs(layer)
         matrices = params[self._start(layer) : self._start(layer + 1)].reshape(d, -1)
         first, second = g * h * inputs, g * h * (inputs + self.state)
-        return _Views(
+        return _LayerViews(
             matrices[:, :first].reshape(d, g, h, inputs),
             matrices[:, first:second].reshape(d, g, h, self.state),
             matrices[:, second:].reshape(d, self.projection, h),
             params[self._start(self.layers) :].reshape(self.layers, d, 2, g, h)[layer],
         )
-
-
-def _exchanged(matrices: Array) -> Array:
-    result = empty(matrices.shape, matrices.dtype)
-    for ours, theirs in enumerate(_GRU_ORDER):
-        result[:, ours] = matrices[:, theirs]
-    return result
 
 
 def _choice(name: str, value: Any, choices: Sequence[str]) -> str:
@@ -151,23 +138,26 @@ def direction_count(direction: str) -> int:
     return 1 + _DIRECTIONS.index(_choice("direction", direction, _DIRECTIONS))
 
 
-def cell_of(rnn_mode: str) -> tuple[CellSpec, int]:
+def mode_of(rnn_mode: str) -> Mode:
     return _MODES[_choice("rnn_mode", rnn_mode, list(_MODES))]
 
 
-def network_of(
+def layout_of(
     num_layers: int, num_units: int, input_size: int, rnn_mode: str, input_mode: str, direction: str, num_proj: int
-) -> Network:
-    (cell, gates), input_mode = cell_of(rnn_mode), _choice("input_mode", input_mode, _INPUT_MODES)
-    layers, hidden = integer("num_layers", num_layers, 1), integer("num_units", num_units, 1)
-    channels, projection = integer("input_size", input_size, 1), integer("num_proj", num_proj, 0, hidden)
-    if projection and cell.kind != "lstm":
+) -> ParamLayout:
+    mode = mode_of(rnn_mode)
+    input_mode = _choice("input_mode", input_mode, _INPUT_MODES)
+    layers = integer("num_layers", num_layers, 1)
+    hidden = integer("num_units", num_units, 1)
+    channels = integer("input_size", input_size, 1)
+    projection = integer("num_proj", num_proj, 0, hidden)
+    if projection and mode.cell != "lstm":
         raise mismatch("num_proj", "0, as only the LSTM has a projection", projection)
     if input_mode == "skip_input" and channels != hidden:
         raise mismatch("input_size", f"num_units = {hidden} for skip_input", channels)
     skips = input_mode != "linear_input" and channels == hidden
     projection = 0 if projection == hidden else projection  # as in cuDNN
-    return Network(cell, gates, layers, direction_count(direction), channels, hidden, projection, skips)
+    return ParamLayout(mode, layers, direction_count(direction), channels, hidden, projection, skips)
 
 
 @raw_op
@@ -190,7 +180,7 @@ def cudnn_rnn_params_size(
 ) -> Any:
     """The number of elements in ``params``, as an int, or of type ``S``. It is the same on every engine."""
     checked_engine(engine)
-    size = network_of(num_layers, num_units, input_size, rnn_mode, input_mode, direction, num_proj).size
+    size = layout_of(num_layers, num_units, input_size, rnn_mode, input_mode, direction, num_proj).size
     if T is not None:
         working_type("T", as_dtype("T", T))
     if S is None:
@@ -222,10 +212,10 @@ def cudnn_rnn_params_to_canonical(
 ) -> CudnnCanonical:
     """Copies of the (out, in) matrices and of the biases, one for each gate, in cuDNN's order."""
     checked_engine(engine)
-    network = network_of(num_layers, num_units, input_size, rnn_mode, input_mode, direction, num_proj)
-    flat = network.checked_params(params)
+    layout = layout_of(num_layers, num_units, input_size, rnn_mode, input_mode, direction, num_proj)
+    flat = layout.checked_params(params)
     working_type("params", flat.dtype)
-    result = network.canonical(flat.copy())
+    result = layout.canonical(flat.copy())
     for field, count, arrays in zip(result._fields, (num_params_weights, num_params_biases), result):
         if count is not None and integer(f"num_params_{field}", count) != len(arrays):
             raise mismatch(f"num_params_{field}", len(arrays), count)
@@ -252,11 +242,12 @@ def cudnn_rnn_canonical_to_params(
 ) -> Array:
     """The flat ``params`` that hold these matrices and biases."""
     checked_engine(engine)
-    network = network_of(num_layers, num_units, input_size, rnn_mode, input_mode, direction, num_proj)
-    for field, arrays, extra in (("weights", weights, bool(network.projection)), ("biases", biases, 0)):
+    layout = layout_of(num_layers, num_units, input_size, rnn_mode, input_mode, direction, num_proj)
+    projections = 1 if layout.projection else 0
+    for field, arrays, extra in (("weights", weights, projections), ("biases", biases, 0)):
         if not isinstance(arrays, list | tuple):
             raise TypeError(f"{field}: expected a list of arrays, got {type(arrays).__name__}")
-        count = (2 * network.gates + extra) * network.layers * network.directions
+        count = (2 * layout.gates + extra) * layout.layers * layout.directions
         if len(arrays) != count:
             raise mismatch(field, f"{count} arrays", len(arrays))
     dtype = tensor("weights[0]", weights[0]).dtype
@@ -266,10 +257,11 @@ def cudnn_rnn_canonical_to_params(
         for field, arrays in (("weights", weights), ("biases", biases))
         for position, array in enumerate(arrays)
     ]
-    if (total := sum(array.size for _, array in given)) != network.size:
-        raise InvalidArguments(f"weights and biases: expected shapes with {network.size} elements in all, got {total}")
-    params = np.empty(network.size, dtype)
-    targets = network.canonical(params)
+    total = sum(array.size for _, array in given)
+    if total != layout.size:
+        raise InvalidArguments(f"weights and biases: expected shapes with {layout.size} elements in all, got {total}")
+    params = np.empty(layout.size, dtype)
+    targets = layout.canonical(params)
     for (label, array), target in zip(given, targets.weights + targets.biases):
         target[...] = tensor(label, array, shape=target.shape)
     return params

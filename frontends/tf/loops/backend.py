@@ -9,15 +9,23 @@ from typing import Any
 import numpy as np
 
 from rnnl.base.errors import mismatch
+from rnnl.base.nests import Nest
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine
 from rnnl.frontends.shared.arguments import checked_engine
 from rnnl.frontends.tf.compiled.scan import compiled_scan
-from rnnl.frontends.tf.stepping.loop import Applied, apply_step, in_order, one_run, scan, scan_for_training, sequences
+from rnnl.frontends.tf.stepping.loop import (
+    StepResult,
+    apply_step,
+    in_order,
+    one_loop,
+    scan,
+    scan_for_training,
+    sequences,
+)
 from rnnl.frontends.tf.support import nest
 from rnnl.frontends.tf.support.arrays import checked_flags, checked_lengths, swap_unless, tensor
 from rnnl.frontends.tf.support.layer import Batch
-from rnnl.frontends.tf.support.nest import Nest
 
 Result = tuple[Nest, Nest, tuple[Nest, ...]]
 
@@ -66,13 +74,15 @@ def run_rnn(
 ) -> tuple[Result, Callable[[Nest], dict[str, Nest]]]:
     if not callable(step_function):
         raise TypeError(f"step_function: expected a function, got {type(step_function).__name__}")
-    states, extras = _listed("initial_states", initial_states), _listed("constants", constants)
+    states = _listed("initial_states", initial_states)
+    extras = _listed("constants", constants)
     x, steps, rows = sequences(inputs, time_major)
     if not steps:
         raise mismatch("inputs", "at least one step", "T = 0")
     if mask is not None and not states:
         raise mismatch("initial_states", "at least one state, as there is a mask", "none")
-    states, order = nest.arrays("initial_states", states), slice(None, None, -1 if go_backwards else 1)
+    states = nest.arrays("initial_states", states)
+    order = slice(None, None, -1 if go_backwards else 1)
     lengths = None
     if mask is None and input_length is not None and tensor("input_length", input_length).ndim:
         lengths = checked_lengths("input_length", input_length, steps, rows, TypeError)
@@ -81,18 +91,19 @@ def run_rnn(
     flags = batch.valid() if mask is None else checked_flags("mask", mask, steps, rows, time_major)
 
     # From here on all is in the order of processing.
-    valid, cuts = (None if it is None else it[order] for it in (flags, batch.cuts(go_backwards)))
-    x, repeats = nest.map_leaves(lambda leaf: leaf[order], x), valid is not None and not zero_output_for_mask
-    with one_run():
+    valid, restarts = (None if array is None else array[order] for array in (flags, batch.restarts(go_backwards)))
+    x = nest.map_leaves(lambda leaf: leaf[order], x)
+    repeats = valid is not None and not zero_output_for_mask
+    with one_loop():
         if compile:
-            batch = batch._replace(lengths=None, resets=cuts)
+            batch = batch._replace(lengths=None, resets=restarts)
             outputs, finals, back = compiled_scan(
                 step_function, x, states, batch, training, constants=extras, mask=valid, repeats=repeats
             )
         else:
             loop = partial(scan_for_training, step_function) if training else scan
             outputs, finals, back = loop(
-                _step(step_function, states, extras, training), x, states, valid, repeats, cuts
+                _step(step_function, states, extras, training), x, states, valid, repeats, restarts
             )
     kept = slice(0 if return_all_outputs else steps - 1, None)
     last = nest.map_leaves(lambda leaf: leaf[-1, ...].copy(), outputs)
@@ -118,13 +129,13 @@ def _listed(name: str, values: Any) -> tuple[Nest, ...]:
     return tuple(values or ())
 
 
-def _step(function: Any, states: Nest, extras: Nest, training: bool) -> Callable[[Nest, Nest], Applied]:
-    """For the general loop, to which the constants are as the weights are."""
+def _step(function: Any, states: Nest, extras: Nest, training: bool) -> Callable[[Nest, Nest], StepResult]:
+    """The step for the general loop. Its pullback gives the constants' gradient together with the weights'."""
     if training:  # the steps' pullbacks may read them again
         extras = nest.map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, extras)
     constant_arrays = nest.arrays("constants", extras) if training else ()
 
-    def step(x: Nest, state: tuple[Nest, ...]) -> Applied:
+    def step(x: Nest, state: tuple[Nest, ...]) -> StepResult:
         applied = apply_step(function, x, state + extras, training)
         back = applied.pullback
 

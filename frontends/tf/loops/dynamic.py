@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 
 from rnnl.base.errors import mismatch
+from rnnl.base.nests import Nest
 from rnnl.engines.memory.engine import Engine
 from rnnl.frontends.shared.arguments import checked_engine
 from rnnl.frontends.tf.cells.base import MultiRNNCell, checked_cell, initial_state_of, is_unchanged, zeros
 from rnnl.frontends.tf.cells.builtin import BuiltinCell
-from rnnl.frontends.tf.cells.sweep import sweep
+from rnnl.frontends.tf.cells.fused import run_fused
 from rnnl.frontends.tf.cells.wrappers import Wrapper
 from rnnl.frontends.tf.compiled.scan import compiled_scan
 from rnnl.frontends.tf.stepping.loop import (
-    Applied,
+    StepResult,
     apply_step,
     in_order,
-    one_run,
+    one_loop,
     scan,
     scan_for_training,
     select,
@@ -29,7 +30,6 @@ from rnnl.frontends.tf.stepping.loop import (
 from rnnl.frontends.tf.support import nest
 from rnnl.frontends.tf.support.arrays import checked_flags, checked_lengths
 from rnnl.frontends.tf.support.layer import Batch
-from rnnl.frontends.tf.support.nest import Nest
 
 
 def dynamic_rnn(
@@ -85,7 +85,7 @@ def run_dynamic(
     engine: Engine | str | None,
     **others: Any,
 ) -> tuple[tuple[Nest, Nest], Callable[[Nest], dict[str, Nest]]]:
-    """``sides`` are the endings of the names of the arguments that each direction has for itself."""
+    """The result and its pullback. ``sides`` are the suffixes of the arguments that each direction has for itself."""
     cells = [checked_cell(f"cell{side}", others[f"cell{side}"]) for side in sides]
     x, steps, rows = sequences(inputs, time_major)
     lengths = None
@@ -98,9 +98,9 @@ def run_dynamic(
     resets = checked_flags("resets", resets, steps, rows, time_major)
     batch = Batch(steps, rows, lengths, bool(time_major), checked_engine(engine), interval, resets)
     if len(cells) == 2 and _run_together(*cells):
-        outputs, finals, back = sweep(cells, "bidirectional_concat", x, states, batch, training)
+        outputs, finals, back = run_fused(cells, "bidirectional_concat", x, states, batch, training)
     else:
-        with one_run():
+        with one_loop():
             outputs, finals, back = _apart(cells, x, states, partial(_run, batch, training, compile))
     outputs = in_order(time_major, outputs)
 
@@ -124,7 +124,7 @@ def _initial_state(name: str, given: Nest, cell: Any, rows: int, dtype: Any) -> 
 
 
 def _run_together(first: Any, second: Any) -> bool:
-    """In one primitive the directions run side by side. That copies the weights, as the order of gates does anyway."""
+    """Whether two cells can be the directions of one primitive. That copies the weights, as reordering gates does."""
     if not all(isinstance(cell, BuiltinCell) and is_unchanged(cell) for cell in (first, second)):
         return False
     return bool(
@@ -132,17 +132,19 @@ def _run_together(first: Any, second: Any) -> bool:
     )
 
 
-def _apart(cells: list[Any], x: Nest, states: list[Nest], run: Callable[[bool, Any, Nest, Nest], Applied]) -> Applied:
+def _apart(
+    cells: list[Any], x: Nest, states: list[Nest], run: Callable[[bool, Any, Nest, Nest], StepResult]
+) -> StepResult:
     sides = [run(d == 1, cell, x, state) for d, (cell, state) in enumerate(zip(cells, states))]
 
     def pullback(d_outputs: Nest, d_states: Nest) -> tuple[Nest, Nest, Nest]:
         dx, d_initial, d_weights = zip(*(side.pullback(dy, ds) for side, dy, ds in zip(sides, d_outputs, d_states)))
         return dx[0] if len(dx) == 1 else nest.map_leaves(np.add, *dx), d_initial, d_weights
 
-    return Applied([side.output for side in sides], [side.state for side in sides], pullback)
+    return StepResult([side.output for side in sides], [side.state for side in sides], pullback)
 
 
-def _run(batch: Batch, training: bool, compiles: bool, backwards: bool, cell: Any, x: Nest, state: Nest) -> Applied:
+def _run(batch: Batch, training: bool, compiles: bool, backwards: bool, cell: Any, x: Nest, state: Nest) -> StepResult:
     """One cell over all the steps. A stack goes layer by layer, so that its built-in cells run as primitives."""
     inner = partial(_run, batch, training, compiles, backwards)
     if isinstance(cell, MultiRNNCell) and is_unchanged(cell):
@@ -153,35 +155,37 @@ def _run(batch: Batch, training: bool, compiles: bool, backwards: bool, cell: An
         if compiles:
             return compiled_scan(cell, x, state, batch, training, backwards=backwards)
         return _in_the_loop(batch, training, backwards, cell, x, state)
-    (y,), (final,), back = sweep([cell], "right2left" if backwards else "left2right", x, [state], batch, training)
+    (y,), (final,), back = run_fused([cell], "right2left" if backwards else "left2right", x, [state], batch, training)
 
     def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
         dx, (d_initial,), (d_weights,) = back([dy], [d_state])
         return dx, d_initial, d_weights
 
-    return Applied(y, final, pullback)
+    return StepResult(y, final, pullback)
 
 
-def _without_padding(batch: Batch, applied: Applied) -> Applied:
-    valid, (y, final, back) = batch.valid(), applied
-    return Applied(select(valid, y, None), final, lambda dy, d_state: back(select(valid, dy, None), d_state))
+def _without_padding(batch: Batch, applied: StepResult) -> StepResult:
+    valid = batch.valid()
+    y, final, back = applied
+    return StepResult(select(valid, y, None), final, lambda dy, d_state: back(select(valid, dy, None), d_state))
 
 
-def _in_the_loop(batch: Batch, training: bool, backwards: bool, cell: Any, x: Nest, state: Nest) -> Applied:
+def _in_the_loop(batch: Batch, training: bool, backwards: bool, cell: Any, x: Nest, state: Nest) -> StepResult:
     if not batch.steps:
         dtype = nest.flatten((state, x))[0].dtype
-        empty, dx = zeros(cell.output_size, (0, batch.rows), dtype), nest.map_leaves(np.zeros_like, x)
-        return Applied(empty, nest.map_leaves(np.copy, state), lambda _, d_state: (dx, d_state, None))
+        empty = zeros(cell.output_size, (0, batch.rows), dtype)
+        dx = nest.map_leaves(np.zeros_like, x)
+        return StepResult(empty, nest.map_leaves(np.copy, state), lambda _, d_state: (dx, d_state, None))
 
     def turned(arrays: Nest) -> Nest:
         return nest.map_leaves(batch.mirrored, arrays) if backwards and arrays is not None else arrays
 
     step = partial(apply_step, cell, training=training)
     loop = partial(scan_for_training, cell) if training else scan
-    y, final, back = loop(step, turned(x), state, batch.valid(), False, turned(batch.cuts(backwards)))
+    y, final, back = loop(step, turned(x), state, batch.valid(), False, turned(batch.restarts(backwards)))
 
     def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
         dx, d_initial, d_weights = back(turned(dy), d_state)
         return turned(dx), d_initial, d_weights
 
-    return Applied(turned(y), final, pullback)
+    return StepResult(turned(y), final, pullback)

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from rnnl.base.nests import Nest
 from rnnl.frontends.tf.loops.backend import rnn, run_rnn
 from rnnl.frontends.tf.loops.dynamic import bidirectional_dynamic_rnn, dynamic_rnn, run_dynamic
-from rnnl.frontends.tf.support.nest import Nest, gradient_of, map_leaves
+from rnnl.frontends.tf.support.nest import gradient_of, map_leaves
 
 _LOOPS: dict[Callable[..., Any], Callable[..., Any]] = {
     dynamic_rnn: partial(run_dynamic, ("",)),

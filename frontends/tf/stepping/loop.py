@@ -11,30 +11,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnl.base.errors import mismatch
+from rnnl.base.nests import Nest
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.tf.stepping.snapshot import Snapshot
 from rnnl.frontends.tf.stepping.tensor_array import TensorArray, tensor_array_grad
 from rnnl.frontends.tf.support import nest
 from rnnl.frontends.tf.support.arrays import is_float, swap_unless, tensor
-from rnnl.frontends.tf.support.nest import Nest
 
 # From the gradients of the output and the new state to those of the input, the state and the weights.
 Pullback = Callable[[Nest, Nest], tuple[Nest, Nest, Nest]]
 
-# What cells keep for one call of a loop, however deep in other cells they lie: variational dropout's masks.
-RUN: ContextVar[dict[object, Array]] = ContextVar("rnnl.frontends.tf.run")
+# Variational dropout's masks for this call of a loop, however deep in other cells their wrappers lie.
+LOOP_MASKS: ContextVar[dict[object, Array]] = ContextVar("rnnl.frontends.tf.loop_masks")
 
 
 @contextlib.contextmanager
-def one_run() -> Iterator[None]:
-    token = RUN.set({})
+def one_loop() -> Iterator[None]:
+    """The scope of one call of a loop, in which variational dropout keeps its masks."""
+    token = LOOP_MASKS.set({})
     try:
         yield
     finally:
-        RUN.reset(token)
+        LOOP_MASKS.reset(token)
 
 
-class Applied(NamedTuple):
+class StepResult(NamedTuple):
     """What a step gives, or a whole sequence of them. Only in training may the pullback be called."""
 
     output: Nest
@@ -55,6 +56,7 @@ def sequences(inputs: Nest, time_major: bool) -> tuple[Nest, int, int]:
 
 
 def in_order(time_major: bool, arrays: Nest) -> Nest:
+    """The arrays with T and N swapped, unless ``time_major``."""
     return nest.map_leaves(lambda leaf: swap_unless(time_major, leaf), arrays)
 
 
@@ -62,13 +64,13 @@ def no_pullback(output: Nest, state: Nest) -> tuple[Nest, Nest, Nest]:
     raise AssertionError("only a training pass has gradients")
 
 
-def apply_step(step: Any, inputs: Nest, state: Nest, training: bool) -> Applied:
+def apply_step(step: Any, inputs: Nest, state: Nest, training: bool) -> StepResult:
     """One call of a cell or a step function, by way of its ``vjp`` in training."""
     if training and not callable(getattr(step, "vjp", None)):
         raise TypeError(f"{step!r} has no derivative: give it a vjp(inputs, state) -> ((output, new_state), pullback)")
     result, pullback = _items("vjp", step.vjp(inputs, state), 2) if training else (step(inputs, state), no_pullback)
     output, new_state = _items("a step", result, 2)
-    return Applied(output, new_state, lambda dy, ds: _items("a step's pullback", pullback(dy, ds), 3))
+    return StepResult(output, new_state, lambda dy, ds: _items("a step's pullback", pullback(dy, ds), 3))
 
 
 def _items(name: str, result: Any, count: int) -> Any:
@@ -78,16 +80,17 @@ def _items(name: str, result: Any, count: int) -> Any:
 
 
 def scan(
-    step: Callable[[Nest, Nest], Applied],
+    step: Callable[[Nest, Nest], StepResult],
     inputs: Nest,
     state: Nest,
     valid: Array | None,
     repeats: bool,
-    cuts: Array | None,
-) -> Applied:
-    """Run T > 0 steps. Where ``valid`` (T, N) is false the state stays, and the output is zero or ``repeats``.
+    restarts: Array | None,
+) -> StepResult:
+    """The result of T > 0 steps.
 
-    Before the steps in ``cuts`` (T, N), the state and the output to repeat become zeros.
+    Where ``valid`` (T, N) is false the state stays, and the output is zero or ``repeats`` the last one.
+    Before the steps in ``restarts`` (T, N), the state and the output to repeat become zeros.
     """
     sources = [_unstacked(_without_nan(leaf, valid)) for leaf in nest.flatten(inputs)]
     count = sources[0].size()
@@ -96,14 +99,15 @@ def scan(
     output: Nest = None
     for t in range(count):
         rows = None if valid is None else valid[t]
-        if cuts is not None:
-            state, output = select(~cuts[t], state, None), select(~cuts[t], output, None) if t else None
+        if restarts is not None:
+            state = select(~restarts[t], state, None)
+            output = select(~restarts[t], output, None) if t else None
         applied = step(nest.pack(inputs, [source.read(t) for source in sources]), state)
         if not t:
             output = nest.map_leaves(np.zeros_like, nest.arrays("output", applied.output))
             results = [TensorArray(leaf.dtype, count) for leaf in nest.flatten(output)]
-        fresh = nest.shaped_like(f"the output of step {t}", output, applied.output)
-        output = select(rows, fresh, output if repeats else None)
+        new_output = nest.shaped_like(f"the output of step {t}", output, applied.output)
+        output = select(rows, new_output, output if repeats else None)
         state = select(rows, nest.shaped_like(f"the new state of step {t}", state, applied.state), state)
         for result, leaf in zip(results, nest.flatten(output)):
             result.write(t, leaf)
@@ -112,30 +116,32 @@ def scan(
 
     def pullback(d_outputs: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
         name = f"gradients_{next(differentiations)}"
-        d_sources, d_results = _accumulators(sources, name), _accumulators(results, name)
+        d_sources = _accumulators(sources, name)
+        d_results = _accumulators(results, name)
         for accumulator, leaf in zip(d_results, nest.flatten(d_outputs)):
             accumulator.unstack(leaf)
         x = nest.map_leaves(lambda leaf: leaf[0], inputs)
         d_weights = _Sums(name)
         for t in reversed(range(count)):
-            rows, (back, layout) = None if valid is None else valid[t], tape[t]
+            rows = None if valid is None else valid[t]
+            back, layout = tape[t]
             dy = nest.pack(output, [accumulator.read(t) for accumulator in d_results])
-            uncut = None if cuts is None else ~cuts[t]
+            continuing = None if restarts is None else ~restarts[t]
             if repeats and rows is not None and t:
-                _add(d_results, t - 1, select(uncut, select(~rows, dy, None), None))
+                _add(d_results, t - 1, select(continuing, select(~rows, dy, None), None))
             dx, ds, dw = back(select(rows, dy, None), nest.pack(layout, nest.flatten(select(rows, d_state, None))))
             _add(d_sources, t, select(rows, nest.gradient_of("the gradient of a step's input", x, dx), None))
             d_state = select(rows, nest.gradient_of("the gradient of a step's state", state, ds), d_state)
-            d_state = select(uncut, d_state, None)
+            d_state = select(continuing, d_state, None)
             d_weights.add(dw)
         return nest.pack(inputs, [accumulator.stack() for accumulator in d_sources]), d_state, d_weights.total()
 
-    return Applied(nest.pack(output, [result.stack() for result in results]), state, pullback)
+    return StepResult(nest.pack(output, [result.stack() for result in results]), state, pullback)
 
 
 def scan_for_training(
-    owner: Any, step: Callable[[Nest, Nest], Applied], inputs: Nest, state: Nest, *rest: Any
-) -> Applied:
+    owner: Any, step: Callable[[Nest, Nest], StepResult], inputs: Nest, state: Nest, *rest: Any
+) -> StepResult:
     """``scan``, with a pullback that no later change reaches, of the arguments, the results or ``owner``'s arrays."""
     output, final, back = scan(step, inputs, nest.map_leaves(np.copy, state), *rest)
     snapshot = Snapshot(owner)
@@ -144,7 +150,7 @@ def scan_for_training(
         with snapshot.restored():
             return back(d_outputs, d_state)
 
-    return Applied(output, nest.map_leaves(np.copy, final), pullback)
+    return StepResult(output, nest.map_leaves(np.copy, final), pullback)
 
 
 class _Sums:
@@ -189,14 +195,14 @@ def _spread(flags: Array, over: Array) -> Array:
 
 
 def _without_nan(sequence: Array, valid: Array | None) -> Array:
-    """A masked step still runs, and zero times NaN would spoil the gradients of its weights."""
+    """The sequence with zeros for its masked NaNs and infinities, which would spoil the weights' gradients."""
     if valid is None or not is_float(sequence.dtype):
         return sequence
     return np.where(_spread(valid, sequence) | np.isfinite(sequence), sequence, sequence.dtype.type(0))
 
 
 def select(rows: Array | None, then: Nest, otherwise: Nest) -> Nest:
-    """``otherwise`` may be None for zeros."""
+    """``then`` in the rows that are true, and ``otherwise`` in the rest. None stands for all rows, and for zeros."""
     if rows is None:
         return then
     if otherwise is None:

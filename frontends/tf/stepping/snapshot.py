@@ -17,16 +17,19 @@ from rnnl.frontends.tf.support.arrays import is_float
 
 
 class Snapshot:
+    """Copies of the values that a step holds now, which ``restored`` puts back for a while."""
+
     def __init__(self, step: Any) -> None:
-        held = Holdings(step)
+        holdings = Holdings(step)
         self._name = getattr(step, "__name__", type(step).__name__)
-        self._slots = [slot for slot in held.slots if _holds_values(slot.value)]
-        self._arrays = [(value, value.copy()) for value in held.values if _is_real_array(value)]
+        self._slots = [slot for slot in holdings.slots if _holds_values(slot.value)]
+        self._arrays = [(value, value.copy()) for value in holdings.values if _is_real_array(value)]
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """Meanwhile the step holds what it held when this was made. Nothing is written if it still does."""
-        slots = [(slot, now) for slot in self._slots if (now := slot.get()) is not slot.value and now is not ABSENT]
+        """Meanwhile the step holds the values of the snapshot. Nothing is written if it holds them still."""
+        current = [(slot, slot.get()) for slot in self._slots]
+        slots = [(slot, now) for slot, now in current if now is not slot.value and now is not ABSENT]
         edited = [(array, old) for array, old in self._arrays if not _are_equal(array, old)]
         if not slots and not edited:
             yield

@@ -67,12 +67,14 @@ class TensorArray(StoredByName):
             raise mismatch("handle", "that of the flow's array, as a flow holds no values", None)
         if size is None:
             raise mismatch("size", "an integer, as there is no handle", None)
-        self._dtype, self._size = as_dtype("dtype", dtype), integer("size", size, 0, _MAX_SIZE)
-        self._grows, self._clears = bool(dynamic_size), clears
+        self._dtype = as_dtype("dtype", dtype)
+        self._size = integer("size", size, 0, _MAX_SIZE)
+        self._grows = bool(dynamic_size)
+        self._clears = clears
         self._element_shape = _checked_shape(element_shape)
         self._identical = bool(infer_shape or identical_element_shapes)
         self._values: dict[int, Array] = {}
-        self._shapes: dict[int, tuple[int, ...]] = {}  # they outlast the values
+        self._shapes: dict[int, tuple[int, ...]] = {}  # kept after a read has cleared the value
         self._read: set[int] = set()
         self._accumulates = False
         self._accumulators: dict[str, TensorArray] = {}
@@ -131,7 +133,8 @@ class TensorArray(StoredByName):
         return self._load([integer("index", index, 0, _MAX_SIZE - 1)], lambda values: values[0].copy())
 
     def scatter(self, indices: Any, value: Any, name: str | None = None) -> Self:
-        positions, rows = _counts("indices", indices), self._rows(value)
+        positions = _counts("indices", indices)
+        rows = self._rows(value)
         if len(rows) != len(positions):
             raise mismatch("value", f"a row for each of the {len(positions)} indices", f"shape {rows.shape}")
         return self._store(positions, rows)
@@ -148,7 +151,8 @@ class TensorArray(StoredByName):
 
     def split(self, value: Any, lengths: Any, name: str | None = None) -> Self:
         """Write consecutive runs of the rows of ``value`` to all the slots."""
-        counts, rows = _counts("lengths", lengths), self._rows(value)
+        counts = _counts("lengths", lengths)
+        rows = self._rows(value)
         if sum(counts) != len(rows):
             raise mismatch("lengths", f"a sum of {len(rows)}, the rows of value", sum(counts))
         if len(counts) < self._size:
@@ -169,7 +173,9 @@ class TensorArray(StoredByName):
         self._grows = False
         if source not in self._accumulators:
             made = TensorArray(self._dtype, self._size, element_shape=self._element_shape)
-            made._accumulates, made._identical, made._shapes = True, self._identical, self._shapes.copy()
+            made._accumulates = True
+            made._identical = self._identical
+            made._shapes = self._shapes.copy()
             self._accumulators.setdefault(source, made)
         return self._accumulators[source]
 
@@ -205,12 +211,14 @@ class TensorArray(StoredByName):
             pending[index] = np.array(value) if earlier is None else np.asarray(earlier + value)
         self._values |= pending
         self._shapes |= {index: value.shape for index, value in pending.items()}
-        self._element_shape, self._size = element_shape, max(self._size, max(pending, default=-1) + 1)
+        self._element_shape = element_shape
+        self._size = max(self._size, max(pending, default=-1) + 1)
         return self
 
     def _load(self, indices: Sequence[int], combine: Callable[[list[Array]], Array]) -> Array:
         self._check_open()
-        values, seen = [], {}
+        values = []
+        seen = {}
         for index in indices:
             if index >= self._size and not (self._accumulates and self._known_shape() is not None):
                 raise mismatch("index", f"less than the size, {self._size}", index)
@@ -222,8 +230,9 @@ class TensorArray(StoredByName):
         self._read.update(seen)
         self._shapes |= seen
         self._size = max(self._size, max(seen, default=-1) + 1)
-        for index in seen if self._clears else ():
-            self._values.pop(index, None)
+        if self._clears:
+            for index in seen:
+                self._values.pop(index, None)
         return result
 
     def _known_shape(self) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.cells.tracing.arrays import Symbolic
-from rnnl.engines.memory.buffers import CACHE_LINE, Array, address_of
+from rnnl.engines.memory.buffers import Array, allocate
 
 DType = np.dtype[Any]
 P = ParamSpec("P")
@@ -22,9 +22,11 @@ DATA_TYPES = {F32: "f32", np.dtype(np.float16): "f16", np.dtype(ml_dtypes.bfloat
 
 
 def raw_op(function: Callable[P, R]) -> Callable[P, R]:
-    """As in ``tf.raw_ops``, an attribute given as None has its default."""
+    """The function, with its default for each argument that is given as None, as in ``tf.raw_ops``."""
     parameters = inspect.signature(function).parameters
-    defaults = {name: it.default for name, it in parameters.items() if it.default is not it.empty}
+    defaults = {
+        name: parameter.default for name, parameter in parameters.items() if parameter.default is not parameter.empty
+    }
     defaults_by_position = {position: defaults.get(name) for position, name in enumerate(parameters)}
 
     @functools.wraps(function)
@@ -37,7 +39,7 @@ def raw_op(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def as_dtype(name: str, value: Any) -> DType:
-    """From anything that NumPy takes, or from a ``tf.DType``."""
+    """The NumPy type for anything that NumPy takes as one, or for a ``tf.DType``."""
     try:
         if value is not None:
             return np.dtype(getattr(value, "as_numpy_dtype", value))  # type: ignore[no-any-return]
@@ -51,14 +53,14 @@ def is_float(dtype: DType) -> bool:
 
 
 def working_type(name: str, dtype: DType) -> DType:
-    """The type in which the primitives run data of this one."""
+    """The type in which the primitives compute on data of type ``dtype``."""
     if dtype not in DATA_TYPES and dtype != np.float64:
         raise mismatch(name, "float32, float16, bfloat16 or float64", dtype)
     return dtype if dtype in DATA_TYPES else F32
 
 
 def tensor(name: str, value: Any, dtype: DType | None = None, shape: tuple[int, ...] | None = None) -> Array:
-    """As in TensorFlow, Python's numbers take the type that is wanted, or float32, and arrays must have it."""
+    """``value`` as an array. As in TensorFlow, Python's numbers take ``dtype`` or float32, but arrays must have it."""
     try:
         array: Array = value if isinstance(value, Symbolic) else np.asarray(value)  # type: ignore[assignment]
     except (TypeError, ValueError, RuntimeError) as error:
@@ -78,7 +80,7 @@ def tensor(name: str, value: Any, dtype: DType | None = None, shape: tuple[int, 
 
 
 def checked_lengths(name: str, value: Any, steps: int, rows: int, wrong_type: type[Exception]) -> Array | None:
-    """A private int32 copy, or None if no sequence is shorter than T."""
+    """A private int32 copy of the lengths, or None if no sequence is shorter than T."""
     lengths = tensor(name, value, shape=(rows,))
     if rows and lengths.dtype.kind not in "iu":
         raise wrong_type(f"{name}: expected int32 or int64, got {lengths.dtype}")
@@ -93,18 +95,18 @@ def checked_flags(name: str, value: Any, steps: int, rows: int, time_major: bool
     """A mask or resets, laid out like the inputs, as a private (T, N) array of bool."""
     if value is None:
         return None
-    flags, shape = tensor(name, value), (steps, rows) if time_major else (rows, steps)
+    flags = tensor(name, value)
+    shape = (steps, rows) if time_major else (rows, steps)
     if flags.shape not in (shape, (*shape, 1)):
         raise mismatch(name, f"shape {shape} or {(*shape, 1)}", flags.shape)
     return np.ascontiguousarray(swap_unless(time_major, flags.reshape(shape) != 0))
 
 
 def swap_unless(time_major: bool, array: Array) -> Array:
-    """Between the caller's order of the first two axes and ours, either way."""
+    """A view with T and N swapped, unless ``time_major``: from the caller's order to (T, N), or back."""
     return array if time_major else array.swapaxes(0, 1)
 
 
 def empty(shape: Sequence[int], dtype: Any) -> Array:
-    """On a cache line, so that no vector of a kernel straddles two."""
-    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, room, -address_of(room) % CACHE_LINE)
+    """An uninitialized array that begins on a cache line, so that no vector of a kernel straddles two."""
+    return np.ndarray(shape, dtype, allocate("an array", math.prod(shape) * np.dtype(dtype).itemsize, transient=True))

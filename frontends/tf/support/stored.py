@@ -15,7 +15,11 @@ class Field(NamedTuple):
 
 
 class StoredByName:
-    """Attributes that are not in ``_stored`` pass as they are: a subclass's own, and all those of release 0.1.0."""
+    """A base that pickles the attributes in ``_stored`` as their fields say, and any others as they are.
+
+    Never rename those attributes: release 0.1.0 pickled them as they are, and so does a subclass with its own
+    ``__setstate__``.
+    """
 
     _stored: ClassVar[Mapping[str, Field]] = {}
 

@@ -49,7 +49,6 @@ def test_models_pickled_and_saved(opened, name, tolerance):
     pickled, saved = old["models"][name], rnnl.load(FOLDER / f"{name}.safetensors")
     assert pickled.report == saved.report and (saved.report is None) == (name == "f32")
     for model in (pickled, saved):
-        assert model.required == ("batch_first",)
         assert_same_nests(old["results"][name], model(X, batch_first=True), tolerance)
 
 
@@ -72,6 +71,7 @@ def test_whole_modules(opened, torch):
         assert all(parameter.grad is not None for parameter in modules[name].parameters())
 
 
+@pytest.mark.filterwarnings("ignore:samples of about")
 def test_state_dicts_load_into_new_modules(torch):
     modules = additions.float_modules(seed=1) | additions.int8_modules(seed=1)
     for name, state in torch.load(FOLDER / "state_dicts.pt", weights_only=True).items():

@@ -21,7 +21,7 @@ from helpers.tf_checks import (
 
 import rnnl
 from rnnl.frontends import tf
-from rnnl.frontends.tf.support.layer import Layer
+from rnnl.frontends.tf.support.layer import ArrayLayer
 
 LENGTHS = np.array([5, 0, 2, 1])
 PADDING = np.arange(5) >= LENGTHS[:, None]
@@ -162,8 +162,8 @@ def test_built_in_cells_run_as_tuned_primitives(monkeypatch, capfd):
 
 
 def test_swap_memory_keeps_less(monkeypatch):
-    sizes, forward = [], Layer.forward
-    monkeypatch.setattr(Layer, "forward", lambda *given: sizes.append(given[-1].size) or forward(*given))
+    sizes, forward = [], ArrayLayer.forward
+    monkeypatch.setattr(ArrayLayer, "forward", lambda *given: sizes.append(given[-1].size) or forward(*given))
     for swap in (False, True):
         tf.vjp(tf.dynamic_rnn, tf.BasicLSTMCell(16), np.ones((2, 400, 3), np.float32), dtype="f4", swap_memory=swap)
     assert sizes[1] < sizes[0] / 10

@@ -8,7 +8,7 @@ import pytest
 from helpers.tf_checks import assert_near, assert_slopes, normal, random_like
 
 from rnnl.frontends import tf
-from rnnl.frontends.tf.loops import dynamic as _dynamic
+from rnnl.frontends.tf.loops import dynamic
 
 LENGTHS = np.array([5, 0, 2, 1])
 PADDING = np.arange(5) >= LENGTHS[:, None]
@@ -96,7 +96,7 @@ def test_a_wrapped_built_in_cell_stays_one_primitive_with_the_results_of_its_ste
         return result, pullback(random_like(np.random.default_rng(1), result))
 
     wanted = run(by_steps=True)
-    monkeypatch.delattr(_dynamic, "_in_the_loop")
+    monkeypatch.delattr(dynamic, "_in_the_loop")
     assert_near(run(by_steps=False), wanted, 1e-4)
     assert tf.dynamic_rnn(WRAPPERS[kind](tf.GRUCell(3)), x[:, :0], dtype=np.float32)[0].shape == (4, 0, 3)
 
