@@ -13,6 +13,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from rnnl.base.errors import mismatch
+from rnnl.descriptors.pickling import UPGRADES
 from rnnl.frontends.torch.modules import autocasting, operators, stock
 from rnnl.frontends.torch.modules.calls import Called
 from rnnl.frontends.torch.modules.form import Form
@@ -187,8 +188,8 @@ class Float(Called):
         return super().__getstate__() | {"frozen": self.frozen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        frozen = state.pop("frozen", False) or state.pop("_packed", None) is not None  # the second is release 0.1.0's
+        state = dict(UPGRADES["torch module"](state))
+        frozen = state.pop("frozen", False)
         super().__setstate__(state)
         self._packed = Packed(self) if frozen else None
 
