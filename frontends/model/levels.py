@@ -27,7 +27,7 @@ class Levels:
         """``exact`` asks for the float64 reference."""
         levels = list(_levels(layers))
         self._layers = [group for level in levels for _, group in level]
-        parts = tuple(tuple(_part(group, data_type, *states.seat(row)) for row, group in level) for level in levels)
+        parts = tuple(tuple(_part(group, data_type, *states.find(row)) for row, group in level) for level in levels)
         self._stack = Stack(parts, engine, (data_type, DataType.f32), on_reference=exact)
         self._packed: dict[tuple[int, str, MemoryDesc], Memory] = {}
         self.ready: dict[tuple[str, ...], tuple[Runner, list[int]]] = {}

@@ -52,7 +52,7 @@ class StateLayout:
     def allocate(self, batch: int) -> list[Array]:
         return [np.empty((rows, batch, channels), dtype) for rows, channels, dtype in self._shapes]
 
-    def seat(self, row: int) -> tuple[int, int]:
+    def find(self, row: int) -> tuple[int, int]:
         """The number of the array of h that has this row of the model's L·D, and the row's index in it."""
         return next((number, row - part.rows.start) for number, part in enumerate(self._parts) if row in part.rows)
 
