@@ -80,7 +80,8 @@ class _PublicHome(str):
         return str, (str(self),)
 
 
-def _rehome(cls: type, package: str) -> None:
+def rehome(cls: type, package: str) -> None:
+    """Make pickles name ``package`` as the home of a class, while ``inspect`` still finds its source."""
     home = _PublicHome(package)
     home._own = cls.__module__
     first_line = vars(cls).get("__firstlineno__")
@@ -95,7 +96,7 @@ def publish(package: str) -> None:
     for name in module.__all__:
         value = getattr(module, name)
         if isinstance(value, type) and value.__name__ == name:
-            _rehome(value, package)
+            rehome(value, package)
         elif getattr(value, "__name__", name) == name:  # no alias
             value.__module__ = package
     # To find a module, pickle first imports its parents, so these are in place in time.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -15,13 +15,16 @@ from rnnl.base.errors import InvalidArguments, Unimplemented
 from rnnl.engines.system import forks
 from rnnl.frontends.importers.onnx.graph import Graph
 from rnnl.frontends.importers.onnx.node import OPERATORS
+from rnnl.frontends.migrations.names import rehome
 from rnnl.frontends.model import files
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.report import Report
-from rnnl.frontends.onnx import int8, options, quantizing, sources
+from rnnl.frontends.onnx import int8, options, sources
+from rnnl.frontends.onnx.quantizing import SessionSubject
 from rnnl.frontends.onnx.replacing import Replacement, Replacer
 from rnnl.frontends.onnx.sources import Source
 from rnnl.frontends.onnx.supplied import Supplied, awaiting
+from rnnl.frontends.quantize import driver
 from rnnl.hosts.onnxruntime import problems as custom_operator
 from rnnl.primitives import verbose
 
@@ -30,8 +33,6 @@ _WHOLE = "the model"
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     """Made and run like ``onnxruntime.InferenceSession``, whose methods it has. ``model`` may be a ModelProto too."""
-
-    __module__ = "rnnl.frontends.onnx"
 
     def __init__(
         self,
@@ -44,13 +45,14 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._minor = options.minor_version()
         source = kwargs.pop("path_or_bytes", None) if model is None else model
         self._source: Source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
-        self._given_options, self._keywords = sess_options, kwargs
+        self._given_options = sess_options
+        self._keywords = kwargs
         self._open(providers, provider_options)
 
     @property
     def replaced(self) -> list[str]:
         """The names of the nodes that run on rnnl, in subgraphs too. One without a name goes by its first output."""
-        return [it.name for it in self._replacements]
+        return [replacement.name for replacement in self._replacements]
 
     @property
     def report(self) -> Report | None:
@@ -66,7 +68,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         if not self._replacements:
             reasons = "".join(f"; {name} stays with ONNX Runtime: {why}" for name, why in self._left)
             raise InvalidArguments(f"session: it has no node on rnnl to quantize{reasons}")
-        return quantizing.quantize(self, feeds, max_error)
+        return driver.quantize(SessionSubject(self), feeds, max_error)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one standard ONNX file. The path holds the old file or the new one, never a part."""
@@ -85,7 +87,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._open(providers, provider_options)
         self._enable_fallback: bool = falls_back
 
-    def _with(self, layers: Mapping[int, Layer], report: Report | None = None) -> InferenceSession:
+    def _have_run(self) -> Sequence[bool]:
+        """For each replaced node, whether any run has reached it."""
+        return self._nodes.have_run()
+
+    def _with_layers(self, layers: Mapping[int, Layer], report: Report | None = None) -> InferenceSession:
         """A new session, in which the nodes of these numbers have these layers."""
         whole = int8.written(self._whole, layers, report)
         source = awaiting(whole, self._supplied.awaited)
@@ -94,11 +100,13 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         return session
 
     def _open(self, *placement: Any) -> None:
-        failure, left = None, list[tuple[str, str]]()
+        failure = None
+        left: list[tuple[str, str]] = []  # the name of each node that stays with ONNX Runtime, and the reason
         if isinstance(self._source, str | bytes | os.PathLike):
             try:
                 if self._open_with_rnnl(self._source, placement, left):
-                    return self._note(placement, left)
+                    self._record(placement, left)
+                    return
             except Unimplemented as error:
                 left.append((_WHOLE, str(error)))
             except Exception as error:  # ONNX Runtime's errors have no base of their own
@@ -106,12 +114,12 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                 left.append((_WHOLE, failure))
         super().__init__(self._source, self._given_options, *placement, **self._keywords)  # which names a bad model
         self._replacements: list[Replacement] = []
-        self._note(placement, left)
+        self._record(placement, left)
         if failure:
             warnings.warn(f"the whole model stays with ONNX Runtime, as {failure}", RuntimeWarning, stacklevel=3)
-        return None
 
     def _open_with_rnnl(self, source: Source, placement: tuple[Any, ...], left: list[tuple[str, str]]) -> bool:
+        """Whether the session is now open with some nodes on rnnl. ``left`` gets the recurrent nodes that are not."""
         settings = onnxruntime.SessionOptions() if self._given_options is None else self._given_options
         model = sources.parsed(source)
         if not any(node.op in OPERATORS for node in Graph(model).nodes):
@@ -125,7 +133,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         left[:] = replacer.left
         if not replacer.replacements:
             return False
-        problems = [it.problem for it in replacer.replacements]
+        problems = [replacement.problem for replacement in replacer.replacements]
         nodes = custom_operator.Nodes(problems, settings, self._minor, options.threads_spin(settings))
         rewritten = awaiting(replacer.rewritten(nodes.keys), supplied.awaited)
         with forks.undisturbed():  # ONNX Runtime calls back for its kernels, and could not take an exception
@@ -135,7 +143,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             onnxruntime.InferenceSession(source, settings, *placement, **self._keywords)
         self._whole: bytes = source if isinstance(source, bytes) and source == whole else whole
         self._supplied: Supplied = supplied
-        self._replacements, self._nodes = replacer.replacements, nodes
+        self._replacements = replacer.replacements
+        self._nodes = nodes
         self._remember(source)
         return True
 
@@ -145,10 +154,14 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options_initial = self._given_options
 
-    def _note(self, placement: tuple[Any, ...], left: list[tuple[str, str]]) -> None:
-        self._placement, self._left = placement, left
+    def _record(self, placement: tuple[Any, ...], left: list[tuple[str, str]]) -> None:
+        self._placement = placement
+        self._left = left
         if verbose.level():
-            for it in self._replacements:
-                verbose.report("onnx:replaced", it.problem.plan.name, it.name, repr(it.layer))
+            for node in self._replacements:
+                verbose.report("onnx:replaced", node.problem.plan.name, node.name, repr(node.layer))
             for name, reason in left:
                 verbose.report("onnx:left", "onnxruntime", name, " ".join(reason.split()))
+
+
+rehome(InferenceSession, "rnnl.frontends.onnx")

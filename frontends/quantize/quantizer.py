@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from rnnl.base.errors import Error, InvalidArguments, instance, mismatch
+from rnnl.base.errors import InvalidArguments, instance, mismatch
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.model import Model
 from rnnl.frontends.model.report import Report
+from rnnl.frontends.quantize import driver
 from rnnl.frontends.quantize.drift import unseen_drift
 from rnnl.frontends.quantize.samples import Sample, checked_samples
-from rnnl.frontends.quantize.search import Choice, Progress, Search, checked_bound, progress_bar, relative_distance
+from rnnl.frontends.quantize.search import outputs_distance
 
 
 def quantize(
@@ -29,62 +29,66 @@ def quantize(
     """
     if any(layer.scales for layer in instance("model", model, Model).layers):
         raise InvalidArguments("model: it is int8 already; quantize the original, or model.astype('f32')")
-    max_error = checked_bound(max_error)
-    if not all(np.isfinite(array).all() for layer in model.layers for array in layer.weights.values()):
-        raise InvalidArguments("model: some of its weights are NaN or infinite")
-    base = model.astype("f32")
-    inputs = list(checked_samples(base, samples, batch_first))
-    with progress_bar() as progress:
-        search = _Search(base, inputs, progress)
-        if not any(choice := search.best(max_error)):
-            least = f"the least error reached is {search.least_error():.3g}"
-            raise Error(f"no product can be int8 within max_error = {max_error:g}: {least}")
-        report = search.report(choice, max_error)
-    small = search.model(choice, report)
-    if reason := unseen_drift(base, small, inputs, max_error, report.error):
-        warnings.warn(reason, stacklevel=2)
-    return small
+    return driver.quantize(_ModelSubject(model.astype("f32"), batch_first), samples, max_error)
 
 
-class _Search(Search):
-    def __init__(self, base: Model, inputs: list[Sample], progress: Progress) -> None:
-        self._base, self._inputs = base, inputs
-        if not any(sample.lengths().any() for sample in inputs):
+class _ModelSubject(driver.Subject[Model, Sample]):
+    must_get_int8 = True
+
+    def __init__(self, model: Model, batch_first: bool | None) -> None:
+        self._model = model
+        self._batch_first = batch_first
+        self.known_layers = model.layers
+
+    def checked(self, samples: Any) -> list[Sample]:
+        checked = list(checked_samples(self._model, samples, self._batch_first))
+        if not any(sample.lengths().any() for sample in checked):
             raise mismatch("samples", "at least one step of input", "none")
-        super().__init__(base.layers, len(inputs), progress)
-        progress(len(inputs), 0)
-        self._wanted = list(self._outputs(base, inputs))
-        if not all(np.isfinite(y).all() for y in self._wanted) or not any(y.any() for y in self._wanted):
+        return checked
+
+    def reference(self) -> Model:
+        return self._model
+
+    def outputs(self, model: Model, sample: Sample) -> list[Array]:
+        return [sample.output(model)]
+
+    def layers(self, reference: Model) -> Sequence[Layer]:
+        return reference.layers
+
+    def check_outputs(self, outputs: Sequence[Array]) -> None:
+        if not all(np.isfinite(y).all() for y in outputs) or not any(y.any() for y in outputs):
             raise InvalidArguments(
                 "samples: the model's outputs on them are all zero or not finite, so none is typical"
             )
 
-    def model(self, choice: Choice, report: Report | None = None) -> Model:
-        return Model(self.layers(choice), self._base.engine, self._base._finish, report, self._base.required)
+    def with_layers(self, layers: Sequence[Layer], report: Report | None = None) -> Model:
+        return Model(layers, self._model.engine, self._model._finish, report, self._model.required)
 
-    def report(self, choice: Choice, max_error: float) -> Report:
-        self._progress(2 * len(choice) * len(self._inputs), 0)
-        errors, span = [], range(0)
-        wanted = got = [sample.x for sample in self._inputs]
-        for exact, layer in zip(self._base.layers, self.layers(choice)):
-            span = range(span.stop, span.stop + layer.directions)
-            wanted, got = self._through(exact, span, wanted), self._through(layer, span, got)
-            errors.append(relative_distance(got, wanted))
-        return self._report(choice, errors, max_error)
+    def layer_errors(self, layers: Sequence[Layer], samples: Sequence[Sample]) -> list[float]:
+        """The error of each layer's output, which includes what the layers before it have added."""
+        errors = []
+        state_rows = range(0)
+        wanted = got = [sample.x for sample in samples]
+        for exact, layer in zip(self._model.layers, layers):
+            state_rows = range(state_rows.stop, state_rows.stop + layer.directions)
+            wanted = self._run_layer(exact, state_rows, wanted, samples)
+            got = self._run_layer(layer, state_rows, got, samples)
+            errors.append(outputs_distance(got, wanted))
+        return errors
 
-    def _error_of(self, choice: Choice) -> float:
-        return relative_distance(self._outputs(self.model(choice), self._inputs), self._wanted)
+    def drift_warnings(
+        self, quantized: Model, layers: Sequence[Layer], samples: Sequence[Sample], report: Report
+    ) -> Iterator[str]:
+        if reason := unseen_drift(self._model, quantized, samples, report.max_error, report.error):
+            yield reason
 
-    def _through(self, layer: Layer, state_rows: range, sequences: Sequence[Array]) -> list[Array]:
-        """The outputs of one layer, with each sample's mask, its resets and its part of the state."""
-        inputs = [
-            sample._replace(x=x, states=sample.states and self._base._state.rows(sample.states, state_rows))
-            for x, sample in zip(sequences, self._inputs)
-        ]
-        return list(self._outputs(Model([layer], self._base.engine), inputs))
-
-    def _outputs(self, model: Model, inputs: Sequence[Sample]) -> Iterator[Array]:
-        for sample in inputs:
-            y = sample.output(model)
-            self._progress(0, 1)
-            yield y
+    def _run_layer(
+        self, layer: Layer, state_rows: range, inputs: Sequence[Array], samples: Sequence[Sample]
+    ) -> list[Array]:
+        """The outputs of one layer on ``inputs``, with each sample's mask, its resets and its rows of the state."""
+        model = Model([layer], self._model.engine)
+        outputs = []
+        for x, sample in zip(inputs, samples):
+            states = sample.states and self._model._state.rows(sample.states, state_rows)
+            outputs.append(sample._replace(x=x, states=states).output(model))
+        return outputs

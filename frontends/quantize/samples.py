@@ -16,7 +16,7 @@ _KEYS = ("x", "state", "lengths", "mask", "resets")
 
 
 class Sample(NamedTuple):
-    """Time-major copies, as a generator may yield the same buffers again and again."""
+    """Time-major copies of the arguments of one call."""
 
     x: Array
     states: list[Array] | None  # flat, as StateLayout allocates them
@@ -42,7 +42,8 @@ class Sample(NamedTuple):
         lengths = np.full(self.x.shape[1], len(self.x)) if self.mask is None and "lengths" in model.required else None
         y, _ = model(self.x, state, lengths=lengths, mask=self.mask, resets=self.resets, batch_first=False)
         if self.mask is not None:
-            y[~self.mask[:: -1 if model._finish == "reverse" else 1]] = 0
+            valid = self.mask[::-1] if model._finish == "reverse" else self.mask
+            y[~valid] = 0
         return y
 
 
@@ -90,7 +91,8 @@ def _sample(
     mask: Any = None,
     resets: Any = None,
 ) -> Sample:
-    inputs, states, valid = np.array(x.swapaxes(0, 1) if batch_first else x, np.float32, order="C"), None, None
+    inputs = np.array(x.swapaxes(0, 1) if batch_first else x, np.float32, order="C")
+    states = valid = None
     validity = checked_validity(lengths, mask, resets, x.shape[:2], batch_first)
     if lengths is not None or mask is not None:
         valid = np.arange(len(inputs))[:, None] < validity["seq_lengths"] if mask is None else validity["mask"] != 0

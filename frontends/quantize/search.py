@@ -1,127 +1,113 @@
-"""The search for the most int8 that some layers can take within an error bound, however that error is measured."""
+"""The search for the most int8 that some layers can take within an error bound, and the measure of that error."""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from rnnl.base.errors import finite, mismatch
 from rnnl.engines.memory.buffers import Array
-from rnnl.engines.system import forks
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.report import LayerReport, Report
-
-Progress = Callable[[int, int], None]  # of runs: how many more are planned, and how many more are done
 
 # For each layer, how much of it is int8: nothing, all but the input product, or all. The kernels have no other mix.
 Choice = tuple[int, ...]
 _FLOAT, _FLOAT_INPUT, _INT8 = _LEVELS = range(3)
 
-
-def checked_bound(max_error: float) -> float:
-    if (max_error := finite("max_error", max_error)) < 0:
-        raise mismatch("max_error", "a number from 0 on", max_error)
-    return max_error
+Measure = Callable[[list[list[Layer]]], list[float]]  # gives the model's error with each of these lists of layers
 
 
-@contextlib.contextmanager
-def progress_bar() -> Iterator[Progress]:
-    """It shows on a terminal only, and after a second."""
-    with forks.imported("tqdm").tqdm(desc="quantize", total=0, unit="run", delay=1, leave=False, disable=None) as bar:
-
-        def progress(planned: int, done: int) -> None:
-            bar.total = (bar.total or 0) + planned
-            bar.update(done)
-
-        yield progress
-
-
-def relative_distance(got: Iterable[Array], wanted: Sequence[Array]) -> float:
-    def energy(array: Array) -> float:
-        return float(np.einsum("tnc,tnc", array, array, dtype=np.float64))  # no BLAS, whose threads would spin
-
-    gap = sum(energy(a - b) for a, b in zip(got, wanted))
-    distance = math.sqrt(gap / max(sum(map(energy, wanted)), 1e-300))
+def outputs_distance(got: Iterable[Array], wanted: Iterable[Array]) -> float:
+    """The relative L2 error over all these arrays. It is infinite if their shapes differ."""
+    error = size = 0.0
+    for ours, theirs in itertools.zip_longest(got, wanted):
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            return math.inf
+        finite = np.isfinite(theirs)
+        if not finite.all():  # a masked score may be -inf, and must then stay so
+            if (ours != theirs)[~finite].any():
+                return math.inf
+            ours, theirs = ours[finite], theirs[finite]
+        error += _sum_of_squares(ours - theirs)
+        size += _sum_of_squares(theirs)
+    distance = math.sqrt(error / max(size, 1e-300))
     return math.inf if math.isnan(distance) else distance
 
 
-def outputs_distance(got: Sequence[Array], wanted: Sequence[Array]) -> float:
-    """Of a whole model's flattened outputs."""
-    if [y.shape for y in got] != [y.shape for y in wanted]:
-        return math.inf
-    finite = [np.isfinite(y) for y in wanted]  # a masked score may be -inf, and must then stay so
-    if any((y != want)[~kept].any() for y, want, kept in zip(got, wanted, finite)):
-        return math.inf
-    ours, theirs = ([y[kept][None, None] for y, kept in zip(side, finite)] for side in (got, wanted))
-    return relative_distance(ours, theirs)
+def _sum_of_squares(array: Array) -> float:
+    flat = array.ravel()
+    return float(np.einsum("i,i", flat, flat, dtype=np.float64))  # no BLAS, whose threads would spin
 
 
-class Search(ABC):
-    def __init__(self, layers: Sequence[Layer], sample_count: int, progress: Progress) -> None:
-        self._forms = [(it, it.quantized(it.matrices[1:]), it.quantized(it.matrices)) for it in layers]
-        self._sample_count, self._progress = sample_count, progress
+class Search:
+    """Finds the best choice, and measures none twice. Layers with the same number in ``groups`` change together."""
+
+    def __init__(self, layers: Sequence[Layer], groups: Sequence[int], measure: Measure) -> None:
+        self._by_level = [
+            (layer, layer.quantized(layer.matrices[1:]), layer.quantized(layer.matrices)) for layer in layers
+        ]
+        self._groups = groups
+        self._measure = measure
+        self._all_int8: Choice = (_INT8,) * len(layers)
         self._errors: dict[Choice, float] = {(_FLOAT,) * len(layers): 0.0}
 
-    @abstractmethod
-    def _error_of(self, choice: Choice) -> float: ...
-
     def best(self, bound: float) -> Choice:
-        """Give up int8 where that buys the most accuracy per multiplication, then take back what proves needless."""
-        choice: Choice = (_INT8,) * len(self._forms)
-        self._measure([choice])
-        errors, count = self._errors, self._int8_count
-        while errors[choice] > bound:
-            start, options = choice, self._neighbours(choice, upward=False)
-            enough = [option for option in options if errors[option] <= bound and any(option)]
-            if enough:
-                choice = max(enough, key=count)
-            else:
-                choice = max(options, key=lambda it: (errors[start] - errors[it]) / (count(start) - count(it)))
-        while options := [option for option in self._neighbours(choice, upward=True) if errors[option] <= bound]:
-            choice = max(options, key=count)
+        """The choice with the most int8 multiplications that a greedy search finds within ``bound``.
+
+        The search gives up int8 where that buys the most accuracy per multiplication, then takes back what it can.
+        """
+        choice = self._all_int8
+        self._errors_of([choice])
+        while self._errors[choice] > bound:
+            choice = self._with_less_int8(choice, bound)
+        while options := self._within(bound, self._neighbours(choice, upward=True)):
+            choice = max(options, key=self._int8_count)
         return choice
 
-    def least_error(self) -> float:
-        """Of the choices tried that have any int8."""
-        return min(error for tried, error in self._errors.items() if any(tried))
-
-    def report_by_layers_alone(self, choice: Choice, max_error: float) -> Report:
-        """A layer's error is that of the whole, with only this layer in int8."""
-        alone = [(*[0] * at, level, *[0] * (len(choice) - at - 1)) for at, level in enumerate(choice)]
-        self._measure(alone)
-        return self._report(choice, [self._errors[it] for it in alone], max_error)
-
-    def _report(self, choice: Choice, errors: Sequence[float], max_error: float) -> Report:
-        """``errors`` has one for each layer."""
-        rows = tuple(LayerReport(layer.precision, error) for layer, error in zip(self.layers(choice), errors))
-        share = self._int8_count(choice) / self._int8_count((_INT8,) * len(choice))
-        return Report(rows, self._errors[choice], max_error, share)
-
     def layers(self, choice: Choice) -> list[Layer]:
-        return [forms[level] for forms, level in zip(self._forms, choice)]
+        return [by_level[level] for by_level, level in zip(self._by_level, choice)]
+
+    def least_error(self) -> float:
+        """The least error among the measured choices that have any int8."""
+        return min(error for choice, error in self._errors.items() if any(choice))
+
+    def errors_of_layers_alone(self, choice: Choice) -> list[float]:
+        """For each layer, the model's error when that layer is as in ``choice`` and all the others are float."""
+        positions = range(len(choice))
+        alone = [tuple(choice[other] if other == kept else _FLOAT for other in positions) for kept in positions]
+        return self._errors_of(alone)
+
+    def report(self, choice: Choice, layer_errors: Sequence[float], bound: float) -> Report:
+        rows = tuple(LayerReport(layer.precision, error) for layer, error in zip(self.layers(choice), layer_errors))
+        share = self._int8_count(choice) / self._int8_count(self._all_int8)
+        return Report(rows, self._errors[choice], bound, share)
+
+    def _with_less_int8(self, choice: Choice, bound: float) -> Choice:
+        def gain_per_multiplication(option: Choice) -> float:
+            gain = self._errors[choice] - self._errors[option]
+            return gain / (self._int8_count(choice) - self._int8_count(option))
+
+        options = self._neighbours(choice, upward=False)
+        enough = [option for option in self._within(bound, options) if any(option)]
+        return max(enough, key=self._int8_count) if enough else max(options, key=gain_per_multiplication)
 
     def _int8_count(self, choice: Choice) -> int:
         return sum(layer.multiplications(list(layer.scales)) for layer in self.layers(choice))
 
     def _neighbours(self, choice: Choice, upward: bool) -> list[Choice]:
-        """The choices, measured, that have more int8 in one layer, or less."""
-        options = [
-            self._changed(choice, position, level)
-            for position, now in enumerate(choice)
-            for level in (_LEVELS[now + 1 :] if upward else _LEVELS[:now])
+        """The choices that have more int8 than ``choice`` in one group of layers, or less."""
+        return [
+            tuple(level if group == changed else old for group, old in zip(self._groups, choice))
+            for changed, current in zip(self._groups, choice)
+            for level in (_LEVELS[current + 1 :] if upward else _LEVELS[:current])
         ]
-        self._measure(options)
-        return options
 
-    def _changed(self, choice: Choice, position: int, level: int) -> Choice:
-        return (*choice[:position], level, *choice[position + 1 :])
+    def _within(self, bound: float, choices: Sequence[Choice]) -> list[Choice]:
+        return [choice for choice, error in zip(choices, self._errors_of(choices)) if error <= bound]
 
-    def _measure(self, choices: Sequence[Choice]) -> None:
+    def _errors_of(self, choices: Sequence[Choice]) -> list[float]:
         new = [choice for choice in dict.fromkeys(choices) if choice not in self._errors]
-        self._progress(len(new) * self._sample_count, 0)
-        for choice in new:
-            self._errors[choice] = self._error_of(choice)
+        self._errors.update(zip(new, self._measure([self.layers(choice) for choice in new])))
+        return [self._errors[choice] for choice in choices]
