@@ -22,7 +22,7 @@ _HEAD_BYTES = 512
 
 
 class Format(NamedTuple):
-    """Prints as the end of a sentence that starts "the file is"."""
+    """A kind of file. It prints as the end of a sentence that starts "the file is"."""
 
     what: str
     advice: str = ""
@@ -40,7 +40,6 @@ UNKNOWN = Format("a file of an unknown format")
 _TEXT = Format("a text file")
 _EMPTY = Format("empty", "if it held a model, that was truncated: it has 0 bytes")
 _KERAS = Format("a Keras file", "load it with Keras (keras.models.load_model), and give a layer to rnnl.from_keras")
-_UNPACK = "unpack it first"
 # Patterns of a file's first bytes. The first that matches counts.
 _SIGNATURES = {
     rb"\Z": _EMPTY,
@@ -52,20 +51,11 @@ _SIGNATURES = {
     rb"\x89HDF\r\n": _KERAS._replace(what="an HDF5 file, as Keras writes"),
     rb"\x93NUMPY": NPY,
     rb"version https://git-lfs": Format("a Git LFS pointer", "fetch the real file with `git lfs pull`"),
-    rb"(\.\./)*(\.git)?/annex/objects/": Format("a git-annex pointer", "fetch the real file with `git annex get`"),
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body)": Format(
         "an HTML or XML page", "if it was downloaded, use the address of the file itself"
     ),
-    rb"\x1f\x8b\x08": Format("a gzip archive", _UNPACK),
-    rb"BZh[1-9]": Format("a bzip2 archive", _UNPACK),
-    rb"\xfd7zXZ": Format("an xz archive", _UNPACK),
-    rb"\x28\xb5\x2f\xfd": Format("a Zstandard archive", _UNPACK),
-    rb"7z\xbc\xaf": Format("a 7z archive", _UNPACK),
-    rb"Rar!\x1a": Format("a RAR archive", _UNPACK),
-    rb".{257}ustar": Format("a tar archive", _UNPACK),
     rb".{4}TFL3": Format("a TensorFlow Lite model", "give a layer of the Keras model to rnnl.from_keras"),
     rb".{4}ORTM": Format("a model in ONNX Runtime's own format", "import the .onnx file that it was made from"),
-    rb"GGUF": Format("a GGUF model"),
     rb"\s*[\[{]\s*[\"\[{][^\0]*\Z": JSON,
     rb"[^\0-\x08\x0e-\x1f]+\Z": _TEXT,
     rb"(.{1,3}|.{4}\0{0,4})\Z": SAFETENSORS,  # cut within its length
@@ -86,7 +76,7 @@ def identify(path: Path) -> Format:
     """What a regular file is, by its contents. One of SAFETENSORS, CHECKPOINT and ONNX may yet be cut short."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-    found = next((it for pattern, it in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)), UNKNOWN)
+    found = next((kind for pattern, kind in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)), UNKNOWN)
     if found is not SAFETENSORS and head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _identify_zip(path, head)
     return _KERAS if found in (UNKNOWN, _TEXT) and path.suffix.lower() in (".keras", ".h5", ".hdf5") else found
@@ -106,49 +96,50 @@ def _identify_zip(path: Path, head: bytes) -> Format:
         return _KERAS
     if names and all(name.endswith(".npy") for name in names):
         return Format("a NumPy .npz archive", "if it holds a state dict, give dict(numpy.load(path)) to from_torch")
-    return Format("a zip archive", _UNPACK)
+    return Format("a zip archive", "unpack it first")
 
 
 def expect_format(path: Path, *formats: Format) -> Format:
     """The file's format if it is among ``formats``. Otherwise the error says what it is, and what to do with it."""
     if (found := identify(path)) in formats:
         return found
-    wanted = " or ".join(it.what for it in formats if it is not UNKNOWN)
+    wanted = " or ".join(kind.what for kind in formats if kind is not UNKNOWN)
     raise InvalidArguments(f"{path} is {found._replace(what=f'{found.what}, not {wanted}')}")
 
 
 def write_atomically(path: Any, data: bytes) -> None:
     target = Path(os.path.realpath(regular_file("path", path, must_exist=False)))
-    draft = target.with_name(f".rnnl-{os.urandom(8).hex()}")
+    temporary = target.with_name(f".rnnl-{os.urandom(8).hex()}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if target.exists():
-                os.chmod(draft, stat.S_IMODE(target.stat().st_mode))
+                os.chmod(temporary, stat.S_IMODE(target.stat().st_mode))
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None  # the draft's name means nothing to a user
+        raise type(error)(error.errno, error.strerror, str(path)) from None  # which names the user's path
     finally:
-        if draft.exists():
-            draft.chmod(stat.S_IWRITE)  # Windows deletes no read-only file
-            draft.unlink()
+        if temporary.exists():
+            temporary.chmod(stat.S_IWRITE)  # Windows deletes no read-only file
+            temporary.unlink()
 
 
 def safetensors_metadata(path: Path) -> dict[str, str] | None:
-    """None if the file is of another format. The library does not say whether a file was cut short, so this does."""
+    """The metadata, or None for a file of another format. Unlike the library, it says if a file was cut short."""
     if identify(path) not in (SAFETENSORS, _EMPTY):
         return None
     size = path.stat().st_size
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(_LENGTH_BYTES + 1)[:_LENGTH_BYTES], "little")
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         if length > _MAX_HEADER_BYTES:
             return None
-        needed, metadata = _LENGTH_BYTES + max(length, 2), {}
+        needed = _LENGTH_BYTES + max(length, 2)
+        metadata = {}
         if size >= needed:
             try:
-                header = json.loads(b"{" + file.read(max(length - 1, 0)))
+                header = json.loads(file.read(length))
                 metadata = dict(header.pop("__metadata__", None) or {})
                 needed += max([entry["data_offsets"][1] for entry in header.values()], default=0)
             except (ValueError, TypeError, LookupError, RecursionError):

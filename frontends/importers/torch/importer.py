@@ -5,25 +5,21 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.engines.system import forks
-from rnnl.frontends.importers.torch import reading as torch_files
-from rnnl.frontends.importers.torch.weights import PACKED, is_tensor
-from rnnl.frontends.importers.torch.weights import layers_of as layers_of
+from rnnl.frontends.importers.torch import reading
+from rnnl.frontends.importers.torch.pickles import Placeholder
+from rnnl.frontends.importers.torch.tensors import StoredTensor
+from rnnl.frontends.importers.torch.weights import PACKED, is_tensor, layers_of
 from rnnl.frontends.model.model import EngineLike, Model
 
 # The prefix, then a parameter's name with whatever pruning or a parametrization has added to it.
 _KEY = re.compile(rf"(?:(.*?)\.)??((?:parametrizations\.)?(?:weight|bias)_(?:ih|hh|hr)(?:[_.].*)?|{PACKED.pattern})")
 _NOTHING = "source: it holds no RNN, LSTM or GRU, nor a cell of theirs, with float weights such as weight_ih_l0"
-
-
-class Candidate(NamedTuple):
-    parameters: dict[str, Any]
-    nonlinearity: str | None = None  # no state dict knows it
 
 
 def from_torch(
@@ -43,7 +39,7 @@ def from_torch(
         return Model(proven.layers, engine, required=proven.required)
     found = candidates(source)
     name = _chosen(list(found), prefix)
-    layers = layers_of(name, found[name].parameters, nonlinearity)
+    layers = layers_of(name, found[name], nonlinearity)
     if nonlinearity is None and layers[0].cell == "vanilla_rnn":
         raise InvalidArguments(
             "nonlinearity: a state dict does not say which one a plain RNN has. Pass nonlinearity='tanh', which is "
@@ -52,11 +48,11 @@ def from_torch(
     return Model(layers, engine)
 
 
-def candidates(source: Any) -> dict[str, Candidate]:
+def candidates(source: Any) -> dict[str, dict[str, Any]]:
     """The recurrent modules in a state dict or a file, by prefix, each with every tensor under that prefix."""
     passed_over: list[str] = []
     if isinstance(source, str | os.PathLike):
-        source, passed_over = torch_files.read(source, _under_recurrent_prefixes)
+        source, passed_over = reading.read(source, _under_recurrent_prefixes)
     elif not isinstance(source, Mapping | list | tuple):
         raise mismatch("source", "a torch module, a state dict or a path", type(source).__name__)
     found: dict[str, dict[str, Any]] = {}
@@ -66,7 +62,9 @@ def candidates(source: Any) -> dict[str, Candidate]:
             found.setdefault(match[1] or "", {})[match[2]] = leaves[key]
         for name in {match[1] or "" for match in own.values() if "_raw" not in match[2]}:
             start = f"{name}." if name else ""
-            found[name] |= {k.removeprefix(start): v for k, v in leaves.items() if k.startswith(start) and _is_state(v)}
+            for key, value in leaves.items():
+                if key.startswith(start) and _is_state(value):
+                    found[name][key.removeprefix(start)] = value
     found = {name: parameters for name, parameters in found.items() if any("weight_" in key for key in parameters)}
     for wrapper in [name for name, parameters in found.items() if all(key.endswith("_raw") for key in parameters)]:
         inner = [name for name in found if name and name.rpartition(".")[0] == wrapper]
@@ -79,7 +77,7 @@ def candidates(source: Any) -> dict[str, Candidate]:
         )
     if not found:
         raise InvalidArguments(_NOTHING)
-    return {name: Candidate(parameters) for name, parameters in found.items()}
+    return found
 
 
 def _chosen(names: list[str], prefix: str | None) -> str:
@@ -101,7 +99,8 @@ def _under_recurrent_prefixes(keys: Collection[str]) -> list[str]:
 
 def _containers(root: Any) -> Iterator[dict[str, Any]]:
     """What each of the nested mappings and lists holds itself, under keys joined with dots."""
-    pending, seen = [("", root)], set()
+    pending = [("", root)]
+    seen = set()
     for path, container in pending:
         if isinstance(container, Mapping | list | tuple) and id(container) not in seen:
             seen.add(id(container))
@@ -112,6 +111,8 @@ def _containers(root: Any) -> Iterator[dict[str, Any]]:
 
 
 def _is_state(value: Any) -> bool:
-    """Whether it could be a parameter or a buffer that changes a result. A counter could not."""
-    is_array = isinstance(value, np.ndarray) or is_tensor(value)
+    """Whether a value could be a parameter or a buffer that changes a result. A counter could not."""
+    if isinstance(value, Placeholder):
+        return value.name.startswith(("torch._utils._rebuild", "torch._tensor._rebuild"))  # such as a sparse tensor
+    is_array = isinstance(value, np.ndarray | StoredTensor) or is_tensor(value)
     return is_array and (value.ndim > 0 or "float" in str(value.dtype))

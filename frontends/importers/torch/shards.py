@@ -18,17 +18,17 @@ _WHOLE_NAME = re.compile(r"(\w+_)?model(\.\w+)?\.(safetensors|bin)")
 _SHARD_NUMBER = re.compile(r"(?<!\d)(\d{5})-of-(\d{5})(?!\d)")  # "epoch-010-of-050.pt" is a whole checkpoint
 
 
-class Index(NamedTuple):
+class ShardIndex(NamedTuple):
     path: Path
-    homes: dict[str, Path]  # the shard of each tensor
+    paths: dict[str, Path]  # of the shard of each tensor
     metadata: dict[str, Any]
 
     @property
     def shards(self) -> list[Path]:
-        return sorted(set(self.homes.values()))
+        return sorted(set(self.paths.values()))
 
 
-def locate(name: str, source: Any) -> Index | Path:
+def locate(name: str, source: Any) -> ShardIndex | Path:
     """The index for a folder, an index or a shard, or else the one file of the checkpoint. All its shards exist.
 
     ``name`` is that of the argument, for errors.
@@ -84,19 +84,19 @@ def _names_of(path: Path) -> Iterator[Path]:
         yield from (link for link in links if link.exists() and link.samefile(path))
 
 
-def _index_at(path: Path) -> Index:
-    """The shards lie beside the index, or beside a link to it."""
+def _index_at(path: Path) -> ShardIndex:
+    """The index in a file, whose shards lie beside that file or beside a link to it."""
     first = _parsed(path)
     readings = map(_parsed, _names_of(path))
     return next((index for index in readings if any(shard.exists() for shard in index.shards)), first)
 
 
-def _index_listing(path: Path) -> Index | None:
-    """None if the file is no shard."""
+def _index_listing(path: Path) -> ShardIndex | None:
+    """The index that lists a file as a shard, or None if the file is no shard."""
     names = list(_names_of(path))
     for name in names:
         found = list(_listing(name))
-        if any(index.homes != found[0].homes for index in found):
+        if any(index.paths != found[0].paths for index in found):
             indexes = ", ".join(index.path.name for index in found)
             raise InvalidArguments(f"{path} is ambiguous, as it is a shard in several indexes: pass one of {indexes}")
         if found:
@@ -106,7 +106,7 @@ def _index_listing(path: Path) -> Index | None:
     return None
 
 
-def _listing(shard: Path) -> Iterator[Index]:
+def _listing(shard: Path) -> Iterator[ShardIndex]:
     """The indexes beside a file that list it. A damaged one is an error only if it may be among them."""
     for path in filter(Path.is_file, _indexes_in(shard.parent)):
         try:
@@ -128,7 +128,7 @@ def _check_not_a_shard(path: Path) -> None:
         )
 
 
-def _parsed(path: Path) -> Index:
+def _parsed(path: Path) -> ShardIndex:
     try:
         contents = json.loads(files.regular_file("index", path).read_bytes())
     except (ValueError, RecursionError) as error:
@@ -137,13 +137,13 @@ def _parsed(path: Path) -> Index:
     names = contents.get("weight_map") if isinstance(contents, dict) else None
     if not names or not isinstance(names, dict):
         raise InvalidArguments(f"{path} is a JSON text, but no index of shards: it has no weight_map with tensors")
-    homes = {tensor: _shard_named(name, path) for tensor, name in names.items()}
+    paths = {tensor: _shard_named(name, path) for tensor, name in names.items()}
     metadata = contents.get("metadata")
-    return Index(path, homes, metadata if isinstance(metadata, dict) else {})
+    return ShardIndex(path, paths, metadata if isinstance(metadata, dict) else {})
 
 
 def _shard_named(name: Any, index: Path) -> Path:
-    """Only the name must stay in the folder. A hub's cache keeps the files elsewhere, behind links."""
+    """The path of a shard. Only its name must stay in the folder: a hub's cache links to files elsewhere."""
     if not isinstance(name, str) or not name or not name.isprintable():
         raise InvalidArguments(f"{index} is damaged: its weight_map has {name!r} in place of a shard's name")
     spelled = PureWindowsPath(name)  # which knows both kinds of slash, and drives
@@ -152,7 +152,7 @@ def _shard_named(name: Any, index: Path) -> Path:
     return index.parent.joinpath(*spelled.parts)
 
 
-def _check_complete(index: Index) -> None:
+def _check_complete(index: ShardIndex) -> None:
     shards = index.shards
     for shard in shards:
         if not os.path.exists(shard):

@@ -11,18 +11,18 @@ import numpy as np
 
 from rnnl.base.errors import InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.memory.buffers import Array
-from rnnl.frontends.importers.torch.pickles import StandIn
+from rnnl.frontends.importers.torch.pickles import Placeholder
+from rnnl.frontends.importers.torch.tensors import StoredTensor
 from rnnl.frontends.model.layer import Layer, gates_of, merged_bias, owned
 from rnnl.frontends.shared.arguments import real_array
 
 PLAIN = re.compile(r"(?:weight|bias)_(?:ih|hh|hr)(?:_l\d+(?:_reverse)?)?")
 PACKED = re.compile(r"_all_weight_values\.\d+\.param|_packed_weight_(?:ih|hh)")  # of dynamic quantization
 _CELLS = {1: ("vanilla_rnn", [0]), 3: ("lbr_gru", [1, 0, 2]), 4: ("lstm", [0, 1, 2, 3])}  # by the number of gates
-_PARAMETERS = ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh")
 
 
 def layers_of(prefix: str, parameters: Mapping[str, Any], nonlinearity: str | None) -> list[Layer]:
-    """``parameters`` is the whole state dict of one module."""
+    """The layers of one module, whose whole state dict ``parameters`` is."""
     label = f"{prefix}." if prefix else ""
     left = unpacked(label, parameters)
     for name in left:
@@ -30,11 +30,15 @@ def layers_of(prefix: str, parameters: Mapping[str, Any], nonlinearity: str | No
             raise Unimplemented(f"{label}{name} {_doubt(name)}")
     is_cell = "weight_ih" in left
     sides = ["", "_reverse"] if any(name.endswith("_reverse") for name in left) else [""]
-    used = [name for name in _PARAMETERS if name in _PARAMETERS[:2] or any(key.startswith(name) for key in left)]
-    used += [name for name in _PARAMETERS[3:] if name not in used and used[-1].startswith("bias")]
+    used = ["weight_ih", "weight_hh"]
+    if any(name.startswith("weight_hr") for name in left):
+        used.append("weight_hr")
+    if any(name.startswith("bias") for name in left):
+        used += ["bias_ih", "bias_hh"]
     layers: list[Layer] = []
     while left:
-        suffixes = [f"{'' if is_cell and not layers else f'_l{len(layers)}'}{side}" for side in sides]
+        level = "" if is_cell and not layers else f"_l{len(layers)}"
+        suffixes = [level + side for side in sides]
         arrays = {name: [_take(left, label, name + suffix) for suffix in suffixes] for name in used}
         layers.append(_layer(label, suffixes, arrays, nonlinearity))
     return layers
@@ -58,21 +62,19 @@ def _doubt(name: str) -> str:
 
 
 def unpacked(label: str, parameters: Mapping[str, Any], bidirectional: bool | None = None) -> dict[str, Any]:
-    """With the packed objects of a dynamically quantized module, or their stand-ins, opened."""
+    """``parameters``, with plain tensors for the packed objects of dynamic quantization or their placeholders."""
     result = {name: value for name, value in parameters.items() if not PACKED.fullmatch(name)}
     keys = sorted(filter(PACKED.fullmatch, parameters), key=lambda key: (len(key), key))
     try:
         linears = {key.removeprefix("_packed_weight_"): parameters[key] for key in keys if key.startswith("_packed")}
-        cells = [
-            parameters[f"_all_weight_values.{i}.param"].__getstate__()[0][4] for i in range(len(keys[len(linears) :]))
-        ]
+        cell_count = len(keys) - len(linears)
+        cells = [parameters[f"_all_weight_values.{index}.param"].__getstate__()[0][4] for index in range(cell_count)]
         if cells and bidirectional is None:
-            bidirectional = _is_bidirectional(
-                label, [[it.__getstate__()[0][0].shape[1] for it in cell] for cell in cells]
-            )
+            widths = [[linear.__getstate__()[0][0].shape[1] for linear in cell] for cell in cells]
+            bidirectional = _is_bidirectional(label, widths)
         for position, (input_side, recurrent_side) in enumerate(cells):
-            layer, side = divmod(position, 1 + bool(bidirectional))
-            suffix = f"_l{layer}{'_reverse' * side}"
+            layer, side = divmod(position, 2 if bidirectional else 1)
+            suffix = f"_l{layer}_reverse" if side else f"_l{layer}"
             linears |= {f"ih{suffix}": input_side, f"hh{suffix}": recurrent_side}
         for name, linear in linears.items():
             result[f"weight_{name}"], result[f"bias_{name}"] = linear.__getstate__()[0]
@@ -84,7 +86,7 @@ def unpacked(label: str, parameters: Mapping[str, Any], bidirectional: bool | No
 
 
 def _is_bidirectional(label: str, widths: list[list[int]]) -> bool:
-    """From the channels of x and h of each layer and direction, in order."""
+    """Whether there are two directions, judged by the channels of x and h of each layer and direction, in order."""
     if widths == [[widths[0][1]] * 2] * 2:
         raise Unimplemented(
             f"{label}_all_weight_values may be two layers or two directions, as input_size is hidden_size: "
@@ -103,10 +105,12 @@ def _take(parameters: dict[str, Any], label: str, name: str) -> Array:
 
 
 def _floats(name: str, value: Any) -> Array:
-    """Integers are refused, as they stand for weights by way of scales that only other code knows."""
-    if isinstance(value, StandIn):
+    """A weight as an array of floats. Integers are refused, as they need scales that only other code knows."""
+    if isinstance(value, Placeholder):
         raise mismatch(name, "a tensor", f"an object that only running {value.name} would make")
-    if is_tensor(value):
+    if isinstance(value, StoredTensor):
+        value = value.read(name)
+    elif is_tensor(value):
         torch = sys.modules["torch"]
         value = value.dequantize() if value.is_quantized else value
         if not value.is_floating_point() or value.is_meta or value.layout != torch.strided:

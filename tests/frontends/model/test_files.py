@@ -42,7 +42,6 @@ def tarred(file):
 
 FOREIGN = {
     "Git LFS pointer": f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n".encode(),
-    "git-annex pointer": b"/annex/objects/SHA256E-s12--00.onnx\n",
     ".npz": written(lambda file: np.savez_compressed(file, **WEIGHTS)),
     ".npy": written(lambda file: np.save(file, noise(3))),
     "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(90),
@@ -52,18 +51,17 @@ FOREIGN = {
     "text": b"404",
     "plain pickle": pickle.dumps(WEIGHTS),
     "zip archive": zipped("folder/model.pt"),
-    "tar archive": written(tarred),
-    "gzip": gzip.compress(b"model"),
-    "bzip2": bz2.compress(b"model"),
-    "xz": lzma.compress(b"model"),
     "TensorFlow Lite": b"\x1c\0\0\0TFL3" + bytes(20),
     "unknown format": noise(100).tobytes(),
 }
 
+ARCHIVES = [written(tarred), gzip.compress(b"model"), bz2.compress(b"model"), lzma.compress(b"model")]
+UNNAMED = [("unknown format", archive) for archive in ARCHIVES] + [("text", b"/annex/objects/SHA256E-s12--00.onnx\n")]
+
 
 @pytest.mark.parametrize("read", [rnnl.from_onnx, rnnl.from_torch, rnnl.load])
 def test_a_whole_file_is_called_what_it_is(tmp_path, read):
-    for what, contents in FOREIGN.items():
+    for what, contents in [*FOREIGN.items(), *UNNAMED]:
         (tmp_path / "model").write_bytes(contents)
         with pytest.raises(rnnl.InvalidArguments) as caught:
             read(tmp_path / "model")

@@ -8,12 +8,10 @@ import pytest
 import safetensors.torch
 import torch
 from helpers.models.stacks import assert_close, assert_same_bits, like, module, noise, tensors, torch_results
-from helpers.optional import needs_release
 from torch.nn.utils import parametrizations, prune
 
 import rnnl
 
-reads_checkpoints = needs_release("torch", (2, 10))
 X = noise(6, 3, 5)
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -60,7 +58,6 @@ def test_the_model_has_weights_of_its_own():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
-@reads_checkpoints
 def test_files(tmp_path, dtype):
     rnn = module("GRU", 5, 7, 2).to(dtype)
     weights = torch.nn.ModuleDict({"net": rnn, "head": torch.nn.Linear(7, 2)}).state_dict()
@@ -147,7 +144,6 @@ class Trap:
         return os.mkdir, (self.path,)
 
 
-@reads_checkpoints
 def test_no_code_in_a_file_is_run(tmp_path):
     torch.save({"weights": module().state_dict(), "extra": Trap(tmp_path / "sprung")}, tmp_path / "trap")
     torch.save(module(), tmp_path / "whole")
@@ -161,7 +157,7 @@ def test_no_code_in_a_file_is_run(tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-@pytest.mark.parametrize("save", [pytest.param(torch.save, marks=reads_checkpoints), safetensors.torch.save_file])
+@pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])
 def test_a_truncated_file(tmp_path, save):
     save(module().state_dict(), tmp_path / "file")
     os.truncate(tmp_path / "file", 1000)

@@ -2,11 +2,16 @@
 
 import argparse
 import collections
+import copyreg
 import datetime
 import enum
 import functools
 import os
 import pathlib
+import pickle
+import subprocess
+import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -15,9 +20,10 @@ from helpers.models.stacks import assert_close, assert_same_bits, module, noise,
 from helpers.optional import needs_release
 
 import rnnl
+from rnnl.frontends.importers.torch import checkpoint
 
 X = noise(6, 3, 5)
-pytestmark = [pytest.mark.filterwarnings("ignore:.* deprecated"), needs_release("torch", (2, 10))]
+pytestmark = pytest.mark.filterwarnings("ignore:.* deprecated")
 Point = collections.namedtuple("Point", "x y")
 
 
@@ -44,7 +50,8 @@ class Keywords:
 
 
 class Options(dict):
-    pass
+    class Nested(list):
+        pass
 
 
 class Labelled(torch.Tensor):
@@ -55,7 +62,7 @@ def extras():
     numbers = [np.float64(0.5), np.arange(3), np.random.get_state(), 1 << 4000, 2j, range(3), b"\xff", bytearray(2)]
     containers = [{1, 2}, frozenset("a"), collections.deque([1, 2]), collections.Counter("aab"), {Stage.TRAIN: 1}]
     objects = [argparse.Namespace(rate=0.1), Settings(), Keywords(), Point(1, 2), pathlib.Path("é"), "long" * 99]
-    objects += [datetime.date(2020, 1, 1), functools.partial(eval, "1"), Settings, os.system]
+    objects += [datetime.date(2020, 1, 1), functools.partial(eval, "1"), Settings, os.system, Options.Nested([1])]
     torchs = [torch.nn.Linear(2, 2), torch.ones(2).as_subclass(Labelled), torch.eye(2).to_sparse(), torch.device("cpu")]
     return [numbers, containers, objects, torchs, collections.defaultdict(list, a=[1], b=[2])]
 
@@ -64,8 +71,8 @@ def extras():
 def test_other_objects_are_passed_over_and_none_of_their_code_runs(tmp_path, monkeypatch, protocol, is_zip):
     monkeypatch.chdir(tmp_path)
     rnn, allowed = module("GRU", 5, 7, 2).bfloat16(), set(torch.serialization.get_safe_globals())
-    checkpoint = Options(before=extras(), model=Options(rnn.named_parameters()), after=extras())
-    torch.save(checkpoint, "file", pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    contents = Options(before=extras(), model=Options(rnn.named_parameters()), after=extras())
+    torch.save(contents, "file", pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
     assert_close(rnnl.from_torch("file", prefix="model")(X), torch_results(rnn.float(), X))
     assert os.listdir() == ["file"]
     assert set(torch.serialization.get_safe_globals()) == allowed
@@ -77,12 +84,119 @@ def test_a_weight_that_only_code_would_make(tmp_path):
         rnnl.from_torch(tmp_path / "file")
 
 
-def test_a_whole_file_that_cannot_be_read_is_not_called_truncated(tmp_path):
+def test_a_tuple_that_holds_itself(tmp_path):
     ring = ([],)
     ring[0].append(ring)
     torch.save([module().state_dict(), ring], tmp_path / "file")
-    with pytest.raises(rnnl.InvalidArguments, match="needs pickle's instruction POP"):
+    assert_close(rnnl.from_torch(tmp_path / "file")(X), torch_results(module(), X))
+
+
+def test_a_whole_file_that_cannot_be_read_is_not_called_truncated(tmp_path):
+    """Pickle takes a registered extension from a cache of real objects."""
+    copyreg.add_extension(os.mkdir.__module__, "mkdir", 240)
+    try:
+        pickle.loads(pickle.dumps(os.mkdir, 2))
+        torch.save([module().state_dict(), os.mkdir], tmp_path / "file")
+        with pytest.raises(rnnl.InvalidArguments, match="needs pickle's instruction EXT1"):
+            rnnl.from_torch(tmp_path / "file")
+    finally:
+        copyreg.remove_extension(os.mkdir.__module__, "mkdir", 240)
+
+
+def test_a_checkpoint_needs_no_pytorch(tmp_path):
+    torch.save(module().bfloat16().state_dict(), tmp_path / "file")
+    code = "import sys; sys.modules['torch'] = None; import rnnl; rnnl.from_torch(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "file"], check=True)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_tensors_have_the_values_that_pytorch_gives_them(tmp_path, is_zip):
+    base = torch.tensor(noise(6, 8))
+    labelled = base.clone()
+    labelled.note = "an attribute"
+    views = [base, base.T, base[2:, 1::3], base[0].expand(3, 8), base[1, 2], base[:0], base._neg_view(), labelled]
+    types = [base.to(dtype) for dtype in (torch.float64, torch.float16, torch.bfloat16, torch.int64)]
+    types += [base.to(torch.float8_e4m3fn), base.to(torch.float8_e5m2)]
+    scales = torch.linspace(0.01, 0.1, 8, dtype=torch.float64)
+    integers = [
+        torch.quantize_per_tensor(base, 0.03, 100, torch.quint8),
+        torch.quantize_per_channel(base, scales, torch.arange(8), 1, torch.qint8),
+    ]
+    torch.save([*views, *types, *integers], tmp_path / "file", _use_new_zipfile_serialization=is_zip)
+    stored, _ = checkpoint.read(tmp_path / "file")
+    for ours, theirs in zip(stored, [*views, *types, *map(torch.dequantize, integers)], strict=True):
+        np.testing.assert_array_equal(ours.read("tensor"), theirs.float().numpy(force=True))
+
+
+class View:
+    """Pickles as a tensor of any geometry on a storage of 140 floats."""
+
+    def __init__(self, *geometry):
+        self.geometry = geometry
+
+    def __reduce__(self):
+        rebuild, (storage, _, _, _, *rest) = torch.ones(140).__reduce_ex__(2)
+        return rebuild, (storage, *self.geometry, *rest)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_tensor_stays_within_its_storage(tmp_path, is_zip):
+    def load(*geometry):
+        weights = module().state_dict() | {"weight_ih_l0": View(*geometry)}
+        torch.save(weights, tmp_path / "file", _use_new_zipfile_serialization=is_zip)
+        return rnnl.from_torch(tmp_path / "file")
+
+    load(0, (28, 5), (5, 1))
+    for offset, strides in [(1, (5, 1)), (-1, (5, 1)), (0, (6, 1)), (139, (-5, -1)), (0, (2**62, 1)), (0, (5,))]:
+        with pytest.raises(rnnl.InvalidArguments, match="damaged"):
+            load(offset, (28, 5), strides)
+
+
+def rewrite(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, change(name, data))
+
+
+@pytest.mark.parametrize(
+    ("member", "data"), [("data/0", bytes(8)), ("data.pkl", b"\x80\x02Nr\xff\xff\xff\x00.")], ids=["short", "memo"]
+)
+def test_a_damaged_member(tmp_path, member, data):
+    torch.save(module().state_dict(), tmp_path / "file")
+    rewrite(tmp_path / "file", lambda name, old: data if name.endswith(member) else old)
+    with pytest.raises(rnnl.InvalidArguments, match="damaged"):
         rnnl.from_torch(tmp_path / "file")
+
+
+def test_a_file_from_a_big_endian_machine(tmp_path):
+    def swapped(name, data):
+        if name.endswith("byteorder"):
+            return b"big"
+        return np.frombuffer(data, "<f4").astype(">f4").tobytes() if "/data/" in name else data
+
+    torch.save(module().state_dict(), tmp_path / "file")
+    rewrite(tmp_path / "file", swapped)
+    assert_close(rnnl.from_torch(tmp_path / "file")(X), torch_results(module(), X))
+
+
+@needs_release("torch", (2, 6))
+def test_a_file_without_checksums(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(module().state_dict(), tmp_path / "file")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_close(rnnl.from_torch(tmp_path / "file")(X), torch_results(module(), X))
+
+
+def test_a_file_that_is_replaced_before_its_tensors_are_read(tmp_path):
+    torch.save(torch.ones(3), tmp_path / "file")
+    tensor, _ = checkpoint.read(tmp_path / "file")
+    torch.save(torch.ones(300), tmp_path / "file")
+    with pytest.raises(rnnl.InvalidArguments, match="has changed"):
+        tensor.read("tensor")
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

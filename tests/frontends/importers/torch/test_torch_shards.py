@@ -12,12 +12,10 @@ import pytest
 import safetensors.torch
 import torch
 from helpers.models.stacks import assert_close, module, noise, torch_results
-from helpers.optional import needs_release
 
 import rnnl
 from rnnl.__main__ import main
 
-pytestmark = needs_release("torch", (2, 10))
 X = noise(6, 3, 5)
 INDEX = "model.safetensors.index.json"
 
@@ -164,8 +162,9 @@ def test_an_index_that_windows_has_saved(gru, encoding):
     check(index, gru)
 
 
-def test_only_the_recurrent_tensors_of_safetensors_are_read(gru):
-    index, *_ = sharded(gru)
+@pytest.mark.parametrize("pattern", ["model-{}.safetensors", "model-{}.bin"])
+def test_only_the_recurrent_tensors_are_read(gru, pattern):
+    index, *_ = sharded(gru, pattern)
     rnnl.from_torch(index)
     tracemalloc.start()
     try:
@@ -175,17 +174,15 @@ def test_only_the_recurrent_tensors_of_safetensors_are_read(gru):
         tracemalloc.stop()
 
 
-def test_only_the_needed_checkpoints_are_loaded_and_those_are_mapped_if_they_can_be(gru, monkeypatch):
-    index, _, second, _ = sharded(gru, "model-{}.bin")
+def test_only_the_needed_checkpoints_are_loaded_and_those_may_be_compressed(gru):
+    index, _, second, third = sharded(gru, "model-{}.bin")
     with zipfile.ZipFile(second) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     with zipfile.ZipFile(second, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
-    mapped, load = [], torch.load
-    monkeypatch.setattr(torch, "load", lambda file, **options: mapped.append(options["mmap"]) or load(file, **options))
+    os.truncate(third, 500)
     check(index, gru)
-    assert mapped == [True, False]
 
 
 def tied():
