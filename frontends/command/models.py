@@ -21,6 +21,7 @@ from rnnl.frontends.importers.onnx import reading as onnx_file
 from rnnl.frontends.importers.onnx.graph import Graph
 from rnnl.frontends.importers.torch import importer as torch_import
 from rnnl.frontends.importers.torch import shards
+from rnnl.frontends.importers.torch.weights import layers_of
 from rnnl.frontends.model import files, storage
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.model import Model, load
@@ -53,7 +54,7 @@ def inspect(options: Namespace) -> None:
         }
     else:
         modules = torch_import.candidates(path).items()
-        found = {f"--prefix {name!r}": partial(_torch_layers, name, module.parameters) for name, module in modules}
+        found = {f"--prefix {name!r}": partial(_torch_layers, name, parameters) for name, parameters in modules}
     for option, read in found.items():
         try:
             layers, required = read()
@@ -66,7 +67,7 @@ def inspect(options: Namespace) -> None:
 
 
 def _torch_layers(prefix: str, parameters: dict[str, Any]) -> tuple[list[Layer], list[str]]:
-    layers = torch_import.layers_of(prefix, parameters, None)
+    layers = layers_of(prefix, parameters, None)
     return layers, ["nonlinearity"] if layers[0].cell == "vanilla_rnn" else []
 
 
