@@ -34,15 +34,15 @@ class Backend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
-        return cls.supports_device(device) and not _foreign(Graph(model))
+        return cls.supports_device(device) and not _unsupported_operators(Graph(model))
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
         if not cls.supports_device(device):
             raise Unimplemented(f"device: there is no {device}; expected CPU, or CUDA where rnnl has a GPU engine")
         graph = Graph(model)
-        if foreign := _foreign(graph):
-            raise Unimplemented(f"this back end has no {', '.join(foreign)}; rnnl.from_onnx imports the recurrent part")
+        if names := ", ".join(_unsupported_operators(graph)):
+            raise Unimplemented(f"this back end has no {names}; rnnl.from_onnx imports the recurrent part")
         kind, _, index = device.partition(":")
         return _Prepared(graph, Engine(_KINDS[kind], int(index or 0)))
 
@@ -56,13 +56,14 @@ class Backend(base.Backend):
         return cls.prepare(onnx.helper.make_model(onnx.helper.make_graph([node], "node", *ends)), device).run(inputs)  # type: ignore[arg-type]
 
 
-def _foreign(graph: Graph) -> list[str]:
+def _unsupported_operators(graph: Graph) -> list[str]:
     return sorted({node.op for node in graph.nodes} - {*OPERATORS, *_GLUE})
 
 
 class _Prepared(base.BackendRep):
     def __init__(self, graph: Graph, engine: Engine) -> None:
-        self._graph, self._engine = graph, engine
+        self._graph = graph
+        self._engine = engine
         proto = graph.model.graph
         self._constants = {name: graph.array(tensor) for name, tensor in initializers(proto).items()}
         self._inputs = [value.name for value in proto.input]
@@ -74,7 +75,8 @@ class _Prepared(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """``inputs`` are in the graph's order, or in a mapping by name. Those with an initializer may be left out."""
         feeds = self._feeds(inputs)
-        values, fed = self._constants | feeds, set(feeds)  # the names of what depends on a feed
+        values = self._constants | feeds
+        fed = set(feeds)  # the names of what depends on a feed
         for node in self._graph.nodes:
             if unknown := [name for name in node.proto.input if name and name not in values]:
                 raise InvalidArguments(f"{node.name}: nothing before it makes its input {unknown[0]}")
@@ -91,7 +93,9 @@ class _Prepared(base.BackendRep):
 
     def _feeds(self, inputs: Any) -> dict[str, Array]:
         optional = [name for name in self._inputs if name in self._constants]
-        wanted = f"one for each of {self._required}" + f", and perhaps for {optional}" * bool(optional)
+        wanted = f"one for each of {self._required}"
+        if optional:
+            wanted += f", and perhaps for {optional}"
         if not isinstance(inputs, Mapping):
             inputs = inputs if isinstance(inputs, Sequence) else [inputs]
             names = self._required if len(inputs) == len(self._required) else self._inputs[: len(inputs)]
@@ -104,13 +108,15 @@ class _Prepared(base.BackendRep):
 
     def _recurrent(self, node: Node, arguments: Sequence[Array | None], own_weights: bool) -> list[Array]:
         given = {name: value for name, value in zip(INPUTS, arguments) if value is not None}
-        x, batch_first = given["X"], is_batch_first(node)
+        x = given["X"]
+        batch_first = is_batch_first(node)
         if x.dtype == np.float64:
             raise Unimplemented(f"{node.name}: X is double, and rnnl computes in float")
         if x.ndim != 3:
             raise mismatch(f"X of {node.name}", "3 dims", x.shape)
         model = self._model(node, given, own_weights)
-        layer, batch = model.layers[0], x.shape[0 if batch_first else 1]
+        layer = model.layers[0]
+        batch = x.shape[0 if batch_first else 1]
         zeros = np.zeros((layer.directions, batch, layer.state_sizes[0]), np.float32)
         states = [
             zeros if name not in given else given[name].swapaxes(0, 1) if batch_first else given[name]
@@ -118,7 +124,8 @@ class _Prepared(base.BackendRep):
         ]
         has_c = layer.cell == "lstm"
         y, last = model(x, states if has_c else states[0], lengths=given.get("sequence_lens"), batch_first=batch_first)
-        y, finals = y.reshape(*y.shape[:2], layer.directions, zeros.shape[2]), last if has_c else [last]
+        y = y.reshape(*y.shape[:2], layer.directions, zeros.shape[2])
+        finals = last if has_c else [last]
         results = [y, *(state.swapaxes(0, 1) for state in finals)] if batch_first else [y.swapaxes(1, 2), *finals]
         return [np.ascontiguousarray(result, x.dtype) for result in results]
 

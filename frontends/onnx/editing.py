@@ -8,7 +8,8 @@ from typing import Any
 
 import onnx
 
-from rnnl.frontends.importers.onnx.graph import Graph, Node, Value, forget_shapes, graphs_of
+from rnnl.frontends.importers.onnx.graph import Graph, Node, Value, forget_shapes
+from rnnl.frontends.importers.onnx.reading import graphs_of
 
 Dims = Sequence[int | str]  # an unknown one has an empty name
 
@@ -17,16 +18,18 @@ _FIRST_OVERRIDING_IR = 4  # before it, every initializer was listed as an input
 
 def overridable(model: onnx.ModelProto) -> set[str]:
     """The names of the inputs, which a run may feed even if they have an initializer."""
-    graphs = list(graphs_of(model))[model.ir_version < _FIRST_OVERRIDING_IR :]
+    main, *inner = graphs_of(model)
+    graphs = inner if model.ir_version < _FIRST_OVERRIDING_IR else [main, *inner]
     return {value.name for graph in graphs for value in graph.input}
 
 
 class Editor:
-    """The model has all the changes after ``finish``. Its Graph goes on describing the original."""
+    """Collects changes to a model, and applies them in ``finish``. The Graph goes on describing the original."""
 
     def __init__(self, graph: Graph) -> None:
-        self._model, self._graphs = graph.model, list(graphs_of(graph.model))
-        self._homes = {id(proto): home for home in self._graphs for proto in home.node}  # the Graph keeps the protos
+        self._model = graph.model
+        self._graphs = list(graphs_of(graph.model))
+        self._graph_of = {id(proto): owner for owner in self._graphs for proto in owner.node}
         self._nodes = graph.nodes
         self._dropped: dict[int, object] = {}
         self._added: dict[int, list[onnx.NodeProto]] = defaultdict(list)
@@ -34,15 +37,15 @@ class Editor:
         for node in graph.nodes:
             for value in node.inputs:
                 self._users[value.key].append(node)
-            for value in (it for body in node.bodies.values() for it in body):
+            for value in (output for body in node.bodies.values() for output in body):
                 self._users[value.key].append(None)
         for output in self._model.graph.output:
             self._users[Value(output.name, graph.nodes[0].scope).key].append(None)
         self.definitions = Counter(name for node in graph.nodes for name in node.proto.output)
-        self.definitions.update(it.name for home in self._graphs for it in (*home.input, *home.initializer))
+        self.definitions.update(entry.name for owner in self._graphs for entry in (*owner.input, *owner.initializer))
 
     def users(self, value: Value) -> list[Node | None]:
-        """None stands for an output of a graph."""
+        """The nodes that take a value, and None for each output of a graph that it is."""
         return self._users[value.key] if value.name else []
 
     def new_name(self, hint: str) -> str:
@@ -55,25 +58,28 @@ class Editor:
         self._added[id(before.proto)] += protos
 
     def add_to_main_graph(self, protos: Sequence[onnx.NodeProto]) -> None:
-        """At its start, where every node sees their outputs."""
+        """Add nodes at the start of the main graph, where every node sees their outputs."""
         self.add(protos, self._nodes[0])
 
     def drop(self, node: Node) -> None:
         self._dropped[id(node.proto)] = node.proto
 
     def release(self, value: Value, user: Node) -> None:
-        """The user no longer takes this constant."""
+        """Note that ``user`` no longer takes a constant, and drop whatever only served to compute that."""
         pending = [(value, user)]
         for value, user in pending:
-            if not (users := self.users(value)):
+            users = self.users(value)
+            if not users:
                 continue
-            del users[[id(it) for it in users].index(id(user))]
-            maker = value.maker
+            del users[list(map(id, users)).index(id(user))]
+            producer = value.producer
             if not value.op and not users:
-                self._dropped[id(maker)] = maker
-            elif value.op and not any(self.users(maker.output(at)) for at in range(len(maker.proto.output))):
-                self.drop(maker)
-                pending += [(it, maker) for it in maker.inputs]
+                self._dropped[id(producer)] = producer
+            elif value.op and not any(
+                self.users(producer.output(index)) for index in range(len(producer.proto.output))
+            ):
+                self.drop(producer)
+                pending += [(operand, producer) for operand in producer.inputs]
 
     def forget_shapes_from(self, first: Node) -> None:
         """Drop the shapes that the file declares for this node and all later ones, as they may be out of date.
@@ -93,9 +99,11 @@ class Editor:
 
     def declare(self, node: Node, name: str, dims: Dims) -> None:
         """Say what is known of a float output of this node. As in ONNX Runtime, what the file disputes is unknown."""
-        home = self._homes[id(node.proto)]
-        for entry in [it for it in (*home.output, *home.value_info) if it.name == name] or [home.value_info.add()]:
-            entry.name, tensor = name, entry.type.tensor_type
+        owner = self._graph_of[id(node.proto)]
+        entries = [entry for entry in (*owner.output, *owner.value_info) if entry.name == name]
+        for entry in entries or [owner.value_info.add()]:
+            entry.name = name
+            tensor = entry.type.tensor_type
             tensor.elem_type = tensor.elem_type or onnx.TensorProto.FLOAT
             if not tensor.HasField("shape"):
                 tensor.shape.dim.extend(onnx.TensorShapeProto.Dimension() for _ in dims)
@@ -110,17 +118,17 @@ class Editor:
                     theirs.dim_param = ours
 
     def finish(self) -> bytes:
-        for home in reversed(self._graphs):
-            for position, proto in reversed(list(enumerate(home.node))):
+        for owner in reversed(self._graphs):
+            for position, proto in reversed(list(enumerate(owner.node))):
                 if id(proto) in self._dropped:
-                    del home.node[position]
+                    del owner.node[position]
                 for new in reversed(self._added.get(id(proto), [])):
-                    home.node.insert(position, new)
-            gone = {it.name for it in home.initializer if id(it) in self._dropped}
-            gone |= {it.values.name for it in home.sparse_initializer if id(it) in self._dropped}
-            for entries in (home.initializer, home.input, home.value_info):
-                _delete(entries, [it.name in gone for it in entries])
-            _delete(home.sparse_initializer, [it.values.name in gone for it in home.sparse_initializer])
+                    owner.node.insert(position, new)
+            gone = {entry.name for entry in owner.initializer if id(entry) in self._dropped}
+            gone |= {entry.values.name for entry in owner.sparse_initializer if id(entry) in self._dropped}
+            for entries in (owner.initializer, owner.input, owner.value_info):
+                _delete(entries, [entry.name in gone for entry in entries])
+            _delete(owner.sparse_initializer, [entry.values.name in gone for entry in owner.sparse_initializer])
         return bytes(self._model.SerializeToString())
 
 

@@ -44,13 +44,13 @@ def written(source: bytes, layers: Mapping[int, Layer], report: Report | None) -
             editor.release(old, node)
             node.proto.input[_POSITIONS[name]] = matrices[key]
     if report:
-        entries = {it.key: it.value for it in graph.model.metadata_props}
+        entries = {entry.key: entry.value for entry in graph.model.metadata_props}
         helper.set_model_props(graph.model, entries | {REPORT: json.dumps(storage.report_entry(report))})
     return editor.finish()
 
 
 def fingerprint(layer: Layer, name: str) -> Hashable:
-    """Equal for weights of equal shapes, values and scales."""
+    """A key that is equal for weights of equal shapes, values and scales."""
     weights = layer.weights[name]
     digest = hashlib.sha256(weights.tobytes())
     if name in layer.scales:
@@ -59,14 +59,14 @@ def fingerprint(layer: Layer, name: str) -> Hashable:
 
 
 def _write_matrix(editor: Editor, node: Node, hint: str, integers: Array, scales: Array) -> str:
-    """Returns the name of its value in float."""
+    """Add the nodes that dequantize a matrix, and return the name of their result."""
 
     def constant(name: str, array: Array) -> onnx.NodeProto:
         theirs = array.transpose(0, 2, 3, 1)[:, np.argsort(OPERATORS[node.op].take)]
         value = numpy_helper.from_array(theirs.reshape(len(array), -1, array.shape[1]))
         return helper.make_node("Constant", [], [name], value=value)
 
-    narrow, wide, divisor, real = (editor.new_name(f"{hint}/{it}") for it in ("int8", "cast", "scales", "real"))
+    narrow, wide, divisor, real = (editor.new_name(f"{hint}/{part}") for part in ("int8", "cast", "scales", "real"))
     protos = [
         constant(narrow, integers),
         constant(divisor, scales[:, None].astype(np.float32)),
@@ -79,12 +79,14 @@ def _write_matrix(editor: Editor, node: Node, hint: str, integers: Array, scales
 
 def restored(layer: Layer, node: Node, values: Values) -> Layer:
     """A node's layer, with those matrices in s8 that the file has so."""
-    weights, scales, take = dict(layer.weights), {}, OPERATORS[node.op].take
+    weights = dict(layer.weights)
+    scales = {}
+    take = OPERATORS[node.op].take
     for name, position in _POSITIONS.items():
         matrix = node.input(position)
-        if matrix.op != "Div" or matrix.maker.proto.doc_string != MARK:
+        if matrix.op != "Div" or matrix.producer.proto.doc_string != MARK:
             continue
-        integers, divisor = (values.of(it, f"{matrix.name} of {node.name}") for it in matrix.maker.inputs)
+        integers, divisor = (values.of(operand, f"{matrix.name} of {node.name}") for operand in matrix.producer.inputs)
         fits = integers.ndim == 3 and divisor.shape == (*integers.shape[:2], 1)
         if not fits or not np.array_equal(integers, np.clip(np.rint(integers), -127, 127)) or not (divisor > 0).all():
             raise InvalidArguments(f"{matrix.name} is marked as int8, but is not")

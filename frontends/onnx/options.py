@@ -48,7 +48,7 @@ def _entry(options: Any, key: str) -> str:
 
 
 def check_providers(options: Any, providers: Any) -> None:
-    """A provider that comes before the CPU's may have the nodes on its device, where they should stay."""
+    """Refuse a provider that comes before the CPU's: it may have the nodes on its device, where they should stay."""
     if not providers and getattr(options, "has_providers", bool)():
         raise Unimplemented("sess_options has providers of its own")
     for provider in providers if isinstance(providers, Sequence) else ():
@@ -59,16 +59,16 @@ def check_providers(options: Any, providers: Any) -> None:
             raise Unimplemented(f"{name} comes before the CPU")
 
 
-def helper_session(model: bytes | Path, spare: Any) -> Any:
-    """A stock session for a question of rnnl's own. It changes the options ``spare``."""
-    return onnxruntime.InferenceSession(model, quiet(spare), [_CPU], enable_fallback=0, read_config_from_model=0)
+def helper_session(model: bytes | Path, scratch: Any) -> Any:
+    """A stock session for a question of rnnl's own. It changes the options ``scratch``."""
+    return onnxruntime.InferenceSession(model, quiet(scratch), [_CPU], enable_fallback=0, read_config_from_model=0)
 
 
-def quiet(spare: Any) -> Any:
-    """Changes these options so that a session starts no thread, optimizes nothing and writes nothing."""
-    spare.intra_op_num_threads = 1
-    spare.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
-    spare.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    spare.optimized_model_filepath = ""
-    spare.log_severity_level = _FATAL
-    return spare
+def quiet(scratch: Any) -> Any:
+    """These options, changed so that a session starts no thread, optimizes nothing and writes nothing."""
+    scratch.intra_op_num_threads = 1
+    scratch.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
+    scratch.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    scratch.optimized_model_filepath = ""
+    scratch.log_severity_level = _FATAL
+    return scratch

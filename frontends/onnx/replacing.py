@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ from rnnl.frontends.model.model import Model
 from rnnl.frontends.onnx import int8
 from rnnl.frontends.onnx.editing import Dims, Editor, overridable
 from rnnl.frontends.onnx.supplied import Supplied
-from rnnl.frontends.onnx.weights import Weights
-from rnnl.hosts.onnxruntime import problems as custom_operator
+from rnnl.frontends.onnx.weights import SessionWeights
+from rnnl.hosts.onnxruntime import problems
 from rnnl.hosts.onnxruntime.problems import Problem, Tensor
 
 _INPUTS = {"X": "src_layer", "sequence_lens": "seq_lengths", "initial_h": "src_iter", "initial_c": "src_iter_c"}
@@ -35,12 +35,13 @@ class Replacement(NamedTuple):
 
 
 class Replacer:
-    """It changes the Graph's model. ``left`` has the name of each other recurrent node, with the reason."""
+    """Replaces the recurrent nodes in a Graph's model. ``left`` names each one that it cannot, with the reason."""
 
     def __init__(self, graph: Graph, engine: Engine, supplied: Supplied) -> None:
-        self._graph, self._engine = graph, engine
+        self._graph = graph
+        self._engine = engine
         self._editor = Editor(graph)
-        self._weights = Weights(graph, supplied)
+        self._weights = SessionWeights(graph, supplied)
         self._packed: dict[Hashable, tuple[Layer, Levels]] = {}
         self._inputs = overridable(graph.model)
         self.replacements: list[Replacement] = []
@@ -54,19 +55,21 @@ class Replacer:
                     self.left.append((node.name, str(error).removeprefix(f"{node.name}: ")))
 
     def rewritten(self, keys: Sequence[int]) -> bytes:
-        nodes = [self._graph.nodes[it.number] for it in self.replacements]
-        sizes = [self._sizes(node, it) for node, it in zip(nodes, self.replacements)]  # before anything changes
+        nodes = [self._graph.nodes[replaced.number] for replaced in self.replacements]
+        sizes = [
+            self._sizes(node, replaced) for node, replaced in zip(nodes, self.replacements)
+        ]  # before anything changes
         self._editor.forget_shapes_from(nodes[0])
         for node, replacement, known, key in zip(nodes, self.replacements, sizes, keys):
             self._replace(node, replacement.problem, known, key)
-        self._graph.model.opset_import.add(domain=custom_operator.DOMAIN, version=1)
+        self._graph.model.opset_import.add(domain=problems.DOMAIN, version=1)
         return self._editor.finish()
 
     def _layer(self, node: Node) -> Layer:
         if node.op == QUANTIZED:
             raise Unimplemented("ONNX Runtime has quantized it, and rounds in a way of its own")
-        has_c = node.op == "LSTM"
-        if len(node.inputs) > 6 + 2 * has_c or len(node.proto.output) > 2 + has_c or not node.input(0).name:
+        most_inputs, most_outputs = (8, 3) if node.op == "LSTM" else (6, 2)
+        if len(node.inputs) > most_inputs or len(node.proto.output) > most_outputs or not node.input(0).name:
             raise Unimplemented("its inputs or outputs are not those of its operator")
         weights = {}
         for role in WEIGHTS:
@@ -76,14 +79,14 @@ class Replacer:
                     raise Unimplemented(f"{role} is {weights[role].dtype}, not float32")
         layer = layer_of(node, weights)
         activations = node.attributes().get("activations", ())
-        if unsure := [it.decode() for it in activations if it.lower() not in _SURE_ACTIVATIONS]:
+        if unsure := [name.decode() for name in activations if name.lower() not in _SURE_ACTIVATIONS]:
             raise Unimplemented(f"its activation {unsure[0]} is not Sigmoid, Tanh or Relu")
         if layer.options[0] != layer.options[-1]:
             raise Unimplemented("its directions have different activations")
         return int8.restored(layer, node, self._weights)
 
     def _shared(self, layer: Layer) -> tuple[Layer, Levels]:
-        """Nodes that compute the same keep one copy of the weights, and one of their packed form."""
+        """The layer and its packed form, which all the nodes that compute the same share."""
         arrays = tuple((name, int8.fingerprint(layer, name)) for name in layer.weights)
         key = layer.cell, layer.direction, tuple(layer.options[0].items()), arrays
         if key not in self._packed:
@@ -92,21 +95,20 @@ class Replacer:
 
     def _problem(self, node: Node, levels: Levels) -> Problem:
         x, y, state = ("ntc", "ntdc", "ndc") if is_batch_first(node) else ("tnc", "tdnc", "dnc")
-        if turn := self._turn(node):
-            y = "".join(y[axis] for axis in turn.attributes()["perm"])
+        if transpose := self._fused_transpose(node):
+            y = "".join(y[axis] for axis in transpose.attributes()["perm"])
         given = [bool(node.input(INPUTS.index(role)).name) for role in _INPUTS]
         wanted = [bool(self._editor.users(node.output(position))) for position in range(len(_OUTPUTS))]
         if not any(wanted):
             raise Unimplemented("nothing uses its outputs")
-        inputs, outputs = (
-            [Tensor(roles[role], f"{role} of {node.name}", order * flag) for role, order, flag in zip(roles, axes, has)]
-            for roles, axes, has in ((_INPUTS, (x, "n", state, state), given), (_OUTPUTS, (y, state, state), wanted))
-        )
-        runner, addresses = levels.prepare(x, *["seq_lengths"] * given[1])
+        inputs = _tensors(node, _INPUTS, (x, "n", state, state), given)
+        outputs = _tensors(node, _OUTPUTS, (y, state, state), wanted)
+        optional = ["seq_lengths"] if given[1] else []
+        runner, addresses = levels.prepare(x, *optional)
         weights = {name: address for (name, _), address in zip(runner.parts[0].weights, addresses)}
-        return custom_operator.problem_of(runner.descs()[0], inputs, outputs, weights, levels)
+        return problems.problem_of(runner.descs()[0], inputs, outputs, weights, levels)
 
-    def _turn(self, node: Node) -> Node | None:
+    def _fused_transpose(self, node: Node) -> Node | None:
         """The Transpose that alone takes Y, if the kernels can write its result instead."""
         user, *others = self._editor.users(node.output(0)) or [None]
         if others or not user or user.op != "Transpose" or user.scope is not node.scope or len(user.proto.output) != 1:
@@ -115,25 +117,29 @@ class Replacer:
         return user if isinstance(order, list) and sorted(order[:3]) == [0, 1, 2] and order[3:] == [3] else None
 
     def _sizes(self, node: Node, replacement: Replacement) -> dict[str, Any]:
-        """By the letters of the axes. ONNX Runtime infers no shapes for a custom operator, and optimizes by them."""
-        model, x, layer = self._graph.model, node.input(0), replacement.layer
+        """The known sizes by the letters of their axes. ONNX Runtime needs them, but infers none for rnnl's nodes."""
+        model = self._graph.model
+        x = node.input(0)
+        layer = replacement.layer
         sizes: dict[str, int | str] = {"t": "", "n": "", "d": layer.directions, "c": layer.state_sizes[0]}
         # ONNX's inference goes by names alone, and takes the initializer of an input for its value.
-        steered = any(it.name in self._inputs and it.data_type == it.INT64 for it in model.graph.initializer)
+        may_be_wrong = any(
+            tensor.name in self._inputs and tensor.data_type == tensor.INT64 for tensor in model.graph.initializer
+        )
         dims: Dims = self._graph.declared(x).dims or ()
-        if len(dims) == 3 and self._editor.definitions[x.name] == 1 and not steered:
+        if len(dims) == 3 and self._editor.definitions[x.name] == 1 and not may_be_wrong:
             named = {dim.dim_param for value in model.graph.input for dim in value.type.tensor_type.shape.dim}
             known = zip(replacement.problem.inputs[0].axes[:2], dims)
             sizes |= {axis: dim for axis, dim in known if isinstance(dim, int) or dim in named}
         return sizes
 
     def _replace(self, node: Node, problem: Problem, sizes: dict[str, Any], key: int) -> None:
-        editor, proto = self._editor, node.proto
+        editor = self._editor
         inputs = [node.input(INPUTS.index(role)).name for role in _INPUTS]
-        outputs = [node.output(position).name * bool(it.axes) for position, it in enumerate(problem.outputs)]
-        if turn := self._turn(node):
-            outputs[0] = turn.output(0).name
-            editor.drop(turn)
+        outputs = [node.output(position).name if tensor.axes else "" for position, tensor in enumerate(problem.outputs)]
+        if transpose := self._fused_transpose(node):
+            outputs[0] = transpose.output(0).name
+            editor.drop(transpose)
         for role in WEIGHTS:
             editor.release(node.input(INPUTS.index(role)), node)
         for name, tensor in zip(outputs, problem.outputs):
@@ -142,7 +148,15 @@ class Replacer:
         for names in (inputs, outputs):
             while not names[-1]:
                 names.pop()
-        new = onnx.helper.make_node(custom_operator.NAME, inputs, outputs, proto.name, domain=custom_operator.DOMAIN)
-        new.attribute.append(onnx.helper.make_attribute(custom_operator.KEY, key))
+        new = onnx.helper.make_node(problems.NAME, inputs, outputs, node.proto.name, domain=problems.DOMAIN)
+        new.attribute.append(onnx.helper.make_attribute(problems.KEY, key))
         editor.add([new], node)
         editor.drop(node)
+
+
+def _tensors(node: Node, roles: Mapping[str, str], axes: Sequence[str], present: Sequence[bool]) -> list[Tensor]:
+    """The inputs or the outputs of rnnl's operator. An absent one has no axes."""
+    return [
+        Tensor(ours, f"{theirs} of {node.name}", order if is_present else "")
+        for (theirs, ours), order, is_present in zip(roles.items(), axes, present)
+    ]

@@ -25,7 +25,7 @@ from rnnl.frontends.onnx.replacing import Replacement, Replacer
 from rnnl.frontends.onnx.sources import Source
 from rnnl.frontends.onnx.supplied import Supplied, awaiting
 from rnnl.frontends.quantize import driver
-from rnnl.hosts.onnxruntime import problems as custom_operator
+from rnnl.hosts.onnxruntime import problems
 from rnnl.primitives import verbose
 
 _WHOLE = "the model"
@@ -73,12 +73,13 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one standard ONNX file. The path holds the old file or the new one, never a part."""
         if self._replacements:
-            model, supplied = sources.parsed(self._whole), self._supplied
+            model = sources.parsed(self._whole)
+            supplied = self._supplied
         else:
             model = sources.parsed(self._source)
             supplied = Supplied(self.get_session_options(), model)
-            sources.take_in_external_data(model, self._source, supplied)
-        sources.take_in_overrides(model, supplied)
+            sources.embed_external_data(model, self._source, supplied)
+        sources.embed_overrides(model, supplied)
         files.write_atomically(path, model.SerializeToString())
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
@@ -125,16 +126,16 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         if not any(node.op in OPERATORS for node in Graph(model).nodes):
             return False
         options.check_providers(settings, placement[0])
-        custom_operator.operator()  # which says if this system cannot have one
+        problems.operator()  # which says if this system cannot have one
         supplied = Supplied(settings, model)
-        sources.take_in_external_data(model, source, supplied)
+        sources.embed_external_data(model, source, supplied)
         whole = model.SerializeToString()
         replacer = Replacer(Graph(model), options.engine_for(settings), supplied)
         left[:] = replacer.left
         if not replacer.replacements:
             return False
-        problems = [replacement.problem for replacement in replacer.replacements]
-        nodes = custom_operator.Nodes(problems, settings, self._minor, options.threads_spin(settings))
+        node_problems = [replacement.problem for replacement in replacer.replacements]
+        nodes = problems.Nodes(node_problems, settings, self._minor, options.threads_spin(settings))
         rewritten = awaiting(replacer.rewritten(nodes.keys), supplied.awaited)
         with forks.undisturbed():  # ONNX Runtime calls back for its kernels, and could not take an exception
             super().__init__(rewritten, settings, *placement, **self._keywords)

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from rnnl.base.errors import Unimplemented
-from rnnl.frontends.importers.onnx import reading as onnx_file
-from rnnl.frontends.importers.onnx.graph import graphs_of
+from rnnl.frontends.importers.onnx import reading
+from rnnl.frontends.importers.onnx.reading import graphs_of
 from rnnl.frontends.model import files
 from rnnl.frontends.onnx.supplied import Supplied
 
@@ -22,19 +21,19 @@ _MOST_BYTES = 2**31 - 2**20  # that protobuf serializes, less some for our chang
 
 
 def parsed(source: Source) -> onnx.ModelProto:
-    """Without its external data."""
-    model = onnx.ModelProto()
+    """The model, without its external data."""
     try:
-        model.ParseFromString(source if isinstance(source, bytes) else files.regular_file("model", source).read_bytes())
-    except (DecodeError, OSError, ValueError) as error:
+        data = source if isinstance(source, bytes) else files.regular_file("model", source).read_bytes()
+    except (OSError, ValueError) as error:
         raise Unimplemented(f"it cannot be read as an ONNX model: {error}") from None
-    if not model.HasField("graph"):
+    model: onnx.ModelProto | None = reading.parsed(data)
+    if model is None:
         raise Unimplemented("it is not in the ONNX format")
     return model
 
 
-def take_in_external_data(model: onnx.ModelProto, source: Source, supplied: Supplied) -> None:
-    """A changed model has no path, by which ONNX Runtime would find the data."""
+def embed_external_data(model: onnx.ModelProto, source: Source, supplied: Supplied) -> None:
+    """Put the external data into the model, as a changed model has no path by which ONNX Runtime could find it."""
     external = _external_tensors(model)
     if not external:
         return
@@ -56,7 +55,7 @@ def take_in_external_data(model: onnx.ModelProto, source: Source, supplied: Supp
         raise Unimplemented(f"its external data cannot be read: {error}") from None
 
 
-def take_in_overrides(model: onnx.ModelProto, supplied: Supplied) -> None:
+def embed_overrides(model: onnx.ModelProto, supplied: Supplied) -> None:
     """Give the initializers the values that ``add_initializer`` has for them."""
     for graph in graphs_of(model):
         for tensor in graph.initializer:
@@ -65,7 +64,7 @@ def take_in_overrides(model: onnx.ModelProto, supplied: Supplied) -> None:
 
 
 def _external_tensors(message: Any) -> list[onnx.TensorProto]:
-    return [tensor for tensor in onnx_file.tensors(message) if tensor.data_location == tensor.EXTERNAL]
+    return [tensor for tensor in reading.tensors(message) if tensor.data_location == tensor.EXTERNAL]
 
 
 def _fill(tensor: onnx.TensorProto, data: bytes) -> None:

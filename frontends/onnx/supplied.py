@@ -24,7 +24,10 @@ _FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 
 
 class Supplied:
-    """``awaited`` has those external initializers of the model whose values ``add_external_initializers`` gives."""
+    """The tensors that a session's options supply.
+
+    ``awaited`` has those external initializers of the model whose values ``add_external_initializers`` gives.
+    """
 
     def __init__(self, settings: Any, model: onnx.ModelProto) -> None:
         self._loaded = _loaded_with(settings)
@@ -44,7 +47,7 @@ class Supplied:
         return result
 
     def external_data(self, tensors: Sequence[onnx.TensorProto]) -> list[bytes]:
-        """That of these tensors, as ONNX Runtime finds it for a model in bytes."""
+        """The external data of these tensors, as ONNX Runtime finds it for a model in bytes."""
         renamed = [
             tensor if tensor in self.awaited else _copy(tensor, f"rnnl/external/{position}")
             for position, tensor in enumerate(tensors)
@@ -59,7 +62,7 @@ class Supplied:
         return not self._finds_data_on_disk(names_folder=True)
 
     def _finds_data_on_disk(self, *, names_folder: bool) -> bool:
-        """Tries a model whose external data lies beside it."""
+        """Whether these options open a trial model whose external data lies beside it."""
         data = bytes(range(16))
         tensor = numpy_helper.from_array(np.frombuffer(data, np.uint8), "rnnl/sample")
         onnx.external_data_helper.set_external_data(tensor, "rnnl-sample")
@@ -83,7 +86,7 @@ class Supplied:
         return self._loaded.session_options
 
     def _model_of(self, tensors: Sequence[onnx.TensorProto]) -> bytes:
-        """These are its outputs. The options would fail on a model that lacked an awaited one."""
+        """A model whose outputs are these tensors and the awaited ones, without which the options would fail."""
         initializers = {tensor.name: tensor for tensor in (*tensors, *self.awaited)}
         return _model_giving(list(initializers.values()))
 
@@ -111,16 +114,16 @@ def awaiting(model: bytes, awaited: Sequence[onnx.TensorProto]) -> bytes:
 
 
 def _loaded_with(settings: Any) -> Any:
-    """A native session that is loaded but not initialized. It hands out copies of its options, as nothing else does."""
+    """A native session that is loaded but not initialized. It gives copies of its options, as nothing else does."""
     model = _model_giving([numpy_helper.from_array(np.zeros(1, np.float32), "zero")])
     with forks.undisturbed():
         profiles = settings.enable_profiling
         settings.enable_profiling = False  # or it would leave a profile of its own
         try:
-            spare = _pybind_state.InferenceSession(settings, model, False, False).session_options
+            scratch = _pybind_state.InferenceSession(settings, model, False, False).session_options
         finally:
             settings.enable_profiling = profiles
-    return _pybind_state.InferenceSession(options.quiet(spare), model, False, False)  # this one holds no threads
+    return _pybind_state.InferenceSession(options.quiet(scratch), model, False, False)  # this one holds no threads
 
 
 def _model_giving(initializers: Sequence[onnx.TensorProto]) -> bytes:
@@ -131,7 +134,7 @@ def _model_giving(initializers: Sequence[onnx.TensorProto]) -> bytes:
 
 
 def _is_refused(add: Any, *arguments: Any) -> bool:
-    """Options refuse a second value for a name."""
+    """Whether the options refuse to add a value, as they do if its name has one already."""
     try:
         add(*arguments)
     except RuntimeError:

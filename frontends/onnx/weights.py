@@ -18,8 +18,8 @@ from rnnl.frontends.onnx.editing import overridable
 from rnnl.frontends.onnx.supplied import Supplied
 
 
-class Weights(Values):
-    """ONNX Runtime runs the nodes that compute them, so each operator means what it does there."""
+class SessionWeights(Values):
+    """Computes weights by running their nodes in ONNX Runtime, so that each operator means what it does there."""
 
     def __init__(self, graph: Graph, supplied: Supplied) -> None:
         super().__init__(graph)
@@ -28,10 +28,10 @@ class Weights(Values):
 
     def constant(self, value: Value, role: str) -> Array:
         """What every run of the session has for this value. ``Unimplemented`` if that is not one known array."""
-        nodes = [maker for maker in ancestors(value) if isinstance(maker, Node)]
+        nodes = [producer for producer in ancestors(value) if isinstance(producer, Node)]
         sources = [value, *(operand for node in nodes for operand in operands(node) if operand.name)]
         for source in sources:
-            if source.name in self._inputs and source.maker is not None and not source.op:
+            if source.name in self._inputs and source.producer is not None and not source.op:
                 raise Unimplemented(f"{role} is not constant, as a run may feed {source.name}")
         if value.op in ("", "Constant"):
             return self._overridden(value, role)

@@ -13,7 +13,7 @@ import numpy as np
 
 from rnnl.base.errors import InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.memory.buffers import Array
-from rnnl.frontends.importers.keras import proof as keras_proof
+from rnnl.frontends.importers.keras import proof
 from rnnl.frontends.importers.keras.parts import (
     Keras,
     cells_of,
@@ -61,8 +61,8 @@ def from_keras(layer: Any, *, engine: EngineLike = None) -> Model:
         layers = _layers(layer, layer)
         finish = "reverse" if layer.go_backwards else None
     model = Model(layers, engine, finish, required=() if is_time_major(layer) else ("batch_first",))
-    keras_proof.prove(model, layer)
-    if any(it.unroll and it.go_backwards and it.zero_output_for_mask for it in sides_of(layer)):
+    proof.prove(model, layer)
+    if any(side.unroll and side.go_backwards and side.zero_output_for_mask for side in sides_of(layer)):
         message = "with unroll=True, Keras may zero the wrong steps of a masked backward pass; y is as without it"
         warnings.warn(f"{layer.name}: {message}", stacklevel=2)
     return model
@@ -79,11 +79,16 @@ def _both_ways(layer: Any) -> Layer:
         raise Unimplemented("merge_mode=None: a Model has one output. Import with 'concat', and split y in two")
     if layer.forward_layer.go_backwards:
         raise Unimplemented("go_backwards=True inside Bidirectional: swap its two layers, or import each by itself")
-    forward, *deeper = _layers(layer, layer.forward_layer)
-    backward, *_ = _layers(layer, layer.backward_layer)
+    forward, *more_forward = _layers(layer, layer.forward_layer)
+    backward, *more_backward = _layers(layer, layer.backward_layer)
     shapes = [{name: array.shape for name, array in side.weights.items()} for side in (forward, backward)]
     alike = forward.cell == backward.cell and shapes[0] == shapes[1]
-    if deeper or _ or not alike or (layer.merge_mode == "sum" and forward.options != backward.options):
+    if (
+        more_forward
+        or more_backward
+        or not alike
+        or (layer.merge_mode == "sum" and forward.options != backward.options)
+    ):
         raise Unimplemented(
             "Bidirectional of unlike or stacked cells: import its forward_layer and backward_layer apart"
         )
@@ -96,18 +101,19 @@ def _both_ways(layer: Any) -> Layer:
 
 
 def _layers(layer: Any, rnn: Any) -> list[Layer]:
-    """Those of ``rnn``, which is ``layer`` or a side of it."""
+    """The layers of ``rnn``, which is ``layer`` or one direction of it."""
     if "RNN" not in lineage(rnn):
         raise Unimplemented(f"Bidirectional of {type(rnn).__name__}: only one of an RNN layer can be imported")
     return [_layer(rnn, cell, zeroes_masked_steps(layer, rnn)) for cell in cells_of(rnn)]
 
 
 def _arrays(rnn: Any, cell: Any) -> list[Array]:
-    """By attribute, as Keras' own code reads them: a subclass may derive them from other weights."""
+    """A cell's weights, read by attribute as Keras reads them: a subclass may derive them from other weights."""
     if not cell.weights:
         raise InvalidArguments(f"layer: {rnn.name} has no weights yet; build it, or call it once")
-    keras, arrays = Keras(cell), []
-    for name in ("kernel", "recurrent_kernel", "bias")[: 2 + bool(cell.use_bias)]:
+    keras = Keras(cell)
+    arrays = []
+    for name in ("kernel", "recurrent_kernel", "bias") if cell.use_bias else ("kernel", "recurrent_kernel"):
         if getattr(cell, name, None) is None:
             raise Unimplemented(f"cell {type(cell).__name__} has no {name} among its weights")
         arrays.append(keras.array(getattr(cell, name), None))
@@ -121,7 +127,8 @@ def _layer(rnn: Any, cell: Any, zeroes: bool) -> Layer:
     if kind is None:
         raise Unimplemented(f"cell {type(cell).__name__}: only {', '.join(_CELLS)} can be imported")
     kind = "lbr_gru" if kind == "gru" and cell.reset_after else kind
-    arrays, width = _arrays(rnn, cell), _GATES[kind] * cell.units
+    arrays = _arrays(rnn, cell)
+    width = _GATES[kind] * cell.units
     shapes = [(*arrays[0].shape[:1], width), (cell.units, width), (2, width) if kind == "lbr_gru" else (width,)]
     if any(array.shape != shape for array, shape in zip(arrays, shapes)):
         raise Unimplemented(f"cell {type(cell).__name__} has weights of other shapes than Keras' own, {shapes}")

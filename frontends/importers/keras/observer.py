@@ -29,7 +29,7 @@ class KerasWatch(Watch):
         super().__init__(keras.is_tensor, keras.is_variable)
         self._keras = keras
         self._parts = set(map(id, parts_of(layer)))
-        self._handed_back: list[Any] = []  # the tensors that the user's functions have returned to Keras
+        self._returned: list[Any] = []  # the tensors that the user's functions have returned to Keras
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -43,14 +43,17 @@ class KerasWatch(Watch):
 
     def first_operation(self) -> str:
         """Raise Objection, or return the first operation of the user's that reached Keras, if there is one."""
-        return self.verdict(self._handed_back)
+        return self.verdict(self._returned)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         caller = frame.f_back
         is_from_user = caller is not None and caller.f_trace is not None and user_code.is_users(caller)
         if user_code.is_users(frame):
             if not is_from_user:
-                self.mark([tensor for tensor in self.tensors(_arguments(frame)) if not self._is_old(tensor)], Note())
+                self.mark(
+                    [tensor for tensor in self.tensors(_arguments(frame)) if not self._is_known_or_variable(tensor)],
+                    Note(),
+                )
             return super()._on_call(frame, event, argument)
         if caller is None or not is_from_user or user_code.module_of(frame).startswith(("rnnl.", "torch.")):
             return None
@@ -67,18 +70,19 @@ class KerasWatch(Watch):
 
         return on_event
 
-    def _is_old(self, tensor: Any) -> bool:
+    def _is_known_or_variable(self, tensor: Any) -> bool:
         return self.knows(tensor) or self._keras.is_variable(tensor)
 
     def _on_operation(self, name: str, arguments: Sequence[Any], result: Any, frame: FrameType) -> None:
         owner = arguments[0] if arguments else None
         made = self.tensors(result)
         if id(owner) in self._parts:  # the plain layer's own method
-            self._handed_back += self.tensors(arguments) if made else []
-            self.mark([tensor for tensor in made if not self._is_old(tensor)], self.note_of(arguments))
+            if made:
+                self._returned += self.tensors(arguments)
+            self.mark([tensor for tensor in made if not self._is_known_or_variable(tensor)], self.note_of(arguments))
         elif name == "assign" or name.startswith("assign_"):
             self.mark(owner, self.note_of(arguments))
-        elif _may_pass_on(name, owner) and all(map(self._is_old, made)):
+        elif _may_pass_on(name, owner) and all(map(self._is_known_or_variable, made)):
             return
         elif made:
             if "Layer" in lineage(owner):  # Keras 2's dropout copies its input in inference
@@ -94,7 +98,7 @@ class KerasWatch(Watch):
     def _on_return(self, frame: FrameType, result: Any) -> None:
         caller = frame.f_back
         if caller is None or not user_code.is_users(caller):
-            self._handed_back += self.tensors(result)
+            self._returned += self.tensors(result)
 
     def _after_line(self, frame: FrameType, line: int) -> None:
         for name in user_code.names(frame.f_code, line):
@@ -108,24 +112,24 @@ class KerasWatch(Watch):
 
 
 def _is_numpy(value: Any) -> bool:
-    """Whether it is NumPy or a function of it, which reads a tensor's memory with no call that could be seen."""
+    """Whether a value is NumPy or a function of it, which reads a tensor's memory with no call that could be seen."""
     home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
     return str(home).partition(".")[0] == "numpy"
 
 
 def _may_pass_on(name: str, owner: Any) -> bool:
-    """Whether known tensors in a result are only handed on: by a list, by Dropout in inference, or by watched code."""
+    """Whether known tensors in a result are only passed on: by a list, by Dropout in inference, or by watched code."""
     return "Layer" in lineage(owner) or name == "map_structure" or (name in _OF_LISTS and isinstance(owner, Sequence))
 
 
 def _arguments(frame: FrameType) -> list[Any]:
-    """Those of a function that has just been called, in the order of its parameters."""
+    """The arguments of a function that has just been called, in the order of its parameters."""
     names, more, keywords, values = inspect.getargvalues(frame)
     return [*map(values.get, names), *values.get(more or "", ()), *values.get(keywords or "", {}).values()]
 
 
 def _name(frame: FrameType, caller: FrameType) -> str:
-    """That of the operation as the user wrote it, and not that of a wrapper around it."""
+    """The name of the operation as the user wrote it, and not that of a wrapper around it."""
     steps = user_code.instructions(caller.f_code, caller.f_lineno)
     step = next((step for step in reversed(steps) if step.offset <= caller.f_lasti), None)
     if step and step.opname == "BINARY_OP":

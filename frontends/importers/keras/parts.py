@@ -51,7 +51,7 @@ class Keras:
         return any(name.endswith("Variable") for name in lineage(value))
 
     def is_tensor(self, value: Any) -> bool:
-        """Variables count too."""
+        """Whether a value is a tensor or a variable."""
         check = self._package.ops.is_tensor if self._is_3 else sys.modules["tensorflow"].is_tensor
         return self.is_variable(value) or bool(check(value))
 
@@ -64,14 +64,14 @@ class Keras:
         return ops.cast(ops.convert_to_tensor(array.copy()), dtype)
 
     def array(self, tensor: Any, dtype: Any = np.float32) -> Array:
-        """A copy."""
+        """A copy of a tensor as a NumPy array."""
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # NumPy's, of old __array__s
             if self._is_3:
                 return np.array(self._package.ops.convert_to_numpy(tensor), dtype)
             return np.array(tensor if self.is_eager() else self._package.backend.get_value(tensor), dtype)
 
     def global_seed_generator(self) -> Any:
-        """Keras 3's, if anything has drawn from it."""
+        """Keras 3's global generator of seeds, if anything has drawn from it."""
         return self._globals and self._globals.get_global_attribute(_GLOBAL_SEEDS)
 
     def set_global_seed_generator(self, generator: Any) -> None:
@@ -92,6 +92,7 @@ def is_of_keras_2(function: Any) -> bool:
 
 
 def lineage(thing: Any) -> list[str]:
+    """The names of the classes of Keras that an object is an instance of."""
     return [kind.__name__ for kind in type(thing).__mro__ if is_keras(kind)]
 
 
@@ -100,7 +101,7 @@ def sides_of(layer: Any) -> list[Any]:
 
 
 def is_time_major(layer: Any) -> bool:
-    """Only Keras 2 has that option."""
+    """Whether the layer takes time first, which only Keras 2 offers."""
     return bool(getattr(sides_of(layer)[0], "time_major", False))
 
 
@@ -114,13 +115,16 @@ def parts_of(layer: Any) -> list[Any]:
 
 
 def zeroes_masked_steps(layer: Any, side: Any) -> bool:
-    """With return_sequences=True. A Bidirectional sets its layers' option, unless None, to their return_sequences."""
+    """Whether one direction of a layer would give zeros at masked steps with return_sequences=True.
+
+    A Bidirectional sets its layers' option, unless it is None, to their return_sequences.
+    """
     if side is not layer and not side.return_sequences:
         return side.zero_output_for_mask is not None
     return bool(side.zero_output_for_mask)
 
 
-def customs_of(layer: Any) -> list[str]:
+def customizations_of(layer: Any) -> list[str]:
     """In words, what in an importable layer is not plain Keras."""
     found = []
     for part in parts_of(layer):
@@ -130,7 +134,7 @@ def customs_of(layer: Any) -> list[str]:
         elif not is_keras(type(part)):
             found.append(f"{name} is a subclass")
     for cell in (cell for side in sides_of(layer) for cell in cells_of(side)):
-        if len(cell.weights) != 2 + bool(cell.use_bias):
+        if len(cell.weights) != (3 if cell.use_bias else 2):
             found.append(f"{type(cell).__name__} has weights beyond kernel, recurrent_kernel and bias")
         for argument in ("activation", "recurrent_activation"):
             function = getattr(cell, argument, None)

@@ -19,7 +19,7 @@ from rnnl.frontends.importers.keras.observer import KerasWatch
 from rnnl.frontends.importers.keras.parts import (
     Keras,
     cells_of,
-    customs_of,
+    customizations_of,
     is_time_major,
     parts_of,
     sides_of,
@@ -35,17 +35,21 @@ _F16_INPUT_LIMIT = 100  # larger input may overflow in a sum
 
 
 def prove(model: Model, layer: Any) -> None:
-    """Keras' own classes are known, so a few probes do, and none if they cannot be run here. Other code gets all."""
-    keras, customs = Keras(layer), customs_of(layer)
-    source = f"{type(layer).__name__} {layer.name!r}" + (f", in which {' and '.join(customs)}," if customs else "")
+    """Raise Unimplemented unless the layer gives the model's results.
+
+    Keras' own classes get a few probes, and none if they cannot be run here. A user's code gets all.
+    """
+    keras = Keras(layer)
+    custom = customizations_of(layer)
+    source = f"{type(layer).__name__} {layer.name!r}" + (f", in which {' and '.join(custom)}," if custom else "")
     if not keras.is_eager():
-        if customs:
+        if custom:
             raise Unimplemented(f"{source} can only be checked, and so imported, while TensorFlow executes eagerly")
         return
     probes = list(probe.probes_of_every_form(model, "mask"))
-    if not customs:
+    if not custom:
         probes = [*probe.short_probes(model), next(case for case in probes if case.mask is not None)]
-    runner = _Runner(keras, layer, model)
+    runner = _LayerRunner(keras, layer, model)
     try:
         with (
             warnings.catch_warnings(action="ignore"),  # they would be about calls that the user never made
@@ -53,25 +57,30 @@ def prove(model: Model, layer: Any) -> None:
             _variables_kept(keras, layer),
             _giving_sequences(layer),
         ):
-            probe.prove(model, source, runner, probes, runner.rounding, is_custom=bool(customs))
+            probe.prove(model, source, runner, probes, runner.rounding, is_custom=bool(custom))
     except Unimplemented as error:
-        if customs or error.__cause__ is None:  # else Keras itself raised, as with use_cudnn=True and no GPU
+        if custom or error.__cause__ is None:  # else Keras itself raised, as with use_cudnn=True and no GPU
             raise
 
 
-class _Runner:
+class _LayerRunner:
     def __init__(self, keras: Keras, layer: Any, model: Model) -> None:
-        self._keras, self._layer, self._model = keras, layer, model
+        self._keras = keras
+        self._layer = layer
+        self._model = model
         self.is_watching = True
         self.operation = ""
         self.chunk = 0
         self._types = {getattr(part, "compute_dtype", None) for part in parts_of(layer)}
         self._axes = (0, 1) if is_time_major(layer) else (1, 0)
         roundings = [_ROUNDING.get(str(name), probe.F32_ROUNDING) for name in self._types]
-        self.rounding = max(*roundings, _ACCELERATED_ROUNDING * any(map(keras.is_accelerated, layer.weights)))
+        if any(map(keras.is_accelerated, layer.weights)):
+            roundings.append(_ACCELERATED_ROUNDING)
+        self.rounding = max(roundings)
 
     def __call__(self, case: probe.Probe) -> tuple[Array, Any] | None:
-        keras, layer = self._keras, self._layer
+        keras = self._keras
+        layer = self._layer
         arguments: dict[str, Any] = {}
         if case.mask is not None:
             arguments["mask"] = keras.tensor(case.mask.transpose(self._axes), "bool")
@@ -102,7 +111,7 @@ class _Runner:
 
     def _has_parameter(self, name: str) -> bool:
         parameters = inspect.signature(self._layer.call).parameters
-        return name in parameters or any(it.kind is it.VAR_KEYWORD for it in parameters.values())
+        return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
     def _by_cell(self, arrays: Sequence[Array]) -> list[list[Array]]:
         """Views of h, and of c, for each cell in Keras' order: layer by layer, or direction by direction."""
@@ -130,7 +139,7 @@ class _Runner:
 
 @contextlib.contextmanager
 def _giving_sequences(layer: Any) -> Iterator[None]:
-    """As if made with return_sequences=True and without a state of its own. Afterwards every attribute is as before."""
+    """Inside, the layer returns sequences and keeps no state. Afterwards every attribute is as before."""
     saved = [(part, dict(vars(part))) for part in parts_of(layer)]
     changes: list[tuple[Any, str, Any]] = []
     for side in sides_of(layer):  # from_keras warns of what unrolling changes
@@ -139,7 +148,9 @@ def _giving_sequences(layer: Any) -> Iterator[None]:
         changes += [(part, "return_sequences", True), (part, "stateful", False), (part, "input_spec", None)]
     try:
         for part, attributes in saved:
-            vars(part).update({name: copy.copy(it) for name, it in attributes.items() if type(it) in (list, dict, set)})
+            vars(part).update(
+                {name: copy.copy(value) for name, value in attributes.items() if type(value) in (list, dict, set)}
+            )
         for part, name, value in changes:
             object.__setattr__(part, name, value)  # past Keras' tracking
         yield
@@ -152,9 +163,12 @@ def _giving_sequences(layer: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _variables_kept(keras: Keras, layer: Any) -> Iterator[None]:
-    """Keras 3 draws dropout's masks even in inference, which advances the seeds among a layer's variables."""
+    """Restore the layer's variables afterwards: Keras 3 advances the seeds of dropout even in inference."""
     seeds = keras.global_seed_generator()
-    saved = [(it, keras.array(it, None)) for it in (*layer.variables, *([] if seeds is None else [seeds.state]))]
+    saved = [
+        (variable, keras.array(variable, None))
+        for variable in (*layer.variables, *([] if seeds is None else [seeds.state]))
+    ]
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ import numpy as np
 from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.base.lazy import lazy
 from rnnl.engines.memory.buffers import Array
-from rnnl.frontends.importers.onnx import reading as onnx_file
+from rnnl.frontends.importers.onnx.reading import graphs_of, read, subgraphs
 from rnnl.frontends.model import files
 from rnnl.frontends.shared.packages import require, require_release
 
@@ -25,25 +25,29 @@ MEASURES = ("Shape", "Size")
 
 
 class Value(NamedTuple):
+    """A name in a graph, with the scope that gives it its meaning."""
+
     name: str  # empty for an input that is absent
     scope: Mapping[str, Any]  # from each visible name to its Node or its tensor; None for an input of the graph
 
     @property
-    def maker(self) -> Any:
+    def producer(self) -> Any:
         return self.scope.get(self.name)
 
     @property
     def op(self) -> str:
-        """That of its maker; empty if that is no node."""
-        return self.maker.op if isinstance(self.maker, Node) else ""
+        """The operator of the node that produces the value; empty for an initializer or an input."""
+        return self.producer.op if isinstance(self.producer, Node) else ""
 
     @property
     def key(self) -> tuple[int, str]:
-        """Sibling subgraphs may use the same names."""
-        return id(self.maker), self.name
+        """What identifies the value. Its name does not, as sibling subgraphs may use the same names."""
+        return id(self.producer), self.name
 
 
 class Node(NamedTuple):
+    """A NodeProto, with the names that it can see."""
+
     proto: Any
     scope: Mapping[str, Any]
     bodies: dict[str, list[Value]]  # the outputs of each subgraph
@@ -84,20 +88,21 @@ class Declared(NamedTuple):
 
 
 def check_element(element: int) -> None:
-    """Earlier releases of ONNX hold bf16 and the later, narrower types as integers, which would pass for values."""
+    """Refuse bf16 and narrower types if this release of ONNX holds them as integers, which would pass for values."""
     onnx = require("onnx", "ONNX")
     if element >= onnx.TensorProto.BFLOAT16:
         require_release(onnx, (1, 19), "a tensor of bf16, float8 or 4 bits")
 
 
 class Graph:
-    """``nodes`` has those of the subgraphs too."""
+    """A model from a ModelProto or a path. ``nodes`` has the nodes of its main graph and of all subgraphs."""
 
     def __init__(self, source: Any) -> None:
         self._folder: str | None = None
         if isinstance(source, str | os.PathLike):
             path = files.regular_file("source", source)
-            self._folder, source = str(path.parent), onnx_file.read(path)
+            self._folder = str(path.parent)
+            source = read(path)
         self._onnx = onnx = require("onnx", "reading an ONNX model")
         if not isinstance(source, onnx.ModelProto):
             raise mismatch("source", "an onnx.ModelProto or a path", type(source).__name__)
@@ -109,14 +114,14 @@ class Graph:
         self._add(source.graph, ChainMap(), None)
 
     def _add(self, graph: Any, outer: ChainMap[str, Any], owner: Node | None) -> list[Value]:
-        """Returns its outputs. The inputs of a loop's body count as made by the loop."""
+        """Add the nodes of a graph, and return its outputs. The inputs of a loop's body count as made by the loop."""
         scope = outer.new_child({value.name: owner for value in graph.input})
         scope.update(initializers(graph))
         for proto in graph.node:
             node = Node(proto, scope, {})
             scope.update({name: node for name in proto.output if name})
             self.nodes.append(node)
-            node.bodies.update({it.name: self._add(it.g, scope, node) for it in proto.attribute if it.HasField("g")})
+            node.bodies.update({name: self._add(body, scope, node) for name, body in subgraphs(proto)})
         return [Value(value.name, scope) for value in graph.output]
 
     def array(self, tensor: Any) -> Array:
@@ -140,13 +145,14 @@ class Graph:
         return dense
 
     def declared(self, value: Value) -> Declared:
-        if (tensor := self._types.get(value.name)) is None:
+        tensor = self._types.get(value.name)
+        if tensor is None:
             return Declared()
         dims = [dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in tensor.shape.dim]
         return Declared(tensor.elem_type, dims if tensor.HasField("shape") else None)
 
     def stated_sizes(self, value: Value) -> list[int]:
-        """Those of its ``value_info``, with 0 for one that is not fixed. They may be out of date."""
+        """The sizes in a value's ``value_info``, with 0 for one that is not fixed. They may be out of date."""
         entries = (entry for graph in graphs_of(self.model) for entry in graph.value_info if entry.name == value.name)
         return [dim.dim_value for entry in entries for dim in entry.type.tensor_type.shape.dim]
 
@@ -165,14 +171,6 @@ class Graph:
         return {value.name: value.type.tensor_type for value in values}
 
 
-def graphs_of(model: Any) -> Iterator[Any]:
-    """The main graph, and then the subgraphs."""
-    graphs = [model.graph]
-    for graph in graphs:
-        graphs += [attribute.g for proto in graph.node for attribute in proto.attribute if attribute.HasField("g")]
-        yield graph
-
-
 def forget_shapes(declarations: Iterable[Any]) -> None:
     for declaration in declarations:
         kind = declaration.type
@@ -183,16 +181,18 @@ def forget_shapes(declarations: Iterable[Any]) -> None:
 
 
 def initializers(graph: Any) -> dict[str, Any]:
-    return {it.name: it for it in graph.initializer} | {it.values.name: it for it in graph.sparse_initializer}
+    dense = {tensor.name: tensor for tensor in graph.initializer}
+    return dense | {sparse.values.name: sparse for sparse in graph.sparse_initializer}
 
 
 def operands(node: Node) -> list[Value]:
-    """All that its outputs depend on, but for a tensor that only lends its type."""
-    return [*node.inputs[: 1 if node.op == "CastLike" else None], *(it for body in node.bodies.values() for it in body)]
+    """All that a node's outputs depend on, but for a tensor that only lends its type."""
+    inputs = node.inputs[:1] if node.op == "CastLike" else node.inputs
+    return [*inputs, *(output for body in node.bodies.values() for output in body)]
 
 
 def contents(node: Node) -> list[Value]:
-    """The operands whose elements go into its outputs, and not those that only give or have a shape."""
+    """The operands whose elements go into a node's outputs, and not those that only give or have a shape."""
     if node.op in (*MEASURES, *FILLS):
         return []
     return node.inputs[:1] if node.op in ("Expand", "Tile", "Reshape") else operands(node)
@@ -200,22 +200,25 @@ def contents(node: Node) -> list[Value]:
 
 def ancestors(value: Value, follow: Callable[[Node], list[Value]] = operands) -> Iterator[Any]:
     """The nodes and tensors that a value is computed from, and None for the inputs of the graph."""
-    pending, seen = [value], set()
-    for it in pending:
-        if it.name and id(it.maker) not in seen:
-            seen.add(id(it.maker))
-            yield it.maker
-            pending += follow(it.maker) if it.op else []
+    pending = [value]
+    seen = set()
+    for current in pending:
+        if current.name and id(current.producer) not in seen:
+            seen.add(id(current.producer))
+            yield current.producer
+            pending += follow(current.producer) if current.op else []
 
 
 def is_constant(value: Value, follow: Callable[[Node], list[Value]] = operands) -> bool:
-    return not any(it is None or (isinstance(it, Node) and it.is_random) for it in ancestors(value, follow))
+    return not any(
+        source is None or (isinstance(source, Node) and source.is_random) for source in ancestors(value, follow)
+    )
 
 
 def origin(value: Value, passes: Callable[[Node], bool]) -> Value:
     """The value before those nodes that pass their first input on."""
     seen = set()  # a malformed graph may have a cycle
-    while value.op and value.key not in seen and value.name == value.maker.output(0).name and passes(value.maker):
+    while value.op and value.key not in seen and value.name == value.producer.output(0).name and passes(value.producer):
         seen.add(value.key)
-        value = value.maker.input(0)
+        value = value.producer.input(0)
     return value

@@ -24,12 +24,16 @@ def from_onnx(source: Any, *, node: str | None = None, engine: EngineLike = None
     graph = Graph(source)
     found = matches = chains(graph)
     if node is not None:
-        matches = [chain for chain in found if any(node in (it.name, *filter(None, it.proto.output)) for it in chain)]
+        matches = [chain for chain in found if any(_is_called(member, node) for member in chain)]
     if len(matches) != 1:
-        listed = ", ".join(" -> ".join(repr(it.name) for it in chain) for chain in found)
+        listed = ", ".join(" -> ".join(repr(member.name) for member in chain) for chain in found)
         raise mismatch("node", f"a name from just one of the candidates {listed}", repr(node))
     layers, required = imported(graph, matches[0])
     return Model(layers, engine, required=required)
+
+
+def _is_called(node: Node, name: str) -> bool:
+    return name in (node.name, *filter(None, node.proto.output))
 
 
 def chains(graph: Graph) -> list[list[Node]]:

@@ -18,17 +18,17 @@ INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P", *_
 WEIGHTS = tuple(name for name in INPUTS if name[0] in "WRBP")
 
 
-class Operator(NamedTuple):
+class RecurrentOperator(NamedTuple):
     cell: str
     take: list[int]  # for each of our gates, ONNX's block
     activations: dict[str, str]  # our option for each of its functions, in order, with the default
 
 
 _GATED = {"gate_activation": "logistic", "activation": "tanh"}
-_LSTM = Operator("lstm", [0, 2, 3, 1], _GATED | {"output_activation": "tanh"})
+_LSTM = RecurrentOperator("lstm", [0, 2, 3, 1], _GATED | {"output_activation": "tanh"})
 OPERATORS = {
-    "RNN": Operator("vanilla_rnn", [0], {"activation": "tanh"}),
-    "GRU": Operator("gru", [0, 1, 2], _GATED),
+    "RNN": RecurrentOperator("vanilla_rnn", [0], {"activation": "tanh"}),
+    "GRU": RecurrentOperator("gru", [0, 1, 2], _GATED),
     "LSTM": _LSTM,
     QUANTIZED: _LSTM,
 }
@@ -40,19 +40,14 @@ _ATTRIBUTES |= dict.fromkeys(("hidden_size", "layout", "input_forget", "linear_b
 
 
 def is_batch_first(node: Node) -> bool:
-    return any(it.name == "layout" and it.i for it in node.proto.attribute)
+    return any(attribute.name == "layout" and attribute.i for attribute in node.proto.attribute)
 
 
 def layer_of(node: Node, inputs: Mapping[str, Array]) -> Layer:
-    """``inputs`` has those of ``WEIGHTS`` that the node was given."""
-    for it in node.proto.attribute:
-        if it.name not in _ATTRIBUTES:
-            raise Unimplemented(f"{node.name}: rnnl does not know the attribute {it.name}")
-        if (kind := it.AttributeType.Name(it.type)) != _ATTRIBUTES[it.name] or it.ref_attr_name:
-            raise mismatch(
-                f"{it.name} of {node.name}", f"a value of type {_ATTRIBUTES[it.name]}", it.ref_attr_name or kind
-            )
-    attributes, (cell, take, _) = node.attributes(), OPERATORS[node.op]
+    """The layer that a node computes. ``inputs`` has those of ``WEIGHTS`` that the node was given."""
+    _check_attributes(node)
+    attributes = node.attributes()
+    cell, take, _ = OPERATORS[node.op]
     direction = _DIRECTIONS.get(attributes.get("direction", b"forward"))
     if direction is None:
         raise mismatch(f"direction of {node.name}", "forward, reverse or bidirectional", attributes["direction"])
@@ -80,8 +75,18 @@ def layer_of(node: Node, inputs: Mapping[str, Array]) -> Layer:
     return _with_steps(Layer(cell, direction, options, weights), scales)
 
 
+def _check_attributes(node: Node) -> None:
+    for attribute in node.proto.attribute:
+        if attribute.name not in _ATTRIBUTES:
+            raise Unimplemented(f"{node.name}: rnnl does not know the attribute {attribute.name}")
+        expected = _ATTRIBUTES[attribute.name]
+        got = attribute.ref_attr_name or attribute.AttributeType.Name(attribute.type)
+        if attribute.ref_attr_name or got != expected:
+            raise mismatch(f"{attribute.name} of {node.name}", f"a value of type {expected}", got)
+
+
 def _with_steps(layer: Layer, steps: Mapping[str, Array]) -> Layer:
-    """Matrices of whole numbers of ``steps``: in s8 if they fit, or else as the f32 values that they stand for."""
+    """The layer, whose matrices hold whole numbers of ``steps``, in s8 if they fit, or else dequantized to f32."""
     if not steps:
         return layer
     weights = dict(layer.weights)
@@ -122,7 +127,7 @@ def _options(node: Node, attributes: Mapping[str, Any], count: int) -> tuple[dic
     defaults = OPERATORS[node.op].activations
     names = [name.decode(errors="replace") for name in attributes.get("activations", ())]
     # The RNN operator's default lists two functions whatever the direction, and some files repeat that.
-    if len(names) not in (0, count * len(defaults), 2 * (node.op == "RNN")):
+    if len(names) not in (0, count * len(defaults), 2 if node.op == "RNN" else 0):
         raise mismatch(f"activations of {node.name}", f"{count * len(defaults)} names", names)
     alphas, betas = (iter(attributes.get(name, ())) for name in ("activation_alpha", "activation_beta"))
     functions = [_function(node, name, alphas, betas) for name in names]
@@ -135,9 +140,10 @@ def _options(node: Node, attributes: Mapping[str, Any], count: int) -> tuple[dic
             raise Unimplemented(f"{node.name}: LeakyRelu and Relu must have one slope in a cell, not {sorted(slopes)}")
         usual = defaults | {"output_activation": chosen["activation"][0]}
         options: dict[str, Any] = {name: kind for name, (kind, _) in chosen.items() if kind != usual[name]}
-        options |= {"alpha": slopes.pop()} if any(slopes) else {}
-        # Some exporters write "no clip" as the largest float.
-        options |= {"clip": attributes["clip"]} if attributes.get("clip", np.inf) < 3e38 else {}
+        if any(slopes):
+            options["alpha"] = slopes.pop()
+        if attributes.get("clip", np.inf) < 3e38:  # some exporters write "no clip" as the largest float
+            options["clip"] = attributes["clip"]
         sides.append(options)
     return tuple(sides)
 

@@ -15,12 +15,12 @@ _KEEPING_AXES = (*CASTS, "Identity", "Dropout", "Gather", "Slice", "ReverseSeque
 def takes_batch_first(stack: Sequence[Node]) -> bool:
     """Whether X has the layout 1, or comes from the Transpose that exporters write for a batch-first layer."""
     x = origin(stack[0].input(_X), lambda node: node.op in _KEEPING_AXES)
-    is_swapped = x.op == "Transpose" and list(x.maker.attributes().get("perm", (2, 1, 0)))[1:2] == [0]
+    is_swapped = x.op == "Transpose" and list(x.producer.attributes().get("perm", (2, 1, 0)))[1:2] == [0]
     return is_swapped or any(map(is_batch_first, stack))
 
 
 def is_given_state(graph: Graph, stack: Sequence[Node], state: Value) -> bool:
-    """Whether it is only handed on from inputs that are there for it, or is zero: zeros are a fair default."""
+    """Whether a state is zero, or is passed on from inputs of its own, so that zeros are a fair default."""
     if _is_times_zero(graph, state):
         return True
     if _inputs(state, selected_from) & _inputs(stack[0].input(_X), contents):
@@ -30,7 +30,7 @@ def is_given_state(graph: Graph, stack: Sequence[Node], state: Value) -> bool:
 
 def _is_times_zero(graph: Graph, state: Value) -> bool:
     product = origin(state, lambda node: node.op in SELECTING)
-    factors = product.maker.inputs if product.op == "Mul" else []
+    factors = product.producer.inputs if product.op == "Mul" else []
     return any(is_constant(factor) and is_zero(graph, factor, state.name) for factor in factors)
 
 
@@ -39,12 +39,12 @@ def computes_lengths(stack: Sequence[Node]) -> bool:
     lengths = stack[0].input(_LENGTHS)
     sources = _inputs(lengths, contents)
     x = origin(stack[0].input(_X), lambda node: node.op in (*_KEEPING_AXES, "Transpose"))  # packing sorts it by length
-    handed_on = _inputs(lengths, lambda node: node.inputs[:1] if node.op in (*SELECTING, "TopK") else [])
-    return bool(sources - handed_on or sources & _inputs(x, contents))
+    passed_on = _inputs(lengths, lambda node: node.inputs[:1] if node.op in (*SELECTING, "TopK") else [])
+    return bool(sources - passed_on or sources & _inputs(x, contents))
 
 
 def _inputs(value: Value, follow: Callable[[Node], list[Value]]) -> set[str]:
     """The names of the graph's inputs that a value is computed from."""
-    nodes = [maker for maker in ancestors(value, follow) if isinstance(maker, Node)]
+    nodes = [producer for producer in ancestors(value, follow) if isinstance(producer, Node)]
     values = [value, *(operand for node in nodes for operand in follow(node))]
-    return {each.name for each in values if each.name and each.maker is None}
+    return {source.name for source in values if source.name and source.producer is None}

@@ -23,7 +23,7 @@ from rnnl.frontends.importers.onnx.graph import (
     origin,
 )
 from rnnl.frontends.importers.onnx.node import INPUTS, OPERATORS, QUANTIZED, is_batch_first
-from rnnl.frontends.importers.onnx.values import Probe, Values
+from rnnl.frontends.importers.onnx.values import SizedValues, Values
 from rnnl.frontends.model.layer import owned
 
 _X, _R, _LENGTHS, _H, _C = map(INPUTS.index, ("X", "R", "sequence_lens", "initial_h", "initial_c"))
@@ -38,10 +38,12 @@ def stacks(graph: Graph) -> list[list[Node]]:
     """The longest runs of nodes that a Model can stand for."""
     found: dict[int, list[Node]] = {}
     continued: set[int] = set()
-    for node in (it for it in graph.nodes if it.op in OPERATORS):
-        y = origin(node.input(_X), lambda it: it.op in (*RESHAPING, *CASTS))
-        below = found.get(id(y.maker), [])
-        if not (below and y.name == y.maker.output(0).name and _continues(graph, below, node)):
+    for node in graph.nodes:
+        if node.op not in OPERATORS:
+            continue
+        y = origin(node.input(_X), lambda before: before.op in (*RESHAPING, *CASTS))
+        below = found.get(id(y.producer), [])
+        if not (below and y.name == y.producer.output(0).name and _continues(graph, below, node)):
             below = []
         found[id(node)] = [*below, node]
         continued.update(map(id, below))
@@ -49,29 +51,33 @@ def stacks(graph: Graph) -> list[list[Node]]:
 
 
 def _continues(graph: Graph, below: list[Node], node: Node) -> bool:
-    sources = {id(it) for position in (_H, _C) for it in ancestors(node.input(position), contents)}
+    sources = {id(source) for position in (_H, _C) for source in ancestors(node.input(position), contents)}
     if sources & set(map(id, below)):
         return False  # a decoder, which starts from another's final state
     stack = [*below, node]
     if not _same_integers(below[-1].input(_LENGTHS), node.input(_LENGTHS)):
         with contextlib.suppress(Unimplemented):
-            return all(_runs_to_the_end(graph, stack, it) for it in stack[-2:]) and _gets_output(graph, below, node)
+            return all(_runs_to_the_end(graph, stack, member) for member in stack[-2:]) and _gets_output(
+                graph, below, node
+            )
         return False
     return _gets_output(graph, below, node)
 
 
 def _gets_output(graph: Graph, below: list[Node], node: Node) -> bool:
     """Whether X is the Y below, with its directions concatenated. A probe goes through, so any spelling will do."""
-    maker = below[-1]
+    producer = below[-1]
     try:
-        directions, *sizes = weight(graph, below, maker, _R).shape
-        hidden = sizes[0 if maker.op == QUANTIZED else 1]
-        for steps, batch in _sizes_between(graph, maker, node):
-            probe = Probe(graph, below, steps, batch)
-            fits = probe.steps * probe.batch * directions * hidden <= _MAX_PROBE
-            y = _marks((*((probe.steps, probe.batch) if fits else (steps, batch)), directions, hidden))
-            probe.assume(maker.output(0), y.swapaxes(0, 1) if is_batch_first(maker) else y.swapaxes(1, 2))
-            x, wanted = probe.of(node.input(_X), "X"), y.reshape(*y.shape[:2], -1)
+        directions, *sizes = weight(graph, below, producer, _R).shape
+        hidden = sizes[0 if producer.op == QUANTIZED else 1]
+        for steps, batch in _sizes_between(graph, producer, node):
+            values = SizedValues(graph, below, steps, batch)
+            fits = values.steps * values.batch * directions * hidden <= _MAX_PROBE
+            steps_and_batch = (values.steps, values.batch) if fits else (steps, batch)
+            y = _test_values((*steps_and_batch, directions, hidden))
+            values.assume(producer.output(0), y.swapaxes(0, 1) if is_batch_first(producer) else y.swapaxes(1, 2))
+            x = values.of(node.input(_X), "X")
+            wanted = y.reshape(*y.shape[:2], -1)
             if not np.array_equal(x.astype(np.float32), wanted.swapaxes(0, 1) if is_batch_first(node) else wanted):
                 return False
     except (Unimplemented, ValueError, IndexError, MemoryError):
@@ -91,7 +97,7 @@ def _sizes_between(graph: Graph, below: Node, above: Node) -> Sequence[tuple[int
     return _SIZES
 
 
-def _marks(shape: tuple[int, ...]) -> Array:
+def _test_values(shape: tuple[int, ...]) -> Array:
     """Seeded fractions of 8 bits: a cast to f16 or bf16 keeps them, and one to integers or to 8 bits does not."""
     odd = np.arange(129, 256, 2, dtype=np.float32) / 256
     choices = np.concatenate([-odd, -odd / 2, odd / 4, odd])
@@ -99,7 +105,7 @@ def _marks(shape: tuple[int, ...]) -> Array:
 
 
 def _integers(value: Value) -> Value:
-    """Before the nodes that change no integer and keep their order."""
+    """The value before the nodes that change no integer and keep their order."""
 
     def passes(node: Node) -> bool:
         if node.op == "Cast":
@@ -110,23 +116,24 @@ def _integers(value: Value) -> Value:
 
 
 def _same_integers(first: Value, second: Value) -> bool:
-    """Whether they are one value, or are computed alike from the same ones. No probe could show that for all inputs."""
-    pending, seen = [(_integers(first), _integers(second))], set()
+    """Whether two values are the same, or are computed alike. No probe could show that for all inputs."""
+    pending = [(_integers(first), _integers(second))]
+    seen = set()
     for a, b in pending:
         if a.key == b.key or (a.key, b.key) in seen:
             continue
         seen.add((a.key, b.key))
-        if a.maker is None or b.maker is None or a.op != b.op:
+        if a.producer is None or b.producer is None or a.op != b.op:
             return False
         if not a.op:
-            if _nameless(a.maker) != _nameless(b.maker):
+            if _nameless(a.producer) != _nameless(b.producer):
                 return False
             continue
-        forms = [(list(it.maker.proto.output).index(it.name), len(it.maker.inputs)) for it in (a, b)]
-        settings = [{name: _nameless(it) for name, it in side.maker.attributes().items()} for side in (a, b)]
-        if forms[0] != forms[1] or settings[0] != settings[1] or a.maker.is_random or a.maker.bodies:
+        forms = [(list(side.producer.proto.output).index(side.name), len(side.producer.inputs)) for side in (a, b)]
+        settings = [{name: _nameless(value) for name, value in side.producer.attributes().items()} for side in (a, b)]
+        if forms[0] != forms[1] or settings[0] != settings[1] or a.producer.is_random or a.producer.bodies:
             return False
-        pending += zip(a.maker.inputs, b.maker.inputs)
+        pending += zip(a.producer.inputs, b.producer.inputs)
     return True
 
 
@@ -134,20 +141,21 @@ def _nameless(value: object) -> object:
     """A tensor without its name; anything else as it is."""
     if not hasattr(value, "ListFields"):
         return value
-    return [(field.name, it) for field, it in value.ListFields() if field.name != "name"]
+    return [(field.name, content) for field, content in value.ListFields() if field.name != "name"]
 
 
 def _runs_to_the_end(graph: Graph, stack: Sequence[Node], node: Node) -> bool:
     """Whether the graph gives every row T steps. False if the lengths are the caller's; an error if neither."""
-    lengths, role = node.input(_LENGTHS), f"sequence_lens of {node.name}"
+    lengths = node.input(_LENGTHS)
+    role = f"sequence_lens of {node.name}"
     if not lengths.name:
         return True
     if not is_constant(lengths, contents):
         return False
     for sizes in _SIZES:
-        probe = Probe(graph, stack, *sizes)
-        if (probe.of(lengths, role) != probe.steps).any():
-            if probe.guessed:  # they follow the size of something that comes before the stack
+        values = SizedValues(graph, stack, *sizes)
+        if (values.of(lengths, role) != values.steps).any():
+            if values.guessed:  # they follow the size of something that comes before the stack
                 return False
             raise Unimplemented(
                 f"{role} is fixed by the graph and is not T, but a Model takes lengths at each call: "
@@ -157,12 +165,13 @@ def _runs_to_the_end(graph: Graph, stack: Sequence[Node], node: Node) -> bool:
 
 
 def weight(graph: Graph, stack: Sequence[Node], node: Node, position: int) -> Array:
-    """PyTorch may cut it into gates by a size that it reads from the shape of an input."""
-    value, role = node.input(position), f"{INPUTS[position]} of {node.name}"
+    """The value of a node's weight, which PyTorch may cut into gates by a size read from the shape of an input."""
+    value = node.input(position)
+    role = f"{INPUTS[position]} of {node.name}"
     if is_constant(value):
         return Values(graph).of(value, role)
     if is_constant(value, contents):
-        first, second = (Probe(graph, stack, *sizes).of(value, role) for sizes in _SIZES)
+        first, second = (SizedValues(graph, stack, *sizes).of(value, role) for sizes in _SIZES)
         if np.array_equal(first, second):
             return first
     raise Unimplemented(f"{role} is known only at run time: use {_BACK_END}")
@@ -172,50 +181,51 @@ def check_lengths(graph: Graph, stack: Sequence[Node]) -> None:
     _runs_to_the_end(graph, stack, stack[0])  # the others have the same
 
 
-def fixed_state(graph: Graph, stack: Sequence[Node], node: Node, position: int, ends: tuple[int, int]) -> Array | None:
+def fixed_state(graph: Graph, stack: Sequence[Node], node: Node, position: int, dims: tuple[int, int]) -> Array | None:
     """The initial state as (D, 1 or N, H), or None if it depends on the inputs or is random.
 
-    ``ends`` are its directions and its channels.
+    ``dims`` are its directions and its channels.
     """
-    state, role = node.input(position), f"{INPUTS[position]} of {node.name}"
+    state = node.input(position)
+    role = f"{INPUTS[position]} of {node.name}"
     if not state.name or is_zero(graph, state, role):
-        return np.zeros((ends[0], 1, ends[1]), np.float32)
-    makers = list(ancestors(state, lambda it: it.inputs[:1] if _picks_rows(it) else contents(it)))
-    nodes = [it for it in makers if isinstance(it, Node)]
-    if any(it is None for it in makers) or any(it.is_random for it in nodes):
+        return np.zeros((dims[0], 1, dims[1]), np.float32)
+    producers = list(ancestors(state, lambda source: source.inputs[:1] if _picks_rows(source) else contents(source)))
+    nodes = [source for source in producers if isinstance(source, Node)]
+    if any(source is None for source in producers) or any(source.is_random for source in nodes):
         return None
     found = []
     for sizes in (*_SIZES, (1, 1)):
-        probe = Probe(graph, stack, *sizes)
+        values = SizedValues(graph, stack, *sizes)
         for pick in filter(_picks_rows, reversed(nodes)):
-            rows = probe.of(pick.input(0), role)
+            rows = values.of(pick.input(0), role)
             if not (_sorts_by_length(pick, node) or (rows.ndim == 3 and (rows == rows[:, :1]).all())):
                 return None  # a table, in which an input looks the state up
-            probe.assume(pick.output(0), rows)
-        found.append(_rows(probe.of(state, role), node, role, ends))
-    if not all(np.array_equal(it, found[0], equal_nan=True) for it in found):
+            values.assume(pick.output(0), rows)
+        found.append(_rows(values.of(state, role), node, role, dims))
+    if not all(np.array_equal(rows, found[0], equal_nan=True) for rows in found):
         raise Unimplemented(f"{role} changes with the size of the input, so no Model can store it: use {_BACK_END}")
     return found[0]
 
 
 def _picks_rows(node: Node) -> bool:
-    """By indices that are known only at run time."""
+    """Whether the node gathers rows of a state by indices that are known only at run time."""
     return node.op == "Gather" and node.attributes().get("axis") in (1, -2) and not is_constant(node.input(1), contents)
 
 
 def _sorts_by_length(pick: Node, node: Node) -> bool:
-    """PyTorch sorts a packed batch, and the state with it. A Model takes the rows in any order."""
+    """Whether ``pick`` sorts the state as PyTorch sorts a packed batch. A Model takes the rows in any order."""
     order = _integers(pick.input(1))
-    return order.op == "TopK" and any(it is order.maker for it in ancestors(node.input(_LENGTHS)))
+    return order.op == "TopK" and any(source is order.producer for source in ancestors(node.input(_LENGTHS)))
 
 
-def _rows(state: Array, node: Node, role: str, ends: tuple[int, int]) -> Array:
-    """As (D, N, H), or (D, 1, H) if all rows are the same."""
+def _rows(state: Array, node: Node, role: str, dims: tuple[int, int]) -> Array:
+    """The state as (D, N, H), or (D, 1, H) if all rows are the same."""
     if not state.any():
-        return np.zeros((ends[0], 1, ends[1]), np.float32)
+        return np.zeros((dims[0], 1, dims[1]), np.float32)
     turned = state.swapaxes(0, 1) if is_batch_first(node) and state.ndim == 3 else state
-    if turned.ndim != 3 or turned.shape[::2] != ends:
-        raise mismatch(role, f"{ends[0]} directions of N rows of {ends[1]} channels", f"shape {state.shape}")
+    if turned.ndim != 3 or turned.shape[::2] != dims:
+        raise mismatch(role, f"{dims[0]} directions of N rows of {dims[1]} channels", f"shape {state.shape}")
     return owned(turned[:, :1] if (turned == turned[:, :1]).all() else turned)
 
 
@@ -229,21 +239,23 @@ def selected_from(node: Node) -> list[Value]:
 
 
 def is_zero(graph: Graph, state: Value, role: str, *, inputs_are_zero: bool = False) -> bool:
-    """The usual case needs no sizes: whatever is selected from zeros is zero."""
-    for it in ancestors(state, selected_from):
-        if it is None and inputs_are_zero:
+    """Whether a state is only selected from zeros, and so is zero at all sizes."""
+    for source in ancestors(state, selected_from):
+        if source is None and inputs_are_zero:
             continue
-        if it is None or (isinstance(it, Node) and it.op not in (*SELECTING, *FILLS, "Constant", "Concat", "If")):
+        if source is None:
             return False
-        if not isinstance(it, Node):
-            fill = graph.array(it)
-        elif it.op == "Constant":
-            fill = Values(graph).of(it.output(0), role)
-        elif it.op in FILLS:
-            value = it.attributes().get("value", 0.0)
+        if not isinstance(source, Node):
+            fill = graph.array(source)
+        elif source.op == "Constant":
+            fill = Values(graph).of(source.output(0), role)
+        elif source.op in FILLS:
+            value = source.attributes().get("value", 0.0)
             fill = np.asarray(value) if isinstance(value, int | float) else graph.array(value)
-        else:
+        elif source.op in (*SELECTING, "Concat", "If"):
             continue
+        else:
+            return False
         if fill.any():
             return False
     return True

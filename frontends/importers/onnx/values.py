@@ -1,6 +1,6 @@
 """Computing the values around recurrent nodes, with ONNX's reference evaluator.
 
-That ignores lengths, activations and clip, so it never gets a recurrent node.
+The evaluator ignores lengths, activations and clip, so it never gets a recurrent node.
 """
 
 from __future__ import annotations
@@ -18,9 +18,8 @@ from rnnl.frontends.importers.onnx.node import OPERATORS, is_batch_first
 from rnnl.frontends.importers.onnx.versions import anonymous, lone_node, opsets_of, upgraded
 from rnnl.frontends.shared.packages import require
 
-# The evaluator lacks their older versions, of which this one is a superset.
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear")
-_QUANTIZERS_OPSET = 21
+_QUANTIZERS_OPSET = 21  # the evaluator lacks their older versions, of which this one is a superset
 
 
 def evaluate(graph: Graph, node: Node, inputs: Sequence[Array | None]) -> list[Array]:
@@ -47,7 +46,7 @@ def evaluate(graph: Graph, node: Node, inputs: Sequence[Array | None]) -> list[A
 
 
 def _constant_fill(attributes: dict[str, Any], source: Array | None = None) -> Array:
-    """An experimental operator up to opset 8, which ONNX has since forgotten."""
+    """The result of ConstantFill, an experimental operator up to opset 8 that ONNX has since dropped."""
     shape = attributes.get("shape", ())
     if source is not None:
         shape = [*(source if attributes.get("input_as_shape") else source.shape), *attributes.get("extra_shape", ())]
@@ -60,7 +59,7 @@ def _dtype(element: int) -> Any:
 
 
 class Values:
-    """Those that follow from the file's constants."""
+    """Computes the values that follow from the file's constants."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -79,11 +78,11 @@ class Values:
 
     def _compute(self, value: Value) -> Array:
         if value.key not in self._known:
-            node = value.maker
+            node = value.producer
             if not value.op:
                 self.assume(value, self._input(value) if node is None else self._graph.array(node))
             else:
-                self._known |= {node.output(position).key: it for position, it in enumerate(self._run(node))}
+                self._known |= {node.output(position).key: array for position, array in enumerate(self._run(node))}
         return self._known[value.key]
 
     def _run(self, node: Node) -> list[Array]:
@@ -96,7 +95,7 @@ class Values:
             return self._evaluate(node, list(map(self._shaped_like, node.inputs)))
         if node.op == "CastLike":
             return [self._compute(node.input(0)).astype(self._type_of(node.input(1)))]
-        inputs = [self._compute(it) if it.name else None for it in node.inputs]
+        inputs = [self._compute(operand) if operand.name else None for operand in node.inputs]
         if node.op == "Dropout" and len(inputs) > 2 and inputs[2] and inputs[1] != 0:
             raise LookupError(f"the Dropout node {node.name} is in training mode")
         return self._evaluate(node, inputs)
@@ -115,8 +114,8 @@ class Values:
         return self._compute(value)
 
 
-class Probe(Values):
-    """Also those that follow from shapes, when a stack of recurrent nodes gets T steps of N rows.
+class SizedValues(Values):
+    """Also computes the values that follow from shapes, when a stack of recurrent nodes gets T steps of N rows.
 
     The sizes that the file fixes stand in place of those given. What comes before the stack is not run: a tensor
     there has the shape that ONNX infers. ``guessed`` says that one had a dim not known to be T or N, and got N.
@@ -128,16 +127,16 @@ class Probe(Values):
         self._stack = stack
         # What the file calls T, and what it calls N.
         times, rows = zip(*(pair for node in stack for pair in self._sizes(node)))
-        self.steps = next((it for it in times if isinstance(it, int)), steps)
-        self.batch = next((it for it in rows if isinstance(it, int)), batch)
+        self.steps = next((size for size in times if isinstance(size, int)), steps)
+        self.batch = next((size for size in rows if isinstance(size, int)), batch)
         self._named = {name: self.steps for name in times if name} | {name: self.batch for name in rows if name}
 
     def _sizes(self, node: Node) -> list[tuple[int | str, int | str]]:
-        x, y = ([*(self._graph.declared(it).dims or ()), "", "", ""] for it in (node.input(0), node.output(0)))
+        x, y = ([*(self._graph.declared(value).dims or ()), "", "", ""] for value in (node.input(0), node.output(0)))
         return [(x[1], x[0]), (y[1], y[0])] if is_batch_first(node) else [(x[0], x[1]), (y[0], y[2])]
 
     def _input(self, value: Value) -> Array:
-        """A lone integer is taken for the size of the batch."""
+        """N for an input that is a lone integer, which is taken for the size of the batch."""
         element, dims = self._graph.declared(value)
         if dims not in ([], [1]) or np.dtype(_dtype(element)).kind != "i":
             return super()._input(value)
@@ -145,16 +144,16 @@ class Probe(Values):
         return np.full([1] * len(dims or ()), self.batch, _dtype(element))
 
     def _shaped_like(self, value: Value) -> Array:
-        if is_constant(value, lambda it: [] if it.output(0).key in self._known else contents(it)):
+        if is_constant(value, lambda node: [] if node.output(0).key in self._known else contents(node)):
             with contextlib.suppress(LookupError):
                 return self._compute(value)
         element, dims = self._graph.declared(value)
-        node = next((it for it in self._stack if it.input(0).key == value.key), None)
+        node = next((member for member in self._stack if member.input(0).key == value.key), None)
         if node is not None:
             sizes = (self.batch, self.steps) if is_batch_first(node) else (self.steps, self.batch)
             shape = [*sizes, dims[-1] if dims and isinstance(dims[-1], int) else 1]
         else:
             dims = ["", "", ""] if dims is None else dims
-            self.guessed |= any(isinstance(it, str) and it not in self._named for it in dims)
-            shape = [it if isinstance(it, int) else self._named.get(it, self.batch) for it in dims]
+            self.guessed |= any(isinstance(dim, str) and dim not in self._named for dim in dims)
+            shape = [dim if isinstance(dim, int) else self._named.get(dim, self.batch) for dim in dims]
         return np.broadcast_to(np.zeros((), _dtype(element)), shape)

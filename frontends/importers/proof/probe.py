@@ -22,14 +22,15 @@ F32_ROUNDING = 2.0**-21  # a few units in the last place, as a long sum has
 _MARGIN = 8  # how many times the expected effect of rounding a result may be off
 _STEPS, _BATCH = 5, 3
 _MAGNITUDES = (10, 1e3, 1e6)  # of the rows of the large probe
-_LONG_STEPS, _LONG_MULTIPLICATIONS = (40, 1100), 500_000_000  # the long probe has as many steps as it can afford
+_LONG_STEPS = 40, 1100  # the least and the most of the long probe
+_LONG_MULTIPLICATIONS = 500_000_000  # what that probe can afford
 
 
 class Objection(Exception):
     """What a watch has found in a user's own code. ``prove`` turns it into a refusal that names the source."""
 
 
-class Run(Protocol):
+class SourceRunner(Protocol):
     """Calls the source on a probe."""
 
     is_watching: bool
@@ -54,14 +55,14 @@ class Probe(NamedTuple):
 
 
 def short_probes(model: Model) -> list[Probe]:
-    """Enough for a framework's own class: one call from zeros, and one from a given state."""
+    """Probes enough for a framework's own class: one call from zeros, and one from a given state."""
     rng = np.random.default_rng(0)
     x = _noise(rng, _STEPS, _BATCH, model.input_size)
     return [Probe("on a short sequence", x), Probe("from a given state", -x, _state(model, rng, np.float32(0.5)))]
 
 
 def probes_of_every_form(model: Model, validity: Literal["lengths", "mask"] | None = None) -> Iterator[Probe]:
-    """For a user's own code, which may take another way for each form of call, or keep a state between calls."""
+    """Probes for a user's own code, which may branch on the form of a call, or keep a state between calls."""
     first, second = short_probes(model)
     yield from (first, Probe("on a second call", second.x), second)
     if validity == "lengths":
@@ -74,8 +75,8 @@ def probes_of_every_form(model: Model, validity: Literal["lengths", "mask"] | No
     yield Probe("on a single step", first.x[:1, :1])
 
 
-def far_probes(model: Model) -> Iterator[Probe]:
-    """For a user's own code, which may take another way, or whose small term may grow, with the values or with time."""
+def extreme_probes(model: Model) -> Iterator[Probe]:
+    """Large and long probes, on which a user's own code may take another branch, or its small terms may grow."""
     rng = np.random.default_rng(1)
     magnitudes = np.array(_MAGNITUDES, np.float32)[:, None]
     x = _noise(rng, _STEPS, _BATCH, model.input_size)
@@ -87,7 +88,7 @@ def far_probes(model: Model) -> Iterator[Probe]:
 
 
 def chunked_probes(model: Model, chunk: int) -> Iterator[Probe]:
-    """For code that splits its input, along time or the batch: two whole chunks and a part of a third."""
+    """Probes for code that splits its input, along time or the batch: two whole chunks and a part of a third."""
     rng = np.random.default_rng(3)
     size = 2 * chunk + 1
     yield Probe(f"on {size} steps", _noise(rng, size, 1, model.input_size))
@@ -98,7 +99,9 @@ def refusal(source: str, reason: object) -> Unimplemented:
     return Unimplemented(f"{source} does not compute what its weights alone would: {reason}")
 
 
-def prove(model: Model, source: str, run: Run, probes: Iterable[Probe], rounding: float, is_custom: bool) -> None:
+def prove(
+    model: Model, source: str, run: SourceRunner, probes: Iterable[Probe], rounding: float, is_custom: bool
+) -> None:
     """Raise Unimplemented, naming ``source``, unless ``run`` gives the f32 ``model``'s results on every probe.
 
     ``rounding`` is the relative error of the source's arithmetic. ``is_custom`` says that it has code of the user's.
@@ -110,9 +113,11 @@ def prove(model: Model, source: str, run: Run, probes: Iterable[Probe], rounding
             yield from chunked_probes(model, run.chunk)
         if is_custom or run.operation:
             run.is_watching = False  # these are the forms of call that were watched already, and a watch is slow
-            yield from far_probes(model)
+            yield from extreme_probes(model)
 
-    exact, rounded, compared = _OnReference(model, model.layers), None, False
+    exact = _OnReference(model, model.layers)
+    rounded = None
+    compared = False
     for probe in all_probes():
         try:
             theirs = run(probe)
@@ -125,7 +130,8 @@ def prove(model: Model, source: str, run: Run, probes: Iterable[Probe], rounding
             raise Unimplemented(f"{source} could not be run {probe.about} to check the import ({cause})") from error
         if theirs is None:
             continue
-        ours, compared = exact.run(probe), True
+        ours = exact.run(probe)
+        compared = True
         if _difference(theirs, ours, ours, rounding):
             # A recurrence can amplify rounding without bound, so see how far this one does before blaming the source.
             rounded = rounded or _OnReference(model, _rounded(model.layers, rounding))

@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 _FRAMEWORKS = ("rnnl", "numpy", "torch", "keras", "tf_keras", "tensorflow", "jax", "jaxlib")
 _THEIR_HELPERS = ("optree", "ml_dtypes", "absl", "wrapt", "google", "typing_extensions")
 _LIBRARIES = frozenset((*_FRAMEWORKS, *_THEIR_HELPERS, *sys.stdlib_module_names)) - {"__main__"}
+_IMPORTERS = "rnnl.frontends.importers."
 LOGGERS = ("print", "warn", "warning", "debug", "info", "error", "critical", "log")
 
 
@@ -31,7 +32,7 @@ def is_users(frame: FrameType) -> bool:
 
 def callers(frame: FrameType | None) -> Iterator[FrameType]:
     """The frame and those around it, from the inside out, up to the importer's own."""
-    while frame is not None and not module_of(frame).startswith(__package__):
+    while frame is not None and not module_of(frame).startswith(_IMPORTERS):
         yield frame
         frame = frame.f_back
 
@@ -61,7 +62,7 @@ def loops(code: CodeType, line: int) -> bool:
 
 
 def names(code: CodeType, line: int) -> set[str]:
-    """Those of the globals and attributes that the line loads."""
+    """The names of the globals and attributes that the line loads."""
     kinds = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
     return {step.argval for step in instructions(code, line) if step.opname in kinds}
 

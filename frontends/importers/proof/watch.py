@@ -32,16 +32,18 @@ class Note(NamedTuple):
     is_provable: bool = True
 
     @staticmethod
-    def gravest(notes: Iterable[Note | None]) -> Note | None:
-        """The earliest among equals; None if all are None."""
+    def worst(notes: Iterable[Note | None]) -> Note | None:
+        """The note that casts the most doubt, and the earliest among equals; None if all are None."""
         return max(filter(None, notes), key=lambda note: (not note.is_provable, bool(note.operation)), default=None)
 
 
 class Watch:
+    """Tracks which tensors of one call depend on its data, and what the user's code does with them."""
+
     def __init__(self, is_tensor: Callable[[Any], bool], is_weight: Callable[[Any], bool]) -> None:
         self.is_tensor = is_tensor
         self.last_read: str | None = None
-        self.has_lent_sizes = False  # T or N, as numbers that report most uses, but not that of range
+        self.has_exposed_sizes = False  # T or N, as numbers that report most uses, but not that of range
         self.call_sizes: set[int] = set()  # T, N and their product
         self.chunk = 0  # the largest size of a split that the input was too small to fill
         self._has_parts = False  # a tuple of tensors, whose length may tell T or N
@@ -58,11 +60,11 @@ class Watch:
         return id(tensor) in self._notes
 
     def mark(self, nest: Any, note: Note | None) -> None:
-        """None is the note of a constant."""
+        """Give each tensor in ``nest`` this note. None is the note of a constant."""
         self._notes.update({id(tensor): (tensor, note) for tensor in self.tensors(nest)})
 
     def note_of(self, nest: Any) -> Note | None:
-        return Note.gravest(map(self._note, self.tensors(nest)))
+        return Note.worst(map(self._note, self.tensors(nest)))
 
     def _note(self, tensor: Any) -> Note | None:
         if self.knows(tensor):
@@ -73,7 +75,7 @@ class Watch:
 
     def applied(self, name: str, arguments: Sequence[Any], result: Any, frame: FrameType) -> Note | None:
         """The note for the result of an operation that the line at ``frame`` has run."""
-        may_know_sizes = self.has_lent_sizes or self.last_read is not None
+        may_know_sizes = self.has_exposed_sizes or self.last_read is not None
         if operations.FILLING.fullmatch(name):  # it may have an axis of T or N, so what is done to it counts
             return Note() if may_know_sizes or self.note_of(arguments) else None
         note = self.note_of(arguments[:1] if name in operations.LIKENING else arguments)
@@ -116,7 +118,7 @@ class Watch:
         return all(after == before or any(wide in after for wide in _WIDE) for after in types)
 
     def read(self, what: str, frame: FrameType, line: int | None = None) -> None:
-        """The line at ``frame`` has taken a value or a size into Python."""
+        """Note that the line at ``frame`` has taken a value or a size into Python."""
         if not user_code.only_checks(frame.f_code, line or frame.f_lineno):
             self.last_read = f"{what} at {user_code.place(frame, line)}"
 
@@ -131,7 +133,7 @@ class Watch:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        """Follow the lines that this thread runs. A debugger or a measure of coverage rests meanwhile."""
+        """Follow the lines that this thread runs. A debugger or a measure of coverage is paused meanwhile."""
         usual = sys.gettrace()
         sys.settrace(self._on_call)
         try:
@@ -167,7 +169,7 @@ class Watch:
         if harmless.is_recording_hook(frame):
             return
         if user_code.loops(code, line):
-            counts_a_size = self.has_lent_sizes and "range" in user_code.names(code, line)
+            counts_a_size = self.has_exposed_sizes and "range" in user_code.names(code, line)
             cause = self.last_read or ("the size of its input" if counts_a_size else None)
             is_first_visit = (code, line) not in self._loops
             objection = f"its loop at {user_code.place(frame, line)} did not run, and may depend on {cause}"
@@ -181,7 +183,7 @@ class Watch:
     def _compares_a_count(self, code: CodeType, line: int) -> bool:
         """Whether the line compares a size that reached it as a plain number: ``shape.numel()``, or ``len(parts)``."""
         names = user_code.names(code, line)
-        counts = (self.has_lent_sizes and "numel" in names) or (self._has_parts and "len" in names)
+        counts = (self.has_exposed_sizes and "numel" in names) or (self._has_parts and "len" in names)
         return counts and user_code.compares(code, line)
 
 

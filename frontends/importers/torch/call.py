@@ -22,6 +22,8 @@ _QUANTIZED_LIMIT = 100  # PyTorch gives all rows one scale, so larger values lea
 
 @dataclass
 class Caller:
+    """The SourceRunner of a PyTorch module."""
+
     function: Callable[..., Any]
     like: Model
     dtype: torch.dtype
@@ -34,7 +36,7 @@ class Caller:
     _has_run: bool = False
 
     def __call__(self, probe: Probe) -> tuple[Any, Any] | None:
-        """None for a later probe that the module raises on: what it does not take, it has no other result for."""
+        """The module's ``(y, state)``, or None if it raises on a probe after it has run on an earlier one."""
         if self.is_quantized and not self.operation and _peak(probe) > _QUANTIZED_LIMIT:
             return None
         try:
@@ -46,13 +48,13 @@ class Caller:
                 return None
             raise
         self._has_run = True
-        y, state = _mapped(results, lambda it: it.to(torch.float32).numpy(force=True).copy())
+        y, state = _mapped(results, lambda tensor: tensor.to(torch.float32).numpy(force=True).copy())
         return y, state
 
     def _run(self, probe: Probe) -> tuple[Any, Any]:
-        x, state = _mapped((probe.x, probe.state), lambda it: torch.tensor(it, dtype=self.dtype))
+        x, state = _mapped((probe.x, probe.state), lambda part: torch.tensor(part, dtype=self.dtype))
         if self.is_cell:
-            return self._steps(x, _mapped(state, lambda it: it[0]))
+            return self._steps(x, _mapped(state, lambda part: part[0]))
         steps, batch, _ = x.shape
         if probe.lengths is not None:
             x = pack_padded_sequence(x, probe.lengths.tolist(), enforce_sorted=False)
@@ -67,7 +69,8 @@ class Caller:
         return y.transpose(0, 1) if self.batch_first and y.dim() == 3 else y, final
 
     def _steps(self, x: Tensor, state: Any) -> tuple[Any, Any]:
-        outputs, is_lstm = [], self.like.layers[0].cell == "lstm"
+        outputs = []
+        is_lstm = self.like.layers[0].cell == "lstm"
         for step in x:
             result = self._call(step, state, len(step))
             if _is_pair(result) and (not is_lstm or _is_pair(result[1])):  # an output beside the state
@@ -75,7 +78,7 @@ class Caller:
             else:
                 y, state = result[0] if _is_pair(result) else result, result
             outputs.append(y.clone())
-        return torch.stack(outputs), _mapped(state, lambda it: it[None])
+        return torch.stack(outputs), _mapped(state, lambda tensor: tensor[None])
 
     def _call(self, x: Any, state: Any, batch: int) -> Any:
         if state is not None:
@@ -86,7 +89,7 @@ class Caller:
             raise
         except Exception as error:  # it may insist on a state
             layout = StateLayout(self.like.layers, np.dtype(np.float32))
-            shapes = [array.shape[self.is_cell :] for array in layout.allocate(batch)]
+            shapes = [array.shape[1:] if self.is_cell else array.shape for array in layout.allocate(batch)]
             zeros: Any = [torch.zeros(shape, dtype=self.dtype) for shape in shapes]
             try:
                 return self._watched(x, layout.nested(zeros))

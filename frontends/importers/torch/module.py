@@ -13,8 +13,7 @@ from torch.nn.utils import parametrize
 
 from rnnl.base.errors import Error, Unimplemented, mismatch
 from rnnl.frontends.importers.proof import probe
-from rnnl.frontends.importers.torch import script as torch_script
-from rnnl.frontends.importers.torch import script_flow as torch_script_flow
+from rnnl.frontends.importers.torch import script, script_flow
 from rnnl.frontends.importers.torch.call import Caller
 from rnnl.frontends.importers.torch.observer import STOCK_MODULES
 from rnnl.frontends.importers.torch.twin import twin_of, undisturbed
@@ -30,32 +29,40 @@ def recurrent_names(root: nn.Module) -> list[str]:
 
 def proven_model(root: nn.Module, prefix: str, nonlinearity: str | None) -> Model:
     modules = dict(root.named_modules())
-    module, parent = modules[prefix], modules[prefix.rpartition(".")[0]] if prefix else None
+    module = modules[prefix]
+    parent = modules[prefix.rpartition(".")[0]] if prefix else None
     with undisturbed():
         try:
-            return _Import(module, parent, prefix, nonlinearity).proven()
+            return _ModuleImport(module, parent, prefix, nonlinearity).proven()
         except Error:
             raise
         except Exception as error:  # copying it, or reading a weight, runs the user's code too
             raise Unimplemented(f"{_describe(module, prefix)} could not be read: {error!r}") from error
 
 
-class _Import:
+class _ModuleImport:
+    """Reads the weights of one module from a copy of it, and proves the Model against that copy."""
+
     def __init__(self, module: nn.Module, parent: nn.Module | None, prefix: str, nonlinearity: str | None) -> None:
-        self._module, self._parent, self._prefix, self._given = module, parent, prefix, nonlinearity
-        self._name, self._twin = _describe(module, prefix), twin_of(module)
+        self._module = module
+        self._parent = parent
+        self._prefix = prefix
+        self._given_nonlinearity = nonlinearity
+        self._name = _describe(module, prefix)
+        self._twin = twin_of(module)
         self._is_script = isinstance(module, ScriptModule)
 
     def proven(self) -> Model:
-        is_plain, is_inner = not self._is_script and not _additions(self._module), self._parent is not None
-        if not self._is_script and (not is_plain or self._loose_weights()):
+        is_plain = not self._is_script and not _additions(self._module)
+        is_inner = self._parent is not None
+        if not self._is_script and (not is_plain or self._derived_weights()):
             self._refresh()
         model = self._model(self._weights())
-        if self._is_script and torch_script.is_stock_trace(self._twin, is_inner):
+        if self._is_script and script.is_stock_trace(self._twin, is_inner):
             return model
-        run = self._caller(torch_script.function_of(self._twin, is_inner) if self._is_script else self._twin, model)
+        run = self._caller(script.function_of(self._twin, is_inner) if self._is_script else self._twin, model)
         if self._is_script:
-            run.operation = torch_script_flow.first_operation(self._twin, self._name)
+            run.operation = script_flow.first_operation(self._twin, self._name)
         else:
             run.is_watching = True
         takes_lengths = not run.is_cell and not self._is_script
@@ -69,9 +76,10 @@ class _Import:
     def _weights(self) -> dict[str, Any]:
         twin = self._twin
         if packed := _packed(twin):
-            return unpacked(f"{self._prefix}." * bool(self._prefix), packed, getattr(twin, "bidirectional", None))
+            label = f"{self._prefix}." if self._prefix else ""
+            return unpacked(label, packed, getattr(twin, "bidirectional", None))
         if self._is_script:  # the proof answers for whatever else it holds
-            return {name: value for name, value in torch_script.state_of(twin).items() if PLAIN.match(name)}
+            return {name: value for name, value in script.state_of(twin).items() if PLAIN.match(name)}
         values = {name: getattr(twin, name) for name in filter(PLAIN.fullmatch, dir(twin))}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -79,14 +87,14 @@ class _Import:
         mode = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}.get(str(getattr(self._twin, "mode", "")))
         known = mode or getattr(self._twin, "nonlinearity", None)
         if known not in ("tanh", "relu"):
-            known = torch_script.nonlinearity(self._twin) if self._is_script else None
-        layers = layers_of(self._prefix, weights, known or self._given)
-        if known and self._given not in (None, known) and layers[0].cell == "vanilla_rnn":
-            raise mismatch("nonlinearity", f"the module's own, {known!r}", repr(self._given))
+            known = script.nonlinearity(self._twin) if self._is_script else None
+        layers = layers_of(self._prefix, weights, known or self._given_nonlinearity)
+        if known and self._given_nonlinearity not in (None, known) and layers[0].cell == "vanilla_rnn":
+            raise mismatch("nonlinearity", f"the module's own, {known!r}", repr(self._given_nonlinearity))
         return Model(layers, required=("batch_first",) if self._is_batch_first() else ())
 
     def _is_batch_first(self) -> bool:
-        return bool(getattr(self._twin, "batch_first", self._is_script and torch_script.batch_first(self._twin)))
+        return bool(getattr(self._twin, "batch_first", self._is_script and script.batch_first(self._twin)))
 
     def _caller(self, function: Callable[..., Any], like: Model) -> Caller:
         twin = self._twin
@@ -94,54 +102,63 @@ class _Import:
         is_cell = any(name.startswith("weight_ih") and "_l" not in name for name in self._weights())
         return Caller(function, like, torch.float64 if is_double else torch.float32, is_cell, self._is_batch_first())
 
-    def _loose_weights(self) -> dict[str, Tensor]:
-        """Those that code sets before a call, and which may so be stale, with a tensor of the shape of each."""
+    def _derived_weights(self) -> dict[str, Tensor]:
+        """The weights that code sets before a call, and which may so be stale, with a tensor of the shape of each."""
         module = self._module
-        held = {**vars(module), **module._parameters}
-        loose = {name: it for name, it in held.items() if isinstance(it, Tensor) and not isinstance(it, nn.Parameter)}
-        raw = {name.removesuffix("_raw"): it for name, it in self._spare_parameters().items() if name.endswith("_raw")}
-        return {name: it for name, it in (raw | loose).items() if PLAIN.fullmatch(name) and not _packed(module)}
+        attributes = {**vars(module), **module._parameters}
+        derived = {
+            name: value
+            for name, value in attributes.items()
+            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+        }
+        raw = {
+            name.removesuffix("_raw"): value
+            for name, value in self._other_parameters().items()
+            if name.endswith("_raw")
+        }
+        return {name: value for name, value in (raw | derived).items() if PLAIN.fullmatch(name) and not _packed(module)}
 
-    def _spare_parameters(self) -> dict[str, nn.Parameter]:
+    def _other_parameters(self) -> dict[str, nn.Parameter]:
         owners = [self._module] if self._parent is None else [self._parent, self._module]
-        found = {name: it for owner in owners for name, it in owner.named_parameters("", False, False)}
-        return {name: it for name, it in found.items() if not PLAIN.fullmatch(name)}
+        found = {name: value for owner in owners for name, value in owner.named_parameters("", False, False)}
+        return {name: value for name, value in found.items() if not PLAIN.fullmatch(name)}
 
     def _refresh(self) -> None:
         """Have the copy's hooks or forward, or else its wrapper's, set the weights that a call would use."""
-        loose = self._loose_weights()
-        like = self._model(loose | self._weights())
+        derived = self._derived_weights()
+        like = self._model(derived | self._weights())
         first, second = probe.short_probes(like)
-        stale = self._stale_after(self._twin, like, first, loose)
+        stale = self._stale_after(self._twin, like, first, derived)
         if stale and self._parent is not None:
             wrapper = twin_of(self._parent)
             self._twin = wrapper._modules[self._prefix.rpartition(".")[2]]
-            stale = self._stale_after(wrapper, like, first, loose)
-            before = {name: getattr(self._twin, name).clone() for name in loose if name not in stale}
-            self._stale_after(wrapper, like, first._replace(x=second.x), loose)
+            stale = self._stale_after(wrapper, like, first, derived)
+            before = {name: getattr(self._twin, name).clone() for name in derived if name not in stale}
+            self._stale_after(wrapper, like, first._replace(x=second.x), derived)
             for name, value in before.items():
                 if not torch.equal(value, getattr(self._twin, name)):
                     raise Unimplemented(f"{self._name} gets another {name} from its wrapper at each call")
+        shapes = [parameter.shape for parameter in self._other_parameters().values()]
         for name in stale:
-            if loose[name].grad_fn or any(it.shape == loose[name].shape for it in self._spare_parameters().values()):
+            if derived[name].grad_fn or derived[name].shape in shapes:
                 raise Unimplemented(
                     f"{name} of {self._name} is derived by other code, as under weight drop, and may be stale: "
                     "pass the wrapper that sets it, or make its final value a parameter"
                 )
-            setattr(self._twin, name, loose[name].detach().to("cpu", getattr(self._twin, name).dtype, copy=True))
+            setattr(self._twin, name, derived[name].detach().to("cpu", getattr(self._twin, name).dtype, copy=True))
 
-    def _stale_after(self, called: nn.Module, like: Model, each: probe.Probe, loose: dict[str, Tensor]) -> list[str]:
+    def _stale_after(self, called: nn.Module, like: Model, case: probe.Probe, derived: dict[str, Tensor]) -> list[str]:
         twin = self._twin
-        for name, value in loose.items():
+        for name, value in derived.items():
             unset = torch.full(value.shape, torch.nan, dtype=torch.promote_types(value.dtype, torch.float32))
             setattr(twin, name, nn.Parameter(unset, False) if name in twin._parameters else unset)
         with contextlib.suppress(Exception):  # a wrapper may want other input; the proof reports the module's errors
-            self._caller(called, like)(each)
-        return [name for name in loose if getattr(twin, name).isnan().all()]
+            self._caller(called, like)(case)
+        return [name for name in derived if getattr(twin, name).isnan().all()]
 
 
 def _is_recurrent(module: nn.Module) -> bool:
-    """By names alone, as reading a parametrized weight advances spectral norm."""
+    """Whether a module is recurrent, by names alone, as reading a parametrized weight advances spectral norm."""
     if _packed(module):
         return True
     if isinstance(module, ScriptModule):
@@ -160,7 +177,7 @@ def _packed(module: nn.Module) -> dict[str, Any]:
 
 
 def _additions(module: nn.Module) -> list[str]:
-    """What may make it differ from its stock class."""
+    """In words, what may make a module differ from its stock class."""
     hooks = [hook for hook in module._forward_pre_hooks.values() if not type(hook).__module__.startswith("torch.nn.")]
     is_stock = parametrize.type_before_parametrizations(module).__module__ in STOCK_MODULES
     found = {
@@ -172,6 +189,8 @@ def _additions(module: nn.Module) -> list[str]:
 
 
 def _describe(module: nn.Module, prefix: str) -> str:
-    name = getattr(module, "original_name", type(module).__name__) + f" {prefix!r}" * bool(prefix)
+    name = getattr(module, "original_name", type(module).__name__)
+    if prefix:
+        name += f" {prefix!r}"
     additions = ["its forward in TorchScript"] if isinstance(module, ScriptModule) else _additions(module)
     return f"{name}, with {' and '.join(additions)}," if additions else name

@@ -23,7 +23,7 @@ STOCK_MODULES = ("torch.nn.modules.rnn", "torch.ao.nn.quantized.dynamic.modules.
 def watched_call(module: nn.Module, arguments: Sequence[Any]) -> tuple[Any, Watch]:
     """The module's results, and the watch that has followed the call. It may raise Objection."""
     watch = Watch(torch.is_tensor, lambda tensor: isinstance(tensor, nn.Parameter))
-    watch.mark(list(_held_tensors(module)), None)
+    watch.mark(list(_constant_tensors(module)), None)
     watch.mark(arguments, Note())
     for x in watch.tensors(arguments)[:1]:
         watch.call_sizes = {*x.shape[:-1], x.shape[:-1].numel()}
@@ -80,7 +80,7 @@ class Observer(TorchFunctionMode):
         return result
 
     def _asking_frame(self, innermost: FrameType) -> FrameType | None:
-        """None if a stock module asks. Else the user's line, or that of a library's hook if there is none."""
+        """The frame of the user's line, or else a library's hook, that runs an operation. None in a stock module."""
         frames = list(user_code.callers(innermost)) or [innermost]
         for frame in frames:
             if user_code.is_users(frame):
@@ -104,8 +104,11 @@ class Observer(TorchFunctionMode):
         return result
 
     def _sizes(self, arguments: Sequence[Any], result: Any) -> Any:
-        """Any size may be T or N, but for that of the channels, which come last unless the user has moved them."""
-        self._watch.has_lent_sizes = True
+        """The result of asking for a size or a shape, with a _Size for each size that may be T or N.
+
+        That is any but the size of the channels, which come last unless the user has moved them.
+        """
+        self._watch.has_exposed_sizes = True
         tensor, *axis = arguments
         has_channels = tensor.dim() > 1
         if has_channels and self._watch.note_of(tensor) != Note():
@@ -113,7 +116,7 @@ class Observer(TorchFunctionMode):
         channels = tensor.dim() - 1 if has_channels else None
         if isinstance(result, int):
             return result if axis and axis[0] % tensor.dim() == channels else _Size(result, self._watch)
-        return torch.Size([size if at == channels else _Size(size, self._watch) for at, size in enumerate(result)])
+        return torch.Size([size if i == channels else _Size(size, self._watch) for i, size in enumerate(result)])
 
 
 class _Size(int):
@@ -131,7 +134,7 @@ class _Size(int):
 
 
 def _are_sizes(operand: Any, *_: Any) -> bool:
-    """Whether it is a list of sizes, as in ``[T] * N``. Its items go on reporting their uses."""
+    """Whether an operand is a list of sizes, as in ``[T] * N``. Its items go on reporting their uses."""
     return isinstance(operand, list | tuple) and all(isinstance(item, _Size) for item in operand)
 
 
@@ -171,11 +174,11 @@ def _writes(function: Any) -> bool:
 
 
 def _storage(tensor: Tensor) -> int:
-    """Where its memory begins, or 0 if it has none."""
+    """Where a tensor's memory begins, or 0 if it has none."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
-def _held_tensors(module: nn.Module) -> Iterator[Any]:
+def _constant_tensors(module: nn.Module) -> Iterator[Any]:
     for part in module.modules():
         yield from part.buffers(recurse=False)
         yield from (value for value in vars(part).values() if isinstance(value, Tensor))

@@ -50,7 +50,7 @@ class _TensorFiles:
             self._paths.setdefault(name, path)
         return set(names)
 
-    def open_shards(self, index: shards.ShardIndex, select: Selection) -> None:
+    def open_shards(self, index: shards.Index, select: Selection) -> None:
         self._paths |= index.paths
         self._metadata |= index.metadata
         # The header of a safetensors file costs little, and may be alone in naming a tied tensor.

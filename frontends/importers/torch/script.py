@@ -16,7 +16,7 @@ _AROUND = re.compile(r"prim::(?!If|Loop|Python).*|aten::(Int|size|zeros|select|s
 
 
 def is_stock_trace(module: Any, is_inner: bool) -> bool:
-    """Whether its graph shows that it is the trace of a plain module, whatever arguments the tracer gave it.
+    """Whether a module's graph shows the trace of a plain module, whatever arguments the tracer gave it.
 
     A trace of a cell is plain arithmetic, but an inner module's graph has no hooks in it, so the class says enough.
     """
@@ -41,7 +41,10 @@ def batch_first(module: Any) -> bool:
 
 
 def function_of(module: Any, is_inner: bool) -> Callable[..., Any]:
-    """Python cannot call an overloaded forward by that name. The tracer flattens an inner module's state."""
+    """A function that calls the module with the usual arguments and results.
+
+    Python cannot call an overloaded forward by that name, and the tracer flattens an inner module's state.
+    """
     methods = module._c._method_names()
     if "forward" not in methods and not (module._forward_hooks or module._forward_pre_hooks):
         overload = next((name for name in ("forward__0", "forward_tensor") if name in methods), None)
@@ -56,7 +59,7 @@ def function_of(module: Any, is_inner: bool) -> Callable[..., Any]:
 
 
 def _in_order(module: Any, results: tuple[Any, ...]) -> Any:
-    """An inner trace returns only what its parent uses, in any order. The operator's own order is y, h, c."""
+    """The results in the order y, h, c. An inner trace returns only what its parent uses, in any order."""
     graph = module.inlined_graph
     values = graph.return_node().input().node().inputs()
     places = [value.offset() if _RECURRENT.fullmatch(value.node().kind()) else 0 for value in values]
@@ -68,7 +71,7 @@ def _in_order(module: Any, results: tuple[Any, ...]) -> Any:
 
 
 def state_of(module: Any) -> dict[str, Any]:
-    """Its parameters and buffers, with the weights of its hooks and parametrizations in place of their parts."""
+    """A module's parameters and buffers, with the weights of its hooks and parametrizations in place of their parts."""
     state = {name: value for name, value in module.state_dict().items() if not name.startswith("parametrizations.")}
     for name in {key.rpartition("_")[0] for key in state if key.endswith(("_mask", "_v"))} - set(state):
         parts = {key.removeprefix(f"{name}_"): value for key, value in state.items() if key.startswith(f"{name}_")}
@@ -94,7 +97,7 @@ def _hooked_weight(parts: dict[str, Tensor]) -> Tensor | None:
 
 
 def forwards(module: Any) -> list[Any]:
-    """The tracer makes one for each call, and the compiler one for each overload."""
+    """The module's forward methods. The tracer makes one for each call, and the compiler one for each overload."""
     names = filter(re.compile(r"forward(__)?\d*").fullmatch, module._c._method_names())
     return [module._c._get_method(name) for name in names]
 

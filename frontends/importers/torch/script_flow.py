@@ -41,7 +41,7 @@ class _Flow:
         self._notes = notes
 
     def note_of(self, values: Any) -> Note | None:
-        return Note.gravest(self._notes.get(value.unique()) for value in values)
+        return Note.worst(self._notes.get(value.unique()) for value in values)
 
     def follow(self, block: Any) -> None:
         for node in block.nodes():
@@ -53,7 +53,7 @@ class _Flow:
                 self.objection = self.objection or note.operation
 
     def _of_blocks(self, node: Any) -> Note | None:
-        """Of an If, whose input is its condition; or of a Loop, whose inputs are a count, a condition and its state."""
+        """The note of an If, whose input is its condition, or of a Loop, with a count, a condition and a state."""
         is_loop = node.kind() == "prim::Loop"
         inputs = list(node.inputs())
         notes = [self.note_of(inputs)]
@@ -68,7 +68,7 @@ class _Flow:
             notes[0] = Note(f"a branch at {_place(node)}", is_provable=False)
             if is_written:
                 self.objection = self.objection or notes[0].operation
-        return Note.gravest(notes)
+        return Note.worst(notes)
 
     def _of_operation(self, node: Any) -> Note | None:
         name = node.kind().partition("::")[2].strip("_")
@@ -98,12 +98,12 @@ class _Flow:
 
 
 def _cuts_channels(node: Any, settings: list[Any]) -> bool:
-    """By the axis, which is the first setting. A cell's values are (N, C)."""
+    """Whether a slice or a split is along the channels, by its first setting. A cell's values are (N, C)."""
     return bool(settings) and (settings[0] == -1 or (settings[0] == 1 and node.inputsAt(0).type().dim() in (2, None)))
 
 
 def _place(node: Any) -> str:
-    """A trace's record begins with the innermost frame, which may be one of torch.nn.functional."""
+    """The file and line of a node. A trace records the innermost frame first, which may be PyTorch's own."""
     places = [f"{match[1] or match[3]}:{match[2] or match[4]}" for match in _PLACE.finditer(node.sourceRange())]
     outside = (place for place in places if _STOCK_FILE.search(place) or not re.search(r"[/\\]torch[/\\]", place))
     return next(outside, "a line that the module does not record")

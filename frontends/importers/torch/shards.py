@@ -18,7 +18,7 @@ _WHOLE_NAME = re.compile(r"(\w+_)?model(\.\w+)?\.(safetensors|bin)")
 _SHARD_NUMBER = re.compile(r"(?<!\d)(\d{5})-of-(\d{5})(?!\d)")  # "epoch-010-of-050.pt" is a whole checkpoint
 
 
-class ShardIndex(NamedTuple):
+class Index(NamedTuple):
     path: Path
     paths: dict[str, Path]  # of the shard of each tensor
     metadata: dict[str, Any]
@@ -28,7 +28,7 @@ class ShardIndex(NamedTuple):
         return sorted(set(self.paths.values()))
 
 
-def locate(name: str, source: Any) -> ShardIndex | Path:
+def locate(name: str, source: Any) -> Index | Path:
     """The index for a folder, an index or a shard, or else the one file of the checkpoint. All its shards exist.
 
     ``name`` is that of the argument, for errors.
@@ -84,14 +84,14 @@ def _names_of(path: Path) -> Iterator[Path]:
         yield from (link for link in links if link.exists() and link.samefile(path))
 
 
-def _index_at(path: Path) -> ShardIndex:
+def _index_at(path: Path) -> Index:
     """The index in a file, whose shards lie beside that file or beside a link to it."""
     first = _parsed(path)
     readings = map(_parsed, _names_of(path))
     return next((index for index in readings if any(shard.exists() for shard in index.shards)), first)
 
 
-def _index_listing(path: Path) -> ShardIndex | None:
+def _index_listing(path: Path) -> Index | None:
     """The index that lists a file as a shard, or None if the file is no shard."""
     names = list(_names_of(path))
     for name in names:
@@ -106,7 +106,7 @@ def _index_listing(path: Path) -> ShardIndex | None:
     return None
 
 
-def _listing(shard: Path) -> Iterator[ShardIndex]:
+def _listing(shard: Path) -> Iterator[Index]:
     """The indexes beside a file that list it. A damaged one is an error only if it may be among them."""
     for path in filter(Path.is_file, _indexes_in(shard.parent)):
         try:
@@ -128,7 +128,7 @@ def _check_not_a_shard(path: Path) -> None:
         )
 
 
-def _parsed(path: Path) -> ShardIndex:
+def _parsed(path: Path) -> Index:
     try:
         contents = json.loads(files.regular_file("index", path).read_bytes())
     except (ValueError, RecursionError) as error:
@@ -139,7 +139,7 @@ def _parsed(path: Path) -> ShardIndex:
         raise InvalidArguments(f"{path} is a JSON text, but no index of shards: it has no weight_map with tensors")
     paths = {tensor: _shard_named(name, path) for tensor, name in names.items()}
     metadata = contents.get("metadata")
-    return ShardIndex(path, paths, metadata if isinstance(metadata, dict) else {})
+    return Index(path, paths, metadata if isinstance(metadata, dict) else {})
 
 
 def _shard_named(name: Any, index: Path) -> Path:
@@ -152,7 +152,7 @@ def _shard_named(name: Any, index: Path) -> Path:
     return index.parent.joinpath(*spelled.parts)
 
 
-def _check_complete(index: ShardIndex) -> None:
+def _check_complete(index: Index) -> None:
     shards = index.shards
     for shard in shards:
         if not os.path.exists(shard):

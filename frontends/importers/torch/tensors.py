@@ -91,11 +91,9 @@ class StoredTensor(_Sealed):
 
     def read(self, name: str) -> Array:
         """The values, in f32 unless they are plain integers. ``name`` is that of the tensor, for errors."""
-        if not _READABLE.fullmatch(self.dtype):
-            raise mismatch(name, "dense float values", self.dtype)
         try:
             with np.errstate(all="ignore"):
-                array = self._elements()
+                array = self._elements(name)
                 if self.quantization is not None:
                     array = _dequantized(name, array, *self.quantization)
                 if "float" in array.dtype.name:
@@ -106,7 +104,9 @@ class StoredTensor(_Sealed):
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, MemoryError) as error:
             raise InvalidArguments(f"{name} is damaged: {error}") from None
 
-    def _elements(self) -> Array:
+    def _elements(self, name: str) -> Array:
+        if not _READABLE.fullmatch(self.dtype):  # so its bounds were not checked either
+            raise mismatch(name, "dense float values", self.dtype)
         dtype = _numpy_type(self.dtype)
         if not all(self.shape):
             return np.empty(self.shape, dtype)
@@ -114,13 +114,17 @@ class StoredTensor(_Sealed):
         stored = bits.newbyteorder() if self.storage.is_swapped else bits
         start = self.storage.start + self.offset * bits.itemsize
         strides = [stride * bits.itemsize if size > 1 else 0 for size, stride in zip(self.shape, self.strides)]
-        view: Array = np.ndarray(self.shape, stored, self.storage.read(), start, strides)
+        data = self.storage.read()
+        if len(data) < self.storage.start + self.storage.size:
+            raise ValueError("its storage is shorter than the file says")
+        view: Array = np.ndarray(self.shape, stored, data, start, strides)
         return view.astype(bits, copy=False).view(dtype)
 
 
 def _numpy_type(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
-        return np.dtype(getattr(forks.imported("ml_dtypes"), name))
+        scalar: type[np.generic] = getattr(forks.imported("ml_dtypes"), name)
+        return np.dtype(scalar)
     return np.dtype(name)
 
 
@@ -132,7 +136,7 @@ def _dequantized(name: str, integers: Array, scheme: Any, scales: Any, zero_poin
     shape = [1] * integers.ndim
     shape[axis] = integers.shape[axis]
     scales, zero_points = (
-        np.reshape(part._elements() if isinstance(part, StoredTensor) else list(map(float, part)), shape)
+        np.reshape(part._elements(name) if isinstance(part, StoredTensor) else list(map(float, part)), shape)
         for part in (scales, zero_points)
     )
     return np.asarray((integers.astype(np.float64) - zero_points) * scales)

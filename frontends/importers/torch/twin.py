@@ -45,7 +45,7 @@ def twin_of(module: nn.Module) -> Any:
 
 
 class _Copier:
-    """Unlike deepcopy, it takes derived weights, follows closures, and shares what it does not know, such as a lock."""
+    """A deepcopy that takes derived weights, follows closures, and shares what it does not know, such as a lock."""
 
     def __init__(self) -> None:
         self._copies: dict[int, tuple[Any, Any]] = {}  # with the original, which keeps its id taken
@@ -79,7 +79,7 @@ class _Copier:
         return self._callable(value)
 
     def _callable(self, value: Any) -> Any:
-        """A hook or a patched forward may hold the module, and must reach the copy instead."""
+        """A copy of a function, as a hook or a patched forward may hold the module and must reach the copy."""
         if isinstance(value, MethodType):
             return MethodType(self.copy(value.__func__), self.copy(value.__self__))
         if type(value) is partial:
