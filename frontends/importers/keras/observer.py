@@ -1,4 +1,4 @@
-"""A Watch on the functions of the user's that a Keras layer calls, on any back end.
+"""A DataWatch on the functions of the user's that a Keras layer calls, on any back end.
 
 Each call that such a function makes into Keras or its back end is one operation. What a back end does in native code,
 unseen, leaves a tensor that the watch does not know, and refuses.
@@ -15,7 +15,7 @@ from typing import Any
 from rnnl.engines.system import forks
 from rnnl.frontends.importers.keras.parts import Keras, is_keras, lineage, parts_of
 from rnnl.frontends.importers.proof import operations, user_code
-from rnnl.frontends.importers.proof.watch import Note, Watch
+from rnnl.frontends.importers.proof.watch import DataWatch, Note
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "@": "matmul", "/": "div", "[]": "getitem"}
 _INSTRUCTIONS = {"BINARY_SUBSCR": "getitem", "BINARY_SLICE": "getitem", "UNARY_NEGATIVE": "neg"}
@@ -24,7 +24,7 @@ _OF_LISTS = ("iter", "getitem", "len")
 _NATIVE_READS = {"shape", "size", "item", "tolist", "any", "all", "max", "min", "sum"}  # on JAX and NumPy
 
 
-class KerasWatch(Watch):
+class KerasWatch(DataWatch):
     def __init__(self, keras: Keras, layer: Any) -> None:
         super().__init__(keras.is_tensor, keras.is_variable)
         self._keras = keras
@@ -35,7 +35,7 @@ class KerasWatch(Watch):
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._keras.backend == "torch":  # its tensors' operators are native
-                observer = forks.imported("rnnl.frontends.importers.torch.observer").Observer
+                observer = forks.imported("rnnl.frontends.importers.torch.observer").WatchMode
                 stack.enter_context(observer(self, is_direct_only=True))
             stack.enter_context(self._keras.uncompiled())
             stack.enter_context(self.tracing())

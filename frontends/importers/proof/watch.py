@@ -1,4 +1,4 @@
-"""Watch: follows the data of one call through a user's own code, to find what no probe's values could vouch for.
+"""DataWatch: follows the data of one call through a user's own code, to find what no probe's values could vouch for.
 
 There are two ways for such code to hide from a probe. It may apply an operation that acts only on some values, such as
 ``nan_to_num``; every tensor therefore carries a note of what was done to it. Or it may read a value or a size into
@@ -37,7 +37,7 @@ class Note(NamedTuple):
         return max(filter(None, notes), key=lambda note: (not note.is_provable, bool(note.operation)), default=None)
 
 
-class Watch:
+class DataWatch:
     """Tracks which tensors of one call depend on its data, and what the user's code does with them."""
 
     def __init__(self, is_tensor: Callable[[Any], bool], is_weight: Callable[[Any], bool]) -> None:

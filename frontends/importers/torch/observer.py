@@ -1,4 +1,4 @@
-"""Tells a Watch of each PyTorch operation that runs, and whether the user's code or a stock module asked for it."""
+"""Tells a DataWatch of each PyTorch operation that runs, and whether the user's code or a stock module asked for it."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from torch.overrides import TorchFunctionMode
 
 from rnnl.frontends.importers.proof import operations, user_code
 from rnnl.frontends.importers.proof.probe import Objection
-from rnnl.frontends.importers.proof.watch import Note, Watch
+from rnnl.frontends.importers.proof.watch import DataWatch, Note
 
 STOCK_MODULES = ("torch.nn.modules.rnn", "torch.ao.nn.quantized.dynamic.modules.rnn", "rnnl.frontends.torch")
 
 
-def watched_call(module: nn.Module, arguments: Sequence[Any]) -> tuple[Any, Watch]:
+def watched_call(module: nn.Module, arguments: Sequence[Any]) -> tuple[Any, DataWatch]:
     """The module's results, and the watch that has followed the call. It may raise Objection."""
-    watch = Watch(torch.is_tensor, lambda tensor: isinstance(tensor, nn.Parameter))
+    watch = DataWatch(torch.is_tensor, lambda tensor: isinstance(tensor, nn.Parameter))
     watch.mark(list(_constant_tensors(module)), None)
     watch.mark(arguments, Note())
     for x in watch.tensors(arguments)[:1]:
         watch.call_sizes = {*x.shape[:-1], x.shape[:-1].numel()}
     versions = [(tensor, tensor._version) for tensor in watch.tensors(arguments) if not tensor.is_inference()]
     try:
-        with _uncompiled(), Observer(watch), watch.tracing():
+        with _uncompiled(), WatchMode(watch), watch.tracing():
             results = module(*arguments)
     except ValueError as error:
         if watch.last_read and "read-only" in str(error):
@@ -49,8 +49,8 @@ def _uncompiled() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-class Observer(TorchFunctionMode):
-    def __init__(self, watch: Watch, is_direct_only: bool = False) -> None:
+class WatchMode(TorchFunctionMode):
+    def __init__(self, watch: DataWatch, is_direct_only: bool = False) -> None:
         """With ``is_direct_only`` it passes over what Keras asks for, which the watch sees as a call of Keras."""
         super().__init__()
         self._watch = watch
@@ -122,9 +122,9 @@ class Observer(TorchFunctionMode):
 class _Size(int):
     """T or N. It may give a tensor its shape; any use that could pick out some sizes counts as a read."""
 
-    watch: Watch
+    watch: DataWatch
 
-    def __new__(cls, value: int, watch: Watch) -> _Size:
+    def __new__(cls, value: int, watch: DataWatch) -> _Size:
         size = super().__new__(cls, value)
         size.watch = watch
         return size

@@ -12,6 +12,8 @@ from rnnl.frontends.importers.torch.script import forwards
 _STOCK_FILE = re.compile(
     r"torch[/\\](nn|ao[/\\]nn[/\\]quantized[/\\]dynamic)[/\\]modules[/\\]rnn\.py|rnnl[/\\]frontends"
 )
+# A user's own folder may be called torch too.
+_PYTORCH_FILE = re.compile(r"[/\\]torch[/\\](\w+[/\\]|(_\w+|functional|overrides)\.py)")
 _PLACE = re.compile(r'File "(.+?)", line (\d+)|^(.+?)\((\d+)\): ', re.MULTILINE)  # as scripted, and as traced
 _SIZING = ("size", "len", "numel", "NumToTensor", "Int")
 _STRUCTURAL = re.compile(r"(Tuple|List)(Construct|Unpack|Index)|unchecked_cast|ConstantChunk|append")
@@ -105,7 +107,7 @@ def _cuts_channels(node: Any, settings: list[Any]) -> bool:
 def _place(node: Any) -> str:
     """The file and line of a node. A trace records the innermost frame first, which may be PyTorch's own."""
     places = [f"{match[1] or match[3]}:{match[2] or match[4]}" for match in _PLACE.finditer(node.sourceRange())]
-    outside = (place for place in places if _STOCK_FILE.search(place) or not re.search(r"[/\\]torch[/\\]", place))
+    outside = (place for place in places if _STOCK_FILE.search(place) or not _PYTORCH_FILE.search(place))
     return next(outside, "a line that the module does not record")
 
 

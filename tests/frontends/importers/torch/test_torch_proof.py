@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 import rnnl
 from rnnl.frontends.torch import convert
+from rnnl.primitives.chain import Chain
 
 X = noise(6, 3, 5)
 pytestmark = [
@@ -178,8 +179,13 @@ def test_the_callers_settings_do_not_reach_the_proof(request):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_a_proof_compiles_nothing_even_for_our_own_modules(dtype, monkeypatch):
-    rnn, used, create = convert(module().to(dtype)), [], rnnl.Primitive.__init__
-    monkeypatch.setattr(rnnl.Primitive, "__init__", lambda self, pd: (used.append(pd.impl_info), create(self, pd))[1])
+    rnn, used, create = convert(module().to(dtype)), [], Chain.__init__
+
+    def recording(self, links, *args, **kwargs):
+        used.extend(link.plan.name for link in links)
+        create(self, links, *args, **kwargs)
+
+    monkeypatch.setattr(Chain, "__init__", recording)
     model = rnnl.from_torch(rnn)
     assert set(used) == {"cpu:ref"} and "ref" not in model.impl_info[0]
     assert_close(model(X), torch_results(module().to(dtype).float(), X))
