@@ -1,4 +1,4 @@
-"""Tells a Watch of each PyTorch operation that runs, and whether the user's code or a stock module asked for it."""
+"""Tells a DataWatch of each PyTorch operation that runs, and whether the user's code or a stock module asked for it."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from torch.overrides import TorchFunctionMode
 
 from rnnl.frontends.importers.proof import operations, user_code
 from rnnl.frontends.importers.proof.probe import Objection
-from rnnl.frontends.importers.proof.watch import Note, Watch
+from rnnl.frontends.importers.proof.watch import DataWatch, Note
 
 STOCK_MODULES = ("torch.nn.modules.rnn", "torch.ao.nn.quantized.dynamic.modules.rnn", "rnnl.frontends.torch")
 
 
-def watched_call(module: nn.Module, arguments: Sequence[Any]) -> tuple[Any, Watch]:
+def watched_call(module: nn.Module, arguments: Sequence[Any]) -> tuple[Any, DataWatch]:
     """The module's results, and the watch that has followed the call. It may raise Objection."""
-    watch = Watch(torch.is_tensor, lambda tensor: isinstance(tensor, nn.Parameter))
-    watch.mark(list(_held_tensors(module)), None)
+    watch = DataWatch(torch.is_tensor, lambda tensor: isinstance(tensor, nn.Parameter))
+    watch.mark(list(_constant_tensors(module)), None)
     watch.mark(arguments, Note())
     for x in watch.tensors(arguments)[:1]:
         watch.call_sizes = {*x.shape[:-1], x.shape[:-1].numel()}
     versions = [(tensor, tensor._version) for tensor in watch.tensors(arguments) if not tensor.is_inference()]
     try:
-        with _uncompiled(), Observer(watch), watch.tracing():
+        with _uncompiled(), WatchMode(watch), watch.tracing():
             results = module(*arguments)
     except ValueError as error:
         if watch.last_read and "read-only" in str(error):
@@ -49,8 +49,8 @@ def _uncompiled() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-class Observer(TorchFunctionMode):
-    def __init__(self, watch: Watch, is_direct_only: bool = False) -> None:
+class WatchMode(TorchFunctionMode):
+    def __init__(self, watch: DataWatch, is_direct_only: bool = False) -> None:
         """With ``is_direct_only`` it passes over what Keras asks for, which the watch sees as a call of Keras."""
         super().__init__()
         self._watch = watch
@@ -80,7 +80,7 @@ class Observer(TorchFunctionMode):
         return result
 
     def _asking_frame(self, innermost: FrameType) -> FrameType | None:
-        """None if a stock module asks. Else the user's line, or that of a library's hook if there is none."""
+        """The frame of the user's line, or else a library's hook, that runs an operation. None in a stock module."""
         frames = list(user_code.callers(innermost)) or [innermost]
         for frame in frames:
             if user_code.is_users(frame):
@@ -104,8 +104,11 @@ class Observer(TorchFunctionMode):
         return result
 
     def _sizes(self, arguments: Sequence[Any], result: Any) -> Any:
-        """Any size may be T or N, but for that of the channels, which come last unless the user has moved them."""
-        self._watch.has_lent_sizes = True
+        """The result of asking for a size or a shape, with a _Size for each size that may be T or N.
+
+        That is any but the size of the channels, which come last unless the user has moved them.
+        """
+        self._watch.has_exposed_sizes = True
         tensor, *axis = arguments
         has_channels = tensor.dim() > 1
         if has_channels and self._watch.note_of(tensor) != Note():
@@ -113,15 +116,15 @@ class Observer(TorchFunctionMode):
         channels = tensor.dim() - 1 if has_channels else None
         if isinstance(result, int):
             return result if axis and axis[0] % tensor.dim() == channels else _Size(result, self._watch)
-        return torch.Size([size if at == channels else _Size(size, self._watch) for at, size in enumerate(result)])
+        return torch.Size([size if i == channels else _Size(size, self._watch) for i, size in enumerate(result)])
 
 
 class _Size(int):
     """T or N. It may give a tensor its shape; any use that could pick out some sizes counts as a read."""
 
-    watch: Watch
+    watch: DataWatch
 
-    def __new__(cls, value: int, watch: Watch) -> _Size:
+    def __new__(cls, value: int, watch: DataWatch) -> _Size:
         size = super().__new__(cls, value)
         size.watch = watch
         return size
@@ -131,7 +134,7 @@ class _Size(int):
 
 
 def _are_sizes(operand: Any, *_: Any) -> bool:
-    """Whether it is a list of sizes, as in ``[T] * N``. Its items go on reporting their uses."""
+    """Whether an operand is a list of sizes, as in ``[T] * N``. Its items go on reporting their uses."""
     return isinstance(operand, list | tuple) and all(isinstance(item, _Size) for item in operand)
 
 
@@ -171,11 +174,11 @@ def _writes(function: Any) -> bool:
 
 
 def _storage(tensor: Tensor) -> int:
-    """Where its memory begins, or 0 if it has none."""
+    """Where a tensor's memory begins, or 0 if it has none."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
-def _held_tensors(module: nn.Module) -> Iterator[Any]:
+def _constant_tensors(module: nn.Module) -> Iterator[Any]:
     for part in module.modules():
         yield from part.buffers(recurse=False)
         yield from (value for value in vars(part).values() if isinstance(value, Tensor))

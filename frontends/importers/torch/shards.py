@@ -20,12 +20,12 @@ _SHARD_NUMBER = re.compile(r"(?<!\d)(\d{5})-of-(\d{5})(?!\d)")  # "epoch-010-of-
 
 class Index(NamedTuple):
     path: Path
-    homes: dict[str, Path]  # the shard of each tensor
+    paths: dict[str, Path]  # of the shard of each tensor
     metadata: dict[str, Any]
 
     @property
     def shards(self) -> list[Path]:
-        return sorted(set(self.homes.values()))
+        return sorted(set(self.paths.values()))
 
 
 def locate(name: str, source: Any) -> Index | Path:
@@ -85,18 +85,18 @@ def _names_of(path: Path) -> Iterator[Path]:
 
 
 def _index_at(path: Path) -> Index:
-    """The shards lie beside the index, or beside a link to it."""
+    """The index in a file, whose shards lie beside that file or beside a link to it."""
     first = _parsed(path)
     readings = map(_parsed, _names_of(path))
     return next((index for index in readings if any(shard.exists() for shard in index.shards)), first)
 
 
 def _index_listing(path: Path) -> Index | None:
-    """None if the file is no shard."""
+    """The index that lists a file as a shard, or None if the file is no shard."""
     names = list(_names_of(path))
     for name in names:
         found = list(_listing(name))
-        if any(index.homes != found[0].homes for index in found):
+        if any(index.paths != found[0].paths for index in found):
             indexes = ", ".join(index.path.name for index in found)
             raise InvalidArguments(f"{path} is ambiguous, as it is a shard in several indexes: pass one of {indexes}")
         if found:
@@ -137,13 +137,13 @@ def _parsed(path: Path) -> Index:
     names = contents.get("weight_map") if isinstance(contents, dict) else None
     if not names or not isinstance(names, dict):
         raise InvalidArguments(f"{path} is a JSON text, but no index of shards: it has no weight_map with tensors")
-    homes = {tensor: _shard_named(name, path) for tensor, name in names.items()}
+    paths = {tensor: _shard_named(name, path) for tensor, name in names.items()}
     metadata = contents.get("metadata")
-    return Index(path, homes, metadata if isinstance(metadata, dict) else {})
+    return Index(path, paths, metadata if isinstance(metadata, dict) else {})
 
 
 def _shard_named(name: Any, index: Path) -> Path:
-    """Only the name must stay in the folder. A hub's cache keeps the files elsewhere, behind links."""
+    """The path of a shard. Only its name must stay in the folder: a hub's cache links to files elsewhere."""
     if not isinstance(name, str) or not name or not name.isprintable():
         raise InvalidArguments(f"{index} is damaged: its weight_map has {name!r} in place of a shard's name")
     spelled = PureWindowsPath(name)  # which knows both kinds of slash, and drives
