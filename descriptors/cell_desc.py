@@ -5,27 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rnnl.base.errors import mismatch
-from rnnl.cells.graph import Graph
+from rnnl.base.lazy import lazy
 from rnnl.cells.options import CellOptions
 from rnnl.cells.tracing.trace import Trace
 from rnnl.descriptors import rules
 from rnnl.descriptors.enums import DataType, Direction, PropKind, checked_flags
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, type_of
-from rnnl.descriptors.rnn_desc import Flags, RnnDesc
-from rnnl.descriptors.tensors import VALIDITY, Extent, is_sequence, is_weight
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, dense, type_of
+from rnnl.descriptors.problem import Problem
+from rnnl.descriptors.rnn_desc import Flags, RnnDesc, problem_of
+from rnnl.descriptors.tensors import VALIDITY, Extent, Role, gradient_name, is_sequence, is_weight, parse_name
+
+_Desc = TypeVar("_Desc", bound=RnnDesc)
 
 
 class CellDesc(RnnDesc):
-    """Its ``cell_kind`` is None. ``origin`` makes it again, for a pickle."""
+    """The descriptor of a traced cell. ``cell_kind`` is None, and a pickle calls ``origin`` to make it again."""
 
     name: str
     trace: Trace
     origin: Callable[[], CellDesc] | None
-    _own_extent: Extent
-    _own_type: DataType
+    _extent: Extent
+    _data_type: DataType
 
     def __init__(
         self,
@@ -42,7 +45,8 @@ class CellDesc(RnnDesc):
         """``typed`` names the tensors of a narrow ``data_type``. A pass that leaves some results out must give it."""
         if typed is None:
             typed = [name for name, tensor in tensors.items() if tensor.data_type == data_type != "f32"]
-        narrow = tuple(it for it in typed if not is_weight(it) and not it.startswith("diff_"))
+        gradients = {tensor for tensor in typed if parse_name(tensor)[1]}
+        narrow = tuple(tensor for tensor in typed if not is_weight(tensor) and tensor not in gradients)
         vars(self).update(
             cell_kind=None,
             prop_kind=prop_kind,
@@ -53,37 +57,22 @@ class CellDesc(RnnDesc):
             trace=replace(trace, graph=replace(trace.graph, narrow=narrow)),
             origin=None,
             _tensors=tuple(tensors.items()),
-            _own_extent=extent,
-            _own_type=data_type,
+            _extent=extent,
+            _data_type=data_type,
         )
 
-    def changed(self, **attributes: Any) -> Self:
-        result = object.__new__(type(self))
-        vars(result).update(vars(self), **attributes)
-        return result
+    def changed(self, **attributes: object) -> Self:
+        """A copy with these attributes replaced."""
+        return _changed(self, **attributes)
 
-    def with_captured(self) -> Self:
-        """With the arrays that the step captured among its tensors, and no hold on them or on the cell."""
-        matrices = matrices_of(self.trace)
-        captured = [
-            (name, dense(array.shape or (1,), self._own_type if name in matrices else DataType.f32))
-            for name, array in self.trace.captured.items()
-        ]
-        return self.changed(_tensors=(*self._tensors, *captured), trace=replace(self.trace, captured={}), origin=None)
-
-    def _graph(self) -> Graph:
-        return self.trace.graph
-
-    def _extent(self) -> Extent:
-        return self._own_extent
-
-    def _data_type(self) -> DataType:
-        return self._own_type
+    @lazy
+    def _problem(self) -> Problem:
+        return Problem(self.trace.graph, self._extent, self._data_type, self.prop_kind, self.tensors, self.trace)
 
     def _words(self, steps: object, batch: object) -> list[str]:
         extras = [name for name in VALIDITY if name in self.tensors]
         cell = f"{self.name}@{self.trace.graph.digest.hex()[:8]}"
-        return [cell, self.prop_kind, self.direction, self._own_type, f"t{steps}mb{batch}", *extras]
+        return [cell, self.prop_kind, self.direction, self._data_type, f"t{steps}mb{batch}", *extras]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CellDesc) and self._identity() == other._identity()
@@ -105,40 +94,65 @@ class CellDesc(RnnDesc):
 
     def __repr__(self) -> str:
         words = [repr(self.prop_kind), repr(self.direction), *(f"{name}={desc}" for name, desc in self._tensors)]
-        words += [f"flags={sorted(self.flags)}"] * bool(self.flags)
+        if self.flags:
+            words.append(f"flags={sorted(self.flags)}")
         return f"<{self.name}@{self.trace.digest.hex()}: {', '.join(words)}>"
 
 
-def dense(dims: tuple[int, ...], data_type: DataType) -> MemoryDesc:
-    return MemoryDesc(dims, data_type, strides=[math.prod(dims[axis + 1 :]) for axis in range(len(dims))])
+def _changed(desc: _Desc, **attributes: object) -> _Desc:
+    result = object.__new__(type(desc))
+    vars(result).update(vars(desc), **attributes)
+    vars(result).pop("_problem", None)
+    return result
+
+
+def with_captured(desc: RnnDesc) -> RnnDesc:
+    """A descriptor that lists the arrays that the step captured among its tensors, and holds neither them nor the cell.
+
+    That of a built-in cell is returned as it is.
+    """
+    problem = problem_of(desc)
+    if problem.trace is None:
+        return desc
+    captured = {name: array.shape or (1,) for name, array in problem.trace.captured.items()}
+    tensors = desc.tensors | hidden_layouts(problem.trace, problem.data_type, captured)
+    return _changed(desc, _tensors=tuple(tensors.items()), trace=replace(problem.trace, captured={}), origin=None)
+
+
+def without_preludes(desc: RnnDesc, trace: Trace, tensors: Mapping[str, MemoryDesc]) -> RnnDesc:
+    """The descriptor of a traced cell's steps alone. ``tensors`` must include what the preludes make."""
+    return _changed(desc, _tensors=tuple(tensors.items()), trace=replace(trace, preludes=()))
+
+
+def hidden_layouts(trace: Trace, data_type: DataType, dims: Mapping[str, tuple[int, ...]]) -> dict[str, MemoryDesc]:
+    """The layouts of tensors that the user does not pass: dense, and f32 unless a product reads them."""
+    matrices = matrices_of(trace)
+    return {name: dense(dims[name], data_type if name in matrices else DataType.f32) for name in dims}
 
 
 def matrices_of(trace: Trace) -> set[str]:
-    """The tensors that products read."""
+    """The names of the tensors that products read."""
     return {name for graph in (trace.graph, *(it.graph for it in trace.preludes)) for name in graph.windows("product")}
 
 
 def checked_extent(tensors: Mapping[str, MemoryDesc]) -> Extent:
-    """Of the tensors that the user describes."""
-    if not any(name.startswith("src_layer") for name in tensors):
+    """The T and N of the first of the tensors that a user describes. Raises if any other disagrees with them."""
+    if not any(parse_name(name)[0] is Role.src_layer for name in tensors):
         raise mismatch("src_layer", "at least one MemoryDesc, which gives T and N", "none")
-    leading, (steps, batch, *_) = next(iter(tensors)), (*next(iter(tensors.values())).dims, -1, -1)
+    leading = next(iter(tensors))
+    steps, batch, *_ = *tensors[leading].dims, -1, -1  # too few dims are refused below
     for name, tensor in tensors.items():
         if is_weight(name):
             if not tensor.dims or min(tensor.dims) < 1:
                 raise mismatch(name, "positive dims; a single number has dims (1,)", tensor.dims)
             continue
-        dims: tuple[int, ...]
-        if name in VALIDITY:
-            axes, dims = ("N", (batch,)) if name == "seq_lengths" else ("T, N", (steps, batch))
-        else:
-            width = max((*tensor.dims[-1:], 1))
-            axes, dims = ("T, N, width", (steps, batch, width)) if is_sequence(name) else ("N, width", (batch, width))
-        if tensor.dims != dims:
+        expected = {"T": steps, "N": batch} if is_sequence(name) else {"N": batch}
+        if name not in VALIDITY:
+            expected["width"] = max((*tensor.dims[-1:], 1))
+        if tensor.dims != tuple(expected.values()):
             shown = "" if name == leading else f" with {leading} {tensors[leading].dims}"
-            raise mismatch(
-                name, f"dims ({axes}){shown}, of which only T and N may be 0 or {RUNTIME_DIM!r}", tensor.dims
-            )
+            rule = f"dims ({', '.join(expected)}){shown}, of which only T and N may be 0 or {RUNTIME_DIM!r}"
+            raise mismatch(name, rule, tensor.dims)
     rules.check_validity(tensors)
     return Extent(steps, batch)
 
@@ -147,14 +161,19 @@ def with_inferred(
     given: Mapping[str, MemoryDesc], trace: Trace, extent: Extent, backward: bool
 ) -> dict[str, MemoryDesc]:
     """All the tensors of a pass. The outputs have the type of the first input, and each gradient that of its tensor."""
-    tensors, data_type = dict(given), type_of(next(iter(given.values())))
+    tensors = dict(given)
+    data_type = type_of(next(iter(given.values())))
     for name, shape in trace.output_shapes.items():
-        tensors[name] = MemoryDesc((*extent[:2], math.prod(shape)), data_type)
+        tensors[name] = MemoryDesc((extent.steps, extent.batch, math.prod(shape)), data_type)
     for state in trace.graph.states:
         if state.target:  # laid out like its source, so that it may be the same buffer, unless that repeats a row
             source = given[state.source]
-            tensors[state.target] = (
-                source if source.strides and all(source.strides) else MemoryDesc(source.dims, source.data_type)
-            )
-    gradients = [name for name in tensors if backward and name not in VALIDITY]
-    return tensors | {f"diff_{name}": MemoryDesc(tensors[name].dims, tensors[name].data_type) for name in gradients}
+            is_writable = source.strides and all(source.strides)
+            tensors[state.target] = source if is_writable else MemoryDesc(source.dims, source.data_type)
+    if backward:
+        tensors |= {
+            gradient_name(name): MemoryDesc(tensor.dims, tensor.data_type)
+            for name, tensor in tensors.items()
+            if name not in VALIDITY
+        }
+    return tensors

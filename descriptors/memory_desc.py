@@ -133,6 +133,11 @@ class MemoryDesc:
         return f"MemoryDesc({self.dims}, {self.data_type!r}, {layout}{room})"
 
 
+def dense(dims: tuple[int, ...], data_type: DataType) -> MemoryDesc:
+    """The row-major layout of any rank."""
+    return MemoryDesc(dims, data_type, strides=[math.prod(dims[axis + 1 :]) for axis in range(len(dims))])
+
+
 def type_of(desc: MemoryDesc) -> DataType:
     assert desc.data_type, "the zero descriptor has no type"
     return desc.data_type

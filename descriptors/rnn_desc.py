@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rnnl.base.errors import InvalidArguments, instance
+from rnnl.base.lazy import lazy
 from rnnl.cells.builtin import CELLS, Widths, built_in_graph, checked_options
 from rnnl.cells.graph import Graph
 from rnnl.cells.kinds import CellKind
 from rnnl.cells.options import CellOptions
 from rnnl.descriptors import pickling, rules
-from rnnl.descriptors.enums import DataType, Direction, PropKind, RnnFlags, checked_flags
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, type_of, with_dims
-from rnnl.descriptors.tensors import TENSORS, VALIDITY, Extent, Sizes, is_sequence
+from rnnl.descriptors.enums import Direction, PropKind, RnnFlags, checked_flags
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, type_of
+from rnnl.descriptors.problem import Problem
+from rnnl.descriptors.tensors import TENSORS, VALIDITY, Extent, Sizes, with_gradients
 
 Flags = RnnFlags | str | Iterable[RnnFlags | str] | int | None
 
@@ -41,7 +43,9 @@ class RnnDesc:
     ) -> None:
         options = {name: value for name, value in keywords.items() if name in CellOptions._fields}
         tensors = {name: value for name, value in keywords.items() if name not in options}
-        cell, prop, direction = CellKind(cell_kind), PropKind(prop_kind), Direction(direction)
+        cell = CellKind(cell_kind)
+        prop = PropKind(prop_kind)
+        direction = Direction(direction)
         present = _present_tensors(cell, prop, tensors)
         rules.check_presence(cell, prop == "backward", present)
         vars(self).update(
@@ -59,27 +63,30 @@ class RnnDesc:
         """The descriptors of the tensors that are present, by name."""
         return dict(self._tensors)
 
-    def _graph(self) -> Graph:
-        s, cell = self._sizes, CELLS[self.cell_kind]
-        present = frozenset(self.tensors.keys() & (*cell.required, *cell.optional, "bias_iter"))
-        return built_in_graph(self.cell_kind, self.options, Widths(s.input, s.initial, s.hidden, s.state), present)
-
-    def _extent(self) -> Extent:
-        return Extent(*self._sizes[:4])
-
-    def _data_type(self) -> DataType:
-        return type_of(self._tensors[0][1])
+    @lazy
+    def _problem(self) -> Problem:
+        sizes = self._sizes
+        cell = CELLS[self.cell_kind]
+        tensors = self.tensors
+        present = frozenset(tensors.keys() & (*cell.required, *cell.optional, "bias_iter"))
+        widths = Widths(sizes.input, sizes.initial, sizes.hidden, sizes.state)
+        graph = built_in_graph(self.cell_kind, self.options, widths, present)
+        extent = Extent(sizes.steps, sizes.batch, sizes.layers, sizes.directions)
+        return Problem(graph, extent, type_of(tensors["src_layer"]), self.prop_kind, tensors)
 
     def _words(self, steps: object, batch: object) -> list[str]:
-        s, tensors = self._sizes, self.tensors
-        extras = [
-            name for name in ("weights_peephole", "weights_projection", "bias_iter", *VALIDITY) if name in tensors
-        ]
-        if self._data_type() == "f32":  # accurate int8
+        """The parts of ``problem_string``, without the flags."""
+        sizes = self._sizes
+        tensors = self.tensors
+        data_type = self._problem.data_type
+        optional = ("weights_peephole", "weights_projection", "bias_iter", *VALIDITY)
+        extras = [name for name in optional if name in tensors]
+        if data_type == "f32":  # accurate int8
             extras += [f"s8_{name}" for name, tensor in tensors.items() if tensor.data_type == "s8"]
-        sizes = f"l{s.layers}t{steps}mb{batch}_slc{s.input}_sic{s.initial}_dhc{s.hidden}_dic{s.state}"
+        extent = f"l{sizes.layers}t{steps}mb{batch}"
+        widths = f"slc{sizes.input}_sic{sizes.initial}_dhc{sizes.hidden}_dic{sizes.state}"
         options = [f"{name}={value}" for name, value in self.options.changed().items()]
-        return [self.cell_kind, self.prop_kind, self.direction, self._data_type(), sizes, *extras, *options]
+        return [self.cell_kind, self.prop_kind, self.direction, data_type, f"{extent}_{widths}", *extras, *options]
 
     def __getstate__(self) -> pickling.State:
         return pickling.rnn_desc_state(self)
@@ -96,39 +103,21 @@ class RnnDesc:
         return f"{self.cell_kind}_{self.prop_kind.partition('_')[0]}_desc({', '.join(words)})"
 
 
+def problem_of(desc: RnnDesc) -> Problem:
+    return desc._problem
+
+
 def extent_of(desc: RnnDesc) -> Extent:
-    return desc._extent()
+    return desc._problem.extent
 
 
 def graph_of(desc: RnnDesc) -> Graph:
-    return desc._graph()
-
-
-def problem_identity(desc: RnnDesc) -> tuple[object, ...]:
-    """What a forward and a backward descriptor must share, besides their extent."""
-    return graph_of(desc).digest, desc.direction, data_type_of(desc)
-
-
-def data_type_of(desc: RnnDesc) -> DataType:
-    """That of the input, in which products multiply."""
-    return desc._data_type()
-
-
-def concrete(name: str, layout: MemoryDesc, extent: Extent) -> MemoryDesc:
-    """With this T and N for its runtime dims."""
-    return with_dims(layout, dims_for(name, layout, extent)) if RUNTIME_DIM in layout.dims else layout
-
-
-def dims_for(name: str, layout: MemoryDesc, extent: Extent) -> tuple[int, ...]:
-    given = [extent.steps if is_sequence(name) and axis == 0 else extent.batch for axis in range(len(layout.dims))]
-    return tuple([size if dim == RUNTIME_DIM else dim for dim, size in zip(layout.dims, given)])
+    return desc._problem.graph
 
 
 def is_output(desc: RnnDesc, name: str) -> bool:
-    """Whether an execution writes this argument."""
-    if desc.prop_kind == "backward":
-        return name == "scratchpad" or (name.startswith("diff_") and not name.startswith("diff_dst"))
-    return name.startswith("dst") or name in ("workspace", "scratchpad")
+    """Whether an execution writes the argument of this name."""
+    return name in desc._problem.outputs
 
 
 def problem_string(desc: RnnDesc, extent: Extent | None = None) -> str:
@@ -140,7 +129,7 @@ def problem_string(desc: RnnDesc, extent: Extent | None = None) -> str:
 def _present_tensors(cell: CellKind, prop: PropKind, tensors: Mapping[str, MemoryDesc | None]) -> dict[str, MemoryDesc]:
     present = {name: desc for name, desc in tensors.items() if desc is not None and instance(name, desc, MemoryDesc)}
     names = rules.tensor_names(cell, prop == "backward")
-    known = [*TENSORS, *(f"diff_{name}" for name in TENSORS if name not in VALIDITY)]
+    known = with_gradients(list(TENSORS))
     for name in tensors:
         if name not in (names if name in present else known):  # code that serves all cells may pass None for the rest
             raise InvalidArguments(f"{name}: not a tensor of {cell} {prop}; expected one of {', '.join(names)}")

@@ -7,15 +7,26 @@ from rnnl.cells.builtin import CELLS
 from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.enums import Direction
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
-from rnnl.descriptors.tensors import OPTIONAL, REQUIRED, SYMBOLS, TENSORS, VALIDITY, Sizes, kind_of
+from rnnl.descriptors.tensors import (
+    MATRICES,
+    OPTIONAL,
+    REQUIRED,
+    SYMBOLS,
+    TENSORS,
+    VALIDITY,
+    Sizes,
+    gradient_name,
+    kind_of,
+    with_gradients,
+)
 
 Tensors = Mapping[str, MemoryDesc]
 
 
 def tensor_names(cell: CellKind, backward: bool) -> list[str]:
-    """All that a descriptor of this kind may hold, in the order of the arguments."""
+    """The names of all the tensors that a descriptor of this kind may hold, in the order of the arguments."""
     names = [name for name in TENSORS if name in (*REQUIRED, *OPTIONAL, *CELLS[cell].required, *CELLS[cell].optional)]
-    return names + [f"diff_{name}" for name in names if backward and name not in VALIDITY]
+    return with_gradients(names) if backward else names
 
 
 def check_presence(cell: CellKind, backward: bool, tensors: Tensors) -> None:
@@ -23,7 +34,8 @@ def check_presence(cell: CellKind, backward: bool, tensors: Tensors) -> None:
         if name not in tensors:
             raise mismatch(name, f"a MemoryDesc, as {cell} requires it", "none")
     pairs = [("src_iter", "src_iter_c"), ("dst_iter", "dst_iter_c")] if "src_iter_c" in CELLS[cell].optional else []
-    pairs += [(name, f"diff_{name}") for name in TENSORS if backward and name not in VALIDITY]
+    if backward:
+        pairs += [(name, gradient_name(name)) for name in TENSORS if name not in VALIDITY]
     for first, second in pairs:
         if (first in tensors) != (second in tensors):
             given, missing = (first, second) if first in tensors else (second, first)
@@ -40,6 +52,7 @@ def check_validity(tensors: Tensors) -> None:
 
 
 def checked_sizes(cell: CellKind, direction: Direction, tensors: Tensors) -> Sizes:
+    """The sizes that the input and the weights imply. Raises if any tensor disagrees with them."""
     for name, desc in tensors.items():
         _check_axes(name, desc.dims)
     steps, batch, channels = tensors["src_layer"].dims
@@ -60,7 +73,8 @@ def checked_sizes(cell: CellKind, direction: Direction, tensors: Tensors) -> Siz
         state=state,
         output=2 * state if direction == "bidirectional_concat" else state,
     )
-    for name in sorted(tensors, key=lambda name: not name.startswith("weights")):  # the rest depends on the weights
+    deciding = (*MATRICES, "weights_peephole")  # the other dims follow from theirs, so they are blamed first
+    for name in sorted(tensors, key=lambda name: name not in deciding):
         if tensors[name].dims != sizes.dims(name):
             expected = f"dims {_symbols(name)} = {sizes.dims(name)} for a {direction} {cell}"
             raise mismatch(name, f"{expected} with src_layer {tensors['src_layer'].dims}", tensors[name].dims)

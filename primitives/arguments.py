@@ -1,4 +1,8 @@
-"""Checks of an execution's arguments. Kernels work on raw addresses, so whatever passes here must be safe."""
+"""The full check of an execution's arguments. Kernels work on raw addresses, so whatever passes here must be safe.
+
+It takes every kind of argument, and words every refusal. ``quick_check.py`` accepts the usual ones sooner, by the same
+rules for T and N (``extent_from``) and for overlaps (``collisions``).
+"""
 
 from __future__ import annotations
 
@@ -6,33 +10,43 @@ from collections.abc import Mapping
 
 from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
-from rnnl.descriptors.rnn_desc import extent_of, graph_of, is_output
+from rnnl.descriptors.rnn_desc import problem_of
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.memory.engine import same_device
 from rnnl.engines.memory.memory import Memory, address_of, array_of, borrow, wrap
 from rnnl.primitives import overlap
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
+Span = tuple[int, int, str]  # the address of an argument's first byte, the address after its last, and its name
+
 _OPAQUE = ("workspace", "scratchpad")
 
 
-class Signature:
-    """What one primitive expects."""
+class ArgumentCheck:
+    """What one primitive expects of its arguments."""
 
     def __init__(self, pd: PrimitiveDesc) -> None:
-        self._pd, self._engine = pd, pd.engine
-        self._names = frozenset(pd.args)
-        self._outputs = frozenset(name for name in pd.args if is_output(pd.desc, name))
-        self._described, self._leading = extent_of(pd.desc), next(iter(pd.desc.tensors.items()))
-        states = graph_of(pd.desc).states if pd.desc.prop_kind == "forward_inference" else ()
-        self.in_place = [{state.source, state.target} for state in states]
-        self.has_passed = False  # so the outputs' layouts are known not to overlap themselves
+        problem = problem_of(pd.desc)
+        self._pd = pd
+        self._engine = pd.engine
+        self._described = problem.extent
+        self._outputs = problem.outputs.intersection(pd.args)
+        self._leading = next(iter(problem.tensors.values()))  # the input whose dims give a call's T and N
+        self.names = frozenset(pd.args)
+        self.has_passed = False  # once it has, the outputs' layouts are known not to overlap themselves
 
-    def check(self, args: Mapping[str, object]) -> tuple[dict[str, Memory], Extent]:
-        """The arguments as Memory objects, and the extent of this call."""
+        # In inference, a final state may replace the initial one that has its layout.
+        self._in_place: set[tuple[str, str]] = set()
+        if pd.desc.prop_kind == "forward_inference":
+            for state in problem.graph.states:
+                if pd._plan.layouts.get(state.source) == pd._plan.layouts.get(state.target):
+                    self._in_place |= {(state.source, state.target), (state.target, state.source)}
+
+    def checked(self, args: Mapping[str, object]) -> tuple[dict[str, Memory], Extent]:
+        """The arguments as Memory objects, in the order of ``pd.args``, and the extent of this call."""
         if not isinstance(args, Mapping):
             raise mismatch("args", "a mapping from names to Memory objects or arrays", type(args).__name__)
-        if args.keys() != self._names:
+        if args.keys() != self.names:
             args = self._without_absent(args)
         extent = self._extent(args)
         memories = {name: self._memory(name, self._pd._layout(name, extent), args[name]) for name in self._pd.args}
@@ -42,10 +56,33 @@ class Signature:
         self.has_passed = True
         return memories, extent
 
+    def extent_from(self, dims: tuple[int, ...]) -> Extent | None:
+        """The extent of a call whose first input has these dims, or None if they contradict the descriptor."""
+        steps, batch, layers, directions = self._described
+        if len(dims) != 3 or steps not in (RUNTIME_DIM, dims[0]) or batch not in (RUNTIME_DIM, dims[1]):
+            return None
+        return Extent(dims[0], dims[1], layers, directions)
+
+    def collisions(self, spans: list[Span]) -> list[tuple[str, str]]:
+        """The pairs of arguments whose spans meet although one is an output, apart from states updated in place."""
+        spans.sort()
+        pairs = []
+        covered = 0  # the end of all the earlier spans
+        for position, (start, end, name) in enumerate(spans):
+            if start < covered:
+                for earlier_start, earlier_end, earlier in spans[:position]:
+                    clashes = start < earlier_end and (name in self._outputs or earlier in self._outputs)
+                    if clashes and not (start == earlier_start and (earlier, name) in self._in_place):
+                        pairs.append((earlier, name))
+            if end > covered:
+                covered = end
+        return pairs
+
     def _without_absent(self, args: Mapping[str, object]) -> Mapping[str, object]:
+        """The arguments without those that stand for an absent tensor. Raises unless exactly ``pd.args`` remain."""
         given = {name: value for name, value in args.items() if not self._stands_for_absent(name, value)}
         problems = [f"{name} is missing" for name in self._pd.args if name not in given]
-        problems += [f"{name} is unknown" for name in given if name not in self._names]
+        problems += [f"{name} is unknown" for name in given if name not in self.names]
         if problems:
             raise InvalidArguments(f"args: {', '.join(problems)}; expected exactly {', '.join(self._pd.args)}")
         return given
@@ -55,16 +92,19 @@ class Signature:
         return empty and not self._pd.arg_desc(name)
 
     def _extent(self, args: Mapping[str, object]) -> Extent:
-        extent = self._described
-        if RUNTIME_DIM not in extent:
-            return extent
-        (name, expected), source = self._leading, args[self._leading[0]]
-        dims = source.desc.dims if isinstance(source, Memory) else borrow(name, self._engine, source).shape
-        if len(dims) != 3 or any(want not in (RUNTIME_DIM, have) for want, have in zip(expected.dims, dims)):
-            raise mismatch(name, f"dims {expected.dims}, which give this call's T and N", dims)
-        return Extent(dims[0], dims[1], *extent[2:])
+        if RUNTIME_DIM not in self._described:
+            return self._described
+        name = self._leading.name
+        expected = self._leading.layout.dims
+        value = args[name]
+        dims = value.desc.dims if isinstance(value, Memory) else borrow(name, self._engine, value).shape
+        extent = self.extent_from(dims)
+        if not extent or dims[2] != expected[2]:
+            raise mismatch(name, f"dims {expected}, which give this call's T and N", dims)
+        return extent
 
     def _memory(self, name: str, desc: MemoryDesc, value: object) -> Memory:
+        """One argument as a Memory of ``desc``, without a copy."""
         if not isinstance(value, Memory):
             return wrap(name, desc, self._engine, value)
         if value._engine is not self._engine and not same_device(value._engine, self._engine):
@@ -81,16 +121,9 @@ class Signature:
         raise mismatch(name, desc, f"{have}{'; reorder it first' if have.dims == desc.dims else ''}")
 
     def _check_apart(self, memories: dict[str, Memory]) -> None:
-        spans = sorted([(address_of(memory), memory.desc.size, name) for name, memory in memories.items()])
-        for position, (start, size, name) in enumerate(spans):
-            for other_start, _, other in spans[position + 1 :]:
-                if other_start >= start + size:
-                    break
-                if name not in self._outputs and other not in self._outputs:
-                    continue
-                first, second = memories[name], memories[other]
-                if start == other_start and {name, other} in self.in_place and first.desc == second.desc:
-                    continue
-                if overlap.share_a_byte(array_of(first), array_of(second)):
-                    output, rest = (name, other) if name in self._outputs else (other, name)
-                    raise mismatch(output, "an output with bytes of its own", f"one that overlaps {rest}")
+        """Refuse an output that shares a byte with another argument. Interleaved views of one buffer share none."""
+        spans = [(address_of(memory), address_of(memory) + memory.desc.size, name) for name, memory in memories.items()]
+        for first, second in self.collisions(spans):
+            if overlap.share_a_byte(array_of(memories[first]), array_of(memories[second])):
+                output, other = (first, second) if first in self._outputs else (second, first)
+                raise mismatch(output, "an output with bytes of its own", f"one that overlaps {other}")

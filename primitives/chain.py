@@ -7,19 +7,25 @@ native call; otherwise it is a loop over the links' entries.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from rnnl.engines.contract.plan import Addresses, Entry, Link, Plan, Port, Wiring
+from rnnl.engines.contract.plan import Addresses, Entry, Link, Plan, Port, Run, Wiring
 from rnnl.engines.memory.engine import Stream
 from rnnl.primitives import verbose
 
+_Pick = Callable[[Addresses], Addresses]
+
 
 class Chain(Entry):
+    """Runs ``links`` in order. ``wiring`` says where their arguments lie among the addresses that ``run`` is given.
+
+    With ``reports``, RNNL_VERBOSE gets a line for each link. ``Plan.entry`` explains ``shares_scratchpads``.
+    """
+
     def __init__(
         self, links: Sequence[Link], wiring: Wiring, *, shares_scratchpads: bool = True, reports: bool = True
     ) -> None:
-        """With ``reports``, RNNL_VERBOSE gets a line for each link."""
         self._links = links
         self._wiring = wiring
         self._reports = reports
@@ -27,13 +33,14 @@ class Chain(Entry):
             verbose.new_entry(link.plan, shares_scratchpads) if reports else link.plan.entry(shares_scratchpads)
             for link in links
         ]
-        self._pick = None
-        ports, *others = wiring.ports(1, 1)
-        if others or links[0].extent or any(port.offset for port in ports):
+        first_ports = wiring.ports(1, 1)[0]
+        if len(links) == 1 and not links[0].extent and not any(port.offset for port in first_ports):
+            # A lone link on whole arguments is its own chain, and only needs the addresses in its own order.
+            whole: Entry | None = self._entries[0]
+            self._pick: _Pick | None = operator.itemgetter(*[port.slot for port in first_ports])
+        else:
             whole = links[0].plan.joined(links, wiring, shares_scratchpads)
-        else:  # a lone link only needs its arguments in its own order
-            whole = self._entries[0]
-            self._pick = operator.itemgetter(*[port.slot for port in ports])
+            self._pick = None
         self._run_whole = whole.run if whole else None
 
     @classmethod
@@ -46,8 +53,11 @@ class Chain(Entry):
         if self._run_whole and verbose.VARIABLE not in verbose.ENVIRONMENT:
             self._run_whole(stream, steps, batch, self._pick(addresses) if self._pick else addresses, owners)
             return
+        # Link by link: the engine cannot join them, or each is to be timed.
         for link, entry, ports in zip(self._links, self._entries, self._wiring.ports(steps, batch)):
-            extent = link.extent or (steps, batch)
-            own = [addresses[port.slot] + port.offset for port in ports]
-            run = partial(entry.run, stream, *extent, own, owners)
-            (verbose.timed(run, link.plan, stream, *extent) if self._reports else run)()
+            link_steps, link_batch = link.extent or (steps, batch)
+            link_addresses = [addresses[port.slot] + port.offset for port in ports]
+            run: Run = partial(entry.run, stream, link_steps, link_batch, link_addresses, owners)
+            if self._reports:
+                run = verbose.timed(run, link.plan, stream, link_steps, link_batch)
+            run()

@@ -1,7 +1,10 @@
 """The plan of a cell that computes on its weights alone, as in ``u - u.T``.
 
-That work is done once a call, by cells without states on the same engine, into tensors that the main cell then takes
-as weights. Backward does it again, runs the main cell, and takes the gradients back through the preludes.
+Each piece of such work is a *prelude*: a cell without states, which runs once a call on the same engine. It writes a
+*derived* tensor, which the main cell takes as a weight. The plan is a chain:
+
+    forward     preludes, main cell
+    backward    preludes, zeroing of the derived gradients, main cell, the preludes' backward passes in reverse
 """
 
 from __future__ import annotations
@@ -18,89 +21,73 @@ from rnnl.cells.tracing.trace import Trace
 from rnnl.cells.tracing.tracer import Prelude
 from rnnl.cells.windows import Window
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.cell_desc import CellDesc, dense, matrices_of
+from rnnl.descriptors.cell_desc import CellDesc, hidden_layouts, without_preludes
 from rnnl.descriptors.enums import DataType, Direction, PropKind
-from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, packing_of, type_of
-from rnnl.descriptors.rnn_desc import data_type_of
-from rnnl.descriptors.tensors import Extent
-from rnnl.engines.contract.plan import Entry, Implementation, Link, Plan, Port, Wiring, plain_layout, repack_advice
+from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, dense, packing_of, type_of
+from rnnl.descriptors.rnn_desc import RnnDesc, problem_of
+from rnnl.descriptors.tensors import Extent, gradient_name
+from rnnl.engines.contract.plan import Entry, Implementation, Link, Plan, Port, Wiring, repack_advice
 from rnnl.engines.memory.engine import Engine
 from rnnl.primitives.chain import Chain
 from rnnl.primitives.own_memory import WithOwnMemory
 
+# What is passed for an argument of a link: the name of a whole tensor, or a (rows, width) window on one.
+_Source = str | Window
+
 
 class _Part(NamedTuple):
-    plan: Plan
-    extent: tuple[int, int] | None  # None for the main cell
-    args: Mapping[str, str | Window]  # each is a whole tensor of the call, or a (rows, width) window on one
+    """A link of the chain, with the source of each of its arguments."""
+
+    link: Link
+    sources: Mapping[str, _Source]
 
 
 def plan_with_preludes(
-    candidates: Sequence[Implementation], desc: CellDesc, attr: Attributes, engine: Engine
+    candidates: Sequence[Implementation], desc: RnnDesc, attr: Attributes, engine: Engine
 ) -> Plan | str:
-    """The first candidate runs the main cell, and each prelude goes to the first that takes it."""
-    trace, backward = desc.trace, desc.prop_kind == "backward"
-    matrices, tensors = matrices_of(trace), desc.tensors
-    own = {
-        name: dense(dims, data_type_of(desc) if name in matrices else DataType.f32)
-        for name, dims in trace.derived.items()
-    }
-    own |= {f"diff_{name}": dense(dims, DataType.f32) for name, dims in trace.derived.items() if backward}
+    """The plan, or why the first candidate declines the main cell. Each prelude goes to the first that takes it."""
+    problem = problem_of(desc)
+    trace = problem.trace
+    assert trace, "only a traced cell has preludes"
+    derived = hidden_layouts(trace, problem.data_type, trace.derived)
+    if desc.prop_kind == "backward":
+        derived |= {gradient_name(name): dense(dims, DataType.f32) for name, dims in trace.derived.items()}
+
+    tensors = desc.tensors
     for name in {name for prelude in trace.preludes for name in _read_by(prelude)} & tensors.keys():
         if packing_of(tensors[name]):
             return repack_advice(name)
-        tensors[name] = plain_layout(name, tensors[name])
-    inner = desc.changed(_tensors=(*tensors.items(), *own.items()), trace=replace(trace, preludes=()))
-    main = candidates[0].plan(inner, attr, engine)
-    return _Composite(main, desc, own, candidates, attr, engine) if isinstance(main, Plan) else main
+        tensors[name] = problem.tensors[name].plain_layout()  # so that the main cell does not pack it
+
+    main = candidates[0].plan(without_preludes(desc, trace, tensors | derived), attr, engine)
+    if isinstance(main, str):
+        return main
+    return _PlanWithPreludes(main, desc, trace, derived, candidates, attr, engine)
 
 
-def _read_by(prelude: Prelude) -> list[str]:
-    return [*prelude.graph.windows("vector", "product"), *(window.tensor for window in prelude.inputs)]
-
-
-def _sum(target: Window, *terms: Window) -> Prelude:
-    return Prelude(sum_of_inputs(len(terms), target.shape[1]), terms, target)
-
-
-def _diff(window: Window) -> Window:
-    return replace(window, tensor=f"diff_{window.tensor}")
-
-
-class _Composite(Plan):
+class _PlanWithPreludes(Plan):
     def __init__(
         self,
         main: Plan,
-        desc: CellDesc,
-        own: dict[str, MemoryDesc],
+        desc: RnnDesc,
+        trace: Trace,
+        derived: Mapping[str, MemoryDesc],
         candidates: Sequence[Implementation],
         attr: Attributes,
         engine: Engine,
     ) -> None:
         super().__init__(main.name, desc, attr, {name: main.layouts[name] for name in desc.tensors})
-        self.tape_format, self.own, self.engine = main.tape_format, own, engine
-        self._main, self._candidates, self._attr = main, candidates, Attributes(fpmath_mode=attr.fpmath_mode)
-        preludes, whole = (
-            desc.trace.preludes,
-            _Part(main, None, {name: name for name in main.args}),
-        )
-        if desc.prop_kind != "backward":
-            self.parts = [*(self._part(prelude) for prelude in preludes), whole]
-            return
-        self.parts = [self._part(it, PropKind.forward_training, f"workspace.{n}") for n, it in enumerate(preludes)]
-        for name, dims in desc.trace.derived.items() if "diff_weights_overwrite" not in desc.flags else ():
-            rest, last = (0,) * (len(dims) - 1), dims[-1]
-            everything = Window(f"diff_{name}", (*rest, 0), (math.prod(dims[:-1]), last), ((*rest, last), (*rest, 1)))
-            self.parts.append(self._part(_sum(everything)))
-        self.parts.append(whole)
-        for number, prelude in reversed(list(enumerate(preludes))):
-            # Windows may overlap, so an input's gradient is made apart, and then added.
-            spares = [Window.whole(f"spare.{number}.{n}", window.shape) for n, window in enumerate(prelude.inputs)]
-            own |= {spare.tensor: dense(spare.shape, DataType.f32) for spare in spares}
-            self.parts.append(self._part(prelude, PropKind.backward, f"workspace.{number}", spares))
-            for window, spare in zip(prelude.inputs, spares):
-                if window.tensor not in prelude.graph.fixed:
-                    self.parts.append(self._part(_sum(_diff(window), _diff(window), spare)))
+        self.tape_format = main.tape_format
+        self._main = main
+        self._candidates = candidates
+        self._prelude_attr = Attributes(fpmath_mode=attr.fpmath_mode)
+        self._engine = engine
+        self._hidden = dict(derived)  # the tensors that the entry allocates; making the parts adds to them
+        main_part = _Part(Link(main), {name: name for name in main.args})
+        if desc.prop_kind == "backward":
+            self._parts = self._backward_parts(trace, main_part)
+        else:
+            self._parts = [*map(self._inference_part, trace.preludes), main_part]
 
     def scratchpad_size(self, extent: Extent) -> int:
         return self._main.scratchpad_size(extent)
@@ -109,47 +96,109 @@ class _Composite(Plan):
         return self._main.workspace_size(extent)
 
     def entry(self, shares_scratchpads: bool = False) -> Entry:
-        links = [Link(part.plan, part.extent) for part in self.parts]
-        ports = [[self._port_of(part.args[name]) for name in part.plan.args] for part in self.parts]
-        wiring = Wiring(len(self.args) + len(self.own), lambda steps, batch: ports)
-        make = partial(Chain, links, wiring, shares_scratchpads=shares_scratchpads, reports=False)
-        return WithOwnMemory(make, self.engine, list(self.own.values()), len(self.args))
+        links = [part.link for part in self._parts]
+        ports = [[self._port_of(sources[name]) for name in link.plan.args] for link, sources in self._parts]
+        wiring = Wiring(len(self.args) + len(self._hidden), lambda steps, batch: ports)
+        new_chain = partial(Chain, links, wiring, shares_scratchpads=shares_scratchpads, reports=False)
+        return WithOwnMemory(new_chain, self._engine, list(self._hidden.values()), len(self.args))
 
-    def _port_of(self, argument: str | Window) -> Port:
-        """The chain's arguments are the plan's, and then its own tensors."""
-        if isinstance(argument, str):
-            return Port([*self.args, *self.own].index(argument))
-        whole = self.layout_of(argument.tensor)
-        return self._port_of(argument.tensor).shifted(argument.offset(byte_strides(whole)))
+    def _backward_parts(self, trace: Trace, main_part: _Part) -> list[_Part]:
+        parts = []
+        for number, prelude in enumerate(trace.preludes):
+            parts.append(self._part(prelude, PropKind.forward_training, _sources_of(prelude), f"workspace.{number}"))
+        if "diff_weights_overwrite" not in self.desc.flags:  # the main cell will add to the derived gradients
+            for name, dims in trace.derived.items():
+                parts.append(self._inference_part(_sum(_as_rows(gradient_name(name), dims), terms=())))
+        parts.append(main_part)
+        for number, prelude in reversed(list(enumerate(trace.preludes))):
+            parts += self._gradient_parts(number, prelude)
+        return parts
 
-    def layout_of(self, argument: str | Window) -> MemoryDesc:
-        if isinstance(argument, str):
-            return self.own.get(argument) or self.layouts[argument]
-        whole = self.layout_of(argument.tensor)
-        return MemoryDesc((1, *argument.shape), whole.data_type, strides=(0, *argument.strides(whole.strides or ())))
+    def _gradient_parts(self, number: int, prelude: Prelude) -> list[_Part]:
+        """The parts that take the gradient of a prelude's output back to all that the prelude reads.
 
-    def _part(
-        self,
-        prelude: Prelude,
-        prop: PropKind = PropKind.forward_inference,
-        workspace: str = "",
-        spares: Sequence[Window] = (),
-    ) -> _Part:
-        graph, inputs, output = prelude
-        weights = [*graph.windows("vector", "product")]
-        args: dict[str, str | Window] = {it.tensor: window for it, window in zip(graph.inputs, inputs)}
-        args |= {**{name: name for name in weights}, "dst_layer": output}
-        if prop == "backward":
-            args |= {f"diff_{it.tensor}": spare for it, spare in zip(graph.inputs, spares)} | {
-                "diff_dst_layer": _diff(output)
-            }
-            args |= {f"diff_{name}": f"diff_{name}" for name in weights if name not in graph.fixed}
-        tensors, extent = {name: self.layout_of(it) for name, it in args.items()}, Extent(1, output.shape[0])
-        data_type = next((type_of(tensors[name]) for name in graph.windows("product")), DataType.f32)
-        desc = CellDesc("prelude", Trace(graph), prop, Direction.left2right, tensors, extent, data_type)
-        plans = (candidate.plan(desc, self._attr, self.engine) for candidate in self._candidates)
-        if not (plan := next((plan for plan in plans if isinstance(plan, Plan)), None)):
+        The windows of its inputs may overlap. So each one's gradient goes to a spare tensor, and is added from there.
+        """
+        graph = prelude.graph
+        spares = [Window.whole(f"spare.{number}.{index}", window.shape) for index, window in enumerate(prelude.inputs)]
+        self._hidden |= {spare.tensor: dense(spare.shape, DataType.f32) for spare in spares}
+
+        sources = _sources_of(prelude)
+        sources |= {gradient_name(leaf.tensor): spare for leaf, spare in zip(graph.inputs, spares)}
+        sources[gradient_name("dst_layer")] = _gradient_of(prelude.output)
+        sources |= {
+            gradient_name(name): gradient_name(name) for name in _weights_of(prelude) if name not in graph.fixed
+        }
+        parts = [self._part(prelude, PropKind.backward, sources, f"workspace.{number}")]
+        for window, spare in zip(prelude.inputs, spares):
+            if window.tensor not in graph.fixed:
+                total = _gradient_of(window)
+                parts.append(self._inference_part(_sum(total, terms=(total, spare))))
+        return parts
+
+    def _inference_part(self, prelude: Prelude) -> _Part:
+        return self._part(prelude, PropKind.forward_inference, _sources_of(prelude))
+
+    def _part(self, prelude: Prelude, prop: PropKind, sources: dict[str, _Source], workspace: str = "") -> _Part:
+        """One pass of a prelude, as one step whose batch is the rows of its output. ``workspace`` names its own."""
+        tensors = {name: self._layout_of(source) for name, source in sources.items()}
+        extent = Extent(steps=1, batch=prelude.output.shape[0])
+        data_type = next((type_of(tensors[name]) for name in prelude.graph.windows("product")), DataType.f32)
+        desc = CellDesc("prelude", Trace(prelude.graph), prop, Direction.left2right, tensors, extent, data_type)
+        for candidate in self._candidates:
+            plan = candidate.plan(desc, self._prelude_attr, self._engine)
+            if isinstance(plan, Plan):
+                break
+        else:
             raise Unimplemented(f"no implementation takes the cell's work on {', '.join(_read_by(prelude))}")
         if workspace:
-            self.own.setdefault(workspace, MemoryDesc((plan.workspace_size(extent),), "u8", "x"))
-        return _Part(plan, extent[:2], args | ({"workspace": workspace} if workspace else {}))
+            self._hidden.setdefault(workspace, MemoryDesc((plan.workspace_size(extent),), "u8", "x"))
+            sources = sources | {"workspace": workspace}
+        return _Part(Link(plan, (extent.steps, extent.batch)), sources)
+
+    def _layout_of(self, source: _Source) -> MemoryDesc:
+        """The layout of a whole tensor, or that of a window as a sequence of one step."""
+        if isinstance(source, str):
+            return self._hidden.get(source) or self.layouts[source]
+        whole = self._layout_of(source.tensor)
+        return MemoryDesc((1, *source.shape), whole.data_type, strides=(0, *source.strides(whole.strides or ())))
+
+    def _port_of(self, source: _Source) -> Port:
+        """Where a source lies among the chain's arguments, which are the plan's and then the hidden tensors."""
+        if isinstance(source, str):
+            return Port([*self.args, *self._hidden].index(source))
+        offset = source.offset(byte_strides(self._layout_of(source.tensor)))
+        return self._port_of(source.tensor).shifted(offset)
+
+
+def _weights_of(prelude: Prelude) -> list[str]:
+    """The tensors that a prelude reads whole, as a cell reads its weights."""
+    return list(prelude.graph.windows("vector", "product"))
+
+
+def _read_by(prelude: Prelude) -> list[str]:
+    return [*_weights_of(prelude), *(window.tensor for window in prelude.inputs)]
+
+
+def _sources_of(prelude: Prelude) -> dict[str, _Source]:
+    """The source of each argument of a prelude's forward pass."""
+    sources: dict[str, _Source] = {leaf.tensor: window for leaf, window in zip(prelude.graph.inputs, prelude.inputs)}
+    sources |= {name: name for name in _weights_of(prelude)}
+    sources["dst_layer"] = prelude.output
+    return sources
+
+
+def _sum(target: Window, terms: tuple[Window, ...]) -> Prelude:
+    """A prelude that writes the sum of ``terms`` to ``target``; without terms, it writes zeros."""
+    return Prelude(sum_of_inputs(len(terms), target.shape[1]), terms, target)
+
+
+def _gradient_of(window: Window) -> Window:
+    return replace(window, tensor=gradient_name(window.tensor))
+
+
+def _as_rows(name: str, dims: tuple[int, ...]) -> Window:
+    """The (rows, width) window on the whole of a dense tensor."""
+    *outer, width = dims
+    zeros = (0,) * len(outer)
+    return Window(name, (*zeros, 0), (math.prod(outer), width), ((*zeros, width), (*zeros, 1)))

@@ -1,4 +1,4 @@
-"""Primitive: a compiled primitive descriptor, ready to execute."""
+"""Primitive: a compiled primitive descriptor. To execute it is to check the arguments, and call its plan's entry."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from rnnl.base.errors import instance, mismatch
-from rnnl.descriptors.cell_desc import CellDesc
-from rnnl.descriptors.rnn_desc import problem_string
+from rnnl.descriptors.rnn_desc import problem_of, problem_string
 from rnnl.engines.contract.plan import Entry
 from rnnl.engines.memory.engine import Stream, same_device
 from rnnl.engines.memory.memory import address_of, loan_of
 from rnnl.primitives import verbose
-from rnnl.primitives.arguments import Signature
+from rnnl.primitives.arguments import ArgumentCheck
 from rnnl.primitives.own_memory import WithOwnMemory
 from rnnl.primitives.primitive_desc import PrimitiveDesc
-from rnnl.primitives.usual_arguments import UsualArguments
+from rnnl.primitives.quick_check import QuickCheck
 
 
 class Primitive:
@@ -25,9 +24,11 @@ class Primitive:
     def __init__(self, pd: PrimitiveDesc) -> None:
         start = time.perf_counter()
         self._pd = instance("pd", pd, PrimitiveDesc)
-        self._signature = Signature(pd)
-        self._usual = UsualArguments(pd, self._signature)
-        self._entry = pd._entry = pd._entry or self._new_entry()
+        self._full_check = ArgumentCheck(pd)
+        self._quick_check = QuickCheck(pd, self._full_check)
+        if pd._entry is None:
+            pd._entry = _new_entry(pd)
+        self._entry = pd._entry
         if verbose.level():
             verbose.report("create:kernels", pd.impl_info, problem_string(pd.desc), time.perf_counter() - start)
 
@@ -38,29 +39,37 @@ class Primitive:
     def execute(self, stream: Stream, args: Mapping[str, object]) -> None:
         """Check ``args``, which maps each of ``pd.args`` to a Memory or an array, and run."""
         self._check_stream(stream)
-        if verbose.VARIABLE not in verbose.ENVIRONMENT and (call := self._usual.addresses(args)):
-            self._entry.run(stream, *call)
-            return
-        memories, (steps, batch, *_) = self._signature.check(args)
-        run = partial(self._entry.run, stream, steps, batch, [*map(address_of, memories.values())], memories)
-        verbose.timed(run, self._pd._plan, stream, steps, batch)()
+        if verbose.VARIABLE not in verbose.ENVIRONMENT:  # the usual call: nothing to report, and plainly right
+            accepted = self._quick_check.accepted(args)
+            if accepted:
+                steps, batch, addresses = accepted
+                self._entry.run(stream, steps, batch, addresses)
+                return
+        memories, extent = self._full_check.checked(args)
+        addresses = [address_of(memory) for memory in memories.values()]
+        run = partial(self._entry.run, stream, extent.steps, extent.batch, addresses, memories)
+        verbose.timed(run, self._pd._plan, stream, extent.steps, extent.batch)()
 
     def bind(self, stream: Stream, args: Mapping[str, object]) -> Callable[[], None]:
         """Check ``args`` once, and return a function that runs on those buffers and keeps them alive."""
         self._check_stream(stream)
-        memories, (steps, batch, *_) = self._signature.check(args)
+        memories, extent = self._full_check.checked(args)
+        addresses = [address_of(memory) for memory in memories.values()]
         loans = {name: loan_of(args[name]) for name in memories}
-        addresses = [*map(address_of, memories.values())]
-        run = self._entry.bind(stream, steps, batch, addresses, (memories, loans))
-        run = verbose.timed(run, self._pd._plan, stream, steps, batch)
+        run = self._entry.bind(stream, extent.steps, extent.batch, addresses, (memories, loans))
+        run = verbose.timed(run, self._pd._plan, stream, extent.steps, extent.batch)
+
+        # A loan pins borrowed bytes where it can. PyTorch may move a tensor's all the same, so those are watched.
         watches = {name: loan.watch for name, loan in loans.items() if loan.watch}
+        if not watches:
+            return run
 
         def check_and_run() -> None:
             for name, watch in watches.items():
                 watch.check(name)
             run()
 
-        return check_and_run if watches else run
+        return check_and_run
 
     def __deepcopy__(self, memo: object) -> Primitive:
         return self
@@ -73,10 +82,16 @@ class Primitive:
         if engine is not self._pd._engine and not same_device(engine, self._pd.engine):
             raise mismatch("stream", f"one on {self._pd.engine}", stream)
 
-    def _new_entry(self) -> Entry:
-        """It takes the addresses of ``pd.args``. The arrays that a user's step captured are no arguments."""
-        pd, plan = self._pd, self._pd._plan
-        if not isinstance(pd.desc, CellDesc) or not (captured := pd.desc.trace.captured):
-            return plan.entry()
-        layouts = [plan.layouts[name] for name in captured]
-        return WithOwnMemory(plan.entry, pd.engine, layouts, len(pd.desc.tensors), list(captured.values()))
+
+def _new_entry(pd: PrimitiveDesc) -> Entry:
+    """An entry that takes the addresses of ``pd.args``.
+
+    The plan also takes the arrays that a user's step captured. Those are no arguments, so the entry supplies them.
+    """
+    plan = pd._plan
+    problem = problem_of(pd.desc)
+    if not problem.trace or not problem.trace.captured:
+        return plan.entry()
+    captured = problem.trace.captured
+    layouts = [plan.layouts[name] for name in captured]
+    return WithOwnMemory(plan.entry, pd.engine, layouts, len(problem.tensors), list(captured.values()))

@@ -12,14 +12,14 @@ from rnnl.base.errors import instance, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc
-from rnnl.descriptors.tensors import TENSORS, is_a_name
+from rnnl.descriptors.tensors import TENSORS, is_public_name
 from rnnl.engines.contract.precision import RANGES
 from rnnl.engines.memory import buffers, loans
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine, Stream, device_of, engine_holding, queue_on, same_device
 from rnnl.engines.memory.memory import Memory, array_of, borrow, check_unmoved, wrap
 from rnnl.primitives import back_ends, overlap, verbose
-from rnnl.primitives import reorder_scales as quantizing
+from rnnl.primitives.reorder_scales import rescaled
 
 
 def reorder(
@@ -35,7 +35,7 @@ def reorder(
     if stream is not None:
         instance("stream", stream, Stream)
     vague = arg == "weights" and attr is None  # more likely a slip than the one array of a user's cell
-    if arg is not None and (vague or not is_a_name(arg)):
+    if arg is not None and (vague or not is_public_name(arg)):
         raise mismatch("arg", "one of " + ", ".join(TENSORS), repr(arg))
     attributes = Attributes() if attr is None else frozen(instance("attr", attr, PrimitiveAttr))
     source = src if isinstance(src, Memory) else _numbers(src, dst.engine)
@@ -47,7 +47,7 @@ def reorder(
     check_unmoved("dst", dst)
     overlap.check_writable("dst", array_of(dst))
     layout = source.desc if isinstance(source, Memory) else None
-    rescale = functools.partial(quantizing.rescaled, src=layout, dst=dst.desc, attr=attributes, arg=arg)
+    rescale = functools.partial(rescaled, src=layout, dst=dst.desc, attr=attributes, arg=arg)
     if dst.desc:
         with np.errstate(all="ignore"):
             _transfer(source, dst, rescale, stream)

@@ -1,12 +1,14 @@
 """Checks of what the buffers hold: the lengths or the mask, the resets, and the workspace's stamp.
 
-Contents may change between the runs of a bound call, so these happen on every run.
+Contents may change between the runs of a bound call, so these checks happen on every run. The *stamp* is four words at
+the head of a workspace, by which a backward pass knows that the right forward pass has filled it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +16,13 @@ import numpy as np
 from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.descriptors.tensors import VALIDITY, Extent
 from rnnl.engines.contract.operation import Operation
-from rnnl.engines.contract.plan import Run
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.memory import Memory, array_of
 
 STAMP_BYTES = 64  # at the head of a workspace; a whole cache line, so that what follows stays aligned
 _MAGIC = b"rnnl.ws1"
-_WORD, _TAPE_WORD = 8, 2
+_WORD = 8  # bytes
+_TAPE_WORD = 2  # the word of a stamp that names the tape's format
 # Arbitrary odd numbers.
 BY_STEP, BY_BATCH = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 MIXERS = (0x3C6EF372FE94F82B, 0x510E527FADE682D1)
@@ -33,77 +35,64 @@ _CAUSES = (  # of a difference in each word of the stamp
 
 
 class Validity(NamedTuple):
-    """Private, checked and dense copies."""
+    """Checked, dense copies of the arguments that say which steps count."""
 
     steps: Array | None = None  # the lengths, or the mask
     resets: Array | None = None
 
 
-class Contents:
-    """Wraps a back end's work."""
+@contextlib.contextmanager
+def checked_contents(
+    operation: Operation, tape_format: str, extent: Extent, memories: Mapping[str, Memory]
+) -> Iterator[Validity]:
+    """The validity of a call on the host. Before backward's work it checks the stamp, and after forward's writes it.
 
-    def __init__(self, operation: Operation, tape_format: str, extent: Extent) -> None:
-        self._prop_kind, self._steps = operation.desc.prop_kind, extent.steps
-        self._names = [name for name in VALIDITY if name in operation.desc.tensors]
-        self._needs_tape = bool(tape_format)
-        self.is_idle = self._prop_kind == "forward_inference" and not self._names  # there is nothing to check
-        if self._prop_kind != "forward_inference":
-            self._stamp, self._kind = stamp_of(operation, tape_format, extent), validity_kind(operation)
-
-    def guard(self, memories: Mapping[str, Memory], work: Callable[[Validity], None]) -> Run:
-        given = {name: array_of(memories[name]) for name in self._names}
-        if self._prop_kind == "forward_inference":
-            return lambda: work(self._read(given))
-        head = array_of(memories["workspace"])[: len(_CAUSES) * _WORD].data
-        nothing, plain_stamp = Validity(), self._stamp + _word(0)
-
-        def train() -> None:
-            validity, stamp = nothing, plain_stamp
-            if given:
-                validity = self._read(given)
-                stamp = self._stamp + _word(self._kind + digest(validity))
-            if self._prop_kind == "backward":
-                if head != stamp:
-                    self._check(head.tobytes(), stamp)
-                work(validity)
-            else:
-                head[0] = 0  # an interrupted pass leaves no stamp
-                work(validity)
-                head[:] = stamp
-
-        return train
-
-    def _read(self, given: Mapping[str, Array]) -> Validity:
-        resets = np.not_equal(given["resets"], 0, order="C") if "resets" in given else None
-        if "seq_lengths" not in given:
-            return Validity(np.not_equal(given["mask"], 0) if "mask" in given else None, resets)
-        lengths = given["seq_lengths"].astype(np.int64)
-        if lengths.size and lengths.view(np.uint64).max() > self._steps:  # negative ones are huge as unsigned
-            row = int(np.argmax((lengths < 0) | (lengths > self._steps)))
-            raise bad_length(lengths[row], row, self._steps)
-        return Validity(lengths, resets)
-
-    def _check(self, found: bytes, stamp: bytes) -> None:
+    This is the definition, which the reference uses. The native entries do the same in compiled code.
+    """
+    validity = _read({name: array_of(memories[name]) for name in VALIDITY if name in memories}, extent.steps)
+    if operation.desc.prop_kind == "forward_inference":
+        yield validity
+        return
+    stamp = stamp_of(operation, tape_format, extent) + _word(validity_kind(operation) + digest(validity))
+    head = array_of(memories["workspace"])[: len(stamp)].data
+    if operation.is_backward:
         for word in range(len(_CAUSES)):
             part = slice(word * _WORD, (word + 1) * _WORD)
-            if found[part] != stamp[part] and (word != _TAPE_WORD or self._needs_tape):
+            if head[part] != stamp[part] and (word != _TAPE_WORD or tape_format):
                 raise stale_workspace(word)
+        yield validity
+    else:
+        head[0] = 0  # an interrupted pass leaves no stamp
+        yield validity
+        head[:] = stamp
+
+
+def _read(given: Mapping[str, Array], steps: int) -> Validity:
+    resets = np.not_equal(given["resets"], 0, order="C") if "resets" in given else None
+    if "seq_lengths" not in given:
+        return Validity(np.not_equal(given["mask"], 0) if "mask" in given else None, resets)
+    lengths = given["seq_lengths"].astype(np.int64)
+    bad_rows = np.flatnonzero((lengths < 0) | (lengths > steps))
+    if bad_rows.size:
+        raise bad_length(lengths[bad_rows[0]], bad_rows[0], steps)
+    return Validity(lengths, resets)
 
 
 def stamp_of(operation: Operation, tape_format: str, extent: Extent) -> bytes:
     """All the words of a stamp but the last, which digests the lengths or the mask, and the resets."""
     desc = operation.desc
-    repeats = bool(desc.tensors.keys() & {"seq_lengths", "mask"}) and "masked_output_repeat" in desc.flags
+    repeats = bool(operation.tensors.keys() & {"seq_lengths", "mask"}) and "masked_output_repeat" in desc.flags
     problem = (operation.graph.digest, desc.direction, extent[2:], repeats, operation.interval)
-    number = (
-        int.from_bytes(_digest(repr(problem).encode()), "little") + extent.steps * BY_STEP + extent.batch * BY_BATCH
-    )
+    number = int.from_bytes(_digest(repr(problem).encode()), "little")
+    number += extent.steps * BY_STEP + extent.batch * BY_BATCH
     return _MAGIC + _word(number) + _digest(tape_format.encode())
 
 
 def validity_kind(operation: Operation) -> int:
-    """What the last word of a stamp starts from."""
-    return ("seq_lengths" in operation.desc.tensors) + 2 * ("mask" in operation.desc.tensors)
+    """The number to which ``digest`` is added for the last word of a stamp: 1 with lengths, 2 with a mask, else 0."""
+    if "seq_lengths" in operation.tensors:
+        return 1
+    return 2 if "mask" in operation.tensors else 0
 
 
 def digest(validity: Validity) -> int:

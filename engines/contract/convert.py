@@ -1,7 +1,5 @@
 """Values into and out of a Memory on the host, whatever its layout and type. The host has no use for a queue."""
 
-from typing import Any
-
 import numpy as np
 
 from rnnl.descriptors.memory_desc import type_of
@@ -26,9 +24,9 @@ def store(values: Array, memory: Memory, queue: object = None) -> None:
             strips.pack(values.copy() if np.may_share_memory(values, target) else values, memory.desc, target)
 
 
-def _in_range(values: Array, dtype: np.dtype[Any]) -> Array:
+def _in_range(values: Array, dtype: np.dtype[np.generic]) -> Array:
     """Values that a plain cast to ``dtype`` converts correctly: rounded to even and saturated, NaN as 0."""
     if dtype.kind not in "iu" or np.can_cast(values.dtype, dtype):
         return values
-    limits = np.iinfo(dtype)
+    limits = np.iinfo(dtype.name)
     return np.clip(np.rint(np.nan_to_num(values.astype(np.float64))), limits.min, limits.max)

@@ -1,34 +1,49 @@
-"""Operation: a descriptor and its attributes as the back ends see them, which is as programs and tensors' names."""
+"""Operation: a problem and its attributes as the engines see them, with the policies that all engines share."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from rnnl.cells.compiler.passes import passes_of
-from rnnl.cells.compiler.program import Carry, Program
+from rnnl.cells.compiler.program import Carry, Program, Stage
 from rnnl.cells.compiler.variants import CUTS
 from rnnl.cells.graph import State
-from rnnl.cells.windows import Window, cover_once
+from rnnl.cells.windows import Window, apart, cover_once
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides
-from rnnl.descriptors.rnn_desc import RnnDesc, data_type_of, graph_of
-from rnnl.descriptors.tensors import role_of
+from rnnl.descriptors.memory_desc import MemoryDesc, Packing, packed, packing_of
+from rnnl.descriptors.rnn_desc import RnnDesc, problem_of
+from rnnl.descriptors.tensors import Role, gradient_name
 from rnnl.engines.contract import precision
+from rnnl.engines.contract.plan import repack_advice
+
+
+class WeightGradient(NamedTuple):
+    """How a backward pass writes the gradient of one weight, a window at a time."""
+
+    clears: bool  # the tensor is zeroed first
+    adds: bool  # each window is added to the tensor, and not stored
+    overlaps: bool  # some windows share elements, so they must be written one after another
 
 
 class Operation:
-    """Its types must be ones that ``precision.objection`` lets through."""
+    """The programs that run a problem. Its types must be ones that ``precision.objection`` lets through."""
 
     def __init__(self, desc: RnnDesc, attr: Attributes) -> None:
-        self.desc, self.attr = desc, attr
-        self.data_type, self.scheme = data_type_of(desc), precision.scheme_of(desc, attr)
+        self.desc = desc
+        self.attr = attr
+        self.problem = problem = problem_of(desc)
+        self.tensors = problem.tensors
+        self.data_type = problem.data_type
+        self.scheme = precision.scheme_of(desc, attr)
         self.is_backward = desc.prop_kind == "backward"
+        self.accumulates = "diff_weights_overwrite" not in desc.flags  # into the gradients of the weights
         self.interval = 0 if desc.prop_kind == "forward_inference" else attr.checkpoint_interval
-        self.passes = passes_of(
-            graph_of(desc), CUTS in desc.tensors, str(self.data_type), *precision.data_qparams(attr)
-        )
+        self.passes = passes_of(problem.graph, CUTS in self.tensors, str(self.data_type), *precision.data_qparams(attr))
         self.graph = self.passes.graph
         if self.is_backward and not self.graph.stacks:
             results = [output.tensor for output in self.graph.outputs] + [state.target for state in self.graph.states]
-            ignored = {name for name in results if name and f"diff_{name}" not in desc.tensors}
+            ignored = {name for name in results if name and gradient_name(name) not in self.tensors}
             self.passes = self.passes.ignoring(tuple(sorted(ignored)))
         self.matrices = self.graph.windows("products")  # as a forward pass reads them
 
@@ -47,19 +62,57 @@ class Operation:
 
     def sections(self, matrix: str) -> list[tuple[Window, bool]]:
         """The parts of a matrix that this pass multiplies by, each with whether it is read transposed."""
-        forms = [False] if not self.is_backward else [True, False] if self.interval else [True]
-        windows = self.matrices[matrix]
-        return [(it.with_axes([2, 3, 0, 1]) if back else it, back) for back in forms for it in windows]
+        sections = []
+        if self.is_backward:
+            sections += [(window.with_axes([2, 3, 0, 1]), True) for window in self.matrices[matrix]]
+        if not self.is_backward or self.interval:  # with checkpoints, backward runs forward again
+            sections += [(window, False) for window in self.matrices[matrix]]
+        return sections
 
-    def can_be_packed(self, name: str) -> bool:
-        """Whether products alone read a tensor, and read all of it, so that a packed layout loses nothing."""
-        covered = cover_once(self.matrices.get(name, ()), self.desc.tensors[name].dims)
-        return covered and name not in self.graph.windows("vector")
+    def layouts(self, packings: Mapping[str, Packing | None]) -> dict[str, MemoryDesc] | str:
+        """The layout of every tensor, or the reason for declining. ``packings`` say how the engine reads each matrix.
 
-    def strides(self, layout: MemoryDesc) -> tuple[int, ...]:
-        """Of a state or a weight in bytes, with those of the layer and the direction first even if it has neither."""
-        return byte_strides(layout) if self.graph.stacks else (0, 0, *byte_strides(layout))
+        Format ``any`` becomes that packing where it loses nothing. A tensor that comes packed must have that very one.
+        """
+        layouts = {}
+        for name, tensor in self.tensors.items():
+            packing = packings[name] if self._can_be_packed(name) else None
+            if packing_of(tensor.layout) not in (None, packing):
+                return repack_advice(name)
+            if packing and not tensor.layout.strides:
+                layouts[name] = packed(tensor.layout, packing)
+            else:
+                layouts[name] = tensor.plain_layout()
+        return layouts
+
+    def weight_gradients(self) -> dict[str, WeightGradient]:
+        """How each gradient of a weight is written, by the gradient's name.
+
+        One that is to be overwritten, and that its windows cover once, is stored by them. Any other is added to.
+        """
+        written = [total.weights for total in self.backward.totals] + [outer.weights for outer in self.backward.outers]
+        gradients = {}
+        for name, tensor in self.tensors.items():
+            if tensor.is_gradient and tensor.is_weight:
+                windows = [window for window in written if gradient_name(window.tensor) == name]
+                clears = not self.accumulates and not cover_once(windows, tensor.layout.dims)
+                gradients[name] = WeightGradient(clears, adds=clears or self.accumulates, overlaps=not apart(windows))
+        return gradients
+
+    def closing_stages(self) -> list[Stage]:
+        """The stages that run once more after a backward pass's last step, to complete the states' gradients."""
+        stages = []
+        for stage in self.backward.stages():
+            if products := tuple(product for product in stage.products if product.late):
+                stages.append(Stage(stage.units, products, None))
+        return stages
 
     def restarts(self, state: Carry | State) -> bool:
         """Whether a reset before the first valid step zeroes this state's initial value, or backward its gradient."""
-        return "constants" not in (role_of(state.source), role_of(state.target))
+        ends = [self.tensors[name] for name in (state.source, state.target) if name in self.tensors]
+        return all(tensor.role is not Role.constants for tensor in ends)
+
+    def _can_be_packed(self, name: str) -> bool:
+        """Whether products alone read a tensor, and read all of it, so that a packed layout loses nothing."""
+        covered = cover_once(self.matrices.get(name, ()), self.tensors[name].layout.dims)
+        return covered and name not in self.graph.windows("vector")

@@ -10,7 +10,7 @@ There are three schemes. In all of them the gates, the bias and any state that n
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -18,9 +18,10 @@ import numpy as np
 from rnnl.base.errors import Unimplemented, mismatch
 from rnnl.cells.compiler.variants import RANGES as RANGES
 from rnnl.descriptors.attr import Attributes, DataQparams, WeightsQparams
-from rnnl.descriptors.cell_desc import CellDesc, matrices_of
+from rnnl.descriptors.cell_desc import matrices_of
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.rnn_desc import RnnDesc, data_type_of
+from rnnl.descriptors.memory_desc import MemoryDesc
+from rnnl.descriptors.rnn_desc import RnnDesc, problem_of
 from rnnl.descriptors.scales import Scales
 from rnnl.descriptors.tensors import MATRICES, VALIDITY
 from rnnl.engines.memory.buffers import Array
@@ -33,7 +34,9 @@ SMALLEST_PEAK = 1e-30  # a row of zeros is scaled as if this were its largest va
 
 
 def scheme_of(desc: RnnDesc, attr: Attributes) -> Scheme:
-    return "dynamic" if attr.dynamic_qparams else "static" if data_type_of(desc) in RANGES else "float"
+    if attr.dynamic_qparams:
+        return "dynamic"
+    return "static" if problem_of(desc).data_type in RANGES else "float"
 
 
 def data_qparams(attr: Attributes) -> DataQparams:
@@ -41,20 +44,24 @@ def data_qparams(attr: Attributes) -> DataQparams:
 
 
 def zero_state(desc: RnnDesc, attr: Attributes) -> float:
-    """What stands for a real 0 among the states."""
-    static = scheme_of(desc, attr) == "static"
-    return float(quantize(np.zeros(()), *data_qparams(attr), data_type_of(desc))) if static else 0.0
+    """The number that stands for a real 0 among the states."""
+    if scheme_of(desc, attr) != "static":
+        return 0.0
+    return float(quantize(np.zeros(()), *data_qparams(attr), problem_of(desc).data_type))
 
 
 def allows_bf16_products(desc: RnnDesc, attr: Attributes) -> bool:
-    return attr.fpmath_mode in ("bf16", "any") and data_type_of(desc) == "f32" and not attr.dynamic_qparams
+    return attr.fpmath_mode in ("bf16", "any") and problem_of(desc).data_type == "f32" and not attr.dynamic_qparams
 
 
 def objection(desc: RnnDesc, attr: Attributes) -> str | None:
-    """Why no kernel takes these types and attributes. Scales that contradict the dims raise InvalidArguments."""
-    scheme, data, tensors = scheme_of(desc, attr), data_type_of(desc), desc.tensors
-    if isinstance(desc, CellDesc):
-        return _objection_to_own(desc, attr)
+    """Why no kernel takes these types and attributes, or None. Scales that contradict the dims raise."""
+    problem = problem_of(desc)
+    data = problem.data_type
+    tensors = {name: layout for name, layout in desc.tensors.items() if name not in VALIDITY}
+    if problem.trace:
+        return _objection_to_traced(tensors, data, matrices_of(problem.trace), attr)
+    scheme = scheme_of(desc, attr)
     if data == "s32":
         return "src_layer is s32; expected f32, bf16, f16, u8 or s8"
     if attr.has_static_qparams and scheme != "static":
@@ -63,43 +70,50 @@ def objection(desc: RnnDesc, attr: Attributes) -> str | None:
         return "int8 is for inference only"
     for name, tensor in tensors.items():
         allowed = _allowed_types(name, scheme, data, attr)
-        if name not in VALIDITY and tensor.data_type not in allowed:
+        if tensor.data_type not in allowed:
             context = "set_rnn_dynamic_qparams" if scheme == "dynamic" else f"{data} src_layer"
             return f"{name} is {tensor.data_type}; with {context} it must be {' or '.join(dict.fromkeys(allowed))}"
+    return _objection_to_scales(tensors, attr)
+
+
+def _objection_to_scales(tensors: Mapping[str, MemoryDesc], attr: Attributes) -> str | None:
     if "weights_projection" not in tensors and matrix_has_scales(attr, "weights_projection"):
         raise mismatch("attr", "no scales for weights_projection, which is absent", "some")
     for name in MATRICES:
         if name in tensors and tensors[name].data_type == "s8":
-            if tensors[name].dims[2] > MAX_INT8_DEPTH:
-                return (
-                    f"{name} has {tensors[name].dims[2]} inputs, and a sum of more than {MAX_INT8_DEPTH} may overflow"
-                )
+            dims = tensors[name].dims
+            if dims[2] > MAX_INT8_DEPTH:
+                return f"{name} has {dims[2]} inputs, and a sum of more than {MAX_INT8_DEPTH} may overflow"
             try:
-                matrix_scales(attr, name, tensors[name].dims)
+                matrix_scales(attr, name, dims)
             except Unimplemented as error:
                 return str(error)
     return None
 
 
-def _objection_to_own(desc: CellDesc, attr: Attributes) -> str | None:
-    data, matrices = data_type_of(desc), matrices_of(desc.trace)
+def _objection_to_traced(
+    tensors: Mapping[str, MemoryDesc], data: DataType, matrices: set[str], attr: Attributes
+) -> str | None:
     if attr.has_static_qparams or attr.dynamic_qparams:
         return "int8 is for the built-in cells only"
-    for name, tensor in desc.tensors.items():
+    for name, tensor in tensors.items():
         allowed = (data,) if name in matrices else ("f32", "bf16", "f16")
-        if name not in VALIDITY and tensor.data_type not in allowed:
-            context = "with this src_layer " * (name in matrices)
+        if tensor.data_type not in allowed:
+            context = "with this src_layer " if name in matrices else ""
             return f"{name} is {tensor.data_type}; {context}it must be {' or '.join(allowed)}"
     return None
 
 
 def _allowed_types(name: str, scheme: Scheme, data: DataType, attr: Attributes) -> tuple[str, ...]:
+    """The types that a built-in cell's tensor may have."""
     if scheme == "dynamic":
-        integer = name in MATRICES and (name != "weights_layer" or matrix_has_scales(attr, name))
-        return ("s8" if integer else "f32",)
-    if scheme == "static":
-        return ("s8",) if name in MATRICES else (data, "f32") if name in STATES else ("f32",)
-    return (data,) if name in MATRICES or name in STATES else ("f32", data)
+        is_integer = name in MATRICES and (name != "weights_layer" or matrix_has_scales(attr, name))
+        return ("s8",) if is_integer else ("f32",)
+    if scheme == "float":
+        return (data,) if name in MATRICES or name in STATES else ("f32", data)
+    if name in MATRICES:
+        return ("s8",)
+    return (data, "f32") if name in STATES else ("f32",)
 
 
 def matrix_has_scales(attr: Attributes, name: str) -> bool:
@@ -129,7 +143,7 @@ def matrix_scales(attr: Attributes, name: str, dims: Sequence[int]) -> Scales:
 
 
 def quantize(values: Array, scale: Array | float, shift: float, data_type: str) -> Array:
-    """Q: whole numbers as f32, computed in f32 as oneDNN does."""
+    """The quantized values, as whole numbers in an f32 array. The arithmetic is f32, as in oneDNN."""
     scaled: Array = values.astype(np.float32) * np.float32(scale) + np.float32(shift)
     return np.clip(np.rint(scaled), *RANGES[data_type])
 

@@ -20,7 +20,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -217,7 +217,7 @@ def _fill_footers(plain: Array, desc: MemoryDesc, packed: Array) -> None:
             _packed_view(packed, values.dtype, footer(view, position))[...] = by_strip(values, view)
 
 
-def _packed_view(packed: Array, dtype: np.dtype[Any], view: View) -> Array:
+def _packed_view(packed: Array, dtype: np.dtype[np.generic], view: View) -> Array:
     return np.ndarray(view.shape, dtype, packed, view.offset, view.strides)
 
 

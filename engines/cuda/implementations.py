@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, packed, packing_of
+from rnnl.descriptors.memory_desc import RUNTIME_DIM
 from rnnl.descriptors.rnn_desc import RnnDesc, extent_of
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.operation import Operation
-from rnnl.engines.contract.plan import Entry, Implementation, Plan, plain_layout, repack_advice
+from rnnl.engines.contract.plan import Entry, Implementation, Plan
 from rnnl.engines.cuda.entry import Call, GpuEntry
 from rnnl.engines.cuda.plan import compiler
 from rnnl.engines.cuda.plan.backward_pass import BackwardPass
@@ -43,17 +43,22 @@ def plan_for(persistent: bool, desc: RnnDesc, attr: Attributes, processors: int,
     if persistent:
         if operation.scheme != "float":
             return "it is for floats only"
-        for backward in ([True, False] if operation.interval else [True]) if operation.is_backward else [False]:
-            if isinstance(reason := residence(operation, backward), str):
-                return reason
+        for backward in _passes_run_by(operation):
+            fit = residence(operation, backward)
+            if isinstance(fit, str):
+                return fit
     fragments = {name: fragments_for(operation, name) for name in operation.matrices}
-    layouts = {}
-    for name, tensor in desc.tensors.items():
-        own = fragments[name] if name in fragments and operation.can_be_packed(name) else None
-        if packing_of(tensor) not in (None, own):
-            return repack_advice(name)
-        layouts[name] = packed(tensor, own) if own and tensor.format_kind == "any" else plain_layout(name, tensor)
+    layouts = operation.layouts(fragments)
+    if isinstance(layouts, str):
+        return layouts
     return GpuPlan(Decisions(operation, layouts, fragments, persistent, processors), index)
+
+
+def _passes_run_by(operation: Operation) -> list[bool]:
+    """For each program that an operation runs, whether it is the backward one."""
+    if not operation.is_backward:
+        return [False]
+    return [True, False] if operation.interval else [True]
 
 
 class GpuPlan(Plan):

@@ -9,6 +9,7 @@ import numpy as np
 
 from rnnl.cells.graph import Graph, Node
 from rnnl.cells.operations import TABLE
+from rnnl.descriptors.tensors import gradient_name
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.operation import Operation
 from rnnl.engines.contract.strips import seen_through
@@ -23,9 +24,12 @@ class Layer:
     Sequences are given in the direction's order, and static int8 ones hold the integers.
     """
 
-    def __init__(self, operation: Operation, tensors: Tensors, valid: Array, fresh: Array) -> None:
-        """``fresh`` has the rows that a reset precedes."""
-        self._operation, self._tensors, self._valid, self._fresh = operation, tensors, valid, fresh
+    def __init__(self, operation: Operation, tensors: Tensors, valid: Array, reset_first: Array) -> None:
+        """``valid`` is (T, N). ``reset_first`` marks the rows in which a reset precedes the first valid step."""
+        self._operation = operation
+        self._tensors = tensors
+        self._valid = valid
+        self._reset_first = reset_first
         self._history: dict[int, list[Any]] = {}
 
     def forward(self, sequences: Tensors) -> None:
@@ -49,11 +53,11 @@ class Layer:
 
             values = self._step(graph, step, sequences, states, recalled)
             for window, value in graph.totals:
-                if (gradient := f"diff_{window.tensor}") in tensors:
+                if (gradient := gradient_name(window.tensor)) in tensors:
                     seen_through(tensors[gradient], window)[...] += values[value].sum(0)
             for window, operand, planes in graph.outers:
                 for plane, value in enumerate(planes):
-                    target = seen_through(tensors[f"diff_{window.tensor}"], window[0, :, plane])
+                    target = seen_through(tensors[gradient_name(window.tensor)], window[0, :, plane])
                     target += values[operand].T @ values[value]
         self._restart(graph, states)
         self._deliver(graph, states)
@@ -72,7 +76,7 @@ class Layer:
         zero = precision.zero_state(self._operation.desc, self._operation.attr)
         for state, values in zip(graph.states, states):
             if self._operation.restarts(state):
-                values[self._fresh] = zero * (state.name in graph.narrow)
+                values[self._reset_first] = zero * (state.name in graph.narrow)
 
     def _deliver(self, graph: Graph, states: Sequence[Array]) -> None:
         for state, values in zip(graph.states, states):
@@ -94,8 +98,8 @@ class Layer:
             else:
                 value = self._computed(node, [values[arg] for arg in args])
             values.append(value if op == "products" else np.broadcast_to(value, (int(np.count_nonzero(rows)), width)))
-        for state, held in zip(graph.states, states):
-            held[rows] = values[state.next]
+        for state, current in zip(graph.states, states):
+            current[rows] = values[state.next]
         for tensor, start, output in graph.outputs:
             if tensor in sequences:
                 sequences[tensor][step, rows, start : start + graph.nodes[output].width] = values[output]

@@ -9,9 +9,8 @@ import itertools
 from collections import defaultdict
 
 from rnnl.cells.compiler.program import OuterProduct, Ref, Stack
-from rnnl.cells.windows import Window, apart, cover_once
-from rnnl.descriptors.rnn_desc import is_output
-from rnnl.descriptors.tensors import Extent, is_weight
+from rnnl.cells.windows import Window
+from rnnl.descriptors.tensors import Extent, gradient_name
 from rnnl.engines.cuda.kernels.copy import SOURCE, CopyJob
 from rnnl.engines.cuda.kernels.product import SIDES
 from rnnl.engines.cuda.kernels.regions import CHUNK, Region, ceil_div, padded
@@ -122,21 +121,23 @@ class BackwardPass(ForwardPass):
 
     def _weight_gradients(self) -> tuple[list[CopyJob], list[list[CopyJob]]]:
         """The copies that zero gradients first, and those that add up their partial sums, in rounds without overlap."""
-        program, terms = self._frame.program, defaultdict[str, list[tuple[Window, Region]]](list)
+        program = self._frame.program
+        terms = defaultdict[str, list[tuple[Window, Region]]](list)  # by gradient: each window, and its partial sums
         for weights, ref in program.totals:
-            terms[weights.tensor].append((weights, self._frame.plane(ref).permuted(2, 0, 1, 3)))
+            terms[gradient_name(weights.tensor)].append((weights, self._frame.plane(ref).permuted(2, 0, 1, 3)))
         for outer, partials in zip(program.outers, self._partials):
             sums = partials.permuted(2, 0, 1, 3, 4).split(self._pitch(outer))
-            terms[outer.weights.tensor].append((outer.weights, sums))
-        zeroed, queues = [], []
-        for name, gradient in self.args.items():
-            if is_output(self.desc, name) and is_weight(name):
-                own = terms[name.removeprefix("diff_")]
-                windows, overwrites = [window for window, _ in own], "diff_weights_overwrite" in self.desc.flags
-                adds = not (overwrites and cover_once(windows, gradient.shape))
-                zeroed += [move(gradient)] * (overwrites and adds)
-                targets = [gradient.through(it[0] if len(it.shape) == 4 else it) for it in windows]
-                jobs = [move(target, sums, summed=True, adds=adds) for target, (_, sums) in zip(targets, own)]
-                queues.append([jobs] if apart(windows) else [[job] for job in jobs])
+            terms[gradient_name(outer.weights.tensor)].append((outer.weights, sums))
+        zeroed = []
+        queues = []  # for each gradient, its copies by round
+        for name, policy in self.operation.weight_gradients().items():
+            gradient = self.args[name]
+            if policy.clears:
+                zeroed.append(move(gradient))
+            jobs = []
+            for window, sums in terms[name]:
+                target = gradient.through(window[0] if len(window.shape) == 4 else window)
+                jobs.append(move(target, sums, summed=True, adds=policy.adds))
+            queues.append([[job] for job in jobs] if policy.overlaps else [jobs])
         rounds = itertools.zip_longest(*queues, fillvalue=list[CopyJob]())
         return zeroed, [[job for jobs in together for job in jobs] for together in rounds]

@@ -17,8 +17,7 @@ from rnnl.cells.compiler.program import Carry, Link, Program
 from rnnl.cells.compiler.variants import CUTS
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
-from rnnl.descriptors.rnn_desc import concrete, extent_of
-from rnnl.descriptors.tensors import Extent
+from rnnl.descriptors.tensors import Extent, gradient_name
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.contents import STAMP_BYTES, stamp_of
 from rnnl.engines.contract.operation import Operation
@@ -53,12 +52,12 @@ class ForwardPass:
     def __init__(self, decisions: Decisions, extent: Extent) -> None:
         self.operation = operation = decisions.operation
         self.desc, self.extent, self.persistent = operation.desc, extent, decisions.persistent
-        self.launches = Launches(decisions.processors, varies=RUNTIME_DIM in extent_of(self.desc))
+        self.launches = Launches(decisions.processors, varies=RUNTIME_DIM in operation.problem.extent)
         steps, batch, layers, directions = extent
         self.span = min(operation.interval or steps, steps)
         self.segment_count = ceil_div(steps, self.span) if self.span else 1
         self.args = {
-            name: Region.of(name, concrete(name, layout, extent))
+            name: Region.of(name, operation.tensors[name].layout_at(layout, extent))
             for name, layout in decisions.layouts.items()
             if layout.format_kind == "blocked"
         }
@@ -83,6 +82,8 @@ class ForwardPass:
                 shape = (self.segment_count - 1, layers, directions, batch, buffer.width)
                 self.checkpoints[position] = workspace.take(operation.data_type if buffer.narrow else F32, *shape)
         self._outputs = {output.tensor for output in operation.graph.outputs}
+        # The output that a link of either program stands for: a backward program's inputs are their gradients.
+        self._output_of = {alias: name for name in self._outputs for alias in (name, gradient_name(name))}
         self._carries = {
             (it.tensor, it.start): scratch.take(F32, directions, batch, program.buffers[it.buffer].width)
             for it in program.outputs
@@ -210,7 +211,7 @@ class ForwardPass:
 
     def repeat(self, frame: Frame, link: Link, steps: range, backward: bool) -> None:
         """``masked_output_repeat``, in the top layer's buffer of an output or its gradient."""
-        if carry := self._carries.get((link.tensor.removeprefix("diff_"), link.start)):
+        if carry := self._carries.get((self._output_of.get(link.tensor, ""), link.start)):
             values = frame.sequence(link.buffer, self.extent.layers - 1, len(steps))
             job = rows.RepeatJob(self.tables.timeline(steps), values, carry, values.shape[-1])
             grid = (self.extent.batch, self.extent.directions, 1)
@@ -234,14 +235,14 @@ class ForwardPass:
 
     def _channels(self, whole: Region, link: Link, width: int, direction: int, steps: range) -> Region:
         """A link's part of a (T, N, C) tensor, for those steps as the direction counts them."""
-        halves = self.desc.direction == "bidirectional_concat" and link.tensor.removeprefix("diff_") in self._outputs
+        halves = self.desc.direction == "bidirectional_concat" and link.tensor in self._output_of
         first = link.start + halves * direction * whole.shape[-1] // 2
         backwards = direction or self.desc.direction == "right2left"
         return whole[:: -1 if backwards else 1][steps.start : steps.stop, :, first : first + width]
 
     def _masked(self, dst: Region, src: Region | None, link: Link, direction: int, steps: range) -> CopyJob:
         """A copy that takes a real zero for each step that is not valid, or has no earlier output to repeat."""
-        repeats = self.repeats and link.tensor.removeprefix("diff_") in self._outputs
+        repeats = self.repeats and link.tensor in self._output_of
         least = (schedule.BETWEEN if repeats else schedule.VALID) if self.validity else 0
         zero = precision.zero_state(self.desc, self.operation.attr) * (link.tensor in self.operation.graph.narrow)
         return move(dst, src, levels=self.levels[direction, steps.start : steps.stop, :, None], least=least, fill=zero)

@@ -146,8 +146,8 @@ class Phases:
             self._launches.repeat(self._by_rows(waiting, len(order), stride=order.step), order[:1])
             return
         self._launches.loop([*commands, *self._by_rows(waiting, looped=True)], order)
-        late = [Stage(it.units, tuple(p for p in it.products if p.late), None) for it in self._program.stages()]
-        self._launches.repeat(self._with_products([stage for stage in late if stage.products]), range(-1, 0))
+        if self._backward:
+            self._launches.repeat(self._with_products(self._operation.closing_stages()), range(-1, 0))
 
     def _by_rows(
         self, stages: Sequence[Stage], count: int = 1, ways: int = 1, stride: int = 1, looped: bool = False
