@@ -14,7 +14,7 @@ from rnnl.descriptors.tensors import Extent
 from rnnl.engines.contract import precision, strips
 from rnnl.engines.contract.formulas import Code, Size
 from rnnl.engines.contract.operation import Operation
-from rnnl.engines.contract.plan import Entry, Implementation, Link, Plan, Wiring, plain_layout, repack_advice
+from rnnl.engines.contract.plan import Entry, Implementation, Link, Plan, Wiring
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD, CpuEntry, EntryWithGivenScratchpad, Template
 from rnnl.engines.cpu.abi.chains import chained
 from rnnl.engines.cpu.abi.kernels import Kernels
@@ -37,16 +37,15 @@ def implementations() -> list[Implementation]:
 def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
     if reason := precision.objection(desc, attr):
         return reason
-    operation, layouts, matrices, dots = Operation(desc, attr), {}, {}, {}
+    operation, matrices, dots = Operation(desc, attr), {}, {}
     for name, tensor in desc.tensors.items():
         if name in operation.matrices:
             stored = DataType.bf16 if precision.allows_bf16_products(desc, attr) else type_of(tensor)
             dots[name] = dot_for(isa, stored, operation.scheme == "static")
             matrices[name] = packed(tensor, strips.strips_for(operation, name, dots[name].weave))
-        packs = not tensor.strides and operation.can_be_packed(name)
-        layouts[name] = matrices[name] if packs else plain_layout(name, tensor)
-        if packing_of(tensor) and (not packs or tensor != matrices[name]):
-            return repack_advice(name)
+    layouts = operation.layouts({name: packing_of(matrix) for name, matrix in matrices.items()})
+    if isinstance(layouts, str):
+        return layouts
     dot = min(dots.values(), key=lambda dot: dot.weave.stored.itemsize, default=dot_for(isa, DataType.f32))
     if dot.isa.name != isa.name:
         return f"it adds no instruction for {dot.weave.stored} products"

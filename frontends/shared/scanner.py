@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from rnnl.cells.tracing.trace import Trace, target_of
 from rnnl.descriptors.attr import PrimitiveAttr
-from rnnl.descriptors.cell_desc import CellDesc, dense, matrices_of
+from rnnl.descriptors.cell_desc import CellDesc, matrices_of, with_captured
 from rnnl.descriptors.enums import DataType, Direction, PropKind
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
-from rnnl.descriptors.tensors import VALIDITY, Extent, is_sequence, is_weight, kind_of
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, dense
+from rnnl.descriptors.tensors import VALIDITY, Extent, gradient_name, is_sequence, is_weight, kind_of
 from rnnl.engines.contract.plan import Plan
 from rnnl.engines.memory.engine import Engine, Stream
 from rnnl.primitives.chain import Chain
@@ -99,7 +99,7 @@ class Scanner:
         """In place of the results, it takes the gradients of those in ``seeded`` and of all in ``learned``."""
         key = options, seeded
         if (found := self._passes.get(key)) is None:
-            gradients = {f"diff_{name}": self.layouts[name] for name in (*self.learned, *seeded)}
+            gradients = {gradient_name(name): self.layouts[name] for name in (*self.learned, *seeded)}
             options = options._replace(flags=(*options.flags, "diff_weights_overwrite"))
             found = self._new_pass(key, options, PropKind.backward, gradients, self.forward(key[0], True).pd)
         return found
@@ -124,7 +124,7 @@ class Scanner:
         attr.set_checkpoint_interval(options.checkpoint_interval)
         if len(self._passes) >= _KEPT_PASSES:
             self._passes.clear()
-        return self._passes.setdefault(key, Pass(PrimitiveDesc(desc.with_captured(), options.engine, attr, hint=hint)))
+        return self._passes.setdefault(key, Pass(PrimitiveDesc(with_captured(desc), options.engine, attr, hint=hint)))
 
 
 def leading_dims(name: str, steps: int, batch: int) -> tuple[int, ...]:

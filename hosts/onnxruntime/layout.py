@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rnnl.descriptors.tensors import is_sequence
 from rnnl.engines.contract.formulas import Size
 from rnnl.engines.contract.strips import dense_strides
 from rnnl.engines.cpu.abi import pool
@@ -17,7 +16,7 @@ from rnnl.engines.cpu.plan.forward_layout import ForwardLayout
 def dims_of(choices: Choices, name: str, axes: str, steps: Size, batch: Size) -> list[Size]:
     """``axes`` has a letter for each: time, direction, row (n) and channel."""
     directions, channels = 1 + (choices.operation.desc.direction == "bidirectional_concat"), choices.layouts[name].dims
-    width = channels[-1] // (directions if "d" in axes and is_sequence(name) else 1)
+    width = channels[-1] // (directions if "d" in axes and choices.operation.tensors[name].is_sequence else 1)
     return [{"t": steps, "d": directions, "n": batch, "c": width}[axis] for axis in axes]
 
 

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
-from rnnl.cells.compiler.program import OuterProduct, Ref, Stage
-from rnnl.cells.windows import Window, apart, cover_once
+from rnnl.cells.compiler.program import OuterProduct, Ref
+from rnnl.cells.windows import Window
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.tensors import is_weight
+from rnnl.descriptors.tensors import gradient_name
 from rnnl.engines.contract.formulas import Size, least, most
 from rnnl.engines.contract.strips import WIDTH, View, blocks, dense_strides, round_up
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD
@@ -67,8 +67,7 @@ class BackwardLayout(ForwardLayout):
         routine = self._routine = RoutineLayout(self, program, back.routine, True, self.job.tape.rows)
         routine.lay_sequences()
         routine.lay_phases()
-        late = [Stage(it.units, tuple(p for p in it.products if p.late), None) for it in program.stages()]
-        back.late = routine.stages([stage for stage in late if stage.products], self.job.rows)
+        back.late = routine.stages(self.operation.closing_stages(), self.job.rows)
         if stack := program.stack:
             assert stack.below is not None
             back.kept = routine.area(Ref(next(n for n in program.tape if program.buffers[n].kind == "kept")))
@@ -84,28 +83,24 @@ class BackwardLayout(ForwardLayout):
         self._lay_outers()
 
     def _survey_gradients(self) -> None:
-        """A gradient that its windows cover once is written by them. Any other is cleared first, and added to."""
-        program, accumulates = self.program, "diff_weights_overwrite" not in self.operation.desc.flags
-        written = [total.weights for total in program.totals] + [outer.weights for outer in program.outers]
-        self._adds: dict[str, bool] = {}
-        self._rounds: dict[str, int] = {}  # of those whose windows overlap: how many copies go to each so far
-        for name, layout in self.choices.layouts.items():
-            if name.startswith("diff_") and is_weight(name):
-                windows = [window for window in written if f"diff_{window.tensor}" == name]
-                self._adds[name] = accumulates or not cover_once(windows, layout.dims)
-                self._rounds |= {} if apart(windows) else {name: 0}
-                if self._adds[name] and not accumulates:
-                    view = self.view(name)
-                    densest = min(range(len(view.shape)), key=lambda axis: view.strides[axis] or math.inf)
-                    zeros = View(0, view.shape, tuple(F32 * (axis == densest) for axis in range(len(view.shape))))
-                    move = self.kernels.move(self.side(name))
-                    self.before.append(Copy(Place(name), view, self.zeros, zeros, move))
+        """Note which gradients of weights are added to, and clear those that need it."""
+        gradients = self.operation.weight_gradients()
+        self._adds = {name: gradient.adds for name, gradient in gradients.items()}
+        # Of those whose windows overlap: how many copies go to each so far.
+        self._rounds = {name: 0 for name, gradient in gradients.items() if gradient.overlaps}
+        for name, gradient in gradients.items():
+            if gradient.clears:
+                view = self.view(name)
+                densest = min(range(len(view.shape)), key=lambda axis: view.strides[axis] or math.inf)
+                zeros = View(0, view.shape, tuple(F32 * (axis == densest) for axis in range(len(view.shape))))
+                move = self.kernels.move(self.side(name))
+                self.before.append(Copy(Place(name), view, self.zeros, zeros, move))
 
     def _collect(
         self, window: Window, place: Place, strides: Sequence[Size], adds: bool, copies: Size, by_copy: Size
     ) -> None:
         """At the end, sum some copies of a window's gradient into the caller's tensor."""
-        name = f"diff_{window.tensor}"
+        name = gradient_name(window.tensor)
         theirs, shape = self.strides(name), (*self.extent[2:], *window.shape)
         target = View(window.offset(theirs), shape, (*theirs[:2], *window.strides(theirs)))
         move, turn = self.kernels.move(self.side(name)), self._rounds.get(name, 0)
@@ -119,7 +114,7 @@ class BackwardLayout(ForwardLayout):
         totals, splits = self.program.totals, self.job.splits
         self._back.totals = [self._routine.area(Ref(number)) for number in sorted({ref.buffer for _, ref in totals})]
         for window, ref in totals:
-            if (name := f"diff_{window.tensor}") in self._adds:
+            if (name := gradient_name(window.tensor)) in self._adds:
                 area = self._routine.area(ref)
                 copies, by_copy = (splits * self.tasks, area.by_owner) if area.by_owner else (splits, area.by_team)
                 strides = (area.by_layer, splits * area.by_team, F32)
@@ -167,12 +162,13 @@ class BackwardLayout(ForwardLayout):
 
     def _is_dense(self, window: Window) -> bool:
         """Whether a kernel may write a matrix's gradient straight into the caller's tensor, along one of its axes."""
-        name = f"diff_{window.tensor}"
+        name = gradient_name(window.tensor)
         return self.side(name) == "f32" and name not in self._rounds and F32 in window.strides(self.strides(name))[::2]
 
     def _is_direct(self, window: Window) -> bool:
         """Whether the tiles may, which take all the planes as one run of columns."""
-        (_, planes, units), (_, by_plane, by_unit) = window.shape, window.strides(self.strides(f"diff_{window.tensor}"))
+        _, planes, units = window.shape
+        _, by_plane, by_unit = window.strides(self.strides(gradient_name(window.tensor)))
         return self._is_dense(window) and by_unit == F32 and (planes == 1 or by_plane == units * F32) and units >= WIDTH
 
     def _lay_places(self, side: Side, window: Window, in_place: Size) -> None:
@@ -183,7 +179,7 @@ class BackwardLayout(ForwardLayout):
             record.by_layer, record.by_direction, record.by_input = strides
             return record
 
-        name, (inputs, planes, units) = f"diff_{window.tensor}", window.shape
+        name, (inputs, planes, units) = gradient_name(window.tensor), window.shape
         theirs = self.strides(name)
         by_input, side.by_plane, side.by_unit = window.strides(theirs)
         side.theirs = place_of(Place(name, window.offset(theirs)), (*theirs[:2], by_input), self._adds[name])

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, byte_strides, strides_for, type_of
-from rnnl.descriptors.rnn_desc import dims_for, extent_of
-from rnnl.descriptors.tensors import is_sequence, is_weight, role_of
+from rnnl.descriptors.rnn_desc import extent_of
+from rnnl.descriptors.tensors import Role
 from rnnl.engines.contract import precision, strips
 from rnnl.engines.contract.formulas import Sheet, Size, choose, equal, least, most
 from rnnl.engines.contract.strips import Section, View, dense_strides
@@ -50,9 +50,8 @@ class Frame:
         self.scratch, self.team, self.private = Arena(), Arena(), Arena()
 
         self.widest = max(node.width for node in operation.graph.nodes)
-        longest = max(
-            [self.widest, *(dim for name, it in choices.layouts.items() if is_weight(name) for dim in it.dims)]
-        )
+        weights = [tensor.layout for tensor in operation.tensors.values() if tensor.is_weight]
+        longest = max([self.widest, *(dim for layout in weights for dim in layout.dims)])
         self.zeros: Blank = Blank(pitch(longest))
         self._filler: Blank | bytes = self.zeros  # a row of what stands for 0 in a narrow buffer
         self.quantizer: Quantizer | None = None
@@ -71,7 +70,7 @@ class Frame:
         layout = self.choices.layouts[name]
         if RUNTIME_DIM not in layout.dims:
             return View(0, layout.dims, byte_strides(layout))
-        dims = dims_for(name, layout, self.extent)
+        dims = self.operation.tensors[name].dims_at(self.extent)
         return View(0, dims, tuple([stride * type_of(layout).itemsize for stride in strides_for(layout, dims)]))
 
     def strides(self, name: str) -> tuple[Size, ...]:
@@ -93,9 +92,9 @@ class Frame:
         if name not in choices.layouts:
             record.address = 0 if writes else self.zeros
             return record
-        if is_sequence(name):
+        if self.operation.tensors[name].is_sequence:
             _, dims, (record.by_outer, record.by_row, record.by_channel) = self.view(name)
-            desc, of_output = self.operation.desc, role_of(name) == "dst_layer"
+            desc, of_output = self.operation.desc, self.operation.tensors[name].role is Role.dst_layer
             record.repeats = of_output and "masked_output_repeat" in desc.flags
             if of_output and desc.direction == "bidirectional_concat":
                 record.by_direction = dims[-1] // 2 * record.by_channel
