@@ -37,6 +37,8 @@ class DynamicQparams(NamedTuple):
 
 @dataclass(frozen=True)
 class Attributes:
+    """The values of a PrimitiveAttr, frozen, so that they can be part of a key."""
+
     data_qparams: DataQparams | None = None
     weights_qparams: WeightsQparams | None = None
     projection_qparams: WeightsQparams | None = None

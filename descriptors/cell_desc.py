@@ -132,7 +132,8 @@ def hidden_layouts(trace: Trace, data_type: DataType, dims: Mapping[str, tuple[i
 
 def matrices_of(trace: Trace) -> set[str]:
     """The names of the tensors that products read."""
-    return {name for graph in (trace.graph, *(it.graph for it in trace.preludes)) for name in graph.windows("product")}
+    graphs = [trace.graph, *(prelude.graph for prelude in trace.preludes)]
+    return {name for graph in graphs for name in graph.windows("product")}
 
 
 def checked_extent(tensors: Mapping[str, MemoryDesc]) -> Extent:

@@ -40,7 +40,8 @@ def checked_prop(prop_kind: PropKind | str, side: str) -> PropKind:
     return prop
 
 
-def _name(function: object, cell: CellKind, side: str) -> None:
+def _document(function: object, cell: CellKind, side: str) -> None:
+    """Give a constructor its public name and its docstring."""
     name = f"{cell}_{side}_desc"
     tensors, options = ", ".join(tensor_names(cell, side == "backward")), ", ".join(CELLS[cell].options)
     manual = f"Describe the {side} pass of {cell}.\n\nTensors, each a MemoryDesc: {tensors}.\n\nOptions: {options}."
@@ -54,7 +55,7 @@ def _constructor(cell: CellKind, side: str) -> _Constructor:
     ) -> RnnDesc:
         return RnnDesc(cell, checked_prop(prop_kind, side), direction, keywords, flags)
 
-    _name(describe, cell, side)
+    _document(describe, cell, side)
     return describe
 
 
@@ -70,7 +71,7 @@ def _vanilla_constructor(side: str) -> _VanillaConstructor:
         prop = checked_prop(prop_kind, side)
         return RnnDesc(CellKind.vanilla_rnn, prop, direction, keywords | {"activation": Activation(activation)}, flags)
 
-    _name(describe, CellKind.vanilla_rnn, side)
+    _document(describe, CellKind.vanilla_rnn, side)
     return describe
 
 

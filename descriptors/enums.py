@@ -71,7 +71,7 @@ class RnnFlags(Choice):
 
 
 def checked_flags(flags: object) -> frozenset[RnnFlags]:
-    """From one flag or a collection. None means none, and so does 0, as oneDNN's programs write it."""
+    """The flags, from one flag or a collection. None means none, and so does 0, as oneDNN's programs write it."""
     if isinstance(flags, Integral) and flags:
         raise mismatch("flags", f"0, or flags by name ({', '.join(RnnFlags)}): they are not bits", repr(flags))
     if flags is None or isinstance(flags, Integral):

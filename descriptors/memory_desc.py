@@ -126,11 +126,13 @@ class MemoryDesc:
     def __repr__(self) -> str:
         if not self:
             return "MemoryDesc()"
-        layout = (
-            f"strides={self.strides}" if self.strides and not self._tag else repr(self._packing or layout_name(self))
-        )
-        room = f", within {pitch_of(self)} channels" * (pitch_of(self) > max(self.dims[-1], 1))
-        return f"MemoryDesc({self.dims}, {self.data_type!r}, {layout}{room})"
+        if self.strides and not self._tag:
+            layout = f"strides={self.strides}"
+        else:
+            layout = repr(self._packing or layout_name(self))
+        if pitch_of(self) > max(self.dims[-1], 1):
+            layout += f", within {pitch_of(self)} channels"
+        return f"MemoryDesc({self.dims}, {self.data_type!r}, {layout})"
 
 
 def dense(dims: tuple[int, ...], data_type: DataType) -> MemoryDesc:
@@ -166,7 +168,7 @@ def packed(desc: MemoryDesc, packing: Packing) -> MemoryDesc:
 
 
 def with_dims(desc: MemoryDesc, dims: Iterable[int]) -> MemoryDesc:
-    """A descriptor with runtime dims, made concrete."""
+    """The same layout with these dims in place of its runtime ones."""
     result = MemoryDesc(dims, desc.data_type, desc._tag or "any")
     if pitch_of(desc) <= max(desc.dims[-1], 1):
         return result
@@ -174,7 +176,7 @@ def with_dims(desc: MemoryDesc, dims: Iterable[int]) -> MemoryDesc:
 
 
 def spaced(desc: MemoryDesc, pitch: int) -> MemoryDesc:
-    """Some channels of a sequence that has ``pitch`` of them. Unlike strides, that goes with runtime dims."""
+    """The layout of some channels of a sequence that has ``pitch`` of them. Unlike strides, it allows runtime dims."""
     assert desc._tag in ("tnc", "ntc")
     result, strides = MemoryDesc(), _dense_strides((*desc.dims[:-1], pitch), desc._tag)
     result._set(desc.dims, desc.data_type, desc.format_kind, strides, desc._tag)
@@ -182,7 +184,7 @@ def spaced(desc: MemoryDesc, pitch: int) -> MemoryDesc:
 
 
 def strides_for(desc: MemoryDesc, dims: Sequence[Any]) -> tuple[Any, ...]:
-    """Those that a descriptor with runtime dims has for these dims, which may be anything that multiplies."""
+    """The strides that a descriptor with runtime dims has for these dims, which may be anything that multiplies."""
     assert desc._tag
     logical, strides, stride = _LOGICAL_ORDER.get(desc._tag, desc._tag), [0] * len(dims), 1
     for letter in reversed(desc._tag):
@@ -193,7 +195,9 @@ def strides_for(desc: MemoryDesc, dims: Sequence[Any]) -> tuple[Any, ...]:
 
 def pitch_of(desc: MemoryDesc) -> int:
     """The length that a tag's last axis has room for."""
-    return desc.strides[desc._tag == "tnc"] if desc.strides and desc._tag in ("tnc", "ntc") else desc.dims[-1]
+    if not desc.strides or desc._tag not in ("tnc", "ntc"):
+        return desc.dims[-1]
+    return desc.strides[1 if desc._tag == "tnc" else 0]
 
 
 def _integers(name: str, values: Any) -> tuple[int, ...]:

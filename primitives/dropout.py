@@ -44,8 +44,7 @@ def dropout(
         back_ends.dropout_of(engine).run(queue, source, dst, draw)
     if stream is None:
         queue.wait()
-    if verbose.level():
-        verbose.report("exec", f"{engine.kind}:dropout", str(desc).replace(", ", " "), time.perf_counter() - start)
+    verbose.report_copy(f"{engine.kind}:dropout", desc, start)
     return dst
 
 
@@ -55,4 +54,9 @@ def _draw(rate: float, seed: int, offset: int) -> Draw:
         raise mismatch("rate", "a probability from 0 to 1", rate)
     seed, offset = integer("seed", seed, 0, 2**64 - 1), integer("offset", offset, 0, 2**64 - 1)
     scale = float(np.float32(1 / (1 - rate))) if rate < 1 else 0.0
-    return Draw(seed - (seed >> 63 << 64), offset - (offset >> 63 << 64), round(rate * 2**32), scale)
+    return Draw(_signed(seed), _signed(offset), round(rate * 2**32), scale)
+
+
+def _signed(word: int) -> int:
+    """The signed integer with the same 64 bits."""
+    return word - 2**64 if word >= 2**63 else word

@@ -9,6 +9,7 @@ _MAX_WORK = 1_000_000  # the question is NP-hard, and no input may hang
 
 
 def share_a_byte(first: Array, second: Array) -> bool:
+    """Whether two arrays overlap; True if that is too hard to tell."""
     try:
         return np.shares_memory(first, second, _MAX_WORK)  # type: ignore[arg-type]
     except (np.exceptions.TooHardError, OverflowError):
@@ -23,6 +24,7 @@ def check_writable(name: str, array: Array, check_strides: bool = True) -> None:
 
 
 def _blame_on_numpy(array: Array) -> str:
+    """Advice for the error, if an array is read-only only because an old NumPy imported it through DLPack."""
     owner: object = array
     while isinstance(owner, np.ndarray):
         owner = owner.base

@@ -13,14 +13,16 @@ from rnnl.engines.memory.memory import Memory, address_of
 from rnnl.primitives.reorder import reorder
 
 
-class _State(NamedTuple):
-    """What one call at a time works with."""
+class _WorkingState(NamedTuple):
+    """An entry and the hidden tensors, for one call at a time."""
 
     entry: Entry
     memories: list[Memory]
 
 
 class WithOwnMemory(Entry):
+    """Wraps another entry, and gives each concurrent call its own copy of the hidden tensors."""
+
     def __init__(
         self,
         make: Callable[[], Entry],
@@ -38,8 +40,8 @@ class WithOwnMemory(Entry):
         self._layouts = layouts
         self._position = position
         self._sources = [source if source.ndim else source[None] for source in sources]
-        self._idle: list[_State] = []
-        make()  # which compiles
+        self._idle: list[_WorkingState] = []
+        make()  # so that the kernels are compiled now, and not at the first call
 
     def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
         try:
@@ -63,12 +65,12 @@ class WithOwnMemory(Entry):
 
         return one_each(bound)
 
-    def _new_state(self) -> _State:
-        return _State(self._make(), [Memory(layout, self._engine) for layout in self._layouts])
+    def _new_state(self) -> _WorkingState:
+        return _WorkingState(self._make(), [Memory(layout, self._engine) for layout in self._layouts])
 
-    def _fill(self, state: _State, stream: Stream) -> None:
+    def _fill(self, state: _WorkingState, stream: Stream) -> None:
         for source, memory in zip(self._sources, state.memories):
             reorder(source, memory, stream=stream)
 
-    def _with_own(self, state: _State, addresses: Addresses) -> Addresses:
+    def _with_own(self, state: _WorkingState, addresses: Addresses) -> Addresses:
         return [*addresses[: self._position], *map(address_of, state.memories), *addresses[self._position :]]

@@ -126,9 +126,8 @@ class _PlanWithPreludes(Plan):
         sources = _sources_of(prelude)
         sources |= {gradient_name(leaf.tensor): spare for leaf, spare in zip(graph.inputs, spares)}
         sources[gradient_name("dst_layer")] = _gradient_of(prelude.output)
-        sources |= {
-            gradient_name(name): gradient_name(name) for name in _weights_of(prelude) if name not in graph.fixed
-        }
+        learned = [gradient_name(name) for name in _weights_of(prelude) if name not in graph.fixed]
+        sources |= {name: name for name in learned}
         parts = [self._part(prelude, PropKind.backward, sources, f"workspace.{number}")]
         for window, spare in zip(prelude.inputs, spares):
             if window.tensor not in graph.fixed:

@@ -51,19 +51,16 @@ def reorder(
     if dst.desc:
         with np.errstate(all="ignore"):
             _transfer(source, dst, rescale, stream)
-    if verbose.level():
-        verbose.report(
-            "exec", f"{dst.engine.kind}:reorder", str(dst.desc).replace(", ", " "), time.perf_counter() - start
-        )
+    verbose.report_copy(f"{dst.engine.kind}:reorder", dst.desc, start)
     return dst
 
 
 def _transfer(src: Memory | Array, dst: Memory, rescale: Callable[[Array], Array], stream: Stream | None) -> None:
-    """Floats that stay on one device are converted there. The rest goes by way of the host, which knows the scales."""
+    """Copy the values: floats within one device there, and the rest by way of the host, which knows the scales."""
     if isinstance(src, Memory):
         transfer = back_ends.transfer_of(src.engine)
         with queue_on(src.engine, stream) as queue:
-            if _stays(src, dst):
+            if _stays_on_device(src, dst):
                 transfer.copy(src, dst, queue)
                 return
             values = transfer.load(src, queue)
@@ -73,7 +70,7 @@ def _transfer(src: Memory | Array, dst: Memory, rescale: Callable[[Array], Array
         back_ends.transfer_of(dst.engine).store(rescale(values), dst, queue)
 
 
-def _stays(src: Memory, dst: Memory) -> bool:
+def _stays_on_device(src: Memory, dst: Memory) -> bool:
     """Whether a kernel of the device can spare the values the way to the host and back."""
     return (
         not device_of(src.engine).is_host
@@ -95,6 +92,7 @@ def _on_device(src: object, engine: Engine) -> Memory | Array:
 
 
 def _numbers(src: object, engine: Engine) -> Memory | Array:
+    """Whatever the user passed as ``src``, as an array of real numbers on the host or a Memory on a GPU."""
     if loans.is_tensor(src):
         src = loans.materialized(src)
     if holder := engine_holding("src", src, engine):

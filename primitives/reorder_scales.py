@@ -28,20 +28,21 @@ def rescaled(values: Array, src: MemoryDesc | None, dst: MemoryDesc, attr: Attri
     """``values``, quantized or dequantized as the way from ``src`` (None for an array) to ``dst`` asks."""
     if arg and (attr.has_static_qparams or attr.dynamic_qparams) and len(kind_of(arg).axes) != len(dst.dims):
         raise mismatch("arg", f"the name of a tensor of dims {dst.dims}", arg)
-    have, want = _own(src, attr, arg), _own(dst, attr, arg)
+    have, want = _of_packing(src, attr, arg), _of_packing(dst, attr, arg)
     from_integers, to_integers = values.dtype in _INTEGERS, dst.data_type in precision.RANGES
     if have and want and not have.equals(want):
         values, from_integers = precision.dequantize(values, *have), False
     if to_integers and not from_integers:
-        want = want or _given(attr, arg, dst.dims, str(dst.data_type))
+        want = want or _of_attr(attr, arg, dst.dims, str(dst.data_type))
         return precision.quantize(values, *want, str(dst.data_type)) if want else values
     if values.dtype in _INTEGERS and not to_integers and dst.data_type != "s32":
-        have = have or _given(attr, arg, dst.dims, _INTEGERS[values.dtype])
+        have = have or _of_attr(attr, arg, dst.dims, _INTEGERS[values.dtype])
         return precision.dequantize(values, *have) if have else values
     return values
 
 
-def _own(desc: MemoryDesc | None, attr: Attributes, arg: str | None) -> _Qparams | None:
+def _of_packing(desc: MemoryDesc | None, attr: Attributes, arg: str | None) -> _Qparams | None:
+    """The scales that a packed layout carries, if any. Raises if ``attr`` has others for it."""
     packing = packing_of(desc) if desc else None
     if not desc or not packing or not packing.scales:
         return None
@@ -52,7 +53,8 @@ def _own(desc: MemoryDesc | None, attr: Attributes, arg: str | None) -> _Qparams
     return own
 
 
-def _given(attr: Attributes, arg: str | None, dims: tuple[int, ...], data_type: str) -> _Qparams | None:
+def _of_attr(attr: Attributes, arg: str | None, dims: tuple[int, ...], data_type: str) -> _Qparams | None:
+    """The scales that ``attr`` has for a tensor, or None if it has none at all. Raises if they are ambiguous."""
     if not attr.has_static_qparams and not attr.dynamic_qparams:
         return None
     names = _candidates(attr, arg, dims, data_type)

@@ -17,12 +17,10 @@ from rnnl.primitives.primitive_desc import PrimitiveDesc
 
 @functools.lru_cache(maxsize=64)
 def adder(layout: MemoryDesc, engine: Engine) -> Plan:
-    """It takes two terms and their sum, which may be one of them."""
-    trace, tensors = (
-        Trace(sum_of_inputs(2, layout.dims[2])),
-        dict.fromkeys(("src_layer.0", "src_layer.1", "dst_layer"), layout),
-    )
-    desc = CellDesc(
-        "sum", trace, PropKind.forward_inference, Direction.left2right, tensors, Extent(*layout.dims[:2]), DataType.f32
-    )
+    """The plan whose arguments are two terms and their sum, which may be one of the terms."""
+    steps, batch, width = layout.dims
+    trace = Trace(sum_of_inputs(2, width))
+    tensors = dict.fromkeys(("src_layer.0", "src_layer.1", "dst_layer"), layout)
+    extent = Extent(steps, batch)
+    desc = CellDesc("sum", trace, PropKind.forward_inference, Direction.left2right, tensors, extent, DataType.f32)
     return PrimitiveDesc(desc, engine)._plan

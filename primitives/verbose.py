@@ -5,12 +5,13 @@ import sys
 import time
 from collections.abc import Container
 
+from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.rnn_desc import problem_string
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.contract.plan import Entry, Plan, Run
 from rnnl.engines.memory.engine import Stream
 
-# For the shortest calls: to ask ``os.environ`` for a missing name takes a fifth as long as a small step.
+# The shortest calls ask ``VARIABLE in ENVIRONMENT``: to ask ``os.environ`` takes a fifth as long as a small step.
 ENVIRONMENT: Container[object] = getattr(os.environ, "_data", os.environ)
 VARIABLE = "RNNL_VERBOSE" if ENVIRONMENT is os.environ else os.environ.encodekey("RNNL_VERBOSE")
 
@@ -44,8 +45,14 @@ def timed(run: Run, plan: Plan, stream: Stream, steps: int, batch: int) -> Run:
     return run_and_report
 
 
+def report_copy(implementation: str, layout: MemoryDesc, start: float) -> None:
+    """Write the line of a reorder or a dropout that began at ``start``, if RNNL_VERBOSE asks for it."""
+    if level():
+        report("exec", implementation, str(layout).replace(", ", " "), time.perf_counter() - start)
+
+
 def report(event: str, implementation: str, problem: str, outcome: float | str) -> None:
-    """``outcome`` is the seconds taken, or a reason."""
+    """Write one line. ``outcome`` is the seconds taken, or a reason."""
     text = outcome if isinstance(outcome, str) else f"{outcome * 1e3:.4f} ms"
     if sys.stderr:
         sys.stderr.write(f"rnnl_verbose,{event},{implementation},{problem},{text}\n")

@@ -63,6 +63,8 @@ def stack_of(dims: Sequence[int], window: Window) -> tuple[int, ...]:
 
 
 class Section(NamedTuple):
+    """The weights of one product."""
+
     weights: Window  # (R, inputs, G, units), where R is 1, or G if it is transposed
     transposed: bool
 
@@ -86,6 +88,8 @@ class Weave(NamedTuple):
 
 @dataclass(frozen=True)
 class Strips:
+    """The packing of a matrix on the host."""
+
     engine: ClassVar[str] = "cpu"
 
     sections: tuple[Section, ...]
@@ -103,7 +107,7 @@ class Strips:
                 by_plane, by_block = depth * row, round_up(planes * depth, multiple) * row
             else:
                 depth = round_up(rows, multiple)
-                by_plane = depth * row + _FOOTER_BYTES * (stored == "s8")
+                by_plane = depth * row + (_FOOTER_BYTES if stored == "s8" else 0)
                 by_block = planes * by_plane
             counts = (*stack_of(dims, section.weights), blocks(columns))
             outer = dense_strides(counts, by_block)
@@ -117,7 +121,7 @@ class Strips:
         return offset + shape[0] * strides[0]
 
     def __repr__(self) -> str:
-        planes = "|".join(f"{section.planes}{'T' * section.transposed}" for section in self.sections)
+        planes = "|".join(f"{section.planes}{'T' if section.transposed else ''}" for section in self.sections)
         parts = hashlib.blake2b(repr(self.sections).encode(), digest_size=8).hexdigest()
         stored, group, multiple = self.weave
         text = f"<packed: {planes} planes {parts} in strips of {stored}x{group}/{multiple} {self.scales or ''}"
@@ -137,32 +141,48 @@ def strips_of(desc: MemoryDesc) -> Strips:
     return packing
 
 
-def _runs(real: int, size: int, total: int) -> list[tuple[int, int, int, int, bool]]:
-    """Cover ``total`` cells of ``size`` places, of which the first ``real`` places are not padding, with rectangles.
+class _Rectangle(NamedTuple):
+    """The same places in each of some consecutive cells. A cell is a strip's 16 columns, or a group of its rows."""
 
-    Each is: the first cell, the cells, the first place within each, the places, and whether they are real.
-    """
+    cell: int
+    cells: int
+    place: int
+    places: int
+    is_real: bool  # not padding
+
+
+def _rectangles(real: int, size: int, total: int) -> list[_Rectangle]:
+    """Rectangles that cover ``total`` cells of ``size`` places, of which the first ``real`` places are not padding."""
     whole, rest = divmod(real, size)
-    split = [(whole, 1, 0, rest, True), (whole, 1, rest, size - rest, False)] if rest else []
-    used = whole + (rest > 0)
-    return [run for run in [(0, whole, 0, size, True), *split, (used, total - used, 0, size, False)] if run[1]]
+    rectangles = [_Rectangle(0, whole, 0, size, True)]
+    if rest:
+        rectangles += [_Rectangle(whole, 1, 0, rest, True), _Rectangle(whole, 1, rest, size - rest, False)]
+    used = whole + 1 if rest else whole
+    rectangles.append(_Rectangle(used, total - used, 0, size, False))
+    return [rectangle for rectangle in rectangles if rectangle.cells]
 
 
 def pieces(desc: MemoryDesc, plain_strides: Sequence[int]) -> Iterator[tuple[View, View | None]]:
-    """Cover a packed tensor with views, each with its counterpart in a plain tensor, or None if it is padding."""
+    """Views that cover a packed tensor, each with its counterpart in a plain tensor, or None if it is padding."""
     by_layer, by_direction = plain_strides[:2]  # of no account if it has no such axes
     for section, (offset, shape, strides) in strips_of(desc).views(desc.dims).items():
-        (_, rows, _, columns), first = section.weights.shape, section.weights.offset(plain_strides)
+        layers, directions, block_count, planes, groups, _, group_rows = shape
+        _, _, block_bytes, plane_bytes, group_bytes, column_bytes, row_bytes = strides
+        _, rows, _, columns = section.weights.shape
+        plain_offset = section.weights.offset(plain_strides)
         by_plane, by_row, by_column = section.through(plain_strides)
-        plain = (by_layer, by_direction, WIDTH * by_column, by_plane, shape[6] * by_row, by_column, by_row)
-        for across, down in itertools.product(_runs(columns, WIDTH, shape[2]), _runs(rows, shape[6], shape[4])):
-            (block, count, column, width, real_columns), (group, groups, row, height, real_rows) = across, down
-            part = (*shape[:2], count, shape[3], groups, width, height)
-            start = offset + block * strides[2] + group * strides[4] + column * strides[5] + row * strides[6]
-            there = View(first + block * plain[2] + group * plain[4], part, plain)
-            yield View(start, part, strides), there if real_columns and real_rows else None
-        if spare := (strides[2] - shape[3] * strides[3]) // strides[4]:  # rows after the last plane's
-            yield View(offset + shape[3] * strides[3], (*shape[:3], 1, spare, *shape[5:]), strides), None
+        by_block, by_group = WIDTH * by_column, group_rows * by_row
+        plain = (by_layer, by_direction, by_block, by_plane, by_group, by_column, by_row)
+        sides = _rectangles(columns, WIDTH, block_count), _rectangles(rows, group_rows, groups)
+        for across, down in itertools.product(*sides):
+            part = (layers, directions, across.cells, planes, down.cells, across.places, down.places)
+            start = offset + across.cell * block_bytes + across.place * column_bytes
+            start += down.cell * group_bytes + down.place * row_bytes
+            there = View(plain_offset + across.cell * by_block + down.cell * by_group, part, plain)
+            yield View(start, part, strides), there if across.is_real and down.is_real else None
+        if spare_groups := (block_bytes - planes * plane_bytes) // group_bytes:  # after the last plane's
+            part = (layers, directions, block_count, 1, spare_groups, WIDTH, group_rows)
+            yield View(offset + planes * plane_bytes, part, strides), None
 
 
 def pack(plain: Array, desc: MemoryDesc, packed: Array) -> None:

@@ -1,5 +1,5 @@
 """The GPU back end.
 
-``kernels`` has the device code, and the modules here plan a call as a list of launches. None of them touches the
-driver, which is ``rnnl.engines.memory.driver``'s job.
+``kernels`` has the device code, ``plan`` lists a call's launches, and ``entry`` puts them on a stream. Only
+``rnnl.engines.memory.driver`` talks to the driver.
 """

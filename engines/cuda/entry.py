@@ -1,4 +1,4 @@
-"""What puts a call's launches on a stream.
+"""GpuEntry, which puts a call's launches on a stream.
 
 With a fixed T and N, a call is one graph. Otherwise the few launches around the steps are made one by one, and the
 steps are replays of graphs that serve every T and N. Launches name only their jobs, so new addresses need no new graph.
@@ -20,19 +20,19 @@ from rnnl.engines.contract.plan import Addresses, Entry, Plan, Run, one_each
 from rnnl.engines.contract.strips import round_up
 from rnnl.engines.cuda.kernels.schedule import BAD_LENGTH
 from rnnl.engines.cuda.plan.forward_pass import SCRATCHPAD, STATUS, WORKSPACE
-from rnnl.engines.cuda.plan.launches import CONSTANTS, JOBS, STRETCHES, Command, Launches, Loop, on_device
-from rnnl.engines.memory.device_buffers import ALIGNMENT, Allocation, Event, Growing, release
-from rnnl.engines.memory.driver import Device, Launch
+from rnnl.engines.cuda.plan.launches import CONSTANTS, JOBS, REPLAY_STEPS, Command, Launches, Loop, on_device
+from rnnl.engines.memory.device_buffers import ALIGNMENT, Allocation, Event, GrowingBuffer, release
+from rnnl.engines.memory.driver import Device, KernelLaunch
 from rnnl.engines.memory.engine import Stream, queue_of
 
 
-class Call(NamedTuple):
+class PlannedCall(NamedTuple):
     launches: Launches
     scratch_bytes: int
 
 
 class _Graph:
-    def __init__(self, device: Device, launches: Iterable[Launch]) -> None:
+    def __init__(self, device: Device, launches: Iterable[KernelLaunch]) -> None:
         self.handle = device.new_graph(list(launches))
         release(self, device.free_graph, self.handle)
 
@@ -40,11 +40,13 @@ class _Graph:
 class _LoopGraphs:
     def __init__(self, device: Device, loop: Loop) -> None:
         self.jobs = Allocation(device, "the jobs", loop.commands[-1].job + loop.commands[-1].size)
-        self.graphs = {n: _Graph(device, on_device(loop.unrolled(n), device, self.jobs.address)) for n in STRETCHES}
+        self.graphs = {
+            steps: _Graph(device, on_device(loop.unrolled(steps), device, self.jobs.address)) for steps in REPLAY_STEPS
+        }
 
 
 class GpuEntry(Entry):
-    def __init__(self, device: Device, planned: Callable[[Extent], Call], plan: Plan) -> None:
+    def __init__(self, device: Device, planned: Callable[[Extent], PlannedCall], plan: Plan) -> None:
         self._names = plan.args
         self._described = extent_of(plan.desc)
         self._new_executor = partial(_Executor, device, planned, plan.desc.prop_kind == "backward")
@@ -68,14 +70,14 @@ class GpuEntry(Entry):
 class _Executor:
     """The working state of one call at a time."""
 
-    def __init__(self, device: Device, planned: Callable[[Extent], Call], is_backward: bool) -> None:
+    def __init__(self, device: Device, planned: Callable[[Extent], PlannedCall], is_backward: bool) -> None:
         self._device, self._planned, self._is_backward = device, planned, is_backward
-        self._jobs, self._scratch = Growing(device, "the jobs"), Growing(device, SCRATCHPAD)
+        self._jobs, self._scratch = GrowingBuffer(device, "the jobs"), GrowingBuffer(device, SCRATCHPAD)
         self._loops: dict[Loop, _LoopGraphs] = {}
         self._done: Event | None = None  # of the queue that was used last
         self._extent: Extent | None = None
         self._addresses: dict[str, int] = {}
-        self._work: list[Launch | _Graph] = []
+        self._work: list[KernelLaunch | _Graph] = []
         self._buffers: dict[str, int] = {}  # of the loops
 
     def bind(self, stream: Stream, extent: Extent, addresses: dict[str, int], owners: object) -> Run:
@@ -107,7 +109,7 @@ class _Executor:
         def run() -> None:
             queue.begin()
             for item in self._work:  # which also keeps the jobs and the scratchpad alive
-                if isinstance(item, Launch):
+                if isinstance(item, KernelLaunch):
                     device.launch(item, queue.handle)
                 else:
                     device.replay(item.handle, queue.handle)
@@ -116,6 +118,7 @@ class _Executor:
         return run
 
     def _prepare(self, launches: Launches, jobs: int) -> None:
+        """Make the graphs and the launches for a new T and N, whose records lie at the address ``jobs``."""
         device = self._device
         if not launches.varies:
             self._work = [_Graph(device, launches.on_device(device, jobs))]
@@ -123,7 +126,7 @@ class _Executor:
         loops = {}
         for loop in launches.loops:
             loops[loop.buffer] = self._loops[loop] = self._loops.get(loop) or _LoopGraphs(device, loop)
-        self._buffers = {name: it.jobs.address for name, it in loops.items()}
+        self._buffers = {name: graphs.jobs.address for name, graphs in loops.items()}
         single = launches.on_device(device, jobs)
         self._work = [
             next(single) if isinstance(it, Command) else loops[it.loop.buffer].graphs[it.steps]

@@ -7,12 +7,12 @@ from functools import lru_cache, partial
 
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.memory_desc import RUNTIME_DIM
-from rnnl.descriptors.rnn_desc import RnnDesc, extent_of
+from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.operation import Operation
 from rnnl.engines.contract.plan import Entry, Implementation, Plan
-from rnnl.engines.cuda.entry import Call, GpuEntry
+from rnnl.engines.cuda.entry import GpuEntry, PlannedCall
 from rnnl.engines.cuda.plan import compiler
 from rnnl.engines.cuda.plan.backward_pass import BackwardPass
 from rnnl.engines.cuda.plan.forward_pass import TAPE_FORMAT, Decisions, ForwardPass
@@ -79,8 +79,8 @@ class GpuPlan(Plan):
         return self._sizes(extent)[1]
 
     def entry(self, shares_scratchpads: bool = False) -> Entry:
-        """With runtime dims, the kernels of every T and N: loading one later could wait for the device."""
-        device, extent = driver.device(self._index), extent_of(self.operation.desc)
+        """A new entry. The kernels of every T and N are loaded now, as loading one later could wait for the device."""
+        device, extent = driver.device(self._index), self.operation.problem.extent
         if not self._compiled:
             one_step = extent._replace(steps=1, batch=1 if extent.batch == RUNTIME_DIM else extent.batch)
             for recipe in self.laid_out(one_step).build().recipes():
@@ -88,12 +88,12 @@ class GpuPlan(Plan):
             self._compiled = True
         return GpuEntry(device, lru_cache(_KEPT_SHAPES)(self._call), self)
 
-    def _call(self, extent: Extent) -> Call:
+    def _call(self, extent: Extent) -> PlannedCall:
         laid_out = self.laid_out(extent)
-        return Call(laid_out.build(), laid_out.scratch.size)
+        return PlannedCall(laid_out.build(), laid_out.scratch.size)
 
 
 def _sizes(lay_out: Callable[[Extent], ForwardPass], extent: Extent) -> tuple[int, int]:
-    """Of the scratchpad and the workspace, which may lie anywhere."""
+    """The bytes of the scratchpad and of the workspace, with room to align them."""
     laid_out = lay_out(extent)
     return laid_out.scratch.size + ALIGNMENT, laid_out.workspace.size + ALIGNMENT

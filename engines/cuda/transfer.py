@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.memory_desc import MemoryDesc, packing_of, type_of
+from rnnl.descriptors.memory_desc import MemoryDesc, dense, packing_of, type_of
 from rnnl.engines.contract import convert
 from rnnl.engines.cuda.kernels.copy import CopyJob
 from rnnl.engines.cuda.kernels.records import RANK
@@ -24,7 +24,7 @@ from rnnl.engines.memory.memory import Memory, address_of, array_of
 
 
 def copy(src: Memory, dst: Memory, queue: Queue) -> None:
-    """Within one device, between bytes that do not overlap. At most one side is packed."""
+    """Copy within one device, between bytes that do not overlap. At most one side is packed."""
     if not dst.desc.strides:
         jobs = [job for part in _placed("dst", dst.desc) for job in part.packed_from(Region.of("src", src.desc))]
     elif not src.desc.strides:
@@ -51,7 +51,7 @@ def run_once(launches: Launches, src: Memory, dst: Memory, queue: Queue) -> None
 def load(memory: Memory, queue: Queue) -> Array:
     """The values on the host, indexed by the logical dims."""
     if not memory.desc.strides:
-        packed, memory = memory, Memory(_dense(memory.desc), memory.engine)
+        packed, memory = memory, Memory(dense(memory.desc.dims, type_of(memory.desc)), memory.engine)
         copy(packed, memory, queue)
     queue.begin()
     return download(queue.device, array_of(memory), queue.handle)
@@ -60,7 +60,7 @@ def load(memory: Memory, queue: Queue) -> Array:
 def store(values: Array, memory: Memory, queue: Queue) -> None:
     desc = memory.desc
     gapless = desc.strides and desc.size == math.prod(desc.dims) * type_of(desc).itemsize
-    target = memory if gapless else Memory(_dense(desc), memory.engine)
+    target = memory if gapless else Memory(dense(desc.dims, type_of(desc)), memory.engine)
     if target.desc.size:
         image = np.empty(target.desc.size, np.uint8)
         convert.store(values, Memory(target.desc, Engine("cpu", threads=1), image))
@@ -69,11 +69,6 @@ def store(values: Array, memory: Memory, queue: Queue) -> None:
         queue.note(target)
         if not gapless:
             copy(target, memory, queue)
-
-
-def _dense(desc: MemoryDesc) -> MemoryDesc:
-    strides = [math.prod(desc.dims[axis + 1 :]) for axis in range(len(desc.dims))]
-    return MemoryDesc(desc.dims, desc.data_type, strides=strides)
 
 
 def _placed(buffer: str, desc: MemoryDesc) -> list[Packed]:

@@ -37,7 +37,11 @@ def dtype_of(data_type: DataType) -> np.dtype[Any]:
 
 
 def address_of(array: Array) -> int:
-    """An array object begins with it, in NumPy's ABI. ``array.ctypes.data`` takes as long as a small step."""
+    """The address of an array's first element.
+
+    It is read from the array object, whose first field it is in NumPy's ABI: ``array.ctypes.data`` takes as long as a
+    small step. ``_check_address_of`` makes sure at import that the two agree.
+    """
     return _WORDS[id(array) >> 3]
 
 
@@ -45,7 +49,17 @@ def addresses_of(arrays: Iterable[Array]) -> list[int]:
     return [_WORDS[id(array) >> 3] for array in arrays]
 
 
+def _check_address_of() -> None:
+    probe = np.empty(2, np.uint8)[1:]
+    if address_of(probe) != probe.ctypes.data:
+        raise ImportError(f"rnnl cannot find the data of arrays with this build of Python and NumPy {np.__version__}")
+
+
+_check_address_of()
+
+
 def bytes_at(address: int, size: int) -> Array:
+    """An array over memory that it does not own."""
     interface = {"version": 3, "data": (address or CACHE_LINE, False), "shape": (size,), "typestr": "|u1"}
     return np.asarray(SimpleNamespace(__array_interface__=interface))  # which takes no null pointer
 
@@ -54,7 +68,7 @@ def allocate(name: str, size: int, *, transient: bool = False) -> Array:
     """Zeroed bytes on a cache line. Large ones lie on huge pages, which spread evenly over a core's L2.
 
     ``transient`` ones, for a single call, are neither zeroed nor on huge pages: that would cost a small call as much
-    as its work.
+    as its work. ``name`` is for the error, if there is not enough memory.
     """
     if size > machine.memory_bytes():
         raise OutOfMemory(f"{name}: cannot allocate {size} bytes; the machine has {machine.memory_bytes()}")

@@ -27,6 +27,8 @@ ALIGNMENT = 16  # of what kernels read in whole fragments
 
 
 class DeviceArray(np.ndarray[Any, Any]):
+    """An array that points into a GPU, and so refuses to compute or to print its values."""
+
     __array_ufunc__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
@@ -50,6 +52,8 @@ def release(owner: object, free: Callable[[Any], None], handle: Any) -> weakref.
 
 
 class Allocation:
+    """Bytes on a device, which are freed with this object."""
+
     def __init__(self, device: Device, name: str, size: int, stream: int | None = None) -> None:
         try:
             self.size, self.address = size, device.allocate(max(size, 1), stream)
@@ -58,21 +62,21 @@ class Allocation:
         self.finalizer = release(self, device.free, self.address)
 
 
-class Growing:
+class GrowingBuffer:
     """Working memory that is replaced in the order of a stream, so that a larger need makes nobody wait."""
 
     def __init__(self, device: Device, name: str) -> None:
         self._device, self._name = device, name
-        self._held: Allocation | None = None
+        self._allocation: Allocation | None = None
 
     def address(self, size: int, stream: int) -> int:
-        """Of at least so many bytes. All work on the earlier ones must come first in ``stream``."""
-        if self._held and self._held.size < size:
-            old, self._held = self._held, None
+        """The address of at least ``size`` bytes. All work on the earlier ones must come first in ``stream``."""
+        if self._allocation and self._allocation.size < size:
+            old, self._allocation = self._allocation, None
             old.finalizer.detach()
             self._device.free(old.address, stream)
-        self._held = self._held or Allocation(self._device, self._name, size, stream)
-        return self._held.address
+        self._allocation = self._allocation or Allocation(self._device, self._name, size, stream)
+        return self._allocation.address
 
 
 class Event:
@@ -81,8 +85,8 @@ class Event:
         release(self, device.free_event, self.handle)
 
 
-class Exchange:
-    """Arrays come and go in the order of the default stream, as no stream of ours is known at that time.
+class DefaultStreamOrder:
+    """Keeps streams in order with the default one, in whose order arrays are imported and exported.
 
     The streams that rnnl makes keep that order by themselves. A borrowed one may be non-blocking, and needs events.
     """
@@ -93,22 +97,24 @@ class Exchange:
         self._unseen: dict[int, Event] = {}  # by stream, the work that the default one has not waited for
 
     def imported(self, stream: int) -> None:
-        """An array came that is ready in the order of ``stream``."""
+        """Note the import of an array that is ready in the order of ``stream``."""
         with self._lock:
             self._order(stream, LEGACY_STREAM)
             self._imports += 1
 
     def catch_up(self, stream: int, seen: int) -> int:
-        """Put a stream behind the imports, of which it has ``seen`` so many, and return their number."""
+        """The number of imports so far. A stream that has ``seen`` fewer is made to wait for them."""
         with self._lock:
             if seen != self._imports:
                 self._order(LEGACY_STREAM, stream)
             return self._imports
 
     def worked(self, stream: int, done: Event) -> None:
+        """Note work on a borrowed stream, which the next export must wait for."""
         self._unseen[stream] = done
 
     def exporting(self) -> None:
+        """Make the default stream wait for all the work that was noted."""
         with self._lock:
             while self._unseen:
                 self._device.follow(self._unseen.popitem()[1].handle, LEGACY_STREAM)
@@ -119,11 +125,13 @@ class Exchange:
             self._device.follow(self._event.handle, second)
 
 
-_EXCHANGES: dict[Device, Exchange] = {}
+_ORDERS: dict[Device, DefaultStreamOrder] = {}
 
 
-def exchange_of(device: Device) -> Exchange:
-    return _EXCHANGES.get(device) or _EXCHANGES.setdefault(device, Exchange(device))  # one, even if threads meet here
+def order_of(device: Device) -> DefaultStreamOrder:
+    return _ORDERS.get(device) or _ORDERS.setdefault(
+        device, DefaultStreamOrder(device)
+    )  # one, even if threads meet here
 
 
 def allocate(device: Device, name: str, size: int) -> Array:
@@ -145,13 +153,13 @@ def borrow(device: Device, name: str, data: Any) -> Array:
         place = tuple(data.__dlpack_device__()) if hasattr(data, "__dlpack_device__") else None
         if place == (dlpack.CUDA, device.index):
             array, is_bf16 = dlpack.take_from_device(data, LEGACY_STREAM)
-            exchange_of(device).imported(LEGACY_STREAM)
+            order_of(device).imported(LEGACY_STREAM)
             return array.view(dtype_of(DataType.bf16) if is_bf16 else array.dtype, DeviceArray)
         interface = getattr(data, "__cuda_array_interface__", None)
         if interface and interface.get("mask") is None:
             array = _described(data, interface)
             if not array.size or device.owns(address_of(array)):
-                exchange_of(device).imported(interface.get("stream") or LEGACY_STREAM)
+                order_of(device).imported(interface.get("stream") or LEGACY_STREAM)
                 return array.view(dtype_of(DataType.bf16)) if array.dtype == "V2" else array
     except InvalidArguments:
         raise
@@ -170,7 +178,7 @@ def index_of(data: Any) -> int | None:
 
 
 def aligned(name: str, array: Array, alignment: int) -> Array:
-    """A load from any other address would end the process's use of the GPU."""
+    """The array, if its address is aligned. A load from any other would end the process's use of the GPU."""
     if array.size and address_of(array) % alignment:
         raise mismatch(name, f"device memory at a multiple of {alignment} bytes", f"address {address_of(array):#x}")
     return array.view(DeviceArray)
@@ -186,7 +194,7 @@ def download(device: Device, array: Array, stream: int) -> Array:
 
 
 def interface_of(device: Device, array: Array) -> dict[str, Any]:
-    exchange_of(device).exporting()
+    order_of(device).exporting()
     return {
         "shape": array.shape,
         "typestr": array.dtype.str,

@@ -1,4 +1,4 @@
-"""What stands behind a Stream on a GPU."""
+"""Queue: the CUDA stream behind a Stream on a GPU."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from rnnl.base.errors import Error
 from rnnl.engines.memory.buffers import Array
-from rnnl.engines.memory.device_buffers import Allocation, Event, Growing, exchange_of, release
+from rnnl.engines.memory.device_buffers import Allocation, Event, GrowingBuffer, order_of, release
 from rnnl.engines.memory.driver import Device
 
 _STATUS_BYTES = 16
@@ -36,8 +36,8 @@ class Queue:
         self._status: Allocation | None = None
         self._explain: Callable[..., Error] | None = None
         self._lock = threading.Lock()
-        self._jobs = Growing(device, "the jobs")
-        self._exchange, self._imports = exchange_of(device), 0
+        self._jobs = GrowingBuffer(device, "the jobs")
+        self._default_order, self._imports = order_of(device), 0
         self.done = Event(device)  # of all that was noted; it outlasts a borrowed stream
 
     @property
@@ -49,19 +49,19 @@ class Queue:
             return self._status.address
 
     def begin(self) -> None:
-        """Comes before any work on the caller's arrays."""
+        """Wait for the imported arrays. This must come before any work on the caller's arrays."""
         if not self._owned:
-            self._imports = self._exchange.catch_up(self.handle, self._imports)
+            self._imports = self._default_order.catch_up(self.handle, self._imports)
 
     def note(self, buffers: object, explain: Callable[..., Error] | None = None) -> None:
-        """Work was queued on ``buffers``. If it may set the status, ``explain`` makes an error of the words.
+        """Note that work was queued on ``buffers``. If it may set the status, ``explain`` makes an error of the words.
 
         A framework reuses memory in the order of its own streams, but knows nothing of ours, so those keep it alive.
         """
         self._explain = explain or self._explain
         self.device.record(self.done.handle, self.handle)
         if not self._owned:
-            self._exchange.worked(self.handle, self.done)
+            self._default_order.worked(self.handle, self.done)
         else:
             self._kept[id(buffers)] = buffers
             if len(self._kept) > _MOST_KEPT:

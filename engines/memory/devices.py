@@ -42,7 +42,7 @@ class ComputeDevice(ABC):
     @staticmethod
     @abstractmethod
     def census() -> int | str:
-        """How many there are of this kind, or why there are none."""
+        """How many devices there are of this kind, or why there are none."""
 
     @abstractmethod
     def check_supported(self) -> None: ...
@@ -53,7 +53,7 @@ class ComputeDevice(ABC):
 
     @abstractmethod
     def idle_queue(self) -> contextlib.AbstractContextManager[Queue | HostQueue]:
-        """For work without a stream: it follows all earlier work, and is done when the context ends."""
+        """A queue for work without a stream. Its work follows all earlier work, and is done when the context ends."""
 
     @abstractmethod
     def allocate(self, name: str, size: int) -> Array:
@@ -83,7 +83,8 @@ class ComputeDevice(ABC):
 
 
 class Cpu(ComputeDevice):
-    dlpack_kind, is_host = dlpack.CPU, True
+    dlpack_kind = dlpack.CPU
+    is_host = True
 
     @staticmethod
     def census() -> int:
@@ -113,7 +114,8 @@ class Cpu(ComputeDevice):
 
 
 class Gpu(ComputeDevice):
-    dlpack_kind, is_host = dlpack.CUDA, False
+    dlpack_kind = dlpack.CUDA
+    is_host = False
 
     @staticmethod
     def census() -> int | str:
@@ -173,13 +175,13 @@ DEVICES: dict[EngineKind, type[ComputeDevice]] = {EngineKind.cpu: Cpu, EngineKin
 
 @functools.lru_cache(maxsize=256)
 def _borrowed_queue(device: driver.Device, handle: int) -> Queue:
-    """Shared, so that wrapping a framework's stream at every call allocates nothing."""
+    """One queue for each handle, so that wrapping a framework's stream at every call allocates nothing."""
     return Queue(device, handle)
 
 
 @functools.cache
 def _default_queue(device: driver.Device) -> Queue:
-    """Apart from the borrowed ones, whose waits report the bad contents that their own work met."""
+    """A queue on the default stream, apart from a borrowed one, whose wait reports only what its own work met."""
     return Queue(device, driver.LEGACY_STREAM)
 
 

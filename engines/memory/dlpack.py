@@ -1,4 +1,4 @@
-"""What NumPy refuses of DLPack, bf16 and device memory, passes for uint16 and host memory in the capsule."""
+"""DLPack through NumPy, which refuses bf16 and device memory. So the capsule is edited to say uint16 and host."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def _pair(capsule: object, offset: int, kind: Any) -> Any:
+    """Two adjacent fields of a capsule's DLTensor, as a writable ctypes array."""
     name = _capsule_name(capsule)
     if name not in _TENSOR_OFFSETS:
         raise BufferError("its DLPack capsule is of an unknown kind")
@@ -32,6 +33,7 @@ def _pair(capsule: object, offset: int, kind: Any) -> Any:
 
 
 def _recode(capsule: object, old: int, new: int) -> bool:
+    """Whether the capsule's type was 16 bits of code ``old``, in which case its code is now ``new``."""
     kind = _pair(capsule, _TYPE_OFFSET, ctypes.c_uint8)
     if list(kind) != [old, 16]:
         return False
@@ -40,6 +42,8 @@ def _recode(capsule: object, old: int, new: int) -> bool:
 
 
 class _Relay:
+    """Exports another object's capsule, with bf16 recoded as uint16."""
+
     def __init__(self, source: Any) -> None:
         self._source, self.recoded = source, False
 
@@ -59,7 +63,7 @@ def take(source: Any) -> tuple[NDArray[Any], bool]:
 
 
 def _writable(array: NDArray[Any], source: object) -> NDArray[Any]:
-    """No tensor of PyTorch is read-only, but NumPy says so of all before 2.2.5, and of the older kind of capsule."""
+    """The array, writable if it is PyTorch's. NumPy makes all read-only before 2.2.5, and those of old capsules."""
     if array.flags.writeable or not loans.is_tensor(source):
         return array
     interface = array.__array_interface__
@@ -68,7 +72,7 @@ def _writable(array: NDArray[Any], source: object) -> NDArray[Any]:
 
 
 def take_from_device(source: Any, stream: int) -> tuple[NDArray[Any], bool]:
-    """As ``take``, of an array that the host must not read. Its library makes ``stream`` wait for it."""
+    """An array that the host must not read, and whether it is bf16. Its library makes ``stream`` wait for it."""
     try:
         capsule = source.__dlpack__(stream=stream, **_newest((1, 0)))
     except TypeError:
@@ -90,7 +94,7 @@ def give_from_device(array: NDArray[Any], index: int, max_version: tuple[int, in
 
 
 def _newest(max_version: tuple[int, int] | None) -> dict[str, Any]:
-    """NumPy 2.0 knows only the older kind of capsule, and no option to ask for another."""
+    """The options that ask for a newer kind of capsule; none on NumPy 2.0, which knows only the old kind."""
     return {} if np.__version__.startswith("2.0.") else {"max_version": max_version}
 
 

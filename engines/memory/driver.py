@@ -29,11 +29,11 @@ _PARAMETERS = (ctypes.c_uint64, ctypes.c_uint32)
 _SLOTS, _SLOT_BYTES = 64, 1 << 18  # of pinned memory, for uploads
 
 
-class Launch(NamedTuple):
-    function: Any
+class KernelLaunch(NamedTuple):
+    function: object
     grid: tuple[int, int, int]
     threads: int
-    job: int
+    job: int  # the address of the kernel's records
     step: int
 
 
@@ -67,13 +67,13 @@ class Device:
         self._uploading = threading.Lock()
 
     def allocate(self, size: int, stream: int | None = None) -> int:
-        """Bytes that may hold anything, at a multiple of 256: at once, or in the order of a stream."""
+        """The address, a multiple of 256, of bytes that may hold anything: at once, or in the order of a stream."""
         if stream is None or not self._has_pools:
             return int(self._do("cuMemAlloc", size))
         return int(self._do("cuMemAllocAsync", size, stream))
 
     def free(self, address: int, stream: int | None = None) -> None:
-        """Without a stream, or without memory pools, once the device is idle."""
+        """Free bytes in the order of a stream. Without one, or without memory pools, wait until the device is idle."""
         if stream is None or not self._has_pools:
             self.synchronize()
             self._do("cuMemFree", address)
@@ -91,7 +91,7 @@ class Device:
         self._do("cuMemsetD8Async", address, 0, size, stream)
 
     def upload(self, address: int, data: Array, stream: int) -> None:
-        """``data`` is contiguous, and may change once this returns.
+        """Queue a copy to the device. ``data`` is contiguous, and may change once this returns.
 
         CUDA promises neither that an asynchronous copy has read pageable memory by then, nor that it does not wait for
         the stream. So the bytes go through a ring of pinned slots, each with the event of its last copy.
@@ -113,16 +113,17 @@ class Device:
         self.synchronize(stream)
         return data
 
-    def load(self, ptx: str, entry: str) -> Any:
+    def load(self, ptx: str, entry: str) -> object:
+        """The handle of a function, compiled from PTX by the driver."""
         image = np.frombuffer(ptx.encode() + b"\0", np.uint8)
         return self._do("cuModuleGetFunction", self._do("cuModuleLoadData", image.ctypes.data), entry.encode())
 
-    def launch(self, launch: Launch, stream: int) -> None:
+    def launch(self, launch: KernelLaunch, stream: int) -> None:
         function, grid, threads, *values = launch
         self._do("cuLaunchKernel", function, *grid, threads, 1, 1, 0, stream, (tuple(values), _PARAMETERS), 0)
 
-    def new_graph(self, launches: Sequence[Launch]) -> Any:
-        """The launches, each after the one before. It is built node by node: any thread could spoil a capture."""
+    def new_graph(self, launches: Sequence[KernelLaunch]) -> Any:
+        """A graph of the launches in order. It is built node by node, as any thread could spoil a capture."""
         graph = self._do("cuGraphCreate", 0)
         try:
             previous: list[Any] = []
@@ -146,7 +147,7 @@ class Device:
         self._do("cuGraphExecDestroy", graph)
 
     def new_stream(self) -> int:
-        """One that keeps its order with the default stream, where frameworks work unless told otherwise."""
+        """A stream that keeps its order with the default one, where frameworks work unless told otherwise."""
         return int(self._do("cuStreamCreate", 0))
 
     def free_stream(self, stream: int) -> None:
@@ -189,6 +190,6 @@ def _call(name: str, *arguments: object) -> Any:
     status, *results = getattr(_api(), name)(*arguments)
     if status.value:
         kind = OutOfMemory if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else Error
-        advice = "; the driver is too old for the kernels" * ("PTX_VERSION" in status.name)
+        advice = "; the driver is too old for the kernels" if "PTX_VERSION" in status.name else ""
         raise kind(f"the CUDA driver answered {name} with {status.name}{advice}")
     return results[0] if results else None

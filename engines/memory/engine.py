@@ -119,7 +119,7 @@ def queue_on(engine: Engine, stream: Stream | None) -> contextlib.AbstractContex
 
 
 def engine_holding(name: str, data: object, near: Engine) -> Engine | None:
-    """That of another library's array, or None for host memory. If it names no index, ``near`` gives one."""
+    """The GPU engine of another library's array, or None for host memory. ``near`` gives the index, if it has none."""
     if isinstance(data, np.ndarray) or (index := device_buffers.index_of(data)) is None:
         return None
     if not Engine.count("gpu"):

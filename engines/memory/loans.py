@@ -21,7 +21,7 @@ _keepers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary() 
 
 
 class StorageWatch:
-    """Where a tensor's bytes were. It keeps their storage, which the tensor may give up."""
+    """Remembers where a tensor's bytes were, and keeps their storage, which the tensor may give up."""
 
     __slots__ = ("_address", "_size", "_start", "_storage", "_tensor")
 
@@ -63,6 +63,8 @@ class StorageWatch:
 
 
 class Loan(NamedTuple):
+    """What keeps borrowed bytes in place, or notices that they have moved."""
+
     pin: object = None  # while it lives, the owner refuses to move its bytes
     watch: StorageWatch | None = None
 
@@ -74,7 +76,7 @@ class Loan(NamedTuple):
 
 
 def loan_of(data: Any) -> Loan:
-    """Secure the bytes of an array that has been borrowed, with whatever owns them."""
+    """The loan on the bytes of a borrowed array, from whatever object owns them."""
     while isinstance(data, np.ndarray | memoryview):
         owner = data.base if isinstance(data, np.ndarray) else data.obj
         if owner is None:

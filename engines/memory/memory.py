@@ -21,7 +21,7 @@ class Memory:
     of at least ``desc.size`` bytes.
     """
 
-    __slots__ = ("__weakref__", "_address", "_array", "_desc", "_engine", "_loan", "_shown", "_watch")
+    __slots__ = ("__weakref__", "_address", "_array", "_desc", "_engine", "_loan", "_public_view", "_watch")
 
     def __init__(self, desc: MemoryDesc, engine: Engine, data: object = None) -> None:
         instance("desc", desc, MemoryDesc)
@@ -33,7 +33,7 @@ class Memory:
         self._adopt("data", desc, engine, device_of(engine).allocate("desc", desc.size) if data is None else data)
         self._loan = None if data is None else loan_of(data)
         self._watch = self._loan.watch if self._loan else None
-        self._shown: Array | None = None
+        self._public_view: Array | None = None
 
     def _adopt(self, name: str, desc: MemoryDesc, engine: Engine, data: object) -> None:
         device = engine._device
@@ -62,9 +62,9 @@ class Memory:
         check_unmoved("data", self)
         if self._desc.format_kind == "rnn_packed":
             raise InvalidArguments(f"{self._desc} is packed and has no array view: reorder it into a plain Memory")
-        if self._shown is None:
-            self._shown = self._loan.view(self._array) if self._loan else self._array
-        return self._shown
+        if self._public_view is None:
+            self._public_view = self._loan.view(self._array) if self._loan else self._array
+        return self._public_view
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(device_of(self._engine).to_numpy(self._plain(), may_copy=copy is not False), dtype, copy=copy)
@@ -93,7 +93,7 @@ def wrap(name: str, desc: MemoryDesc, engine: Engine, data: object) -> Memory:
     """``Memory(desc, engine, data)`` for one call, with errors that name the argument. It takes no loan."""
     memory = Memory.__new__(Memory)
     memory._adopt(name, desc, engine, data)
-    memory._loan = memory._shown = memory._watch = None
+    memory._loan = memory._public_view = memory._watch = None
     return memory
 
 

@@ -8,7 +8,7 @@ _AT_HWCAP, _AT_HWCAP2 = 16, 26
 
 
 class _Feature(NamedTuple):
-    """What each system calls it."""
+    """What each operating system calls a feature."""
 
     linux: tuple[int, int]  # an entry of the auxiliary vector, and a bit of it
     macos: bytes
@@ -23,7 +23,7 @@ _FEATURES = {
 
 
 def present(system: str = sys.platform) -> frozenset[str]:
-    """Every Arm64 has NEON. A system that is unknown, or too old to know a feature, is taken to lack it."""
+    """The features' names, NEON's always. A system that is unknown, or too old to know one, is taken to lack it."""
     found = {"neon"}
     if has := {"linux": _on_linux, "darwin": _on_macos, "win32": _on_windows}.get(system):
         library = ctypes.CDLL("kernel32" if system == "win32" else None)  # our own handle, whose types we may set

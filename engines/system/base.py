@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 
 class Cores(NamedTuple):
-    """Physical ones: two hardware threads of one core share its vector units, so the second adds only waiting."""
+    """Counts of physical cores. Two hardware threads share a core's vector units, so the second adds only waiting."""
 
     total: int
     fast: int  # the performance cores among them
@@ -24,7 +24,7 @@ class Caches(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """A monotonic one, for compiled code: ``clock_gettime`` and its first argument, or a counter and its rate."""
+    """A monotonic clock for compiled code: ``clock_gettime`` and its first argument, or a counter and its rate."""
 
     function: int
     number: int = 0
@@ -32,15 +32,15 @@ class Clock(NamedTuple):
 
 
 class System(ABC):
-    """Making one asks the system nothing. A C function is given as its address."""
+    """The questions for an operating system. Making the object asks none. A C function is given as its address."""
 
     def affinity(self) -> object:
-        """Quick to get, and different whenever this thread may run on other processors."""
+        """A value that is quick to get, and different whenever this thread may run on other processors."""
         return None
 
     @abstractmethod
     def cores(self) -> Cores:
-        """Those that this thread may run on."""
+        """The cores that this thread may run on."""
 
     def quota(self) -> int | None:
         """The whole cores' worth of time that a container allows."""
@@ -82,15 +82,15 @@ class System(ABC):
 
     @abstractmethod
     def is_forked(self) -> bool:
-        """Even if the fork came before rnnl was imported. Where the system does not tell, it may have."""
+        """Whether this process is a fork, even from before rnnl was imported. True if the system does not tell."""
 
     @abstractmethod
     def keeping_handler(self, signal: int) -> AbstractContextManager[None]:
-        """Afterwards the system has the handler and flags that it had before, whatever Python's table says."""
+        """A context after which the system has a signal's earlier handler and flags, whatever Python's table says."""
 
     @abstractmethod
     def loaded_function(self, library: str, name: str) -> int | None:
-        """One of a shared library that is loaded already, or of a library that it needs."""
+        """A function of a shared library that is loaded already, or of a library that it needs; else None."""
 
 
 def address(function: Any) -> int:

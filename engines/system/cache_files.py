@@ -21,6 +21,7 @@ def cache_folder() -> Path | None:
 
 
 def cached(name: str, key: bytes, make: Callable[[], bytes]) -> bytes:
+    """The code in the file ``name`` if that was written under ``key``; otherwise what ``make`` gives, now stored."""
     folder = cache_folder()
     code = _read(folder / name, key) if folder else None
     if not code:
@@ -41,18 +42,18 @@ def _read(path: Path, key: bytes) -> bytes | None:
 def _write(path: Path, data: bytes) -> None:
     # Without a writable folder, every process compiles for itself. Windows also refuses to replace a file that
     # another process is reading, which then has the same code.
-    with contextlib.suppress(OSError), draft_in(path.parent) as draft:
-        draft.write_bytes(data)
-        draft.replace(path)
+    with contextlib.suppress(OSError), draft_in(path.parent) as temporary:
+        temporary.write_bytes(data)
+        temporary.replace(path)
 
 
 @contextlib.contextmanager
 def draft_in(folder: Path) -> Iterator[Path]:
     """A new, empty file. Where Windows denies access to a folder, ``tempfile`` tries two billion other names."""
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f".draft-{os.urandom(8).hex()}"
-    draft.touch(exist_ok=False)
+    temporary = folder / f".draft-{os.urandom(8).hex()}"
+    temporary.touch(exist_ok=False)
     try:
-        yield draft
+        yield temporary
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ system.host.at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Forks wait for the end of this, and so do Python's signal handlers, as any of them may raise."""
+    """A context whose end forks wait for, and so do Python's signal handlers, as any of them may raise."""
     with lock, contextlib.ExitStack() as postponed, contextlib.ExitStack() as restore:
         arrived: set[int] = set()
 
@@ -37,6 +37,7 @@ def undisturbed() -> Iterator[None]:
 
 
 def imported(name: str) -> Any:
+    """The module of this name, imported where no fork or signal can interrupt it."""
     if name in sys.modules:
         return importlib.import_module(name)  # which waits if another thread is still at it
     with undisturbed():
@@ -44,12 +45,12 @@ def imported(name: str) -> Any:
 
 
 def _python_handlers() -> dict[int, Callable[..., object]]:
-    """Those that could run in this thread."""
+    """The signal handlers that could run in this thread, by signal."""
     numbers = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
     return {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
 
 
 def _replace_handler(number: int, handler: Callable[..., object]) -> None:
-    """In Python alone: the system keeps its flags, and any handler that C code has put before Python's."""
+    """Replace a handler in Python's table alone. The system keeps its flags, and any handler that C code has set."""
     with system.host.keeping_handler(number):
         signal.signal(number, handler)

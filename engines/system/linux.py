@@ -26,7 +26,7 @@ class Linux(Posix):
         return Cores(len(set(core_of.values())), len({core_of[cpu] for cpu in self._fast(frozenset(core_of))}))
 
     def _fast(self, cpus: frozenset[int]) -> frozenset[int]:
-        """The fastest kind among them. Intel's hybrids list their P-cores, and Arm's rate each core."""
+        """The fastest kind among these processors. Intel's hybrids list their P-cores, and Arm's rate each core."""
         if listed := re.findall(r"(\d+)(?:-(\d+))?", _read(self._root / "sys/devices/cpu_core/cpus")):
             return cpus & {cpu for first, last in listed for cpu in range(int(first), int(last or first) + 1)} or cpus
         ratings = {cpu: int(text) if (text := _read(self._cpu(cpu) / "cpu_capacity")).isdigit() else 0 for cpu in cpus}
@@ -74,7 +74,7 @@ def _quotas(root: Path) -> Iterator[int]:
 
 
 def _folders(root: Path, group: Path, version: int) -> Iterator[Path]:
-    """Those of a control group and of the groups above it, as far as they are mounted."""
+    """The folders of a control group and of the groups above it, as far as they are mounted."""
     mounts = []  # the group that each shows, which in a container is not the topmost, and where
     for line in _read(root / "proc/self/mountinfo").splitlines():
         mount, _, system = (part.split() for part in line.partition(" - "))

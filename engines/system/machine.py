@@ -8,18 +8,18 @@ from rnnl.engines.system.base import Caches, System
 
 __all__ = ["Caches", "caches", "memory_bytes", "usable_cores"]
 
-_FRESH_SECONDS = 10  # a quota may be changed while the process runs
+_RECHECK_SECONDS = 10  # a quota may be changed while the process runs
 _SLOW_CORES_A_FAST_ONE = 3  # an estimate from their vector units and clocks
 
 
 def usable_cores() -> int:
     """The physical cores that are worth running on, or fewer if a container's CPU quota is lower."""
-    return _cores(system.host, system.host.affinity(), time.monotonic() // _FRESH_SECONDS)
+    return _cores(system.host, system.host.affinity(), time.monotonic() // _RECHECK_SECONDS)
 
 
 @functools.lru_cache(maxsize=1)
 def _cores(host: System, affinity: object, period: float) -> int:
-    """Kept for a ``period``: some front ends make an engine in every call, and Linux has a file for each CPU."""
+    """The count, cached for a ``period``: front ends may make an engine in every call, and Linux has a file a CPU."""
     cores, quota = host.cores(), host.quota()
     # Shares are equal, so a team with one slow core goes at that core's pace.
     count = cores.total if cores.total >= _SLOW_CORES_A_FAST_ONE * cores.fast else cores.fast

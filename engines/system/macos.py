@@ -13,7 +13,7 @@ _PROC_PIDTBSDINFO, _PROC_BSDINFO_BYTES, _PROC_FLAG_EXEC = 3, 136, 0x4000
 
 class MacOS(Posix):
     def _number(self, *names: str, size: int = 8) -> int:
-        """The first of these that the system knows, or 0. It may write 32 bits or 64, or a record that begins so."""
+        """The value of the first known name, or 0. The system writes 32 bits or 64, or a record that begins so."""
         for name in names:
             value, length = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
             if not self.libc.sysctlbyname(name.encode(), value, ctypes.byref(length), None, ctypes.c_size_t(0)):
@@ -25,7 +25,8 @@ class MacOS(Posix):
         return Cores(total, self._number("hw.perflevel0.physicalcpu") or total)  # level 0 is the fastest
 
     def caches(self) -> Caches:
-        l1, l2, l3 = (self._number(f"hw.perflevel0.{it}cachesize", f"hw.{it}cachesize") for it in ("l1d", "l2", "l3"))
+        levels = ("l1d", "l2", "l3")
+        l1, l2, l3 = (self._number(f"hw.perflevel0.{level}cachesize", f"hw.{level}cachesize") for level in levels)
         if not l3:  # on Apple's own processors, L2 is the last level, and a cluster of cores shares it
             l2, l3 = l2 // max(1, self._number("hw.perflevel0.cpusperl2")), l2
         return Caches(*[size or usual for size, usual in zip((l1, l2, l3), Caches())])

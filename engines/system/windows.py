@@ -23,7 +23,7 @@ _THIS_PROCESS, _THIS_THREAD = ctypes.c_void_p(-1), ctypes.c_void_p(-2)
 
 
 class Windows(System):
-    """Its handles to libraries are its own, so that the types set here reach no other package."""
+    """Windows, through private handles to its libraries, so that the types set here reach no other package."""
 
     @lazy
     def kernel32(self) -> Any:
@@ -54,7 +54,7 @@ class Windows(System):
             records = records[size:]
 
     def _usable_cores(self) -> list[tuple[int, int]]:
-        """The efficiency class of each, which is highest for the fastest, and its processors."""
+        """Each core's efficiency class, which is highest for the fastest, and the mask of its processors."""
         allowed, own_group = self.affinity()
         cores = [struct.unpack_from("<9xB22xQH", record) for record in self._related(_PROCESSOR_CORE)]
         return [(rank, mask) for rank, mask, group in cores if group == own_group and mask & allowed]
@@ -111,7 +111,7 @@ class Windows(System):
             self._libc.signal(signal, ctypes.c_void_p(handler))
 
     def loaded_function(self, library: str, name: str) -> int | None:
-        """A module's handle does not lead to the functions of the libraries that it needs."""
+        """Always None, as a module's handle does not lead to the functions of the libraries that it needs."""
         return None
 
     def compiler_helper(self, name: str) -> int | None:
@@ -120,7 +120,7 @@ class Windows(System):
         return address(function) if function else None
 
     def place_code(self, size: int, code_at: Callable[[int], bytes]) -> int:
-        """One block, never freed, with the bytes that are right for its address. It is executable once it is sealed."""
+        """The address of a new executable block, never freed, which holds what ``code_at`` gives for that address."""
         length = ctypes.c_size_t(size)
         base: int | None = self.kernel32.VirtualAlloc(None, length, _COMMIT_AND_RESERVE, _READ_WRITE)
         if not base:

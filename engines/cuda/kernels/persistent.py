@@ -21,11 +21,11 @@ from rnnl.engines.cuda.kernels.stage import REDUCTIONS, WRITES, Moment, StageFor
 from rnnl.engines.cuda.kernels.step import weight_words
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
 
-_HELD_REGISTERS = {"f32": 156, "tf32": 64, "bf16": 96, "f16": 96}  # of a thread's 255, for the weights
+_WEIGHT_REGISTERS = {"f32": 156, "tf32": 64, "bf16": 96, "f16": 96}  # of a thread's 255, for the weights
 _FREE_ACCESSES = 8  # each further value that a step loads or stores takes its registers from the weights
 
 
-class HeldProduct(NamedTuple):
+class ResidentProduct(NamedTuple):
     operand: Ref
     runs: int  # the planes of the operand
     chunks: int  # in all of them
@@ -33,13 +33,13 @@ class HeldProduct(NamedTuple):
     stored: bool  # the result is wanted in memory too
 
 
-class HeldStage(NamedTuple):
+class ResidentStage(NamedTuple):
     form: StageForm
     refs: tuple[Ref, ...]
-    products: tuple[HeldProduct, ...]
+    products: tuple[ResidentProduct, ...]
 
 
-class HeldState(NamedTuple):
+class ResidentState(NamedTuple):
     start: Ref  # as a step finds it
     type: DataType
 
@@ -53,15 +53,15 @@ class Shared(NamedTuple):
     copies: int  # two, written and read in turn, if a step reads what the one before left
 
     def pitch(self, width: int) -> int:
-        """Odd in chunks, so that rows miss each other's banks."""
+        """The bytes of a row: an odd number of chunks, so that rows miss each other's banks."""
         return (self.planes * width * self.type.itemsize // CHUNK | 1) * CHUNK
 
 
-class HeldStep(NamedTuple):
-    """The jobs are a Timeline, a StateJob for each state, and those of the stages."""
+class ResidentStep(NamedTuple):
+    """All that is compiled into the kernel. Its jobs are a Timeline, a StateJob a state, and the stages' jobs."""
 
-    phases: tuple[tuple[HeldStage, ...], ...]  # with a barrier after each
-    states: tuple[HeldState, ...]
+    phases: tuple[tuple[ResidentStage, ...], ...]  # with a barrier after each
+    states: tuple[ResidentState, ...]
     shared: tuple[Shared, ...]
     kind: str
     width: int  # covers every stage and operand
@@ -74,7 +74,7 @@ class StateJob(NamedTuple):
 
 
 def rows_a_block(kind: str) -> int:
-    """Tensor cores do eight for the price of one; FMAs do not."""
+    """The rows that one block takes. Tensor cores do eight for the price of one; FMAs do not."""
     return 1 if kind == "f32" else COLUMNS
 
 
@@ -82,7 +82,7 @@ def shared_bytes(shared: Sequence[Shared], reductions: int, kind: str, width: in
     return rows_a_block(kind) * (sum(it.copies * it.pitch(width) for it in shared) + reductions * width // UNITS * 4)
 
 
-def persistent(k: GpuFunction, form: HeldStep) -> int:
+def persistent(k: GpuFunction, form: ResidentStep) -> int:
     block = _Block(k, form)
     k.barrier()
     with k.loop(0, block.timeline.steps) as turn:
@@ -98,7 +98,7 @@ def persistent(k: GpuFunction, form: HeldStep) -> int:
 
 
 class _Block:
-    def __init__(self, k: GpuFunction, form: HeldStep) -> None:
+    def __init__(self, k: GpuFunction, form: ResidentStep) -> None:
         self.k, self.form, self._columns, reader = k, form, rows_a_block(form.kind), Reader(k, k.job)
         stages = [stage for phase in form.phases for stage in phase]
         self.timeline = reader.take(Timeline)
@@ -117,9 +117,11 @@ class _Block:
             for stage in stages
             for it in stage.form.kernel.code
         )
-        held_chunks = max(0, _HELD_REGISTERS[form.kind] - 12 * max(0, accesses - _FREE_ACCESSES)) // (8 * planes)
-        self._held = {
-            (stage, index): [self._weights(stage, index, chunk, True) for chunk in range(min(it.chunks, held_chunks))]
+        resident_chunks = max(0, _WEIGHT_REGISTERS[form.kind] - 12 * max(0, accesses - _FREE_ACCESSES)) // (8 * planes)
+        self._resident = {
+            (stage, index): [
+                self._weights(stage, index, chunk, True) for chunk in range(min(it.chunks, resident_chunks))
+            ]
             for stage in stages
             for index, it in enumerate(stage.products)
         }
@@ -133,12 +135,12 @@ class _Block:
             owner.begin()
 
     def place(self, ref: Ref, earlier: bool, column: Value, offset: Value) -> Value:
-        """In shared memory, so many bytes into a plane: of what the step before wrote, or of what this one does."""
+        """The place in shared memory ``offset`` bytes into a plane, as this step or the ``earlier`` one writes it."""
         shared, width = self.shared[ref.buffer], self.form.width
         row = ((self.turn + int(not earlier)) & (shared.copies - 1)) * self._columns + column
         return self._arrays[ref.buffer](row * shared.pitch(width) + ref.plane * width * shared.type.itemsize + offset)
 
-    def run(self, stage: HeldStage) -> None:
+    def run(self, stage: ResidentStage) -> None:
         for owner in self.owners:
             owner.load(stage)
         for index in range(len(stage.products)):
@@ -156,9 +158,9 @@ class _Block:
         for owner in self.owners:
             owner.finish()
 
-    def _multiply(self, stage: HeldStage, index: int) -> None:
+    def _multiply(self, stage: ResidentStage, index: int) -> None:
         k, form, (operand, runs, chunks, *_) = self.k, stage.form.products[index], stage.products[index]
-        sums, held = PlaneSums(k, form.kind, form.planes, self._columns), self._held[stage, index]
+        sums, resident = PlaneSums(k, form.kind, form.planes, self._columns), self._resident[stage, index]
 
         def words(chunk: Value | int, column: Value) -> Words:
             run, within = (chunk // (chunks // runs), chunk % (chunks // runs)) if runs > 1 else (0, chunk)
@@ -167,17 +169,17 @@ class _Block:
             return k.load_words(self.place(operand, operand.previous or form.late, column, offset))
 
         with k.when(self.first_row < live_rows(k, self.timeline, self.direction, self.step + int(form.late))):
-            for chunk, weights in enumerate(held):
+            for chunk, weights in enumerate(resident):
                 sums.add(weights, partial(words, chunk))
-            if len(held) < chunks:
-                with k.loop(len(held), k.constant(I32, chunks)) as further:
+            if len(resident) < chunks:
+                with k.loop(len(resident), k.constant(I32, chunks)) as further:
                     sums.add(self._weights(stage, index, further, False), partial(words, further))
         for owner, values in zip(self.owners, sums.results()):
             for plane, value in enumerate(values):
                 owner.take(stage, index, plane, value)
 
-    def _reduce(self, stage: HeldStage, terms: Sequence[dict[Instruction, Value]]) -> None:
-        """Over the units: within a warp by exchanges, then over the warps in their order."""
+    def _reduce(self, stage: ResidentStage, terms: Sequence[dict[Instruction, Value]]) -> None:
+        """Reduce over the units: within a warp by exchanges, then over the warps in their order."""
         k, warps, groups = self.k, self.form.width // UNITS, min(len(self.owners), 2)  # owners of one column
         partials = k.shared(len(terms[0]) * self._columns * warps * 4)
 
@@ -198,7 +200,7 @@ class _Block:
                 parts = [k.load(place(number, owner, warp), F32) for warp in range(warps)]
                 owner.write(stage, instruction, reduce(REDUCTIONS[instruction.op][0], parts))
 
-    def _weights(self, stage: HeldStage, index: int, chunk: Value | int, constant: bool) -> list[list[Words]]:
+    def _weights(self, stage: ResidentStage, index: int, chunk: Value | int, constant: bool) -> list[list[Words]]:
         given, k = self.jobs[stage].products[index], self.k
         first, planes = (k.warp * UNITS).at_most(given.padded_units - UNITS), stage.form.products[index].planes
         rows = [given.weights.row(self.direction, given.padded_units * plane + first) for plane in range(planes)]
@@ -231,17 +233,17 @@ class _Owner:
         self.valid = self._moment().is_valid(self._k, self._block.timeline)
         self._values = {it.start: self._states[it.start.buffer].value for it in self._block.form.states}
 
-    def load(self, stage: HeldStage) -> None:
-        """What comes from outside the steps, so that it is in flight during the products."""
+    def load(self, stage: ResidentStage) -> None:
+        """Load what comes from outside the steps, so that it is in flight during the products."""
         results = {product.result for product in stage.products}
         for instruction in stage.form.kernel.code:
             if instruction.op == "load" and (ref := _ref(stage, instruction)).buffer not in results:
                 self._values[ref] = self._values.get(ref) or self._unit(stage).read(instruction)
 
-    def take(self, stage: HeldStage, index: int, plane: int, value: Value) -> None:
-        """One plane of a product."""
-        form, held, job = stage.form.products[index], stage.products[index], self._block.jobs[stage]
-        ref, state = Ref(held.result, plane), self._states.get(held.result)
+    def take(self, stage: ResidentStage, index: int, plane: int, value: Value) -> None:
+        """Take this unit's result in one plane of a product."""
+        form, resident, job = stage.form.products[index], stage.products[index], self._block.jobs[stage]
+        ref, state = Ref(resident.result, plane), self._states.get(resident.result)
         address = job.products[index].result[(*self._moment(), plane, self.position.unit.at_most(job.units - 1))]
         if form.adds:
             value += state.value if state else self._values[ref]
@@ -249,12 +251,12 @@ class _Owner:
             state.value = value = (self.ran.value if form.late else self.valid).select(value, state.value)
         self._values[ref] = value
         self._publish(ref, job.units, value)
-        if held.stored:
+        if resident.stored:
             with self._k.when(self._owns(job.units)):
                 self._k.store(address, value)
 
-    def compute(self, stage: HeldStage) -> dict[Instruction, Value]:
-        """The stage's kernel. Returns its terms of the sums and maxima over units."""
+    def compute(self, stage: ResidentStage) -> dict[Instruction, Value]:
+        """This unit's terms of the sums and maxima over units. The rest of the stage's results are written."""
         terms, inside = {}, self.position.unit < self._block.jobs[stage].units
         for it, value in self._unit(stage).results(partial(self._given, stage)):
             if it.op in REDUCTIONS:
@@ -263,7 +265,7 @@ class _Owner:
                 self.write(stage, it, value)
         return terms
 
-    def write(self, stage: HeldStage, instruction: Instruction, value: Value) -> None:
+    def write(self, stage: ResidentStage, instruction: Instruction, value: Value) -> None:
         ref, port = _ref(stage, instruction), stage.form.kernel.ports[instruction.attr[0]]
         units = self._units(stage, instruction)
         if total := self._totals.get((stage, instruction)):
@@ -288,7 +290,7 @@ class _Owner:
             with self._k.when(self._owns(self._units(stage, instruction))):
                 self._unit(stage).write(instruction, total.value)
 
-    def _given(self, stage: HeldStage, instruction: Instruction) -> Value | None:
+    def _given(self, stage: ResidentStage, instruction: Instruction) -> Value | None:
         ref, block = _ref(stage, instruction), self._block
         if instruction.op == "load":
             return self._values[ref]
@@ -308,7 +310,7 @@ class _Owner:
                 place = self._block.place(ref, earlier, column, unit * shared.type.itemsize)
                 store_number(place, shared.type, (unit < units).select(value, 0))
 
-    def _units(self, stage: HeldStage, instruction: Instruction) -> Value:
+    def _units(self, stage: ResidentStage, instruction: Instruction) -> Value:
         return self._row.like(1 if instruction.op in REDUCTIONS else self._block.jobs[stage].units)
 
     def _owns(self, units: Value) -> Value:
@@ -323,12 +325,12 @@ class _Owner:
         ]
         return address
 
-    def _unit(self, stage: HeldStage) -> Unit:
+    def _unit(self, stage: ResidentStage) -> Unit:
         job = self._block.jobs[stage]
         steady = set(range(len(stage.refs))) - stage.form.written()
         return Unit(self._k, stage.form, job, self._moment(), self.position.unit.at_most(job.units - 1), steady)
 
 
-def _ref(stage: HeldStage, instruction: Instruction) -> Ref:
+def _ref(stage: ResidentStage, instruction: Instruction) -> Ref:
     ref: Ref = stage.refs[instruction.attr[0]]
     return ref._replace(plane=ref.plane + instruction.attr[1])

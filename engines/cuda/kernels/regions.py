@@ -21,7 +21,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def padded(count: int, data_type: DataType) -> int:
-    """To whole chunks."""
+    """The count of elements, rounded up to whole chunks."""
     return round_up(count, CHUNK // data_type.itemsize)
 
 
@@ -45,7 +45,7 @@ class Region:
         return Region(buffer, 0, type_of(desc), desc.dims, byte_strides(desc))
 
     def __getitem__(self, key: int | slice | tuple[int | slice | None, ...]) -> Region:
-        """As in NumPy."""
+        """A part of the region, indexed as in NumPy."""
         axes = list(zip(self.shape, self.strides))
         offset, kept = self.offset, []
         for item in key if isinstance(key, tuple) else (key,):

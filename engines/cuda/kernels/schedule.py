@@ -22,7 +22,7 @@ BAD_LENGTH, BAD_STAMP = 1, 2  # in the status, whose other words tell more
 STAMP_WORDS = 4  # of 8 bytes; the last one digests the valid steps and the resets
 
 
-class Ranking(NamedTuple):
+class RowRanking(NamedTuple):
     counts: Region  # (N,): each row's valid steps
     order: Region  # (N,): the caller's row of each rank
     live: Region  # (D, T): how many rows are
@@ -63,7 +63,7 @@ class Selected:
 
 
 class ScheduleJob(NamedTuple):
-    ranking: Ranking
+    ranking: RowRanking
     validity: Region  # (N,) or (T, N)
     resets: Region  # (T, N)
     levels: Region  # (D, T, N), in each direction's own order

@@ -44,7 +44,7 @@ class ProductForm(NamedTuple):
 
 
 class StageForm(NamedTuple):
-    """All that is compiled in. It has no width."""
+    """All that is compiled into a stage's kernel. The width is not."""
 
     kernel: Kernel
     types: tuple[DataType, ...]  # of the ports
@@ -80,7 +80,7 @@ class Shift(NamedTuple):
 
 
 class StageJob(NamedTuple):
-    """On the device, the items of these lists are values and addressings."""
+    """The run-time part of a stage. On the device, the items of these lists are values and addressings."""
 
     units: Any
     products: list[Any]
@@ -107,7 +107,7 @@ class Timeline(NamedTuple):
 
 
 def live_rows(k: GpuFunction, timeline: Any, direction: Value, step: Value) -> Value:
-    """Of a step past the last, none."""
+    """How many rows may be valid at a step; none past the last step."""
     count = k.load(timeline.live[direction, step.at_most(timeline.steps - 1)], I32, constant=True)
     inside: Value = step < timeline.steps
     return inside.select(count, 0)
@@ -161,7 +161,7 @@ class Unit:
 
     @contextmanager
     def when(self, valid: Value, ops: Collection[str] = ("store",)) -> Iterator[None]:
-        """For the work of a valid step. Any other only hands on the states, and zeroes the gradients."""
+        """A context for the work of a valid step. Any other only passes the states on, and zeroes the gradients."""
         with self._k.either(valid) as (advancing, staying):
             with advancing:
                 yield

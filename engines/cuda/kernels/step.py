@@ -25,7 +25,7 @@ _PLANE_BYTES = COLUMNS * _PITCH * 4
 
 
 def step(k: GpuFunction, form: StageForm, tiles: int) -> int:
-    """Stages of one form share a launch, along the grid's last axis."""
+    """The kernel. Stages of one form share a launch, along the grid's last axis."""
     reader = Reader(k, k.job)
     timeline, (_, units, plane) = reader.take(Timeline), k.block()
     job = StageJob.read(Reader(k, reader.address + plane // timeline.directions * form.job_size()), form)
@@ -90,7 +90,7 @@ def _cut(planes: Sequence[int], size: int) -> list[Sequence[int]]:
 
 
 def _picked(index: Value, values: Sequence[Value]) -> Value:
-    """Registers cannot be indexed."""
+    """``values[index]``, by selects, as registers cannot be indexed."""
     picked = values[0]
     for position, value in enumerate(values[1:], 1):
         picked = index.equals(position).select(value, picked)

@@ -24,6 +24,8 @@ _CHUNKS_A_PART = 16  # at least, when the depth of a product is split to give ev
 
 
 class BackwardPass(ForwardPass):
+    """A backward pass for one T and N. Its base class finds the tape, and replays from checkpoints."""
+
     def __init__(self, decisions: Decisions, extent: Extent) -> None:
         super().__init__(decisions, extent)
         program, (_, batch, layers, directions) = self.operation.backward, extent
@@ -31,14 +33,16 @@ class BackwardPass(ForwardPass):
         self._frame, self._phases = self.laid_out(program, placed, backward=True)
         self._initial: list[CopyJob] = []
         if program.stack:
-            self._recall(program.stack, next(it for n, it in placed.items() if program.buffers[n].kind == "kept"))
+            kept = next(region for number, region in placed.items() if program.buffers[number].kind == "kept")
+            self._recall(program.stack, kept)
 
         # The weights' gradients sum over the rows, so their operands are transposed first.
         self._type = gradient_type(self.operation.data_type)
         depth = padded(self.span * batch, self._type)
+        factors = [buffer for outer in program.outers for buffer in (outer.operand, outer.gradient.buffer)]
         self._columns = {
             buffer: self.scratch.take(self._type, directions, self._rows(buffer, 0, 0).shape[-1], depth)
-            for buffer in dict.fromkeys(buffer for it in program.outers for buffer in (it.operand, it.gradient.buffer))
+            for buffer in dict.fromkeys(factors)
         }
         self._partials = []
         for outer in program.outers:
@@ -55,7 +59,8 @@ class BackwardPass(ForwardPass):
         staged = [*self.start(), *self.prepared(frame), *self.initial_states(frame, restarts=False)]
         staged += self._initial + zeroed
         staged += [move(target) for target in targets.values() if directions > 1 and self.segment_count > 1]
-        staged += self.prepared(self.frame) if self.operation.interval else []
+        if self.operation.interval:
+            staged += self.prepared(self.frame)
         for index in reversed(range(self.segment_count)):
             steps = self.segment(index)
             launches.copy(*staged, *self.inputs(frame, steps, layers - 1), *self._resumed(index))
@@ -74,7 +79,7 @@ class BackwardPass(ForwardPass):
         return launches
 
     def _recall(self, stack: Stack, kept: Region) -> None:
-        """A layer's input and its previous output are read where forward left them."""
+        """Make the frame read each layer's input and previous output where the forward pass left them."""
         frame, forward, layers = self._frame, self.operation.forward, self.extent.layers
         assert stack.below is not None and forward.stack
         for layer in range(1, layers):
@@ -98,7 +103,7 @@ class BackwardPass(ForwardPass):
         return [*jobs, *self.inputs(frame, self.segment(index), 0)]
 
     def _rows(self, buffer: int, layer: int, count: int) -> Region:
-        """(D, T and N, planes and units). Of a gradient, the planes keep their padding."""
+        """A buffer as (D, T and N, planes and units). The planes of a gradient keep their padding."""
         traits, view = self._frame.program.buffers[buffer], self._frame.view(Ref(buffer), layer)[:, :count].merged(1)
         return view.merged(2) if traits.gradient else view[:, :, 0, : traits.width]
 

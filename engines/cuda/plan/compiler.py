@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rnnl.base.errors import Unimplemented
 from rnnl.engines.cuda.kernels.trace import ENTRY, GpuFunction
@@ -32,12 +32,12 @@ class Compiled(NamedTuple):
 
 
 def architecture(capability: tuple[int, int]) -> int:
-    """The driver translates this PTX for any later GPU."""
+    """The target to compile for. The driver translates its PTX for any later GPU."""
     return 90 if capability >= (9, 0) else 80
 
 
 @functools.cache
-def loaded(device: Device, recipe: Recipe) -> tuple[Any, int]:
+def loaded(device: Device, recipe: Recipe) -> tuple[object, int]:
     """The device's function, and the threads of its block."""
     ptx, threads = compiled(recipe, architecture(device.capability))
     return device.load(ptx, ENTRY), threads
@@ -72,7 +72,7 @@ def _to_ptx(k: GpuFunction, threads: int, sm: int) -> bytes:
 @functools.cache
 @forks.undisturbed()
 def _toolchain() -> str:
-    """Stands for this module and the build of NVVM."""
+    """A fingerprint of this module and of the build of NVVM."""
     from cuda import pathfinder
 
     try:

@@ -25,11 +25,11 @@ from rnnl.engines.cuda.kernels import rows, schedule
 from rnnl.engines.cuda.kernels.copy import AS_IS, DEQUANTIZE, QUANTIZE, SOURCE, TARGET, CopyJob
 from rnnl.engines.cuda.kernels.regions import ABSENT, Region, Space, ceil_div
 from rnnl.engines.cuda.plan.compiler import Recipe
-from rnnl.engines.cuda.plan.frame import Frame, tape_of
+from rnnl.engines.cuda.plan.frame import GpuFrame, tape_of
 from rnnl.engines.cuda.plan.launches import MAX_COUNT, Launches, move
 from rnnl.engines.cuda.plan.packing import Fragments
 from rnnl.engines.cuda.plan.phases import Phases
-from rnnl.engines.cuda.plan.validity import Validity
+from rnnl.engines.cuda.plan.validity import ValidityTables
 
 SCRATCHPAD, WORKSPACE, STATUS = "scratchpad", "workspace", "status"
 TAPE_FORMAT = "gpu"
@@ -47,7 +47,7 @@ class Decisions(NamedTuple):
 
 
 class ForwardPass:
-    """Making one lays out the buffers, and ``build`` lists the launches."""
+    """A forward pass for one T and N. Making it lays out the buffers, and ``build`` lists the launches."""
 
     def __init__(self, decisions: Decisions, extent: Extent) -> None:
         self.operation = operation = decisions.operation
@@ -61,13 +61,16 @@ class ForwardPass:
             for name, layout in decisions.layouts.items()
             if layout.format_kind == "blocked"
         }
-        self.scratch, self.workspace = scratch, workspace = Space(SCRATCHPAD), Space(WORKSPACE)
+        self.scratch = scratch = Space(SCRATCHPAD)
+        self.workspace = workspace = Space(WORKSPACE)
         self._stamp = workspace.take(U8, STAMP_BYTES)
         self.validity, resets = self.args.get("seq_lengths") or self.args.get("mask"), CUTS in self.args
         self.repeats = bool(self.validity) and "masked_output_repeat" in self.desc.flags
-        self.tables = Validity(extent, bool(self.validity), resets, scratch, self.launches)
+        self.tables = ValidityTables(extent, bool(self.validity), resets, scratch, self.launches)
         self.levels = self.tables.levels
-        self._cuts, self._uncut = (scratch.take(U8, directions, *shape, batch * resets) for shape in ((steps,), ()))
+        reset_rows = batch if resets else 0
+        self._cuts = scratch.take(U8, directions, steps, reset_rows)
+        self._uncut = scratch.take(U8, directions, reset_rows)  # the rows in which no reset precedes the first step
         self._packed = {
             name: fragments.place(scratch if name in self.args else Space(name), self.desc.tensors[name].dims)
             for name, fragments in decisions.fragments.items()
@@ -97,9 +100,9 @@ class ForwardPass:
         if operation.interval or not operation.is_backward:
             self.frame, self.phases = self.laid_out(program, self.tape, backward=False)
 
-    def laid_out(self, program: Program, placed: Mapping[int, Region], backward: bool) -> tuple[Frame, Phases]:
+    def laid_out(self, program: Program, placed: Mapping[int, Region], backward: bool) -> tuple[GpuFrame, Phases]:
         segment = self.extent._replace(steps=self.span)
-        frame = Frame(program, segment, self.operation.data_type, self.scratch, placed, self._cuts)
+        frame = GpuFrame(program, segment, self.operation.data_type, self.scratch, placed, self._cuts)
         weights = {part.section: part for parts in self._packed.values() for part in parts}
         return frame, Phases(self.operation, frame, weights, self.tables, self.launches, self.scratch, backward)
 
@@ -112,7 +115,9 @@ class ForwardPass:
             steps = self.segment(index)
             for position, checkpoints in self.checkpoints.items() if index else ():
                 first, last = (frame.state(frame.program.states[position], after) for after in (0, self.span))
-                staged += [move(checkpoints[index - 1], last)] + [move(first, last)] * (first != last)
+                staged.append(move(checkpoints[index - 1], last))
+                if first != last:
+                    staged.append(move(first, last))
             launches.copy(*staged, *self.inputs(frame, steps, 0))
             for layer in range(self.extent.layers):
                 self.phases.run(layer, steps, self.persistent)
@@ -121,13 +126,12 @@ class ForwardPass:
             finals = self.final_states(frame, len(steps)) if index == self.segment_count - 1 else []
             self.deliver(frame, steps, self.extent.layers - 1, targets, sums, finals)
             staged = []
-        launches.copy(
-            *(move(self.args[name], it, conversion=self._decoding(name, 2)) for name, it in self._merged.items())
-        )
+        merged = self._merged.items()
+        launches.copy(*(move(self.args[name], total, conversion=self._decoding(name, 2)) for name, total in merged))
         return launches
 
     def start(self) -> list[CopyJob]:
-        """Launch the checks, and return the copies that pack the weights."""
+        """The copies that pack the weights. The launch that checks the lengths and the stamp is listed first."""
         (steps, batch, _, directions), args = self.extent, self.args
         if directions * max(steps, 1) * max(batch, 1) > MAX_COUNT:
             raise Unimplemented(f"the GPU kernels take at most {MAX_COUNT} steps in all, over rows and directions")
@@ -162,7 +166,7 @@ class ForwardPass:
     def segment(self, index: int) -> range:
         return range(self.extent.steps)[index * self.span :][: self.span]
 
-    def prepared(self, frame: Frame) -> list[CopyJob]:
+    def prepared(self, frame: GpuFrame) -> list[CopyJob]:
         """The copies that a frame needs once."""
         jobs = frame.cleared()
         for weights, ref in frame.program.vectors:
@@ -170,7 +174,7 @@ class ForwardPass:
             jobs.append(move(frame.plane(ref), given and given.through(weights)[:, :, None]))
         return jobs
 
-    def initial_states(self, frame: Frame, restarts: bool = True) -> list[CopyJob]:
+    def initial_states(self, frame: GpuFrame, restarts: bool = True) -> list[CopyJob]:
         jobs, attr = [], self.operation.attr
         for carry in frame.program.states:
             state = frame.state(carry)
@@ -182,7 +186,7 @@ class ForwardPass:
             jobs.append(self._restarted(job, carry) if restarts else job)
         return jobs
 
-    def final_states(self, frame: Frame, after: int, restarts: bool = False) -> list[CopyJob]:
+    def final_states(self, frame: GpuFrame, after: int, restarts: bool = False) -> list[CopyJob]:
         jobs = []
         for carry in frame.program.states:
             state = frame.state(carry, after)
@@ -198,19 +202,21 @@ class ForwardPass:
         whole = self.args[name] if self.operation.graph.stacks else self.args[name][None, None]
         return whole[:, :, :, start : start + like.shape[-1]]
 
-    def inputs(self, frame: Frame, steps: range, layer: int) -> list[CopyJob]:
-        """``layer`` is the one that runs first."""
+    def inputs(self, frame: GpuFrame, steps: range, layer: int) -> list[CopyJob]:
+        """The copies that bring a segment's inputs into the frame. ``layer`` is the one that runs first."""
         jobs, stack = [], frame.program.stack
-        for link in (it for it in frame.program.inputs if it.tensor != CUTS):
+        for link in frame.program.inputs:
+            if link.tensor == CUTS:
+                continue
             buffer = frame.sequence(link.buffer, layer if stack and link.buffer == stack.input else 0, len(steps))
             given = self.args.get(link.tensor)
-            for d in range(self.extent.directions):
-                source = given and self._channels(given, link, buffer.shape[-1], d, steps)
-                jobs.append(self.tables.ranked(self._masked(buffer[d], source, link, d, steps), SOURCE))
+            for direction in range(self.extent.directions):
+                source = given and self._channels(given, link, buffer.shape[-1], direction, steps)
+                jobs.append(self.tables.ranked(self._masked(buffer[direction], source, link, direction, steps), SOURCE))
         return jobs
 
-    def repeat(self, frame: Frame, link: Link, steps: range, backward: bool) -> None:
-        """``masked_output_repeat``, in the top layer's buffer of an output or its gradient."""
+    def repeat(self, frame: GpuFrame, link: Link, steps: range, backward: bool) -> None:
+        """List the launch for ``masked_output_repeat``, in the top layer's buffer of an output or its gradient."""
         if carry := self._carries.get((self._output_of.get(link.tensor, ""), link.start)):
             values = frame.sequence(link.buffer, self.extent.layers - 1, len(steps))
             job = rows.RepeatJob(self.tables.timeline(steps), values, carry, values.shape[-1])
@@ -218,25 +224,34 @@ class ForwardPass:
             self.launches.launch(Recipe(rows.repeat, (values.type, backward)), grid, job)
 
     def deliver(
-        self, frame: Frame, steps: range, layer: int, targets: Mapping[str, Region], sums: bool, others: list[CopyJob]
+        self,
+        frame: GpuFrame,
+        steps: range,
+        layer: int,
+        targets: Mapping[str, Region],
+        sums: bool,
+        others: list[CopyJob],
     ) -> None:
         """Copy a segment's outputs, along with ``others``. With ``sums``, both directions go to the same channels."""
-        for d in range(self.extent.directions):
-            for link in (it for it in frame.program.outputs if it.tensor in targets):
-                values, target = frame.sequence(link.buffer, layer, len(steps))[d], targets[link.tensor]
-                job = self._masked(self._channels(target, link, values.shape[-1], d, steps), values, link, d, steps)
+        wanted = [link for link in frame.program.outputs if link.tensor in targets]
+        for direction in range(self.extent.directions):
+            for link in wanted:
+                values, target = frame.sequence(link.buffer, layer, len(steps))[direction], targets[link.tensor]
+                job = self._masked(
+                    self._channels(target, link, values.shape[-1], direction, steps), values, link, direction, steps
+                )
                 job = self.tables.ranked(job, TARGET)
                 conversion, scale, shift = self._decoding(target.buffer)
-                adds = sums and (d > 0 or self.segment_count > 1)
+                adds = sums and (direction > 0 or self.segment_count > 1)
                 others = [*others, job._replace(adds=adds, conversion=conversion, scale=scale, shift=shift)]
-            if sums or d == self.extent.directions - 1:
+            if sums or direction == self.extent.directions - 1:
                 self.launches.copy(*others)
                 others = []
 
     def _channels(self, whole: Region, link: Link, width: int, direction: int, steps: range) -> Region:
         """A link's part of a (T, N, C) tensor, for those steps as the direction counts them."""
         halves = self.desc.direction == "bidirectional_concat" and link.tensor in self._output_of
-        first = link.start + halves * direction * whole.shape[-1] // 2
+        first = link.start + (direction * whole.shape[-1] // 2 if halves else 0)
         backwards = direction or self.desc.direction == "right2left"
         return whole[:: -1 if backwards else 1][steps.start : steps.stop, :, first : first + width]
 
@@ -244,7 +259,8 @@ class ForwardPass:
         """A copy that takes a real zero for each step that is not valid, or has no earlier output to repeat."""
         repeats = self.repeats and link.tensor in self._output_of
         least = (schedule.BETWEEN if repeats else schedule.VALID) if self.validity else 0
-        zero = precision.zero_state(self.desc, self.operation.attr) * (link.tensor in self.operation.graph.narrow)
+        is_narrow = link.tensor in self.operation.graph.narrow
+        zero = precision.zero_state(self.desc, self.operation.attr) if is_narrow else 0.0
         return move(dst, src, levels=self.levels[direction, steps.start : steps.stop, :, None], least=least, fill=zero)
 
     def _restarted(self, job: CopyJob, carry: Carry) -> CopyJob:
@@ -254,6 +270,7 @@ class ForwardPass:
         return job._replace(levels=self._uncut[None, None, :, :, None], least=1)
 
     def _decoding(self, name: str, terms: int = 1) -> tuple[int, float, float]:
+        """The conversion, scale and shift of a copy to an argument, whose values are sums of so many ``terms``."""
         operation, (scale, shift) = self.operation, precision.data_qparams(self.operation.attr)
         decodes = operation.scheme == "static" and name in operation.graph.narrow and self.args[name].type == F32
         return DEQUANTIZE if decodes else AS_IS, scale, terms * shift

@@ -1,4 +1,4 @@
-"""Frame: where the buffers of a Program lie, for one T and N.
+"""GpuFrame: where the buffers of a Program lie, for one T and N.
 
 Each is (copies, D, T, N, planes, units), with one segment's steps in each direction's own order. There is a copy for
 each layer if the buffer outlasts its layer's turn. What a product reads or writes is padded.
@@ -34,8 +34,8 @@ def tape_of(program: Program, segment: Extent, data_type: DataType, space: Space
     return regions
 
 
-class Frame:
-    """``placed`` has the buffers that lie somewhere already, and ``cuts`` what the resets become, for all steps."""
+class GpuFrame:
+    """The regions of a program's buffers. ``placed`` has those that lie somewhere already, and ``cuts`` the resets."""
 
     def __init__(
         self,
@@ -50,12 +50,12 @@ class Frame:
         self.is_backward = bool(program.stack and program.stack.below is not None)
         self._operands = {product.operand.buffer for product in program.products()}
         self._operands |= {it.gradient.buffer for it in program.outers}
-        self._operands |= {program.stack.output} if program.stack and not self.is_backward else set()
+        if program.stack and not self.is_backward:
+            self._operands.add(program.stack.output)
         self._results = {product.result for product in program.products()}
         self._hoisted = {ref.buffer for stage in program.stages(program.before, program.after) for ref in stage.refs}
-        self._lasting = {it.buffer for it in program.states} | {
-            it.ref.buffer for it in (*program.vectors, *program.totals)
-        }
+        self._per_layer = {carry.buffer for carry in program.states}
+        self._per_layer |= {ref.buffer for _, ref in (*program.vectors, *program.totals)}
         self._cut_buffers = {it.buffer for it in program.inputs if it.tensor == CUTS}
         self.aliases: dict[tuple[int, int], Region] = {}  # by buffer and layer
         self.regions = [placed.get(number) or self._take(number, space) for number in range(len(program.buffers))]
@@ -65,7 +65,7 @@ class Frame:
                 self.aliases[stack.input, layer] = self.view(Ref(stack.output), source)
 
     def view(self, ref: Ref, layer: int, first_step: int = 0) -> Region:
-        """(D, T, N, planes, units), with the padding."""
+        """A buffer as (D, T, N, planes, units), with the padding."""
         if ref.buffer in self._cut_buffers:
             return self._cuts[:, first_step:, :, None, None]
         region, kind = self.regions[ref.buffer], self.program.buffers[ref.buffer].kind
@@ -79,20 +79,20 @@ class Frame:
         return (region.repeated(2, self.segment.batch) if kind == "vector" else region)[:, :, :, ref.plane :]
 
     def sequence(self, buffer: int, layer: int, steps: int) -> Region:
-        """(D, T, N, units), without padding."""
+        """A buffer's first plane as (D, T, N, units), without padding."""
         return self.view(Ref(buffer), layer)[:, :steps, :, 0, : self.program.buffers[buffer].width]
 
     def operand(self, product: Product, layer: int) -> Region:
-        """(D, T, N, depth)"""
+        """A product's operand as (D, T, N, depth)."""
         return self.view(product.operand, layer)[:, :, :, : product.weights.shape[0]].merged(3)
 
     def state(self, carry: Carry, after: int = 0) -> Region:
-        """(L, D, N, units), after so many steps of the segment."""
+        """A state as (L, D, N, units), after so many steps of the segment."""
         kind, width, *_ = self.program.buffers[carry.buffer]
-        return self.regions[carry.buffer][:, :, after * (kind == "history"), :, 0, :width]
+        return self.regions[carry.buffer][:, :, after if kind == "history" else 0, :, 0, :width]
 
     def plane(self, ref: Ref) -> Region:
-        """Of a vector or a total, as (L, D, rows, units)."""
+        """A plane of a vector or a total, as (L, D, rows, units)."""
         return self.regions[ref.buffer].merged(2)[:, :, :, ref.plane]
 
     def cleared(self) -> list[CopyJob]:
@@ -110,7 +110,7 @@ class Frame:
             return ABSENT
         data_type = self._data_type if narrow or (stack and number == stack.below) else DataType.f32
         data_type = gradient_type(self._data_type) if gradient else data_type
-        copies = layers if number in self._lasting else min(layers, 2) if stack and number == stack.output else 1
+        copies = layers if number in self._per_layer else min(layers, 2) if stack and number == stack.output else 1
         ways = max(1, min(steps, WAYS)) if number in self._hoisted else 1
         count = {"rows": 1, "vector": 1, "history": steps + 1, "total": ways}.get(kind, steps)
         rows = {"vector": 1, "total": max(batch, 1)}.get(kind, batch)

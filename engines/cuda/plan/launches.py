@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,10 +22,10 @@ from rnnl.engines.cuda.kernels.trace import WARP
 from rnnl.engines.cuda.plan import compiler
 from rnnl.engines.cuda.plan.compiler import Recipe
 from rnnl.engines.memory.buffers import Array, dtype_of
-from rnnl.engines.memory.driver import Device, Launch
+from rnnl.engines.memory.driver import Device, KernelLaunch
 
 CONSTANTS, JOBS = "constants", "jobs"
-STRETCHES = (32, 16, 8, 4)  # the steps in each graph of a loop
+REPLAY_STEPS = (32, 16, 8, 4)  # the steps in each graph of a loop
 MAX_COUNT = 2**31 - 2**24  # kernels count in 32 bits, and may step past the end
 MAX_GRID = (MAX_COUNT, 65535, 65535)
 
@@ -33,6 +33,8 @@ _BANDED_ELEMENTS = 1 << 18  # from here on a thread copies eight rows, which use
 
 
 class Command(NamedTuple):
+    """One launch, before its kernel is loaded and its records have an address."""
+
     recipe: Recipe
     grid: tuple[int, int, int]
     job: int  # an offset among the records
@@ -51,8 +53,8 @@ class Loop(NamedTuple):
         return [it._replace(step=turn * self.stride) for turn in range(steps) for it in self.commands]
 
 
-class Stretch(NamedTuple):
-    """One replay of a graph."""
+class Replay(NamedTuple):
+    """One replay of the graph that runs so many steps of a loop."""
 
     loop: Loop
     steps: int
@@ -69,7 +71,7 @@ def move(
     fill: float = 0.0,
     conversion: tuple[int, float, float] = (AS_IS, 1.0, 0.0),
 ) -> CopyJob:
-    """``dst`` gets ``src``, cut or filled up along the last two axes. With ``summed``, the first of src is added up."""
+    """The copy of ``src`` to ``dst``, cut or filled up along the last two axes. ``summed`` adds up src's first axis."""
     terms, by_term = (src.shape[0], src.strides[0]) if src and summed else (1, 0)
     source = src[0] if src and summed else src
     dst, source, levels = (tensor[(None,) * (RANK - len(tensor.shape))] for tensor in (dst, source or ABSENT, levels))
@@ -86,15 +88,15 @@ def move(
 
 
 class Launches:
-    """With ``varies``, other calls will have another T or N, so the steps are listed as stretches of loops."""
+    """The launches of one call. With ``varies``, other calls have another T or N, so steps are replays of loops."""
 
     def __init__(self, processors: int, varies: bool = False) -> None:
         self.processors, self.varies = processors, varies
-        self.commands: list[Command | Stretch] = []
+        self.commands: list[Command | Replay] = []
         self.loops: list[Loop] = []
         self._space, self._constants = Space(CONSTANTS), bytearray()
         self._slots: list[int] = []
-        self._links: list[tuple[int, str]] = []
+        self._relocations: list[tuple[int, str]] = []  # the slots to which a buffer's address is added, with its name
         self._arrays: tuple[Array, Array, list[str], Array] | None = None
 
     def constant(self, values: ArrayLike, data_type: DataType = DataType.f32) -> Region:
@@ -104,16 +106,17 @@ class Launches:
         return tensor
 
     def uniform(self, value: float, data_type: DataType, *shape: int) -> Region:
-        """One value everywhere."""
+        """A region that has one value everywhere."""
         return Region(CONSTANTS, self.constant(value, data_type).offset, data_type, shape, (0,) * len(shape))
 
     def prepare(self, recipe: Recipe, grid: tuple[int, int, int], *jobs: object) -> Command:
+        """A command with these jobs, whose records are written now. It is not yet among the launches."""
         if any(count > most for count, most in zip(grid, MAX_GRID)):
             raise Unimplemented(f"the problem needs a grid of {grid} blocks, and a GPU takes at most {MAX_GRID}")
         self._slots.append(0)  # what adds to the step
         start = len(self._slots) * SLOT
         for job in jobs:
-            records.write(job, type(job), self._slots, self._links)
+            records.write(job, type(job), self._slots, self._relocations)
         return Command(recipe, grid, start, len(self._slots) * SLOT - start)
 
     def blocks(self, needed: int, others: int) -> int:
@@ -124,29 +127,31 @@ class Launches:
         self.repeat([self.prepare(recipe, grid, *jobs)], range(1))
 
     def repeat(self, commands: Sequence[Command], steps: range) -> None:
+        """List the commands once for each step."""
         self.commands += [it._replace(step=step) for step in steps for it in commands if all(it.grid)]
 
     def loop(self, commands: Sequence[Command], steps: range) -> None:
-        """As ``repeat``, for commands whose grids come from ``blocks``."""
+        """List the commands for each step, as replays where T or N varies. Their grids must come from ``blocks``."""
         if self.varies:
             ends = accumulate(it.size + SLOT for it in commands)
             moved = tuple(it._replace(job=end - it.size) for it, end in zip(commands, ends))
-            alike = [it for it in self.loops if it[1:] == (moved, steps.step)]
-            loop = alike[0] if alike else Loop(f"loop {len(self.loops)}", moved, steps.step)
-            self.loops += [] if alike else [loop]
+            loop = next((known for known in self.loops if (known.commands, known.stride) == (moved, steps.step)), None)
+            if loop is None:
+                loop = Loop(f"loop {len(self.loops)}", moved, steps.step)
+                self.loops.append(loop)
             jobs = [
                 records.SeekJob(_bytes(loop.buffer, to.job), _bytes(JOBS, it.job), it.size // SLOT)
                 for to, it in zip(moved, commands)
             ]
             seek = self.prepare(Recipe(records.seek), (len(jobs), 1, 1), *jobs)
-            for count in STRETCHES:
+            for count in REPLAY_STEPS:
                 while len(steps) >= count:
-                    self.commands += [seek._replace(step=steps[0]), Stretch(loop, count)]
+                    self.commands += [seek._replace(step=steps[0]), Replay(loop, count)]
                     steps = steps[count:]
         self.repeat(commands, steps)
 
     def copy(self, *jobs: CopyJob) -> None:
-        """All at once, so none may read or write what another writes."""
+        """List copies that run all at once, so none may read or write what another writes."""
         jobs = tuple(job for job in jobs if job.tasks)
         for group in (jobs[first : first + WARP] for first in range(0, len(jobs), WARP)):
             *starts, blocks = accumulate([0, *(ceil_div(job.tasks, copy.THREADS) for job in group)])
@@ -164,7 +169,7 @@ class Launches:
         rows: Selection = ALL,
         depth: Selection = ALL,
     ) -> None:
-        """``out`` is (D, parts, rows of b, rows of a), and the last axis of ``b`` is the depth."""
+        """List a product. ``out`` is (D, parts, rows of b, rows of a), and the last axis of ``b`` is the depth."""
         directions, parts, b_rows, a_rows = out.shape
         for side in reversed(product.SIDES):  # the largest that gives each processor a block
             grid = (ceil_div(b_rows, side), ceil_div(a_rows, side), directions * parts)
@@ -175,12 +180,13 @@ class Launches:
         self.launch(Recipe(product.product, (kind, side)), grid, job)
 
     def recipes(self) -> list[Recipe]:
-        """Of these launches and, with ``varies``, of those that another T or N would add."""
+        """The recipes of these launches and, with ``varies``, of those that another T or N would add."""
         recipes = [it.recipe for it in self.commands if isinstance(it, Command)]
         if self.varies:
-            kinds = [it.options[0] for it in recipes if it.trace is product.product]
+            kinds = [recipe.options[0] for recipe in recipes if recipe.trace is product.product]
             recipes += [Recipe(product.product, (kind, side)) for kind in kinds for side in product.SIDES]
-            recipes += [Recipe(records.seek)] * bool(self.loops)
+            if self.loops:
+                recipes.append(Recipe(records.seek))
         return recipes
 
     @property
@@ -194,7 +200,7 @@ class Launches:
     def records(self, addresses: Mapping[str, int]) -> Array:
         """The jobs, for buffers at these addresses."""
         if not self._arrays:
-            links = [link for link in self._links if link[1]]
+            links = [link for link in self._relocations if link[1]]
             names, which = np.unique([name for _, name in links], return_inverse=True)
             self._arrays = np.array(self._slots), np.array([slot for slot, _ in links]), names.tolist(), which
         slots, linked, buffers, which = self._arrays
@@ -202,17 +208,17 @@ class Launches:
         slots[linked] += np.array([addresses[name] for name in buffers])[which]
         return slots
 
-    def on_device(self, device: Device, address: int) -> Iterator[Launch]:
-        """All but the stretches, for records at ``address``."""
+    def on_device(self, device: Device, address: int) -> Iterator[KernelLaunch]:
+        """The launches other than the replays, for records at ``address``."""
         return on_device((it for it in self.commands if isinstance(it, Command)), device, address)
 
 
-def on_device(commands: Iterable[Command], device: Device, address: int) -> Iterator[Launch]:
-    """This compiles the kernels that the device does not have yet."""
-    kernels: dict[int, tuple[Any, int]] = {}
+def on_device(commands: Iterable[Command], device: Device, address: int) -> Iterator[KernelLaunch]:
+    """The commands' launches, for records at ``address``. Kernels that the device lacks are compiled now."""
+    kernels: dict[int, tuple[object, int]] = {}
     for recipe, grid, job, _, step in commands:
         function, threads = kernels[job] = kernels.get(job) or compiler.loaded(device, recipe)
-        yield Launch(function, grid, threads, address + job, step)
+        yield KernelLaunch(function, grid, threads, address + job, step)
 
 
 def _bytes(buffer: str, offset: int) -> Region:

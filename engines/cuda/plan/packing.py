@@ -25,7 +25,7 @@ from rnnl.engines.cuda.plan.launches import move
 
 
 def gradient_type(data_type: DataType) -> DataType:
-    """Of the operands of a backward pass. Gradients would leave the range of f16, so they are multiplied as tf32."""
+    """The type of a backward pass's operands. Gradients would leave the range of f16, so they multiply as tf32."""
     return DataType.bf16 if data_type == "bf16" else DataType.f32
 
 
@@ -44,10 +44,11 @@ class Packed(NamedTuple):
         return move(self._seen(plain), self._by_plane())
 
     def _seen(self, plain: Region) -> Region:
-        """As (L, D, planes, units, inputs), like the next."""
+        """The section's part of a plain tensor, as (L, D, planes, units, inputs)."""
         return plain.through(self.section.weights.with_axes([0 if self.section.transposed else 2, 3, 1]))
 
     def _by_plane(self) -> Region:
+        """The tiles as (L, D, planes, units, inputs)."""
         tiles, (runs, _, planes, _) = self.tiles, self.section.weights.shape
         rows, columns = tiles.shape[2] // planes, tiles.shape[3] // runs
         by_plane = columns * tiles.type.itemsize // CHUNK * TILE if runs > 1 else rows // TILE_ROWS * tiles.by_tile
@@ -69,11 +70,13 @@ class Fragments:
             (runs, inputs, planes, units), stack = section.weights.shape, stack_of(dims, section.weights)
             stored, units = gradient_type(self.stored) if section.transposed else self.stored, round_up(units, UNITS)
             tiles = space.take_tiles(stored, *stack, planes * units, runs * padded(inputs, stored))
-            parts.append(Packed(section, tiles, space.take(DataType.f32, *stack, planes, units * (stored == "s8"))))
+            totals = space.take(DataType.f32, *stack, planes, units if stored == "s8" else 0)
+            parts.append(Packed(section, tiles, totals))
         return parts
 
     def size(self, dims: tuple[int, ...], data_type: DataType) -> int:
-        self.place(space := Space(""), dims)
+        space = Space("")
+        self.place(space, dims)
         return space.size
 
     def __repr__(self) -> str:

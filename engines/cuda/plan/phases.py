@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,10 +13,10 @@ from rnnl.descriptors.enums import DataType
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.operation import Operation
 from rnnl.engines.contract.strips import Section, seen_through
-from rnnl.engines.cuda.kernels import persistent, product, rows, step
+from rnnl.engines.cuda.kernels import persistent, rows, step
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, UNITS
-from rnnl.engines.cuda.kernels.persistent import HeldProduct, HeldStage, HeldState, HeldStep, StateJob
-from rnnl.engines.cuda.kernels.product import EXACT, Compensation
+from rnnl.engines.cuda.kernels.persistent import ResidentProduct, ResidentStage, ResidentState, ResidentStep, StateJob
+from rnnl.engines.cuda.kernels.product import EXACT, ROWS_A_BLOCK, Compensation, QuantizeJob, quantize_rows
 from rnnl.engines.cuda.kernels.regions import CHUNK, Region, Space, ceil_div
 from rnnl.engines.cuda.kernels.stage import (
     NO_KERNEL,
@@ -31,23 +30,23 @@ from rnnl.engines.cuda.kernels.stage import (
     single,
 )
 from rnnl.engines.cuda.plan.compiler import Recipe
-from rnnl.engines.cuda.plan.frame import WAYS, Frame
+from rnnl.engines.cuda.plan.frame import WAYS, GpuFrame
 from rnnl.engines.cuda.plan.launches import Command, Launches
 from rnnl.engines.cuda.plan.packing import Packed
 from rnnl.engines.cuda.plan.residence import Residence, residence_of
-from rnnl.engines.cuda.plan.validity import Validity
+from rnnl.engines.cuda.plan.validity import ValidityTables
 
 
 def _fused(phase: Phase) -> list[Stage]:
-    """A phase's only stage with products takes in the others of its width, which saves a launch at every step."""
+    """A phase's stages. If only one has products, those of its width are fused with it, to save a launch a step."""
     multiplying = [stage for stage in phase.stages if stage.products]
     if len(multiplying) != 1:
         return list(phase.stages)
     alike = [stage for stage in phase.stages if stage.units == multiplying[0].units]
-    return [functools.reduce(_joined, alike), *(stage for stage in phase.stages if stage not in alike)]
+    return [functools.reduce(_fusion_of, alike), *(stage for stage in phase.stages if stage not in alike)]
 
 
-def _joined(first: Stage, second: Stage) -> Stage:
+def _fusion_of(first: Stage, second: Stage) -> Stage:
     one, other = first.kernel or NO_KERNEL, second.kernel or NO_KERNEL
     code = list(one.code)
     for op, args, attr in other.code:
@@ -62,7 +61,7 @@ def _joined(first: Stage, second: Stage) -> Stage:
 
 
 def operand_kind(operation: Operation, weights: DataType, backward: bool) -> str:
-    """How a product with weights of this type multiplies."""
+    """The type, or tf32, in which a product with weights of this type multiplies."""
     data_type = operation.data_type
     if operation.scheme == "dynamic":
         return weights.value
@@ -77,21 +76,21 @@ def residence(operation: Operation, backward: bool) -> Residence | str:
 
 
 class Phases:
-    """Runs the Program of a frame."""
+    """Lists the launches that run the Program of a frame."""
 
     def __init__(
         self,
         operation: Operation,
-        frame: Frame,
+        frame: GpuFrame,
         weights: Mapping[Section, Packed],
-        tables: Validity,
+        tables: ValidityTables,
         launches: Launches,
         scratch: Space,
         backward: bool,
     ) -> None:
         self._operation, self._frame, self._tables, self._launches = operation, frame, tables, launches
         self._program, self._backward = frame.program, backward
-        self._weights = {it: weights[Section(it.weights, backward)] for it in frame.program.products()}
+        self._weights = {product: weights[Section(product.weights, backward)] for product in frame.program.products()}
         self._layer, self._steps = 0, range(0)
         steps, batch, _, directions = frame.segment
         stepped, self._quantized = frame.program.products(frame.program.step), {}
@@ -112,6 +111,7 @@ class Phases:
             self._hoisted(self._program.after)
 
     def _hoisted(self, phases: Sequence[Phase]) -> None:
+        """List the launches of phases that take all the steps at once."""
         count, waiting = len(self._steps), list[Stage]()
 
         def flush() -> None:
@@ -120,7 +120,7 @@ class Phases:
             waiting.clear()
 
         for phase in phases:
-            for it in (it for stage in phase.stages for it in stage.products):
+            for it in self._program.products((phase,)):
                 flush()
                 early: list[Command] = []
                 whole = self._frame.operand(it, self._layer)[:, :count].merged(1)[:, None]
@@ -133,7 +133,7 @@ class Phases:
         flush()
 
     def _stepped(self) -> None:
-        """Stages without a product wait for the next that has one, and share a launch."""
+        """List the steps' launches. Stages without a product wait for the next that has one, and share a launch."""
         order = range(len(self._steps))[:: -1 if self._backward else 1]
         commands, waiting = list[Command](), list[Stage]()
         for phase in self._program.step:
@@ -152,8 +152,9 @@ class Phases:
     def _by_rows(
         self, stages: Sequence[Stage], count: int = 1, ways: int = 1, stride: int = 1, looped: bool = False
     ) -> list[Command]:
+        """The command, if any, that takes each row through these stages' kernels for ``count`` steps."""
         forms: dict[StageForm, int] = {}
-        records: list[Any] = [self._tables.timeline(self._steps), rows.RowsJob(count, stride, ways, len(stages))]
+        records: list[object] = [self._tables.timeline(self._steps), rows.RowsJob(count, stride, ways, len(stages))]
         for stage in stages:
             form, job = self._stage(stage._replace(products=()), [])
             records += [forms.setdefault(form, len(forms)), *job.records()]
@@ -162,6 +163,7 @@ class Phases:
         return [self._launches.prepare(Recipe(rows.by_rows, (tuple(forms),)), grid, *records)] if stages else []
 
     def _with_products(self, stages: Sequence[Stage]) -> list[Command]:
+        """The commands for one step of stages that have products. Stages of one form share a command."""
         commands, (_, batch, _, directions) = list[Command](), self._frame.segment
         alike: dict[tuple[StageForm, int], list[StageJob]] = defaultdict(list)
         for stage in stages:
@@ -176,7 +178,8 @@ class Phases:
         return commands
 
     def _persistent(self) -> None:
-        program, frame, records = self._program, self._frame, list[Any]()
+        """List the one launch that runs all the steps."""
+        program, frame, records = self._program, self._frame, list[object]()
         stages, fit = program.stages(program.step), residence(self._operation, self._backward)
         assert isinstance(fit, Residence)
         used = {ref.buffer for stage in stages for ref in (*stage.refs, *(it.operand for it in stage.products))}
@@ -184,30 +187,33 @@ class Phases:
         states = []
         for buffer in (it.buffer for it in program.states if it.buffer in used):
             start = Ref(buffer, previous=program.buffers[buffer].kind == "history")
-            records.append(StateJob(frame.view(start, self._layer), program.buffers[buffer].width))
-            states.append(HeldState(start, records[-1].values.type))
+            values = frame.view(start, self._layer)
+            records.append(StateJob(values, program.buffers[buffer].width))
+            states.append(ResidentState(start, values.type))
 
-        def held(stage: Stage) -> HeldStage:
+        def resident(stage: Stage) -> ResidentStage:
             form, job = self._stage(stage, [])
             records.extend(job.records())
             products = []
             for it, own in zip(stage.products, job.products):
                 stored = program.buffers[it.result].kind not in ("fresh", "rows")
-                products.append(HeldProduct(it.operand, it.weights.shape[0], own.chunks, it.result, stored))
-            return HeldStage(form, stage.refs, tuple(products))
+                products.append(ResidentProduct(it.operand, it.weights.shape[0], own.chunks, it.result, stored))
+            return ResidentStage(form, stage.refs, tuple(products))
 
-        phases: list[tuple[HeldStage, ...]] = []
+        phases: list[tuple[ResidentStage, ...]] = []
         for phase in program.step:  # by rows, each stage may read any unit of the one before
-            phases += [(held(it),) for it in phase.stages] if phase.by_rows else [tuple(map(held, phase.stages))]
+            phases += (
+                [(resident(it),) for it in phase.stages] if phase.by_rows else [tuple(map(resident, phase.stages))]
+            )
         kind = operand_kind(self._operation, self._operation.data_type, self._backward)
-        form = HeldStep(tuple(phases), tuple(states), fit.shared, kind, fit.width, self._backward)
+        form = ResidentStep(tuple(phases), tuple(states), fit.shared, kind, fit.width, self._backward)
         grid = (ceil_div(frame.segment.batch, persistent.rows_a_block(kind)), 1, frame.segment.directions)
         self._launches.launch(
             Recipe(persistent.persistent, (form,)), grid, self._tables.timeline(self._steps), *records
         )
 
     def _stage(self, stage: Stage, early: list[Command]) -> tuple[StageForm, StageJob]:
-        """Launches that its products need first are added to ``early``."""
+        """What is compiled in of a stage, and its job. Launches that its products need first go to ``early``."""
         frame, buffers, kernel = self._frame, self._program.buffers, stage.kernel or NO_KERNEL
         ports = [frame.view(ref, self._layer, self._steps.start) for ref in stage.refs]
         fresh = {ref.buffer: port for port, ref in enumerate(stage.refs) if buffers[ref.buffer].kind == "fresh"}
@@ -231,7 +237,7 @@ class Phases:
         return operand_kind(self._operation, self._weights[it].tiles.type, self._backward)
 
     def _as_multiplied(self, it: Product, operand: Region, early: list[Command]) -> tuple[Region, Compensation]:
-        """(D, T, rows, depth) as the product takes it."""
+        """The (D, T, rows, depth) operand as a product takes it, and how its integer sums become real numbers."""
         attr, name, launches, packed = self._operation.attr, it.weights.tensor, self._launches, self._weights[it]
         if packed.tiles.type != "s8":
             return operand, EXACT
@@ -242,9 +248,9 @@ class Phases:
         (scale, shift), (directions, _, count, _) = precision.data_qparams(attr), operand.shape
         if it in self._quantized:
             integers, row_units = self._quantized[it]
-            job = product.QuantizeJob(integers, row_units, operand, count, it.weights.shape[1])
-            grid = (launches.blocks(ceil_div(count, product.ROWS_A_BLOCK), directions), directions, 1)
-            early.append(launches.prepare(Recipe(product.quantize_rows), grid, job))
+            job = QuantizeJob(integers, row_units, operand, count, it.weights.shape[1])
+            grid = (launches.blocks(ceil_div(count, ROWS_A_BLOCK), directions), directions, 1)
+            early.append(launches.prepare(Recipe(quantize_rows), grid, job))
             operand = integers[:, None, :count]
         else:
             row_units = launches.uniform(1 / scale, DataType.f32, directions, count)

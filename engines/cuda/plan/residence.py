@@ -11,7 +11,11 @@ from rnnl.engines.cuda.kernels.regions import padded
 from rnnl.engines.cuda.kernels.stage import REDUCTIONS, WRITES
 
 UNITS = 128  # eight warps, which leaves each thread 255 registers
-_PRODUCTS, _PLANES, _CODE, _SHARED_BYTES = 4, 8, 400, 48 << 10  # what a block's registers and shared memory hold
+# What a block's registers and shared memory hold.
+_PRODUCTS = 4
+_PLANES = 8
+_CODE = 400  # instructions
+_SHARED_BYTES = 48 << 10
 
 
 class Residence(NamedTuple):
@@ -20,7 +24,7 @@ class Residence(NamedTuple):
 
 
 def residence_of(program: Program, kind: str) -> Residence | str:
-    """For products of this kind; or why the steps do not fit."""
+    """How the steps lie in a block, with products of this kind; or the reason why they do not fit."""
     stages, products = program.stages(program.step), program.products(program.step)
     if not products:
         return "its steps have no product"
@@ -48,7 +52,7 @@ def residence_of(program: Program, kind: str) -> Residence | str:
             buffer,
             operand_type if any(it.operand.buffer == buffer for it in products) else DataType.f32,
             program.buffers[buffer].planes,
-            1 + (buffer in earlier or program.buffers[buffer].kind == "history"),
+            2 if buffer in earlier or program.buffers[buffer].kind == "history" else 1,
         )
         for buffer in sorted({buffer for buffer, _ in crossed})
     )

@@ -1,4 +1,4 @@
-"""Validity: the tables that the schedule kernel fills, and the views of them that other kernels take."""
+"""ValidityTables: the tables that the schedule kernel fills, and the views of them that other kernels take."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.cuda.kernels.copy import CopyJob
 from rnnl.engines.cuda.kernels.regions import Space
-from rnnl.engines.cuda.kernels.schedule import ALL, VALID, Ranking, Selection
+from rnnl.engines.cuda.kernels.schedule import ALL, VALID, RowRanking, Selection
 from rnnl.engines.cuda.kernels.stage import Timeline
 from rnnl.engines.cuda.plan.launches import Launches
 
 
-class Validity:
-    """``ragged`` says that there are lengths or a mask."""
+class ValidityTables:
+    """Which steps of which rows are valid, and the rows' order. ``ragged`` says that there are lengths or a mask."""
 
     def __init__(self, extent: Extent, ragged: bool, resets: bool, scratch: Space, launches: Launches) -> None:
         self._extent, self._ragged, (steps, batch, _, directions) = extent, ragged, extent
@@ -22,7 +22,7 @@ class Validity:
             else launches.uniform(VALID, DataType.u8, directions, steps, batch)
         )
         shapes = [(batch,), (batch,), (directions, steps), (directions, steps * batch), (directions, steps + 1)]
-        self.ranking = Ranking(*(scratch.take(DataType.s32, *rest, last * ragged) for *rest, last in shapes))
+        self.ranking = RowRanking(*(scratch.take(DataType.s32, *rest, last if ragged else 0) for *rest, last in shapes))
         self._live = self.ranking.live if ragged else launches.uniform(batch, DataType.s32, directions, steps)
 
     def timeline(self, steps: range) -> Timeline:
@@ -36,5 +36,5 @@ class Validity:
         return Selection(self.ranking.slots, starts, len(steps), steps.start * self._extent.batch)
 
     def ranked(self, job: CopyJob, callers: int) -> CopyJob:
-        """The copy between an argument, which is the side ``callers``, and a buffer."""
+        """The copy, with the rows of the argument (the side ``callers``) taken in the order of the ranking."""
         return job._replace(order=self.ranking.order, callers=callers) if self._ragged else job
