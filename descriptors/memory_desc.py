@@ -66,7 +66,8 @@ class MemoryDesc:
         *,
         strides: Iterable[int] | None = None,
     ) -> None:
-        shape, tag = _integers("dims", dims), FormatTag(format_tag)
+        shape = _integers("dims", dims)
+        tag = FormatTag(format_tag)
         kind = DataType(data_type) if shape or data_type is not None else None  # type: ignore[arg-type]
         if strides is not None:
             self._set(shape, kind, FormatKind.blocked, _checked_strides(shape, tag, strides))
@@ -178,7 +179,8 @@ def with_dims(desc: MemoryDesc, dims: Iterable[int]) -> MemoryDesc:
 def spaced(desc: MemoryDesc, pitch: int) -> MemoryDesc:
     """The layout of some channels of a sequence that has ``pitch`` of them. Unlike strides, it allows runtime dims."""
     assert desc._tag in ("tnc", "ntc")
-    result, strides = MemoryDesc(), _dense_strides((*desc.dims[:-1], pitch), desc._tag)
+    result = MemoryDesc()
+    strides = _dense_strides((*desc.dims[:-1], pitch), desc._tag)
     result._set(desc.dims, desc.data_type, desc.format_kind, strides, desc._tag)
     return result
 
@@ -186,7 +188,9 @@ def spaced(desc: MemoryDesc, pitch: int) -> MemoryDesc:
 def strides_for(desc: MemoryDesc, dims: Sequence[Any]) -> tuple[Any, ...]:
     """The strides that a descriptor with runtime dims has for these dims, which may be anything that multiplies."""
     assert desc._tag
-    logical, strides, stride = _LOGICAL_ORDER.get(desc._tag, desc._tag), [0] * len(dims), 1
+    logical = _LOGICAL_ORDER.get(desc._tag, desc._tag)
+    strides = [0] * len(dims)
+    stride = 1
     for letter in reversed(desc._tag):
         axis = logical.index(letter)
         strides[axis], stride = stride, stride * (pitch_of(desc) if letter == "c" else dims[axis])
@@ -230,7 +234,8 @@ def _dense_strides(dims: tuple[int, ...], tag: FormatTag) -> tuple[int, ...]:
     if len(tag) != len(dims):
         raise mismatch("dims", f"{len(tag)} of them for format tag {tag!r}", dims)
     logical = _LOGICAL_ORDER.get(tag, tag)
-    strides, stride = [0] * len(dims), 1
+    strides = [0] * len(dims)
+    stride = 1
     for letter in reversed(tag):
         axis = logical.index(letter)
         strides[axis] = stride

@@ -28,6 +28,7 @@ def transfer_of(engine: Engine) -> Any:
 
 def guest_stream(engine: Engine, library: str) -> Stream:
     """A CPU stream that runs on another library's OpenMP team, whose idle threads would otherwise spin against ours."""
-    stream, team = Stream(engine), forks.imported("rnnl.engines.cpu.abi.pool").host_team(library)
+    stream = Stream(engine)
+    team = forks.imported("rnnl.engines.cpu.abi.pool").host_team(library)
     vars(stream)["_host"] = ctypes.addressof(team) if team else 0
     return stream

@@ -23,7 +23,8 @@ def dropout(
     and its logical index alone, so the same call on a gradient is the backward pass. Returns ``dst``; without a
     stream, it is complete.
     """
-    start, draw = time.perf_counter(), _draw(rate, seed, offset)
+    start = time.perf_counter()
+    draw = _draw(rate, seed, offset)
     desc, engine = instance("dst", dst, Memory).desc, dst.engine
     queue = Stream(engine) if stream is None else instance("stream", stream, Stream)
     if desc.data_type not in ("f32", "bf16", "f16") or not desc.strides:

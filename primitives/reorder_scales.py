@@ -31,7 +31,8 @@ def rescaled(values: Array, src: MemoryDesc | None, dst: MemoryDesc, attr: Attri
     have, want = _of_packing(src, attr, arg), _of_packing(dst, attr, arg)
     from_integers, to_integers = values.dtype in _INTEGERS, dst.data_type in precision.RANGES
     if have and want and not have.equals(want):
-        values, from_integers = precision.dequantize(values, *have), False
+        values = precision.dequantize(values, *have)
+        from_integers = False
     if to_integers and not from_integers:
         want = want or _of_attr(attr, arg, dst.dims, str(dst.data_type))
         return precision.quantize(values, *want, str(dst.data_type)) if want else values

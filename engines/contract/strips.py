@@ -99,9 +99,12 @@ class Strips:
     def views(self, dims: Sequence[int]) -> dict[Section, View]:
         """Where each section lies, as (L, D, blocks, planes, groups of rows, 16, rows of a group)."""
         stored, group, multiple = self.weave
-        row, views, offset = WIDTH * stored.itemsize, {}, 0
+        row = WIDTH * stored.itemsize
+        views = {}
+        offset = 0
         for section in self.sections:
-            (_, rows, _, columns), planes = section.weights.shape, section.planes
+            _, rows, _, columns = section.weights.shape
+            planes = section.planes
             if section.transposed:
                 depth = round_up(rows, WIDTH)
                 by_plane, by_block = depth * row, round_up(planes * depth, multiple) * row
@@ -196,7 +199,8 @@ def pack(plain: Array, desc: MemoryDesc, packed: Array) -> None:
 
 
 def unpack(packed: Array, desc: MemoryDesc) -> Array:
-    plain, stored = np.empty(desc.dims, dtype_of(type_of(desc))), dtype_of(strips_of(desc).weave.stored)
+    plain = np.empty(desc.dims, dtype_of(type_of(desc)))
+    stored = dtype_of(strips_of(desc).weave.stored)
     for here, there in pieces(desc, plain.strides):
         if there:
             plain_view(plain, there)[...] = _packed_view(packed, stored, here)

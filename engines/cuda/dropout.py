@@ -38,7 +38,9 @@ class AxisJob(NamedTuple):
 
 
 def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
-    queue, data_type, axes = queue_of(stream), type_of(dst.desc), merged_axes(dst.desc, src.desc)
+    queue = queue_of(stream)
+    data_type = type_of(dst.desc)
+    axes = merged_axes(dst.desc, src.desc)
     elements = math.prod(dst.desc.dims)
     if elements > MAX_COUNT:
         raise Unimplemented(f"dropout on a GPU takes at most {MAX_COUNT} elements, not {elements}")
@@ -60,7 +62,8 @@ def dropout(k: GpuFunction, data_type: str) -> int:
         with k.when(rest.value < job.elements):
             with k.loop(0, job.axes) as number:
                 axis = records.read(k, AxisJob, number)
-                index, rest.value = rest.value % axis.extent, rest.value // axis.extent
+                index = rest.value % axis.extent
+                rest.value = rest.value // axis.extent
                 dst.value += index * axis.dst.strides[0]
                 src.value += index * axis.src.strides[0]
             kept = (word >= job.threshold).select(load_number(src.value, data_type) * job.scale, 0)

@@ -71,8 +71,11 @@ class _Executor:
     """The working state of one call at a time."""
 
     def __init__(self, device: Device, planned: Callable[[Extent], PlannedCall], is_backward: bool) -> None:
-        self._device, self._planned, self._is_backward = device, planned, is_backward
-        self._jobs, self._scratch = GrowingBuffer(device, "the jobs"), GrowingBuffer(device, SCRATCHPAD)
+        self._device = device
+        self._planned = planned
+        self._is_backward = is_backward
+        self._jobs = GrowingBuffer(device, "the jobs")
+        self._scratch = GrowingBuffer(device, SCRATCHPAD)
         self._loops: dict[Loop, _LoopGraphs] = {}
         self._done: Event | None = None  # of the queue that was used last
         self._extent: Extent | None = None
@@ -82,7 +85,9 @@ class _Executor:
 
     def bind(self, stream: Stream, extent: Extent, addresses: dict[str, int], owners: object) -> Run:
         """A function that runs on these arguments, valid until the next ``bind``."""
-        device, queue, (launches, scratch_bytes) = self._device, queue_of(stream), self._planned(extent)
+        device = self._device
+        queue = queue_of(stream)
+        launches, scratch_bytes = self._planned(extent)
         if not launches.commands:
             return lambda: None
         if self._done and self._done is not queue.done:  # that stream may still be at work on the jobs and scratchpad
@@ -129,8 +134,8 @@ class _Executor:
         self._buffers = {name: graphs.jobs.address for name, graphs in loops.items()}
         single = launches.on_device(device, jobs)
         self._work = [
-            next(single) if isinstance(it, Command) else loops[it.loop.buffer].graphs[it.steps]
-            for it in launches.commands
+            next(single) if isinstance(command, Command) else loops[command.loop.buffer].graphs[command.steps]
+            for command in launches.commands
         ]
 
 

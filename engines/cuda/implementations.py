@@ -68,7 +68,8 @@ class GpuPlan(Plan):
         self.operation = operation = decisions.operation
         name = "gpu:persistent" if decisions.persistent else "gpu:steps"
         super().__init__(name, operation.desc, operation.attr, decisions.layouts)
-        self._index, self._compiled = index, False
+        self._index = index
+        self._compiled = False
         self.laid_out = partial(BackwardPass if self.operation.is_backward else ForwardPass, decisions)
         self._sizes = lru_cache(_KEPT_SHAPES)(partial(_sizes, self.laid_out))  # every training call asks
 
@@ -80,7 +81,8 @@ class GpuPlan(Plan):
 
     def entry(self, shares_scratchpads: bool = False) -> Entry:
         """A new entry. The kernels of every T and N are loaded now, as loading one later could wait for the device."""
-        device, extent = driver.device(self._index), self.operation.problem.extent
+        device = driver.device(self._index)
+        extent = self.operation.problem.extent
         if not self._compiled:
             one_step = extent._replace(steps=1, batch=1 if extent.batch == RUNTIME_DIM else extent.batch)
             for recipe in self.laid_out(one_step).build().recipes():

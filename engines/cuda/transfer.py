@@ -51,7 +51,8 @@ def run_once(launches: Launches, src: Memory, dst: Memory, queue: Queue) -> None
 def load(memory: Memory, queue: Queue) -> Array:
     """The values on the host, indexed by the logical dims."""
     if not memory.desc.strides:
-        packed, memory = memory, Memory(dense(memory.desc.dims, type_of(memory.desc)), memory.engine)
+        packed = memory
+        memory = Memory(dense(memory.desc.dims, type_of(memory.desc)), memory.engine)
         copy(packed, memory, queue)
     queue.begin()
     return download(queue.device, array_of(memory), queue.handle)

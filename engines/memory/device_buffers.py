@@ -56,7 +56,8 @@ class Allocation:
 
     def __init__(self, device: Device, name: str, size: int, stream: int | None = None) -> None:
         try:
-            self.size, self.address = size, device.allocate(max(size, 1), stream)
+            self.size = size
+            self.address = device.allocate(max(size, 1), stream)
         except OutOfMemory:
             raise OutOfMemory(f"{name}: cannot allocate {size} bytes on GPU {device.index}") from None
         self.finalizer = release(self, device.free, self.address)
@@ -66,13 +67,15 @@ class GrowingBuffer:
     """Working memory that is replaced in the order of a stream, so that a larger need makes nobody wait."""
 
     def __init__(self, device: Device, name: str) -> None:
-        self._device, self._name = device, name
+        self._device = device
+        self._name = name
         self._allocation: Allocation | None = None
 
     def address(self, size: int, stream: int) -> int:
         """The address of at least ``size`` bytes. All work on the earlier ones must come first in ``stream``."""
         if self._allocation and self._allocation.size < size:
-            old, self._allocation = self._allocation, None
+            old = self._allocation
+            self._allocation = None
             old.finalizer.detach()
             self._device.free(old.address, stream)
         self._allocation = self._allocation or Allocation(self._device, self._name, size, stream)
@@ -92,7 +95,9 @@ class DefaultStreamOrder:
     """
 
     def __init__(self, device: Device) -> None:
-        self._device, self._event, self._lock = device, Event(device), threading.Lock()
+        self._device = device
+        self._event = Event(device)
+        self._lock = threading.Lock()
         self._imports = 0
         self._unseen: dict[int, Event] = {}  # by stream, the work that the default one has not waited for
 

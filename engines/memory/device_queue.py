@@ -21,7 +21,8 @@ class Queue:
     """A stream of the driver, and a status in which kernels leave four words when they find bad contents."""
 
     def __init__(self, device: Device, handle: int | None) -> None:
-        self.device, self._owned = device, handle is None
+        self.device = device
+        self._owned = handle is None
         self.handle = device.new_stream() if handle is None else handle
         self._kept: dict[int, object] = {}
         if self._owned:
@@ -37,7 +38,8 @@ class Queue:
         self._explain: Callable[..., Error] | None = None
         self._lock = threading.Lock()
         self._jobs = GrowingBuffer(device, "the jobs")
-        self._default_order, self._imports = order_of(device), 0
+        self._default_order = order_of(device)
+        self._imports = 0
         self.done = Event(device)  # of all that was noted; it outlasts a borrowed stream
 
     @property
@@ -76,7 +78,8 @@ class Queue:
             yield address
 
     def wait(self) -> None:
-        explain, self._explain = self._explain, None
+        explain = self._explain
+        self._explain = None
         self._drain()
         if explain:
             words = self.device.download(self.status, _STATUS_BYTES, self.handle).view(np.int32).tolist()

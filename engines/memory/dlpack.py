@@ -45,7 +45,8 @@ class _Relay:
     """Exports another object's capsule, with bf16 recoded as uint16."""
 
     def __init__(self, source: Any) -> None:
-        self._source, self.recoded = source, False
+        self._source = source
+        self.recoded = False
 
     def __dlpack__(self, **options: Any) -> object:
         capsule = self._source.__dlpack__(**options)
@@ -77,7 +78,8 @@ def take_from_device(source: Any, stream: int) -> tuple[NDArray[Any], bool]:
         capsule = source.__dlpack__(stream=stream, **_newest((1, 0)))
     except TypeError:
         capsule = source.__dlpack__(stream=stream)
-    place, recoded = _pair(capsule, _DEVICE_OFFSET, ctypes.c_int32), _recode(capsule, _BFLOAT, _UINT)
+    place = _pair(capsule, _DEVICE_OFFSET, ctypes.c_int32)
+    recoded = _recode(capsule, _BFLOAT, _UINT)
     true, place[:] = place[:], [CPU, 0]
     try:
         disguised: Any = _Relay(SimpleNamespace(__dlpack__=lambda **_: capsule))

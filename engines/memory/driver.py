@@ -56,12 +56,14 @@ def device(index: int) -> Device:
 
 class Device:
     def __init__(self, index: int) -> None:
-        handle, names = _call("cuDeviceGet", index), _api().CUdevice_attribute
+        handle = _call("cuDeviceGet", index)
+        names = _api().CUdevice_attribute
         major, minor, self.processors, self._has_pools = (
             int(_call("cuDeviceGetAttribute", getattr(names, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
             for name in _ATTRIBUTES
         )
-        self.index, self.capability = index, (major, minor)
+        self.index = index
+        self.capability = (major, minor)
         self._context = _call("cuDevicePrimaryCtxRetain", handle)
         self._slots: Iterator[tuple[int, Any]] | None = None
         self._uploading = threading.Lock()

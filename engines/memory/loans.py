@@ -26,9 +26,11 @@ class StorageWatch:
     __slots__ = ("_address", "_size", "_start", "_storage", "_tensor")
 
     def __init__(self, tensor: Any) -> None:
-        self._tensor, self._address = tensor, tensor.data_ptr()
+        self._tensor = tensor
+        self._address = tensor.data_ptr()
         self._storage = storage = tensor.untyped_storage()
-        self._start, self._size = storage.data_ptr(), storage.nbytes()
+        self._start = storage.data_ptr()
+        self._size = storage.nbytes()
 
     def check(self, name: str) -> None:
         storage = self._storage
@@ -48,7 +50,8 @@ class StorageWatch:
         A storage on the host gives it the allocation and borrows that back. As after ``tensor.numpy()``, it cannot be
         resized. One on a GPU must stay in the hands of PyTorch's allocator, which knows its streams.
         """
-        storage, torch = self._storage, sys.modules["torch"]
+        storage = self._storage
+        torch = sys.modules["torch"]
         if storage.device.type != "cpu":
             return storage
         if not self._size or storage.is_shared() or not hasattr(storage, "_swap_data_ptr_"):

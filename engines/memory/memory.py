@@ -40,7 +40,8 @@ class Memory:
         array = device.borrow(name, data)
         if RUNTIME_DIM in desc.dims:
             desc = _concrete(name, desc, array)
-        self._desc, self._engine = desc, engine
+        self._desc = desc
+        self._engine = engine
         array = array if _is_logical_view(desc, array) else _from_flat(name, desc, array)
         self._array = device.aligned(name, array, desc)
         self._address = buffers.address_of(self._array)

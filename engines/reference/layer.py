@@ -44,7 +44,8 @@ class Layer:
 
     def backward(self, sequences: Tensors) -> None:
         forward, graph = self._operation.passes.differentiated
-        states, tensors = self._initial(graph), self._tensors
+        states = self._initial(graph)
+        tensors = self._tensors
         previous = {state.source: state.value for state in forward.states}
         for step, kept in reversed(self._history.items()):
 
@@ -86,7 +87,8 @@ class Layer:
     def _step(
         self, graph: Graph, step: int, sequences: Tensors, states: Sequence[Array], recalled: Callable[[Node], Any]
     ) -> list[Any]:
-        rows, values = self._valid[step], list[Any]()
+        rows = self._valid[step]
+        values = list[Any]()
         for node in graph.nodes:
             op, args, width, attr = node
             if op == "input":

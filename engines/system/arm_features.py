@@ -38,7 +38,8 @@ def _on_linux(libc: Any, feature: _Feature) -> bool:
 
 
 def _on_macos(libc: Any, feature: _Feature) -> bool:
-    value, size = ctypes.c_int64(0), ctypes.c_size_t(8)
+    value = ctypes.c_int64(0)
+    size = ctypes.c_size_t(8)
     failed = libc.sysctlbyname(feature.macos, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
     return not failed and value.value != 0
 

@@ -42,7 +42,8 @@ class Linux(Posix):
     def caches(self) -> Caches:
         found = {}
         for folder in (self._cpu(min(self._fast(self.affinity()))) / "cache").glob("index*"):
-            name, size = f"l{_read(folder / 'level')}", _read(folder / "size").removesuffix("K")
+            name = f"l{_read(folder / 'level')}"
+            size = _read(folder / "size").removesuffix("K")
             if name in Caches._fields and _read(folder / "type") != "Instruction" and size.isdigit() and int(size):
                 found[name] = int(size) << 10
         return Caches(**found)

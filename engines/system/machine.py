@@ -20,7 +20,8 @@ def usable_cores() -> int:
 @functools.lru_cache(maxsize=1)
 def _cores(host: System, affinity: object, period: float) -> int:
     """The count, cached for a ``period``: front ends may make an engine in every call, and Linux has a file a CPU."""
-    cores, quota = host.cores(), host.quota()
+    cores = host.cores()
+    quota = host.quota()
     # Shares are equal, so a team with one slow core goes at that core's pace.
     count = cores.total if cores.total >= _SLOW_CORES_A_FAST_ONE * cores.fast else cores.fast
     return max(1, count if quota is None else min(count, quota))

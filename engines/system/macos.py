@@ -15,7 +15,8 @@ class MacOS(Posix):
     def _number(self, *names: str, size: int = 8) -> int:
         """The value of the first known name, or 0. The system writes 32 bits or 64, or a record that begins so."""
         for name in names:
-            value, length = ctypes.create_string_buffer(size), ctypes.c_size_t(size)
+            value = ctypes.create_string_buffer(size)
+            length = ctypes.c_size_t(size)
             if not self.libc.sysctlbyname(name.encode(), value, ctypes.byref(length), None, ctypes.c_size_t(0)):
                 return int.from_bytes(value.raw[: min(length.value, 8)], "little")
         return 0

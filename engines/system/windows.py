@@ -45,7 +45,8 @@ class Windows(System):
 
     def _related(self, relationship: int) -> Iterator[bytes]:
         """Each SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX of a kind."""
-        ask, length = self.kernel32.GetLogicalProcessorInformationEx, ctypes.c_uint32()
+        ask = self.kernel32.GetLogicalProcessorInformationEx
+        length = ctypes.c_uint32()
         ask(relationship, None, ctypes.byref(length))
         answer = ctypes.create_string_buffer(length.value)
         records = answer.raw[: length.value] if ask(relationship, answer, ctypes.byref(length)) else b""
@@ -72,7 +73,9 @@ class Windows(System):
         return int(rate >> 16 if flags & _MIN_MAX_RATE else rate) * (os.cpu_count() or 1) // _WHOLE_MACHINE
 
     def caches(self) -> Caches:
-        (_, fastest), own_group, found = max(self._usable_cores(), default=(0, 0)), self.affinity()[1], {}
+        _, fastest = max(self._usable_cores(), default=(0, 0))
+        own_group = self.affinity()[1]
+        found = {}
         for record in self._related(_CACHE):
             level, size, kind, mask, group = struct.unpack_from("<8xB3xII20xQH", record)
             if group == own_group and mask & fastest and size and kind not in (_INSTRUCTION_CACHE, _TRACE_CACHE):

@@ -62,7 +62,9 @@ class PlaneSums:
     """One tile for each plane. In f32 a lane sums its quarters for all the columns, so that no weight is read twice."""
 
     def __init__(self, k: GpuFunction, kind: str, planes: int, columns: int = COLUMNS) -> None:
-        self._k, self._kind, self._columns = k, kind, columns
+        self._k = k
+        self._kind = kind
+        self._columns = columns
         self._totals = [zeros(k, kind, 2 * columns if kind == "f32" else 4) for _ in range(planes)]
 
     def add(self, weights: Sequence[Sequence[Words]], operand: Callable[[Value], Words]) -> None:
@@ -85,7 +87,8 @@ class PlaneSums:
 
     def _across_quarters(self, sums: list[Value]) -> list[Value]:
         for distance in (2, 1):  # each round, a lane hands over the half that it will not keep
-            upper, half = (self._k.lane & distance) > 0, len(sums) // 2
+            upper = (self._k.lane & distance) > 0
+            half = len(sums) // 2
             pairs = zip(sums[:half], sums[half:]) if half else [(sums[0], sums[0])]
             sums = [upper.select(high, low) + exchange(upper.select(low, high), distance) for low, high in pairs]
         return sums[::2] + sums[1::2]

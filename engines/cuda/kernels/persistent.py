@@ -79,7 +79,9 @@ def rows_a_block(kind: str) -> int:
 
 
 def shared_bytes(shared: Sequence[Shared], reductions: int, kind: str, width: int) -> int:
-    return rows_a_block(kind) * (sum(it.copies * it.pitch(width) for it in shared) + reductions * width // UNITS * 4)
+    return rows_a_block(kind) * (
+        sum(array.copies * array.pitch(width) for array in shared) + reductions * width // UNITS * 4
+    )
 
 
 def persistent(k: GpuFunction, form: ResidentStep) -> int:
@@ -99,44 +101,52 @@ def persistent(k: GpuFunction, form: ResidentStep) -> int:
 
 class _Block:
     def __init__(self, k: GpuFunction, form: ResidentStep) -> None:
-        self.k, self.form, self._columns, reader = k, form, rows_a_block(form.kind), Reader(k, k.job)
+        self.k = k
+        self.form = form
+        self._columns = rows_a_block(form.kind)
+        reader = Reader(k, k.job)
         stages = [stage for phase in form.phases for stage in phase]
         self.timeline = reader.take(Timeline)
         self.state_jobs = [reader.take(StateJob) for _ in form.states]
         self.jobs = {stage: StageJob.read(reader, stage.form) for stage in stages}
         number, _, self.direction = k.block()
-        self.first_row, self.distinct = number * self._columns, (k.lane & int(self._columns == 1)).equals(0)
-        self.shared = {it.buffer: it for it in form.shared}
-        self._arrays = {it.buffer: k.shared(it.copies * self._columns * it.pitch(form.width)) for it in form.shared}
+        self.first_row = number * self._columns
+        self.distinct = (k.lane & int(self._columns == 1)).equals(0)
+        self.shared = {array.buffer: array for array in form.shared}
+        self._arrays = {
+            array.buffer: k.shared(array.copies * self._columns * array.pitch(form.width)) for array in form.shared
+        }
 
         # What exceeds the registers is loaded at each step, from the first-level cache.
         planes = sum(product.planes for stage in stages for product in stage.form.products)
         accesses = sum(
-            it.op in ("load", "store")
-            and stage.form.kernel.ports[it.attr[0]].kind in ("slots", "vector", "tape", "total")
+            instruction.op in ("load", "store")
+            and stage.form.kernel.ports[instruction.attr[0]].kind in ("slots", "vector", "tape", "total")
             for stage in stages
-            for it in stage.form.kernel.code
+            for instruction in stage.form.kernel.code
         )
         resident_chunks = max(0, _WEIGHT_REGISTERS[form.kind] - 12 * max(0, accesses - _FREE_ACCESSES)) // (8 * planes)
         self._resident = {
             (stage, index): [
-                self._weights(stage, index, chunk, True) for chunk in range(min(it.chunks, resident_chunks))
+                self._weights(stage, index, chunk, True) for chunk in range(min(product.chunks, resident_chunks))
             ]
             for stage in stages
-            for index, it in enumerate(stage.products)
+            for index, product in enumerate(stage.products)
         }
         self.turn = self.step = k.constant(I32, 0)
         places = positions(k, self._columns)
         self.owners = [_Owner(self, Position(k.warp * UNITS + unit, column)) for unit, column in places]
 
     def begin(self, turn: Value) -> None:
-        self.turn, self.step = turn, self.timeline.steps - 1 - turn if self.form.backward else turn
+        self.turn = turn
+        self.step = self.timeline.steps - 1 - turn if self.form.backward else turn
         for owner in self.owners:
             owner.begin()
 
     def place(self, ref: Ref, earlier: bool, column: Value, offset: Value) -> Value:
         """The place in shared memory ``offset`` bytes into a plane, as this step or the ``earlier`` one writes it."""
-        shared, width = self.shared[ref.buffer], self.form.width
+        shared = self.shared[ref.buffer]
+        width = self.form.width
         row = ((self.turn + int(not earlier)) & (shared.copies - 1)) * self._columns + column
         return self._arrays[ref.buffer](row * shared.pitch(width) + ref.plane * width * shared.type.itemsize + offset)
 
@@ -151,16 +161,20 @@ class _Block:
 
     def finish(self) -> None:
         """A late product runs once more, for the first step."""
-        self.turn, self.step = self.timeline.steps, self.k.constant(I32, -1)
+        self.turn = self.timeline.steps
+        self.step = self.k.constant(I32, -1)
         for stage in self.jobs:
-            for index in (index for index, it in enumerate(stage.form.products) if it.late):
+            for index in (index for index, product in enumerate(stage.form.products) if product.late):
                 self._multiply(stage, index)
         for owner in self.owners:
             owner.finish()
 
     def _multiply(self, stage: ResidentStage, index: int) -> None:
-        k, form, (operand, runs, chunks, *_) = self.k, stage.form.products[index], stage.products[index]
-        sums, resident = PlaneSums(k, form.kind, form.planes, self._columns), self._resident[stage, index]
+        k = self.k
+        form = stage.form.products[index]
+        operand, runs, chunks, *_ = stage.products[index]
+        sums = PlaneSums(k, form.kind, form.planes, self._columns)
+        resident = self._resident[stage, index]
 
         def words(chunk: Value | int, column: Value) -> Words:
             run, within = (chunk // (chunks // runs), chunk % (chunks // runs)) if runs > 1 else (0, chunk)
@@ -201,8 +215,10 @@ class _Block:
                 owner.write(stage, instruction, reduce(REDUCTIONS[instruction.op][0], parts))
 
     def _weights(self, stage: ResidentStage, index: int, chunk: Value | int, constant: bool) -> list[list[Words]]:
-        given, k = self.jobs[stage].products[index], self.k
-        first, planes = (k.warp * UNITS).at_most(given.padded_units - UNITS), stage.form.products[index].planes
+        given = self.jobs[stage].products[index]
+        k = self.k
+        first = (k.warp * UNITS).at_most(given.padded_units - UNITS)
+        planes = stage.form.products[index].planes
         rows = [given.weights.row(self.direction, given.padded_units * plane + first) for plane in range(planes)]
         return [weight_words(k, self.form.kind, given.weights, row, chunk, constant) for row in rows]
 
@@ -211,7 +227,9 @@ class _Owner:
     """One unit of one row. The last row and the last unit stand in for those that do not exist."""
 
     def __init__(self, block: _Block, position: Position) -> None:
-        self._block, self._k, self.position = block, block.k, position
+        self._block = block
+        self._k = block.k
+        self.position = position
         self._exists: Value = block.distinct & (block.first_row + position.column < block.timeline.batch)
         self._row = (block.first_row + position.column).at_most(block.timeline.batch - 1)
         self.valid = block.turn.differs(0)
@@ -223,15 +241,15 @@ class _Owner:
             self._publish(state.start, job.units, value, earlier=True)
             self._states[state.start.buffer] = Variable(value)
         self._totals = {
-            (stage, it): Variable(self._k.constant(F32, 0))
+            (stage, instruction): Variable(self._k.constant(F32, 0))
             for stage in block.jobs
-            for it in stage.form.kernel.code
-            if it.op in WRITES and stage.form.kernel.ports[it.attr[0]].kind == "total"
+            for instruction in stage.form.kernel.code
+            if instruction.op in WRITES and stage.form.kernel.ports[instruction.attr[0]].kind == "total"
         }
 
     def begin(self) -> None:
         self.valid = self._moment().is_valid(self._k, self._block.timeline)
-        self._values = {it.start: self._states[it.start.buffer].value for it in self._block.form.states}
+        self._values = {state.start: self._states[state.start.buffer].value for state in self._block.form.states}
 
     def load(self, stage: ResidentStage) -> None:
         """Load what comes from outside the steps, so that it is in flight during the products."""
@@ -243,7 +261,8 @@ class _Owner:
     def take(self, stage: ResidentStage, index: int, plane: int, value: Value) -> None:
         """Take this unit's result in one plane of a product."""
         form, resident, job = stage.form.products[index], stage.products[index], self._block.jobs[stage]
-        ref, state = Ref(resident.result, plane), self._states.get(resident.result)
+        ref = Ref(resident.result, plane)
+        state = self._states.get(resident.result)
         address = job.products[index].result[(*self._moment(), plane, self.position.unit.at_most(job.units - 1))]
         if form.adds:
             value += state.value if state else self._values[ref]
@@ -257,16 +276,18 @@ class _Owner:
 
     def compute(self, stage: ResidentStage) -> dict[Instruction, Value]:
         """This unit's terms of the sums and maxima over units. The rest of the stage's results are written."""
-        terms, inside = {}, self.position.unit < self._block.jobs[stage].units
-        for it, value in self._unit(stage).results(partial(self._given, stage)):
-            if it.op in REDUCTIONS:
-                terms[it] = inside.select(value, REDUCTIONS[it.op][1])
+        terms = {}
+        inside = self.position.unit < self._block.jobs[stage].units
+        for instruction, value in self._unit(stage).results(partial(self._given, stage)):
+            if instruction.op in REDUCTIONS:
+                terms[instruction] = inside.select(value, REDUCTIONS[instruction.op][1])
             else:
-                self.write(stage, it, value)
+                self.write(stage, instruction, value)
         return terms
 
     def write(self, stage: ResidentStage, instruction: Instruction, value: Value) -> None:
-        ref, port = _ref(stage, instruction), stage.form.kernel.ports[instruction.attr[0]]
+        ref = _ref(stage, instruction)
+        port = stage.form.kernel.ports[instruction.attr[0]]
         units = self._units(stage, instruction)
         if total := self._totals.get((stage, instruction)):
             total.value = self.valid.select(total.value + value, total.value)
@@ -291,7 +312,8 @@ class _Owner:
                 self._unit(stage).write(instruction, total.value)
 
     def _given(self, stage: ResidentStage, instruction: Instruction) -> Value | None:
-        ref, block = _ref(stage, instruction), self._block
+        ref = _ref(stage, instruction)
+        block = self._block
         if instruction.op == "load":
             return self._values[ref]
         if not (shared := block.shared.get(ref.buffer)):

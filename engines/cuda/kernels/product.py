@@ -63,14 +63,17 @@ def product(k: GpuFunction, kind: str, side: int) -> int:
     direction, part = plane // job.parts, plane % job.parts
     per_chunk = job.chunks.like(1) << job.b.chunk_bits
     chunks = (Selected(k, job.depth, direction, job.chunks * per_chunk).count + per_chunk - 1) // per_chunk
-    b_rows, share = Selected(k, job.rows, direction, job.b_rows), (chunks + job.parts - 1) // job.parts
-    first, stop = part * share, (b_block * side < b_rows.count).select((part * share + share).at_most(chunks), 0)
+    b_rows = Selected(k, job.rows, direction, job.b_rows)
+    share = (chunks + job.parts - 1) // job.parts
+    first = part * share
+    stop = (b_block * side < b_rows.count).select((part * share + share).at_most(chunks), 0)
 
     # FMAs read one quarter of eight rows at a time, which the padding spreads over the banks.
     pitch = CHUNK + QUARTER * (kind == "f32")
     buffer_bytes = 2 * side * pitch
     shared = k.shared(2 * buffer_bytes)
-    quarter, routes = (k.thread & 3) * QUARTER, []
+    quarter = (k.thread & 3) * QUARTER
+    routes = []
     for operand, view in enumerate([job.a, job.b]):
         for row in (k.thread >> 2, (k.thread >> 2) + side // 2):
             if operand:

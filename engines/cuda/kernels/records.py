@@ -46,7 +46,9 @@ class Reader:
     """Records that follow each other, with values and addressings as their fields. Unused fields cost nothing."""
 
     def __init__(self, k: GpuFunction, start: Value) -> None:
-        self._k, self._start, self._taken = k, start, 0
+        self._k = k
+        self._start = start
+        self._taken = 0
 
     @property
     def address(self) -> Value:

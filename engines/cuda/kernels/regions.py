@@ -47,7 +47,8 @@ class Region:
     def __getitem__(self, key: int | slice | tuple[int | slice | None, ...]) -> Region:
         """A part of the region, indexed as in NumPy."""
         axes = list(zip(self.shape, self.strides))
-        offset, kept = self.offset, []
+        offset = self.offset
+        kept = []
         for item in key if isinstance(key, tuple) else (key,):
             size, stride = (1, 0) if item is None else axes.pop(0)
             chosen = range(size)[slice(None) if item is None else item]
@@ -94,7 +95,8 @@ class Space:
     """Hands out the regions of one buffer."""
 
     def __init__(self, buffer: str) -> None:
-        self.buffer, self.size = buffer, 0
+        self.buffer = buffer
+        self.size = 0
 
     def take(self, data_type: DataType, *shape: int) -> Region:
         tensor = Region.dense(self.buffer, self.size, data_type, shape)

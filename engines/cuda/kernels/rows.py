@@ -32,13 +32,16 @@ class RowsJob(NamedTuple):
 
 def by_rows(k: GpuFunction, forms: tuple[StageForm, ...]) -> int:
     """A block takes one row through the stages in order, step after step."""
-    reader, direction = records.Reader(k, k.job), k.block()[1]
+    reader = records.Reader(k, k.job)
+    direction = k.block()[1]
     timeline, job = reader.take(Timeline), reader.take(RowsJob)
     widest = max(form.uses("sum") + form.uses("max") for form in forms)
     shared = k.shared(max(1, widest) * _WARPS * 4)
     with k.blocks(job.ways * timeline.batch) as task, k.loop(task // timeline.batch, job.turns, job.ways) as turn:
-        way, moment = task // timeline.batch, Moment(direction, k.step + turn * job.stride, task % timeline.batch)
-        valid, cursor = moment.is_valid(k, timeline), Variable(reader.address)
+        way = task // timeline.batch
+        moment = Moment(direction, k.step + turn * job.stride, task % timeline.batch)
+        valid = moment.is_valid(k, timeline)
+        cursor = Variable(reader.address)
         with k.loop(0, job.stages):
             start = cursor.value
             for position, form in enumerate(forms):
@@ -59,10 +62,10 @@ def _stage(
     way: Value,
     shared: Callable[[Value], Value],
 ) -> None:
-    reductions = [it for it in form.kernel.code if it.op in REDUCTIONS]
-    partial = {it: Variable(k.constant(F32, REDUCTIONS[it.op][1])) for it in reductions}
+    reductions = [instruction for instruction in form.kernel.code if instruction.op in REDUCTIONS]
+    partial = {instruction: Variable(k.constant(F32, REDUCTIONS[instruction.op][1])) for instruction in reductions}
     with k.loop(k.thread, job.units, THREADS) as number, (unit := Unit(k, form, job, moment, number)).when(valid):
-        for instruction, value in unit.results(lambda it: None):
+        for instruction, value in unit.results(lambda instruction: None):
             if instruction in partial:
                 partial[instruction].value = REDUCTIONS[instruction.op][0](partial[instruction].value, value)
             else:
@@ -94,12 +97,14 @@ class RepeatJob(NamedTuple):
 def repeat(k: GpuFunction, data_type: DataType, backward: bool) -> int:
     """Gives each step that is not valid the last valid one's output. Backward, that one gets their gradients."""
     job = records.read(k, RepeatJob)
-    (row, direction, _), steps = k.block(), job.timeline.steps
+    row, direction, _ = k.block()
+    steps = job.timeline.steps
     with k.loop(k.thread, job.units, THREADS) as unit:
         carry = Variable(k.load(job.carry[direction, row, unit], F32))
         with k.loop(0, steps) as turn:
             moment = Moment(direction, steps - 1 - turn if backward else turn, row)
-            level, address = k.load(job.timeline.levels[moment], I8, constant=True), job.values[(*moment, unit)]
+            level = k.load(job.timeline.levels[moment], I8, constant=True)
+            address = job.values[(*moment, unit)]
             value = load_number(address, data_type)
             with k.when(level.equals(VALID)):
                 if backward:

@@ -46,15 +46,19 @@ class Selected:
     """A Selection among ``count`` slots, as a kernel sees it."""
 
     def __init__(self, k: GpuFunction, selection: Any, direction: Value, count: Value) -> None:
-        self._k, self._selection, self._direction = k, selection, direction
+        self._k = k
+        self._selection = selection
+        self._direction = direction
         first, chosen = Variable(count.like(0)), Variable(count)
         with k.when(selection.steps > 0):
             first.value = k.load(selection.starts[direction, 0], I32, constant=True)
             chosen.value = k.load(selection.starts[direction, selection.steps], I32, constant=True) - first.value
-        self._first, self.count = first.value, chosen.value
+        self._first = first.value
+        self.count = chosen.value
 
     def __getitem__(self, position: Value) -> Value:
-        k, slot = self._k, Variable(position)
+        k = self._k
+        slot = Variable(position)
         with k.when((self._selection.steps > 0) & (position < self.count)):
             place = self._selection.slots[self._direction, self._first + position]
             slot.value = k.load(place, I32, constant=True) - self._selection.first_slot
@@ -163,7 +167,8 @@ def _rank(k: GpuFunction, job: Any) -> None:
         k.store(counts[row,], count.value)
     k.barrier()
     with k.loop(k.thread, job.batch, THREADS) as row:
-        first, own = row - row % _RANKED, k.load(counts[row,], I32)
+        first = row - row % _RANKED
+        own = k.load(counts[row,], I32)
         rank = Variable(first)
         with k.loop(first, (first + _RANKED).at_most(job.batch)) as other:
             theirs = k.load(counts[other,], I32)
@@ -175,13 +180,17 @@ def _rank(k: GpuFunction, job: Any) -> None:
 def _list_live(k: GpuFunction, job: Any) -> None:
     _, _, live, slots, starts = job.ranking
     with k.loop(k.thread, job.directions * job.steps, THREADS) as task:
-        direction, step, count = task // job.steps, task % job.steps, Variable(task.like(0))
+        direction = task // job.steps
+        step = task % job.steps
+        count = Variable(task.like(0))
         with k.loop(0, job.batch) as row:
             count.value = k.load(job.levels[direction, step, row], I8).equals(VALID).select(row + 1, count.value)
         k.store(live[direction, step], count.value)
     k.barrier()
     with k.loop(k.thread, job.directions * job.batch, THREADS) as task:
-        direction, row, start = task // job.batch, task % job.batch, Variable(task.like(0))
+        direction = task // job.batch
+        row = task % job.batch
+        start = Variable(task.like(0))
         with k.loop(0, job.steps) as step:
             count_here = k.load(live[direction, step], I32)
             with k.when(row < count_here):

@@ -51,10 +51,10 @@ class StageForm(NamedTuple):
     products: tuple[ProductForm, ...] = ()
 
     def uses(self, op: str) -> int:
-        return sum(it.op == op for it in self.kernel.code)
+        return sum(instruction.op == op for instruction in self.kernel.code)
 
     def written(self) -> set[int]:
-        return {it.attr[0] for it in self.kernel.code if it.op in WRITES}
+        return {instruction.attr[0] for instruction in self.kernel.code if instruction.op in WRITES}
 
     def fields(self) -> list[list[type]]:
         """The kinds of the records of its job, in the order of StageJob's fields."""
@@ -130,7 +130,12 @@ class Unit:
     def __init__(
         self, k: GpuFunction, form: StageForm, job: StageJob, moment: Moment, unit: Value, steady: Collection[int] = ()
     ) -> None:
-        self._k, self._form, self._job, self._moment, self._unit, self._steady = k, form, job, moment, unit, steady
+        self._k = k
+        self._form = form
+        self._job = job
+        self._moment = moment
+        self._unit = unit
+        self._steady = steady
 
     def results(self, given: Callable[[Instruction], Value | None]) -> Iterator[tuple[Instruction, Value]]:
         """Each instruction that writes, with its value. What is not ``given`` is read from memory."""
@@ -166,7 +171,7 @@ class Unit:
             with advancing:
                 yield
             with staying:
-                for instruction in (it for it in self._form.kernel.code if it.op in ops):
+                for instruction in (instruction for instruction in self._form.kernel.code if instruction.op in ops):
                     port, plane = instruction.attr
                     if self._form.kernel.ports[port].gradient:
                         self.store(instruction, self._k.constant(F32, 0))

@@ -27,20 +27,29 @@ _PLANE_BYTES = COLUMNS * _PITCH * 4
 def step(k: GpuFunction, form: StageForm, tiles: int) -> int:
     """The kernel. Stages of one form share a launch, along the grid's last axis."""
     reader = Reader(k, k.job)
-    timeline, (_, units, plane) = reader.take(Timeline), k.block()
+    timeline = reader.take(Timeline)
+    _, units, plane = k.block()
     job = StageJob.read(Reader(k, reader.address + plane // timeline.directions * form.job_size()), form)
     direction, wanted_unit = plane % timeline.directions, units * UNITS + k.thread % UNITS
     unit = wanted_unit.at_most(job.units - 1)  # the last unit and the last row stand in for the rest
-    ports, shared = form.kernel.ports, k.shared(_WARPS * _PLANES * _PLANE_BYTES)
+    ports = form.kernel.ports
+    shared = k.shared(_WARPS * _PLANES * _PLANE_BYTES)
     steady = {port for port, traits in enumerate(ports) if traits.kind not in ("fresh", "rows")} - form.written()
-    unrolls = sum(it.planes for it in form.products) <= 2 * _PLANES
+    unrolls = sum(product.planes for product in form.products) <= 2 * _PLANES
 
     with k.blocks((timeline.batch - 1) // (tiles * COLUMNS) + 1) as block:
-        first_row, known = block * (tiles * COLUMNS), {}
+        first_row = block * (tiles * COLUMNS)
+        known = {}
         if tiles == 1:  # these loads are in flight during the products
             moment = Moment(direction, k.step, (first_row + k.thread // UNITS).at_most(timeline.batch - 1))
-            early = [it for it in form.kernel.code if it.op == "load" and it.attr[0] in steady][:_EARLY_LOADS]
-            known = {it.attr: Unit(k, form, job, moment, unit, steady).read(it) for it in early}
+            early = [
+                instruction
+                for instruction in form.kernel.code
+                if instruction.op == "load" and instruction.attr[0] in steady
+            ][:_EARLY_LOADS]
+            known = {
+                instruction.attr: Unit(k, form, job, moment, unit, steady).read(instruction) for instruction in early
+            }
         sums = [
             _BlockSums(k, timeline, product, given, Moment(direction, k.step + int(product.late), first_row), tiles).of(
                 _planes_used(form, product), shared, unrolls
@@ -64,7 +73,9 @@ def step(k: GpuFunction, form: StageForm, tiles: int) -> int:
             if form.kernel.code:
                 own = Unit(k, form, job, moment, unit, steady)
                 with own.when(moment.is_valid(k, timeline)):
-                    for instruction, value in own.results(lambda it: known.get(it.attr) if it.op == "load" else None):
+                    for instruction, value in own.results(
+                        lambda instruction: known.get(instruction.attr) if instruction.op == "load" else None
+                    ):
                         own.write(instruction, value)
     return THREADS
 
@@ -81,7 +92,11 @@ def _planes_used(form: StageForm, product: ProductForm) -> Sequence[int]:
     if product.port is None:
         return range(product.planes)
     return sorted(
-        {product.first + it.attr[1] for it in form.kernel.code if it.op == "load" and it.attr[0] == product.port}
+        {
+            product.first + instruction.attr[1]
+            for instruction in form.kernel.code
+            if instruction.op == "load" and instruction.attr[0] == product.port
+        }
     )
 
 
@@ -103,12 +118,17 @@ class _BlockSums:
     def __init__(
         self, k: GpuFunction, timeline: Any, product: ProductForm, given: Any, start: Moment, tiles: int
     ) -> None:
-        self._k, self._kind, self._given, self._start, self._tiles = k, product.kind, given, start, tiles
+        self._k = k
+        self._kind = product.kind
+        self._given = given
+        self._start = start
+        self._tiles = tiles
         self._rows = live_rows(k, timeline, start.direction, start.step) - start.row
 
     def of(self, planes: Sequence[int], shared: Callable[[Value], Value], unrolls: bool) -> dict[int, list[Value]]:
         """Each plane's sum at the thread's unit, and its row in each tile."""
-        k, most = self._k, 1 if self._kind == "f32" and self._tiles > 1 else _PLANES
+        k = self._k
+        most = 1 if self._kind == "f32" and self._tiles > 1 else _PLANES
         totals = {plane: zeros(k, self._kind, self._tiles) for plane in planes}
         whole = len(planes) - len(planes) % most
         # Groups of one size take turns in a loop. Written out, many planes would take a minute to compile.
@@ -127,7 +147,10 @@ class _BlockSums:
 
     def _partial(self, planes: Sequence[Value], unrolls: bool) -> list[PlaneSums]:
         """A warp's share of the depth."""
-        k, kind, given, (direction, step, first_row) = self._k, self._kind, self._given, self._start
+        k = self._k
+        kind = self._kind
+        given = self._given
+        direction, step, first_row = self._start
         rows = [given.weights.row(direction, given.padded_units * plane + k.block()[1] * UNITS) for plane in planes]
         chunks = (self._rows > 0).select(given.chunks, 0)
         operand = given.operand[direction, step, first_row] + (k.lane & 3) * QUARTER

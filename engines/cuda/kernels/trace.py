@@ -33,7 +33,8 @@ class GpuFunction(Emitter):
         self.job, step = self.arguments
         self.step = step + self.load(self.job - 8, I32, constant=True)
         self.thread = self.special("tid.x")
-        self.warp, self.lane = self.thread >> 5, self.thread & 31
+        self.warp = self.thread >> 5
+        self.lane = self.thread & 31
 
     def negated(self, x: Value) -> Value:
         """NVVM's IR is older than ``fneg``."""
@@ -66,7 +67,9 @@ class GpuFunction(Emitter):
         """Bytes of shared memory, as a function from an offset to something to load from or store to."""
         kind = ir.ArrayType(I8, size)
         array = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("shared"), _SHARED)
-        array.linkage, array.align, array.initializer = "internal", 16, ir.Constant(kind, ir.Undefined)
+        array.linkage = "internal"
+        array.align = 16
+        array.initializer = ir.Constant(kind, ir.Undefined)
         return lambda offset: self.emit("gep", array, [I32(0), offset.raw])
 
     def load(self, address: Value, kind: Type, constant: bool = False) -> Value:

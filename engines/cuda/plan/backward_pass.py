@@ -28,7 +28,8 @@ class BackwardPass(ForwardPass):
 
     def __init__(self, decisions: Decisions, extent: Extent) -> None:
         super().__init__(decisions, extent)
-        program, (_, batch, layers, directions) = self.operation.backward, extent
+        program = self.operation.backward
+        _, batch, layers, directions = extent
         placed = dict(zip(program.tape, self.tape.values()))
         self._frame, self._phases = self.laid_out(program, placed, backward=True)
         self._initial: list[CopyJob] = []
@@ -46,15 +47,18 @@ class BackwardPass(ForwardPass):
         }
         self._partials = []
         for outer in program.outers:
-            rows, columns = outer.weights.shape[1], outer.weights.shape[2] * self._pitch(outer)
+            rows = outer.weights.shape[1]
+            columns = outer.weights.shape[2] * self._pitch(outer)
             blocks = directions * ceil_div(rows, SIDES[0]) * ceil_div(columns, SIDES[0])
             most = depth * self._type.itemsize // CHUNK // _CHUNKS_A_PART
             parts = max(1, min(2 * decisions.processors // blocks, most))
             self._partials.append(self.scratch.take(F32, layers, directions, parts, rows, columns))
 
     def build(self) -> Launches:
-        frame, launches, (_, _, layers, directions) = self._frame, self.launches, self.extent
-        targets = {it.tensor: self.args[it.tensor] for it in frame.program.outputs if it.tensor in self.args}
+        frame = self._frame
+        launches = self.launches
+        _, _, layers, directions = self.extent
+        targets = {link.tensor: self.args[link.tensor] for link in frame.program.outputs if link.tensor in self.args}
         zeroed, rounds = self._weight_gradients()
         staged = [*self.start(), *self.prepared(frame), *self.initial_states(frame, restarts=False)]
         staged += self._initial + zeroed
@@ -85,7 +89,9 @@ class BackwardPass(ForwardPass):
         for layer in range(1, layers):
             frame.aliases[stack.below, layer] = kept[layer - 1, :, kept.shape[2] - self.span :]
         if previous := stack.previous:
-            if not any((it.source, it.buffer) == (previous.source, forward.stack.output) for it in forward.states):
+            if not any(
+                (carry.source, carry.buffer) == (previous.source, forward.stack.output) for carry in forward.states
+            ):
                 width = frame.program.buffers[previous.buffer].width  # a lone step, from a state of another width
                 kept = self.scratch.take(kept.type, layers, self.extent.directions, 1, self.extent.batch, 1, width)
                 initial = kept[:, :, 0, :, 0]
@@ -97,14 +103,16 @@ class BackwardPass(ForwardPass):
         """The copies after which a segment can run forward again."""
         if not self.operation.interval:
             return []
-        frame, jobs = self.frame, self.initial_states(self.frame)
+        frame = self.frame
+        jobs = self.initial_states(self.frame)
         for position, checkpoints in self.checkpoints.items() if index else ():
             jobs[position] = move(frame.state(frame.program.states[position]), checkpoints[index - 1])
         return [*jobs, *self.inputs(frame, self.segment(index), 0)]
 
     def _rows(self, buffer: int, layer: int, count: int) -> Region:
         """A buffer as (D, T and N, planes and units). The planes of a gradient keep their padding."""
-        traits, view = self._frame.program.buffers[buffer], self._frame.view(Ref(buffer), layer)[:, :count].merged(1)
+        traits = self._frame.program.buffers[buffer]
+        view = self._frame.view(Ref(buffer), layer)[:, :count].merged(1)
         return view.merged(2) if traits.gradient else view[:, :, 0, : traits.width]
 
     def _pitch(self, outer: OuterProduct) -> int:

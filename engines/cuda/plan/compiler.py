@@ -56,7 +56,8 @@ def compiled(recipe: Recipe, sm: int) -> Compiled:
 def _to_ptx(k: GpuFunction, threads: int, sm: int) -> bytes:
     from numba.cuda.cudadrv import nvvm
 
-    k.module.triple, k.module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
+    k.module.triple = "nvptx64-nvidia-cuda"
+    k.module.data_layout = nvvm.NVVM().data_layout
     nvvm.add_ir_version(k.module)
     nvvm.set_cuda_kernel(k.raw)
     nvvm.set_launch_bounds(k.raw, (threads, 1))  # or ptxas would spill a little to fit one more block

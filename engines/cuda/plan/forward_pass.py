@@ -51,7 +51,9 @@ class ForwardPass:
 
     def __init__(self, decisions: Decisions, extent: Extent) -> None:
         self.operation = operation = decisions.operation
-        self.desc, self.extent, self.persistent = operation.desc, extent, decisions.persistent
+        self.desc = operation.desc
+        self.extent = extent
+        self.persistent = decisions.persistent
         self.launches = Launches(decisions.processors, varies=RUNTIME_DIM in operation.problem.extent)
         steps, batch, layers, directions = extent
         self.span = min(operation.interval or steps, steps)
@@ -64,7 +66,8 @@ class ForwardPass:
         self.scratch = scratch = Space(SCRATCHPAD)
         self.workspace = workspace = Space(WORKSPACE)
         self._stamp = workspace.take(U8, STAMP_BYTES)
-        self.validity, resets = self.args.get("seq_lengths") or self.args.get("mask"), CUTS in self.args
+        self.validity = self.args.get("seq_lengths") or self.args.get("mask")
+        resets = CUTS in self.args
         self.repeats = bool(self.validity) and "masked_output_repeat" in self.desc.flags
         self.tables = ValidityTables(extent, bool(self.validity), resets, scratch, self.launches)
         self.levels = self.tables.levels
@@ -76,7 +79,8 @@ class ForwardPass:
             for name, fragments in decisions.fragments.items()
         }
 
-        program, segment = operation.forward, extent._replace(steps=self.span)
+        program = operation.forward
+        segment = extent._replace(steps=self.span)
         self.tape = tape_of(program, segment, operation.data_type, scratch if operation.interval else workspace)
         self.checkpoints = {}
         for position, carry in enumerate(program.states):
@@ -88,8 +92,8 @@ class ForwardPass:
         # The output that a link of either program stands for: a backward program's inputs are their gradients.
         self._output_of = {alias: name for name in self._outputs for alias in (name, gradient_name(name))}
         self._carries = {
-            (it.tensor, it.start): scratch.take(F32, directions, batch, program.buffers[it.buffer].width)
-            for it in program.outputs
+            (link.tensor, link.start): scratch.take(F32, directions, batch, program.buffers[link.buffer].width)
+            for link in program.outputs
             if self.repeats
         }
         # Two directions' integers are added before they become real numbers.
@@ -107,7 +111,9 @@ class ForwardPass:
         return frame, Phases(self.operation, frame, weights, self.tables, self.launches, self.scratch, backward)
 
     def build(self) -> Launches:
-        frame, launches, sums = self.frame, self.launches, self.desc.direction == "bidirectional_sum"
+        frame = self.frame
+        launches = self.launches
+        sums = self.desc.direction == "bidirectional_sum"
         targets = {name: self.args[name] for name in self._outputs if name in self.args} | self._merged
         staged = [*self.start(), *self.prepared(frame), *self.initial_states(frame)]
         staged += [move(target) for target in targets.values() if sums and self.segment_count > 1]
@@ -132,7 +138,8 @@ class ForwardPass:
 
     def start(self) -> list[CopyJob]:
         """The copies that pack the weights. The launch that checks the lengths and the stamp is listed first."""
-        (steps, batch, _, directions), args = self.extent, self.args
+        steps, batch, _, directions = self.extent
+        args = self.args
         if directions * max(steps, 1) * max(batch, 1) > MAX_COUNT:
             raise Unimplemented(f"the GPU kernels take at most {MAX_COUNT} steps in all, over rows and directions")
         stamping = {"forward_training": schedule.WRITE, "backward": schedule.COMPARE}.get(self.desc.prop_kind, 0)
@@ -175,10 +182,12 @@ class ForwardPass:
         return jobs
 
     def initial_states(self, frame: GpuFrame, restarts: bool = True) -> list[CopyJob]:
-        jobs, attr = [], self.operation.attr
+        jobs = []
+        attr = self.operation.attr
         for carry in frame.program.states:
             state = frame.state(carry)
-            given, integers = self.given_state(carry.source, carry.start, state), state.type in precision.RANGES
+            given = self.given_state(carry.source, carry.start, state)
+            integers = state.type in precision.RANGES
             quantizes = integers and given is not None and given.type == F32
             conversion = (QUANTIZE if quantizes else AS_IS, *precision.data_qparams(attr))
             zero = precision.zero_state(self.desc, attr) if integers and not quantizes else 0.0
@@ -204,7 +213,8 @@ class ForwardPass:
 
     def inputs(self, frame: GpuFrame, steps: range, layer: int) -> list[CopyJob]:
         """The copies that bring a segment's inputs into the frame. ``layer`` is the one that runs first."""
-        jobs, stack = [], frame.program.stack
+        jobs = []
+        stack = frame.program.stack
         for link in frame.program.inputs:
             if link.tensor == CUTS:
                 continue
@@ -271,6 +281,7 @@ class ForwardPass:
 
     def _decoding(self, name: str, terms: int = 1) -> tuple[int, float, float]:
         """The conversion, scale and shift of a copy to an argument, whose values are sums of so many ``terms``."""
-        operation, (scale, shift) = self.operation, precision.data_qparams(self.operation.attr)
+        operation = self.operation
+        scale, shift = precision.data_qparams(self.operation.attr)
         decodes = operation.scheme == "static" and name in operation.graph.narrow and self.args[name].type == F32
         return DEQUANTIZE if decodes else AS_IS, scale, terms * shift

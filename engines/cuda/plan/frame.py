@@ -46,17 +46,20 @@ class GpuFrame:
         placed: Mapping[int, Region],
         cuts: Region,
     ) -> None:
-        self.program, self.segment, self._data_type, self._cuts = program, segment, data_type, cuts
+        self.program = program
+        self.segment = segment
+        self._data_type = data_type
+        self._cuts = cuts
         self.is_backward = bool(program.stack and program.stack.below is not None)
         self._operands = {product.operand.buffer for product in program.products()}
-        self._operands |= {it.gradient.buffer for it in program.outers}
+        self._operands |= {outer.gradient.buffer for outer in program.outers}
         if program.stack and not self.is_backward:
             self._operands.add(program.stack.output)
         self._results = {product.result for product in program.products()}
         self._hoisted = {ref.buffer for stage in program.stages(program.before, program.after) for ref in stage.refs}
         self._per_layer = {carry.buffer for carry in program.states}
         self._per_layer |= {ref.buffer for _, ref in (*program.vectors, *program.totals)}
-        self._cut_buffers = {it.buffer for it in program.inputs if it.tensor == CUTS}
+        self._cut_buffers = {link.buffer for link in program.inputs if link.tensor == CUTS}
         self.aliases: dict[tuple[int, int], Region] = {}  # by buffer and layer
         self.regions = [placed.get(number) or self._take(number, space) for number in range(len(program.buffers))]
         if stack := program.stack:
@@ -68,7 +71,8 @@ class GpuFrame:
         """A buffer as (D, T, N, planes, units), with the padding."""
         if ref.buffer in self._cut_buffers:
             return self._cuts[:, first_step:, :, None, None]
-        region, kind = self.regions[ref.buffer], self.program.buffers[ref.buffer].kind
+        region = self.regions[ref.buffer]
+        kind = self.program.buffers[ref.buffer].kind
         if kind in ("fresh", "kept"):
             return ABSENT
         region = self.aliases.get((ref.buffer, layer)) or region[layer % region.shape[0]]
@@ -99,11 +103,12 @@ class GpuFrame:
         """The copies that zero the operands' padding, and the totals."""
         buffers = self.program.buffers
         starts = {number: buffers[number].width for number in self._operands}
-        starts |= {it.ref.buffer: 0 for it in self.program.totals}
+        starts |= {total.ref.buffer: 0 for total in self.program.totals}
         return [move(self.regions[number].merged(0)[:, :, :, :, start:]) for number, start in sorted(starts.items())]
 
     def _take(self, number: int, space: Space) -> Region:
-        (steps, batch, layers, directions), stack = self.segment, self.program.stack
+        steps, batch, layers, directions = self.segment
+        stack = self.program.stack
         kind, width, planes, narrow, gradient, _ = self.program.buffers[number]
         recalled = stack and stack.previous and number == stack.previous.buffer
         if kind in ("fresh", "kept") or number in self._cut_buffers or recalled:

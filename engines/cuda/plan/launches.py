@@ -50,7 +50,7 @@ class Loop(NamedTuple):
     stride: int
 
     def unrolled(self, steps: int) -> list[Command]:
-        return [it._replace(step=turn * self.stride) for turn in range(steps) for it in self.commands]
+        return [command._replace(step=turn * self.stride) for turn in range(steps) for command in self.commands]
 
 
 class Replay(NamedTuple):
@@ -91,10 +91,12 @@ class Launches:
     """The launches of one call. With ``varies``, other calls have another T or N, so steps are replays of loops."""
 
     def __init__(self, processors: int, varies: bool = False) -> None:
-        self.processors, self.varies = processors, varies
+        self.processors = processors
+        self.varies = varies
         self.commands: list[Command | Replay] = []
         self.loops: list[Loop] = []
-        self._space, self._constants = Space(CONSTANTS), bytearray()
+        self._space = Space(CONSTANTS)
+        self._constants = bytearray()
         self._slots: list[int] = []
         self._relocations: list[tuple[int, str]] = []  # the slots to which a buffer's address is added, with its name
         self._arrays: tuple[Array, Array, list[str], Array] | None = None
@@ -128,20 +130,20 @@ class Launches:
 
     def repeat(self, commands: Sequence[Command], steps: range) -> None:
         """List the commands once for each step."""
-        self.commands += [it._replace(step=step) for step in steps for it in commands if all(it.grid)]
+        self.commands += [command._replace(step=step) for step in steps for command in commands if all(command.grid)]
 
     def loop(self, commands: Sequence[Command], steps: range) -> None:
         """List the commands for each step, as replays where T or N varies. Their grids must come from ``blocks``."""
         if self.varies:
-            ends = accumulate(it.size + SLOT for it in commands)
-            moved = tuple(it._replace(job=end - it.size) for it, end in zip(commands, ends))
+            ends = accumulate(command.size + SLOT for command in commands)
+            moved = tuple(command._replace(job=end - command.size) for command, end in zip(commands, ends))
             loop = next((known for known in self.loops if (known.commands, known.stride) == (moved, steps.step)), None)
             if loop is None:
                 loop = Loop(f"loop {len(self.loops)}", moved, steps.step)
                 self.loops.append(loop)
             jobs = [
-                records.SeekJob(_bytes(loop.buffer, to.job), _bytes(JOBS, it.job), it.size // SLOT)
-                for to, it in zip(moved, commands)
+                records.SeekJob(_bytes(loop.buffer, to.job), _bytes(JOBS, command.job), command.size // SLOT)
+                for to, command in zip(moved, commands)
             ]
             seek = self.prepare(Recipe(records.seek), (len(jobs), 1, 1), *jobs)
             for count in REPLAY_STEPS:
@@ -181,7 +183,7 @@ class Launches:
 
     def recipes(self) -> list[Recipe]:
         """The recipes of these launches and, with ``varies``, of those that another T or N would add."""
-        recipes = [it.recipe for it in self.commands if isinstance(it, Command)]
+        recipes = [command.recipe for command in self.commands if isinstance(command, Command)]
         if self.varies:
             kinds = [recipe.options[0] for recipe in recipes if recipe.trace is product.product]
             recipes += [Recipe(product.product, (kind, side)) for kind in kinds for side in product.SIDES]
@@ -210,7 +212,7 @@ class Launches:
 
     def on_device(self, device: Device, address: int) -> Iterator[KernelLaunch]:
         """The launches other than the replays, for records at ``address``."""
-        return on_device((it for it in self.commands if isinstance(it, Command)), device, address)
+        return on_device((command for command in self.commands if isinstance(command, Command)), device, address)
 
 
 def on_device(commands: Iterable[Command], device: Device, address: int) -> Iterator[KernelLaunch]:

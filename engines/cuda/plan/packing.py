@@ -49,7 +49,8 @@ class Packed(NamedTuple):
 
     def _by_plane(self) -> Region:
         """The tiles as (L, D, planes, units, inputs)."""
-        tiles, (runs, _, planes, _) = self.tiles, self.section.weights.shape
+        tiles = self.tiles
+        runs, _, planes, _ = self.section.weights.shape
         rows, columns = tiles.shape[2] // planes, tiles.shape[3] // runs
         by_plane = columns * tiles.type.itemsize // CHUNK * TILE if runs > 1 else rows // TILE_ROWS * tiles.by_tile
         strides = (*tiles.strides[:2], by_plane, *tiles.strides[2:])
@@ -67,8 +68,10 @@ class Fragments:
     def place(self, space: Space, dims: tuple[int, ...]) -> list[Packed]:
         parts = []
         for section in self.sections:
-            (runs, inputs, planes, units), stack = section.weights.shape, stack_of(dims, section.weights)
-            stored, units = gradient_type(self.stored) if section.transposed else self.stored, round_up(units, UNITS)
+            runs, inputs, planes, units = section.weights.shape
+            stack = stack_of(dims, section.weights)
+            stored = gradient_type(self.stored) if section.transposed else self.stored
+            units = round_up(units, UNITS)
             tiles = space.take_tiles(stored, *stack, planes * units, runs * padded(inputs, stored))
             totals = space.take(DataType.f32, *stack, planes, units if stored == "s8" else 0)
             parts.append(Packed(section, tiles, totals))
@@ -86,7 +89,8 @@ class Fragments:
 
 def fragments_for(operation: Operation, name: str) -> Fragments:
     """The layout in which a pass reads a matrix."""
-    tensor, sections = operation.desc.tensors[name], tuple(map(Section._make, operation.sections(name)))
+    tensor = operation.desc.tensors[name]
+    sections = tuple(map(Section._make, operation.sections(name)))
     if tensor.data_type == "s8":
         return Fragments(sections, DataType.s8, precision.matrix_scales(operation.attr, name, tensor.dims))
     return Fragments(sections, operation.data_type)

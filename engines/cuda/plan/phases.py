@@ -88,21 +88,28 @@ class Phases:
         scratch: Space,
         backward: bool,
     ) -> None:
-        self._operation, self._frame, self._tables, self._launches = operation, frame, tables, launches
-        self._program, self._backward = frame.program, backward
+        self._operation = operation
+        self._frame = frame
+        self._tables = tables
+        self._launches = launches
+        self._program = frame.program
+        self._backward = backward
         self._weights = {product: weights[Section(product.weights, backward)] for product in frame.program.products()}
-        self._layer, self._steps = 0, range(0)
+        self._layer = 0
+        self._steps = range(0)
         steps, batch, _, directions = frame.segment
-        stepped, self._quantized = frame.program.products(frame.program.step), {}
-        for it, packed in self._weights.items():
+        stepped = frame.program.products(frame.program.step)
+        self._quantized = {}
+        for product, packed in self._weights.items():
             if operation.scheme == "dynamic" and packed.tiles.type == "s8":
-                shape = (directions, batch * (1 if it in stepped else steps))
+                shape = (directions, batch * (1 if product in stepped else steps))
                 integers = scratch.take(DataType.s8, *shape, packed.tiles.shape[-1])
-                self._quantized[it] = integers, scratch.take(DataType.f32, *shape)
+                self._quantized[product] = integers, scratch.take(DataType.f32, *shape)
 
     def run(self, layer: int, steps: range, persists: bool = False) -> None:
         if steps and self._frame.segment.batch:
-            self._layer, self._steps = layer, steps
+            self._layer = layer
+            self._steps = steps
             self._hoisted(self._program.before)
             if persists:
                 self._persistent()
@@ -112,7 +119,8 @@ class Phases:
 
     def _hoisted(self, phases: Sequence[Phase]) -> None:
         """List the launches of phases that take all the steps at once."""
-        count, waiting = len(self._steps), list[Stage]()
+        count = len(self._steps)
+        waiting = list[Stage]()
 
         def flush() -> None:
             adds_up = any(port.kind == "total" for stage in waiting if stage.kernel for port in stage.kernel.ports)
@@ -120,22 +128,25 @@ class Phases:
             waiting.clear()
 
         for phase in phases:
-            for it in self._program.products((phase,)):
+            for product in self._program.products((phase,)):
                 flush()
                 early: list[Command] = []
-                whole = self._frame.operand(it, self._layer)[:, :count].merged(1)[:, None]
-                operand, how = self._as_multiplied(it, whole, early)
+                whole = self._frame.operand(product, self._layer)[:, :count].merged(1)[:, None]
+                operand, how = self._as_multiplied(product, whole, early)
                 self._launches.repeat(early, range(1))
-                result = self._frame.view(Ref(it.result), self._layer)[:, :count].merged(3).merged(1)[:, None]
+                result = self._frame.view(Ref(product.result), self._layer)[:, :count].merged(3).merged(1)[:, None]
                 live = self._tables.selection(self._steps)
-                self._launches.multiply(self._kind(it), result, self._tiles(it), operand[:, 0], it.adds, how, live)
+                self._launches.multiply(
+                    self._kind(product), result, self._tiles(product), operand[:, 0], product.adds, how, live
+                )
             waiting += [stage for stage in phase.stages if stage.kernel]
         flush()
 
     def _stepped(self) -> None:
         """List the steps' launches. Stages without a product wait for the next that has one, and share a launch."""
         order = range(len(self._steps))[:: -1 if self._backward else 1]
-        commands, waiting = list[Command](), list[Stage]()
+        commands = list[Command]()
+        waiting = list[Stage]()
         for phase in self._program.step:
             stages = _fused(phase)
             if multiplying := [stage for stage in stages if stage.products]:
@@ -164,7 +175,8 @@ class Phases:
 
     def _with_products(self, stages: Sequence[Stage]) -> list[Command]:
         """The commands for one step of stages that have products. Stages of one form share a command."""
-        commands, (_, batch, _, directions) = list[Command](), self._frame.segment
+        commands = list[Command]()
+        _, batch, _, directions = self._frame.segment
         alike: dict[tuple[StageForm, int], list[StageJob]] = defaultdict(list)
         for stage in stages:
             form, job = self._stage(stage, commands)
@@ -179,13 +191,18 @@ class Phases:
 
     def _persistent(self) -> None:
         """List the one launch that runs all the steps."""
-        program, frame, records = self._program, self._frame, list[object]()
-        stages, fit = program.stages(program.step), residence(self._operation, self._backward)
+        program = self._program
+        frame = self._frame
+        records = list[object]()
+        stages = program.stages(program.step)
+        fit = residence(self._operation, self._backward)
         assert isinstance(fit, Residence)
-        used = {ref.buffer for stage in stages for ref in (*stage.refs, *(it.operand for it in stage.products))}
-        used |= {it.result for it in program.products(program.step)}
+        used = {
+            ref.buffer for stage in stages for ref in (*stage.refs, *(product.operand for product in stage.products))
+        }
+        used |= {product.result for product in program.products(program.step)}
         states = []
-        for buffer in (it.buffer for it in program.states if it.buffer in used):
+        for buffer in (carry.buffer for carry in program.states if carry.buffer in used):
             start = Ref(buffer, previous=program.buffers[buffer].kind == "history")
             values = frame.view(start, self._layer)
             records.append(StateJob(values, program.buffers[buffer].width))
@@ -195,15 +212,19 @@ class Phases:
             form, job = self._stage(stage, [])
             records.extend(job.records())
             products = []
-            for it, own in zip(stage.products, job.products):
-                stored = program.buffers[it.result].kind not in ("fresh", "rows")
-                products.append(ResidentProduct(it.operand, it.weights.shape[0], own.chunks, it.result, stored))
+            for product, own in zip(stage.products, job.products):
+                stored = program.buffers[product.result].kind not in ("fresh", "rows")
+                products.append(
+                    ResidentProduct(product.operand, product.weights.shape[0], own.chunks, product.result, stored)
+                )
             return ResidentStage(form, stage.refs, tuple(products))
 
         phases: list[tuple[ResidentStage, ...]] = []
         for phase in program.step:  # by rows, each stage may read any unit of the one before
             phases += (
-                [(resident(it),) for it in phase.stages] if phase.by_rows else [tuple(map(resident, phase.stages))]
+                [(resident(stage),) for stage in phase.stages]
+                if phase.by_rows
+                else [tuple(map(resident, phase.stages))]
             )
         kind = operand_kind(self._operation, self._operation.data_type, self._backward)
         form = ResidentStep(tuple(phases), tuple(states), fit.shared, kind, fit.width, self._backward)
@@ -214,41 +235,56 @@ class Phases:
 
     def _stage(self, stage: Stage, early: list[Command]) -> tuple[StageForm, StageJob]:
         """What is compiled in of a stage, and its job. Launches that its products need first go to ``early``."""
-        frame, buffers, kernel = self._frame, self._program.buffers, stage.kernel or NO_KERNEL
+        frame = self._frame
+        buffers = self._program.buffers
+        kernel = stage.kernel or NO_KERNEL
         ports = [frame.view(ref, self._layer, self._steps.start) for ref in stage.refs]
         fresh = {ref.buffer: port for port, ref in enumerate(stage.refs) if buffers[ref.buffer].kind == "fresh"}
-        forms, products = [], []
-        for it in stage.products:
-            planes, tiles, port = it.weights.shape[2], self._tiles(it), fresh.get(it.result)
-            operand, how = self._as_multiplied(it, frame.operand(it, self._layer), early)
-            chunks, result = tiles.shape[-1] * tiles.type.itemsize // CHUNK, frame.view(Ref(it.result), self._layer)
+        forms = []
+        products = []
+        for product in stage.products:
+            planes = product.weights.shape[2]
+            tiles = self._tiles(product)
+            port = fresh.get(product.result)
+            operand, how = self._as_multiplied(product, frame.operand(product, self._layer), early)
+            chunks = tiles.shape[-1] * tiles.type.itemsize // CHUNK
+            result = frame.view(Ref(product.result), self._layer)
             first = 0 if port is None else stage.refs[port].plane
-            forms.append(ProductForm(self._kind(it), planes, port, it.adds, it.late, first))
+            forms.append(ProductForm(self._kind(product), planes, port, product.adds, product.late, first))
             products.append(Multiplication(tiles, operand, result, chunks, tiles.shape[1] // planes, how))
-        shifted = sorted((it.attr[2], stage.refs[it.attr[0]].buffer) for it in kernel.code if it.op == "shift")
+        shifted = sorted(
+            (instruction.attr[2], stage.refs[instruction.attr[0]].buffer)
+            for instruction in kernel.code
+            if instruction.op == "shift"
+        )
         shifts = [Shift(stage.shifts[position], buffers[buffer].width) for position, buffer in shifted]
         form = StageForm(kernel, tuple(port.type for port in ports), tuple(forms))
         return form, StageJob(stage.units, products, ports, [single(number) for number in stage.numbers], shifts)
 
-    def _tiles(self, it: Product) -> Region:
-        return self._weights[it].tiles[self._layer]
+    def _tiles(self, product: Product) -> Region:
+        return self._weights[product].tiles[self._layer]
 
-    def _kind(self, it: Product) -> str:
-        return operand_kind(self._operation, self._weights[it].tiles.type, self._backward)
+    def _kind(self, product: Product) -> str:
+        return operand_kind(self._operation, self._weights[product].tiles.type, self._backward)
 
-    def _as_multiplied(self, it: Product, operand: Region, early: list[Command]) -> tuple[Region, Compensation]:
+    def _as_multiplied(self, product: Product, operand: Region, early: list[Command]) -> tuple[Region, Compensation]:
         """The (D, T, rows, depth) operand as a product takes it, and how its integer sums become real numbers."""
-        attr, name, launches, packed = self._operation.attr, it.weights.tensor, self._launches, self._weights[it]
+        attr = self._operation.attr
+        name = product.weights.tensor
+        launches = self._launches
+        packed = self._weights[product]
         if packed.tiles.type != "s8":
             return operand, EXACT
-        dims, totals = self._operation.desc.tensors[name].dims, packed.totals[self._layer]
+        dims = self._operation.desc.tensors[name].dims
+        totals = packed.totals[self._layer]
         units = np.broadcast_to(1 / precision.matrix_scales(attr, name, dims).array, dims)
-        own = seen_through(units, it.weights[0, 0])[self._layer]
+        own = seen_through(units, product.weights[0, 0])[self._layer]
         weight_units = launches.constant(np.pad(own, [(0, 0), (0, 0), (0, totals.shape[-1] - own.shape[-1])]))
-        (scale, shift), (directions, _, count, _) = precision.data_qparams(attr), operand.shape
-        if it in self._quantized:
-            integers, row_units = self._quantized[it]
-            job = QuantizeJob(integers, row_units, operand, count, it.weights.shape[1])
+        scale, shift = precision.data_qparams(attr)
+        directions, _, count, _ = operand.shape
+        if product in self._quantized:
+            integers, row_units = self._quantized[product]
+            job = QuantizeJob(integers, row_units, operand, count, product.weights.shape[1])
             grid = (launches.blocks(ceil_div(count, ROWS_A_BLOCK), directions), directions, 1)
             early.append(launches.prepare(Recipe(quantize_rows), grid, job))
             operand = integers[:, None, :count]

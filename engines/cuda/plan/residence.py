@@ -25,45 +25,55 @@ class Residence(NamedTuple):
 
 def residence_of(program: Program, kind: str) -> Residence | str:
     """How the steps lie in a block, with products of this kind; or the reason why they do not fit."""
-    stages, products = program.stages(program.step), program.products(program.step)
+    stages = program.stages(program.step)
+    products = program.products(program.step)
     if not products:
         return "its steps have no product"
-    code = [(stage.refs, it) for stage in stages if stage.kernel for it in stage.kernel.code]
+    code = [(stage.refs, instruction) for stage in stages if stage.kernel for instruction in stage.kernel.code]
 
     def planes(*ops: str) -> set[tuple[int, int]]:
-        return {(refs[it.attr[0]].buffer, refs[it.attr[0]].plane + it.attr[1]) for refs, it in code if it.op in ops}
+        return {
+            (refs[instruction.attr[0]].buffer, refs[instruction.attr[0]].plane + instruction.attr[1])
+            for refs, instruction in code
+            if instruction.op in ops
+        }
 
-    written = planes(*WRITES) | {(it.buffer, 0) for it in program.states}
-    for it in products:
-        results = {(it.result, plane) for plane in range(it.weights.shape[2])}
-        if it.adds and not results <= written:
+    written = planes(*WRITES) | {(carry.buffer, 0) for carry in program.states}
+    for product in products:
+        results = {(product.result, plane) for plane in range(product.weights.shape[2])}
+        if product.adds and not results <= written:
             return "a product in its steps adds to one before them"
         written |= results
     changing = {buffer for buffer, _ in written}
-    operands = {(it.operand.buffer, it.operand.plane + run) for it in products for run in range(it.weights.shape[0])}
+    operands = {
+        (product.operand.buffer, product.operand.plane + run)
+        for product in products
+        for run in range(product.weights.shape[0])
+    }
     crossed = operands | {(buffer, plane) for buffer, plane in planes("broadcast", "shift") if buffer in changing}
     if not crossed <= written:
         return "its units meet in a value that is partly made before the steps"
 
     operand_type = DataType(kind.replace("tf32", "f32"))
-    earlier = {it.operand.buffer for it in products if it.late}
+    earlier = {product.operand.buffer for product in products if product.late}
     shared = tuple(
         Shared(
             buffer,
-            operand_type if any(it.operand.buffer == buffer for it in products) else DataType.f32,
+            operand_type if any(product.operand.buffer == buffer for product in products) else DataType.f32,
             program.buffers[buffer].planes,
             2 if buffer in earlier or program.buffers[buffer].kind == "history" else 1,
         )
         for buffer in sorted({buffer for buffer, _ in crossed})
     )
-    widths = [*(program.buffers[it.buffer].width for it in shared), *(stage.units for stage in stages)]
+    widths = [*(program.buffers[array.buffer].width for array in shared), *(stage.units for stage in stages)]
     if (width := padded(max(widths), operand_type)) > UNITS:
         return f"the weights of more than {UNITS} units do not fit one multiprocessor"
     if (
         len(products) > _PRODUCTS
-        or sum(it.weights.shape[2] for it in products) > _PLANES
+        or sum(product.weights.shape[2] for product in products) > _PLANES
         or len(code) > _CODE
-        or shared_bytes(shared, sum(it.op in REDUCTIONS for _, it in code), kind, width) > _SHARED_BYTES
+        or shared_bytes(shared, sum(instruction.op in REDUCTIONS for _, instruction in code), kind, width)
+        > _SHARED_BYTES
     ):
         return "its step does not fit one multiprocessor's registers and shared memory"
     return Residence(width, shared)

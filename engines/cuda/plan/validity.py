@@ -15,7 +15,9 @@ class ValidityTables:
     """Which steps of which rows are valid, and the rows' order. ``ragged`` says that there are lengths or a mask."""
 
     def __init__(self, extent: Extent, ragged: bool, resets: bool, scratch: Space, launches: Launches) -> None:
-        self._extent, self._ragged, (steps, batch, _, directions) = extent, ragged, extent
+        self._extent = extent
+        self._ragged = ragged
+        steps, batch, _, directions = extent
         self.levels = (
             scratch.take(DataType.u8, directions, steps, batch)
             if ragged or resets
