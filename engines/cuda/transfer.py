@@ -52,7 +52,7 @@ def load(memory: Memory, queue: Queue) -> Array:
     """The values on the host, indexed by the logical dims."""
     if not memory.desc.strides:
         packed = memory
-        memory = Memory(dense(memory.desc.dims, type_of(memory.desc)), memory.engine)
+        memory = Memory(dense(packed.desc.dims, type_of(packed.desc)), packed.engine)
         copy(packed, memory, queue)
     queue.begin()
     return download(queue.device, array_of(memory), queue.handle)

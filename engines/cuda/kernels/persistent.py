@@ -79,9 +79,8 @@ def rows_a_block(kind: str) -> int:
 
 
 def shared_bytes(shared: Sequence[Shared], reductions: int, kind: str, width: int) -> int:
-    return rows_a_block(kind) * (
-        sum(array.copies * array.pitch(width) for array in shared) + reductions * width // UNITS * 4
-    )
+    buffer_bytes = sum(array.copies * array.pitch(width) for array in shared)
+    return rows_a_block(kind) * (buffer_bytes + reductions * width // UNITS * 4)
 
 
 def persistent(k: GpuFunction, form: ResidentStep) -> int:
@@ -164,8 +163,9 @@ class _Block:
         self.turn = self.timeline.steps
         self.step = self.k.constant(I32, -1)
         for stage in self.jobs:
-            for index in (index for index, product in enumerate(stage.form.products) if product.late):
-                self._multiply(stage, index)
+            for index, product in enumerate(stage.form.products):
+                if product.late:
+                    self._multiply(stage, index)
         for owner in self.owners:
             owner.finish()
 

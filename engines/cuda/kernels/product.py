@@ -69,11 +69,11 @@ def product(k: GpuFunction, kind: str, side: int) -> int:
     stop = (b_block * side < b_rows.count).select((part * share + share).at_most(chunks), 0)
 
     # FMAs read one quarter of eight rows at a time, which the padding spreads over the banks.
-    pitch = CHUNK + QUARTER * (kind == "f32")
+    pitch = CHUNK + QUARTER if kind == "f32" else CHUNK
     buffer_bytes = 2 * side * pitch
     shared = k.shared(2 * buffer_bytes)
     quarter = (k.thread & 3) * QUARTER
-    routes = []
+    routes = []  # of each row that this thread stages: source, stride of a chunk, place in shared memory, registers
     for operand, view in enumerate([job.a, job.b]):
         for row in (k.thread >> 2, (k.thread >> 2) + side // 2):
             if operand:
@@ -85,8 +85,8 @@ def product(k: GpuFunction, kind: str, side: int) -> int:
 
     def fetch(chunk: Variable) -> None:
         with k.when(chunk.value < stop):
-            for source, by_chunk, _, held in routes:
-                for variable, word in zip(held, k.load_words(source + chunk.value * by_chunk, constant=True)):
+            for source, by_chunk, _, words in routes:
+                for variable, word in zip(words, k.load_words(source + chunk.value * by_chunk, constant=True)):
                     variable.value = word
 
     a_first, b_first = (k.warp & 1) * (side // 2), (k.warp >> 1) * _WARP_COLUMNS
@@ -98,8 +98,8 @@ def product(k: GpuFunction, kind: str, side: int) -> int:
     fetch(coming)
     with k.loop(first, stop) as chunk:
         buffer = (chunk & 1) * buffer_bytes  # two take turns, so one barrier a chunk is enough
-        for _, _, target, held in routes:
-            k.store_words(shared(buffer + target), [variable.value for variable in held])
+        for _, _, target, words in routes:
+            k.store_words(shared(buffer + target), [variable.value for variable in words])
         k.barrier()
         coming.value = chunk + 1
         fetch(coming)  # in flight during the arithmetic

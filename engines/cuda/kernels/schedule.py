@@ -25,9 +25,9 @@ STAMP_WORDS = 4  # of 8 bytes; the last one digests the valid steps and the rese
 class RowRanking(NamedTuple):
     counts: Region  # (N,): each row's valid steps
     order: Region  # (N,): the caller's row of each rank
-    live: Region  # (D, T): how many rows are
-    slots: Region  # (D, T·N): the live ones, step after step, each as step·N + row
-    starts: Region  # (D, T + 1): where each step's begin
+    live: Region  # (D, T): how many rows are live
+    slots: Region  # (D, T·N): the live rows, step after step, each as step·N + row
+    starts: Region  # (D, T + 1): where each step's slots begin
 
 
 class Selection(NamedTuple):

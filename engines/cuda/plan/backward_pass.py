@@ -89,9 +89,8 @@ class BackwardPass(ForwardPass):
         for layer in range(1, layers):
             frame.aliases[stack.below, layer] = kept[layer - 1, :, kept.shape[2] - self.span :]
         if previous := stack.previous:
-            if not any(
-                (carry.source, carry.buffer) == (previous.source, forward.stack.output) for carry in forward.states
-            ):
+            carried = {(carry.source, carry.buffer) for carry in forward.states}
+            if (previous.source, forward.stack.output) not in carried:
                 width = frame.program.buffers[previous.buffer].width  # a lone step, from a state of another width
                 kept = self.scratch.take(kept.type, layers, self.extent.directions, 1, self.extent.batch, 1, width)
                 initial = kept[:, :, 0, :, 0]

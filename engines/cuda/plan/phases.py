@@ -136,9 +136,8 @@ class Phases:
                 self._launches.repeat(early, range(1))
                 result = self._frame.view(Ref(product.result), self._layer)[:, :count].merged(3).merged(1)[:, None]
                 live = self._tables.selection(self._steps)
-                self._launches.multiply(
-                    self._kind(product), result, self._tiles(product), operand[:, 0], product.adds, how, live
-                )
+                kind, tiles = self._kind(product), self._tiles(product)
+                self._launches.multiply(kind, result, tiles, operand[:, 0], product.adds, how, live)
             waiting += [stage for stage in phase.stages if stage.kernel]
         flush()
 
@@ -197,10 +196,9 @@ class Phases:
         stages = program.stages(program.step)
         fit = residence(self._operation, self._backward)
         assert isinstance(fit, Residence)
-        used = {
-            ref.buffer for stage in stages for ref in (*stage.refs, *(product.operand for product in stage.products))
-        }
-        used |= {product.result for product in program.products(program.step)}
+        used = {ref.buffer for stage in stages for ref in stage.refs}
+        for product in program.products(program.step):
+            used |= {product.operand.buffer, product.result}
         states = []
         for buffer in (carry.buffer for carry in program.states if carry.buffer in used):
             start = Ref(buffer, previous=program.buffers[buffer].kind == "history")
@@ -214,18 +212,16 @@ class Phases:
             products = []
             for product, own in zip(stage.products, job.products):
                 stored = program.buffers[product.result].kind not in ("fresh", "rows")
-                products.append(
-                    ResidentProduct(product.operand, product.weights.shape[0], own.chunks, product.result, stored)
-                )
+                runs = product.weights.shape[0]
+                products.append(ResidentProduct(product.operand, runs, own.chunks, product.result, stored))
             return ResidentStage(form, stage.refs, tuple(products))
 
         phases: list[tuple[ResidentStage, ...]] = []
-        for phase in program.step:  # by rows, each stage may read any unit of the one before
-            phases += (
-                [(resident(stage),) for stage in phase.stages]
-                if phase.by_rows
-                else [tuple(map(resident, phase.stages))]
-            )
+        for phase in program.step:
+            if phase.by_rows:  # each stage may read any unit of the one before, so each needs its barrier
+                phases += [(resident(stage),) for stage in phase.stages]
+            else:
+                phases.append(tuple(map(resident, phase.stages)))
         kind = operand_kind(self._operation, self._operation.data_type, self._backward)
         form = ResidentStep(tuple(phases), tuple(states), fit.shared, kind, fit.width, self._backward)
         grid = (ceil_div(frame.segment.batch, persistent.rows_a_block(kind)), 1, frame.segment.directions)
