@@ -85,8 +85,8 @@ def product(k: GpuFunction, kind: str, side: int) -> int:
 
     def fetch(chunk: Variable) -> None:
         with k.when(chunk.value < stop):
-            for source, by_chunk, _, words in routes:
-                for variable, word in zip(words, k.load_words(source + chunk.value * by_chunk, constant=True)):
+            for source, by_chunk, _, registers in routes:
+                for variable, word in zip(registers, k.load_words(source + chunk.value * by_chunk, constant=True)):
                     variable.value = word
 
     a_first, b_first = (k.warp & 1) * (side // 2), (k.warp >> 1) * _WARP_COLUMNS
@@ -98,8 +98,8 @@ def product(k: GpuFunction, kind: str, side: int) -> int:
     fetch(coming)
     with k.loop(first, stop) as chunk:
         buffer = (chunk & 1) * buffer_bytes  # two take turns, so one barrier a chunk is enough
-        for _, _, target, words in routes:
-            k.store_words(shared(buffer + target), [variable.value for variable in words])
+        for _, _, target, registers in routes:
+            k.store_words(shared(buffer + target), [variable.value for variable in registers])
         k.barrier()
         coming.value = chunk + 1
         fetch(coming)  # in flight during the arithmetic
