@@ -23,7 +23,8 @@ def dropout(
     and its logical index alone, so the same call on a gradient is the backward pass. Returns ``dst``; without a
     stream, it is complete.
     """
-    start, draw = time.perf_counter(), _draw(rate, seed, offset)
+    start = time.perf_counter()
+    draw = _draw(rate, seed, offset)
     desc, engine = instance("dst", dst, Memory).desc, dst.engine
     queue = Stream(engine) if stream is None else instance("stream", stream, Stream)
     if desc.data_type not in ("f32", "bf16", "f16") or not desc.strides:
@@ -44,8 +45,7 @@ def dropout(
         back_ends.dropout_of(engine).run(queue, source, dst, draw)
     if stream is None:
         queue.wait()
-    if verbose.level():
-        verbose.report("exec", f"{engine.kind}:dropout", str(desc).replace(", ", " "), time.perf_counter() - start)
+    verbose.report_copy(f"{engine.kind}:dropout", desc, start)
     return dst
 
 
@@ -55,4 +55,9 @@ def _draw(rate: float, seed: int, offset: int) -> Draw:
         raise mismatch("rate", "a probability from 0 to 1", rate)
     seed, offset = integer("seed", seed, 0, 2**64 - 1), integer("offset", offset, 0, 2**64 - 1)
     scale = float(np.float32(1 / (1 - rate))) if rate < 1 else 0.0
-    return Draw(seed - (seed >> 63 << 64), offset - (offset >> 63 << 64), round(rate * 2**32), scale)
+    return Draw(_signed(seed), _signed(offset), round(rate * 2**32), scale)
+
+
+def _signed(word: int) -> int:
+    """The signed integer with the same 64 bits."""
+    return word - 2**64 if word >= 2**63 else word

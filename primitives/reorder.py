@@ -12,14 +12,14 @@ from rnnl.base.errors import instance, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc
-from rnnl.descriptors.tensors import TENSORS, is_a_name
+from rnnl.descriptors.tensors import TENSORS, is_public_name
 from rnnl.engines.contract.precision import RANGES
 from rnnl.engines.memory import buffers, loans
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine, Stream, device_of, engine_holding, queue_on, same_device
 from rnnl.engines.memory.memory import Memory, array_of, borrow, check_unmoved, wrap
 from rnnl.primitives import back_ends, overlap, verbose
-from rnnl.primitives import reorder_scales as quantizing
+from rnnl.primitives.reorder_scales import rescaled
 
 
 def reorder(
@@ -35,7 +35,7 @@ def reorder(
     if stream is not None:
         instance("stream", stream, Stream)
     vague = arg == "weights" and attr is None  # more likely a slip than the one array of a user's cell
-    if arg is not None and (vague or not is_a_name(arg)):
+    if arg is not None and (vague or not is_public_name(arg)):
         raise mismatch("arg", "one of " + ", ".join(TENSORS), repr(arg))
     attributes = Attributes() if attr is None else frozen(instance("attr", attr, PrimitiveAttr))
     source = src if isinstance(src, Memory) else _numbers(src, dst.engine)
@@ -47,23 +47,20 @@ def reorder(
     check_unmoved("dst", dst)
     overlap.check_writable("dst", array_of(dst))
     layout = source.desc if isinstance(source, Memory) else None
-    rescale = functools.partial(quantizing.rescaled, src=layout, dst=dst.desc, attr=attributes, arg=arg)
+    rescale = functools.partial(rescaled, src=layout, dst=dst.desc, attr=attributes, arg=arg)
     if dst.desc:
         with np.errstate(all="ignore"):
             _transfer(source, dst, rescale, stream)
-    if verbose.level():
-        verbose.report(
-            "exec", f"{dst.engine.kind}:reorder", str(dst.desc).replace(", ", " "), time.perf_counter() - start
-        )
+    verbose.report_copy(f"{dst.engine.kind}:reorder", dst.desc, start)
     return dst
 
 
 def _transfer(src: Memory | Array, dst: Memory, rescale: Callable[[Array], Array], stream: Stream | None) -> None:
-    """Floats that stay on one device are converted there. The rest goes by way of the host, which knows the scales."""
+    """Copy the values: floats within one device there, and the rest by way of the host, which knows the scales."""
     if isinstance(src, Memory):
         transfer = back_ends.transfer_of(src.engine)
         with queue_on(src.engine, stream) as queue:
-            if _stays(src, dst):
+            if _stays_on_device(src, dst):
                 transfer.copy(src, dst, queue)
                 return
             values = transfer.load(src, queue)
@@ -73,7 +70,7 @@ def _transfer(src: Memory | Array, dst: Memory, rescale: Callable[[Array], Array
         back_ends.transfer_of(dst.engine).store(rescale(values), dst, queue)
 
 
-def _stays(src: Memory, dst: Memory) -> bool:
+def _stays_on_device(src: Memory, dst: Memory) -> bool:
     """Whether a kernel of the device can spare the values the way to the host and back."""
     return (
         not device_of(src.engine).is_host
@@ -95,6 +92,7 @@ def _on_device(src: object, engine: Engine) -> Memory | Array:
 
 
 def _numbers(src: object, engine: Engine) -> Memory | Array:
+    """Whatever the user passed as ``src``, as an array of real numbers on the host or a Memory on a GPU."""
     if loans.is_tensor(src):
         src = loans.materialized(src)
     if holder := engine_holding("src", src, engine):

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 
 from rnnl.descriptors.attr import Attributes
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, packed, packing_of
-from rnnl.descriptors.rnn_desc import RnnDesc, extent_of
+from rnnl.descriptors.memory_desc import RUNTIME_DIM
+from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.operation import Operation
-from rnnl.engines.contract.plan import Entry, Implementation, Plan, plain_layout, repack_advice
-from rnnl.engines.cuda.entry import Call, GpuEntry
+from rnnl.engines.contract.plan import Entry, Implementation, Plan
+from rnnl.engines.cuda.entry import GpuEntry, PlannedCall
 from rnnl.engines.cuda.plan import compiler
 from rnnl.engines.cuda.plan.backward_pass import BackwardPass
 from rnnl.engines.cuda.plan.forward_pass import TAPE_FORMAT, Decisions, ForwardPass
@@ -43,17 +43,22 @@ def plan_for(persistent: bool, desc: RnnDesc, attr: Attributes, processors: int,
     if persistent:
         if operation.scheme != "float":
             return "it is for floats only"
-        for backward in ([True, False] if operation.interval else [True]) if operation.is_backward else [False]:
-            if isinstance(reason := residence(operation, backward), str):
-                return reason
+        for backward in _passes_run_by(operation):
+            fit = residence(operation, backward)
+            if isinstance(fit, str):
+                return fit
     fragments = {name: fragments_for(operation, name) for name in operation.matrices}
-    layouts = {}
-    for name, tensor in desc.tensors.items():
-        own = fragments[name] if name in fragments and operation.can_be_packed(name) else None
-        if packing_of(tensor) not in (None, own):
-            return repack_advice(name)
-        layouts[name] = packed(tensor, own) if own and tensor.format_kind == "any" else plain_layout(name, tensor)
+    layouts = operation.layouts(fragments)
+    if isinstance(layouts, str):
+        return layouts
     return GpuPlan(Decisions(operation, layouts, fragments, persistent, processors), index)
+
+
+def _passes_run_by(operation: Operation) -> list[bool]:
+    """For each program that an operation runs, whether it is the backward one."""
+    if not operation.is_backward:
+        return [False]
+    return [True, False] if operation.interval else [True]
 
 
 class GpuPlan(Plan):
@@ -63,7 +68,8 @@ class GpuPlan(Plan):
         self.operation = operation = decisions.operation
         name = "gpu:persistent" if decisions.persistent else "gpu:steps"
         super().__init__(name, operation.desc, operation.attr, decisions.layouts)
-        self._index, self._compiled = index, False
+        self._index = index
+        self._compiled = False
         self.laid_out = partial(BackwardPass if self.operation.is_backward else ForwardPass, decisions)
         self._sizes = lru_cache(_KEPT_SHAPES)(partial(_sizes, self.laid_out))  # every training call asks
 
@@ -74,8 +80,9 @@ class GpuPlan(Plan):
         return self._sizes(extent)[1]
 
     def entry(self, shares_scratchpads: bool = False) -> Entry:
-        """With runtime dims, the kernels of every T and N: loading one later could wait for the device."""
-        device, extent = driver.device(self._index), extent_of(self.operation.desc)
+        """A new entry. The kernels of every T and N are loaded now, as loading one later could wait for the device."""
+        device = driver.device(self._index)
+        extent = self.operation.problem.extent
         if not self._compiled:
             one_step = extent._replace(steps=1, batch=1 if extent.batch == RUNTIME_DIM else extent.batch)
             for recipe in self.laid_out(one_step).build().recipes():
@@ -83,12 +90,12 @@ class GpuPlan(Plan):
             self._compiled = True
         return GpuEntry(device, lru_cache(_KEPT_SHAPES)(self._call), self)
 
-    def _call(self, extent: Extent) -> Call:
+    def _call(self, extent: Extent) -> PlannedCall:
         laid_out = self.laid_out(extent)
-        return Call(laid_out.build(), laid_out.scratch.size)
+        return PlannedCall(laid_out.build(), laid_out.scratch.size)
 
 
 def _sizes(lay_out: Callable[[Extent], ForwardPass], extent: Extent) -> tuple[int, int]:
-    """Of the scratchpad and the workspace, which may lie anywhere."""
+    """The bytes of the scratchpad and of the workspace, with room to align them."""
     laid_out = lay_out(extent)
     return laid_out.scratch.size + ALIGNMENT, laid_out.workspace.size + ALIGNMENT

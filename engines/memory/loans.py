@@ -21,14 +21,16 @@ _keepers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary() 
 
 
 class StorageWatch:
-    """Where a tensor's bytes were. It keeps their storage, which the tensor may give up."""
+    """Remembers where a tensor's bytes were, and keeps their storage, which the tensor may give up."""
 
     __slots__ = ("_address", "_size", "_start", "_storage", "_tensor")
 
     def __init__(self, tensor: Any) -> None:
-        self._tensor, self._address = tensor, tensor.data_ptr()
+        self._tensor = tensor
+        self._address = tensor.data_ptr()
         self._storage = storage = tensor.untyped_storage()
-        self._start, self._size = storage.data_ptr(), storage.nbytes()
+        self._start = storage.data_ptr()
+        self._size = storage.nbytes()
 
     def check(self, name: str) -> None:
         storage = self._storage
@@ -48,7 +50,8 @@ class StorageWatch:
         A storage on the host gives it the allocation and borrows that back. As after ``tensor.numpy()``, it cannot be
         resized. One on a GPU must stay in the hands of PyTorch's allocator, which knows its streams.
         """
-        storage, torch = self._storage, sys.modules["torch"]
+        storage = self._storage
+        torch = sys.modules["torch"]
         if storage.device.type != "cpu":
             return storage
         if not self._size or storage.is_shared() or not hasattr(storage, "_swap_data_ptr_"):
@@ -63,6 +66,8 @@ class StorageWatch:
 
 
 class Loan(NamedTuple):
+    """What keeps borrowed bytes in place, or notices that they have moved."""
+
     pin: object = None  # while it lives, the owner refuses to move its bytes
     watch: StorageWatch | None = None
 
@@ -74,7 +79,7 @@ class Loan(NamedTuple):
 
 
 def loan_of(data: Any) -> Loan:
-    """Secure the bytes of an array that has been borrowed, with whatever owns them."""
+    """The loan on the bytes of a borrowed array, from whatever object owns them."""
     while isinstance(data, np.ndarray | memoryview):
         owner = data.base if isinstance(data, np.ndarray) else data.obj
         if owner is None:

@@ -21,7 +21,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def padded(count: int, data_type: DataType) -> int:
-    """To whole chunks."""
+    """The count of elements, rounded up to whole chunks."""
     return round_up(count, CHUNK // data_type.itemsize)
 
 
@@ -45,9 +45,10 @@ class Region:
         return Region(buffer, 0, type_of(desc), desc.dims, byte_strides(desc))
 
     def __getitem__(self, key: int | slice | tuple[int | slice | None, ...]) -> Region:
-        """As in NumPy."""
+        """A part of the region, indexed as in NumPy."""
         axes = list(zip(self.shape, self.strides))
-        offset, kept = self.offset, []
+        offset = self.offset
+        kept = []
         for item in key if isinstance(key, tuple) else (key,):
             size, stride = (1, 0) if item is None else axes.pop(0)
             chosen = range(size)[slice(None) if item is None else item]
@@ -94,7 +95,8 @@ class Space:
     """Hands out the regions of one buffer."""
 
     def __init__(self, buffer: str) -> None:
-        self.buffer, self.size = buffer, 0
+        self.buffer = buffer
+        self.size = 0
 
     def take(self, data_type: DataType, *shape: int) -> Region:
         tensor = Region.dense(self.buffer, self.size, data_type, shape)

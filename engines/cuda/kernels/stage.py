@@ -44,17 +44,17 @@ class ProductForm(NamedTuple):
 
 
 class StageForm(NamedTuple):
-    """All that is compiled in. It has no width."""
+    """All that is compiled into a stage's kernel. The width is not."""
 
     kernel: Kernel
     types: tuple[DataType, ...]  # of the ports
     products: tuple[ProductForm, ...] = ()
 
     def uses(self, op: str) -> int:
-        return sum(it.op == op for it in self.kernel.code)
+        return sum(instruction.op == op for instruction in self.kernel.code)
 
     def written(self) -> set[int]:
-        return {it.attr[0] for it in self.kernel.code if it.op in WRITES}
+        return {instruction.attr[0] for instruction in self.kernel.code if instruction.op in WRITES}
 
     def fields(self) -> list[list[type]]:
         """The kinds of the records of its job, in the order of StageJob's fields."""
@@ -80,7 +80,7 @@ class Shift(NamedTuple):
 
 
 class StageJob(NamedTuple):
-    """On the device, the items of these lists are values and addressings."""
+    """The run-time part of a stage. On the device, the items of these lists are values and addressings."""
 
     units: Any
     products: list[Any]
@@ -107,7 +107,7 @@ class Timeline(NamedTuple):
 
 
 def live_rows(k: GpuFunction, timeline: Any, direction: Value, step: Value) -> Value:
-    """Of a step past the last, none."""
+    """How many rows may be valid at a step; none past the last step."""
     count = k.load(timeline.live[direction, step.at_most(timeline.steps - 1)], I32, constant=True)
     inside: Value = step < timeline.steps
     return inside.select(count, 0)
@@ -130,7 +130,12 @@ class Unit:
     def __init__(
         self, k: GpuFunction, form: StageForm, job: StageJob, moment: Moment, unit: Value, steady: Collection[int] = ()
     ) -> None:
-        self._k, self._form, self._job, self._moment, self._unit, self._steady = k, form, job, moment, unit, steady
+        self._k = k
+        self._form = form
+        self._job = job
+        self._moment = moment
+        self._unit = unit
+        self._steady = steady
 
     def results(self, given: Callable[[Instruction], Value | None]) -> Iterator[tuple[Instruction, Value]]:
         """Each instruction that writes, with its value. What is not ``given`` is read from memory."""
@@ -161,12 +166,12 @@ class Unit:
 
     @contextmanager
     def when(self, valid: Value, ops: Collection[str] = ("store",)) -> Iterator[None]:
-        """For the work of a valid step. Any other only hands on the states, and zeroes the gradients."""
+        """A context for the work of a valid step. Any other only passes the states on, and zeroes the gradients."""
         with self._k.either(valid) as (advancing, staying):
             with advancing:
                 yield
             with staying:
-                for instruction in (it for it in self._form.kernel.code if it.op in ops):
+                for instruction in (instruction for instruction in self._form.kernel.code if instruction.op in ops):
                     port, plane = instruction.attr
                     if self._form.kernel.ports[port].gradient:
                         self.store(instruction, self._k.constant(F32, 0))

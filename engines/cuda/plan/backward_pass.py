@@ -9,9 +9,8 @@ import itertools
 from collections import defaultdict
 
 from rnnl.cells.compiler.program import OuterProduct, Ref, Stack
-from rnnl.cells.windows import Window, apart, cover_once
-from rnnl.descriptors.rnn_desc import is_output
-from rnnl.descriptors.tensors import Extent, is_weight
+from rnnl.cells.windows import Window
+from rnnl.descriptors.tensors import Extent, gradient_name
 from rnnl.engines.cuda.kernels.copy import SOURCE, CopyJob
 from rnnl.engines.cuda.kernels.product import SIDES
 from rnnl.engines.cuda.kernels.regions import CHUNK, Region, ceil_div, padded
@@ -25,38 +24,47 @@ _CHUNKS_A_PART = 16  # at least, when the depth of a product is split to give ev
 
 
 class BackwardPass(ForwardPass):
+    """A backward pass for one T and N. Its base class finds the tape, and replays from checkpoints."""
+
     def __init__(self, decisions: Decisions, extent: Extent) -> None:
         super().__init__(decisions, extent)
-        program, (_, batch, layers, directions) = self.operation.backward, extent
+        program = self.operation.backward
+        _, batch, layers, directions = extent
         placed = dict(zip(program.tape, self.tape.values()))
         self._frame, self._phases = self.laid_out(program, placed, backward=True)
         self._initial: list[CopyJob] = []
         if program.stack:
-            self._recall(program.stack, next(it for n, it in placed.items() if program.buffers[n].kind == "kept"))
+            kept = next(region for number, region in placed.items() if program.buffers[number].kind == "kept")
+            self._recall(program.stack, kept)
 
         # The weights' gradients sum over the rows, so their operands are transposed first.
         self._type = gradient_type(self.operation.data_type)
         depth = padded(self.span * batch, self._type)
+        factors = [buffer for outer in program.outers for buffer in (outer.operand, outer.gradient.buffer)]
         self._columns = {
             buffer: self.scratch.take(self._type, directions, self._rows(buffer, 0, 0).shape[-1], depth)
-            for buffer in dict.fromkeys(buffer for it in program.outers for buffer in (it.operand, it.gradient.buffer))
+            for buffer in dict.fromkeys(factors)
         }
         self._partials = []
         for outer in program.outers:
-            rows, columns = outer.weights.shape[1], outer.weights.shape[2] * self._pitch(outer)
+            rows = outer.weights.shape[1]
+            columns = outer.weights.shape[2] * self._pitch(outer)
             blocks = directions * ceil_div(rows, SIDES[0]) * ceil_div(columns, SIDES[0])
             most = depth * self._type.itemsize // CHUNK // _CHUNKS_A_PART
             parts = max(1, min(2 * decisions.processors // blocks, most))
             self._partials.append(self.scratch.take(F32, layers, directions, parts, rows, columns))
 
     def build(self) -> Launches:
-        frame, launches, (_, _, layers, directions) = self._frame, self.launches, self.extent
-        targets = {it.tensor: self.args[it.tensor] for it in frame.program.outputs if it.tensor in self.args}
+        frame = self._frame
+        launches = self.launches
+        _, _, layers, directions = self.extent
+        targets = {link.tensor: self.args[link.tensor] for link in frame.program.outputs if link.tensor in self.args}
         zeroed, rounds = self._weight_gradients()
         staged = [*self.start(), *self.prepared(frame), *self.initial_states(frame, restarts=False)]
         staged += self._initial + zeroed
         staged += [move(target) for target in targets.values() if directions > 1 and self.segment_count > 1]
-        staged += self.prepared(self.frame) if self.operation.interval else []
+        if self.operation.interval:
+            staged += self.prepared(self.frame)
         for index in reversed(range(self.segment_count)):
             steps = self.segment(index)
             launches.copy(*staged, *self.inputs(frame, steps, layers - 1), *self._resumed(index))
@@ -75,13 +83,14 @@ class BackwardPass(ForwardPass):
         return launches
 
     def _recall(self, stack: Stack, kept: Region) -> None:
-        """A layer's input and its previous output are read where forward left them."""
+        """Make the frame read each layer's input and previous output where the forward pass left them."""
         frame, forward, layers = self._frame, self.operation.forward, self.extent.layers
         assert stack.below is not None and forward.stack
         for layer in range(1, layers):
             frame.aliases[stack.below, layer] = kept[layer - 1, :, kept.shape[2] - self.span :]
         if previous := stack.previous:
-            if not any((it.source, it.buffer) == (previous.source, forward.stack.output) for it in forward.states):
+            carried = {(carry.source, carry.buffer) for carry in forward.states}
+            if (previous.source, forward.stack.output) not in carried:
                 width = frame.program.buffers[previous.buffer].width  # a lone step, from a state of another width
                 kept = self.scratch.take(kept.type, layers, self.extent.directions, 1, self.extent.batch, 1, width)
                 initial = kept[:, :, 0, :, 0]
@@ -93,14 +102,16 @@ class BackwardPass(ForwardPass):
         """The copies after which a segment can run forward again."""
         if not self.operation.interval:
             return []
-        frame, jobs = self.frame, self.initial_states(self.frame)
+        frame = self.frame
+        jobs = self.initial_states(self.frame)
         for position, checkpoints in self.checkpoints.items() if index else ():
             jobs[position] = move(frame.state(frame.program.states[position]), checkpoints[index - 1])
         return [*jobs, *self.inputs(frame, self.segment(index), 0)]
 
     def _rows(self, buffer: int, layer: int, count: int) -> Region:
-        """(D, T and N, planes and units). Of a gradient, the planes keep their padding."""
-        traits, view = self._frame.program.buffers[buffer], self._frame.view(Ref(buffer), layer)[:, :count].merged(1)
+        """A buffer as (D, T and N, planes and units). The planes of a gradient keep their padding."""
+        traits = self._frame.program.buffers[buffer]
+        view = self._frame.view(Ref(buffer), layer)[:, :count].merged(1)
         return view.merged(2) if traits.gradient else view[:, :, 0, : traits.width]
 
     def _pitch(self, outer: OuterProduct) -> int:
@@ -122,21 +133,23 @@ class BackwardPass(ForwardPass):
 
     def _weight_gradients(self) -> tuple[list[CopyJob], list[list[CopyJob]]]:
         """The copies that zero gradients first, and those that add up their partial sums, in rounds without overlap."""
-        program, terms = self._frame.program, defaultdict[str, list[tuple[Window, Region]]](list)
+        program = self._frame.program
+        terms = defaultdict[str, list[tuple[Window, Region]]](list)  # by gradient: each window, and its partial sums
         for weights, ref in program.totals:
-            terms[weights.tensor].append((weights, self._frame.plane(ref).permuted(2, 0, 1, 3)))
+            terms[gradient_name(weights.tensor)].append((weights, self._frame.plane(ref).permuted(2, 0, 1, 3)))
         for outer, partials in zip(program.outers, self._partials):
             sums = partials.permuted(2, 0, 1, 3, 4).split(self._pitch(outer))
-            terms[outer.weights.tensor].append((outer.weights, sums))
-        zeroed, queues = [], []
-        for name, gradient in self.args.items():
-            if is_output(self.desc, name) and is_weight(name):
-                own = terms[name.removeprefix("diff_")]
-                windows, overwrites = [window for window, _ in own], "diff_weights_overwrite" in self.desc.flags
-                adds = not (overwrites and cover_once(windows, gradient.shape))
-                zeroed += [move(gradient)] * (overwrites and adds)
-                targets = [gradient.through(it[0] if len(it.shape) == 4 else it) for it in windows]
-                jobs = [move(target, sums, summed=True, adds=adds) for target, (_, sums) in zip(targets, own)]
-                queues.append([jobs] if apart(windows) else [[job] for job in jobs])
+            terms[gradient_name(outer.weights.tensor)].append((outer.weights, sums))
+        zeroed = []
+        queues = []  # for each gradient, its copies by round
+        for name, policy in self.operation.weight_gradients().items():
+            gradient = self.args[name]
+            if policy.clears:
+                zeroed.append(move(gradient))
+            jobs = []
+            for window, sums in terms[name]:
+                target = gradient.through(window[0] if len(window.shape) == 4 else window)
+                jobs.append(move(target, sums, summed=True, adds=policy.adds))
+            queues.append([[job] for job in jobs] if policy.overlaps else [jobs])
         rounds = itertools.zip_longest(*queues, fillvalue=list[CopyJob]())
         return zeroed, [[job for jobs in together for job in jobs] for together in rounds]

@@ -25,7 +25,7 @@ from rnnl.engines.cuda.plan.launches import move
 
 
 def gradient_type(data_type: DataType) -> DataType:
-    """Of the operands of a backward pass. Gradients would leave the range of f16, so they are multiplied as tf32."""
+    """The type of a backward pass's operands. Gradients would leave the range of f16, so they multiply as tf32."""
     return DataType.bf16 if data_type == "bf16" else DataType.f32
 
 
@@ -44,11 +44,13 @@ class Packed(NamedTuple):
         return move(self._seen(plain), self._by_plane())
 
     def _seen(self, plain: Region) -> Region:
-        """As (L, D, planes, units, inputs), like the next."""
+        """The section's part of a plain tensor, as (L, D, planes, units, inputs)."""
         return plain.through(self.section.weights.with_axes([0 if self.section.transposed else 2, 3, 1]))
 
     def _by_plane(self) -> Region:
-        tiles, (runs, _, planes, _) = self.tiles, self.section.weights.shape
+        """The tiles as (L, D, planes, units, inputs)."""
+        tiles = self.tiles
+        runs, _, planes, _ = self.section.weights.shape
         rows, columns = tiles.shape[2] // planes, tiles.shape[3] // runs
         by_plane = columns * tiles.type.itemsize // CHUNK * TILE if runs > 1 else rows // TILE_ROWS * tiles.by_tile
         strides = (*tiles.strides[:2], by_plane, *tiles.strides[2:])
@@ -66,14 +68,18 @@ class Fragments:
     def place(self, space: Space, dims: tuple[int, ...]) -> list[Packed]:
         parts = []
         for section in self.sections:
-            (runs, inputs, planes, units), stack = section.weights.shape, stack_of(dims, section.weights)
-            stored, units = gradient_type(self.stored) if section.transposed else self.stored, round_up(units, UNITS)
+            runs, inputs, planes, units = section.weights.shape
+            stack = stack_of(dims, section.weights)
+            stored = gradient_type(self.stored) if section.transposed else self.stored
+            units = round_up(units, UNITS)
             tiles = space.take_tiles(stored, *stack, planes * units, runs * padded(inputs, stored))
-            parts.append(Packed(section, tiles, space.take(DataType.f32, *stack, planes, units * (stored == "s8"))))
+            totals = space.take(DataType.f32, *stack, planes, units if stored == "s8" else 0)
+            parts.append(Packed(section, tiles, totals))
         return parts
 
     def size(self, dims: tuple[int, ...], data_type: DataType) -> int:
-        self.place(space := Space(""), dims)
+        space = Space("")
+        self.place(space, dims)
         return space.size
 
     def __repr__(self) -> str:
@@ -83,7 +89,8 @@ class Fragments:
 
 def fragments_for(operation: Operation, name: str) -> Fragments:
     """The layout in which a pass reads a matrix."""
-    tensor, sections = operation.desc.tensors[name], tuple(map(Section._make, operation.sections(name)))
+    tensor = operation.desc.tensors[name]
+    sections = tuple(map(Section._make, operation.sections(name)))
     if tensor.data_type == "s8":
         return Fragments(sections, DataType.s8, precision.matrix_scales(operation.attr, name, tensor.dims))
     return Fragments(sections, operation.data_type)
