@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rnnl.base.errors import InvalidArguments, mismatch
@@ -23,11 +24,14 @@ def is_nested(value: Nest) -> bool:
     return _family_of(type(value)) is not None
 
 
-def _family_of(kind: type) -> type | None:
+def _find_family(kind: type) -> type | None:
     """Which sort of nest a type is, if any."""
     if issubclass(kind, (tuple, list)):
         return tuple
     return Mapping if kind is dict or (hasattr(kind, "keys") and issubclass(kind, Mapping)) else None
+
+
+_family_of: Callable[[type], type | None] = functools.lru_cache(maxsize=256)(_find_family)
 
 
 def flattened(name: str, nest: Nest) -> tuple[Form | str | None, dict[str, Any]]:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from rnnl.cells.graph import Builder, Channels, Graph, State, Term
 from rnnl.cells.kinds import Activation, CellKind
+from rnnl.cells.operations import Op
 from rnnl.cells.options import CellOptions, options_among
 from rnnl.cells.windows import Window
 
 
-class Step(NamedTuple):
-    """What the equations are given. An optional tensor that is absent is None."""
+class StepInputs(NamedTuple):
+    """What a cell's equations are given, and the parts that they share. An optional tensor that is absent is None."""
 
     options: CellOptions
     x: Term
@@ -28,9 +29,11 @@ class Step(NamedTuple):
     attention: Term | None
 
     def bias(self, gate: int) -> Term:
+        """The sum of a gate's biases."""
         return self.x.like(self.b[gate]) + (self.b_iter[gate] if self.b_iter else 0)
 
     def z(self, gate: int) -> Term:
+        """The argument of a gate's activation."""
         return self.bias(gate) + self.x @ self.w[:, gate] + self.h @ self.u[:, gate]
 
     def gate(self, z: Term) -> Term:
@@ -40,13 +43,15 @@ class Step(NamedTuple):
         return self.activated(self.options.activation, self.clipped("clip", z))
 
     def clipped(self, option: str, z: Term) -> Term:
-        if not (limit := getattr(self.options, option)):
+        """``z`` within the limit that this option sets, if it is given."""
+        limit = getattr(self.options, option)
+        if not limit:
             return z
-        return z.apply("clip", -z.number_like(option, limit), z.number_like(option, limit))
+        return z.apply(Op.clip, -z.number_like(option, limit), z.number_like(option, limit))
 
     def activated(self, kind: Activation, z: Term) -> Term:
         if kind in ("logistic", "tanh"):
-            return z.apply(str(kind))
+            return z.apply(Op[kind])
         if kind == "identity":
             return z
         if kind == "relu":
@@ -54,15 +59,15 @@ class Step(NamedTuple):
             below = (slope * slope > 0).where(slope * z, 0)  # a slope of 0 must not turn -inf into NaN
             return (z < 0).where(below, z).with_gradient_of((z > 0).where(z, slope * z))
         line = z * (1 / 5 if kind == "hard_sigmoid" else 1 / 6) + 0.5
-        y = line.apply("clip", 0, 1)
+        y = line.apply(Op.clip, 0, 1)
         return y.with_gradient_of((y * (1 - y) > 0).where(line, 0))  # none at the corners
 
 
-def vanilla_rnn(s: Step) -> tuple[Term, ...]:
+def vanilla_rnn(s: StepInputs) -> tuple[Term, ...]:
     return (s.candidate(s.z(0)),)
 
 
-def lstm(s: Step) -> tuple[Term, ...]:
+def lstm(s: StepInputs) -> tuple[Term, ...]:
     def gate(number: int, peephole: int, c: Term) -> Term:
         return s.gate(s.z(number) + s.peephole[peephole] * c if s.peephole else s.z(number))
 
@@ -73,16 +78,18 @@ def lstm(s: Step) -> tuple[Term, ...]:
     return s.clipped("proj_clip", h @ s.projection) if s.projection else h, c
 
 
-def gru(s: Step) -> tuple[Term, ...]:
+def gru(s: StepInputs) -> tuple[Term, ...]:
     return _blend(s, lambda reset: s.bias(2) + s.x @ s.w[:, 2] + (reset * s.h) @ s.u[:, 2])
 
 
-def lbr_gru(s: Step) -> tuple[Term, ...]:
+def lbr_gru(s: StepInputs) -> tuple[Term, ...]:
+    """A GRU that is linear before the reset: the gate multiplies the recurrent product, not its operand."""
     recurrent = (s.b_iter[2] if s.b_iter else s.b[3]) + s.h @ s.u[:, 2]
     return _blend(s, lambda reset: s.b[2] + s.x @ s.w[:, 2] + reset * recurrent)
 
 
-def _blend(s: Step, candidate_sum: Callable[[Term], Term]) -> tuple[Term, ...]:
+def _blend(s: StepInputs, candidate_sum: Callable[[Term], Term]) -> tuple[Term, ...]:
+    """The new h of either GRU. They differ in how the reset gate enters the argument of the candidate."""
     update, reset = (s.gate(s.z(gate)) for gate in ((1, 0) if s.options.reset_gate_first else (0, 1)))
     if s.attention:
         update = (1 - s.attention) * update
@@ -91,13 +98,13 @@ def _blend(s: Step, candidate_sum: Callable[[Term], Term]) -> tuple[Term, ...]:
 
 
 class BuiltIn(NamedTuple):
-    equations: Callable[[Step], tuple[Term, ...]]  # to the new h, which is also the output, and the new c
+    equations: Callable[[StepInputs], tuple[Term, ...]]  # to the new h, which is also the output, and the new c
     gates: int
     bias_rows: int
     options: tuple[str, ...]
     mixes_h: bool  # h is used outside a product too
-    required: tuple[str, ...] = ()  # besides the tensors that every cell has, as is the next
-    optional: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()  # the tensors that it needs, besides those that every cell has
+    optional: tuple[str, ...] = ()  # the further tensors that it may be given
 
 
 _LSTM_OPTIONS = tuple(name for name in CellOptions._fields if name not in ("beta", "reset_gate_first"))
@@ -114,32 +121,33 @@ CELLS = {
 }
 
 
-def checked_options(cell: CellKind, projects: bool, given: dict[str, Any]) -> CellOptions:
+def checked_options(cell: CellKind, projects: bool, given: Mapping[str, object]) -> CellOptions:
     return options_among(CELLS[cell].options, cell, projects, given)
 
 
 class Widths(NamedTuple):
     input: int
-    initial: int
-    hidden: int
-    state: int
+    initial: int  # of the h that the first step reads
+    hidden: int  # of the gates
+    state: int  # of the new h, after any projection
 
 
 @functools.lru_cache(maxsize=256)
 def built_in_graph(kind: CellKind, options: CellOptions, widths: Widths, tensors: frozenset[str]) -> Graph:
-    """``tensors`` are those present of the cell's own."""
-    cell, builder, (channels, initial, hidden, state) = CELLS[kind], Builder(), widths
-    inputs = {
-        name: builder.add("input", (), width, (name, 0))
-        for name, width in (("src_layer", channels), ("attention", 1))
-        if name in ("src_layer", *tensors)
-    }
-    h, c = builder.add("state", (), initial, 0), builder.add("state", (), hidden, 1)
+    """The graph of a built-in cell. ``tensors`` has the names of the optional tensors that are present."""
+    cell = CELLS[kind]
+    channels, initial, hidden, state = widths
+    builder = Builder()
+    inputs = {"src_layer": builder.add(Op.input, (), channels, ("src_layer", 0))}
+    if "attention" in tensors:
+        inputs["attention"] = builder.add(Op.input, (), 1, ("attention", 0))
+    h = builder.add(Op.state, (), initial, 0)
+    c = builder.add(Op.state, (), hidden, 1)
 
     def optional(name: str, *dims: int) -> Window | None:
         return Window.whole(name, dims) if name in tensors else None
 
-    step = Step(
+    step = StepInputs(
         options,
         inputs["src_layer"],
         h,
@@ -157,9 +165,8 @@ def built_in_graph(kind: CellKind, options: CellOptions, widths: Widths, tensors
         State(f"src_iter{suffix}", f"dst_iter{suffix}", 0, old.number, value.number)
         for suffix, old, value in zip(("", "_c"), (h, c), new)
     ]
-    narrow = ["src_layer", "src_iter", "dst_layer", "dst_iter"]
     if initial != state:  # a single step from an h of another width, which is then a constant
-        unread = builder.add("state", (), state, len(states))
+        unread = builder.add(Op.state, (), state, len(states))
         states.append(State("", "dst_iter", 0, unread.number, new[0].number))
         states[0] = State("src_iter", "", 0, h.number, h.number)
     return Graph(
@@ -167,6 +174,6 @@ def built_in_graph(kind: CellKind, options: CellOptions, widths: Widths, tensors
         tuple(Channels(name, 0, term.number) for name, term in inputs.items()),
         tuple(states),
         (Channels("dst_layer", 0, new[0].number),),
-        tuple(narrow),
+        narrow=("src_layer", "src_iter", "dst_layer", "dst_iter"),
         stacks=True,
     )

@@ -1,25 +1,7 @@
 """The graph of one step. Every value is an (N, width) array of real numbers, and no operation mixes rows.
 
-| op | arguments | attr |
-| --- | --- | --- |
-| input | | the tensor, and the first of its channels |
-| state | | its position in ``Graph.states``; the value is that before the step |
-| vector | | a Window of one axis; the same in every row |
-| literal | | ``float.hex`` of a number |
-| number | | a name and a value, which kernels read at run time |
-| those of ``operations.TABLE`` | as wide as the result | |
-| broadcast | one of width 1 | |
-| sum, max | any; the result has width 1 | |
-| slice, concatenate, product | any | a slice's first unit; a product's Window (inputs, units) |
-
-``pieces`` and ``products`` replace the last three by:
-
-| shift | any | d: unit i is the argument's unit i + d, or 0 if it has none |
-| products | R of one width | a Window (R, that width, G, units); it has G results |
-| plane | products | which of the G |
-
-A derivative's graph also has ``taped``, a value of the forward graph, and ``previous``, a state that it recalls from
-the output of the step before.
+A ``Graph`` is a tuple of ``Node``s, in which a value is the number of its node. ``operations.Op`` lists the kinds of
+node. Graphs never change: a pass builds a new one with a ``Builder``, on whose ``Term``s it can do arithmetic.
 """
 
 from __future__ import annotations
@@ -28,21 +10,64 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rnnl.base.errors import TooLarge
 from rnnl.base.lazy import lazy
+from rnnl.cells.operations import Op
 from rnnl.cells.windows import Window
 
 MAX_NODES = 20_000
-CONSTANT = ("literal", "number", "vector")  # in every row and step
+
+Option = float | str | None  # the attr of an element-wise operation or a literal
+Attr = Option | int | Window | tuple[str, int] | tuple[str, float]
 
 
 class Node(NamedTuple):
-    op: str
+    """``Op`` says what each kind of node has as its ``attr``. The properties give that with its type."""
+
+    op: Op
     args: tuple[int, ...]  # earlier nodes
     width: int
-    attr: Any = None
+    attr: Attr = None
+
+    @property
+    def window(self) -> Window:
+        """The weights of a vector or a product."""
+        assert isinstance(self.attr, Window)
+        return self.attr
+
+    @property
+    def integer(self) -> int:
+        """The position of a state, a taped value, a plane or a slice, or the distance of a shift."""
+        assert isinstance(self.attr, int)
+        return self.attr
+
+    @property
+    def real(self) -> float:
+        """The value of a literal or a number."""
+        if isinstance(self.attr, tuple):
+            return self.attr[1]
+        assert isinstance(self.attr, str)
+        return float.fromhex(self.attr)
+
+    @property
+    def tensor(self) -> str:
+        """The name of what an input or a previous output is read from."""
+        name = self.attr[0] if isinstance(self.attr, tuple) else self.attr
+        assert isinstance(name, str)
+        return name
+
+    @property
+    def channel(self) -> int:
+        """The first channel of an input."""
+        assert isinstance(self.attr, tuple)
+        return int(self.attr[1])
+
+    @property
+    def option(self) -> Option:
+        assert not isinstance(self.attr, Window | tuple)
+        return self.attr
 
 
 class Channels(NamedTuple):
@@ -56,7 +81,7 @@ class Channels(NamedTuple):
 class State(NamedTuple):
     """Some channels of a state. It starts from ``source``, or zeros if that is absent, and ends in ``target``.
 
-    One that is constant is its own next value, and has no target.
+    A constant is a state that is its own next value, and has no target.
     """
 
     source: str
@@ -67,6 +92,7 @@ class State(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The tensor that the state starts from, or else the one that it ends in."""
         return self.source or self.target
 
 
@@ -87,6 +113,8 @@ class Outer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """One step of a cell, or of its derivative. Graphs are equal if their digests are."""
+
     nodes: tuple[Node, ...]
     inputs: tuple[Channels, ...]
     states: tuple[State, ...]
@@ -95,7 +123,7 @@ class Graph:
     stacks: bool = False  # a layer's only output is the first input of the next; states and weights lead with (L, D)
     fixed: tuple[str, ...] = ()  # the weights that have no gradient
     data_type: str = "f32"
-    taped: tuple[int, ...] = ()  # what training keeps
+    taped: tuple[int, ...] = ()  # the values that training keeps for the backward pass
     totals: tuple[Total, ...] = ()
     outers: tuple[Outer, ...] = ()
     provenance: bytes = b""  # a digest of how its derived weights are computed, for the workspace's stamp
@@ -114,37 +142,50 @@ class Graph:
     def roots(self) -> list[int]:
         """The values that leave the step."""
         gradients = [value for outer in self.outers for value in (outer.operand, *outer.gradients)]
-        leaving = [it.value for it in self.outputs] + [it.value for it in self.totals]
+        leaving = [output.value for output in self.outputs] + [summed.value for summed in self.totals]
         return [*(state.next for state in self.states), *leaving, *self.taped, *gradients]
 
-    def windows(self, *ops: str) -> dict[str, list[Window]]:
-        """Those that nodes of these kinds read, by tensor."""
+    def needing_state(self) -> set[int]:
+        """The states, and the values that are computed from any."""
+        found: set[int] = set()
+        for number, node in enumerate(self.nodes):
+            if node.op is Op.state or not found.isdisjoint(node.args):
+                found.add(number)
+        return found
+
+    def windows(self, *ops: Op) -> dict[str, list[Window]]:
+        """The windows of weights that nodes of these kinds read, by tensor."""
         found: dict[str, list[Window]] = {}
-        for window in sorted({node.attr for node in self.nodes if node.op in ops}):
+        for window in sorted({node.window for node in self.nodes if node.op in ops}):
             found.setdefault(window.tensor, []).append(window)
         return found
 
     def rewritten(self, rule: Callable[[Node, list[Term], Builder], Term | None] | None = None) -> Graph:
-        """With each node replaced by what ``rule`` makes of it and its new arguments, and nothing that is unused."""
-        builder, terms = Builder(), dict[int, Term]()
-        leaves = [it.value for it in self.inputs] + [it.value for it in self.states]
+        """A graph with no unused node, in which each node is what ``rule`` makes of it and its new arguments.
+
+        A node stays as it is where the rule gives None.
+        """
+        builder = Builder()
+        terms: dict[int, Term] = {}
+        leaves = [given.value for given in self.inputs] + [state.value for state in self.states]
         for number in ancestors(self.nodes, [*leaves, *self.roots()]):
             node = self.nodes[number]
             args = [terms[arg] for arg in node.args]
             terms[number] = (rule and rule(node, args, builder)) or builder.add(node.op, args, node.width, node.attr)
-        graph = self.renumbered(builder, lambda value: terms[value].number)
+        graph = self._renumbered(builder, lambda value: terms[value].number)
         return graph.rewritten() if rule else graph
 
-    def renumbered(self, builder: Builder, new: Callable[[int], int]) -> Graph:
+    def _renumbered(self, builder: Builder, new: Callable[[int], int]) -> Graph:
+        """The graph on the builder's nodes. ``new`` gives the number that each value has there."""
         return replace(
             self,
             nodes=tuple(builder.nodes),
-            inputs=tuple(it._replace(value=new(it.value)) for it in self.inputs),
-            states=tuple(it._replace(value=new(it.value), next=new(it.next)) for it in self.states),
-            outputs=tuple(it._replace(value=new(it.value)) for it in self.outputs),
+            inputs=tuple(Channels(tensor, start, new(value)) for tensor, start, value in self.inputs),
+            states=tuple(state._replace(value=new(state.value), next=new(state.next)) for state in self.states),
+            outputs=tuple(Channels(tensor, start, new(value)) for tensor, start, value in self.outputs),
             taped=tuple(map(new, self.taped)),
-            totals=tuple(it._replace(value=new(it.value)) for it in self.totals),
-            outers=tuple(Outer(it.weights, new(it.operand), tuple(map(new, it.gradients))) for it in self.outers),
+            totals=tuple(Total(weights, new(value)) for weights, value in self.totals),
+            outers=tuple(Outer(weights, new(left), tuple(map(new, right))) for weights, left, right in self.outers),
         )
 
 
@@ -166,12 +207,13 @@ class Builder:
 
     @classmethod
     def extending(cls, graph: Graph) -> Builder:
+        """A builder that has the graph's nodes already, under the same numbers."""
         builder = cls()
         builder.nodes = list(graph.nodes)
         builder._known = {node: Term(builder, number) for number, node in enumerate(graph.nodes)}
         return builder
 
-    def add(self, op: str, args: Sequence[Term], width: int, attr: Any = None) -> Term:
+    def add(self, op: Op, args: Sequence[Term], width: int, attr: Attr = None) -> Term:
         node = Node(op, tuple([arg.number for arg in args]), width, attr)
         if node not in self._known:
             if len(self.nodes) == MAX_NODES:
@@ -184,16 +226,17 @@ class Builder:
         return self._known[self.nodes[number]]
 
     def literal(self, value: float, width: int) -> Term:
-        return self.add("literal", (), width, float(value).hex())
+        return self.add(Op.literal, (), width, float(value).hex())
 
 
 class Term:
     """A node of a graph under construction, with Python's operators. Numbers and vectors of weights mix in."""
 
-    __slots__ = ("builder", "number")
+    __slots__ = ("builder", Op.number)
 
     def __init__(self, builder: Builder, number: int) -> None:
-        self.builder, self.number = builder, number
+        self.builder = builder
+        self.number = number
 
     @property
     def node(self) -> Node:
@@ -208,79 +251,84 @@ class Term:
         return [self.builder.term(arg) for arg in self.node.args]
 
     def is_literal(self, value: float) -> bool:
-        return self.node.op == "literal" and float.fromhex(self.node.attr) == value
+        return self.node.op is Op.literal and self.node.real == value
 
     def like(self, other: Operand) -> Term:
+        """The operand as a term of the same graph. A number gets this term's width."""
         if isinstance(other, Term):
             return other
         if isinstance(other, Window):
-            return self.builder.add("vector", (), other.shape[0], other)
+            return self.builder.add(Op.vector, (), other.shape[0], other)
         return self.builder.literal(other, self.width)
 
     def number_like(self, name: str, value: float) -> Term:
-        """Unlike a literal, it can take another value without anything being compiled."""
-        return self.builder.add("number", (), self.width, (name, float(value)))
+        """A number of this term's width. Unlike a literal, it can change without anything being compiled."""
+        return self.builder.add(Op.number, (), self.width, (name, float(value)))
 
     def widened(self, width: int) -> Term:
+        """The term at that width, which it has already unless it is a single unit."""
         if self.width == width:
             return self
         assert self.width == 1, "only a single unit is broadcast"
         op, _, _, attr = self.node
-        spreads = op in ("literal", "number")
-        return self.builder.add(op, (), width, attr) if spreads else self.builder.add("broadcast", [self], width)
+        if op in (Op.literal, Op.number):
+            return self.builder.add(op, (), width, attr)
+        return self.builder.add(Op.broadcast, [self], width)
 
-    def apply(self, op: str, *others: Operand, attr: Any = None) -> Term:
-        """An element-wise operation."""
+    def apply(self, op: Op, *others: Operand, attr: Attr = None) -> Term:
+        """The result of an element-wise operation on this term and the others. Single units are broadcast."""
         args = [self, *map(self.like, others)]
         width = max(arg.width for arg in args)
         return self.builder.add(op, [arg.widened(width) for arg in args], width, attr)
 
-    def reduced(self, op: str) -> Term:
+    def reduced(self, op: Op) -> Term:
+        """The sum or the maximum of each row's units."""
         return self if self.width == 1 else self.builder.add(op, [self], 1)
 
     def where(self, then: Operand, otherwise: Operand) -> Term:
-        return self.apply("where", then, otherwise)
+        return self.apply(Op.where, then, otherwise)
 
     def with_gradient_of(self, surrogate: Operand) -> Term:
-        return self.apply("surrogate", surrogate)
+        """The same value, whose gradient goes to ``surrogate`` instead."""
+        return self.apply(Op.surrogate, surrogate)
 
     def __matmul__(self, weights: Window) -> Term:
-        return self.builder.add("product", [self], weights.shape[1], weights)
+        return self.builder.add(Op.product, [self], weights.shape[1], weights)
 
     def __add__(self, other: Operand) -> Term:
-        return self._unless_neutral("add", self.like(other), 0)
+        return self._unless_neutral(Op.add, self.like(other), 0)
 
     def __radd__(self, other: Operand) -> Term:
         return self.like(other) + self
 
     def __mul__(self, other: Operand) -> Term:
-        return self._unless_neutral("multiply", self.like(other), 1)
+        return self._unless_neutral(Op.multiply, self.like(other), 1)
 
     def __rmul__(self, other: Operand) -> Term:
         return self.like(other) * self
 
     def __sub__(self, other: Operand) -> Term:
-        return self.apply("subtract", other)
+        return self.apply(Op.subtract, other)
 
     def __rsub__(self, other: Operand) -> Term:
         return self.like(other) - self
 
     def __truediv__(self, other: Operand) -> Term:
-        return self.apply("divide", other)
+        return self.apply(Op.divide, other)
 
     def __rtruediv__(self, other: Operand) -> Term:
         return self.like(other) / self
 
     def __neg__(self) -> Term:
-        return self.args[0] if self.node.op == "negative" else self.apply("negative")
+        return self.args[0] if self.node.op is Op.negative else self.apply(Op.negative)
 
     def __lt__(self, other: Operand) -> Term:
-        return self.apply("less", other)
+        return self.apply(Op.less, other)
 
     def __gt__(self, other: Operand) -> Term:
         return self.like(other) < self
 
-    def _unless_neutral(self, op: str, other: Term, neutral: float) -> Term:
+    def _unless_neutral(self, op: Op, other: Term, neutral: float) -> Term:
         for one, rest in ((other, self), (self, other)):
             if one.is_literal(neutral):
                 return rest.widened(max(one.width, rest.width))
@@ -295,7 +343,9 @@ def total(terms: Sequence[Term]) -> Term:
 
 
 def sum_of_inputs(count: int, width: int) -> Graph:
+    """A cell without states, whose output is the sum of its inputs."""
     builder = Builder()
-    inputs = [builder.add("input", (), width, (f"src_layer.{position}", 0)) for position in range(count)]
+    inputs = [builder.add(Op.input, (), width, (f"src_layer.{position}", 0)) for position in range(count)]
     output = Channels("dst_layer", 0, total([builder.literal(0, width), *inputs]).number)
-    return Graph(tuple(builder.nodes), tuple(Channels(it.node.attr[0], 0, it.number) for it in inputs), (), (output,))
+    channels = tuple(Channels(term.node.tensor, 0, term.number) for term in inputs)
+    return Graph(tuple(builder.nodes), channels, (), (output,))

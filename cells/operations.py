@@ -1,33 +1,95 @@
-"""The element-wise operations: what each computes, and the rule for its derivative."""
+"""Op: every kind of node of a graph, and of instruction of a kernel, in one table with its traits.
+
+A new element-wise operation takes a row here, an emitter in ``engines/codegen/arithmetic.py``, and its spellings in
+``cells/tracing/ufuncs.py`` and ``frontends/torch/scan/aten.py``. Any other kind of node needs a case in each pass and
+each engine, and ``tests/cells/test_operations.py`` fails until it has them.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple, NoReturn, Protocol, Self
 
 import numpy as np
-
-from rnnl.cells.graph import Term
-
-# From the gradient d of the result y, and the arguments, to their gradients. None is zero.
-Rule = Callable[..., Sequence[Term | None]]
+from numpy.typing import ArrayLike, NDArray
 
 
-class Operation(NamedTuple):
-    compute: Callable[..., Any]  # on NumPy arrays; an attr comes last
-    rule: Rule | None
-    cost: int = 1  # in multiply-adds
+class Expression(Protocol):
+    """What a rule may do with a value. ``graph.Term`` implements it."""
+
+    def apply(self, op: Op, *others: Self | float) -> Self: ...
+    def where(self, then: Self | float, otherwise: Self | float) -> Self: ...
+    def __mul__(self, other: Self | float) -> Self: ...
+    def __sub__(self, other: Self | float) -> Self: ...
+    def __lt__(self, other: Self | float) -> Self: ...
+    def __gt__(self, other: Self | float) -> Self: ...
 
 
-_DEAR = 15
+# The values of a result, from those of the arguments. An attr comes last.
+Meaning = Callable[..., ArrayLike]
+# The gradients of the arguments, from the gradient d of the result y, y, the arguments and any attr. None is zero.
+Rule = Callable[..., Sequence[Expression | None]]
 
 
-def _logistic(x: Any) -> Any:
-    return np.exp(-np.logaddexp(0, -x))
+class Family(Enum):
+    """What a pass must know of a node to place it."""
+
+    leaf = auto()  # given anew for each row and step
+    constant = auto()  # the same in every row and step
+    elementwise = auto()  # unit i of the result needs only unit i of the arguments
+    crossing = auto()  # a unit reads another unit of the argument
+    reduction = auto()  # all the units of the argument make one
+    product = auto()  # with a matrix of weights
+    layout = auto()  # only regroups units, and is gone once a graph is in pieces
+    load = auto()
+    store = auto()
 
 
-def _rounded(x: Any, data_type: str) -> Any:
+class Integers(Enum):
+    """What an operation makes of integers, which the kernels hold in f32."""
+
+    floats = auto()
+    exact = auto()  # integers that are in range if the arguments are
+    may_wrap = auto()  # integers that may leave the range of their type
+    may_round = auto()  # integers that may do so, and may also pass 2**24, where f32 rounds them
+
+
+class Traits(NamedTuple):
+    family: Family
+    arity: int = 0  # this, ``meaning`` and ``rule`` are those of an element-wise operation
+    meaning: Meaning | None = None
+    rule: Rule | None = None  # None: no gradient passes
+    cost: int = 1  # the time that it takes, in multiply-adds
+    size: int | None = None  # the instructions that it compiles to, if those are not its cost
+    taped: bool = False  # training keeps its value, and does not compute it again
+    routes: bool = False  # its rule only passes a gradient on, so a zero stays zero whatever the values are
+    integers: Integers = Integers.floats
+
+
+_DEAR = 15  # the cost of an exponential
+_UNARY = Traits(Family.elementwise, 1)
+_BINARY = Traits(Family.elementwise, 2)
+_TERNARY = Traits(Family.elementwise, 3)
+
+
+def _row(
+    base: Traits,
+    meaning: Meaning,
+    rule: Rule | None,
+    cost: int = 1,
+    *,
+    size: int | None = None,
+    taped: bool = False,
+    routes: bool = False,
+    integers: Integers = Integers.floats,
+) -> Traits:
+    """The traits of an element-wise operation. A row must give its rule, even if that is None."""
+    return Traits(base.family, base.arity, meaning, rule, cost, size, taped, routes, integers)
+
+
+def _rounded(x: NDArray[np.floating], data_type: str) -> ArrayLike:
     if data_type in ("u8", "s8"):
         return np.rint(x)
     import ml_dtypes
@@ -35,56 +97,120 @@ def _rounded(x: Any, data_type: str) -> Any:
     return x.astype(np.float16 if data_type == "f16" else ml_dtypes.bfloat16).astype(x.dtype)
 
 
-def _larger(d: Term, a: Term, b: Term) -> tuple[Term, Term]:
+def _maximum_rule(d: Expression, y: Expression, a: Expression, b: Expression) -> Sequence[Expression]:
     """A tie divides the gradient."""
-    shared = a.apply("equal", b).where(d * 0.5, d)
+    shared = a.apply(Op.equal, b).where(d * 0.5, d)
     return (a < b).where(0, shared), (a > b).where(0, shared)
 
 
-def _clip(d: Term, y: Term, x: Term, low: Term, high: Term) -> tuple[Term, Term, Term]:
+def _clip_rule(d: Expression, y: Expression, x: Expression, low: Expression, high: Expression) -> Sequence[Expression]:
     raised = (x < low).where(low, x)
     inside = (raised > high).where(0, d)
     return (x < low).where(0, inside), (x < low).where(inside, 0), (raised > high).where(d, 0)
 
 
-def _logaddexp(d: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
-    return d * (a - b).apply("logistic"), d * (b - a).apply("logistic")
+_EXACT, _MAY_WRAP, _MAY_ROUND = Integers.exact, Integers.may_wrap, Integers.may_round
 
 
-# Where they can, the rules use the result: y * (1 - y) is exactly 0 once a gate saturates.
-TABLE: dict[str, Operation] = {
-    "add": Operation(np.add, lambda d, y, a, b: (d, d)),
-    "subtract": Operation(np.subtract, lambda d, y, a, b: (d, -d)),
-    "multiply": Operation(np.multiply, lambda d, y, a, b: (d * b, d * a)),
-    "divide": Operation(np.divide, lambda d, y, a, b: (d / b, -(d / b) * y), 5),
-    "negative": Operation(np.negative, lambda d, y, x: (-d,)),
-    "absolute": Operation(np.abs, lambda d, y, x: (d * ((x > 0) - (x < 0)),)),
-    "sqrt": Operation(np.sqrt, lambda d, y, x: (d * 0.5 / y,), 5),
-    "exp": Operation(np.exp, lambda d, y, x: (d * y,), _DEAR),
-    "expm1": Operation(np.expm1, lambda d, y, x: (d * x.apply("exp"),), _DEAR),
-    "log": Operation(np.log, lambda d, y, x: (d / x,), _DEAR),
-    "log1p": Operation(np.log1p, lambda d, y, x: (d / (x + 1),), _DEAR),
-    "tanh": Operation(np.tanh, lambda d, y, x: (d * (1 - y * y),), _DEAR),
-    "logistic": Operation(_logistic, lambda d, y, x: (d * y * (1 - y),), _DEAR),
-    "sin": Operation(np.sin, lambda d, y, x: (d * x.apply("cos"),), 2 * _DEAR),
-    "cos": Operation(np.cos, lambda d, y, x: (-d * x.apply("sin"),), 2 * _DEAR),
-    "erf": Operation(
-        np.vectorize(math.erf, "d"), lambda d, y, x: (d * (2 / math.sqrt(math.pi)) * (-x * x).apply("exp"),), 2 * _DEAR
-    ),
-    "softplus": Operation(lambda x: np.logaddexp(0, x), lambda d, y, x: (d * x.apply("logistic"),), 2 * _DEAR),
-    "logaddexp": Operation(np.logaddexp, _logaddexp, 2 * _DEAR),
-    "power": Operation(
-        np.power, lambda d, y, x: (d * y.node.attr * x.apply("power", attr=y.node.attr - 1),), 2 * _DEAR
-    ),
-    "trunc": Operation(np.trunc, None),
-    "minimum": Operation(np.minimum, lambda d, y, a, b: _larger(d, b, a), 2),
-    "maximum": Operation(np.maximum, lambda d, y, a, b: _larger(d, a, b), 2),
-    "less": Operation(lambda a, b: 1.0 * (a < b), None),
-    "less_equal": Operation(lambda a, b: 1.0 * (a <= b), None),
-    "equal": Operation(lambda a, b: 1.0 * (a == b), None),
-    "not_equal": Operation(lambda a, b: 1.0 * (a != b), None),
-    "where": Operation(np.where, lambda d, y, c, a, b: (None, c.where(d, 0), c.where(0, d))),
-    "clip": Operation(np.clip, _clip, 2),
-    "round": Operation(_rounded, lambda d, y, x: (d,), 3),  # to the data type that its attr names
-    "surrogate": Operation(lambda value, _: value, lambda d, y, value, other: (None, d), 0),
-}
+class Op(StrEnum):
+    """Each member equals its name, and prints as that string does. The comments say what a node's ``attr`` is."""
+
+    # fmt: off
+    input = "input", Traits(Family.leaf)  # the tensor, and the first of its channels
+    state = "state", Traits(Family.leaf, taped=True)  # its position in Graph.states. The value is that before the step
+    taped = "taped", Traits(Family.leaf)  # in a derivative, a forward value: its position in Graph.taped
+    previous = "previous", Traits(Family.leaf)  # in a derivative, a state that was the last step's output: its tensor
+
+    literal = "literal", Traits(Family.constant)  # float.hex of the number
+    number = "number", Traits(Family.constant)  # a name and a value, which kernels read at run time
+    vector = "vector", Traits(Family.constant)  # a Window of one axis
+
+    broadcast = "broadcast", Traits(Family.crossing)  # of an argument of width 1
+    shift = "shift", Traits(Family.crossing, size=5, taped=True)  # d: unit i is the argument's unit i + d, or else 0
+    sum = "sum", Traits(Family.reduction, taped=True)
+    max = "max", Traits(Family.reduction, taped=True)
+
+    # A graph is built with these three. The passes ``pieces`` and ``products`` replace them by shifts and the next two.
+    slice = "slice", Traits(Family.layout)  # the first unit
+    concatenate = "concatenate", Traits(Family.layout)
+    product = "product", Traits(Family.product)  # a Window (inputs, units)
+
+    products = "products", Traits(Family.product)  # a Window (R, inputs, G, units), for R arguments and G results
+    plane = "plane", Traits(Family.product, taped=True)  # which of the G results of its argument
+
+    # Only kernels have these. See ``program.Instruction``.
+    load = "load", Traits(Family.load)
+    store = "store", Traits(Family.store)
+
+    # Where they can, the rules use the result: y * (1 - y) is exactly 0 once a gate saturates.
+    add = "add", _row(_BINARY, np.add, lambda d, y, a, b: (d, d), routes=True, integers=_MAY_ROUND)
+    subtract = "subtract", _row(_BINARY, np.subtract, lambda d, y, a, b: (d, -d), routes=True, integers=_MAY_ROUND)
+    multiply = "multiply", _row(_BINARY, np.multiply, lambda d, y, a, b: (d * b, d * a), integers=_MAY_ROUND)
+    divide = "divide", _row(_BINARY, np.divide, lambda d, y, a, b: (d / b, -(d / b) * y), 5)
+    negative = "negative", _row(_UNARY, np.negative, lambda d, y, x: (-d,), routes=True, integers=_MAY_WRAP)
+    absolute = "absolute", _row(_UNARY, np.abs, lambda d, y, x: (d * ((x > 0) - (x < 0)),), integers=_MAY_WRAP)
+    sqrt = "sqrt", _row(_UNARY, np.sqrt, lambda d, y, x: (d * 0.5 / y,), 5)
+    exp = "exp", _row(_UNARY, np.exp, lambda d, y, x: (d * y,), _DEAR)
+    expm1 = "expm1", _row(_UNARY, np.expm1, lambda d, y, x: (d * x.apply(Op.exp),), _DEAR)
+    log = "log", _row(_UNARY, np.log, lambda d, y, x: (d / x,), _DEAR)
+    log1p = "log1p", _row(_UNARY, np.log1p, lambda d, y, x: (d / (x + 1),), _DEAR)
+    tanh = "tanh", _row(_UNARY, np.tanh, lambda d, y, x: (d * (1 - y * y),), _DEAR)
+    sin = "sin", _row(_UNARY, np.sin, lambda d, y, x: (d * x.apply(Op.cos),), 2 * _DEAR, size=60)
+    cos = "cos", _row(_UNARY, np.cos, lambda d, y, x: (-d * x.apply(Op.sin),), 2 * _DEAR, size=60)
+    logistic = "logistic", _row(
+        _UNARY, lambda x: np.exp(-np.logaddexp(0, -x)), lambda d, y, x: (d * y * (1 - y),), _DEAR)
+    softplus = "softplus", _row(
+        _UNARY, lambda x: np.logaddexp(0, x), lambda d, y, x: (d * x.apply(Op.logistic),), 2 * _DEAR)
+    erf = "erf", _row(
+        _UNARY, np.vectorize(math.erf, "d"),
+        lambda d, y, x: (d * (2 / math.sqrt(math.pi)) * (-x * x).apply(Op.exp),), 2 * _DEAR)
+    logaddexp = "logaddexp", _row(
+        _BINARY, np.logaddexp,
+        lambda d, y, a, b: (d * (a - b).apply(Op.logistic), d * (b - a).apply(Op.logistic)), 2 * _DEAR)
+    power = "power", _row(  # the exponent, which is not whole
+        _UNARY, np.power, lambda d, y, x, exponent: (d * exponent * x.apply(Op.power, attr=exponent - 1),), 2 * _DEAR)
+    trunc = "trunc", _row(_UNARY, np.trunc, None, integers=_EXACT)
+    maximum = "maximum", _row(_BINARY, np.maximum, _maximum_rule, 2, routes=True, integers=_EXACT)
+    minimum = "minimum", _row(
+        _BINARY, np.minimum, lambda d, y, a, b: _maximum_rule(d, y, b, a), 2, routes=True, integers=_EXACT)
+    clip = "clip", _row(_TERNARY, np.clip, _clip_rule, 2, routes=True, integers=_EXACT)
+    where = "where", _row(
+        _TERNARY, np.where, lambda d, y, c, a, b: (None, c.where(d, 0), c.where(0, d)), routes=True, integers=_EXACT)
+    less = "less", _row(_BINARY, lambda a, b: 1.0 * (a < b), None)
+    less_equal = "less_equal", _row(_BINARY, lambda a, b: 1.0 * (a <= b), None)
+    not_equal = "not_equal", _row(_BINARY, lambda a, b: 1.0 * (a != b), None)
+    equal = "equal", _row(  # taped, as it would not survive a difference in the last bit
+        _BINARY, lambda a, b: 1.0 * (a == b), None, taped=True)
+    round = "round", _row(  # the data type to round to
+        _UNARY, _rounded, lambda d, y, x, data_type: (d,), 3, routes=True)
+    surrogate = "surrogate", _row(  # the value of its first argument, with the gradient of its second
+        _BINARY, lambda value, _: value, lambda d, y, value, other: (None, d), 0, routes=True, integers=_EXACT)
+    # fmt: on
+
+    def __new__(cls, name: str, traits: Traits) -> Self:
+        member = str.__new__(cls, name)
+        member._value_ = name
+        return member
+
+    def __init__(self, name: str, traits: Traits) -> None:
+        self.traits = traits
+        self.is_leaf = traits.family is Family.leaf
+        self.is_constant = traits.family is Family.constant
+        self.is_elementwise = traits.family is Family.elementwise
+        self.is_crossing = traits.family is Family.crossing
+        self.is_reduction = traits.family is Family.reduction
+        self.reads_buffer = traits.family in (Family.load, Family.crossing)  # as an instruction
+        self.writes_buffer = traits.family in (Family.store, Family.reduction)
+
+    def compute(self, *arguments: ArrayLike | None) -> ArrayLike:
+        """The result of an element-wise operation in NumPy. Any attr comes after the arguments."""
+        if self.traits.meaning is None:
+            unhandled(self, "NumPy")
+        return self.traits.meaning(*arguments)
+
+    __repr__ = str.__repr__
+
+
+def unhandled(op: Op, where: str) -> NoReturn:
+    """Ends the cases of a pass or an engine, so that a new kind of node is never taken for another."""
+    raise NotImplementedError(f"{where} has no case for the operation {op}")

@@ -32,15 +32,16 @@ class Window:
         return Window(self.tensor, origin, _with(self.shape, axis, count), _with(self.steps, axis, wider))
 
     def __getitem__(self, indices: int | tuple[int | slice, ...]) -> Window:
-        """Drop the axes that have a number. The others stay whole."""
-        window, given = self, indices if isinstance(indices, tuple) else (indices,)
+        """The window without the axes that are indexed by a number. The others stay whole."""
+        window = self
+        given = indices if isinstance(indices, tuple) else (indices,)
         picked = {axis: index for axis, index in enumerate(given) if isinstance(index, int)}
         for axis, index in picked.items():
             window = window.part(axis, index, 1)
         return window.with_axes([axis for axis in range(len(self.shape)) if axis not in picked])
 
     def with_axes(self, axes: Sequence[int | None]) -> Window:
-        """These axes in this order, with a new one of length 1 for each None."""
+        """The window with these axes in this order, with a new one of length 1 for each None."""
         still = (0,) * len(self.origin)
         shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
         return replace(self, shape=shape, steps=tuple(still if axis is None else self.steps[axis] for axis in axes))
@@ -49,7 +50,7 @@ class Window:
         return replace(self, shape=_with(self.shape, axis, count), steps=_with(self.steps, axis, step))
 
     def offset(self, strides: Sequence[int]) -> int:
-        """Of the first element, in a tensor with these strides. Those of a layer and a direction may lead."""
+        """The first element's offset in a tensor with these strides, which a layer's and a direction's may lead."""
         return _distance(self.origin, strides)
 
     def strides(self, strides: Sequence[int]) -> tuple[int, ...]:

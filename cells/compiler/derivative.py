@@ -7,23 +7,20 @@ dear to compute, and computes the rest again.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import cast
 
 from rnnl.cells.compiler.variants import CUTS
 from rnnl.cells.graph import Builder, Channels, Graph, Node, Outer, State, Term, Total, total
-from rnnl.cells.operations import TABLE
-
-# An equality is taped because it would not survive a difference in the last bit.
-_TAPED = ("state", "plane", "sum", "max", "shift", "equal")
-# Their rules only route a gradient, so a zero stays one whatever the values are.
-_ROUTING = ("add", "subtract", "negative", "where", "clip", "minimum", "maximum", "round", "surrogate")
+from rnnl.cells.operations import Op, unhandled
 
 
 def derivative(graph: Graph) -> tuple[Graph, Graph]:
     """The graph with what training must keep, and its derivative, whose ``taped`` nodes index that."""
     backward = _differentiated(graph, ())
-    forward = replace(graph, taped=tuple({node.attr: None for node in backward.nodes if node.op == "taped"}))
+    taped = [node.integer for node in backward.nodes if node.op is Op.taped]
+    forward = replace(graph, taped=tuple(dict.fromkeys(taped)))
     return forward, _on_tape_of(forward, backward)
 
 
@@ -36,111 +33,143 @@ def derivative_ignoring(forward: Graph, ignored: Collection[str]) -> Graph:
 
 
 def _on_tape_of(forward: Graph, backward: Graph) -> Graph:
+    """The derivative, in which each ``taped`` node has its value's position in ``forward.taped``."""
     positions = {value: position for position, value in enumerate(forward.taped)}
-    nodes = [node._replace(attr=positions[node.attr]) if node.op == "taped" else node for node in backward.nodes]
+    nodes = [node._replace(attr=positions[node.integer]) if node.op is Op.taped else node for node in backward.nodes]
     return replace(backward, nodes=tuple(nodes))
+
+
+class _Gradients:
+    """Reverse-mode differentiation of one step: each node in turn passes its gradient on to its arguments."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = graph.nodes
+        self.builder = Builder()
+        self.values = _recalled(graph, self.builder)
+        self.totals: list[Total] = []
+        self.outers: list[Outer] = []
+        # The terms of each gradient: by value, or for a result of ``products`` by that node and the plane.
+        self._parts: dict[int | tuple[int, int], list[Term]] = defaultdict(list)
+        self._reached: set[int] = set()  # the values that the loss reaches in every step, the last one included
+
+    def add(self, value: int, part: Term, is_reached: bool) -> None:
+        """Add a term to a value's gradient. Unless the loss reaches it that way, the term may be zero throughout."""
+        self._parts[value].append(part)
+        if is_reached:
+            self._reached.add(value)
+
+    def of(self, key: int | tuple[int, int], width: int) -> Term:
+        """A gradient. It is complete once all the later nodes have been passed."""
+        return total(self._parts[key] or [self.builder.literal(0, width)])
+
+    def pass_back(self, number: int) -> None:
+        """Pass a node's gradient on to its arguments and its weights."""
+        node = self._nodes[number]
+        if node.op in (Op.products, Op.plane) and number in self._reached:
+            self._reached.add(node.args[0])
+        if node.op is Op.products:
+            self._through_products(number, node)
+        elif node.op is Op.plane:
+            self._parts[node.args[0], node.integer] += self._parts[number]
+        elif node.op is Op.vector and self._parts[number]:
+            self.totals.append(Total(node.window, self.of(number, node.width).number))
+        elif node.args and self._parts[number]:
+            self._through_arithmetic(number, node)
+
+    def _through_products(self, number: int, node: Node) -> None:
+        weights, (operand,) = node.window, node.args
+        _, inputs, count, units = weights.shape
+        if any(self._parts[number, plane] for plane in range(count)):
+            planes = [self.of((number, plane), units) for plane in range(count)]
+            self.outers.append(Outer(weights, self.values[operand].number, tuple(plane.number for plane in planes)))
+            transposed = self.builder.add(Op.products, planes, inputs, weights.with_axes([2, 3, 0, 1]))
+            self._parts[operand].append(self.builder.add(Op.plane, [transposed], inputs, 0))
+
+    def _through_arithmetic(self, number: int, node: Node) -> None:
+        d = self.of(number, node.width)
+        is_reached = number in self._reached
+        # Where the loss does not reach, d may be 0, and an infinite slope must not make NaN of that.
+        is_guarded = not is_reached and node.op.is_elementwise and not node.op.traits.routes
+        parts = _argument_gradients(node, d, self.values[number], [self.values[arg] for arg in node.args])
+        for arg, part in zip(node.args, parts):
+            if part is not None:
+                self.add(arg, d.where(part, 0) if is_guarded else part, is_reached)
 
 
 def _differentiated(graph: Graph, ignored: Collection[str]) -> Graph:
     """The derivative, whose ``taped`` nodes still have the numbers of the forward graph's nodes."""
-    builder = Builder()
-    values = _recalled(graph, builder)
-    parts: dict[object, list[Term]] = defaultdict(list)  # of each value's gradient
-    reached: set[int] = set()  # the values that the loss reaches in every step, the last one included
-
-    def gradient(key: object, width: int) -> Term:
-        return total(parts[key] or [builder.literal(0, width)])
-
-    inputs = [it._replace(value=values[it.value].number) for it in graph.inputs]
+    gradients = _Gradients(graph)
+    builder = gradients.builder
+    inputs = [Channels(tensor, start, gradients.values[value].number) for tensor, start, value in graph.inputs]
     for tensor, start, value in graph.outputs:
-        if tensor in ignored:
-            continue
-        reached.add(value)
-        leaf = builder.add("input", (), graph.nodes[value].width, (_diff(tensor), start))
-        inputs.append(Channels(_diff(tensor), start, leaf.number))
-        parts[value].append(leaf)
-    carried = [builder.add("state", (), graph.nodes[it.value].width, i) for i, it in enumerate(graph.states)]
-    for state, leaf in zip(graph.states, carried):
-        parts[state.next].append(leaf)
-        if state.target not in ignored:
-            reached.add(state.next)
+        if tensor not in ignored:
+            leaf = builder.add(Op.input, (), graph.nodes[value].width, (_diff(tensor), start))
+            inputs.append(Channels(_diff(tensor), start, leaf.number))
+            gradients.add(value, leaf, is_reached=True)
+    carried = []
+    for position, state in enumerate(graph.states):
+        carried.append(builder.add(Op.state, (), graph.nodes[state.value].width, position))
+        gradients.add(state.next, carried[-1], is_reached=state.target not in ignored)
 
-    totals, outers = [], []
-    for number, node in reversed(list(enumerate(graph.nodes))):
-        op, args, width, attr = node
-        if number in reached and op in ("products", "plane"):
-            reached.add(args[0])
-        if op == "products" and any(parts[number, plane] for plane in range(attr.shape[2])):
-            planes = [gradient((number, plane), width) for plane in range(attr.shape[2])]
-            outers.append(Outer(attr, values[args[0]].number, tuple(plane.number for plane in planes)))
-            back = builder.add("products", planes, attr.shape[1], attr.with_axes([2, 3, 0, 1]))
-            parts[args[0]].append(builder.add("plane", [back], back.width, 0))
-        elif op == "plane":
-            parts[args[0], attr] += parts[number]
-        elif op == "vector" and parts[number]:
-            totals.append(Total(attr, gradient(number, width).number))
-        elif args and parts[number]:
-            d = gradient(number, width)
-            for arg, part in zip(args, _pulled(node, d, values[number], [values[arg] for arg in args])):
-                if part is None:
-                    continue
-                if number in reached:
-                    reached.add(arg)
-                elif op in TABLE and op not in _ROUTING:
-                    part = d.where(part, 0)
-                parts[arg].append(part)
+    for number in reversed(range(len(graph.nodes))):
+        gradients.pass_back(number)
+
+    def gradient(value: int) -> int:
+        return gradients.of(value, graph.nodes[value].width).number
 
     states = [
-        State(_diff(it.target), _diff(it.source), it.start, leaf.number, gradient(it.value, leaf.width).number)
-        for it, leaf in zip(graph.states, carried)
+        State(_diff(state.target), _diff(state.source), state.start, leaf.number, gradient(state.value))
+        for state, leaf in zip(graph.states, carried)
     ]
-    outputs = [
-        Channels(_diff(tensor), start, gradient(value, graph.nodes[value].width).number)
-        for tensor, start, value in graph.inputs
-        if tensor != CUTS
-    ]
+    outputs = [Channels(_diff(name), start, gradient(value)) for name, start, value in graph.inputs if name != CUTS]
     return Graph(
         tuple(builder.nodes),
         tuple(inputs),
         tuple(states),
         tuple(outputs),
         stacks=graph.stacks,
-        totals=tuple(it for it in totals if it.weights.tensor not in graph.fixed),
-        outers=tuple(it for it in outers if it.weights.tensor not in graph.fixed),
+        totals=tuple(summed for summed in gradients.totals if summed.weights.tensor not in graph.fixed),
+        outers=tuple(outer for outer in gradients.outers if outer.weights.tensor not in graph.fixed),
     ).rewritten()
 
 
 def _diff(tensor: str) -> str:
-    return tensor and f"diff_{tensor}"
+    """The name of a tensor's gradient. An absent tensor has none."""
+    return f"diff_{tensor}" if tensor else ""
 
 
 def _recalled(graph: Graph, builder: Builder) -> list[Term]:
     """Each forward value, as the derivative gets it. A sum of products or shifts is taped whole, not term by term."""
+    kept: set[int] = set()
+    if graph.stacks:  # the next layer's gradients need a layer's outputs, so those are kept anyway
+        kept = {output.value for output in graph.outputs}
+        if all(given.tensor != CUTS for given in graph.inputs):  # and a lone step has only the initial state
+            kept |= {state.value for state in graph.states if not state.target}
     values: list[Term] = []
     sums: set[int] = set()
-    # The next layer's gradients need a layer's outputs, so those are kept anyway.
-    outputs = {output.value for output in graph.outputs if graph.stacks}
-    if graph.stacks and CUTS not in [it.tensor for it in graph.inputs]:  # and a lone step has only the initial state
-        outputs |= {state.value for state in graph.states if not state.target}
-    for number, (op, args, width, attr) in enumerate(graph.nodes):
-        if op in ("plane", "shift") or (op in ("add", "subtract") and not sums.isdisjoint(args)):
+    for number, node in enumerate(graph.nodes):
+        op, args, width, attr = node
+        if op in (Op.plane, Op.shift) or (op in (Op.add, Op.subtract) and not sums.isdisjoint(args)):
             sums.add(number)
-        if op == "state" and graph.states[attr].next in outputs:
-            values.append(builder.add("previous", (), width, graph.states[attr].source))
-        elif op in _TAPED or number in sums:
-            values.append(builder.add("taped", (), width, number))
+        if op is Op.state and graph.states[node.integer].next in kept:
+            values.append(builder.add(Op.previous, (), width, graph.states[node.integer].source))
+        elif op.traits.taped or number in sums:
+            values.append(builder.add(Op.taped, (), width, number))
         else:
             values.append(builder.add(op, [values[arg] for arg in args], width, attr))
     return values
 
 
-def _pulled(node: Node, d: Term, result: Term, args: list[Term]) -> list[Term | None]:
-    if node.op == "broadcast":
-        return [d.reduced("sum")]
-    if node.op == "sum":
+def _argument_gradients(node: Node, d: Term, result: Term, args: list[Term]) -> Sequence[Term | None]:
+    """The gradients of a node's arguments, from the gradient ``d`` of its result. None is zero."""
+    if node.op.is_elementwise:
+        rule = node.op.traits.rule
+        options = [] if node.attr is None else [node.attr]
+        return cast("Sequence[Term | None]", rule(d, result, *args, *options)) if rule else []
+    if node.op is Op.broadcast:
+        return [d.reduced(Op.sum)]
+    if node.op is Op.sum:
         return [d.widened(args[0].width)]
-    if node.op == "shift":
-        return [d.builder.add("shift", [d], args[0].width, -node.attr)]
-    assert node.op != "max", "a maximum over units has the gradient of a surrogate"
-    rule = TABLE[node.op].rule
-    return list(rule(d, result, *args)) if rule else []
+    if node.op is Op.shift:
+        return [d.builder.add(Op.shift, [d], args[0].width, -node.integer)]
+    unhandled(node.op, "the derivative")  # no gradient comes to a max: the tracer gives that a surrogate

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from rnnl.base.errors import TooLarge
 from rnnl.cells.compiler.program import Kernel, Stage
-from rnnl.cells.operations import TABLE
 
 MAX_CODE = 25_000  # in instructions, over the distinct kernels of all three passes
 _FOR_EACH_KERNEL = 100  # what an empty one takes to compile
-_WEIGHTS = {name: operation.cost for name, operation in TABLE.items()} | {"sin": 60, "cos": 60, "shift": 5}
 
 
 class Budget:
@@ -19,9 +17,11 @@ class Budget:
         self.spent = 0
 
     def spend(self, stage: Stage) -> None:
-        if (kernel := stage.kernel) and kernel not in self._kernels:
+        """Count a stage's kernel, and refuse the cell once its kernels are too large."""
+        kernel = stage.kernel
+        if kernel and kernel not in self._kernels:
             self._kernels.add(kernel)
-            self.spent += _FOR_EACH_KERNEL + sum(_WEIGHTS.get(op, 1) for op, _, _ in kernel.code)
+            self.spent += _FOR_EACH_KERNEL + sum(op.traits.size or op.traits.cost for op, _, _ in kernel.code)
             self.spent += (len(kernel.ports) // 8) ** 2  # their addresses all compete for registers
         if self.spent > MAX_CODE:
             raise TooLarge(f"its kernels have more than {MAX_CODE} instructions")

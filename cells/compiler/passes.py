@@ -9,7 +9,7 @@ from rnnl.cells.compiler.derivative import derivative, derivative_ignoring
 from rnnl.cells.compiler.idioms import without_overflows
 from rnnl.cells.compiler.lowering import Taped, backward_program, forward_program
 from rnnl.cells.compiler.pieces import in_pieces
-from rnnl.cells.compiler.products import joined
+from rnnl.cells.compiler.products import fused_products
 from rnnl.cells.compiler.program import Program
 from rnnl.cells.compiler.variants import in_type, with_resets
 from rnnl.cells.graph import Graph
@@ -27,6 +27,7 @@ class Passes:
 
     @lazy
     def differentiated(self) -> tuple[Graph, Graph]:
+        """The graph with what training keeps, and its derivative."""
         return derivative(self.graph)
 
     @lazy
@@ -35,7 +36,7 @@ class Passes:
 
     @property
     def training(self) -> Program:
-        """Forward, writing the tape."""
+        """The forward program that writes the tape."""
         return self._training[0]
 
     @lazy
@@ -64,4 +65,4 @@ def passes_of(graph: Graph, resets: bool = False, data_type: str = "f32", scale:
 @functools.lru_cache(maxsize=256)
 def _remembered(graph: Graph, resets: bool, data_type: str, scale: float, shift: float) -> Passes:
     pieces = without_overflows(in_pieces(with_resets(graph) if resets else graph))
-    return Passes(in_type(joined(pieces), data_type, scale, shift))
+    return Passes(in_type(fused_products(pieces), data_type, scale, shift))

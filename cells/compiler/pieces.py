@@ -10,12 +10,16 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from rnnl.cells.graph import CONSTANT, Builder, Channels, Graph, Node, State, Term, total
-from rnnl.cells.operations import TABLE
+from rnnl.cells.graph import Builder, Channels, Graph, Node, State, Term, total
+from rnnl.cells.operations import Family, Op, unhandled
 
-_ELASTIC = (*CONSTANT, "broadcast")  # any part of these is as cheap as the whole, so they need no cuts
 _MAX_PIECES = 512
-_MAX_CRUMBS = 16
+_MAX_SINGLE_UNITS = 16
+
+
+def _needs_no_cuts(node: Node) -> bool:
+    """Whether any part of a value is as cheap to make as the whole."""
+    return node.op.is_constant or node.op is Op.broadcast
 
 
 class _Cuts:
@@ -28,11 +32,12 @@ class _Cuts:
         for state in graph.states:
             self._link(state.value, state.next, 0)
         for number, node in enumerate(graph.nodes):
-            for arg in node.args if node.op in TABLE else ():
-                self._link(arg, number, 0)
-        crumbs = _crumbs(graph.nodes)
+            if node.op.is_elementwise:
+                for arg in node.args:
+                    self._link(arg, number, 0)
+        too_fine = _fine_concatenations(graph.nodes)
         for number, node in enumerate(graph.nodes):
-            if node.op in ("slice", "concatenate") and number not in crumbs:
+            if node.op.traits.family is Family.layout and number not in too_fine:
                 self._try_to_see_through(number, node)
 
     def spans(self, number: int) -> list[tuple[int, int]]:
@@ -41,11 +46,12 @@ class _Cuts:
         return [(start, stop - start) for start, stop in pairwise(edges)]
 
     def _link(self, first: int, second: int, distance: int) -> None:
-        if self._nodes[first].op not in _ELASTIC and self._nodes[second].op not in _ELASTIC:
+        if not _needs_no_cuts(self._nodes[first]) and not _needs_no_cuts(self._nodes[second]):
             self._links[first].append((second, distance))
             self._links[second].append((first, -distance))
 
     def _try_to_see_through(self, number: int, node: Node) -> None:
+        """Link a slice or a concatenation to its arguments and spread the cuts, or undo that if they would breed."""
         starts = _starts(self._nodes, node)
         seeds = {(number, cut) for cut in (*starts, *self._cuts[number])}
         for arg, start in zip(node.args, starts):
@@ -54,10 +60,12 @@ class _Cuts:
         before = {end: len(self._links[end]) for end in (number, *node.args)}
         for arg, start in zip(node.args, starts):
             self._link(arg, number, start)
-        added, waiting = list[tuple[int, int]](), list(seeds)
+        added: list[tuple[int, int]] = []
+        waiting = list(seeds)
         while waiting:
             value, cut = waiting.pop()
-            if not 0 < cut < self._nodes[value].width or cut in self._cuts[value] or self._nodes[value].op in _ELASTIC:
+            is_new = 0 < cut < self._nodes[value].width and cut not in self._cuts[value]
+            if not is_new or _needs_no_cuts(self._nodes[value]):
                 continue
             if (value == number and (value, cut) not in seeds) or len(self._cuts[value]) == _MAX_PIECES:
                 for value, cut in added:
@@ -70,66 +78,75 @@ class _Cuts:
             waiting += [(other, cut + distance) for other, distance in self._links[value]]
 
 
-def _crumbs(nodes: tuple[Node, ...]) -> set[int]:
+def _fine_concatenations(nodes: tuple[Node, ...]) -> set[int]:
     """The concatenations of very many single units, as in ``h[:, ::-1]``, and their parts. To cut there would break
     each product that they meet into as many as it has elements."""
     found: set[int] = set()
     for number, (op, args, width, _) in enumerate(nodes):
-        if op == "concatenate" and len(set(args)) > max(_MAX_CRUMBS, width // 4):
+        if op is Op.concatenate and len(set(args)) > max(_MAX_SINGLE_UNITS, width // 4):
             found.update((number, *args))
     return found
 
 
 def _starts(nodes: tuple[Node, ...], node: Node) -> list[int]:
     """Where the first unit of each argument would be in the result."""
-    return [-node.attr] if node.op == "slice" else [0, *accumulate(nodes[arg].width for arg in node.args[:-1])]
+    return [-node.integer] if node.op is Op.slice else [0, *accumulate(nodes[arg].width for arg in node.args[:-1])]
 
 
 class _Pieces:
+    """The pieces of every value, in a new graph."""
+
     def __init__(self, graph: Graph) -> None:
-        self._nodes, self.builder, cuts = graph.nodes, Builder(), _Cuts(graph)
+        self._nodes = graph.nodes
+        self.builder = Builder()
+        cuts = _Cuts(graph)
         self.made: dict[int, list[tuple[int, Term]]] = {}
         spans = [(state.value, start) for state in graph.states for start, _ in cuts.spans(state.value)]
         self._states = {span: position for position, span in enumerate(spans)}
         for number, node in enumerate(graph.nodes):
-            if node.op not in _ELASTIC:
+            if not _needs_no_cuts(node):
                 self.made[number] = [(start, self._make(number, start, width)) for start, width in cuts.spans(number)]
 
     def of(self, number: int) -> list[tuple[int, Term]]:
+        """The pieces of a value, each with its first unit."""
         return self.made.get(number) or [(0, self.part(number, 0, self._nodes[number].width))]
 
     def part(self, number: int, start: int, width: int) -> Term:
-        op, args, _, attr = self._nodes[number]
-        if op == "broadcast":
+        """Some consecutive units of a value."""
+        op, args, _, attr = node = self._nodes[number]
+        if op is Op.broadcast:
             return self.part(args[0], 0, 1).widened(width)
-        if op in CONSTANT:
-            return self.builder.add(op, (), width, attr.part(0, start, width) if op == "vector" else attr)
+        if op.is_constant:
+            return self.builder.add(op, (), width, node.window.part(0, start, width) if op is Op.vector else attr)
         return self._assembled(self.made[number], start, width)
 
     def _assembled(self, pieces: list[tuple[int, Term]], start: int, width: int) -> Term:
         terms = [
             piece
             if (first, piece.width) == (start, width)
-            else self.builder.add("shift", [piece], width, start - first)
+            else self.builder.add(Op.shift, [piece], width, start - first)
             for first, piece in pieces
             if first < start + width and start < first + piece.width
         ]
         return total(terms)
 
     def _make(self, number: int, start: int, width: int) -> Term:
-        node, add = self._nodes[number], self.builder.add
-        op, args, _, attr = node
-        if op == "input":
-            return add(op, (), width, (attr[0], attr[1] + start))
-        if op == "state":
+        """One piece of a value, from the pieces of its arguments."""
+        op, args, _, attr = node = self._nodes[number]
+        add = self.builder.add
+        if op is Op.input:
+            return add(op, (), width, (node.tensor, node.channel + start))
+        if op is Op.state:
             return add(op, (), width, self._states[number, start])
-        if op == "product":
-            columns = attr.part(1, start, width)
+        if op is Op.product:
+            columns = node.window.part(1, start, width)
             return total([piece @ columns.part(0, first, piece.width) for first, piece in self.of(args[0])])
-        if op in ("sum", "max"):
+        if op.is_reduction:
             return _reduced(op, [piece for _, piece in self.of(args[0])])
-        if op in TABLE:
+        if op.is_elementwise:
             return add(op, [self.part(arg, start, width) for arg in args], width, attr)
+        if op.traits.family is not Family.layout:
+            unhandled(op, "the cut into pieces")
         parts = []
         for arg, first in zip(args, _starts(self._nodes, node)):
             low, high = max(start, first), min(start + width, first + self._nodes[arg].width)
@@ -138,9 +155,10 @@ class _Pieces:
         return self._assembled(parts, start, width)
 
 
-def _reduced(op: str, pieces: list[Term]) -> Term:
-    """Pieces of one width meet unit by unit first."""
-    combine, by_width = "add" if op == "sum" else "maximum", dict[int, Term]()
+def _reduced(op: Op, pieces: list[Term]) -> Term:
+    """The sum or the maximum of all the pieces' units. Pieces of one width meet unit by unit first."""
+    combine = {Op.sum: Op.add, Op.max: Op.maximum}[op]
+    by_width: dict[int, Term] = {}
     for piece in pieces:
         by_width[piece.width] = by_width[piece.width].apply(combine, piece) if piece.width in by_width else piece
     result, *others = (piece.reduced(op) for piece in by_width.values())
@@ -150,11 +168,14 @@ def _reduced(op: str, pieces: list[Term]) -> Term:
 
 
 def in_pieces(graph: Graph) -> Graph:
+    """The graph without slices and concatenations. Its inputs, states and outputs are in pieces too."""
     graph = graph.rewritten()
     pieces = _Pieces(graph)
 
     def channels(whole: tuple[Channels, ...]) -> tuple[Channels, ...]:
-        return tuple(Channels(it.tensor, start, piece.number) for it in whole for start, piece in pieces.of(it.value))
+        return tuple(
+            Channels(tensor, start, piece.number) for tensor, _, value in whole for start, piece in pieces.of(value)
+        )
 
     inputs, outputs = channels(graph.inputs), channels(graph.outputs)
     states = tuple(

@@ -13,15 +13,17 @@ phase *by rows* run in order, and may read any unit of the same row from each ot
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from rnnl.cells.graph import Option
+from rnnl.cells.operations import Op
 from rnnl.cells.windows import Window
 
 Kind = Literal[
     "fresh",  # what a stage's product hands to that stage's kernel; nothing else reads it
     "rows",  # one for each row of the batch: a value within a step, or a state that is updated in place
     "slots",  # one for each step of each row
-    "history",  # likewise, for a state, which the next step reads; never in a backward program
+    "history",  # like slots, for a state, which the next step reads; never in a backward program
     "vector",  # weights: the same for every row
     "total",  # sums over all steps and rows
     "tape",  # like slots, but written by forward training and read by backward
@@ -30,6 +32,8 @@ Kind = Literal[
 
 
 class Buffer(NamedTuple):
+    """Room for values between stages. Each engine lays it out in its own way."""
+
     kind: Kind
     width: int
     planes: int = 1  # values of that width
@@ -39,6 +43,8 @@ class Buffer(NamedTuple):
 
 
 class Ref(NamedTuple):
+    """The place of one value: a plane of a buffer."""
+
     buffer: int
     plane: int = 0
     previous: bool = False  # of a history: the state before the step
@@ -53,9 +59,9 @@ class Product(NamedTuple):
     operand: Ref
     weights: Window  # (R, inputs, G, units)
     result: int
-    adds: bool = False
-    # It completes a state's gradient, in place. Its operand is that of the step that ran before, and it touches only
-    # the rows that ran then. So it is left out at a chunk's first step, and runs once more after the last.
+    adds: bool = False  # to what ``result`` holds
+    # A late product completes a state's gradient, in place. Its operand is that of the step that ran before, and it
+    # touches only the rows that ran then. So it is left out at a chunk's first step, and runs once more after the last.
     late: bool = False
 
 
@@ -70,7 +76,7 @@ class Port(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """Besides those of ``operations.TABLE``, with ``plane`` counted from the port's own:
+    """An element-wise operation on earlier instructions, or one of these. ``plane`` counts from the port's own.
 
     | op | attr | gives, or does with its argument |
     | --- | --- | --- |
@@ -83,9 +89,33 @@ class Instruction(NamedTuple):
     | sum, max | port, plane | stores that over all the row's units, as a value of width 1; NaN is the largest |
     """
 
-    op: str
+    op: Op
     args: tuple[int, ...]
-    attr: Any = None
+    attr: Option | int | tuple[int, ...] = None
+
+    @property
+    def access(self) -> tuple[int, ...]:
+        """The attr of an instruction that reads or writes a buffer."""
+        assert isinstance(self.attr, tuple)
+        return self.attr
+
+    @property
+    def port(self) -> int:
+        return self.access[0]
+
+    @property
+    def plane(self) -> int:
+        return self.access[1]
+
+    @property
+    def position(self) -> int:
+        """The position of a number or of a shift among those of the stage."""
+        return self.attr if isinstance(self.attr, int) else self.access[2]
+
+    @property
+    def literal(self) -> float:
+        assert isinstance(self.attr, str)
+        return float.fromhex(self.attr)
 
 
 class Kernel(NamedTuple):
@@ -163,6 +193,8 @@ class Stack(NamedTuple):
 
 
 class Program(NamedTuple):
+    """One pass of one cell. It names no T, no N and no engine."""
+
     buffers: tuple[Buffer, ...]
     inputs: tuple[Link, ...]
     states: tuple[Carry, ...]
@@ -177,7 +209,7 @@ class Program(NamedTuple):
     stack: Stack | None
 
     def stages(self, *sections: tuple[Phase, ...]) -> list[Stage]:
-        """Of these sections, or of all."""
+        """The stages of these sections, or of all three."""
         phases = [phase for section in sections or (self.before, self.step, self.after) for phase in section]
         return [stage for phase in phases for stage in phase.stages]
 
@@ -185,7 +217,7 @@ class Program(NamedTuple):
         return [product for stage in self.stages(*sections) for product in stage.products]
 
     def tape_floats(self) -> int:
-        """For each step of each row."""
+        """The floats that the tape keeps for each step of each row."""
         return sum(self.buffers[number].planes * self.buffers[number].width for number in self.tape)
 
     def state_floats(self) -> int:

@@ -1,267 +1,364 @@
-"""When each value of a graph is computed.
+"""When each value of a graph is computed, and which values are stored on the way.
 
-A product or a sum over units is *hoisted* before the steps if it needs no state, and *sunk* after them if no state
-needs it. Within each section, what must be stored is computed as early as possible, and the rest as late.
+``schedule`` runs four passes. Each returns a value, and changes nothing that it is given.
+
+1. ``_sections``: a product or a reduction is *hoisted* before the steps if it needs no state, and *sunk* after them if
+   no state needs it.
+2. ``_earliest``: the first time at which a kernel could have each value.
+3. ``_Placer.times``: what must be stored is computed as early as possible, and the rest as late.
+4. ``_spills``: a value that one kernel computes and a later one reads is *spilled* to a buffer in between.
+
+Values are the numbers of nodes throughout.
 """
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import NamedTuple
 
-from rnnl.cells.graph import CONSTANT, Builder, Graph, Node, State, Term, ancestors, total
-from rnnl.cells.operations import TABLE
+from rnnl.cells.compiler.simplify import LateProducts
+from rnnl.cells.graph import Graph, Node, State, ancestors
+from rnnl.cells.operations import Op, unhandled
 
-BEFORE, STEP, AFTER = range(3)
-LEAVES = ("input", "state", "taped", "previous")
-CROSSING = ("broadcast", "shift")  # they read other units than their own
-REDUCTIONS = ("sum", "max")
+
+class Section(IntEnum):
+    before = 0  # the steps of a chunk
+    step = 1
+    after = 2
 
 
 class Time(NamedTuple):
-    """Even levels divide the units among threads, and may begin with products. Odd ones divide the rows, and so can
-    sum over units, and use the sum at the next depth, without a meeting. At level 0 nothing runs yet."""
+    """When a kernel runs. Times compare in the order in which they come.
 
-    section: int
-    level: int
+    Each level of a section has two phases. In the first, threads divide the units, and stages may begin with products.
+    In the second they divide the rows, so a stage can reduce a row's units, and a stage of the next depth can use the
+    result without a meeting of threads. The first phase of level 0 is the section's start, at which nothing runs.
+    """
+
+    section: Section
+    level: int = 0
+    by_rows: bool = False
     depth: int = 0
 
     @property
-    def by_rows(self) -> bool:
-        return bool(self.level & 1)
+    def is_start(self) -> bool:
+        return self.level == 0 and not self.by_rows
 
-    def started(self) -> Time:
-        return self if self.level else Time(self.section, 2)
+    def running(self) -> Time:
+        """This time, or the first phase by units if it is the section's start."""
+        return self.next_by_units() if self.is_start else self
 
     def in_rows(self) -> Time:
-        return self if self.by_rows else Time(self.section, self.level + 1)
+        """The first time by rows that is not before this one."""
+        return self._replace(by_rows=True)
 
-    def then_in_rows(self) -> Time:
+    def next_by_rows(self) -> Time:
+        """The first time by rows after this one."""
         return self._replace(depth=self.depth + 1) if self.by_rows else self.in_rows()
 
-    def then_in_units(self) -> Time:
-        return Time(self.section, self.level + 2 & -2)
+    def next_by_units(self) -> Time:
+        """The first time by units after this one."""
+        return Time(self.section, self.level + 1)
 
 
-FIRST_STEP = Time(STEP, 2)
+_FIRST_IN_STEP = Time(Section.step).running()
 
 
-def simplified(graph: Graph) -> Graph:
-    """Without surrogates, and with broadcasts moved up to what is stored anyway, so that kernels do the rest."""
-
-    wide: dict[tuple[int, int], Term] = {}
-
-    def rule(node: Node, args: list[Term], builder: Builder) -> Term | None:
-        if node.op == "surrogate":
-            return args[0]
-        if node.op != "broadcast":
-            return None
-        waiting = [args[0].number]
-        while waiting:
-            op, parts, _, attr = builder.nodes[number := waiting[-1]]
-            missing = [part for part in parts if op in TABLE and (part, node.width) not in wide]
-            waiting[-1:] = [number, *missing] if missing else []
-            if op not in TABLE:
-                wide[number, node.width] = builder.term(number).widened(node.width)
-            elif not missing:
-                wide[number, node.width] = builder.add(op, [wide[part, node.width] for part in parts], node.width, attr)
-        return wide[args[0].number, node.width]
-
-    return graph.rewritten(rule)
+class Spill(NamedTuple):
+    stored: Time
+    within_step: bool  # it is written and read in the same step, so one place for each row will do
 
 
-def with_late_products(graph: Graph) -> tuple[Graph, dict[int, list[int]], set[int]]:
-    """Takes the products that are only added to a state out of its next value. The next step then begins with them,
-    which saves a phase. Also gives those products by state, and the states that they alone make."""
-    builder, readers = Builder.extending(graph), Counter(graph.roots())
-    readers.update(arg for node in graph.nodes for arg in node.args)
-    stateful, late, bare, states = _needing_state(graph), {}, set(), []
-    for state in graph.states:
-        waiting, products, rest = [state.next], [], []
-        while waiting:
-            op, args, _, _ = graph.nodes[number := waiting.pop()]
-            if op == "add" and readers[number] == 1:
-                waiting += args
-            elif op == "plane" and readers[number] == 1 and number in stateful:
-                products.append(args[0])
-            else:
-                rest.append(builder.term(number))
-        if products:
-            late[state.value] = products
-            bare |= set() if rest else {state.value}
-            state = state._replace(next=total(rest).number if rest else state.value)
-        states.append(state)
-    return replace(graph, nodes=tuple(builder.nodes), states=tuple(states)), late, bare
+@dataclass(frozen=True)
+class Times:
+    """When each value is computed, read and stored. Nothing is used before its ``home``."""
+
+    nodes: Sequence[Node]
+    invariant: set[int]  # made of constants and broadcasts alone, and computed anew wherever it is used
+    stored_at: dict[int, Time]  # of roots, operands of products, and what crossings and sunk values read
+    saved: set[int]  # stored by a step for the section after, or for its closing phase, even if it is cheap
+    home: dict[int, Time]  # when it is first computed or read
+    product_at: dict[int, Time]
+    fused: set[int] = field(default_factory=set)  # the products whose results go straight into a kernel
+    uses: dict[int, set[Time]] = field(default_factory=dict)
+    crossings: dict[int, set[Time]] = field(default_factory=dict)  # when its units are read by other units
+    written_at: dict[int, Time] = field(default_factory=dict)  # of each state that changes
+    closing: Time | None = None  # a phase after all the others of a step, which only writes states
+
+    def is_reloaded(self, value: int, time: Time) -> bool:
+        """Whether a kernel of that time reads the value from where an earlier kernel spilled it."""
+        if value in self.saved and (time.section is Section.after or time == self.closing):
+            return True
+        op, args, _, _ = self.nodes[value]
+        is_computed = op.is_elementwise or (op is Op.plane and args[0] in self.fused)
+        return is_computed and value not in self.invariant and time > self.home.get(value, time)
+
+    def is_read_after_write(self, state: State) -> bool:
+        """Whether a step still reads a state's old value once it has written the new one, or while other units do."""
+        written = self.written_at.get(state.value)
+        if written is None:
+            return False
+        reads = [time for time in self.uses.get(state.value, ()) if time.section is Section.step]
+        crossings = self.crossings.get(state.value, ())
+        return any(time > written for time in reads) or any(time >= written for time in crossings)
 
 
-def _needing_state(graph: Graph) -> set[int]:
+class Schedule(NamedTuple):
+    live: list[int]  # the values that the step needs, in order
+    planes: dict[int, list[int]]  # of each node ``products``
+    times: Times
+    spills: dict[int, Spill]
+
+
+def schedule(graph: Graph, late: Mapping[int, LateProducts], is_backward: bool) -> Schedule:
+    """The schedule of a simplified graph. ``late`` has its late products, by state."""
+    nodes = graph.nodes
+    late_products = [product for products, _ in late.values() for product in products]
+    live = ancestors(nodes, [*graph.roots(), *late_products])
+    planes = defaultdict[int, list[int]](list)
+    for value in live:
+        if nodes[value].op is Op.plane:
+            planes[nodes[value].args[0]].append(value)
+
+    sections = _sections(graph, live, late_products)
+    earliest = _earliest(nodes, sections, set(late), is_backward)
+    times = _Placer(graph, earliest, planes, late_products).times()
+    if is_backward:  # a forward pass gives such states a history instead
+        times = _with_closing_phase(times, graph.states)
+    return Schedule(live, planes, times, _spills(times, live))
+
+
+def is_multiplied_in_place(node: Node, section: Section, is_backward: bool) -> bool:
+    """Whether a product of that section reads its operand from the buffer in which that lies anyway."""
+    return not is_backward and (node.op is Op.input or (node.op is Op.state and section is Section.step))
+
+
+def is_crossed_in_place(node: Node) -> bool:
+    """Whether a broadcast or a shift reads its argument from the buffer in which that lies anyway."""
+    if node.op in (Op.vector, Op.taped):
+        return node.width == 1
+    return node.op.is_reduction or node.op in (Op.input, Op.state)
+
+
+def _sections(graph: Graph, live: Sequence[int], late_products: Sequence[int]) -> dict[int, Section]:
+    """The section of each live value, in order. No value's section is before that of an argument."""
+    stateful = graph.needing_state()
+    recurring = set(ancestors(graph.nodes, [*(state.next for state in graph.states), *late_products]))
+
+    def section(value: int) -> Section:
+        if value not in stateful:
+            return Section.before
+        return Section.step if value in recurring else Section.after
+
+    return {value: section(value) for value in live}
+
+
+class _Earliest(NamedTuple):
+    ready: dict[int, Time]  # when a kernel could first have each value
+    stored_at: dict[int, Time]  # of what products and crossings read: before any of them is ready
+    reduced_at: dict[int, Time]  # when each reduction runs, which is one depth before it is ready
+
+
+def _earliest(nodes: Sequence[Node], sections: Mapping[int, Section], late: set[int], is_backward: bool) -> _Earliest:
+    """The earliest times. No value is ready before its arguments. ``late`` has the states with late products."""
+    ready, stored_at, reduced_at = earliest = _Earliest({}, {}, {})
+
+    def of_products(args: Sequence[int], section: Section) -> Time:
+        latest = max(ready[arg] for arg in args)
+        time = Time(section)
+        for arg in args:
+            if not is_multiplied_in_place(nodes[arg], section, is_backward):
+                # The operands of one product lie together, so one that needs no state waits for the others.
+                waits = ready[arg].section < latest.section == Section.step
+                time = max(time, stored_at.setdefault(arg, (latest if waits else ready[arg]).running()))
+        return time.next_by_units()
+
+    def of_crossing(arg: int) -> Time:
+        if not is_crossed_in_place(nodes[arg]):
+            return stored_at.setdefault(arg, ready[arg].running()).next_by_rows()
+        return ready[arg] if ready[arg].is_start else ready[arg].in_rows()
+
+    for value, section in sections.items():
+        op, args, _, _ = nodes[value]
+        if op is Op.state:
+            ready[value] = _FIRST_IN_STEP if value in late else Time(Section.step)
+        elif op.is_leaf or op.is_constant:
+            ready[value] = Time(Section.before)
+        elif op.is_elementwise or op is Op.plane:
+            ready[value] = max(ready[arg] for arg in args)
+        elif op is Op.products:
+            ready[value] = of_products(args, section)
+        elif op.is_crossing:
+            ready[value] = of_crossing(args[0])
+        elif op.is_reduction:
+            reduced_at[value] = max(ready[args[0]], Time(section)).in_rows()
+            ready[value] = reduced_at[value].next_by_rows()
+        else:
+            unhandled(op, "the schedule")
+    return earliest
+
+
+def _invariants(nodes: Sequence[Node], live: Sequence[int]) -> set[int]:
+    """The values that are made of constants and broadcasts alone."""
     found: set[int] = set()
-    for number, node in enumerate(graph.nodes):
-        if node.op == "state" or not found.isdisjoint(node.args):
-            found.add(number)
+    for value in live:
+        op, args, _, _ = nodes[value]
+        if op.is_constant or op is Op.broadcast or (op.is_elementwise and found.issuperset(args)):
+            found.add(value)
     return found
 
 
-class Schedule:
-    def __init__(self, graph: Graph, late: dict[int, list[int]], backward: bool) -> None:
-        self.nodes, self._backward = graph.nodes, backward
-        late_products = [product for products in late.values() for product in products]
-        self.live = ancestors(graph.nodes, [*graph.roots(), *late_products])
-        self._stateful = _needing_state(graph)
-        self._recurring = set(ancestors(graph.nodes, [*(state.next for state in graph.states), *late_products]))
-        self._ready: dict[int, Time] = {}  # when a kernel could first have it
-        self._cheap: set[int] = set()  # computed anew wherever it is used
-        self._wanted: list[tuple[Time, int]] = []
-        self._handed: set[int] = set()  # what the steps store for later, even if it is cheap
+def _read_after_steps(nodes: Sequence[Node], ready: Mapping[int, Time]) -> set[int]:
+    """The values of a step that a kernel after the steps takes as arguments."""
+    sunk = [nodes[value] for value, time in ready.items() if time.section is Section.after]
+    args = [arg for node in sunk if node.op.is_elementwise or node.op.is_reduction for arg in node.args]
+    return {arg for arg in args if ready[arg].section is Section.step}
 
-        self.invariant: set[int] = set()  # made of constants and broadcasts alone
-        self.home: dict[int, Time] = {}  # when it is first computed or read
-        self.uses: dict[int, set[Time]] = defaultdict(set)
-        self.crossings: dict[int, set[Time]] = defaultdict(set)  # when its units are read by other units
-        self.stored_at: dict[int, Time] = {}  # of operands, roots, and what crossings and sunk values read
-        self.product_at: dict[int, Time] = dict.fromkeys(late_products, FIRST_STEP)
-        self.fresh: set[int] = set()  # the products that go straight into a kernel
-        self.written_at: dict[int, Time] = {}  # of each state that changes
-        self.closing: Time | None = None  # a phase after all the others of a step
 
-        self.planes: dict[int, list[int]] = defaultdict(list)
-        for number in self.live:
-            if self.nodes[number].op == "plane":
-                self.planes[self.nodes[number].args[0]].append(number)
-            self._ready[number] = FIRST_STEP if number in late else self._earliest(number)
-        self._place_all(graph)
+class _Placer:
+    """Gives each value that is stored a time, and each other value the time of the first kernel that needs it."""
 
-    def is_reloaded(self, number: int, time: Time) -> bool:
-        """Whether a kernel of that time reads the value from where an earlier kernel stored it."""
-        if number in self._handed and (time.section == AFTER or time == self.closing):
-            return True
-        op, args, _, _ = self.nodes[number]
-        computed = op in TABLE or (op == "plane" and args[0] in self.fresh)
-        return computed and number not in self._cheap and time > self.home.get(number, time)
+    def __init__(
+        self, graph: Graph, earliest: _Earliest, planes: Mapping[int, list[int]], late_products: Sequence[int]
+    ) -> None:
+        self._graph = graph
+        self._earliest = earliest
+        self._planes = planes
+        saved = _read_after_steps(graph.nodes, earliest.ready)
+        self._times = Times(
+            graph.nodes,
+            invariant=_invariants(graph.nodes, list(earliest.ready)),
+            stored_at={value: earliest.ready[value].running() for value in saved} | earliest.stored_at,
+            saved=saved,
+            home=dict(earliest.reduced_at),
+            product_at=dict.fromkeys(late_products, _FIRST_IN_STEP),
+        )
 
-    def spilled_at(self, number: int) -> Time:
-        """Before any kernel reloads it: a sum over units may have computed it earlier than it is handed on."""
-        is_due_later = number in self._handed and not self.is_reloaded(number, self.stored_at[number])
-        return self.stored_at[number] if is_due_later else self.home[number]
-
-    def is_in_a_buffer(self, number: int, section: int) -> bool:
-        """Whether a product of that section reads the value where it is anyway."""
-        op = self.nodes[number].op
-        return not self._backward and (op == "input" or (op == "state" and section == STEP))
-
-    def is_crossed_in_place(self, number: int) -> bool:
-        op, _, width, _ = self.nodes[number]
-        return op in (*REDUCTIONS, "input", "state") or (width == 1 and op in ("vector", "taped"))
-
-    def write_last(self, state: State) -> None:
-        """Put off the writing of a state until nothing reads it any more."""
-        if not self.closing:
-            self.closing = max(it for times in self.uses.values() for it in times if it.section == STEP).then_in_units()
-        self.stored_at[state.next] = self.written_at[state.value]
-        self.written_at[state.value] = self.closing
-        self._handed.add(state.next)
-        self.uses[state.next].add(self.closing)
-
-    def _store(self, number: int, time: Time | None = None) -> Time:
-        if number not in self.stored_at:
-            self.stored_at[number] = time or self._ready[number].started()
-            self._wanted.append((self.stored_at[number], number))
-        return self.stored_at[number]
-
-    def _earliest(self, number: int) -> Time:
-        op, args, _, _ = self.nodes[number]
-        if op in (*CONSTANT, "broadcast") or (op in TABLE and self.invariant.issuperset(args)):
-            self.invariant.add(number)
-        if op in (*LEAVES, "shift") or number in self.invariant:
-            self._cheap.add(number)
-        if not args:
-            return Time(STEP if op == "state" else BEFORE, 0)
-        section = BEFORE if number not in self._stateful else STEP if number in self._recurring else AFTER
-        latest, start = max(self._ready[arg] for arg in args), Time(section, 0)
-        if op == "products":
-            # A plane that needs no state waits for the others.
-            early = {arg for arg in args if self._ready[arg].section < latest.section == STEP}
-            stored = [arg for arg in args if not self.is_in_a_buffer(arg, section)]
-            times = [self._store(arg, latest.started() if arg in early else None) for arg in stored]
-            return max([start, *times]).then_in_units()
-        if op in CROSSING:
-            if self.is_crossed_in_place(args[0]):
-                return latest.in_rows() if latest.level else latest
-            return self._store(args[0]).then_in_rows()
-        time = max(latest, start).in_rows() if op in REDUCTIONS else latest
-        for arg in args if time.section == AFTER else ():
-            if self._ready[arg].section == STEP:
-                self._handed.add(arg)
-                self._store(arg)
-        if op in REDUCTIONS:
-            self.home[number] = time
-            self._wanted.append((time, args[0]))
-            return time.then_in_rows()
-        return time
-
-    def _place_all(self, graph: Graph) -> None:
+    def times(self) -> Times:
+        """The times of all values. Those with a fixed time are placed in its order, so a home is the first use."""
+        graph, ready, stored_at = self._graph, self._earliest.ready, self._times.stored_at
         changing = [state for state in graph.states if state.next != state.value]
-        operands = [it.operand for it in graph.outers if self.nodes[it.operand].op not in ("input", "previous")]
-        gradients = [value for outer in graph.outers for value in outer.gradients]
-        leaving = [it.value for it in graph.outputs] + [it.value for it in graph.totals]
-        roots = [*(state.next for state in changing), *leaving, *graph.taped, *operands, *gradients]
+        roots = [*(state.next for state in changing), *self._stored_results()]
         for root in roots:
-            if self._ready[root] > Time(STEP, 0):
-                self._store(root)
-        for time, number in sorted(self._wanted):
-            if time.section != AFTER:
-                self._place(number, time)
+            if ready[root] > Time(Section.step):
+                stored_at.setdefault(root, ready[root].running())
+        fixed = [(time, value) for value, time in stored_at.items()]
+        fixed += [(time, graph.nodes[value].args[0]) for value, time in self._earliest.reduced_at.items()]
+        fixed.sort()
+
+        for time, value in fixed:
+            if time.section is not Section.after:
+                self._place(value, time)
         for root in roots:
-            if root not in self.stored_at:
-                self._place(root, self.stored_at.setdefault(root, self._convenient(root)))
+            if root not in stored_at:
+                stored_at[root] = self._convenient(root)
+                self._place(root, stored_at[root])
         for state in changing:
-            stored = self.stored_at[state.next]
-            self.written_at[state.value] = stored if stored.section == STEP else self._convenient(state.next)
-            self._place(state.next, self.written_at[state.value])
-        for time, number in sorted(self._wanted):
-            if time.section == AFTER:
-                self._place(number, time)
+            stored = stored_at[state.next]
+            written = stored if stored.section is Section.step else self._convenient(state.next)
+            self._times.written_at[state.value] = written
+            self._place(state.next, written)
+        for time, value in fixed:
+            if time.section is Section.after:
+                self._place(value, time)
+        return self._times
+
+    def _stored_results(self) -> list[int]:
+        """The values besides states that leave the step, and are not in a buffer already."""
+        graph = self._graph
+        operands = [outer.operand for outer in graph.outers]
+        return [
+            *(output.value for output in graph.outputs),
+            *(total.value for total in graph.totals),
+            *graph.taped,
+            *(value for value in operands if graph.nodes[value].op not in (Op.input, Op.previous)),
+            *(value for outer in graph.outers for value in outer.gradients),
+        ]
 
     def _convenient(self, root: int) -> Time:
-        """For a value that any phase of a step could make: the last that has some of its parts at hand."""
-        times, seen, waiting = [], set(), [root]
-        while waiting:
-            number = waiting.pop()
-            if number in seen or number in self.invariant:
-                continue
-            seen.add(number)
-            if number in self.home and self.home[number].section == STEP:
-                times.append(self.home[number])
-            elif self.nodes[number].op in TABLE:
-                waiting += self.nodes[number].args
-        return max(times, default=FIRST_STEP)
-
-    def _place(self, root: int, time: Time) -> None:
+        """The last time in a step that has some part of a value at hand, for a value that any phase could make."""
+        nodes, home = self._graph.nodes, self._times.home
+        latest: list[Time] = []
+        seen: set[int] = set()
         waiting = [root]
         while waiting:
-            number = waiting.pop()
-            if time in self.uses[number]:
+            value = waiting.pop()
+            if value in seen or value in self._times.invariant:
                 continue
-            self.uses[number].add(time)
-            op, args, _, _ = self.nodes[number]
-            if self.is_reloaded(number, time):
-                continue
-            if op == "plane":
-                self._place_product(args[0], time)
-            self.home.setdefault(number, self.product_at[args[0]] if op == "plane" else time)
-            if op in CROSSING:
-                self.crossings[args[0]].add(time)
-            waiting += args if op in TABLE else ()
+            seen.add(value)
+            if value in home and home[value].section is Section.step:
+                latest.append(home[value])
+            elif nodes[value].op.is_elementwise:
+                waiting += nodes[value].args
+        return max(latest, default=_FIRST_IN_STEP)
 
-    def _place_product(self, number: int, needed: Time) -> None:
-        if number in self.product_at:
-            return
-        if self._ready[number].section != STEP:
-            self.product_at[number] = self._ready[number]
-        elif needed.by_rows:
-            self.product_at[number] = Time(STEP, needed.level - 1)
-        else:
-            self.product_at[number] = needed
-            self.fresh.add(number)
-            self.home |= dict.fromkeys(self.planes[number], needed)
+    def _place(self, root: int, time: Time) -> None:
+        """Give the kernel of that time the value. It computes all the parts that no earlier kernel has."""
+        times = self._times
+        waiting = [root]
+        while waiting:
+            value = waiting.pop()
+            uses = times.uses.setdefault(value, set())
+            if time in uses:
+                continue
+            uses.add(time)
+            if times.is_reloaded(value, time):
+                continue
+            op, args, _, _ = times.nodes[value]
+            times.home.setdefault(value, self._place_product(args[0], time) if op is Op.plane else time)
+            if op.is_crossing:
+                times.crossings.setdefault(args[0], set()).add(time)
+            elif op.is_elementwise:
+                waiting += args
+
+    def _place_product(self, product: int, needed: Time) -> Time:
+        """The time of a product, which its first use settles: in a step, the last phase by units that is not later."""
+        times, ready = self._times, self._earliest.ready[product]
+        if product not in times.product_at:
+            if ready.section is not Section.step:
+                times.product_at[product] = ready
+            elif needed.by_rows:
+                times.product_at[product] = Time(Section.step, needed.level)
+            else:
+                times.product_at[product] = needed
+                times.fused.add(product)
+                times.home.update(dict.fromkeys(self._planes[product], needed))
+        return times.product_at[product]
+
+
+def _with_closing_phase(times: Times, states: Sequence[State]) -> Times:
+    """Times in which no state is read after it is written: such a state's new value waits for the closing phase."""
+    in_step = [time for uses in times.uses.values() for time in uses if time.section is Section.step]
+    for state in states:
+        if times.is_read_after_write(state):
+            closing = max(in_step).next_by_units()
+            times = replace(
+                times,
+                closing=closing,
+                stored_at=times.stored_at | {state.next: times.written_at[state.value]},
+                written_at=times.written_at | {state.value: closing},
+                saved=times.saved | {state.next},
+                uses=times.uses | {state.next: times.uses[state.next] | {closing}},
+            )
+    return times
+
+
+def _spills(times: Times, live: Sequence[int]) -> dict[int, Spill]:
+    """The values that a later kernel reloads, or that other units read. Each is stored before any of those reads."""
+    spills = {}
+    for value in live:
+        reads = [time for time in times.uses.get(value, ()) if times.is_reloaded(value, time)]
+        writes = []
+        if reads:
+            # A saved value is stored when it is due, unless it is reloaded by then, as a reduction needed it earlier.
+            is_due_later = value in times.saved and not times.is_reloaded(value, times.stored_at[value])
+            writes.append(times.stored_at[value] if is_due_later else times.home[value])
+        if value in times.crossings and not is_crossed_in_place(times.nodes[value]):
+            reads += times.crossings[value]
+            writes.append(times.stored_at[value])
+        if reads:
+            spills[value] = Spill(min(writes), all(time.section is Section.step for time in (*writes, *reads)))
+    return spills

@@ -11,6 +11,7 @@ import functools
 import io
 import itertools
 import math
+import operator
 import pickle
 import random
 import sys
@@ -43,41 +44,56 @@ class Effects(enum.Flag):
     COUNTED = enum.auto()  # it changed a number or a flag that it may read again
 
 
-_NO_EFFECTS = Effects(0)
+NO_EFFECTS = Effects(0)
 
 
-class Look:
-    """The global generators, and what some owners hold in their closures, defaults, globals and attributes.
+class EffectGuard:
+    """A snapshot of the global generators, and of what some owners hold in closures, defaults, globals and attributes.
 
     The owners are a step and its parts.
     """
 
     def __init__(self, owners: Sequence[Any], deeper: Sequence[Any] | None = None) -> None:
         """With ``deeper``, it also has the generators among those values, and looks into small containers."""
-        self._owners, self._deeper = owners, deeper
-        self._namespaces = [dict(namespace) for owner in owners for namespace in _namespaces_of(owner)]
-        held = list(itertools.chain.from_iterable(map(dict.values, self._namespaces)))
-        kinds = list(map(type, held))
-        if deeper is None:
-            self._values = list(itertools.compress(held, map(_PLAIN.__contains__, kinds)))
-        else:
-            self._values = [_contents(value, _DEPTH) for value in held]
-        self._generators = [_state_of_python(_GLOBAL_PYTHON)]
-        if "numpy.random" in sys.modules:
-            self._generators.append(_state_of_bits(np.random.get_bit_generator()))  # type: ignore[attr-defined]
-        if deeper or any(map(_state_reader, set(kinds))):
-            readers = [(_state_reader(type(value)), value) for value in (*held, *(deeper or ()))]  # type: ignore[arg-type]
-            self._generators += [read_state(value) for read_state, value in readers if read_state]
+        self._owners = owners
+        self._deeper = deeper
+        self._namespaces: list[Mapping[Any, Any]] = []
+        self._held: list[Any] = []
+        for owner in owners:
+            for namespace in _namespaces_of(owner):
+                copy = dict(namespace)
+                self._namespaces.append(copy)
+                self._held += copy.values()
+        self._contents = [] if deeper is None else [_contents(value, _DEPTH) for value in self._held]
+        self._generators = []  # each with the function that reads its state
+        for value in [*self._held, *deeper] if deeper else self._held:
+            if read_state := _state_reader(type(value)):  # type: ignore[arg-type]
+                self._generators.append((read_state, value))
+        self._states = _states_of(self._generators)
 
     def effects(self) -> Effects:
-        """What has happened since the look was taken."""
-        now = Look(self._owners, self._deeper)
-        effects = _NO_EFFECTS if now._generators == self._generators else Effects.DREW
-        if now._values != self._values and not _are_only_added_to(self._changed_names(now), self._owners):
+        """What has happened since the snapshot was taken."""
+        if self._deeper is None and self._holds_the_same():
+            return NO_EFFECTS if _states_of(self._generators) == self._states else Effects.DREW
+        now = EffectGuard(self._owners, self._deeper)
+        effects = NO_EFFECTS if now._states == self._states else Effects.DREW
+        if now._values() != self._values() and not _are_only_added_to(self._changed_names(now), self._owners):
             effects |= Effects.COUNTED
         return effects
 
-    def _changed_names(self, now: Look) -> set[str]:
+    def _holds_the_same(self) -> bool:
+        """Whether the owners still hold the very same objects."""
+        held: list[Any] = []
+        for owner in self._owners:
+            for namespace in _namespaces_of(owner):
+                held += namespace.values()
+        return len(held) == len(self._held) and all(map(operator.is_, held, self._held))
+
+    def _values(self) -> list[object]:
+        """What may be a counter or a flag."""
+        return [value for value in self._held if type(value) in _PLAIN] if self._deeper is None else self._contents
+
+    def _changed_names(self, now: EffectGuard) -> set[str]:
         old, new = self._by_name(), now._by_name()
         return {name for position, name in old | new if old.get((position, name)) != new.get((position, name))}
 
@@ -85,7 +101,7 @@ class Look:
         held = [(position, *item) for position, namespace in enumerate(self._namespaces) for item in namespace.items()]
         if self._deeper is None:
             return {(position, name): value for position, name, value in held if type(value) in _PLAIN}
-        return {(position, name): contents for (position, name, _), contents in zip(held, self._values)}
+        return {(position, name): contents for (position, name, _), contents in zip(held, self._contents)}
 
 
 def _contents(value: Any, depth: int) -> object:
@@ -106,18 +122,21 @@ def _contents(value: Any, depth: int) -> object:
     return len(value), [_contents(item, depth - 1) for item in items]
 
 
-def lasting_effects(repeat: Callable[[], object], look: Callable[[], Look], first: Effects, steps: int) -> Effects:
-    """Runs a step again as often as it takes to trust its first run, and tells what it does at every run.
+def recurring_effects(
+    repeat: Callable[[], object], guard: Callable[[], EffectGuard], first: Effects, steps: int
+) -> Effects:
+    """The effects that a step has at every run. It runs the step as often as it takes to trust its first run.
 
     ``repeat`` raises if a run differs from the first, which had the effects ``first``.
     """
 
     def effects_of_a_run() -> Effects:
-        before = look()
+        before = guard()
         repeat()
         return before.effects()
 
-    latest, runs = effects_of_a_run(), 2
+    latest = effects_of_a_run()
+    runs = 2
     if Effects.DREW in first | latest:  # one draw may be another thread's, or may have made the step's weights
         draws = [Effects.DREW in effects_of_a_run() for _ in range(_RUNS_AFTER_A_DRAW)]
         runs += len(draws)
@@ -173,11 +192,17 @@ def _namespaces_of(step: Any) -> list[Mapping[Any, Any]]:
 
 
 def _named_by(function: FunctionType) -> dict[Any, Any]:
+    """The values of the globals that a function names, of its attributes, of its defaults and of its closure."""
     code, everything = function.__code__, function.__globals__
-    values: dict[Any, Any] = {name: everything.get(name) for name in globals_in(code)} | function.__dict__
+    values: dict[Any, Any] = {}
+    for name in globals_in(code):
+        values[name] = everything.get(name)
+    values |= function.__dict__
     if function.__defaults__ or function.__kwdefaults__:
         values |= dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
-    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+    if function.__closure__ is None:
+        return values
+    for name, cell in zip(code.co_freevars, function.__closure__):
         try:  # noqa: SIM105, as this runs at every call
             values[name] = cell.cell_contents
         except ValueError:  # a variable that is not bound yet
@@ -214,10 +239,35 @@ def _state_reader(kind: type) -> Callable[[Any], object] | None:
     return None
 
 
+def _states_of(generators: Sequence[tuple[Callable[[Any], object], Any]]) -> list[object]:
+    """The states of Python's and NumPy's global generators, and of these."""
+    states: list[object] = [_GLOBAL_WORDS.raw, _GLOBAL_PYTHON.gauss_next]  # type: ignore[attr-defined]
+    if "numpy.random" in sys.modules:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        words = _twister_words(bits)
+        states.append(_state_of_bits(bits) if words is None else words.raw)
+    for read_state, generator in generators:
+        states.append(read_state(generator))
+    return states
+
+
+@functools.lru_cache(maxsize=1)
+def _twister_words(bits: Any) -> ctypes.Array[ctypes.c_char] | None:
+    """A view of the state of NumPy's global bit generator, if that is a Mersenne Twister, as it is by default."""
+    is_twister = type(bits) is np.random.MT19937
+    return (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address) if is_twister else None
+
+
+def _words_of(generator: random.Random) -> ctypes.Array[ctypes.c_char]:
+    """A view of a generator's state where it lies, as ``getstate`` takes ten times as long."""
+    return (ctypes.c_char * _PYTHON_BYTES).from_address(id(generator) + object.__basicsize__)
+
+
+_GLOBAL_WORDS = _words_of(_GLOBAL_PYTHON)
+
+
 def _state_of_python(generator: random.Random) -> object:
-    """It is read where it lies, as ``getstate`` takes ten times as long."""
-    words = ctypes.string_at(id(generator) + object.__basicsize__, _PYTHON_BYTES)
-    return words, getattr(generator, "gauss_next", None)
+    return _words_of(generator).raw, getattr(generator, "gauss_next", None)
 
 
 def _state_of_bits(bits: Any) -> bytes:

@@ -38,7 +38,7 @@ class Slot(NamedTuple):
     value: Any
 
     def get(self) -> Any:
-        """What it holds now, or ``ABSENT``."""
+        """What the place holds now, or ``ABSENT``."""
         try:
             if isinstance(self.holder, dict | list | deque):
                 return self.holder[self.key]
@@ -59,7 +59,7 @@ class Slot(NamedTuple):
 
 
 class Holdings:
-    """``values`` has each thing that was found once, and ``slots`` every place that holds one."""
+    """What a step holds. ``values`` has each thing that was found once, and ``slots`` every place that holds one."""
 
     def __init__(self, step: Any) -> None:
         self.values: list[Any] = []
@@ -164,7 +164,7 @@ class Holdings:
                 self._add(slot)
 
     def _is_users(self, module: Any) -> bool:
-        """The code of libraries is not followed, unless the step is part of one."""
+        """Whether a module's code is followed. That of libraries is not, unless the step is part of one."""
         package = _package_of(module)
         return package != "rnnl" and (package == self._package or not _is_library(package))
 

@@ -11,20 +11,21 @@ from typing import Any
 import numpy as np
 
 from rnnl.base.errors import Unimplemented
+from rnnl.cells.operations import Op
 from rnnl.cells.recording.holders import Holdings
 from rnnl.cells.recording.notes import slots_in
-from rnnl.cells.recording.programs import Array, Program
-from rnnl.cells.recording.records import Record, Step, place_of
+from rnnl.cells.recording.programs import Array, CachedTrace
+from rnnl.cells.recording.records import Match, UserStep, place_of
 
 
-def unknown_gradients(name: str, step: Step, record: Record, *, is_lent: bool) -> set[str]:
+def unknown_gradients(name: str, step: UserStep, match: Match, *, is_lent: bool) -> set[str]:
     """The weights that the step holds but does not read, while it reads values that may have come from them.
 
     It refuses a step that may be computing such values itself. ``name`` is that of the step. ``is_lent`` says that it
     holds all its weights, and had stand-ins in their places while it ran; otherwise they were its arguments.
     """
-    recorder = record.run.recorder
-    unread = step.weights.keys() - _read_by(record.program)
+    recorder = match.record.recorder
+    unread = step.weights.keys() - _read_by(match.cached)
     has_real_arrays = any(array.dtype.kind not in "biu" for array in recorder.arrays)
     is_suspect = has_real_arrays or any(isinstance(number, np.floating) for number in recorder.numbers)
     if not is_suspect and not (unread and recorder.numbers):
@@ -42,15 +43,15 @@ def unknown_gradients(name: str, step: Step, record: Record, *, is_lent: bool) -
         )
     _refuse_views(name, [*recorder.arrays, *held], step.weights.values())
     # A step that uses some of its weights as arguments is trusted to take all that it needs from there.
-    if not is_lent and (len(unread) < len(step.weights) or _touches_weights(step, record)):
+    if not is_lent and (len(unread) < len(step.weights) or _touches_weights(step, match)):
         return set()
     return unread
 
 
-def _touches_weights(step: Step, record: Record) -> bool:
+def _touches_weights(step: UserStep, match: Match) -> bool:
     """Whether any operation takes a weight, even one whose result is dropped."""
-    recorder = record.run.recorder
-    slots = {recorder.root.layouts[key][0] for key in step.weights}
+    recorder = match.record.recorder
+    slots = {recorder.root.specs[key][0] for key in step.weights}
     return any(slots.intersection(slots_in(note.operation[2])) for note in recorder.notes)
 
 
@@ -64,10 +65,11 @@ def _refuse_views(name: str, values: Iterable[Any], weights: Collection[Array]) 
             )
 
 
-def _read_by(program: Program) -> set[str]:
-    if "read" not in program.kept:
-        trace = program.trace
+def _read_by(cached: CachedTrace) -> set[str]:
+    """The names of the tensors that a trace reads as weights."""
+    if "read" not in cached.kept:
+        trace = cached.trace
         graphs = trace.graph, *(prelude.graph for prelude in trace.preludes)
-        read = {name for graph in graphs for name in graph.windows("vector", "product")}
-        program.kept["read"] = read | {window.tensor for prelude in trace.preludes for window in prelude.inputs}
-    return set(program.kept["read"])
+        read = {name for graph in graphs for name in graph.windows(Op.vector, Op.product)}
+        cached.kept["read"] = read | {window.tensor for prelude in trace.preludes for window in prelude.inputs}
+    return set(cached.kept["read"])

@@ -7,8 +7,8 @@ An operation's arguments are noted as codes, which can be hashed:
 | an int | the stand-in in that slot |
 | ``("number", index, type)`` | one of this run's numbers |
 | ``("array", index, type, shape, dtype)`` | one of this run's arrays from outside |
-| ``("fixed", type, value)`` | what is part of the program, such as an axis or a flag |
-| ``("indices", bytes, shape, dtype)`` | an array that is, such as the places of a split |
+| ``("fixed", type, value)`` | what is compiled in, such as an axis or a flag |
+| ``("indices", bytes, shape, dtype)`` | an array that is compiled in, such as the places of a split |
 | ``(tuple, *codes)``, and so for ``list`` and ``slice`` | those of its parts |
 | ``("batch",)`` | ``shape[0]`` |
 """
@@ -16,69 +16,80 @@ An operation's arguments are noted as codes, which can be hashed:
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from rnnl.cells.tracing import functions
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.arrays import Traced
-from rnnl.cells.tracing.tracer import Recording
+from rnnl.cells.tracing.trace import Leaf, traced_arguments
+from rnnl.cells.tracing.tracer import Tracer
 
 Code = Any
-Layout = tuple[int, tuple[int, ...], int | None, np.dtype[Any]]  # a slot, its dims, its batch's axis and its type
+ArraySpec = tuple[int, tuple[int, ...], int | None, np.dtype[Any]]  # a slot, its dims, its batch's axis and its type
 
 # One of the functions below, what it is to do, the codes of the arguments, and the keywords' names and codes.
-Operation = tuple[Callable[..., Any], Any, tuple[Code, ...], tuple[tuple[str, Code], ...]]
+NotedCall = tuple[Callable[..., Any], Any, tuple[Code, ...], tuple[tuple[str, Code], ...]]
 
 
-def do_ufunc(recording: Recording, what: tuple[np.ufunc, str], args: list[Any], keywords: dict[str, Any]) -> Any:
-    return functions.call_ufunc(recording, *what, args, keywords)
+def do_ufunc(tracer: Tracer, what: tuple[np.ufunc, str], args: list[Any], keywords: dict[str, Any]) -> Any:
+    return functions.call_ufunc(tracer, *what, args, keywords)
 
 
-def do_function(recording: Recording, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
-    recording.operation = name
-    return functions.call(recording, name, args, keywords)
+def do_function(tracer: Tracer, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
+    tracer.operation = name
+    return functions.call(tracer, name, args, keywords)
 
 
-def do_member(recording: Recording, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
-    recording.operation = name if callable(getattr(np.ndarray, name)) else ""
+def do_member(tracer: Tracer, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
+    tracer.operation = name if callable(getattr(np.ndarray, name)) else ""
     member = getattr(args[0], name)
     return member(*args[1:], **keywords) if callable(member) else member
 
 
-def do_call(recording: Recording, what: tuple[str, Any], args: list[Any], keywords: dict[str, Any]) -> Any:
-    """For a function that takes traced arrays, which comes with its name for messages."""
-    recording.operation, function = what
+def do_call(tracer: Tracer, what: tuple[str, Any], args: list[Any], keywords: dict[str, Any]) -> Any:
+    """The result of a function that takes traced arrays. ``what`` has its name, for messages, and the function."""
+    tracer.operation, function = what
     return function(*args, **keywords)
 
 
-class Note(NamedTuple):
+def do_input(tracer: Tracer, leaf: Leaf, args: object, keywords: object) -> Traced:
+    return traced_arguments(tracer, [leaf])[leaf.name]
+
+
+def do_lift(tracer: Tracer, what: None, args: list[Any], keywords: object) -> Traced:
+    return lifted(tracer, args[0])
+
+
+@dataclass(slots=True, eq=False)
+class Note:
     """An operation, after all those before it. The notes of all the runs of a step form a tree."""
 
-    operation: Operation
+    operation: NotedCall
     place: str
-    results: tuple[Layout, ...]
+    results: tuple[ArraySpec, ...]
     container: Any  # None for a single result, or else the type that holds them
-    following: dict[Operation, Note]
+    following: dict[NotedCall, Note]
 
 
 class Replay:
     """Does noted operations on traced arrays. ``numbers`` and ``arrays`` are the operands from outside."""
 
     def __init__(
-        self, recording: Recording, arguments: Iterable[Traced], numbers: Sequence[Any], arrays: Sequence[Any]
+        self, tracer: Tracer, arguments: Iterable[Traced], numbers: Sequence[Any], arrays: Sequence[Any]
     ) -> None:
-        self.recording = recording
+        self.tracer = tracer
         self.slots = list(arguments)
         self._numbers = numbers
         self._arrays = arrays
 
-    def first(self, operation: Operation, place: str) -> Note:
-        """Do an operation whose results are not known yet."""
+    def first(self, operation: NotedCall, place: str) -> Note:
+        """The note for an operation whose results are not known yet, which it does."""
         start = len(self.slots)
         container = self._do(operation, place)
-        results = tuple(layout_of(slot, self.slots[slot]) for slot in range(start, len(self.slots)))
+        results = tuple(spec_of(slot, self.slots[slot]) for slot in range(start, len(self.slots)))
         return Note(operation, place, results, container, {})
 
     def again(self, note: Note) -> None:
@@ -94,23 +105,23 @@ class Replay:
             case "number":
                 return self._numbers[parts[0]]
             case "array":  # traced at once, as what the tracer computed from a plain one would be compiled in
-                return lifted(self.recording, self._arrays[parts[0]])
+                return lifted(self.tracer, self._arrays[parts[0]])
             case "fixed":
                 return parts[1]
             case "indices":
                 return np.ndarray(parts[1], parts[2], parts[0])
             case "batch":
-                return self.recording.batch
+                return self.tracer.batch
         values = map(self.decoded, parts)
         return slice(*values) if kind is slice else kind(values)
 
-    def _do(self, operation: Operation, place: str) -> Any:
+    def _do(self, operation: NotedCall, place: str) -> Any:
         do, what, args, keywords = operation
-        self.recording.place = place
+        self.tracer.place = place
         try:
-            result = do(self.recording, what, [*map(self.decoded, args)], {k: self.decoded(v) for k, v in keywords})
+            result = do(self.tracer, what, [*map(self.decoded, args)], {k: self.decoded(v) for k, v in keywords})
         finally:
-            self.recording.operation = ""
+            self.tracer.operation = ""
         if isinstance(result, Traced):
             self.slots.append(result)
             return None
@@ -126,5 +137,5 @@ def slots_in(codes: Iterable[Code]) -> Iterator[int]:
             yield from slots_in(code[1:])
 
 
-def layout_of(slot: int, array: Traced) -> Layout:
+def spec_of(slot: int, array: Traced) -> ArraySpec:
     return slot, array.dims, array.row_axis, array.dtype

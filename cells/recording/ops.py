@@ -9,7 +9,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from rnnl.cells.operations import TABLE
+from rnnl.cells.operations import Op
+from rnnl.cells.recording.notes import do_call
 from rnnl.cells.recording.stand_ins import StandIn, called
 from rnnl.cells.tracing.algebra import elementwise
 from rnnl.cells.tracing.arrays import Traced
@@ -18,13 +19,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _plain_in_float64(function: F) -> F:
-    """A plain array is rounded to its own type once, at the end: in f16, the squares of a norm would overflow."""
+    """The function for every kind of array. A plain one is rounded only at the end, as f16's squares would overflow."""
     name = f"ops.{function.__name__}"
+    what = name, function
 
     @functools.wraps(function)
     def wrapper(x: Any, *args: Any, **keywords: Any) -> Any:
         if type(x) is StandIn:
-            return called(x.recording, name, function, (x, *args), keywords)
+            if not args and not keywords:  # the usual call, by a shorter way
+                return x.recorder.noted((do_call, what, (x.slot,), ()))
+            return called(x.recorder, name, function, (x, *args), keywords)
         if isinstance(x, Traced):
             return function(x, *args, **keywords)
         x = np.asanyarray(x)
@@ -35,25 +39,25 @@ def _plain_in_float64(function: F) -> F:
     return cast(F, wrapper)
 
 
-def _apply(op: str, x: Any) -> Any:
-    return elementwise(x.recording, op, x) if isinstance(x, Traced) else TABLE[op].compute(x)
+def _apply(op: Op, x: Any) -> Any:
+    return elementwise(x.tracer, op, x) if isinstance(x, Traced) else op.compute(x)
 
 
 def stop_gradient(x: Any) -> Any:
     """``x``, through which no gradient passes."""
     if type(x) is StandIn:
-        return called(x.recording, "ops.stop_gradient", stop_gradient, (x,), {})
-    return elementwise(x.recording, "surrogate", x, 0) if isinstance(x, Traced) else x
+        return called(x.recorder, "ops.stop_gradient", stop_gradient, (x,), {})
+    return elementwise(x.tracer, Op.surrogate, x, 0) if isinstance(x, Traced) else x
 
 
 @_plain_in_float64
 def sigmoid(x: Any) -> Any:
-    return _apply("logistic", x)
+    return _apply(Op.logistic, x)
 
 
 @_plain_in_float64
 def softplus(x: Any) -> Any:
-    return _apply("softplus", x)
+    return _apply(Op.softplus, x)
 
 
 @_plain_in_float64
@@ -75,7 +79,7 @@ def silu(x: Any) -> Any:
 @_plain_in_float64
 def gelu(x: Any) -> Any:
     """The exact form, with erf."""
-    return x * (0.5 * _apply("erf", x * math.sqrt(0.5)) + 0.5)
+    return x * (0.5 * _apply(Op.erf, x * math.sqrt(0.5)) + 0.5)
 
 
 @_plain_in_float64

@@ -1,4 +1,4 @@
-"""Records: runs a user's step at every call, and finds the program for what it did this time."""
+"""TraceCache: runs a user's step at every call, and finds the trace of what it did this time."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import numpy as np
 
 from rnnl.base import nests
 from rnnl.base.errors import Unimplemented
-from rnnl.cells.recording.draws import UNSTEADY, Effects, Look, lasting_effects
+from rnnl.cells.recording.draws import NO_EFFECTS, UNSTEADY, EffectGuard, Effects, recurring_effects
 from rnnl.cells.recording.holders import Holdings
-from rnnl.cells.recording.programs import Array, Program, Run, program_of
+from rnnl.cells.recording.programs import Array, CachedTrace, Record, trace_of
 from rnnl.cells.recording.recorder import Recorder, Root
 from rnnl.cells.recording.stand_ins import StandIn
 from rnnl.cells.tracing.trace import Example
 
-_MAX_PROGRAMS = 64
+_MAX_TRACES = 64
 _MAX_NOTES = 100_000
 _MAX_OWNERS = 32
 
@@ -27,7 +27,7 @@ class Unsteady(Unimplemented):
     """A step does not do the same at every call."""
 
 
-class Step(NamedTuple):
+class UserStep(NamedTuple):
     """A user's step, for one call."""
 
     owner: Any  # the user's function or cell
@@ -38,68 +38,72 @@ class Step(NamedTuple):
     length: int  # the steps of the loop
 
 
-class Record(NamedTuple):
-    """The program for one call."""
+class Match(NamedTuple):
+    """The trace that one call's record matches."""
 
-    program: Program
-    run: Run
+    cached: CachedTrace
+    record: Record
     captured: dict[str, Array]  # the values of the trace's captured tensors
 
 
 class _Last(NamedTuple):
+    """An owner's last call. One that does the same needs no second run."""
+
     owner: weakref.ref[Any]
-    ending: Hashable
-    values: object
-    program: Program
+    record: tuple[Hashable, object]  # its ending and its values
+    cached: CachedTrace
     captured: dict[str, Array]
 
 
-class _Memory:
+class _Known:
     """All that is known of earlier runs. It is dropped as a whole, as its endings hold the ids of its notes."""
 
     def __init__(self) -> None:
         self.roots: dict[Hashable, Root] = {}
-        self.programs: dict[Hashable, Program] = {}  # by ending
+        self.traces: dict[Hashable, CachedTrace] = {}  # by ending
         self.last: dict[Hashable, _Last] = {}
         self.notes = 0
 
 
-class Records:
-    """Threads may share it."""
+class TraceCache:
+    """The traces of a user's step, by what the step did. Threads may share it."""
 
     def __init__(self) -> None:
-        self._memory = _Memory()
+        self._known = _Known()
 
-    def programs(self) -> list[Program]:
-        return list(self._memory.programs.values())
+    def traces(self) -> list[CachedTrace]:
+        return list(self._known.traces.values())
 
-    def record(self, step: Step) -> Record:
-        memory = self._memory
-        if len(memory.programs) >= _MAX_PROGRAMS or memory.notes >= _MAX_NOTES:
-            memory = self._memory = _Memory()
-        root = _root(memory, step.key, step.example)
-        run, last = _steady_run(memory, root, step)
-        while root.has_narrow_states and (later := _widened(run)) != root.example:
-            root = _root(memory, (step.key, later), lambda: later)
-            run, last = _steady_run(memory, root, step)
+    def match(self, step: UserStep) -> Match:
+        """The trace of what the step does now. The step runs at least once, and is traced if that is new."""
+        known = self._known
+        if len(known.traces) >= _MAX_TRACES or known.notes >= _MAX_NOTES:
+            known = self._known = _Known()
+        root = known.roots.get(step.key) or _root(known, step.key, step.example)
+        record, last = _steady_record(known, root, step)
+        while root.has_narrow_states and (later := _widened(record)) != root.example:
+            root = _root(known, (step.key, later), lambda: later)
+            record, last = _steady_record(known, root, step)
         if last:
-            return Record(last.program, run, last.captured)
-        program = _program(memory, run)
-        captured = program.captured(run.recorder.numbers, run.arrays())
-        _remember(memory, step, run, program, captured)
-        return Record(program, run, captured)
+            return Match(last.cached, record, last.captured)
+        cached = _cached_trace(known, record)
+        captured = cached.captured(record.recorder.numbers, record.arrays())
+        _remember(known, step, record, cached, captured)
+        return Match(cached, record, captured)
 
 
-def _root(memory: _Memory, key: Hashable, example: Callable[[], Example]) -> Root:
-    if not (root := memory.roots.get(key)):
-        root = memory.roots.setdefault(key, Root(example()))
-        memory.notes += len(root.layouts)
+def _root(known: _Known, key: Hashable, example: Callable[[], Example]) -> Root:
+    root = known.roots.get(key)
+    if root is None:
+        root = known.roots.setdefault(key, Root(example()))
+        known.notes += len(root.specs)
     return root
 
 
-def _widened(run: Run) -> Example:
-    """The example of the later steps: a state that this run makes wider keeps that type. Otherwise it is the run's."""
-    example, result = run.recorder.root.example, run.result
+def _widened(record: Record) -> Example:
+    """The example of the later steps: the record's own, but a state that the step made wider keeps that type."""
+    example = record.recorder.root.example
+    result = record.result
     if not isinstance(result, tuple | list) or len(result) != 2:
         return example  # and tracing says what is wrong
     states = nests.matched("the step's new state", example.forms[1], result[1])
@@ -117,73 +121,76 @@ def _wider(first: np.dtype[Any], second: np.dtype[Any]) -> np.dtype[Any]:
     return first if second.kind in "biu" else np.dtype("f4")
 
 
-def _program(memory: _Memory, run: Run) -> Program:
-    """A number is compiled in until it has been seen to change."""
-    if not (program := memory.programs.get(run.ending)):
-        program = memory.programs.setdefault(run.ending, program_of(run, set(range(len(run.recorder.numbers)))))
-    if changed := program.changed_literals(run):
-        program = memory.programs[run.ending] = program_of(run, program.literals.keys() - changed)
-    return program
+def _cached_trace(known: _Known, record: Record) -> CachedTrace:
+    """The trace for a record. A number is compiled in until it has been seen to change."""
+    cached = known.traces.get(record.ending)
+    if cached is None:
+        cached = known.traces.setdefault(record.ending, trace_of(record, set(range(len(record.recorder.numbers)))))
+    if changed := cached.changed_literals(record):
+        cached = known.traces[record.ending] = trace_of(record, cached.literals.keys() - changed)
+    return cached
 
 
-def _steady_run(memory: _Memory, root: Root, step: Step) -> tuple[Run, _Last | None]:
-    """A run that stands for all the steps of a loop, and the owner's last call if that did the same."""
-    first = Look([step.owner])
-    run = _run(memory, root, step)
+def _steady_record(known: _Known, root: Root, step: UserStep) -> tuple[Record, _Last | None]:
+    """A record that stands for all the steps of a loop, and the owner's last call if that did the same."""
+    first = EffectGuard([step.owner])
+    record = _recorded(known, root, step)
     effects = first.effects()
-    owner = _lasting(step.owner)
-    last = memory.last.get((id(owner), id(root)))
-    if last and not effects and (last.ending, last.values) == (run.ending, run.values) and last.owner() is owner:
-        return run, last
+    owner = _identity_of(step.owner)
+    last = known.last.get((id(owner), id(root)))
+    if last and effects is NO_EFFECTS and last.owner() is owner and last.record == (record.ending, record.values):
+        return record, last
 
     held: list[Any] = []
     weights: list[Array] = []
-    if run.ending not in memory.programs:  # a new program is worth a closer look
+    if record.ending not in known.traces:  # a new trace is worth a closer look
         held = Holdings(step.owner).values
         weights = list(step.weights.values())
     contents = [np.asarray(weight).tobytes() for weight in weights]
 
     def repeat() -> None:
-        if not _run(memory, root, step).repeats(run) or contents != [np.asarray(it).tobytes() for it in weights]:
+        if not _recorded(known, root, step).repeats(record) or contents != [
+            np.asarray(weight).tobytes() for weight in weights
+        ]:
             raise Unsteady(_unsteady(step))
 
-    effects = lasting_effects(repeat, lambda: Look([step.owner], held), effects, step.length)
+    effects = recurring_effects(repeat, lambda: EffectGuard([step.owner], held), effects, step.length)
     if Effects.DREW in effects:
         raise Unsteady(_unsteady(step))
-    run.counts = Effects.COUNTED in effects
-    return run, None
+    record.counts = Effects.COUNTED in effects
+    return record, None
 
 
-def _run(memory: _Memory, root: Root, step: Step) -> Run:
+def _recorded(known: _Known, root: Root, step: UserStep) -> Record:
     recorder = Recorder(root, step.weights)
     try:
-        run = Run(recorder, step.run(*[nests.rebuilt(form, recorder.arguments) for form in root.example.forms]))
+        record = Record(recorder, step.run(*recorder.arguments()))
     except Exception as error:
         if recorder.refusal in (None, error):
             raise
     finally:
         recorder.close()
-        memory.notes += recorder.new_notes
+        known.notes += recorder.new_notes
     if recorder.refusal:
         raise recorder.refusal from None
-    return run
+    return record
 
 
-def _remember(memory: _Memory, step: Step, run: Run, program: Program, captured: dict[str, Array]) -> None:
-    owner = _lasting(step.owner)
-    if len(memory.last) >= _MAX_OWNERS:
-        memory.last.clear()
-    if type(owner).__weakrefoffset__ and not run.counts:  # any other runs again at each call
-        last = _Last(weakref.ref(owner), run.ending, run.values, program, captured)
-        memory.last[id(owner), id(run.recorder.root)] = last
+def _remember(known: _Known, step: UserStep, record: Record, cached: CachedTrace, captured: dict[str, Array]) -> None:
+    owner = _identity_of(step.owner)
+    if len(known.last) >= _MAX_OWNERS:
+        known.last.clear()
+    if type(owner).__weakrefoffset__ and not record.counts:  # any other runs again at each call
+        last = _Last(weakref.ref(owner), (record.ending, record.values), cached, captured)
+        known.last[id(owner), id(record.recorder.root)] = last
 
 
-def _lasting(owner: Any) -> Any:
-    """A method is a new object each time that it is named."""
+def _identity_of(owner: Any) -> Any:
+    """The object that identifies a step's owner: a method's is its ``self``, as each mention makes a new method."""
     return getattr(owner, "__self__", owner)
 
 
-def _unsteady(step: Step) -> str:
+def _unsteady(step: UserStep) -> str:
     return f"{place_of(step.owner)}: {' cannot be compiled; '.join(UNSTEADY)}"
 
 

@@ -8,37 +8,32 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.cells.graph import Builder, Term, total
+from rnnl.cells.graph import Builder, Option, Term, total
+from rnnl.cells.operations import Integers, Op
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.integers import range_check
 from rnnl.cells.tracing.rows import Rows, assembled, concatenated
-from rnnl.cells.tracing.tracer import Recording, place_in_step
+from rnnl.cells.tracing.tracer import Tracer, place_in_step
 from rnnl.cells.tracing.weights import Scope, Weights
 
 ALL = slice(None)
 
-# The operations that make integers of integers.
-_ROUNDING = ("add", "subtract", "multiply")  # in f32, once a result is past 2**24
-_WRAPPING = (*_ROUNDING, "negative", "absolute")
-_WHOLE = (*_WRAPPING, "minimum", "maximum", "where", "clip", "surrogate", "trunc")
 
-
-def lifted(recording: Recording, value: Any) -> Traced:
+def lifted(tracer: Tracer, value: Any) -> Traced:
+    """An operand as a traced array: a number becomes a literal, and a plain array a captured tensor."""
     if isinstance(value, Traced):
-        value.recording.count(0)
+        value.tracer.count(0)
         if 0 in value.dims:
-            recording.refuse("arithmetic on an array without elements", "leave it out")
+            tracer.refuse("arithmetic on an array without elements", "leave operand out")
         return value
     if isinstance(value, int | float | np.generic) and not isinstance(value, np.complexfloating | np.flexible):
         dtype = "?" if isinstance(value, bool | np.bool_) else "i8" if isinstance(value, int | np.integer) else "f4"
-        return Weights.computed(recording, (), dtype, "literal", (), float(value))
+        return Weights.computed(tracer, (), dtype, Op.literal, (), float(value))
     array = value if isinstance(value, np.ndarray) else np.asarray(value)
     has_own_operators = hasattr(array, "recordmask") or isinstance(array, np.matrix)
     if has_own_operators or (array.dtype.kind not in "fiub" and array.dtype.name != "bfloat16"):
-        recording.refuse(
-            f"an operand of type {type(value).__name__} ({array.dtype})", "use plain arrays of real numbers"
-        )
-    return lifted(recording, Weights(recording, recording.capture(array), array.dtype))
+        tracer.refuse(f"an operand of type {type(value).__name__} ({array.dtype})", "use plain arrays of real numbers")
+    return lifted(tracer, Weights(tracer, tracer.capture(array), array.dtype))
 
 
 def result_type(operands: Sequence[Traced]) -> np.dtype[Any]:
@@ -52,41 +47,42 @@ def result_type(operands: Sequence[Traced]) -> np.dtype[Any]:
 
 
 def _is_literal(value: Traced) -> bool:
-    return isinstance(value, Weights) and value.op == "literal"
+    return isinstance(value, Weights) and value.op is Op.literal
 
 
 def _is_inexact_integer(value: Weights) -> bool:
-    return value.op == "literal" and value.dtype.kind == "i" and float(np.float32(value.attr)) != value.attr
+    return value.op is Op.literal and value.dtype.kind == "i" and float(np.float32(value.attr)) != value.attr
 
 
 def checked(value: Traced, may_round: bool, dtype: np.dtype[Any] | None = None) -> Traced:
     """The value, with a test at run time that it is in the range of its type, or of ``dtype``, if that is integer."""
-    recording, dtype = value.recording, dtype or value.dtype
+    tracer = value.tracer
+    dtype = dtype or value.dtype
     if dtype.kind in "iu":
-        check = range_check(flat(value), dtype, may_round, recording.place or place_in_step())
+        check = range_check(flat(value), dtype, may_round, tracer.place or place_in_step())
         if check:
-            recording.range_checks.append(check)
+            tracer.range_checks.append(check)
     return value
 
 
 def _magnitudes(value: Traced) -> Traced:
     """Floats whose sums bound every partial sum of the value's elements."""
-    return elementwise(value.recording, "absolute", value, dtype="f4")
+    return elementwise(value.tracer, Op.absolute, value, dtype="f4")
 
 
-def aligned(recording: Recording, operands: Sequence[Traced]) -> tuple[list[Traced], int | None]:
-    """Broadcast to one shape, and the batch's axis in that."""
-    shapes = " and ".join(str(it.shape) for it in operands)
-    from_end = {it.row_axis - it.ndim for it in operands if it.row_axis is not None}
+def aligned(tracer: Tracer, operands: Sequence[Traced]) -> tuple[list[Traced], int | None]:
+    """The operands, broadcast to one shape, and the batch's axis in that."""
+    shapes = " and ".join(str(operand.shape) for operand in operands)
+    from_end = {operand.row_axis - operand.ndim for operand in operands if operand.row_axis is not None}
     try:
-        dims = np.broadcast_shapes(*[it.dims for it in operands])
+        dims = np.broadcast_shapes(*[operand.dims for operand in operands])
     except ValueError:
-        recording.reject(f"operands of shapes {shapes} do not broadcast")
+        tracer.reject(f"operands of shapes {shapes} do not broadcast")
     if len(from_end) > 1 or any(dims[axis] > 1 for axis in from_end):
-        recording.refuse(
+        tracer.refuse(
             f"broadcasting {shapes}, which mixes rows,", "use keepdims, and pass rows' own values as constants"
         )
-    return [it.expanded(dims) for it in operands], len(dims) + from_end.pop() if from_end else None
+    return [operand.expanded(dims) for operand in operands], len(dims) + from_end.pop() if from_end else None
 
 
 def flat(value: Traced) -> Term:
@@ -94,104 +90,113 @@ def flat(value: Traced) -> Term:
     return value.flat()
 
 
-def elementwise(recording: Recording, op: str, *values: Any, attr: Any = None, dtype: Any = None) -> Traced:
-    operands, row_axis = aligned(recording, [lifted(recording, value) for value in values])
+def elementwise(tracer: Tracer, op: Op, *values: Any, attr: Option = None, dtype: Any = None) -> Traced:
+    """The result of an element-wise operation. With ``dtype``, the caller answers for the range of integers."""
+    operands, row_axis = aligned(tracer, [lifted(tracer, value) for value in values])
     wanted = np.dtype(dtype or result_type(operands))
-    if wanted.kind in "iu" and op not in _WHOLE:
+    if wanted.kind in "iu" and op.traits.integers is Integers.floats:
         wanted = np.dtype("f4")
     for operand in operands if wanted.kind in "iu" else ():
         if isinstance(operand, Weights) and _is_inexact_integer(operand):
-            recording.refuse(f"the integer {operand.attr:.0f}, which f32 does not hold exactly,", "use one up to 2**24")
-    result = _elementwise(recording, op, operands, row_axis, attr, wanted)
-    return checked(result, op in _ROUNDING) if op in _WRAPPING and dtype is None else result
+            tracer.refuse(f"the integer {operand.attr:.0f}, which f32 does not hold exactly,", "use one up to 2**24")
+    result = _elementwise(tracer, op, operands, row_axis, attr, wanted)
+    if dtype is None and op.traits.integers in (Integers.may_wrap, Integers.may_round):
+        return checked(result, may_round=op.traits.integers is Integers.may_round)
+    return result
 
 
 def _elementwise(
-    recording: Recording, op: str, operands: Sequence[Traced], row_axis: int | None, attr: Any, dtype: np.dtype[Any]
+    tracer: Tracer, op: Op, operands: Sequence[Traced], row_axis: int | None, attr: Option, dtype: np.dtype[Any]
 ) -> Traced:
     dims = operands[0].dims
     if row_axis is None:
-        parts = [it.as_it_is() for it in operands if isinstance(it, Weights)]
-        return Weights.computed(recording, dims, dtype, op, parts, attr)
+        parts = [operand.as_it_is() for operand in operands if isinstance(operand, Weights)]
+        return Weights.computed(tracer, dims, dtype, op, parts, attr)
     width = math.prod(dims)
     terms = [
-        recording.builder.literal(it.attr, width) if isinstance(it, Weights) and it.op == "literal" else flat(it)
-        for it in operands
+        tracer.builder.literal(operand.attr, width)
+        if isinstance(operand, Weights) and operand.op is Op.literal
+        else flat(operand)
+        for operand in operands
     ]
-    return Rows.of(recording, _applied(op, terms, attr), dims, row_axis, dtype)
+    return Rows.of(tracer, _applied(op, terms, attr), dims, row_axis, dtype)
 
 
-def _applied(op: str, terms: Sequence[Term], attr: Any) -> Term:
-    if op in ("add", "multiply"):
-        return terms[0] + terms[1] if op == "add" else terms[0] * terms[1]
+def _applied(op: Op, terms: Sequence[Term], attr: Option) -> Term:
+    if op in (Op.add, Op.multiply):
+        return terms[0] + terms[1] if op is Op.add else terms[0] * terms[1]
     return terms[0].apply(op, *terms[1:], attr=attr)
 
 
 def _largest(term: Term) -> Term:
-    """Its gradient is divided among the units that attain it."""
-    peak = term.reduced("max").with_gradient_of(0)
-    attains = term.apply("equal", peak)
-    return peak.with_gradient_of(attains.where(term, 0).reduced("sum") / attains.reduced("sum"))
+    """The largest unit, whose gradient is divided among the units that attain it."""
+    peak = term.reduced(Op.max).with_gradient_of(0)
+    attains = term.apply(Op.equal, peak)
+    return peak.with_gradient_of(attains.where(term, 0).reduced(Op.sum) / attains.reduced(Op.sum))
 
 
-def reduced(value: Traced, op: str, axis: int) -> Traced:
+def reduced(value: Traced, op: Op, axis: int) -> Traced:
     """The sum or the max along an axis, which keeps a length of 1."""
-    recording, dims = value.recording, (*value.dims[:axis], 1, *value.dims[axis + 1 :])
+    tracer = value.tracer
+    dims = (*value.dims[:axis], 1, *value.dims[axis + 1 :])
     if axis == value.row_axis:
-        recording.mixes_rows("a reduction over the batch's axis")
+        tracer.mixes_rows("a reduction over the batch's axis")
     dtype = value.dtype
-    if op == "sum" and dtype.kind in "biu":
+    if op is Op.sum and dtype.kind in "biu":
         dtype = np.dtype("u8" if dtype.kind == "u" else "i8")
         checked(reduced(_magnitudes(value), op, axis), True, dtype)
-    reduce: Callable[[Term], Term] = _largest if op == "max" else lambda term: term.reduced(op)
+    reduce: Callable[[Term], Term] = _largest if op is Op.max else lambda term: term.reduced(op)
     last = [*(other for other in range(value.ndim) if other != axis), axis]
     if isinstance(value, Weights):
-        target = recording.derive(dims)
+        target = tracer.derive(dims)
         value.permuted(last).written_to(target.with_axes(last), reduce)
-        return Weights(recording, target, dtype)
+        return Weights(tracer, target, dtype)
     assert isinstance(value, Rows) and value.row_axis is not None
-    storage, lines = [value.storage.term], value.units.transpose(last).reshape(-1, value.dims[axis])
-    if op == "sum" and math.prod(dims[axis:]) > 1:  # of heads, say, whose units meet one by one
-        term = total([assembled(recording, storage, units) for units in lines.T])
+    storage = [value.storage.term]
+    lines = value.units.transpose(last).reshape(-1, value.dims[axis])
+    if op is Op.sum and math.prod(dims[axis:]) > 1:  # of heads, say, whose units meet one by one
+        term = total([assembled(tracer, storage, units) for units in lines.T])
     else:
-        term = concatenated([reduce(assembled(recording, storage, units)) for units in lines])
-    return Rows.of(recording, term, dims, value.row_axis, dtype)
+        term = concatenated([reduce(assembled(tracer, storage, units)) for units in lines])
+    return Rows.of(tracer, term, dims, value.row_axis, dtype)
 
 
-def joined(recording: Recording, values: Sequence[Any], axis: int) -> Traced:
+def joined(tracer: Tracer, values: Sequence[Any], axis: int) -> Traced:
     filled = [value for value in values if not (isinstance(value, Traced) and 0 in value.dims)]
-    parts = [lifted(recording, value) for value in filled or values]
+    parts = [lifted(tracer, value) for value in filled or values]
     axis = range(parts[0].ndim)[axis]
-    row_axes, shapes = {part.row_axis for part in parts}, ", ".join(str(part.shape) for part in parts)
+    row_axes = {part.row_axis for part in parts}
+    shapes = ", ".join(str(part.shape) for part in parts)
     if len(row_axes) > 1 or axis in row_axes:
-        recording.mixes_rows(f"joining arrays of shapes {shapes} along axis {axis}")
+        tracer.mixes_rows(f"joining arrays of shapes {shapes} along axis {axis}")
     if len({(*part.dims[:axis], -1, *part.dims[axis + 1 :]) for part in parts}) > 1:
-        recording.reject(f"arrays of shapes {shapes} cannot be joined along axis {axis}")
-    lengths, (row_axis,) = [part.dims[axis] for part in parts], row_axes
+        tracer.reject(f"arrays of shapes {shapes} cannot be joined along axis {axis}")
+    lengths = [part.dims[axis] for part in parts]
+    (row_axis,) = row_axes
     dims = (*parts[0].dims[:axis], sum(lengths), *parts[0].dims[axis + 1 :])
     dtype = bool if all(part.dtype == bool for part in parts) else result_type(parts)
     if row_axis is None:
-        target = recording.derive(dims)
+        target = tracer.derive(dims)
         for position, part in enumerate(parts):
             assert isinstance(part, Weights)
             part.written_to(target.part(axis, sum(lengths[:position]), lengths[position]))
-        return Weights(recording, target, dtype)
-    recording.check_width(math.prod(dims))
+        return Weights(tracer, target, dtype)
+    tracer.check_width(math.prod(dims))
     terms, units, first = [], [], 0
     for part in parts:
         assert isinstance(part, Rows)
         terms.append(part.storage.term)
         units.append(part.units + first)
         first += part.storage.term.width
-    return Rows.of(recording, assembled(recording, terms, np.concatenate(units, axis).ravel()), dims, row_axis, dtype)
+    return Rows.of(tracer, assembled(tracer, terms, np.concatenate(units, axis).ravel()), dims, row_axis, dtype)
 
 
 def arranged(value: Traced, labels: str, wanted: str) -> Traced:
-    """With the axes in the wanted order: a new one for each label that it lacks, and the sum over each that is left."""
+    """The value with the wanted axes: a new one for each label that it lacks, and the sum over each that is left."""
     if len(set(labels)) < len(labels):
-        value.recording.refuse("a diagonal", "use slices")
+        value.tracer.refuse("a diagonal", "use slices")
     for axis, label in enumerate(labels):
-        value = value if label in wanted else reduced(value, "sum", axis)
+        value = value if label in wanted else reduced(value, Op.sum, axis)
     value = value.picked(tuple(ALL if label in wanted else 0 for label in labels))
     labels = "".join(label for label in labels if label in wanted)
     value = value.permuted([labels.index(label) for label in wanted if label in labels])
@@ -202,7 +207,7 @@ def contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) 
     """An einsum of two."""
     result = _contracted(a, a_labels, b, b_labels, wanted)
     if a.dtype == b.dtype == bool:  # whose sum is `or`
-        return elementwise(a.recording, "not_equal", result, 0, dtype=bool)
+        return elementwise(a.tracer, Op.not_equal, result, 0, dtype=bool)
     if result.dtype.kind in "iu":
         checked(_contracted(_magnitudes(a), a_labels, _magnitudes(b), b_labels, wanted), True, result.dtype)
         checked(result, False, result_type([a, b]))
@@ -212,19 +217,20 @@ def contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) 
 def _contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) -> Traced:
     if isinstance(a, Weights) and isinstance(b, Rows):
         return _contracted(b, b_labels, a, a_labels, wanted)
-    recording, sizes = a.recording, dict(zip(a_labels, a.dims))
+    tracer = a.tracer
+    sizes = dict(zip(a_labels, a.dims))
     summed = "".join(label for label in a_labels if label in b_labels and label not in wanted)
     for value, labels in ((a, a_labels), (b, b_labels)):
         if value.row_axis is not None and labels[value.row_axis] not in wanted:
-            recording.mixes_rows(f"a product of shapes {a.shape} and {b.shape}")
+            tracer.mixes_rows(f"a product of shapes {a.shape} and {b.shape}")
     for label, dim in zip(b_labels, b.dims):
         if sizes.setdefault(label, dim) != dim and (label in summed or 1 not in (dim, sizes[label])):
-            recording.reject(f"a product of shapes {a.shape} and {b.shape}, whose lengths differ")
+            tracer.reject(f"a product of shapes {a.shape} and {b.shape}, whose lengths differ")
         sizes[label] = max(dim, sizes[label])
     if isinstance(b, Rows) or not summed:
         order = wanted + summed
         return arranged(
-            elementwise(recording, "multiply", arranged(a, a_labels, order), arranged(b, b_labels, order)),
+            elementwise(tracer, Op.multiply, arranged(a, a_labels, order), arranged(b, b_labels, order)),
             order,
             wanted,
         )
@@ -232,31 +238,35 @@ def _contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str)
     # One label is the rows of a product, one its columns and one its depth. The others are looped over, as heads are.
     if a.row_axis is None:
         rows = [label for label in wanted if label not in b_labels][-1:] or ["<"]
-    elif sizes[(rows := [a_labels[a.row_axis]])[0]] > 1:
-        recording.mixes_rows(f"a product of shapes {a.shape} and {b.shape}")
+    else:
+        rows = [a_labels[a.row_axis]]
+        if sizes[rows[0]] > 1:
+            tracer.mixes_rows(f"a product of shapes {a.shape} and {b.shape}")
     columns = [label for label in wanted if label not in a_labels][-1:] or [">"]
     loops = "".join(label for label in wanted if label not in (*rows, *columns))
     counts, depths = ([sizes[label] for label in labels] for labels in (loops, summed[:-1]))
     a = arranged(a, a_labels, loops + summed[:-1] + rows[0] + summed[-1])
     b = arranged(b, b_labels, loops + summed + columns[0])
-    a, b = (it.expanded((*counts, *it.dims[len(counts) :])) for it in (a, b))
+    a, b = (operand.expanded((*counts, *operand.dims[len(counts) :])) for operand in (a, b))
     assert isinstance(b, Weights)
-    dims, dtype = (*counts, a.dims[-2], b.dims[-1]), result_type([a, b])
-    recording.check_width(1 if a.row_axis is None else math.prod(dims))
+    dims = (*counts, a.dims[-2], b.dims[-1])
+    dtype = result_type([a, b])
+    tracer.check_width(1 if a.row_axis is None else math.prod(dims))
 
     def product(at: tuple[int, ...], term: Callable[[Any], Term]) -> Term:
-        keys = [(*at, *depth, ALL, ALL) for depth in recording.indices(depths)]
+        keys = [(*at, *depth, ALL, ALL) for depth in tracer.indices(depths)]
         return total([term(a.picked(key)) @ b.picked(key).as_matrix() for key in keys])
 
     result: Traced
     if a.row_axis is None:
-        result = Weights(recording, target := recording.derive(dims), dtype)
-        for at in recording.indices(counts):
+        target = tracer.derive(dims)
+        result = Weights(tracer, target, dtype)
+        for at in tracer.indices(counts):
             scope = Scope(Builder())
-            scope.finish(recording, product(at, scope.term), target[at])
+            scope.finish(tracer, product(at, scope.term), target[at])
     else:
         result = Rows.of(
-            recording, concatenated([product(at, flat) for at in recording.indices(counts)]), dims, len(counts), dtype
+            tracer, concatenated([product(at, flat) for at in tracer.indices(counts)]), dims, len(counts), dtype
         )
     labels = loops + rows[0] + columns[0]
     result = result.picked(tuple(ALL if label in wanted else 0 for label in labels))

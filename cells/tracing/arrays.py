@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self
@@ -10,28 +9,28 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from rnnl.cells.tracing.tracer import Recording, Refusing
+from rnnl.cells.tracing.tracer import StepCall, Tracer
 
 Key = tuple[Any, ...]  # for each axis a number, a slice or a list; None adds an axis
-
-
-def _functions() -> Any:
-    return importlib.import_module("rnnl.cells.tracing.functions")  # which is built on this module
 
 
 class Symbolic(NDArrayOperatorsMixin):
     """An array that has a shape and a type, but no values."""
 
     __slots__ = ()
-    recording: Refusing
     dtype: np.dtype[Any]
     dims: tuple[int, ...]  # the shape, with 1 for the batch
-    row_axis: int | None  # that of the batch
+    row_axis: int | None  # the axis of the batch
+
+    @property
+    def _call(self) -> StepCall:
+        """The call of a step that the array belongs to."""
+        raise NotImplementedError
 
     @property
     def shape(self) -> tuple[Any, ...]:
         dims, axis = self.dims, self.row_axis
-        return dims if axis is None else (*dims[:axis], self.recording.batch, *dims[axis + 1 :])
+        return dims if axis is None else (*dims[:axis], self._call.batch, *dims[axis + 1 :])
 
     @property
     def ndim(self) -> int:
@@ -65,10 +64,10 @@ class Symbolic(NDArrayOperatorsMixin):
         raise NotImplementedError
 
     def __bool__(self) -> NoReturn:
-        self.recording.refuse("branching on a value", "use np.where")
+        self._call.refuse("branching on a value", "use np.where")
 
     def _refuse_value(self, *_: object, **__: object) -> NoReturn:
-        self.recording.refuse("turning a value into a number or a plain array", "use NumPy's functions and rnnl.ops")
+        self._call.refuse("turning a value into a number or a plain array", "use NumPy's functions and rnnl.ops")
 
     __array__ = __float__ = __int__ = __index__ = __complex__ = __dlpack__ = _refuse_value
 
@@ -77,7 +76,13 @@ class Symbolic(NDArrayOperatorsMixin):
 
 
 class Traced(Symbolic, ABC):
-    recording: Recording
+    """An array whose operations add nodes to its tracer's graph."""
+
+    tracer: Tracer
+
+    @property
+    def _call(self) -> StepCall:
+        return self.tracer
 
     @abstractmethod
     def picked(self, key: Key) -> Self: ...
@@ -90,23 +95,23 @@ class Traced(Symbolic, ABC):
 
     @abstractmethod
     def expanded(self, dims: tuple[int, ...]) -> Self:
-        """Broadcast."""
+        """The array, broadcast to these dims."""
 
     @property
     def T(self) -> Self:
         return self.permuted(range(self.ndim)[::-1])
 
     def __getitem__(self, key: Any) -> Any:
-        return _functions().getitem(self, key)
+        return self.tracer.functions.getitem(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _functions().assign(self[key], value, key)
+        self.tracer.functions.assign(self[key], value, key)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        return _functions().call_ufunc(self.recording, ufunc, method, inputs, keywords)
+        return self.tracer.functions.call_ufunc(self.tracer, ufunc, method, inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
-        return _functions().call(self.recording, function.__name__, args, keywords)
+        return self.tracer.functions.call(self.tracer, function.__name__, args, keywords)
 
     def _member(self, name: str) -> Any:
-        return _functions().method(self, name)
+        return self.tracer.functions.method(self, name)

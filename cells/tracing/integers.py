@@ -15,6 +15,7 @@ import numpy as np
 
 from rnnl.base.errors import Unimplemented
 from rnnl.cells.graph import Term
+from rnnl.cells.operations import Op
 
 CHECKS = "dst_layer.<range checks>"
 LARGEST = 2**24
@@ -22,8 +23,9 @@ LARGEST = 2**24
 Interval = tuple[float, float]
 
 _ANY: Interval = (-math.inf, math.inf)
-_COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-_CHOICES = ("maximum", "minimum", "clip", "concatenate", "slice", "broadcast", "max")  # each unit is an argument's
+_COMPARISONS = (Op.less, Op.less_equal, Op.equal, Op.not_equal)
+# Each unit of their results is a unit of an argument.
+_CHOICES = (Op.maximum, Op.minimum, Op.clip, Op.concatenate, Op.slice, Op.broadcast, Op.max)
 
 
 class RangeCheck(NamedTuple):
@@ -43,7 +45,7 @@ def range_check(value: Term, dtype: np.dtype[Any], may_round: bool, place: str) 
     low, high = _interval(value, {})
     if start <= low and high < stop:
         return None
-    inside = value.like(start).apply("less_equal", value) * (value < stop)
+    inside = value.like(start).apply(Op.less_equal, value) * (value < stop)
     message = (
         f"{place}: an integer of type {dtype} left the range from {start} to {stop - 1}, in which rnnl computes it "
         "exactly; use a wider type, keep it smaller, or make it a float"
@@ -53,8 +55,8 @@ def range_check(value: Term, dtype: np.dtype[Any], may_round: bool, place: str) 
 
 def failures(checks: Sequence[RangeCheck]) -> Term:
     """The value of ``CHECKS``. Of several tests that fail it names the first, as the others may only follow from it."""
-    numbers = [check.failed.reduced("max") * (len(checks) - position) for position, check in enumerate(checks)]
-    return functools.reduce(lambda a, b: a.apply("maximum", b), numbers).with_gradient_of(0)
+    numbers = [check.failed.reduced(Op.max) * (len(checks) - position) for position, check in enumerate(checks)]
+    return functools.reduce(lambda a, b: a.apply(Op.maximum, b), numbers).with_gradient_of(0)
 
 
 def raise_failure(messages: Sequence[str], largest: float) -> None:
@@ -67,7 +69,7 @@ def check_given(name: str, dtype: object, smallest: int, largest: int) -> None:
     """Refuses an argument whose integers f32 would round."""
     if max(-smallest, largest) > LARGEST:
         worst = smallest if -smallest > largest else largest
-        spoken = name.replace("src_layer", "x").replace("src_iter", "state")
+        spoken = name.replace("src_layer", "x").replace("src_iter", Op.state)
         raise Unimplemented(
             f"{spoken}: the integer {worst} of type {dtype} is past ±2**24, up to which rnnl computes exactly; "
             "subtract an offset or renumber it first, or make it a float if it may be rounded"
@@ -83,31 +85,31 @@ def _interval(term: Term, known: dict[int, Interval]) -> Interval:
 
 def _bounds(term: Term, known: dict[int, Interval]) -> Interval:
     op = term.node.op
-    if op == "literal":
-        number = float.fromhex(term.node.attr)
+    if op is Op.literal:
+        number = term.node.real
         return _ANY if math.isnan(number) else (number, number)
     if op in _COMPARISONS:
         return 0, 1
-    if op not in (*_CHOICES, "where", "add", "subtract", "multiply", "negative", "absolute", "trunc", "sum"):
+    if op not in (*_CHOICES, Op.where, Op.add, Op.subtract, Op.multiply, Op.negative, Op.absolute, Op.trunc, Op.sum):
         return _ANY
-    parts = [_interval(arg, known) for arg in (term.args[1:] if op == "where" else term.args)]
+    parts = [_interval(arg, known) for arg in (term.args[1:] if op is Op.where else term.args)]
     if not all(math.isfinite(bound) for part in parts for bound in part):
         return _ANY
     (low, high), (other_low, other_high) = parts[0], parts[-1]
     match op:
-        case "add":
+        case Op.add:
             corners = [low + other_low, high + other_high]
-        case "subtract":
+        case Op.subtract:
             corners = [low - other_high, high - other_low]
-        case "multiply":
+        case Op.multiply:
             corners = [a * b for a in (low, high) for b in (other_low, other_high)]
-        case "negative":
+        case Op.negative:
             corners = [-low, -high]
-        case "absolute":
+        case Op.absolute:
             corners = [0, abs(low), abs(high)]
-        case "trunc":
+        case Op.trunc:
             corners = [math.trunc(low), math.trunc(high)]
-        case "sum":
+        case Op.sum:
             corners = [low * term.args[0].width, high * term.args[0].width]
         case _:
             corners = [bound for part in parts for bound in part]

@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from rnnl.cells.operations import Op
 from rnnl.cells.tracing.algebra import elementwise
 from rnnl.cells.tracing.weights import Number
 
 
 def raised(base: Any, exponent: Any) -> Any:
     """``base ** exponent``, with NumPy's values and slopes for zero and negative bases too."""
-    recording, value = exponent.recording, _value(base, exponent)
+    tracer = exponent.tracer
+    value = _value(base, exponent)
     if isinstance(base, Number):
         variable, slope = exponent, np.where((base == 0) & (exponent >= 0), 0.0, value * np.log(base))
     else:
         variable, slope = base, np.where(exponent == 0, 0.0, exponent * _value(base, exponent - 1))
-    return elementwise(recording, "surrogate", value, variable * elementwise(recording, "surrogate", slope, 0))
+    return elementwise(tracer, Op.surrogate, value, variable * elementwise(tracer, Op.surrogate, slope, 0))
 
 
 def _value(base: Any, exponent: Any) -> Any:

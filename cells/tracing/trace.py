@@ -17,11 +17,13 @@ from rnnl.base.nests import Form
 from rnnl.cells.compiler.limits import Budget
 from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.graph import Channels, Graph, State
+from rnnl.cells.operations import Op
+from rnnl.cells.tracing import functions
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.integers import CHECKS, failures
 from rnnl.cells.tracing.rows import Rows
-from rnnl.cells.tracing.tracer import CAPTURED, Oversized, Prelude, Recording, whole
+from rnnl.cells.tracing.tracer import CAPTURED, Oversized, Prelude, Tracer, whole
 from rnnl.cells.tracing.weights import Weights
 
 
@@ -59,16 +61,16 @@ def target_of(state: str) -> str:
 
 
 def traced(step: Callable[..., Any], example: Example) -> Trace:
-    """``step`` must do the same at every call. It names the user's lines in ``Recording.place``."""
-    recording = Recording()
+    """The trace of a step, which must do the same at every call. It names the user's lines in ``Tracer.place``."""
+    tracer = Tracer(functions)
     try:
-        trace = _trace_once(recording, step, example)
+        trace = _trace_once(tracer, step, example)
         budget = Budget()
         for passes in map(passes_of, (trace.graph, *(prelude.graph for prelude in trace.preludes))):
             for stage in (*passes.inference.stages(), *passes.training.stages(), *passes.backward.stages()):
                 budget.spend(stage)
     except (TooLarge, RecursionError) as error:
-        busiest = max(filter(None, recording.operations_at), key=recording.operations_at.__getitem__, default="")
+        busiest = max(filter(None, tracer.operations_at), key=tracer.operations_at.__getitem__, default="")
         raise too_large(busiest or repr(step), error) from None
     return trace
 
@@ -78,65 +80,68 @@ def too_large(place: str, error: TooLarge | RecursionError) -> Oversized:
     return Oversized(f"{place}: the step is too large to be compiled, as {cause}; divide it into cells")
 
 
-def traced_arguments(recording: Recording, leaves: Iterable[Leaf]) -> dict[str, Traced]:
-    """A traced array for each leaf, by name. All the states and constants of a recording must come at once."""
+def traced_arguments(tracer: Tracer, leaves: Iterable[Leaf]) -> dict[str, Traced]:
+    """A traced array for each leaf, by name. All the states and constants of a tracer must come at once."""
     arrays: dict[str, Traced] = {}
     states = 0
     for name, shape, dtype in leaves:
         if name.startswith("weights"):
-            recording.given_elements += math.prod(shape)
-            arrays[name] = Weights(recording, whole(name, shape), dtype)
+            tracer.given_elements += math.prod(shape)
+            arrays[name] = Weights(tracer, whole(name, shape), dtype)
             continue
-        op, attr = ("input", (name, 0)) if name.startswith("src_layer") else ("state", states)
-        if op == "state":
+        if name.startswith("src_layer"):
+            term = tracer.builder.add(Op.input, (), math.prod(shape), (name, 0))
+        else:
+            term = tracer.builder.add(Op.state, (), math.prod(shape), states)
             states += 1
-        term = recording.builder.add(op, (), math.prod(shape), attr)
-        arrays[name] = rows = Rows.of(recording, term, (1, *shape), 0, dtype)
+        arrays[name] = rows = Rows.of(tracer, term, (1, *shape), 0, dtype)
         rows.storage.is_constant = name.startswith("constants")
     return arrays
 
 
-def _trace_once(recording: Recording, step: Callable[..., Any], example: Example) -> Trace:
-    arrays = traced_arguments(recording, example.leaves)
+def _trace_once(tracer: Tracer, step: Callable[..., Any], example: Example) -> Trace:
+    arrays = traced_arguments(tracer, example.leaves)
     values = {name: array.storage.term.number for name, array in arrays.items() if isinstance(array, Rows)}
     try:
         result = step(*[nests.rebuilt(form, arrays) for form in example.forms])
-        if not recording.refusal:
-            return _finished(recording, example, values, result)
+        if not tracer.refusal:
+            return _finished(tracer, example, values, result)
     except Exception as error:
-        if recording.refusal in (None, error):
+        if tracer.refusal in (None, error):
             raise
     finally:
-        recording.is_open = False
-    assert recording.refusal
-    raise recording.refusal from None
+        tracer.is_open = False
+    assert tracer.refusal
+    raise tracer.refusal from None
 
 
-def _finished(recording: Recording, example: Example, values: Mapping[str, int], result: Any) -> Trace:
+def _finished(tracer: Tracer, example: Example, values: Mapping[str, int], result: Any) -> Trace:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise mismatch("the step's result", "a pair: the output, and the new state", type(result).__name__)
     form, outputs = nests.flattened("dst_layer", result[0])
     new = nests.matched("the step's new state", example.forms[1], result[1])
-    shapes, states = {leaf.name: leaf.shape for leaf in example.leaves}, []
+    shapes = {leaf.name: leaf.shape for leaf in example.leaves}
+    states = []
     for name, value in values.items():
         if name.startswith("src_iter"):
-            rows = _as_rows(f"the step's new {name}", new.get(name), recording)
+            rows = _as_rows(f"the step's new {name}", new.get(name), tracer)
             if rows.dims[1:] != shapes[name]:
                 raise mismatch(f"the step's new {name}", f"the old one's shape, {('N', *shapes[name])}", rows.shape)
             states.append(State(name, target_of(name), 0, value, rows.flat().number))
         elif name.startswith("constants"):
             states.append(State(name, "", 0, value, value))
-    outputs = {name: _as_rows(f"the step's output {name}", value, recording) for name, value in outputs.items()}
-    if recording.range_checks:
-        outputs[CHECKS] = Rows.of(recording, failures(recording.range_checks), (1, 1), 0, "f4")
+    outputs = {name: _as_rows(f"the step's output {name}", value, tracer) for name, value in outputs.items()}
+    if tracer.range_checks:
+        outputs[CHECKS] = Rows.of(tracer, failures(tracer.range_checks), (1, 1), 0, "f4")
     leaving = tuple(Channels(name, 0, rows.flat().number) for name, rows in outputs.items())
     inputs = tuple(Channels(name, 0, value) for name, value in values.items() if name.startswith("src_layer"))
-    graph = Graph(tuple(recording.builder.nodes), inputs, tuple(states), leaving).rewritten()
+    graph = Graph(tuple(tracer.builder.nodes), inputs, tuple(states), leaving).rewritten()
 
-    needed, preludes = set(graph.windows("vector", "product")), []
-    for prelude in reversed(recording.preludes):
+    needed = set(graph.windows(Op.vector, Op.product))
+    preludes = []
+    for prelude in reversed(tracer.preludes):
         if prelude.output.tensor in needed:
-            needed |= {*prelude.graph.windows("vector", "product"), *(window.tensor for window in prelude.inputs)}
+            needed |= {*prelude.graph.windows(Op.vector, Op.product), *(window.tensor for window in prelude.inputs)}
             preludes.append(prelude)
     fixed = tuple(sorted(name for name in needed if name.startswith(CAPTURED)))
     work = repr([(prelude.graph.digest, *prelude[1:]) for prelude in preludes]).encode()
@@ -145,16 +150,16 @@ def _finished(recording: Recording, example: Example, values: Mapping[str, int],
         form,
         {name: rows.dims[1:] for name, rows in outputs.items()},
         tuple(prelude._replace(graph=replace(prelude.graph, fixed=fixed)) for prelude in reversed(preludes)),
-        {name: dims for name, dims in recording.derived.items() if name in needed},
-        {name: recording.captured[name] for name in fixed},
+        {name: dims for name, dims in tracer.derived.items() if name in needed},
+        {name: tracer.captured[name] for name in fixed},
         {name: rows.dtype for name, rows in outputs.items()},
-        tuple(check.message for check in recording.range_checks),
+        tuple(check.message for check in tracer.range_checks),
     )
 
 
-def _as_rows(what: str, value: Any, recording: Recording) -> Rows:
+def _as_rows(what: str, value: Any, tracer: Tracer) -> Rows:
     if not isinstance(value, Rows) or value.row_axis != 0:
         got = f"shape {value.shape}" if isinstance(value, Traced | np.ndarray) else repr(value)
         raise InvalidArguments(f"{what}: expected an array whose first axis is the batch, got {got}")
-    lifted(recording, value)
+    lifted(tracer, value)
     return value

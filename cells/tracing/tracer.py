@@ -1,4 +1,4 @@
-"""Recording: what one call of a step has built so far, and how it refuses what cannot be compiled."""
+"""Tracer: the graph that one call of a step has built so far. StepCall: how a call refuses what cannot be compiled."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import math
 import sys
 import sysconfig
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -61,11 +61,11 @@ def _library_folders() -> tuple[str, ...]:
 class BatchSize:
     """``shape[0]``. One trace serves every N, so it has no value, and can only go back into a shape."""
 
-    def __init__(self, recording: Refusing) -> None:
-        self._recording = recording
+    def __init__(self, call: StepCall) -> None:
+        self._call = call
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        self._recording.refuse("the batch size as a number", "give shape[0] only to reshape, or use zeros_like")
+        self._call.refuse("the batch size as a number", "give shape[0] only to reshape, or use zeros_like")
 
     def __eq__(self, other: object) -> bool:
         return self is other or self._refuse()
@@ -80,15 +80,21 @@ class BatchSize:
     __hash__ = __pos__ = __abs__ = __round__ = __xor__ = __rxor__ = __invert__ = bit_length = _refuse
 
 
-class Refusing:
+class StepCall:
     """One call of a step, as far as it can end in an error that names the user's line."""
 
-    def __init__(self) -> None:
-        self.batch = BatchSize(self)
-        self.refusal: Error | None = None  # kept, as NumPy or the step itself may swallow it
-        self.is_open = True
-        self.place = ""  # for messages, if the step only replays code that is the user's
-        self.operation = ""  # the function that the user called, such as "mean", while its parts are traced
+    refusal: Error | None = None  # kept, as NumPy or the step itself may swallow it
+    is_open = True
+    place = ""  # for messages, if the step only replays code that is the user's
+    operation = ""  # the function that the user called, such as "mean", while its parts are traced
+    _batch: BatchSize | None = None
+
+    @property
+    def batch(self) -> BatchSize:
+        """The one object that stands for the batch size in this call."""
+        if self._batch is None:
+            self._batch = BatchSize(self)
+        return self._batch
 
     def refuse(self, what: str, instead: str) -> NoReturn:
         self.fail(Unimplemented(f"{self._located(what)} cannot be compiled; {instead}"))
@@ -97,7 +103,7 @@ class Refusing:
         self.fail(Oversized(f"{self._located(what)}, which is too large, cannot be compiled; {instead}"))
 
     def reject(self, what: str) -> NoReturn:
-        """For what NumPy would not do either."""
+        """Refuse what NumPy would not do either."""
         self.fail(InvalidArguments(self._located(what)))
 
     def mixes_rows(self, what: str) -> NoReturn:
@@ -115,9 +121,23 @@ class Refusing:
         return f"{self.place or place_in_step()}: {operation}{what}"
 
 
-class Recording(Refusing):
-    def __init__(self) -> None:
-        super().__init__()
+class NumPyFunctions(Protocol):
+    """What traced arrays hand NumPy's calls to. The module ``functions``, which is built on them, implements it."""
+
+    def call(self, tracer: Tracer, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any: ...
+    def call_ufunc(
+        self, tracer: Tracer, ufunc: np.ufunc, how: str, inputs: Sequence[Any], keywords: dict[str, Any]
+    ) -> Any: ...
+    def method(self, value: Any, name: str) -> Any: ...
+    def getitem(self, value: Any, key: Any) -> Any: ...
+    def assign(self, target: Any, value: Any, key: Any = None) -> Any: ...
+
+
+class Tracer(StepCall):
+    """One call of a step on traced arrays: its graph so far, and the work on weights that goes before it."""
+
+    def __init__(self, functions: NumPyFunctions) -> None:
+        self.functions = functions
         self.builder = Builder()
         self.captured: dict[str, np.ndarray[Any, Any]] = {}
         self.derived: dict[str, tuple[int, ...]] = {}
@@ -130,6 +150,7 @@ class Recording(Refusing):
         self._operations = 0
 
     def count(self, operations: int = 1) -> None:
+        """Count operations, and refuse a step that has too many, or that has ended."""
         self._operations += operations
         self.operations_at[self.place] += operations
         if not self.is_open:
@@ -138,7 +159,7 @@ class Recording(Refusing):
             self.refuse_size(f"a step of more than {MAX_OPERATIONS} operations", "divide it into cells")
 
     def indices(self, dims: Sequence[int]) -> Iterator[tuple[int, ...]]:
-        """Those of an array of these dims, for a loop that traces at least one operation at each."""
+        """The indices of an array of these dims, for a loop that traces at least one operation at each."""
         if math.prod(dims) > MAX_OPERATIONS:
             self.count(math.prod(dims))
         return itertools.product(*map(range, dims))
@@ -148,6 +169,7 @@ class Recording(Refusing):
             self.refuse_size(f"an array of more than {MAX_WIDTH} units a row", "divide it")
 
     def capture(self, array: np.ndarray[Any, Any]) -> Window:
+        """The window on an array from outside the step, which becomes a tensor without a gradient."""
         name = next((name for name, known in self.captured.items() if known is array), None)
         if name is None:
             name = f"{CAPTURED}.{len(self.captured)}"
@@ -157,11 +179,12 @@ class Recording(Refusing):
         return whole(name, array.shape)
 
     def derive(self, shape: tuple[int, ...]) -> Window:
+        """The window on a new tensor, which preludes must fill."""
         name = f"{DERIVED}.{len(self.derived)}"
         self.derived[name] = shape or (1,)
         return whole(name, shape)
 
 
 def whole(name: str, shape: tuple[int, ...]) -> Window:
-    """A tensor has at least one axis."""
+    """The window on all of a tensor. A single number is a tensor with one axis."""
     return Window.whole(name, shape) if shape else Window.whole(name, (1,))[0]

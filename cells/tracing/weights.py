@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from rnnl.cells.graph import Builder, Channels, Graph, Term
+from rnnl.cells.operations import Op
 from rnnl.cells.tracing.arrays import Key, Traced
 from rnnl.cells.tracing.rows import Units, concatenated, gathered
-from rnnl.cells.tracing.tracer import MAX_WIDTH, Prelude, Recording
+from rnnl.cells.tracing.tracer import MAX_WIDTH, Prelude, Tracer
 from rnnl.cells.windows import Window, apart
 
 _MAX_ELEMENTS = 2**28  # of a value, unless the step was given as many
@@ -26,27 +27,30 @@ class Weights(Traced):
 
     def __init__(
         self,
-        recording: Recording,
+        tracer: Tracer,
         window: Window,
         dtype: Any,
-        op: str = "",
+        op: Op | None = None,
         parts: Sequence[Weights] = (),
         attr: Any = None,
     ) -> None:
         """Without ``op`` it is the window. With one, the window only gives the shape, which the parts have too."""
-        recording.count()
-        _check_size(recording, window.shape)
-        self.recording, self.window, self.dims, self.dtype = recording, window, window.shape, np.dtype(dtype)
+        tracer.count()
+        _check_size(tracer, window.shape)
+        self.tracer = tracer
+        self.window = window
+        self.dims = window.shape
+        self.dtype = np.dtype(dtype)
         self.op, self.parts, self.attr = op, parts, attr
         self.is_temporary = False  # the step made it, and it has no view, so a change in place reaches nothing else
 
     @classmethod
-    def computed(cls, recording: Recording, dims: Sequence[int], dtype: Any, op: str, *rest: Any) -> Weights:
-        return cls(recording, Window.whole("", dims), dtype, op, *rest)
+    def computed(cls, tracer: Tracer, dims: Sequence[int], dtype: Any, op: Op, *rest: Any) -> Weights:
+        return cls(tracer, Window.whole("", dims), dtype, op, *rest)
 
     def as_it_is(self) -> Weights:
-        """For an expression to hold, which no later change in place may reach."""
-        return Weights(self.recording, self.window, self.dtype, self.op, self.parts, self.attr)
+        """A copy for an expression to hold, which no later change in place reaches."""
+        return Weights(self.tracer, self.window, self.dtype, self.op, self.parts, self.attr)
 
     def overwrite(self, values: Weights) -> None:
         self.window, self.op, self.parts, self.attr = values.window, values.op, values.parts, values.attr
@@ -68,7 +72,8 @@ class Weights(Traced):
             counter = iter(range(len(window.shape)))
             for entry in key:
                 own = None if entry is None else next(counter)
-                axes += [] if isinstance(entry, int) else [own]
+                if not isinstance(entry, int):
+                    axes.append(own)
             return window.with_axes(axes)
 
         return self._viewed(pick)
@@ -87,21 +92,22 @@ class Weights(Traced):
 
     def reshaped(self, dims: tuple[int, ...], row_axis: int | None = None) -> Weights:
         if row_axis is not None:
-            self.recording.refuse("the batch size in the shape of weights", "let them broadcast")
+            self.tracer.refuse("the batch size in the shape of weights", "let them broadcast")
         if _refined(self.window, dims):
             return self._viewed(lambda window: _refined(window, dims) or window)
         self.is_temporary = False
-        result = self.recording.derive(dims)  # which is dense, so that its last axis reaches every element
+        result = self.tracer.derive(dims)  # which is dense, so that its last axis reaches every element
         flat = Window(result.tensor, result.origin, (math.prod(dims),), ((*result.origin[1:], 1),))
         self.written_to(_refined(flat, self.dims) or flat)
-        return Weights(self.recording, result, self.dtype)
+        return Weights(self.tracer, result, self.dtype)
 
     def flat(self) -> Term:
         """All the elements in order, as a value of the step."""
-        self.recording.check_width(math.prod(self.dims))
+        self.tracer.check_width(math.prod(self.dims))
         *outer, _ = dims = tuple(dim for dim in self.dims if dim > 1) or (1,)
-        squeezed, scope = self.reshaped(dims), Scope(self.recording.builder)
-        return concatenated([scope.term(squeezed.picked((*at, slice(None)))) for at in self.recording.indices(outer)])
+        squeezed = self.reshaped(dims)
+        scope = Scope(self.tracer.builder)
+        return concatenated([scope.term(squeezed.picked((*at, slice(None)))) for at in self.tracer.indices(outer)])
 
     def as_matrix(self) -> Window:
         """A window with its values, and no element twice."""
@@ -109,29 +115,30 @@ class Weights(Traced):
             return self.window
         scope = Scope(Builder())
         key = scope.term(self).number, tuple(scope.builder.nodes), tuple(scope.inputs), self.dims
-        if key not in self.recording.copies:
-            self.recording.copies[key] = self.written_to(self.recording.derive(self.dims))
-        return self.recording.copies[key]
+        if key not in self.tracer.copies:
+            self.tracer.copies[key] = self.written_to(self.tracer.derive(self.dims))
+        return self.tracer.copies[key]
 
     def written_to(self, target: Window, change: Callable[[Term], Term] = lambda term: term) -> Window:
         """Add the preludes that give each row of ``target`` the changed values of that row."""
         # The longest of the other axes gives the rows, so that the fewest preludes are needed.
         axes = [*sorted(range(self.ndim - 1), key=self.dims.__getitem__), *range(self.ndim)[-1:]]
         order = [*[None] * (2 - self.ndim), *axes]
-        values, rows = self._viewed(lambda window: window.with_axes(order)), target.with_axes(order)
-        for at in self.recording.indices(values.dims[:-2]):
+        values = self._viewed(lambda window: window.with_axes(order))
+        rows = target.with_axes(order)
+        for at in self.tracer.indices(values.dims[:-2]):
             scope = Scope(Builder())
-            scope.finish(self.recording, change(scope.term(values.picked((*at, slice(None), slice(None))))), rows[at])
+            scope.finish(self.tracer, change(scope.term(values.picked((*at, slice(None), slice(None))))), rows[at])
         return target
 
     def _gathered(self, axis: int, units: Units) -> Weights:
-        """No window has these, as its steps go forward and are even."""
+        """These indices of an axis, copied by a prelude: a window's steps can only go forward, and evenly."""
         self.is_temporary = False
         last = [*(other for other in range(self.ndim) if other != axis), axis]
-        target = self.recording.derive((*self.dims[:axis], len(units), *self.dims[axis + 1 :]))
+        target = self.tracer.derive((*self.dims[:axis], len(units), *self.dims[axis + 1 :]))
         if len(units):
-            self.permuted(last).written_to(target.with_axes(last), lambda term: gathered(self.recording, term, units))
-        return Weights(self.recording, target, self.dtype)
+            self.permuted(last).written_to(target.with_axes(last), lambda term: gathered(self.tracer, term, units))
+        return Weights(self.tracer, target, self.dtype)
 
     def _viewed(self, change: Callable[[Window], Window]) -> Weights:
         self.is_temporary = False
@@ -141,7 +148,7 @@ class Weights(Traced):
             if id(weights) not in known:
                 parts = [view(part) for part in weights.parts]
                 known[id(weights)] = Weights(
-                    self.recording, change(weights.window), weights.dtype, weights.op, parts, weights.attr
+                    self.tracer, change(weights.window), weights.dtype, weights.op, parts, weights.attr
                 )
             return known[id(weights)]
 
@@ -155,22 +162,24 @@ class Number(Weights):
         return self
 
 
-def _check_size(recording: Recording, dims: tuple[int, ...]) -> None:
-    """Broadcasts and outer products of small weights can ask for any amount of memory."""
-    given = recording.given_elements
+def _check_size(tracer: Tracer, dims: tuple[int, ...]) -> None:
+    """Refuse a huge array: broadcasts and outer products of small weights can ask for any amount of memory."""
+    given = tracer.given_elements
     if max(dims, default=1) > max(MAX_WIDTH, given) or math.prod(dims) > max(_MAX_ELEMENTS, 4 * given):
-        recording.refuse_size(f"an array of shape {dims}", "divide it")
+        tracer.refuse_size(f"an array of shape {dims}", "divide it")
 
 
 def _refined(window: Window, dims: Sequence[int]) -> Window | None:
     """The same elements in the same order, if ``dims`` only divide its axes."""
-    steps, waiting = [], [pair for pair in zip(window.shape, window.steps) if pair[0] > 1]
+    steps = []
+    waiting = [pair for pair in zip(window.shape, window.steps) if pair[0] > 1]
     for dim in reversed(dims):
         count, step = waiting.pop() if dim > 1 else (1, (0,) * len(window.origin))
         if count % dim:
             return None
         steps.append(step)
-        waiting += [(count // dim, tuple(dim * move for move in step))] if count > dim else []
+        if count > dim:
+            waiting.append((count // dim, tuple(dim * move for move in step)))
     return Window(window.tensor, window.origin, tuple(dims), tuple(steps[::-1]))
 
 
@@ -187,21 +196,21 @@ class Scope:
             self._known[id(weights)] = weights, self._made(weights).widened(weights.dims[-1])
         return self._known[id(weights)][1]
 
-    def finish(self, recording: Recording, result: Term, target: Window) -> None:
-        recording.count(len(self.builder.nodes) + 50)  # for the launch that it costs
-        inputs = tuple(Channels(term.node.attr[0], 0, term.number) for term in self.inputs.values())
+    def finish(self, tracer: Tracer, result: Term, target: Window) -> None:
+        tracer.count(len(self.builder.nodes) + 50)  # for the launch that it costs
+        inputs = tuple(Channels(term.node.tensor, 0, term.number) for term in self.inputs.values())
         graph = Graph(tuple(self.builder.nodes), inputs, (), (Channels("dst_layer", 0, result.number),))
-        recording.preludes.append(Prelude(graph, tuple(self.inputs), target))
+        tracer.preludes.append(Prelude(graph, tuple(self.inputs), target))
 
     def _made(self, weights: Weights) -> Term:
         window, width = weights.window, weights.dims[-1]
-        if weights.op == "literal":
+        if weights.op is Op.literal:
             return self.builder.literal(weights.attr, width)
         if weights.op:
             return self.builder.add(weights.op, [self.term(part) for part in weights.parts], width, weights.attr)
         if not any(window.steps[-1]):
             window = window.part(len(window.shape) - 1, 0, 1)
         if len(window.shape) == 2 and window.shape[0] > 1 and any(window.steps[0]):
-            leaf = ("input", (), window.shape[1], (f"src_layer.{len(self.inputs)}", 0))
+            leaf = (Op.input, (), window.shape[1], (f"src_layer.{len(self.inputs)}", 0))
             return self.inputs.get(window) or self.inputs.setdefault(window, self.builder.add(*leaf))
-        return self.builder.add("vector", (), window.shape[-1], window[0] if len(window.shape) == 2 else window)
+        return self.builder.add(Op.vector, (), window.shape[-1], window[0] if len(window.shape) == 2 else window)

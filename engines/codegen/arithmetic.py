@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
+from rnnl.cells.operations import Op, unhandled
 from rnnl.engines.codegen import elementary
 from rnnl.engines.codegen.values import Value
 
@@ -22,43 +23,53 @@ def _truth(relation: Callable[[Value, Value], Value]) -> Callable[[Value, Value]
 
 
 # A product stays open through these, so that the sum which takes it becomes a multiply-add.
-_FUSING: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "negative": operator.neg,
+_FUSING: dict[Op, Callable[..., Value]] = {
+    Op.add: operator.add,
+    Op.subtract: operator.sub,
+    Op.multiply: operator.mul,
+    Op.negative: operator.neg,
 }
-_FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "divide": operator.truediv,
-    "absolute": elementary.absolute,
-    "sqrt": lambda x: x.function.intrinsic("sqrt", x),
-    "exp": elementary.exp,
-    "expm1": elementary.expm1,
-    "log": elementary.log,
-    "log1p": elementary.log1p,
-    "sin": elementary.sin,
-    "cos": elementary.cos,
-    "erf": elementary.erf,
-    "softplus": elementary.softplus,
-    "logaddexp": elementary.logaddexp,
-    "power": elementary.power,
-    "trunc": elementary.trunc,
-    "minimum": elementary.minimum,
-    "maximum": elementary.maximum,
-    "less": _truth(Value.__lt__),
-    "less_equal": _truth(Value.__le__),
-    "equal": _truth(Value.equals),
-    "not_equal": _truth(Value.differs),
-    "where": lambda condition, a, b: condition.differs(0).select(a, b),
-    "clip": Value.clamp,
+_FUNCTIONS: dict[Op, Callable[..., Value]] = {
+    Op.divide: operator.truediv,
+    Op.absolute: elementary.absolute,
+    Op.sqrt: lambda x: x.function.intrinsic(Op.sqrt, x),
+    Op.exp: elementary.exp,
+    Op.expm1: elementary.expm1,
+    Op.log: elementary.log,
+    Op.log1p: elementary.log1p,
+    Op.sin: elementary.sin,
+    Op.cos: elementary.cos,
+    Op.erf: elementary.erf,
+    Op.softplus: elementary.softplus,
+    Op.logaddexp: elementary.logaddexp,
+    Op.power: elementary.power,
+    Op.trunc: elementary.trunc,
+    Op.minimum: elementary.minimum,
+    Op.maximum: elementary.maximum,
+    Op.less: _truth(Value.__lt__),
+    Op.less_equal: _truth(Value.__le__),
+    Op.equal: _truth(Value.equals),
+    Op.not_equal: _truth(Value.differs),
+    Op.where: lambda condition, a, b: condition.differs(0).select(a, b),
+    Op.clip: Value.clamp,
 }
-_NATIVE = {"logistic": "logistic", "tanh": "tanh", "round": "round_to"}
+# Each back end has its own way to these.
+_NATIVE: dict[Op, Callable[..., Value]] = {
+    Op.logistic: lambda math, x: math.logistic(x),
+    Op.tanh: lambda math, x: math.tanh(x),
+    Op.round: lambda math, x, data_type: math.round_to(x, data_type),
+}
 
 
-def apply(math: Math, op: str, attr: Any, *values: Value) -> Value:
-    """``attr`` is the exponent of ``power``, the type of ``round``, and otherwise None."""
+def apply(math: Math, op: Op, attr: object, *values: Value) -> Value:
+    """The result of an element-wise operation. ``attr`` is an exponent, the type to round to, or None."""
     if op in _FUSING:
         return _FUSING[op](*values)
-    function = getattr(math, _NATIVE[op]) if op in _NATIVE else _FUNCTIONS[op]
-    result: Value = function(*(value.rounded() for value in values), *([] if attr is None else [attr]))
-    return result.rounded()
+    arguments: list[object] = [value.rounded() for value in values]
+    if attr is not None:
+        arguments.append(attr)
+    if op in _NATIVE:
+        return _NATIVE[op](math, *arguments).rounded()
+    if op in _FUNCTIONS:
+        return _FUNCTIONS[op](*arguments).rounded()
+    unhandled(op, "the code generator")

@@ -87,7 +87,7 @@ def logaddexp(a: Value, b: Value) -> Value:
 
 
 def power(x: Value, exponent: float) -> Value:
-    """For an exponent that is not whole. The error grows with it, as the effect of x's own rounding does."""
+    """x to an exponent that is not whole. The error grows with that, as the effect of x's own rounding does."""
     whole, fraction = _logarithm(x)
     mantissa, scale = math.frexp(exponent)
     head = math.ldexp(round(mantissa * 2**12), scale - 12)  # its product with ``whole`` is exact
@@ -168,7 +168,7 @@ def _logarithm(x: Value) -> tuple[Value, Value]:
 
 
 def _finite_log1p(x: Value) -> Value:
-    """Scales x and 1 apart, as their sum would lose the low bits of x."""
+    """log(1 + x). It scales x and 1 apart, as their sum would lose the low bits of x."""
     whole = _nearest_exponent(x + 1)
     scale = _power_of_two(2 - whole)  # four times too large, or the largest x would need a denormal
     return whole.cast("sitofp", F32) * _LN_2 + _log1p_near_zero((x * scale).rounded() * 0.25 + (scale * 0.25 - 1))
@@ -184,7 +184,8 @@ def _log1p_of_decay(distance: Value) -> Value:
 
 def _sine(size: Value, quarters: int) -> Value:
     """sin(size + quarters * π/2), of a size that has no minus."""
-    turn, small = _fraction_of_a_turn(size), size < math.pi / 4
+    turn = _fraction_of_a_turn(size)
+    small = size < math.pi / 4
     quadrant = ((turn + (1 << 61)) >> 62).cast("trunc", I32)
     quadrant = small.select(quadrant.like(0), quadrant) + quarters
     r = small.select(size, (turn << 2).cast("sitofp", F32) * (math.pi / 2**65))

@@ -38,7 +38,7 @@ def _operator(integer: str, real: str = "") -> Callable[[Value, Value | float], 
 
 
 def _relation(symbol: str) -> Callable[[Value, Value | float], Value]:
-    """Of NaN, only != holds."""
+    """The method for a comparison. With NaN, only != holds."""
 
     def apply(self: Value, other: Value | float) -> Value:
         real = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
@@ -51,7 +51,9 @@ class Value:
     """A pointer, a number, a truth value, or a vector of them. Python numbers mix in as constants of its type."""
 
     def __init__(self, function: Emitter, raw: Any, factors: tuple[Value, Value] | None = None) -> None:
-        self.function, self.raw, self.type = function, raw, raw.type
+        self.function = function
+        self.raw = raw
+        self.type = raw.type
         self._build = function.builder
         self._real = isinstance(element_of(raw.type), ir.FloatType)
         # Adding to a product fuses the two here, not in the compiler, so that every kernel rounds a cell alike.
@@ -103,7 +105,7 @@ class Value:
         return self.function.emit("select", self, then, then.like(otherwise))
 
     def at_least(self, limit: Value | float) -> Value:
-        """NaN passes through, here and in ``at_most`` and ``clamp``."""
+        """The larger of the two. NaN passes through, here and in ``at_most`` and ``clamp``."""
         return (self < limit).select(self.like(limit), self)
 
     def at_most(self, limit: Value | float) -> Value:
@@ -145,14 +147,14 @@ class Value:
         return self._new(self._build.asm(kind, "", f"={registers},0", [self.raw], side_effect=True))
 
     def load(self, kind: Type) -> Value:
-        """Callers' buffers may have any alignment, so none is assumed."""
+        """The value at this address. Callers' buffers may have any alignment, so none is assumed."""
         return self._new(self._build.load(self.raw, typ=kind, align=1))
 
     def store(self, value: Value) -> None:
         self._build.store(value.raw, self.raw, align=1)
 
     def prefetch(self, locality: int) -> None:
-        """Into the first-level cache with locality 3, into the second with 2."""
+        """Fetch this address into the first-level cache with locality 3, into the second with 2."""
         options = [self.function.constant(I32, number) for number in (0, locality, 1)]
         self.function.call("llvm.prefetch.p0", VOID, self, *options)
 
@@ -171,7 +173,8 @@ class Variable:
     """A value that changes in a loop or a branch. The compiler keeps it in a register."""
 
     def __init__(self, initial: Value) -> None:
-        self._type, builder = initial.type, initial.function.builder
+        self._type = initial.type
+        builder = initial.function.builder
         with builder.goto_entry_block():
             slot = builder.alloca(initial.type)
         self._slot = Value(initial.function, slot)
@@ -249,7 +252,7 @@ class Emitter:
         return self.builder.if_then(condition.raw)  # type: ignore[no-any-return]
 
     def either(self, condition: Value) -> AbstractContextManager[tuple[Any, Any]]:
-        """Gives the contexts of the two branches."""
+        """The contexts of the two branches."""
         return self.builder.if_else(condition.raw)  # type: ignore[no-any-return]
 
     def _close_loop(self, branch: Any) -> None:
