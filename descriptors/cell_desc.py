@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from rnnl.base.errors import mismatch
 from rnnl.cells.graph import Graph
+from rnnl.cells.operations import Op
 from rnnl.cells.options import CellOptions
 from rnnl.cells.tracing.trace import Trace
 from rnnl.descriptors import rules
@@ -115,7 +116,7 @@ def dense(dims: tuple[int, ...], data_type: DataType) -> MemoryDesc:
 
 def matrices_of(trace: Trace) -> set[str]:
     """The tensors that products read."""
-    return {name for graph in (trace.graph, *(it.graph for it in trace.preludes)) for name in graph.windows("product")}
+    return {name for graph in (trace.graph, *(it.graph for it in trace.preludes)) for name in graph.windows(Op.product)}
 
 
 def checked_extent(tensors: Mapping[str, MemoryDesc]) -> Extent:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from rnnl.base.errors import Unimplemented
 from rnnl.cells.graph import sum_of_inputs
+from rnnl.cells.operations import Op
 from rnnl.cells.tracing.trace import Trace
 from rnnl.cells.tracing.tracer import Prelude
 from rnnl.cells.windows import Window
@@ -56,7 +57,7 @@ def plan_with_preludes(
 
 
 def _read_by(prelude: Prelude) -> list[str]:
-    return [*prelude.graph.windows("vector", "product"), *(window.tensor for window in prelude.inputs)]
+    return [*prelude.graph.windows(Op.vector, Op.product), *(window.tensor for window in prelude.inputs)]
 
 
 def _sum(target: Window, *terms: Window) -> Prelude:
@@ -136,7 +137,7 @@ class _Composite(Plan):
         spares: Sequence[Window] = (),
     ) -> _Part:
         graph, inputs, output = prelude
-        weights = [*graph.windows("vector", "product")]
+        weights = [*graph.windows(Op.vector, Op.product)]
         args: dict[str, str | Window] = {it.tensor: window for it, window in zip(graph.inputs, inputs)}
         args |= {**{name: name for name in weights}, "dst_layer": output}
         if prop == "backward":
@@ -145,7 +146,7 @@ class _Composite(Plan):
             }
             args |= {f"diff_{name}": f"diff_{name}" for name in weights if name not in graph.fixed}
         tensors, extent = {name: self.layout_of(it) for name, it in args.items()}, Extent(1, output.shape[0])
-        data_type = next((type_of(tensors[name]) for name in graph.windows("product")), DataType.f32)
+        data_type = next((type_of(tensors[name]) for name in graph.windows(Op.product)), DataType.f32)
         desc = CellDesc("prelude", Trace(graph), prop, Direction.left2right, tensors, extent, data_type)
         plans = (candidate.plan(desc, self._attr, self.engine) for candidate in self._candidates)
         if not (plan := next((plan for plan in plans if isinstance(plan, Plan)), None)):

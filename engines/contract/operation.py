@@ -6,6 +6,7 @@ from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.compiler.program import Carry, Program
 from rnnl.cells.compiler.variants import CUTS
 from rnnl.cells.graph import State
+from rnnl.cells.operations import Op
 from rnnl.cells.windows import Window, cover_once
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides
@@ -30,7 +31,7 @@ class Operation:
             results = [output.tensor for output in self.graph.outputs] + [state.target for state in self.graph.states]
             ignored = {name for name in results if name and f"diff_{name}" not in desc.tensors}
             self.passes = self.passes.ignoring(tuple(sorted(ignored)))
-        self.matrices = self.graph.windows("products")  # as a forward pass reads them
+        self.matrices = self.graph.windows(Op.products)  # as a forward pass reads them
 
     @property
     def tapes(self) -> bool:
@@ -54,7 +55,7 @@ class Operation:
     def can_be_packed(self, name: str) -> bool:
         """Whether products alone read a tensor, and read all of it, so that a packed layout loses nothing."""
         covered = cover_once(self.matrices.get(name, ()), self.desc.tensors[name].dims)
-        return covered and name not in self.graph.windows("vector")
+        return covered and name not in self.graph.windows(Op.vector)
 
     def strides(self, layout: MemoryDesc) -> tuple[int, ...]:
         """Of a state or a weight in bytes, with those of the layer and the direction first even if it has neither."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rnnl.cells.graph import Graph, Node
-from rnnl.cells.operations import TABLE
+from rnnl.cells.operations import Op, unhandled
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.operation import Operation
 from rnnl.engines.contract.strips import seen_through
@@ -45,7 +45,7 @@ class Layer:
         for step, kept in reversed(self._history.items()):
 
             def recalled(node: Node, kept: list[Any] = kept) -> Any:
-                return kept[forward.taped[node.attr] if node.op == "taped" else previous[node.attr]]
+                return kept[forward.taped[node.integer] if node.op is Op.taped else previous[node.tensor]]
 
             values = self._step(graph, step, sequences, states, recalled)
             for window, value in graph.totals:
@@ -84,16 +84,16 @@ class Layer:
     ) -> list[Any]:
         rows, values = self._valid[step], list[Any]()
         for node in graph.nodes:
-            op, args, width, attr = node
-            if op == "input":
-                value = sequences[attr[0]][step, rows, attr[1] : attr[1] + width]
-            elif op == "state":
-                value = states[attr][rows]
-            elif op in ("taped", "previous"):
+            op, args, width, _ = node
+            if op is Op.input:
+                value = sequences[node.tensor][step, rows, node.channel : node.channel + width]
+            elif op is Op.state:
+                value = states[node.integer][rows]
+            elif op in (Op.taped, Op.previous):
                 value = recalled(node)
             else:
                 value = self._computed(node, [values[arg] for arg in args])
-            values.append(value if op == "products" else np.broadcast_to(value, (int(np.count_nonzero(rows)), width)))
+            values.append(value if op is Op.products else np.broadcast_to(value, (int(np.count_nonzero(rows)), width)))
         for state, held in zip(graph.states, states):
             held[rows] = values[state.next]
         for tensor, start, output in graph.outputs:
@@ -102,22 +102,26 @@ class Layer:
         return values
 
     def _computed(self, node: Node, args: list[Any]) -> Any:
-        op, _, width, attr = node
-        if op in TABLE:
-            return TABLE[op].compute(*args, *([] if attr is None else [attr]))
-        if op in ("literal", "number"):
-            return float.fromhex(attr) if op == "literal" else attr[1]
-        if op == "vector":
-            return seen_through(self._tensors[attr.tensor], attr) if attr.tensor in self._tensors else 0.0
-        if op == "products":
-            operands = np.stack([self._as_multiplied(arg, attr.tensor) for arg in args], 1)
-            return np.tensordot(operands, seen_through(self._tensors[attr.tensor], attr))
-        if op == "shift":
-            units = np.arange(width) + attr
+        op, _, width, _ = node
+        if op.is_elementwise:
+            return op.compute(*args, *([] if node.option is None else [node.option]))
+        if op in (Op.literal, Op.number):
+            return node.real
+        if op is Op.vector:
+            window = node.window
+            return seen_through(self._tensors[window.tensor], window) if window.tensor in self._tensors else 0.0
+        if op is Op.products:
+            window = node.window
+            operands = np.stack([self._as_multiplied(arg, window.tensor) for arg in args], 1)
+            return np.tensordot(operands, seen_through(self._tensors[window.tensor], window))
+        if op is Op.shift:
+            units = np.arange(width) + node.integer
             return np.where((units >= 0) & (units < args[0].shape[1]), args[0].take(units, 1, mode="clip"), 0)
-        if op in ("sum", "max"):
+        if op.is_reduction:
             return getattr(args[0], op)(1, keepdims=True)
-        return args[0][:, attr] if op == "plane" else args[0]
+        if op is Op.plane:
+            return args[0][:, node.integer]
+        return args[0] if op is Op.broadcast else unhandled(op, "the reference engine")
 
     def _as_multiplied(self, rows: Array, matrix: str) -> Any:
         attr = self._operation.attr

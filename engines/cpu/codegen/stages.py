@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rnnl.cells.compiler.program import Instruction, Kernel, Port
-from rnnl.cells.operations import TABLE
+from rnnl.cells.operations import Op, unhandled
 from rnnl.engines.codegen import arithmetic
 from rnnl.engines.contract.strips import WIDTH
 from rnnl.engines.cpu.abi import records
@@ -28,7 +28,7 @@ from rnnl.engines.cpu.target.isa import Isa
 _BLOCK = vector(F32, WIDTH)
 _BATCH = 32  # blocks that go through the first half of a long kernel before the second
 _DEAR, _MOST_CROSSING = 8, 4
-_REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
+_REDUCTIONS = {Op.sum: (Op.add, 0.0), Op.max: (Op.maximum, -math.inf)}
 
 
 def emit(isa: Isa, kernel: Kernel, held: str = "f32") -> str:
@@ -51,7 +51,7 @@ def _first_half(code: Sequence[Instruction]) -> tuple[set[int], list[int]]:
 
     A core looks too few instructions ahead to overlap such long chains, so each half gets a loop of its own.
     """
-    dear, depths = [op in TABLE and TABLE[op].cost >= _DEAR for op, _, _ in code], list[int]()
+    dear, depths = [op.traits.cost >= _DEAR for op, _, _ in code], list[int]()
     for (_, args, _), is_dear in zip(code, dear):
         depths.append(is_dear + max([depths[arg] for arg in args], default=0))
     middle = max(depths) // 2
@@ -59,7 +59,7 @@ def _first_half(code: Sequence[Instruction]) -> tuple[set[int], list[int]]:
         code, [arg for n, it in enumerate(code) if dear[n] and depths[n] == middle + 1 > 1 for arg in it.args]
     )
     late = {arg for n, it in enumerate(code) if n not in early for arg in it.args}
-    crossing = sorted(n for n in early & late if code[n].op in TABLE)  # the others are read again
+    crossing = sorted(n for n in early & late if code[n].op.is_elementwise)  # the others are read again
     return (early, crossing) if len(crossing) <= _MOST_CROSSING else (set(), [])
 
 
@@ -133,19 +133,22 @@ class _Body:
         self._values: dict[int, Value] = {}
         self._sums: dict[int, Variable] = {}  # totals or reductions, by instruction
         self._uses = Counter(arg for _, args, _ in kernel.code for arg in args)
-        self._loaded = {attr[0] for op, _, attr in kernel.code if op in ("load", "broadcast", "shift")}
+        self._loaded = {access.port for access in kernel.code if access.op.reads_buffer}
         self._writes: dict[int, list[int]] = {position: [] for position in range(len(kernel.code))}
-        for position, (op, args, attr) in enumerate(kernel.code):
-            if op in ("store", *_REDUCTIONS):  # at once, which frees a register, unless the old value may still be read
-                self._writes[len(kernel.code) - 1 if attr[0] in self._loaded else args[0]].append(position)
-            elif op == "literal":
-                self._values[position] = f.constant(_BLOCK, float.fromhex(attr))
-            elif op == "number":
-                self._values[position] = (self._field(StageRecord.numbers, PTR) + attr * 4).load(F32).splat(WIDTH)
+        for position, instruction in enumerate(kernel.code):
+            op, args, _ = instruction
+            if op.writes_buffer:  # at once, which frees a register, unless the old value may still be read
+                self._writes[len(kernel.code) - 1 if instruction.port in self._loaded else args[0]].append(position)
+            elif op is Op.literal:
+                self._values[position] = f.constant(_BLOCK, instruction.literal)
+            elif op is Op.number:
+                self._values[position] = (
+                    (self._field(StageRecord.numbers, PTR) + instruction.position * 4).load(F32).splat(WIDTH)
+                )
         # A block of the tape that is not whole goes by way of the stack, as masked loads and stores are slow.
-        moves = [(op, attr[0], attr[1]) for op, _, attr in kernel.code if op in ("load", "store")]
+        moves = [(move.op, move.port, move.plane) for move in kernel.code if move.op in (Op.load, Op.store)]
         taped = [(op, port, plane) for op, port, plane in moves if self._places[port].on_tape]
-        self._detours: dict[tuple[str, int], tuple[Value, list[int]]] = {}
+        self._detours: dict[tuple[Op, int], tuple[Value, list[int]]] = {}
         for op, port in dict.fromkeys((op, port) for op, port, _ in taped):
             planes = [move[2] for move in taped if move[:2] == (op, port)]
             self._detours[op, port] = f.stack((max(planes) + 1) * BLOCK), planes
@@ -182,9 +185,9 @@ class _Body:
         place: Variable | None = None,
     ) -> None:
         """The values that are ``crossing`` from a first half wait at ``place``."""
-        needed = _needed_for(self._code, [n for n, it in enumerate(self._code) if it.op == "store"], crossing)
+        needed = _needed_for(self._code, [n for n, it in enumerate(self._code) if it.op is Op.store], crossing)
         with self._blocks(first, last) as block:
-            totals = self._start_sums("store")
+            totals = self._start_sums(Op.store)
             self._prepare(top, block, needed - set(crossing))
             with self._f.loop(top, bottom) as row:
                 for position in crossing:
@@ -193,7 +196,7 @@ class _Body:
                     place.value += BLOCK
                 self._run(row, block, needed)
             for position in totals:
-                port, plane = self._code[position].attr
+                port, plane = self._code[position].access
                 target = self._places[port].at(top, block, plane)
                 target.store(target.load(_BLOCK) + self._sums[position].value)
 
@@ -205,12 +208,13 @@ class _Body:
         with self._f.loop(self._given.first_row, self._given.last_row) as row:
             reductions = self._start_sums(*_REDUCTIONS)
             for position, instruction in enumerate(self._code):
-                if instruction.op == "broadcast":
+                if instruction.op is Op.broadcast:
                     self._values[position] = self._value(position, row, self._given.first_block)
             with self._blocks(self._given.first_block, self._given.last_block) as block:
                 self._run(row, block, set(self._writes))
             for position in reductions:
-                (op, _, (port, plane)), lanes = self._code[position], self._sums[position].value
+                op, lanes = self._code[position].op, self._sums[position].value
+                port, plane = self._code[position].access
                 for distance in (8, 4, 2, 1):
                     others = lanes.shuffle([lane ^ distance for lane in range(WIDTH)])
                     lanes = arithmetic.apply(self._math, _REDUCTIONS[op][0], None, lanes, others)
@@ -226,27 +230,29 @@ class _Body:
             self._real = self._lane_numbers < self._lanes.cast("trunc", I32).splat(WIDTH)
             yield block
 
-    def _start_sums(self, *ops: str) -> list[int]:
-        for position, (op, _, attr) in enumerate(self._code):
-            if op in ops and (op != "store" or self._places[attr[0]].port.kind == "total"):
+    def _start_sums(self, *ops: Op) -> list[int]:
+        for position, instruction in enumerate(self._code):
+            op = instruction.op
+            if op in ops and (op is not Op.store or self._places[instruction.port].port.kind == "total"):
                 self._sums[position] = Variable(self._f.constant(_BLOCK, _REDUCTIONS.get(op, (op, 0.0))[1]))
         return list(self._sums)
 
     def _dear_constants(self) -> set[int]:
         """The vectors that are worked on before they meet a row."""
         vectors: dict[int, set[int]] = {}
-        for position, (op, args, attr) in enumerate(self._code):
-            if op in ("load", "broadcast") and self._places[attr[0]].port.kind == "vector":
+        for position, instruction in enumerate(self._code):
+            op, args, _ = instruction
+            if op in (Op.load, Op.broadcast) and self._places[instruction.port].port.kind == "vector":
                 vectors[position] = {position}
-            elif op in ("literal", "number") or (op in TABLE and all(arg in vectors for arg in args)):
+            elif op in (Op.literal, Op.number) or (op.is_elementwise and all(arg in vectors for arg in args)):
                 vectors[position] = set().union(*[vectors[arg] for arg in args])
-        return set().union(*[found for position, found in vectors.items() if self._code[position].op in TABLE])
+        return set().union(*[found for position, found in vectors.items() if self._code[position].op.is_elementwise])
 
     def _run(self, row: Value, block: Value, needed: Set[int]) -> None:
         given, whole = self._given, self._lanes.equals(WIDTH)
         self._tape, used = (
             {},
-            {(self._code[n].op, self._code[n].attr[0]) for n in needed if self._code[n].op in ("load", "store")},
+            {(self._code[n].op, self._code[n].port) for n in needed if self._code[n].op in (Op.load, Op.store)},
         )
         for (op, port), (detour, planes) in self._detours.items():
             if (op, port) not in used:
@@ -256,16 +262,16 @@ class _Body:
             for plane in planes:
                 ahead = self._places[port].by_block * given.blocks_ahead + given.tape_ahead
                 (first + (ahead + plane * BLOCK)).prefetch(2)
-        self._take_detours("load", row, block)
+        self._take_detours(Op.load, row, block)
         for position, instruction in enumerate(self._code):
-            if position in needed and position not in self._values and instruction.op not in ("store", *_REDUCTIONS):
+            if position in needed and position not in self._values and not instruction.op.writes_buffer:
                 self._values[position] = self._value(position, row, block)
             for write in self._writes[position]:
                 if write in needed:
                     self._write(write, row, block)
-        self._take_detours("store", row, block)
+        self._take_detours(Op.store, row, block)
 
-    def _take_detours(self, op: str, row: Value, block: Value) -> None:
+    def _take_detours(self, op: Op, row: Value, block: Value) -> None:
         f, detours = (
             self._f,
             [(port, *rest) for (kind, port), rest in self._detours.items() if kind == op and (op, port) in self._tape],
@@ -276,40 +282,45 @@ class _Body:
                 for port, detour, planes in detours:
                     for plane in planes:
                         there, here = self._places[port].at(row, block, plane, self._lanes), detour + plane * BLOCK
-                        if op == "load":
+                        if op is Op.load:
                             tail.fetch(here, there)
                         else:
                             tail.put(there, here)
 
     def _value(self, position: int, row: Value, block: Value) -> Value:
-        op, args, attr = self._code[position]
-        if op == "round" and attr == self._held == "bf16":  # so that it shares the work of the store
-            return formats.widened(formats.fitted(self._values[args[0]], attr), attr)
-        if op == "multiply" and self._uses[args[0]] == self._uses[args[1]] == 1:
+        op, args, attr = instruction = self._code[position]
+        if op is Op.round and attr == self._held == "bf16":  # so that it shares the work of the store
+            return formats.widened(formats.fitted(self._values[args[0]], "bf16"), "bf16")
+        if op is Op.multiply and self._uses[args[0]] == self._uses[args[1]] == 1:
             first, second = (self._values[arg] for arg in args)
             if isinstance(first, Quotient) and isinstance(second, Quotient):
                 return first.times(second)
-        if op in TABLE:
+        if op.is_elementwise:
             return arithmetic.apply(self._math, op, attr, *[self._values[arg] for arg in args])
-        place: _Place = self._places[attr[0]]
-        plane = attr[1]
-        if op == "broadcast":
+        place: _Place = self._places[instruction.port]
+        plane = instruction.plane
+        if op is Op.broadcast:
             address = place.at(row, 0, plane, 1)
             return address.load(F32).splat(WIDTH) if place.type == "f32" else place.read(address).shuffle([0] * WIDTH)
-        if op == "shift":
+        if op is Op.shift:
             width = place.field(Area.width)
-            shift = (self._field(StageRecord.shifts, PTR) + attr[2] * 8).load(I64)
+            shift = (self._field(StageRecord.shifts, PTR) + instruction.position * 8).load(I64)
             first = (block * WIDTH + shift).clamp(-WIDTH, width)
             units, end = (number.cast("trunc", I32).splat(WIDTH) for number in (first, width))
             inside = (units + self._lane_numbers >= 0) & (units + self._lane_numbers < end)
             return inside.select(place.read(place.at(row, 0, plane) + first * formats.size(place.type)), 0)
-        address = self._tape["load", attr[0]] + plane * BLOCK if place.on_tape else place.at(row, block, plane)
+        if op is not Op.load:
+            unhandled(op, "the CPU's stage")
+        address = (
+            self._tape[Op.load, instruction.port] + plane * BLOCK if place.on_tape else place.at(row, block, plane)
+        )
         if place.port.local:
             (address + place.by_block * self._given.blocks_ahead).prefetch(2)
         return place.read(address)
 
     def _write(self, position: int, row: Value, block: Value) -> None:
-        op, (arg,), (port, plane) = self._code[position]
+        op, (arg,), _ = self._code[position]
+        port, plane = self._code[position].access
         place, value = self._places[port], self._values[arg]
         if op in _REDUCTIONS:
             combine, neutral = _REDUCTIONS[op]
@@ -318,7 +329,7 @@ class _Body:
         elif position in self._sums:
             self._sums[position].value += value
         elif place.on_tape:
-            (self._tape["store", port] + plane * BLOCK).store(value)
+            (self._tape[Op.store, port] + plane * BLOCK).store(value)
         else:
             target = place.at(row, block, plane)
             if place.port.kind == "total":
@@ -326,6 +337,6 @@ class _Body:
             elif place.port.gradient:
                 value = self._real.select(value, 0)
                 (target + self._given.blocks_ahead * BLOCK).prefetch(2)
-            elif place.type != "f32" and self._code[arg].op == "round":  # which fitting it does anyway
+            elif place.type != "f32" and self._code[arg].op is Op.round:  # which fitting it does anyway
                 value = self._values[self._code[arg].args[0]]
             target.store(formats.fitted(value, place.type))

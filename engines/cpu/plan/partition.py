@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rnnl.cells.compiler.program import Kernel, OuterProduct, Product, Program
-from rnnl.cells.operations import TABLE
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.contract.formulas import Size, choose, is_never, least, most, whole
 from rnnl.engines.contract.strips import WIDTH, blocks
@@ -65,14 +64,14 @@ def work_of(program: Program) -> Work:
         return tuple([Factor(runs * depth, *rest) for runs, depth, *rest in (it.weights.shape for it in products)])
 
     def cost(kernel: Kernel) -> int:
-        return sum(TABLE[op].cost if op in TABLE else 1 for op, _, _ in kernel.code)
+        return sum(op.traits.cost for op, _, _ in kernel.code)
 
     kernels = [(stage.units, stage.kernel) for stage in program.stages() if stage.kernel]
     crosses = any(
-        op in ("broadcast", "shift") and stage.kernel.ports[attr[0]].kind in ("rows", "history")
+        instruction.op.is_crossing and stage.kernel.ports[instruction.port].kind in ("rows", "history")
         for stage in program.stages(program.step)
         if stage.kernel
-        for op, _, attr in stage.kernel.code
+        for instruction in stage.kernel.code
     )
     recurrent = program.products(program.step)
     return Work(

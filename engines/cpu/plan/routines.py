@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from rnnl.cells.compiler.program import Carry, Link, Phase, Product, Program, Ref, Stage
 from rnnl.cells.compiler.variants import CUTS
+from rnnl.cells.operations import Op
 from rnnl.cells.windows import Window
 from rnnl.engines.contract.formulas import Size, choose, equal, least
 from rnnl.engines.contract.strips import WIDTH, Section, blocks
@@ -124,9 +125,9 @@ class RoutineLayout:
             record.ports = [self.area(ref) for ref in stage.refs]
             record.numbers = struct.pack(f"{len(stage.numbers)}f", *stage.numbers)
             record.shifts = struct.pack(f"{len(stage.shifts)}q", *stage.shifts)
-            for op, _, attr in () if self._backward else stage.kernel.code:
-                if op == "store" and stage.refs[attr[0]].buffer in self._operands:
-                    record.awaited = self.area(stage.refs[attr[0]])
+            for instruction in () if self._backward else stage.kernel.code:
+                if instruction.op is Op.store and stage.refs[instruction.port].buffer in self._operands:
+                    record.awaited = self.area(stage.refs[instruction.port])
         return record
 
     def _product(self, product: Product, group: Size) -> ProductRecord:

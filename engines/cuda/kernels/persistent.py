@@ -11,13 +11,14 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from rnnl.cells.compiler.program import Instruction, Ref
+from rnnl.cells.operations import Op
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.values import F32, I32, Value, Variable
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, PlaneSums, Position, Words, positions
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
 from rnnl.engines.cuda.kernels.records import Reader
 from rnnl.engines.cuda.kernels.regions import CHUNK, Region
-from rnnl.engines.cuda.kernels.stage import REDUCTIONS, WRITES, Moment, StageForm, StageJob, Timeline, Unit, live_rows
+from rnnl.engines.cuda.kernels.stage import REDUCTIONS, Moment, StageForm, StageJob, Timeline, Unit, live_rows
 from rnnl.engines.cuda.kernels.step import weight_words
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
 
@@ -112,8 +113,8 @@ class _Block:
         # What exceeds the registers is loaded at each step, from the first-level cache.
         planes = sum(product.planes for stage in stages for product in stage.form.products)
         accesses = sum(
-            it.op in ("load", "store")
-            and stage.form.kernel.ports[it.attr[0]].kind in ("slots", "vector", "tape", "total")
+            it.op in (Op.load, Op.store)
+            and stage.form.kernel.ports[it.port].kind in ("slots", "vector", "tape", "total")
             for stage in stages
             for it in stage.form.kernel.code
         )
@@ -224,7 +225,7 @@ class _Owner:
             (stage, it): Variable(self._k.constant(F32, 0))
             for stage in block.jobs
             for it in stage.form.kernel.code
-            if it.op in WRITES and stage.form.kernel.ports[it.attr[0]].kind == "total"
+            if it.op.writes_buffer and stage.form.kernel.ports[it.port].kind == "total"
         }
 
     def begin(self) -> None:
@@ -235,7 +236,7 @@ class _Owner:
         """What comes from outside the steps, so that it is in flight during the products."""
         results = {product.result for product in stage.products}
         for instruction in stage.form.kernel.code:
-            if instruction.op == "load" and (ref := _ref(stage, instruction)).buffer not in results:
+            if instruction.op is Op.load and (ref := _ref(stage, instruction)).buffer not in results:
                 self._values[ref] = self._values.get(ref) or self._unit(stage).read(instruction)
 
     def take(self, stage: HeldStage, index: int, plane: int, value: Value) -> None:
@@ -264,7 +265,7 @@ class _Owner:
         return terms
 
     def write(self, stage: HeldStage, instruction: Instruction, value: Value) -> None:
-        ref, port = _ref(stage, instruction), stage.form.kernel.ports[instruction.attr[0]]
+        ref, port = _ref(stage, instruction), stage.form.kernel.ports[instruction.port]
         units = self._units(stage, instruction)
         if total := self._totals.get((stage, instruction)):
             total.value = self.valid.select(total.value + value, total.value)
@@ -290,7 +291,7 @@ class _Owner:
 
     def _given(self, stage: HeldStage, instruction: Instruction) -> Value | None:
         ref, block = _ref(stage, instruction), self._block
-        if instruction.op == "load":
+        if instruction.op is Op.load:
             return self._values[ref]
         if not (shared := block.shared.get(ref.buffer)):
             return None
@@ -330,5 +331,5 @@ class _Owner:
 
 
 def _ref(stage: HeldStage, instruction: Instruction) -> Ref:
-    ref: Ref = stage.refs[instruction.attr[0]]
-    return ref._replace(plane=ref.plane + instruction.attr[1])
+    ref: Ref = stage.refs[instruction.port]
+    return ref._replace(plane=ref.plane + instruction.plane)

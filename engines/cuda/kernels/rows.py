@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rnnl.cells.operations import Op
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.values import F32, I8, I32, Value, Variable
 from rnnl.engines.cuda.kernels import records
@@ -34,7 +35,7 @@ def by_rows(k: GpuFunction, forms: tuple[StageForm, ...]) -> int:
     """A block takes one row through the stages in order, step after step."""
     reader, direction = records.Reader(k, k.job), k.block()[1]
     timeline, job = reader.take(Timeline), reader.take(RowsJob)
-    widest = max(form.uses("sum") + form.uses("max") for form in forms)
+    widest = max(form.uses(Op.sum) + form.uses(Op.max) for form in forms)
     shared = k.shared(max(1, widest) * _WARPS * 4)
     with k.blocks(job.ways * timeline.batch) as task, k.loop(task // timeline.batch, job.turns, job.ways) as turn:
         way, moment = task // timeline.batch, Moment(direction, k.step + turn * job.stride, task % timeline.batch)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnl.cells.compiler.program import Instruction, Kernel
+from rnnl.cells.operations import Op, unhandled
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.arithmetic import apply
 from rnnl.engines.codegen.elementary import maximum
@@ -26,11 +27,10 @@ from rnnl.engines.cuda.kernels.regions import Region
 from rnnl.engines.cuda.kernels.schedule import VALID
 from rnnl.engines.cuda.kernels.trace import GpuFunction
 
-READS, WRITES = ("load", "broadcast", "shift"), ("store", "sum", "max")
 NO_KERNEL = Kernel(False, (), ())
-REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
-    "sum": (operator.add, 0),
-    "max": (maximum, -math.inf),
+REDUCTIONS: dict[Op, tuple[Callable[[Value, Value], Value], float]] = {
+    Op.sum: (operator.add, 0),
+    Op.max: (maximum, -math.inf),
 }
 
 
@@ -50,15 +50,15 @@ class StageForm(NamedTuple):
     types: tuple[DataType, ...]  # of the ports
     products: tuple[ProductForm, ...] = ()
 
-    def uses(self, op: str) -> int:
+    def uses(self, op: Op) -> int:
         return sum(it.op == op for it in self.kernel.code)
 
     def written(self) -> set[int]:
-        return {it.attr[0] for it in self.kernel.code if it.op in WRITES}
+        return {it.port for it in self.kernel.code if it.op.writes_buffer}
 
     def fields(self) -> list[list[type]]:
         """The kinds of the records of its job, in the order of StageJob's fields."""
-        counts = (len(self.products), len(self.types), self.uses("number"), self.uses("shift"))
+        counts = (len(self.products), len(self.types), self.uses(Op.number), self.uses(Op.shift))
         return [[kind] * count for kind, count in zip((Multiplication, Region, float, Shift), counts)]
 
     def job_size(self) -> int:
@@ -137,37 +137,39 @@ class Unit:
         values: dict[int, Value] = {}
         for position, instruction in enumerate(self._form.kernel.code):
             op, args, attr = instruction
-            if op in READS:
+            if op.reads_buffer:
                 values[position] = given(instruction) or self.read(instruction)
-            elif op == "literal":
-                values[position] = self._k.constant(F32, single(float.fromhex(attr)))
-            elif op == "number":
-                values[position] = self._job.numbers[attr]
-            elif op not in WRITES:
+            elif op is Op.literal:
+                values[position] = self._k.constant(F32, single(instruction.literal))
+            elif op is Op.number:
+                values[position] = self._job.numbers[instruction.position]
+            elif op.is_elementwise:
                 values[position] = apply(ScalarMath(), op, attr, *(values[arg] for arg in args))
-            elif self._form.kernel.ports[attr[0]].kind != "kept":  # that is the output's own buffer here
+            elif not op.writes_buffer:
+                unhandled(op, "the GPU's stage")
+            elif self._form.kernel.ports[instruction.port].kind != "kept":  # that is the output's own buffer here
                 yield instruction, values[args[0]].rounded()
 
     def read(self, instruction: Instruction, fetch: Callable[[Value], Value] | None = None) -> Value:
         """``fetch`` gives the value of any unit, if that is not in the port's own buffer."""
-        port, plane, *position = instruction.attr
+        port, plane, *position = instruction.access
         fetch = fetch or (lambda unit: self._load(port, self._address(port, plane, unit)))
-        if instruction.op != "shift":
-            return fetch(self._unit.like(0) if instruction.op == "broadcast" else self._unit)
+        if instruction.op is not Op.shift:
+            return fetch(self._unit.like(0) if instruction.op is Op.broadcast else self._unit)
         distance, width = self._job.shifts[position[0]]
         wanted: Value = self._unit + distance
         inside = wanted.clamp(0, width - 1)
         return inside.equals(wanted).select(fetch(inside), 0)
 
     @contextmanager
-    def when(self, valid: Value, ops: Collection[str] = ("store",)) -> Iterator[None]:
+    def when(self, valid: Value, ops: Collection[Op] = (Op.store,)) -> Iterator[None]:
         """For the work of a valid step. Any other only hands on the states, and zeroes the gradients."""
         with self._k.either(valid) as (advancing, staying):
             with advancing:
                 yield
             with staying:
                 for instruction in (it for it in self._form.kernel.code if it.op in ops):
-                    port, plane = instruction.attr
+                    port, plane = instruction.access
                     if self._form.kernel.ports[port].gradient:
                         self.store(instruction, self._k.constant(F32, 0))
                     elif self._form.kernel.ports[port].kind == "history":
@@ -176,7 +178,7 @@ class Unit:
 
     def write(self, instruction: Instruction, value: Value, way: Value | int = 0) -> None:
         """A total has a sum for each row and ``way``, where other buffers have a value for each row and step."""
-        port, plane = instruction.attr
+        port, plane = instruction.access
         if self._form.kernel.ports[port].kind == "total":
             address = self._address(port, plane, self._unit, way)
             self._k.store(address, value + self._k.load(address, F32))
@@ -184,7 +186,7 @@ class Unit:
             self.store(instruction, value)
 
     def store(self, instruction: Instruction, value: Value) -> None:
-        port, plane = instruction.attr
+        port, plane = instruction.access
         store_number(self._address(port, plane, self._unit), self._form.types[port], value)
 
     def _address(self, port: int, plane: int, unit: Value | int, step: Value | int | None = None) -> Value:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from rnnl.cells.operations import Op
 from rnnl.engines.codegen.values import F32, I32, Value, Variable
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, PlaneSums, Words, positions, prepared, zeros
 from rnnl.engines.cuda.kernels.product import real_sum
@@ -39,7 +40,7 @@ def step(k: GpuFunction, form: StageForm, tiles: int) -> int:
         first_row, known = block * (tiles * COLUMNS), {}
         if tiles == 1:  # these loads are in flight during the products
             moment = Moment(direction, k.step, (first_row + k.thread // UNITS).at_most(timeline.batch - 1))
-            early = [it for it in form.kernel.code if it.op == "load" and it.attr[0] in steady][:_EARLY_LOADS]
+            early = [it for it in form.kernel.code if it.op is Op.load and it.port in steady][:_EARLY_LOADS]
             known = {it.attr: Unit(k, form, job, moment, unit, steady).read(it) for it in early}
         sums = [
             _BlockSums(k, timeline, product, given, Moment(direction, k.step + int(product.late), first_row), tiles).of(
@@ -64,7 +65,7 @@ def step(k: GpuFunction, form: StageForm, tiles: int) -> int:
             if form.kernel.code:
                 own = Unit(k, form, job, moment, unit, steady)
                 with own.when(moment.is_valid(k, timeline)):
-                    for instruction, value in own.results(lambda it: known.get(it.attr) if it.op == "load" else None):
+                    for instruction, value in own.results(lambda it: known.get(it.attr) if it.op is Op.load else None):
                         own.write(instruction, value)
     return THREADS
 
@@ -80,9 +81,7 @@ def weight_words(
 def _planes_used(form: StageForm, product: ProductForm) -> Sequence[int]:
     if product.port is None:
         return range(product.planes)
-    return sorted(
-        {product.first + it.attr[1] for it in form.kernel.code if it.op == "load" and it.attr[0] == product.port}
-    )
+    return sorted({product.first + it.plane for it in form.kernel.code if it.op is Op.load and it.port == product.port})
 
 
 def _cut(planes: Sequence[int], size: int) -> list[Sequence[int]]:

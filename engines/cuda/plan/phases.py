@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rnnl.cells.compiler.program import Instruction, Phase, Product, Ref, Stage
+from rnnl.cells.operations import Op
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.operation import Operation
@@ -21,8 +22,6 @@ from rnnl.engines.cuda.kernels.product import EXACT, Compensation
 from rnnl.engines.cuda.kernels.regions import CHUNK, Region, Space, ceil_div
 from rnnl.engines.cuda.kernels.stage import (
     NO_KERNEL,
-    READS,
-    WRITES,
     Multiplication,
     ProductForm,
     Shift,
@@ -50,11 +49,13 @@ def _fused(phase: Phase) -> list[Stage]:
 def _joined(first: Stage, second: Stage) -> Stage:
     one, other = first.kernel or NO_KERNEL, second.kernel or NO_KERNEL
     code = list(one.code)
-    for op, args, attr in other.code:
-        if op in (*READS, *WRITES):
-            attr = (attr[0] + len(one.ports), attr[1], *(position + len(first.shifts) for position in attr[2:]))
-        elif op == "number":
-            attr += len(first.numbers)
+    for instruction in other.code:
+        op, args, attr = instruction
+        if op.reads_buffer or op.writes_buffer:
+            port, plane, *shifts = instruction.access
+            attr = (port + len(one.ports), plane, *(position + len(first.shifts) for position in shifts))
+        elif op is Op.number:
+            attr = instruction.position + len(first.numbers)
         code.append(Instruction(op, tuple(arg + len(one.code) for arg in args), attr))
     kernel = one._replace(ports=one.ports + other.ports, code=tuple(code))
     lists = (first.refs + second.refs, first.numbers + second.numbers, first.shifts + second.shifts)
@@ -219,7 +220,7 @@ class Phases:
             first = 0 if port is None else stage.refs[port].plane
             forms.append(ProductForm(self._kind(it), planes, port, it.adds, it.late, first))
             products.append(Multiplication(tiles, operand, result, chunks, tiles.shape[1] // planes, how))
-        shifted = sorted((it.attr[2], stage.refs[it.attr[0]].buffer) for it in kernel.code if it.op == "shift")
+        shifted = sorted((it.position, stage.refs[it.port].buffer) for it in kernel.code if it.op is Op.shift)
         shifts = [Shift(stage.shifts[position], buffers[buffer].width) for position, buffer in shifted]
         form = StageForm(kernel, tuple(port.type for port in ports), tuple(forms))
         return form, StageJob(stage.units, products, ports, [single(number) for number in stage.numbers], shifts)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from rnnl.cells.compiler.program import Program
+from rnnl.cells.operations import Op
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.cuda.kernels.persistent import Shared, shared_bytes
 from rnnl.engines.cuda.kernels.regions import padded
-from rnnl.engines.cuda.kernels.stage import REDUCTIONS, WRITES
+from rnnl.engines.cuda.kernels.stage import REDUCTIONS
 
 UNITS = 128  # eight warps, which leaves each thread 255 registers
 _PRODUCTS, _PLANES, _CODE, _SHARED_BYTES = 4, 8, 400, 48 << 10  # what a block's registers and shared memory hold
@@ -26,10 +27,10 @@ def residence_of(program: Program, kind: str) -> Residence | str:
         return "its steps have no product"
     code = [(stage.refs, it) for stage in stages if stage.kernel for it in stage.kernel.code]
 
-    def planes(*ops: str) -> set[tuple[int, int]]:
-        return {(refs[it.attr[0]].buffer, refs[it.attr[0]].plane + it.attr[1]) for refs, it in code if it.op in ops}
+    def planes(*ops: Op) -> set[tuple[int, int]]:
+        return {(refs[it.port].buffer, refs[it.port].plane + it.plane) for refs, it in code if it.op in ops}
 
-    written = planes(*WRITES) | {(it.buffer, 0) for it in program.states}
+    written = planes(*(op for op in Op if op.writes_buffer)) | {(it.buffer, 0) for it in program.states}
     for it in products:
         results = {(it.result, plane) for plane in range(it.weights.shape[2])}
         if it.adds and not results <= written:
@@ -37,7 +38,7 @@ def residence_of(program: Program, kind: str) -> Residence | str:
         written |= results
     changing = {buffer for buffer, _ in written}
     operands = {(it.operand.buffer, it.operand.plane + run) for it in products for run in range(it.weights.shape[0])}
-    crossed = operands | {(buffer, plane) for buffer, plane in planes("broadcast", "shift") if buffer in changing}
+    crossed = operands | {(buffer, plane) for buffer, plane in planes(Op.broadcast, Op.shift) if buffer in changing}
     if not crossed <= written:
         return "its units meet in a value that is partly made before the steps"
 
