@@ -15,8 +15,8 @@ from rnnl.base.nests import Nest
 from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.compiler.summary import summary
 from rnnl.cells.recording.lost_gradients import unknown_gradients
-from rnnl.cells.recording.programs import program_of
-from rnnl.cells.recording.records import Records, Step
+from rnnl.cells.recording.programs import trace_of
+from rnnl.cells.recording.records import TraceCache, UserStep
 from rnnl.cells.tracing.trace import Example, Leaf, Trace
 from rnnl.descriptors.cell_desc import CellDesc, checked_extent, with_inferred
 from rnnl.descriptors.constructors import checked_prop
@@ -40,7 +40,7 @@ class Cell:
             raise mismatch("step", "a function of (x, state, weights)", type(step).__name__)
         self._step: Callable[..., Any] = step._step if isinstance(step, Cell) else step
         self._name: str = getattr(step, "__name__", type(step).__name__)
-        self._records = Records()
+        self._traces = TraceCache()
         functools.update_wrapper(self, step, updated=())
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -62,8 +62,8 @@ class Cell:
     ) -> tuple[Nest, Nest]:
         """The outputs of all the steps of ``x``, which is (T, N, width), and the final state."""
         given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
-        record = self._records.record(self._step_for(given))
-        return scanner_of(self._name, record.program, given).scan(given, record.captured)
+        match = self._traces.match(self._step_for(given))
+        return scanner_of(self._name, match.cached, given).scan(given, match.captured)
 
     def vjp(
         self,
@@ -81,9 +81,9 @@ class Cell:
         """What ``scan`` gives, and a function from the gradients of those two to the gradients of the arguments."""
         given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
         step = self._step_for(given)
-        record = self._records.record(step)
-        unknown = unknown_gradients(self._name, step, record, is_lent=False)
-        return scanner_of(self._name, record.program, given).vjp(given, record.captured, unknown)
+        match = self._traces.match(step)
+        unknown = unknown_gradients(self._name, step, match, is_lent=False)
+        return scanner_of(self._name, match.cached, given).vjp(given, match.captured, unknown)
 
     def forward_desc(
         self,
@@ -127,7 +127,7 @@ class Cell:
         return f"<Cell {self._name}>"
 
     def __str__(self) -> str:
-        programs = self._records.programs()
+        programs = self._traces.traces()
         lines = [f"Cell {self._name}{'' if programs else ', not traced yet'}"]
         for program in programs:
             leaves, trace = program.example.leaves, program.trace
@@ -143,17 +143,17 @@ class Cell:
         )
         return name if found is self else (Cell, (self._step,))
 
-    def _step_for(self, given: Arguments) -> Step:
+    def _step_for(self, given: Arguments) -> UserStep:
         weights = {name: given.arrays[name] for name in given.signature.weights}
-        return Step(
+        return UserStep(
             self._step, self._step, given.signature.example, lambda: given.signature.example, weights, given.extent[0]
         )
 
     def _fixed_trace(self, example: Example) -> Trace:
         """For a descriptor. All numbers are compiled in, so that it does not depend on the cell's earlier calls."""
-        program, run, _ = self._records.record(Step(self._step, self._step, example, lambda: example, {}, 0))
+        program, run, _ = self._traces.match(UserStep(self._step, self._step, example, lambda: example, {}, 0))
         if program.numbers:
-            program = program_of(run, set(range(len(run.recorder.numbers))))
+            program = trace_of(run, set(range(len(run.recorder.numbers))))
         if program.trace.range_checks:
             raise Unimplemented(
                 f"{program.trace.range_checks[0].partition(': an integer')[0]}: arithmetic on integers that may leave "

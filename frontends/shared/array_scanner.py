@@ -12,7 +12,7 @@ import numpy as np
 from rnnl.base import nests
 from rnnl.base.errors import mismatch
 from rnnl.base.nests import Nest
-from rnnl.cells.recording.programs import Program
+from rnnl.cells.recording.programs import CachedTrace
 from rnnl.cells.tracing.integers import CHECKS, check_given, raise_failure
 from rnnl.cells.tracing.trace import Trace, target_of
 from rnnl.descriptors.cell_desc import matrices_of
@@ -65,7 +65,7 @@ class Arguments:
 class ArrayScanner:
     """Brings arrays into the types and layouts of a Scanner, and its results into those that the caller gets."""
 
-    def __init__(self, name: str, program: Program, given: Arguments) -> None:
+    def __init__(self, name: str, program: CachedTrace, given: Arguments) -> None:
         trace = self._trace = program.trace
         self._forms = given.forms
         self._targets = {name: target_of(name) for name in nests.names(given.forms[1])}
@@ -188,7 +188,7 @@ class _Stored(NamedTuple):
     is_transposed: bool
 
 
-def scanner_of(name: str, program: Program, given: Arguments) -> ArrayScanner:
+def scanner_of(name: str, program: CachedTrace, given: Arguments) -> ArrayScanner:
     """A program has seen the nests and the shapes already, so only the arrays' types and layouts matter here."""
     scanners: dict[object, ArrayScanner] = program.kept.setdefault(ArrayScanner, {})
     key = given.signature.layouts, given.keeps_wide_states

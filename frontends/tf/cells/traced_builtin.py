@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnl.cells.builtin import CELLS, Step, checked_options
+from rnnl.cells.builtin import CELLS, StepInputs, checked_options
 from rnnl.cells.kinds import CellKind
 from rnnl.cells.recording.stand_ins import StandIn, called
 from rnnl.cells.tracing.algebra import flat, lifted
@@ -26,10 +26,10 @@ def traced_step(cell: Variables, x: StandIn, state: Nest) -> tuple[Nest, Nest]:
     widths = cell.output_size, cell._units
     states = [tensor("state", part, shape=(rows, width)) for part, width in zip(cell._split(state), widths)]
     variables = cell._variables(channels, x.dtype)
-    blocks = cell._blocks({name: x.recording.lifted(variable) for name, variable in variables.items()})
+    blocks = cell._blocks({name: x.recorder.lifted(variable) for name, variable in variables.items()})
     if cell._cell.kind == "lstm":
         blocks["bias"][1] = blocks["bias"][1] + cell._forget_bias
-    new = called(x.recording, type(cell).__name__, _Equations(cell._cell), (x, *states), blocks)
+    new = called(x.recorder, type(cell).__name__, _Equations(cell._cell), (x, *states), blocks)
     return new[0].copy(), cell._join(new)
 
 
@@ -40,21 +40,21 @@ class _Equations:
     cell: Cell
 
     def __call__(self, x: Rows, *states: Any, **blocks: Sequence[Any]) -> list[Rows]:
-        recording, kind = x.recording, CellKind(self.cell.kind)
+        tracer, kind = x.tracer, CellKind(self.cell.kind)
         channels, width = x.dims[1], states[0].shape[1]
 
         def stacked(gates: Sequence[Any]) -> Window:
-            whole = lifted(recording, np.stack(gates, -2))
+            whole = lifted(tracer, np.stack(gates, -2))
             assert isinstance(whole, Weights)
             return whole.as_matrix()
 
         windows = {name: stacked(gates) for name, gates in blocks.items()}
         kernel, projection = windows["kernel"], windows.get("weights_projection")
-        step = Step(
+        step = StepInputs(
             options=checked_options(kind, bool(projection), dict(self.cell.options)),
             x=x.flat(),
-            h=flat(lifted(recording, states[0])),
-            c=flat(lifted(recording, states[-1])),
+            h=flat(lifted(tracer, states[0])),
+            c=flat(lifted(tracer, states[-1])),
             w=kernel.part(0, 0, channels),
             u=kernel.part(0, channels, width),
             b=windows["bias"],
@@ -63,4 +63,4 @@ class _Equations:
             projection=projection and projection[:, 0],
             attention=None,
         )
-        return [Rows.of(recording, term, (1, term.width), 0, x.dtype) for term in CELLS[kind].equations(step)]
+        return [Rows.of(tracer, term, (1, term.width), 0, x.dtype) for term in CELLS[kind].equations(step)]

@@ -44,7 +44,7 @@ def compiled_scan(
         keeps_wide_states=True,
         checkpoint_interval=batch.checkpoint_interval,
     )
-    scanner = scanner_of(call.name, record.program, given)
+    scanner = scanner_of(call.name, record.cached, given)
     if training:
         (y, finals), back = scanner.vjp(given, record.captured, unknown)
     else:

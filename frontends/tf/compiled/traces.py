@@ -1,4 +1,4 @@
-"""Records cells and step functions at each call, with their arguments in the form that a ``Cell`` has them."""
+"""TraceCache cells and step functions at each call, with their arguments in the form that a ``Cell`` has them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from rnnl.base import nests
 from rnnl.base.errors import Error, Unimplemented, mismatch
 from rnnl.cells.recording.lost_gradients import unknown_gradients
-from rnnl.cells.recording.records import Record, Records, Step, Unsteady
+from rnnl.cells.recording.records import Match, TraceCache, Unsteady, UserStep
 from rnnl.cells.tracing.trace import Example, Leaf
 from rnnl.cells.tracing.tracer import Oversized
 from rnnl.engines.memory.buffers import Array
@@ -134,7 +134,7 @@ class Reading:
         self._call = call
         self._lends = training and bool(call.weights.arrays)
         weights = {f"weights.{position}": array for position, array in enumerate(call.weights.arrays)}
-        self.step = Step(call.owner, self._run, (training, call.key(has_rows)), self._example, weights, call.steps)
+        self.step = UserStep(call.owner, self._run, (training, call.key(has_rows)), self._example, weights, call.steps)
 
     def _example(self) -> Example:
         options = dict.fromkeys(("lengths", "mask", "resets", "reverse", "engine"))
@@ -151,7 +151,7 @@ class Reading:
         def mask(draw: Draw) -> Any:
             leaf = Leaf(f"src_layer.{len(x) + len(draws)}", draw.shape, np.dtype(bool))
             draws.append(draw)
-            return x[0].recording.new_input(leaf)
+            return x[0].recorder.new_input(leaf)
 
         lending: Any = contextlib.nullcontext()
         if self._lends:
@@ -168,12 +168,12 @@ class Reading:
 class Recorded(NamedTuple):
     call: Call
     reading: Reading
-    record: Record
+    record: Match
     rehearsal: Rehearsal
     unknown: set[str]  # the weights whose gradient is not known
 
 
-_records = Records()
+_records = TraceCache()
 _readings: dict[Hashable, tuple[bool, ...]] = {}  # the last that could be traced, by the key of the likeliest
 
 
@@ -196,7 +196,7 @@ def recorded(owner: Any, x: Nest, state: Nest, constants: tuple[Nest, ...] | Non
                     "compiled; list the very arrays that the step reads in weights"
                 )
         reading, record = found
-        kept = record.program.kept
+        kept = record.cached.kept
         rehearsal = kept.get(Rehearsal) or kept.setdefault(Rehearsal, _rehearse(call))
     unknown = unknown_gradients(call.name, reading.step, record, is_lent=True) if training else set()
     return Recorded(call, reading, record, rehearsal, unknown)
@@ -222,7 +222,7 @@ def _rehearse(call: Call) -> Rehearsal:
     return Rehearsal(outputs, [leaf.dtype for leaf in nest.shaped_like("the new state", call.states, new)])
 
 
-def _first_reading(call: Call, training: bool) -> tuple[Reading, Record]:
+def _first_reading(call: Call, training: bool) -> tuple[Reading, Match]:
     """A constant whose first axis is N long may have rows, or be so by chance. Any reading that traces is right."""
     choices = [
         (leaf.ndim > 1, leaf.ndim == 1) if leaf.shape[:1] == (call.rows,) else (False,) for leaf in call.constants
@@ -233,7 +233,7 @@ def _first_reading(call: Call, training: bool) -> tuple[Reading, Record]:
     for has_rows in sorted(readings, key=lambda has_rows: has_rows != _readings.get(key)):
         reading = Reading(call, has_rows, training)
         try:
-            record = _records.record(reading.step)
+            record = _records.match(reading.step)
         except Unsteady:
             raise
         except Error as error:

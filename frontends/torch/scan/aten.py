@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rnnl.cells.operations import Op
 from rnnl.cells.recording import ops
 from rnnl.cells.tracing.algebra import checked, elementwise
 from rnnl.cells.tracing.arrays import Traced
@@ -50,7 +51,7 @@ def in_type(x: Any, dtype: torch.dtype) -> Any:
 
 
 def with_gradient_of(value: Any, other: Any) -> Any:
-    return elementwise(value.recording, "surrogate", value, other)
+    return elementwise(value.tracer, Op.surrogate, value, other)
 
 
 def _along(x: Any, dim: int, entry: Any) -> Any:
@@ -84,7 +85,7 @@ def _repeat(x: Any, repeats: Sequence[Any]) -> Any:
         if isinstance(count, BatchSize) and x.dims[axis] == 1:
             x = np.broadcast_to(x, (*x.shape[:axis], count, *x.shape[axis + 1 :]))  # type: ignore[arg-type]
         elif operator.index(count) > 1:
-            x.recording.count(count)  # which refuses a huge one before it is worked through
+            x.tracer.count(count)  # which refuses a huge one before it is worked through
             x = np.concatenate([x] * count, axis)
     return x.copy()
 
@@ -96,13 +97,13 @@ def _index(x: Any, indices: Sequence[Any]) -> Any:
 def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
     mask, *others = indices
     if others or not isinstance(mask, Traced) or mask.dtype != bool or mask.ndim != x.ndim or np.ndim(values):
-        x.recording.refuse("assigning by indices", "use slices, or torch.where")
+        x.tracer.refuse("assigning by indices", "use slices, or torch.where")
     return np.where(mask, x + values if accumulate else values, x)
 
 
 def _roll(x: Any, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
     if not dims:
-        x.recording.mixes_rows("a roll of all elements")
+        x.tracer.mixes_rows("a roll of all elements")
     for shift, dim in zip(shifts, dims):
         x = np.roll(x, shift, dim)
     return x
@@ -216,7 +217,7 @@ def _root(x: Any) -> Any:
 
 def _vector_norm(x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     if ord not in (1, 2, math.inf):
-        x.recording.refuse(f"a norm of order {ord}", "write it with abs, ** and sum")
+        x.tracer.refuse(f"a norm of order {ord}", "write it with abs, ** and sum")
     if ord == 2:
         return _root(_reduce(np.sum, x * x, dim, keepdim))
     return _reduce(np.sum if ord == 1 else np.max, abs(x), dim, keepdim)
@@ -266,7 +267,7 @@ def _group_norm(x: Any, weight: Any, bias: Any, batch: Any, channels: int, area:
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: float) -> Any:
     if training:
-        x.recording.refuse(*MIXES_IN_TRAINING)
+        x.tracer.refuse(*MIXES_IN_TRAINING)
     weight, bias, mean, var = (
         it if it is None else it.reshape(-1, *[1] * (x.ndim - 2)) for it in (weight, bias, mean, var)
     )
@@ -332,7 +333,7 @@ OPERATORS: dict[str, Function] = {
     "sinc": _sinc,
     "round": _round,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "erf": lambda x: elementwise(x.recording, "erf", x),
+    "erf": lambda x: elementwise(x.tracer, Op.erf, x),
     "bitwise_not": lambda x: ~x,
     "clone": lambda x: x.copy(),
     "_to_copy": _to_copy,

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rnnl.base import nests
+from rnnl.cells.operations import Op
 from rnnl.cells.tracing.integers import CHECKS, check_given, raise_failure
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
 from rnnl.descriptors.cell_desc import matrices_of
@@ -193,9 +194,9 @@ def _type_of_products(step: Step, setting: Setting, trace: Trace) -> torch.dtype
     if len(types) != 1 or not types <= DATA_TYPES.keys():
         return torch.float32
     (dtype,) = types
-    read_plainly = set(trace.graph.windows("vector"))
+    read_plainly = set(trace.graph.windows(Op.vector))
     for prelude in trace.preludes:
-        read_plainly |= {*prelude.graph.windows("vector"), *(window.tensor for window in prelude.inputs)}
+        read_plainly |= {*prelude.graph.windows(Op.vector), *(window.tensor for window in prelude.inputs)}
     wider = {rows.name for rows in step.weights if rows.dtype != dtype}
     return torch.float32 if wider & read_plainly & matrices_of(trace) else dtype
 

@@ -75,20 +75,20 @@ class Step:
 
     def replay(self, state_form: Form | str | None, arrays: Mapping[str, Any]) -> tuple[Nest, Nest]:
         """The output and the new state, of traced arrays by name."""
-        recording = next(iter(arrays.values())).recording
-        values: dict[Any, Any] = {Value(name): array for name, array in arrays.items()} | {BATCH: recording.batch}
+        tracer = next(iter(arrays.values())).tracer
+        values: dict[Any, Any] = {Value(name): array for name, array in arrays.items()} | {BATCH: tracer.batch}
         for name in self.numbers:
-            values[Value(name)] = Number(recording, arrays[name].window, arrays[name].dtype)
+            values[Value(name)] = Number(tracer, arrays[name].window, arrays[name].dtype)
 
         def resolved(it: Any) -> Any:
             if isinstance(it, Constant) and it not in values:
-                values[it] = lifted(recording, it.array() if it.shape else it.array().item())
+                values[it] = lifted(tracer, it.array() if it.shape else it.array().item())
             return values[it] if isinstance(it, Value | Constant) or it is BATCH else it
 
         operands = tree_leaves([(call.args, call.keywords) for call in self.calls])
         used = {*self.results.values(), *(operand for operand in operands if isinstance(operand, Value))}
         for call in self.calls:
-            recording.place = call.place
+            tracer.place = call.place
             args, keywords = tree_map(resolved, (call.args, call.keywords))
             made = _OPERATORS[call.name](*args, **keywords)
             parts = made if isinstance(made, list | tuple) else [made]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rnnl.base.errors import Error
-from rnnl.cells.recording.draws import UNSTEADY, Effects, Look, lasting_effects
+from rnnl.cells.recording.draws import UNSTEADY, EffectGuard, Effects, recurring_effects
 from rnnl.frontends.torch.scan import places
 from rnnl.frontends.torch.scan.catalog import Catalog
 from rnnl.frontends.torch.scan.numbers import with_variables
@@ -57,7 +57,7 @@ class Traces:
         """A record that stands for all the steps of the loop, and what has been made of such records."""
         run = functools.partial(observed, cell, setting, catalog)
         owners = list(cell.modules()) if isinstance(cell, nn.Module) else [cell]
-        first = Look(owners)
+        first = EffectGuard(owners)
         record = run(None if self._known else _row_of(given, setting, 0))
         effects = first.effects()
         key = setting, record.signature()
@@ -79,7 +79,7 @@ class Traces:
 
         repeats: list[list[str]] = []
         buffers = [owner._buffers for owner in owners if isinstance(owner, nn.Module)]
-        effects = lasting_effects(repeat, lambda: Look([*owners, *buffers], ()), effects, given[0].shape[0])
+        effects = recurring_effects(repeat, lambda: EffectGuard([*owners, *buffers], ()), effects, given[0].shape[0])
         if Effects.DREW in effects:
             raise places.refusal(places.place_of(cell), *UNSTEADY)
         record.places = repeats[0]
