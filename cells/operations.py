@@ -69,13 +69,10 @@ class Traits(NamedTuple):
 
 
 _DEAR = 15  # the cost of an exponential
-_UNARY = Traits(Family.elementwise, 1)
-_BINARY = Traits(Family.elementwise, 2)
-_TERNARY = Traits(Family.elementwise, 3)
 
 
 def _row(
-    base: Traits,
+    arity: int,
     meaning: Meaning,
     rule: Rule | None,
     cost: int = 1,
@@ -86,7 +83,7 @@ def _row(
     integers: Integers = Integers.floats,
 ) -> Traits:
     """The traits of an element-wise operation. A row must give its rule, even if that is None."""
-    return Traits(base.family, base.arity, meaning, rule, cost, size, taped, routes, integers)
+    return Traits(Family.elementwise, arity, meaning, rule, cost, size, taped, routes, integers)
 
 
 def _rounded(x: NDArray[np.floating], data_type: str) -> ArrayLike:
@@ -142,49 +139,50 @@ class Op(StrEnum):
     load = "load", Traits(Family.load)
     store = "store", Traits(Family.store)
 
+    # The element-wise operations: the number of arguments, the meaning in NumPy, the rule, and the cost.
     # Where they can, the rules use the result: y * (1 - y) is exactly 0 once a gate saturates.
-    add = "add", _row(_BINARY, np.add, lambda d, y, a, b: (d, d), routes=True, integers=_MAY_ROUND)
-    subtract = "subtract", _row(_BINARY, np.subtract, lambda d, y, a, b: (d, -d), routes=True, integers=_MAY_ROUND)
-    multiply = "multiply", _row(_BINARY, np.multiply, lambda d, y, a, b: (d * b, d * a), integers=_MAY_ROUND)
-    divide = "divide", _row(_BINARY, np.divide, lambda d, y, a, b: (d / b, -(d / b) * y), 5)
-    negative = "negative", _row(_UNARY, np.negative, lambda d, y, x: (-d,), routes=True, integers=_MAY_WRAP)
-    absolute = "absolute", _row(_UNARY, np.abs, lambda d, y, x: (d * ((x > 0) - (x < 0)),), integers=_MAY_WRAP)
-    sqrt = "sqrt", _row(_UNARY, np.sqrt, lambda d, y, x: (d * 0.5 / y,), 5)
-    exp = "exp", _row(_UNARY, np.exp, lambda d, y, x: (d * y,), _DEAR)
-    expm1 = "expm1", _row(_UNARY, np.expm1, lambda d, y, x: (d * x.apply(Op.exp),), _DEAR)
-    log = "log", _row(_UNARY, np.log, lambda d, y, x: (d / x,), _DEAR)
-    log1p = "log1p", _row(_UNARY, np.log1p, lambda d, y, x: (d / (x + 1),), _DEAR)
-    tanh = "tanh", _row(_UNARY, np.tanh, lambda d, y, x: (d * (1 - y * y),), _DEAR)
-    sin = "sin", _row(_UNARY, np.sin, lambda d, y, x: (d * x.apply(Op.cos),), 2 * _DEAR, size=60)
-    cos = "cos", _row(_UNARY, np.cos, lambda d, y, x: (-d * x.apply(Op.sin),), 2 * _DEAR, size=60)
+    add = "add", _row(2, np.add, lambda d, y, a, b: (d, d), routes=True, integers=_MAY_ROUND)
+    subtract = "subtract", _row(2, np.subtract, lambda d, y, a, b: (d, -d), routes=True, integers=_MAY_ROUND)
+    multiply = "multiply", _row(2, np.multiply, lambda d, y, a, b: (d * b, d * a), integers=_MAY_ROUND)
+    divide = "divide", _row(2, np.divide, lambda d, y, a, b: (d / b, -(d / b) * y), 5)
+    negative = "negative", _row(1, np.negative, lambda d, y, x: (-d,), routes=True, integers=_MAY_WRAP)
+    absolute = "absolute", _row(1, np.abs, lambda d, y, x: (d * ((x > 0) - (x < 0)),), integers=_MAY_WRAP)
+    sqrt = "sqrt", _row(1, np.sqrt, lambda d, y, x: (d * 0.5 / y,), 5)
+    exp = "exp", _row(1, np.exp, lambda d, y, x: (d * y,), _DEAR)
+    expm1 = "expm1", _row(1, np.expm1, lambda d, y, x: (d * x.apply(Op.exp),), _DEAR)
+    log = "log", _row(1, np.log, lambda d, y, x: (d / x,), _DEAR)
+    log1p = "log1p", _row(1, np.log1p, lambda d, y, x: (d / (x + 1),), _DEAR)
+    tanh = "tanh", _row(1, np.tanh, lambda d, y, x: (d * (1 - y * y),), _DEAR)
+    sin = "sin", _row(1, np.sin, lambda d, y, x: (d * x.apply(Op.cos),), 2 * _DEAR, size=60)
+    cos = "cos", _row(1, np.cos, lambda d, y, x: (-d * x.apply(Op.sin),), 2 * _DEAR, size=60)
     logistic = "logistic", _row(
-        _UNARY, lambda x: np.exp(-np.logaddexp(0, -x)), lambda d, y, x: (d * y * (1 - y),), _DEAR)
+        1, lambda x: np.exp(-np.logaddexp(0, -x)), lambda d, y, x: (d * y * (1 - y),), _DEAR)
     softplus = "softplus", _row(
-        _UNARY, lambda x: np.logaddexp(0, x), lambda d, y, x: (d * x.apply(Op.logistic),), 2 * _DEAR)
+        1, lambda x: np.logaddexp(0, x), lambda d, y, x: (d * x.apply(Op.logistic),), 2 * _DEAR)
     erf = "erf", _row(
-        _UNARY, np.vectorize(math.erf, "d"),
+        1, np.vectorize(math.erf, "d"),
         lambda d, y, x: (d * (2 / math.sqrt(math.pi)) * (-x * x).apply(Op.exp),), 2 * _DEAR)
     logaddexp = "logaddexp", _row(
-        _BINARY, np.logaddexp,
+        2, np.logaddexp,
         lambda d, y, a, b: (d * (a - b).apply(Op.logistic), d * (b - a).apply(Op.logistic)), 2 * _DEAR)
     power = "power", _row(  # the exponent, which is not whole
-        _UNARY, np.power, lambda d, y, x, exponent: (d * exponent * x.apply(Op.power, attr=exponent - 1),), 2 * _DEAR)
-    trunc = "trunc", _row(_UNARY, np.trunc, None, integers=_EXACT)
-    maximum = "maximum", _row(_BINARY, np.maximum, _maximum_rule, 2, routes=True, integers=_EXACT)
+        1, np.power, lambda d, y, x, exponent: (d * exponent * x.apply(Op.power, attr=exponent - 1),), 2 * _DEAR)
+    trunc = "trunc", _row(1, np.trunc, None, integers=_EXACT)
+    maximum = "maximum", _row(2, np.maximum, _maximum_rule, 2, routes=True, integers=_EXACT)
     minimum = "minimum", _row(
-        _BINARY, np.minimum, lambda d, y, a, b: _maximum_rule(d, y, b, a), 2, routes=True, integers=_EXACT)
-    clip = "clip", _row(_TERNARY, np.clip, _clip_rule, 2, routes=True, integers=_EXACT)
+        2, np.minimum, lambda d, y, a, b: _maximum_rule(d, y, b, a), 2, routes=True, integers=_EXACT)
+    clip = "clip", _row(3, np.clip, _clip_rule, 2, routes=True, integers=_EXACT)
     where = "where", _row(
-        _TERNARY, np.where, lambda d, y, c, a, b: (None, c.where(d, 0), c.where(0, d)), routes=True, integers=_EXACT)
-    less = "less", _row(_BINARY, lambda a, b: 1.0 * (a < b), None)
-    less_equal = "less_equal", _row(_BINARY, lambda a, b: 1.0 * (a <= b), None)
-    not_equal = "not_equal", _row(_BINARY, lambda a, b: 1.0 * (a != b), None)
+        3, np.where, lambda d, y, c, a, b: (None, c.where(d, 0), c.where(0, d)), routes=True, integers=_EXACT)
+    less = "less", _row(2, lambda a, b: 1.0 * (a < b), None)
+    less_equal = "less_equal", _row(2, lambda a, b: 1.0 * (a <= b), None)
+    not_equal = "not_equal", _row(2, lambda a, b: 1.0 * (a != b), None)
     equal = "equal", _row(  # taped, as it would not survive a difference in the last bit
-        _BINARY, lambda a, b: 1.0 * (a == b), None, taped=True)
+        2, lambda a, b: 1.0 * (a == b), None, taped=True)
     round = "round", _row(  # the data type to round to
-        _UNARY, _rounded, lambda d, y, x, data_type: (d,), 3, routes=True)
+        1, _rounded, lambda d, y, x, data_type: (d,), 3, routes=True)
     surrogate = "surrogate", _row(  # the value of its first argument, with the gradient of its second
-        _BINARY, lambda value, _: value, lambda d, y, value, other: (None, d), 0, routes=True, integers=_EXACT)
+        2, lambda value, _: value, lambda d, y, value, other: (None, d), 0, routes=True, integers=_EXACT)
     # fmt: on
 
     def __new__(cls, name: str, traits: Traits) -> Self:

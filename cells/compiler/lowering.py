@@ -291,7 +291,7 @@ def _phases(storage: _Storage) -> dict[Section, list[Phase]]:
 
 
 def _arguments(times: Times, value: int, time: Time) -> tuple[int, ...]:
-    """The values from which a kernel of that time computes this one. None, if the kernel loads it."""
+    """The values from which a kernel of that time computes this one. There are none if the kernel loads it."""
     op, args, _, _ = times.nodes[value]
     return args if op.is_elementwise and not times.is_reloaded(value, time) else ()
 
@@ -431,10 +431,9 @@ class _StageWriter:
         ports = {key: port for port, key in enumerate(lowest)}
         for position, ref in self._accesses.items():
             key = ref.buffer, ref.previous
-            op, args, _ = instruction = self._code[position]
-            self._code[position] = Instruction(
-                op, args, (ports[key], ref.plane - lowest[key].plane, *instruction.access)
-            )
+            instruction = self._code[position]
+            access = (ports[key], ref.plane - lowest[key].plane, *instruction.access)
+            self._code[position] = Instruction(instruction.op, instruction.args, access)
         return tuple(lowest.values())
 
     def _target(self, write: _Write) -> Ref:

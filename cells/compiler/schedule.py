@@ -1,11 +1,12 @@
 """When each value of a graph is computed, and which values are stored on the way.
 
-``schedule`` runs four passes. Each returns a value, and changes nothing that it is given.
+``schedule`` runs these passes. Each returns a value, and changes nothing that it is given.
 
 1. ``_sections``: a product or a reduction is *hoisted* before the steps if it needs no state, and *sunk* after them if
    no state needs it.
 2. ``_earliest``: the first time at which a kernel could have each value.
 3. ``_Placer.times``: what must be stored is computed as early as possible, and the rest as late.
+   In a backward pass, ``_with_closing_phase`` then delays each write of a state until nothing reads the old value.
 4. ``_spills``: a value that one kernel computes and a later one reads is *spilled* to a buffer in between.
 
 Values are the numbers of nodes throughout.
@@ -15,7 +16,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -72,8 +72,7 @@ class Spill(NamedTuple):
     within_step: bool  # it is written and read in the same step, so one place for each row will do
 
 
-@dataclass(frozen=True)
-class Times:
+class Times(NamedTuple):
     """When each value is computed, read and stored. Nothing is used before its ``home``."""
 
     nodes: Sequence[Node]
@@ -82,10 +81,10 @@ class Times:
     saved: set[int]  # stored by a step for the section after, or for its closing phase, even if it is cheap
     home: dict[int, Time]  # when it is first computed or read
     product_at: dict[int, Time]
-    fused: set[int] = field(default_factory=set)  # the products whose results go straight into a kernel
-    uses: dict[int, set[Time]] = field(default_factory=dict)
-    crossings: dict[int, set[Time]] = field(default_factory=dict)  # when its units are read by other units
-    written_at: dict[int, Time] = field(default_factory=dict)  # of each state that changes
+    fused: set[int]  # the products whose results go straight into a kernel
+    uses: dict[int, set[Time]]
+    crossings: dict[int, set[Time]]  # when its units are read by other units
+    written_at: dict[int, Time]  # of each state that changes
     closing: Time | None = None  # a phase after all the others of a step, which only writes states
 
     def is_reloaded(self, value: int, time: Time) -> bool:
@@ -235,6 +234,10 @@ class _Placer:
             saved=saved,
             home=dict(earliest.reduced_at),
             product_at=dict.fromkeys(late_products, _FIRST_IN_STEP),
+            fused=set(),
+            uses={},
+            crossings={},
+            written_at={},
         )
 
     def times(self) -> Times:
@@ -335,8 +338,7 @@ def _with_closing_phase(times: Times, states: Sequence[State]) -> Times:
     for state in states:
         if times.is_read_after_write(state):
             closing = max(in_step).next_by_units()
-            times = replace(
-                times,
+            times = times._replace(
                 closing=closing,
                 stored_at=times.stored_at | {state.next: times.written_at[state.value]},
                 written_at=times.written_at | {state.value: closing},

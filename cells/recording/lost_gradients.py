@@ -52,7 +52,7 @@ def _touches_weights(step: UserStep, match: Match) -> bool:
     """Whether any operation takes a weight, even one whose result is dropped."""
     recorder = match.record.recorder
     slots = {recorder.root.specs[key][0] for key in step.weights}
-    return any(slots.intersection(slots_in(note.operation[2])) for note in recorder.notes)
+    return any(slots.intersection(slots_in(note.call[2])) for note in recorder.notes)
 
 
 def _refuse_views(name: str, values: Iterable[Any], weights: Collection[Array]) -> None:

@@ -67,7 +67,7 @@ def do_lift(tracer: Tracer, what: None, args: list[Any], keywords: object) -> Tr
 class Note:
     """An operation, after all those before it. The notes of all the runs of a step form a tree."""
 
-    operation: NotedCall
+    call: NotedCall
     place: str
     results: tuple[ArraySpec, ...]
     container: Any  # None for a single result, or else the type that holds them
@@ -85,15 +85,15 @@ class Replay:
         self._numbers = numbers
         self._arrays = arrays
 
-    def first(self, operation: NotedCall, place: str) -> Note:
+    def first(self, call: NotedCall, place: str) -> Note:
         """The note for an operation whose results are not known yet, which it does."""
         start = len(self.slots)
-        container = self._do(operation, place)
+        container = self._do(call, place)
         results = tuple(spec_of(slot, self.slots[slot]) for slot in range(start, len(self.slots)))
-        return Note(operation, place, results, container, {})
+        return Note(call, place, results, container, {})
 
     def again(self, note: Note) -> None:
-        self._do(note.operation, note.place)
+        self._do(note.call, note.place)
         for slot, _, _, dtype in note.results:  # a number that is read at run time must widen no type
             self.slots[slot].dtype = dtype
 
@@ -115,8 +115,8 @@ class Replay:
         values = map(self.decoded, parts)
         return slice(*values) if kind is slice else kind(values)
 
-    def _do(self, operation: NotedCall, place: str) -> Any:
-        do, what, args, keywords = operation
+    def _do(self, call: NotedCall, place: str) -> Any:
+        do, what, args, keywords = call
         self.tracer.place = place
         try:
             result = do(self.tracer, what, [*map(self.decoded, args)], {k: self.decoded(v) for k, v in keywords})

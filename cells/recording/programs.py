@@ -82,7 +82,7 @@ def trace_of(record: Record, literals: set[int]) -> CachedTrace:
     arrays = record.arrays()
     example = recorder.root.example
     varying = {index: np.array(number) for index, number in enumerate(recorder.numbers) if index not in literals}
-    leaves = (*example.leaves, *(note.operation[1] for note in recorder.notes if note.operation[0] is do_input))
+    leaves = (*example.leaves, *(note.call[1] for note in recorder.notes if note.call[0] is do_input))
     form, given = nests.flattened("the step's result", record.result)
 
     def replayed(arguments: Mapping[str, Traced], _state: object) -> Any:
@@ -92,8 +92,8 @@ def trace_of(record: Record, literals: set[int]) -> CachedTrace:
             operands[index] = _at_run_time(tracer, operands[index], array)
         replay = Replay(tracer, [arguments[leaf.name] for leaf in example.leaves], operands, arrays)
         for note in recorder.notes:
-            if note.operation[0] is do_input:
-                replay.slots.append(arguments[note.operation[1].name])
+            if note.call[0] is do_input:
+                replay.slots.append(arguments[note.call[1].name])
             else:
                 replay.again(note)
         results = {name: replay.slots[leaf.slot] for name, leaf in given.items() if type(leaf) is StandIn}

@@ -149,9 +149,8 @@ def _steady_record(known: _Known, root: Root, step: UserStep) -> tuple[Record, _
     contents = [np.asarray(weight).tobytes() for weight in weights]
 
     def repeat() -> None:
-        if not _recorded(known, root, step).repeats(record) or contents != [
-            np.asarray(weight).tobytes() for weight in weights
-        ]:
+        repeats = _recorded(known, root, step).repeats(record)
+        if not repeats or contents != [np.asarray(weight).tobytes() for weight in weights]:
             raise Unsteady(_unsteady(step))
 
     effects = recurring_effects(repeat, lambda: EffectGuard([step.owner], held), effects, step.length)

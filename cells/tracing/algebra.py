@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -24,7 +24,7 @@ def lifted(tracer: Tracer, value: Any) -> Traced:
     if isinstance(value, Traced):
         value.tracer.count(0)
         if 0 in value.dims:
-            tracer.refuse("arithmetic on an array without elements", "leave operand out")
+            tracer.refuse("arithmetic on an array without elements", "leave it out")
         return value
     if isinstance(value, int | float | np.generic) and not isinstance(value, np.complexfloating | np.flexible):
         dtype = "?" if isinstance(value, bool | np.bool_) else "i8" if isinstance(value, int | np.integer) else "f4"
@@ -46,7 +46,7 @@ def result_type(operands: Sequence[Traced]) -> np.dtype[Any]:
     return types.pop() if len(types) == 1 else np.dtype("f4")
 
 
-def _is_literal(value: Traced) -> bool:
+def _is_literal(value: Traced) -> TypeGuard[Weights]:
     return isinstance(value, Weights) and value.op is Op.literal
 
 
@@ -113,12 +113,7 @@ def _elementwise(
         parts = [operand.as_it_is() for operand in operands if isinstance(operand, Weights)]
         return Weights.computed(tracer, dims, dtype, op, parts, attr)
     width = math.prod(dims)
-    terms = [
-        tracer.builder.literal(operand.attr, width)
-        if isinstance(operand, Weights) and operand.op is Op.literal
-        else flat(operand)
-        for operand in operands
-    ]
+    terms = [tracer.builder.literal(x.attr, width) if _is_literal(x) else flat(x) for x in operands]
     return Rows.of(tracer, _applied(op, terms, attr), dims, row_axis, dtype)
 
 

@@ -19,7 +19,7 @@ Units = np.ndarray[Any, np.dtype[np.intp]]
 
 
 @dataclass(eq=False)
-class Storage:
+class SharedValue:
     """What an array shares with its views, so that a change in place reaches them as it does in NumPy."""
 
     term: Term
@@ -27,7 +27,7 @@ class Storage:
 
 
 class Rows(Traced):
-    def __init__(self, tracer: Tracer, storage: Storage, units: Units, row_axis: int, dtype: Any) -> None:
+    def __init__(self, tracer: Tracer, storage: SharedValue, units: Units, row_axis: int, dtype: Any) -> None:
         """``units`` says where in the storage each element of a row is."""
         tracer.count()
         self.tracer = tracer
@@ -43,7 +43,7 @@ class Rows(Traced):
         tracer.check_width(width)
         if width not in tracer.ranges:
             tracer.ranges[width] = np.arange(width)
-        return cls(tracer, Storage(term), tracer.ranges[width].reshape(dims), row_axis, dtype)
+        return cls(tracer, SharedValue(term), tracer.ranges[width].reshape(dims), row_axis, dtype)
 
     def flat(self) -> Term:
         """A row's elements, in order."""
@@ -81,7 +81,7 @@ class Rows(Traced):
 
     def _view(self, units: Units, row_axis: int) -> Rows:
         copied = not np.may_share_memory(units, self.units)
-        storage = Storage(self.storage.term) if copied else self.storage
+        storage = SharedValue(self.storage.term) if copied else self.storage
         return Rows(self.tracer, storage, units, row_axis, self.dtype)
 
 

@@ -8,6 +8,7 @@ import pytest
 from helpers import gpu
 from llvmlite import binding
 
+from rnnl.cells.operations import Op
 from rnnl.engines.codegen.arithmetic import apply
 from rnnl.engines.codegen.values import F32, I64, vector
 from rnnl.engines.cpu.abi.signatures import FillCall
@@ -52,6 +53,11 @@ def arguments():
     pairs = np.stack([*np.meshgrid(edges, edges), rng.choice(edges, (len(edges),) * 2)]).reshape(3, -1)
     usual = rng.normal(size=(3, COUNT)) * rng.choice([0.1, 1, 3, 40], COUNT)
     return np.concatenate([pairs, everywhere, near_roots, usual], 1)[:, :COUNT].astype(np.float32, order="C")
+
+
+def test_every_operation_has_a_case():
+    """A surrogate is gone before any kernel is written."""
+    assert {op for op, _ in CASES} == {op for op in Op if op.is_elementwise} - {Op.surrogate}
 
 
 def results_of(backend, x):
