@@ -88,7 +88,7 @@ def _row(
 
 def _rounded(x: NDArray[np.floating], data_type: str) -> ArrayLike:
     if data_type in ("u8", "s8"):
-        return np.rint(x)
+        return x.round()
     import ml_dtypes
 
     return x.astype(np.float16 if data_type == "f16" else ml_dtypes.bfloat16).astype(x.dtype)
