@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from rnnl.base.errors import mismatch
 from rnnl.base.lazy import lazy
+from rnnl.cells.operations import Op
 from rnnl.cells.options import CellOptions
 from rnnl.cells.tracing.trace import Trace
 from rnnl.descriptors import rules
@@ -133,7 +134,7 @@ def hidden_layouts(trace: Trace, data_type: DataType, dims: Mapping[str, tuple[i
 def matrices_of(trace: Trace) -> set[str]:
     """The names of the tensors that products read."""
     graphs = [trace.graph, *(prelude.graph for prelude in trace.preludes)]
-    return {name for graph in graphs for name in graph.windows("product")}
+    return {name for graph in graphs for name in graph.windows(Op.product)}
 
 
 def checked_extent(tensors: Mapping[str, MemoryDesc]) -> Extent:

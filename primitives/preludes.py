@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from rnnl.base.errors import Unimplemented
 from rnnl.cells.graph import sum_of_inputs
+from rnnl.cells.operations import Op
 from rnnl.cells.tracing.trace import Trace
 from rnnl.cells.tracing.tracer import Prelude
 from rnnl.cells.windows import Window
@@ -142,7 +143,7 @@ class _PlanWithPreludes(Plan):
         """One pass of a prelude, as one step whose batch is the rows of its output. ``workspace`` names its own."""
         tensors = {name: self._layout_of(source) for name, source in sources.items()}
         extent = Extent(steps=1, batch=prelude.output.shape[0])
-        data_type = next((type_of(tensors[name]) for name in prelude.graph.windows("product")), DataType.f32)
+        data_type = next((type_of(tensors[name]) for name in prelude.graph.windows(Op.product)), DataType.f32)
         desc = CellDesc("prelude", Trace(prelude.graph), prop, Direction.left2right, tensors, extent, data_type)
         for candidate in self._candidates:
             plan = candidate.plan(desc, self._prelude_attr, self._engine)
@@ -172,7 +173,7 @@ class _PlanWithPreludes(Plan):
 
 def _weights_of(prelude: Prelude) -> list[str]:
     """The tensors that a prelude reads whole, as a cell reads its weights."""
-    return list(prelude.graph.windows("vector", "product"))
+    return list(prelude.graph.windows(Op.vector, Op.product))
 
 
 def _read_by(prelude: Prelude) -> list[str]:

@@ -9,6 +9,7 @@ from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.compiler.program import Carry, Program, Stage
 from rnnl.cells.compiler.variants import CUTS
 from rnnl.cells.graph import State
+from rnnl.cells.operations import Op
 from rnnl.cells.windows import Window, apart, cover_once
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.memory_desc import MemoryDesc, Packing, packed, packing_of
@@ -45,7 +46,7 @@ class Operation:
             results = [output.tensor for output in self.graph.outputs] + [state.target for state in self.graph.states]
             ignored = {name for name in results if name and gradient_name(name) not in self.tensors}
             self.passes = self.passes.ignoring(tuple(sorted(ignored)))
-        self.matrices = self.graph.windows("products")  # as a forward pass reads them
+        self.matrices = self.graph.windows(Op.products)  # as a forward pass reads them
 
     @property
     def tapes(self) -> bool:
@@ -115,4 +116,4 @@ class Operation:
     def _can_be_packed(self, name: str) -> bool:
         """Whether products alone read a tensor, and read all of it, so that a packed layout loses nothing."""
         covered = cover_once(self.matrices.get(name, ()), self.tensors[name].layout.dims)
-        return covered and name not in self.graph.windows("vector")
+        return covered and name not in self.graph.windows(Op.vector)

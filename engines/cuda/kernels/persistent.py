@@ -11,13 +11,14 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from rnnl.cells.compiler.program import Instruction, Ref
+from rnnl.cells.operations import Op
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.codegen.values import F32, I32, Value, Variable
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, PlaneSums, Position, Words, positions
 from rnnl.engines.cuda.kernels.intrinsics import exchange, load_number, store_number
 from rnnl.engines.cuda.kernels.records import Reader
 from rnnl.engines.cuda.kernels.regions import CHUNK, Region
-from rnnl.engines.cuda.kernels.stage import REDUCTIONS, WRITES, Moment, StageForm, StageJob, Timeline, Unit, live_rows
+from rnnl.engines.cuda.kernels.stage import REDUCTIONS, Moment, StageForm, StageJob, Timeline, Unit, live_rows
 from rnnl.engines.cuda.kernels.step import weight_words
 from rnnl.engines.cuda.kernels.trace import WARP, GpuFunction
 
@@ -119,8 +120,8 @@ class _Block:
         # What exceeds the registers is loaded at each step, from the first-level cache.
         planes = sum(product.planes for stage in stages for product in stage.form.products)
         accesses = sum(
-            instruction.op in ("load", "store")
-            and stage.form.kernel.ports[instruction.attr[0]].kind in ("slots", "vector", "tape", "total")
+            instruction.op in (Op.load, Op.store)
+            and stage.form.kernel.ports[instruction.port].kind in ("slots", "vector", "tape", "total")
             for stage in stages
             for instruction in stage.form.kernel.code
         )
@@ -244,7 +245,7 @@ class _Owner:
             (stage, instruction): Variable(self._k.constant(F32, 0))
             for stage in block.jobs
             for instruction in stage.form.kernel.code
-            if instruction.op in WRITES and stage.form.kernel.ports[instruction.attr[0]].kind == "total"
+            if instruction.op.writes_buffer and stage.form.kernel.ports[instruction.port].kind == "total"
         }
 
     def begin(self) -> None:
@@ -255,7 +256,7 @@ class _Owner:
         """Load what comes from outside the steps, so that it is in flight during the products."""
         results = {product.result for product in stage.products}
         for instruction in stage.form.kernel.code:
-            if instruction.op == "load" and (ref := _ref(stage, instruction)).buffer not in results:
+            if instruction.op is Op.load and (ref := _ref(stage, instruction)).buffer not in results:
                 self._values[ref] = self._values.get(ref) or self._unit(stage).read(instruction)
 
     def take(self, stage: ResidentStage, index: int, plane: int, value: Value) -> None:
@@ -287,7 +288,7 @@ class _Owner:
 
     def write(self, stage: ResidentStage, instruction: Instruction, value: Value) -> None:
         ref = _ref(stage, instruction)
-        port = stage.form.kernel.ports[instruction.attr[0]]
+        port = stage.form.kernel.ports[instruction.port]
         units = self._units(stage, instruction)
         if total := self._totals.get((stage, instruction)):
             total.value = self.valid.select(total.value + value, total.value)
@@ -314,7 +315,7 @@ class _Owner:
     def _given(self, stage: ResidentStage, instruction: Instruction) -> Value | None:
         ref = _ref(stage, instruction)
         block = self._block
-        if instruction.op == "load":
+        if instruction.op is Op.load:
             return self._values[ref]
         if not (shared := block.shared.get(ref.buffer)):
             return None
@@ -354,5 +355,5 @@ class _Owner:
 
 
 def _ref(stage: ResidentStage, instruction: Instruction) -> Ref:
-    ref: Ref = stage.refs[instruction.attr[0]]
-    return ref._replace(plane=ref.plane + instruction.attr[1])
+    ref: Ref = stage.refs[instruction.port]
+    return ref._replace(plane=ref.plane + instruction.plane)

@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from rnnl.cells.compiler.program import Instruction
+from rnnl.cells.operations import Op
 from rnnl.engines.codegen.values import F32, I32, Value, Variable
 from rnnl.engines.cuda.kernels.fragments import COLUMNS, QUARTER, UNITS, PlaneSums, Words, positions, prepared, zeros
 from rnnl.engines.cuda.kernels.product import real_sum
@@ -42,14 +44,8 @@ def step(k: GpuFunction, form: StageForm, tiles: int) -> int:
         known = {}
         if tiles == 1:  # these loads are in flight during the products
             moment = Moment(direction, k.step, (first_row + k.thread // UNITS).at_most(timeline.batch - 1))
-            early = [
-                instruction
-                for instruction in form.kernel.code
-                if instruction.op == "load" and instruction.attr[0] in steady
-            ][:_EARLY_LOADS]
-            known = {
-                instruction.attr: Unit(k, form, job, moment, unit, steady).read(instruction) for instruction in early
-            }
+            early = [load for load in _loads(form) if load.port in steady][:_EARLY_LOADS]
+            known = {load.attr: Unit(k, form, job, moment, unit, steady).read(load) for load in early}
         sums = [
             _BlockSums(k, timeline, product, given, Moment(direction, k.step + int(product.late), first_row), tiles).of(
                 _planes_used(form, product), shared, unrolls
@@ -74,7 +70,7 @@ def step(k: GpuFunction, form: StageForm, tiles: int) -> int:
                 own = Unit(k, form, job, moment, unit, steady)
                 with own.when(moment.is_valid(k, timeline)):
                     for instruction, value in own.results(
-                        lambda instruction: known.get(instruction.attr) if instruction.op == "load" else None
+                        lambda instruction: known.get(instruction.attr) if instruction.op is Op.load else None
                     ):
                         own.write(instruction, value)
     return THREADS
@@ -91,13 +87,11 @@ def weight_words(
 def _planes_used(form: StageForm, product: ProductForm) -> Sequence[int]:
     if product.port is None:
         return range(product.planes)
-    return sorted(
-        {
-            product.first + instruction.attr[1]
-            for instruction in form.kernel.code
-            if instruction.op == "load" and instruction.attr[0] == product.port
-        }
-    )
+    return sorted({product.first + load.plane for load in _loads(form) if load.port == product.port})
+
+
+def _loads(form: StageForm) -> list[Instruction]:
+    return [instruction for instruction in form.kernel.code if instruction.op is Op.load]
 
 
 def _cut(planes: Sequence[int], size: int) -> list[Sequence[int]]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rnnl.cells.compiler.program import Instruction, Phase, Product, Ref, Stage
+from rnnl.cells.operations import Op
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.operation import Operation
@@ -20,8 +21,6 @@ from rnnl.engines.cuda.kernels.product import EXACT, ROWS_A_BLOCK, Compensation,
 from rnnl.engines.cuda.kernels.regions import CHUNK, Region, Space, ceil_div
 from rnnl.engines.cuda.kernels.stage import (
     NO_KERNEL,
-    READS,
-    WRITES,
     Multiplication,
     ProductForm,
     Shift,
@@ -49,11 +48,13 @@ def _fused(phase: Phase) -> list[Stage]:
 def _fusion_of(first: Stage, second: Stage) -> Stage:
     one, other = first.kernel or NO_KERNEL, second.kernel or NO_KERNEL
     code = list(one.code)
-    for op, args, attr in other.code:
-        if op in (*READS, *WRITES):
-            attr = (attr[0] + len(one.ports), attr[1], *(position + len(first.shifts) for position in attr[2:]))
-        elif op == "number":
-            attr += len(first.numbers)
+    for instruction in other.code:
+        op, args, attr = instruction
+        if op.reads_buffer or op.writes_buffer:
+            port, plane, *shifts = instruction.access
+            attr = (port + len(one.ports), plane, *(position + len(first.shifts) for position in shifts))
+        elif op is Op.number:
+            attr = instruction.position + len(first.numbers)
         code.append(Instruction(op, tuple(arg + len(one.code) for arg in args), attr))
     kernel = one._replace(ports=one.ports + other.ports, code=tuple(code))
     lists = (first.refs + second.refs, first.numbers + second.numbers, first.shifts + second.shifts)
@@ -249,9 +250,9 @@ class Phases:
             forms.append(ProductForm(self._kind(product), planes, port, product.adds, product.late, first))
             products.append(Multiplication(tiles, operand, result, chunks, tiles.shape[1] // planes, how))
         shifted = sorted(
-            (instruction.attr[2], stage.refs[instruction.attr[0]].buffer)
+            (instruction.position, stage.refs[instruction.port].buffer)
             for instruction in kernel.code
-            if instruction.op == "shift"
+            if instruction.op is Op.shift
         )
         shifts = [Shift(stage.shifts[position], buffers[buffer].width) for position, buffer in shifted]
         form = StageForm(kernel, tuple(port.type for port in ports), tuple(forms))

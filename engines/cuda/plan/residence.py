@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from rnnl.cells.compiler.program import Program
+from rnnl.cells.operations import Op
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.cuda.kernels.persistent import Shared, shared_bytes
 from rnnl.engines.cuda.kernels.regions import padded
-from rnnl.engines.cuda.kernels.stage import REDUCTIONS, WRITES
+from rnnl.engines.cuda.kernels.stage import REDUCTIONS
 
 UNITS = 128  # eight warps, which leaves each thread 255 registers
 # What a block's registers and shared memory hold.
@@ -31,14 +32,14 @@ def residence_of(program: Program, kind: str) -> Residence | str:
         return "its steps have no product"
     code = [(stage.refs, instruction) for stage in stages if stage.kernel for instruction in stage.kernel.code]
 
-    def planes(*ops: str) -> set[tuple[int, int]]:
+    def planes(*ops: Op) -> set[tuple[int, int]]:
         return {
-            (refs[instruction.attr[0]].buffer, refs[instruction.attr[0]].plane + instruction.attr[1])
+            (refs[instruction.port].buffer, refs[instruction.port].plane + instruction.plane)
             for refs, instruction in code
             if instruction.op in ops
         }
 
-    written = planes(*WRITES) | {(carry.buffer, 0) for carry in program.states}
+    written = planes(*(op for op in Op if op.writes_buffer)) | {(carry.buffer, 0) for carry in program.states}
     for product in products:
         results = {(product.result, plane) for plane in range(product.weights.shape[2])}
         if product.adds and not results <= written:
@@ -50,7 +51,7 @@ def residence_of(program: Program, kind: str) -> Residence | str:
         for product in products
         for run in range(product.weights.shape[0])
     }
-    crossed = operands | {(buffer, plane) for buffer, plane in planes("broadcast", "shift") if buffer in changing}
+    crossed = operands | {(buffer, plane) for buffer, plane in planes(Op.broadcast, Op.shift) if buffer in changing}
     if not crossed <= written:
         return "its units meet in a value that is partly made before the steps"
 

@@ -13,7 +13,7 @@ import numpy as np
 from rnnl.base import nests
 from rnnl.base.errors import Unimplemented, mismatch
 from rnnl.base.nests import Nest
-from rnnl.cells.recording.records import Step
+from rnnl.cells.recording.records import UserStep
 from rnnl.cells.tracing.trace import Example, Leaf
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.shared.array_scanner import Arguments
@@ -136,7 +136,7 @@ class AdaptedStep:
         self._call = call
         self._substitutes = training and bool(call.weights.arrays)
         weights = {f"weights.{position}": array for position, array in enumerate(call.weights.arrays)}
-        self.step = Step(call.owner, self._run, (training, call.key(has_rows)), self._example, weights, call.steps)
+        self.step = UserStep(call.owner, self._run, (training, call.key(has_rows)), self._example, weights, call.steps)
 
     def _example(self) -> Example:
         options = dict.fromkeys(("lengths", "mask", "resets", "reverse", "engine"))
@@ -154,7 +154,7 @@ class AdaptedStep:
         def mask(draw: MaskRequest) -> Any:
             leaf = Leaf(f"src_layer.{len(x) + len(draws)}", draw.shape, np.dtype(bool))
             draws.append(draw)
-            return x[0].recording.new_input(leaf)
+            return x[0].recorder.new_input(leaf)
 
         substitution: Any = contextlib.nullcontext()
         if self._substitutes:

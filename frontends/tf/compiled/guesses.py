@@ -10,17 +10,17 @@ import itertools
 from collections.abc import Hashable
 
 from rnnl.base.errors import Error
-from rnnl.cells.recording.records import Record, Records, Unsteady
+from rnnl.cells.recording.records import Match, TraceCache, Unsteady
 from rnnl.frontends.tf.compiled.calls import AdaptedStep, StepCall
 
 _MAX_GUESSES = 16
 _MAX_REMEMBERED = 64
 
-_records = Records()
+_records = TraceCache()
 _remembered: dict[Hashable, tuple[bool, ...]] = {}  # the last guess that could be traced, by the key of the likeliest
 
 
-def first_traceable(call: StepCall, training: bool) -> tuple[AdaptedStep, Record]:
+def first_traceable(call: StepCall, training: bool) -> tuple[AdaptedStep, Match]:
     """The step under the first guess that can be traced, and its record. Failing all, the likeliest's error stands."""
     choices = [_choices(constant.shape, call.rows) for constant in call.constants]
     guesses = list(itertools.islice(itertools.product(*choices), _MAX_GUESSES))
@@ -29,7 +29,7 @@ def first_traceable(call: StepCall, training: bool) -> tuple[AdaptedStep, Record
     for has_rows in sorted(guesses, key=lambda guess: guess != _remembered.get(key)):
         adapted = AdaptedStep(call, has_rows, training)
         try:
-            record = _records.record(adapted.step)
+            record = _records.match(adapted.step)
         except Unsteady:
             raise
         except Error as error:

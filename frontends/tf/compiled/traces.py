@@ -9,7 +9,7 @@ import numpy as np
 from rnnl.base.errors import Unimplemented
 from rnnl.base.nests import Nest
 from rnnl.cells.recording.lost_gradients import unknown_gradients
-from rnnl.cells.recording.records import Record, Unsteady
+from rnnl.cells.recording.records import Match, Unsteady
 from rnnl.cells.tracing.tracer import Oversized
 from rnnl.engines.system import forks
 from rnnl.frontends.tf.cells.wrappers import masks_from
@@ -21,7 +21,7 @@ from rnnl.frontends.tf.support import nest
 class Recorded(NamedTuple):
     call: StepCall
     adapted: AdaptedStep
-    record: Record
+    record: Match
     types: ResultTypes
     unknown: set[str]  # the weights whose gradient is not known
 
@@ -45,7 +45,7 @@ def recorded(owner: Any, x: Nest, state: Nest, constants: tuple[Nest, ...] | Non
                     "compiled; list the very arrays that the step reads in weights"
                 )
         adapted, record = found
-        kept = record.program.kept
+        kept = record.cached.kept
         types = kept.get(ResultTypes) or kept.setdefault(ResultTypes, _result_types(call))
     unknown = unknown_gradients(call.name, adapted.step, record, is_lent=True) if training else set()
     return Recorded(call, adapted, record, types, unknown)
