@@ -12,9 +12,10 @@ from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import MATRICES, TENSORS
 from rnnl.engines.memory.engine import Engine
-from rnnl.engines.memory.memory import Memory, address_of
+from rnnl.engines.memory.memory import Memory
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.state import StateLayout
+from rnnl.frontends.shared.packed_stack import PackedStack
 from rnnl.frontends.shared.runner import Runner
 from rnnl.frontends.shared.stacks import Part, Stack
 from rnnl.primitives.reorder import reorder
@@ -29,30 +30,25 @@ class Levels:
         self._layers = [group for level in levels for _, group in level]
         parts = tuple(tuple(_part(group, data_type, *states.seat(row)) for row, group in level) for level in levels)
         self._stack = Stack(parts, engine, (data_type, DataType.f32), on_reference=exact)
-        self._packed: dict[tuple[int, str, MemoryDesc], Memory] = {}
+        self._packed = PackedStack()
         self.ready: dict[tuple[str, ...], tuple[Runner, list[int]]] = {}
         self.impl_info = tuple(pd.impl_info for pd in Runner(self._stack).descs())
 
     def prepare(self, tag: str, *validity: str, has_initial: bool = True) -> tuple[Runner, list[int]]:
         """The runner and the addresses of its weights. Threads that race here at worst do the work twice."""
         runner = Runner(self._stack._replace(tag=tag, validity=validity, has_initial=has_initial))
-        weights = [
-            address_of(self._weights(number, name, pd.arg_desc(name)))
-            for number, (part, pd) in enumerate(zip(runner.parts, runner.descs()))
-            for name, _ in part.weights
-        ]
+        weights = self._packed.addresses(runner, self._pack)
         runner.inference  # noqa: B018, which compiles
         return self.ready.setdefault((tag, *validity), (runner, weights)) if has_initial else (runner, weights)
 
-    def _weights(self, number: int, name: str, desc: MemoryDesc) -> Memory:
-        if (known := self._packed.get((number, name, desc))) is None:
-            stacked = np.stack([layer.weights[name] for layer in self._layers[number]])
-            known = self._packed.setdefault((number, name, desc), reorder(stacked, Memory(desc, self._stack.engine)))
-        return known
+    def _pack(self, number: int, name: str, layout: MemoryDesc) -> Memory:
+        stacked = np.stack([layer.weights[name] for layer in self._layers[number]])
+        return reorder(stacked, Memory(layout, self._stack.engine))
 
 
 def _part(layers: Sequence[Layer], data_type: DataType, state: int, row: int) -> Part:
-    layer, attr = layers[0], PrimitiveAttr()
+    layer = layers[0]
+    attr = PrimitiveAttr()
     types = {name: "s8" if name in layer.scales else data_type if name in MATRICES else "f32" for name in layer.weights}
     weights = [
         (name, MemoryDesc((len(layers), *layer.weights[name].shape), types[name])) for name in TENSORS if name in types
@@ -70,17 +66,16 @@ def _levels(layers: Sequence[Layer]) -> Iterator[list[tuple[int, list[Layer]]]]:
     for _, equal in itertools.groupby(layers, _stacking_key):
         group = list(equal)
         first = group[0]
-        yield (
-            [(row, group)]
-            if first.options[0] == first.options[-1]
-            else [(row + d, [first.one_direction(d)]) for d in range(2)]
-        )
+        if first.options[0] == first.options[-1]:
+            yield [(row, group)]
+        else:
+            yield [(row + direction, [first.one_direction(direction)]) for direction in range(2)]
         row += len(group) * first.directions
 
 
 def _stacking_key(layer: Layer) -> object:
-    """Equal for neighbours that one primitive can run. It would keep two directions apart, where a Model joins them."""
-    if layer.directions == 2:
+    """A value that is equal for neighbouring layers which one primitive can run."""
+    if layer.directions == 2:  # a primitive keeps the directions apart between layers, where a Model joins them
         return object()
     shapes = {name: array.shape for name, array in layer.weights.items()}
     return layer.cell, layer.direction, layer.options, shapes, sorted(layer.scales)

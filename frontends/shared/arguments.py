@@ -1,12 +1,13 @@
-"""Checks of the arguments that the front ends on NumPy arrays share."""
+"""Checks of the arguments that the front ends share."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rnnl.base.errors import instance, mismatch
+from rnnl.base.errors import InvalidArguments, instance, mismatch
 from rnnl.engines.memory import loans
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine
@@ -35,26 +36,53 @@ def real_array(name: str, values: Any) -> Array:
     return array
 
 
+def check_not_both(lengths: object, mask: object) -> None:
+    if mask is not None and lengths is not None:
+        raise mismatch("lengths and mask", "at most one of them", "both")
+
+
+def check_validity(
+    name: str,
+    shape: Sequence[int],
+    dtype: object,
+    axes: str,
+    expected: Sequence[int],
+    error: type[InvalidArguments] = InvalidArguments,
+    is_integer: bool = True,
+) -> None:
+    """Raises ``error`` unless the lengths, the mask or the resets, of any framework, have the ``expected`` shape.
+
+    ``axes`` spells that shape for the message. Lengths must also be integers. ``torch.compile`` can read this.
+    """
+    if name == "lengths" and (shape != expected or not is_integer):
+        raise error(
+            f"lengths: expected integers of shape {axes} = {tuple(expected)}, got {dtype} of shape {tuple(shape)}"
+        )
+    if shape != expected:
+        raise error(f"{name}: expected shape {axes} = {tuple(expected)}, got {tuple(shape)}")
+
+
 def checked_validity(
     lengths: Any, mask: Any, resets: Any, shape: tuple[int, ...], batch_first: bool = False
 ) -> dict[str, Array]:
     """The primitive's arguments for those that are given, each a new array. ``shape`` has the first two axes of x."""
-    if mask is not None and lengths is not None:
-        raise mismatch("lengths and mask", "at most one of them", "both")
-    checked = {} if lengths is None else {"seq_lengths": _lengths(lengths, *shape[:: -1 if batch_first else 1])}
+    check_not_both(lengths, mask)
+    checked = {}
+    if lengths is not None:
+        steps, batch = shape[::-1] if batch_first else shape
+        checked["seq_lengths"] = _lengths(lengths, steps, batch)
     for name, given in (("mask", mask), ("resets", resets)):
         if given is not None:
             flags = real_array(name, given)
-            if flags.shape != shape:
-                raise mismatch(name, f"shape {'(N, T)' if batch_first else '(T, N)'} = {shape}", flags.shape)
+            check_validity(name, flags.shape, flags.dtype, "(N, T)" if batch_first else "(T, N)", shape)
             checked[name] = np.not_equal(flags.T if batch_first else flags, 0, order="C").view(np.uint8)
     return checked
 
 
 def _lengths(given: Any, steps: int, batch: int) -> Array:
     lengths = real_array("lengths", given)
-    if lengths.shape != (batch,) or (batch and lengths.dtype.kind not in "iu"):
-        raise mismatch("lengths", f"integers of shape (N,) = ({batch},)", f"{lengths.dtype} of shape {lengths.shape}")
+    is_integer = lengths.dtype.kind in "iu" or not batch  # NumPy takes an empty list for floats
+    check_validity("lengths", lengths.shape, lengths.dtype, "(N,)", (batch,), is_integer=is_integer)
     if batch and lengths.astype(np.uint64).max() > steps:  # negative ones are huge as unsigned
         row = int(np.argmax((lengths < 0) | (lengths.astype(np.uint64) > steps)))
         raise mismatch("lengths", f"lengths from 0 to T = {steps}", f"{lengths[row]} in row {row}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 from rnnl.cells.builtin import CELLS
@@ -67,19 +68,19 @@ def sequence(stack: Stack, width: int) -> MemoryDesc:
 def described(
     stack: Stack, part: Part, pitch: int, prop_kind: str, has_final: bool, adds: bool, hint: PrimitiveDesc | None
 ) -> PrimitiveDesc:
-    """``pitch`` is the width of its level's output."""
+    """The primitive descriptor of one pass of a part. ``pitch`` is the width of the output of the part's level."""
     layers, directions, inputs, *_ = part.dims
     tensors = {"src_layer": sequence(stack, inputs), "dst_layer": spaced(sequence(stack, part.output_width), pitch)}
-    for side in ["src"] * stack.has_initial + ["dst"] * has_final:
+    for side in itertools.compress(("src", "dst"), (stack.has_initial, has_final)):
         for suffix, width, data_type in zip(("", "_c"), part.state_widths, stack.state_types):
             tensors[f"{side}_iter{suffix}"] = MemoryDesc((layers, directions, RUNTIME_DIM, width), data_type, "ldnc")
     options = dict(part.options)
-    flags = [
-        flag for given in [options.pop("flags", None) or ()] for flag in ([given] if isinstance(given, str) else given)
-    ]
+    given_flags = options.pop("flags", None) or ()
+    flags = [given_flags] if isinstance(given_flags, str) else list(given_flags)
     if prop_kind == "backward":
         tensors |= {f"diff_{name}": layout for name, layout in (*tensors.items(), *(part.gradients or part.weights))}
-        flags += [] if adds else ["diff_weights_overwrite"]
+        if not adds:
+            flags.append("diff_weights_overwrite")
     for name in stack.validity:
         axes, tag = kind_of(name)
         tensors[name] = MemoryDesc([RUNTIME_DIM] * len(axes), VALIDITY[name], tag)

@@ -1,22 +1,26 @@
 """``torch.nn.RNN``, ``LSTM`` and ``GRU``, their cells and users' own, on rnnl's primitives."""
 
+from rnnl.frontends.shared.packages import require_release as _require_release
+
 try:
-    import torch as _torch  # noqa: F401
+    import torch as _torch
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModuleNotFoundError(
         'rnnl.frontends.torch needs PyTorch: pip install torch, or pip install ".[torch]" in a clone', name="torch"
     ) from None
+else:
+    _require_release(_torch, (2, 5), "rnnl.frontends.torch")
 
 from rnnl.frontends.migrations import names as _pickles
 from rnnl.frontends.torch.int8.modules import Int8Cell, Int8Recurrent
 from rnnl.frontends.torch.int8.quantizing import quantize
 from rnnl.frontends.torch.modules.cells import GRUCell, LSTMCell, RNNCell
 from rnnl.frontends.torch.modules.conversion import convert
-from rnnl.frontends.torch.modules.layers import GRU, LSTM, RNN, ShapeError
+from rnnl.frontends.torch.modules.layers import GRU, LSTM, RNN
 from rnnl.frontends.torch.scan.module import Scan
-from rnnl.frontends.torch.support import versions as _versions  # noqa: F401  (first, as it refuses an old PyTorch by name)
+from rnnl.frontends.torch.support.tensors import ShapeError
 
 __all__ = [
     "GRU",

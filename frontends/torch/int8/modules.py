@@ -17,50 +17,55 @@ from rnnl.engines.memory.buffers import Array, dtype_of
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.levels import Levels
 from rnnl.frontends.model.state import StateLayout
-from rnnl.frontends.torch.modules import operators
-from rnnl.frontends.torch.modules.calls import Called, CalledOnSequences, CalledOnSteps
-from rnnl.frontends.torch.modules.floats import run_eagerly
+from rnnl.frontends.torch.modules import eager, operators
+from rnnl.frontends.torch.modules.calls import CellModule, RecurrentModule, SequenceModule
 from rnnl.frontends.torch.modules.form import Form, Shape, form_of_layers, mode_of
-from rnnl.frontends.torch.modules.network import Network, Ready, setting_of
-from rnnl.frontends.torch.modules.packed import Packed
+from rnnl.frontends.torch.modules.launcher import Launcher, setting_of
 from rnnl.frontends.torch.modules.padding import Padding
 from rnnl.frontends.torch.modules.watch import Watch
+from rnnl.frontends.torch.modules.weights import PackedWeights
 from rnnl.frontends.torch.support import tensors
-from rnnl.frontends.torch.support.versions import any_requires_grad
-
-_CELLS = {"RNN_TANH": "vanilla_rnn", "RNN_RELU": "vanilla_rnn", "LSTM": "lstm", "GRU": "lbr_gru"}
+from rnnl.frontends.torch.support.internals import any_requires_grad
 
 
-class _Int8(Called):
+class _Int8Module(RecurrentModule):
     _needs_float32 = True
     _packed_names: Sequence[str] = ()  # of the buffers that were packed last
-    _transient = (*Called._transient, "_packed_names")
+    _transient = (*RecurrentModule._transient, "_packed_names")
 
     def __init__(self, form: Form, layers: Sequence[Layer]) -> None:
         super().__init__()
-        self.mode, self.input_size, self.hidden_size = form.mode, form.input, form.hidden
-        self.bias, self.proj_size, self.num_layers = bool(form.bias), form.projection, form.layers
-        self.bidirectional, self.batch_first, self.dropout = form.directions == 2, False, 0.0
+        self.mode = form.mode
+        self.input_size = form.input
+        self.hidden_size = form.hidden
+        self.proj_size = form.projection
+        self.num_layers = form.layers
+        self.bias = bool(form.bias)
+        self.bidirectional = form.directions == 2
+        self.batch_first = False
+        self.dropout = 0.0
         for number, layer in enumerate(layers):
             for name, array in layer.weights.items():
                 self.register_buffer(f"{name}_l{number}", torch.tensor(array, device="cpu"))
             for name in layer.matrices:
                 scales = torch.tensor(layer.scales[name], device="cpu") if name in layer.scales else None
                 self.register_buffer(f"{name}_l{number}_scales", scales)
-        self._packed = Packed(self)
+        self._packed = PackedWeights(self)
 
     def _form(self) -> Form:
-        return form_of_layers(self, isinstance(self, CalledOnSteps))
+        return form_of_layers(self, isinstance(self, CellModule))
 
-    def _attempt(self, network: Network, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None:
+    def _attempt(self, form: Form, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None:
         packed = self._packed
         if not packed or not packed.watch or (self.training and self.dropout):
             return None
         if ("cpu" if x.is_cpu else x.device.type) not in self.kernel_devices:
             return None
-        if not packed.watch.holds([*map(self._buffers.get, self._packed_names)]):
+        if not packed.watch.is_unchanged([*map(self._buffers.get, self._packed_names)]):
             return None
-        return None if is_grad_enabled() and any_requires_grad(x, *initial) else network.run(x, initial, packed)
+        if is_grad_enabled() and any_requires_grad(x, *initial):
+            return None
+        return eager.attempt(form, x, initial, packed)
 
     def _obstacle(self, x: Tensor, tool: str | None) -> bool:
         if tool:
@@ -112,25 +117,27 @@ class _Int8(Called):
         lengths: Tensor | None,
         resets: Tensor | None,
     ) -> Sequence[Tensor]:
-        packed, setting = self._packed, setting_of(form, x, len(initial), lengths is not None, resets is not None)
+        packed = self._packed
+        setting = setting_of(form, x, len(initial), lengths is not None, resets is not None)
         is_current = packed is not None and packed.is_copy_of(weights)
-        if packed is None or not is_current or setting not in packed.ready:
+        if packed is None or not is_current or setting not in packed.bindings:
             named = dict(zip(self._weight_names(form), weights))
             layers = [_layer(form, number, named) for number in range(form.layers)]
             if packed is None or not is_current:
-                are_matrices = [name.startswith(MATRICES) and not name.endswith("_scales") for name in named]
-                packed = Packed(self, Watch(weights, are_matrices, can_learn=False))
+                are_matrices = [*map(_is_matrix, named)]
+                packed = PackedWeights(self, Watch.of_values(weights, are_matrices, can_learn=False))
             engine = tensors.engine_for(x.device, setting.variant)
-            if (form, engine) not in packed.memory:
+            if (form, engine) not in packed.int8_levels:
                 states = StateLayout(layers, dtype_of(DataType.f32))
-                packed.memory.setdefault((form, engine), Levels(layers, states, DataType.f32, engine, False))
-            prepared = packed.memory[form, engine].prepare("tnc", *setting.validity, has_initial=bool(initial))
-            packed.ready[setting] = Ready.of(*prepared)
+                packed.int8_levels.setdefault((form, engine), Levels(layers, states, DataType.f32, engine, False))
+            levels = packed.int8_levels[form, engine]
+            runner, addresses = levels.prepare("tnc", *setting.validity, has_initial=bool(initial))
+            packed.bindings[setting] = Launcher(setting, runner), addresses
             vars(self).update(_packed=packed, _packed_names=list(named))
-        return run_eagerly(form, x, initial, (), packed, lengths, resets)
+        return eager.run(form, x, initial, packed, (), lengths, resets)
 
     def _weight_names(self, form: Form) -> list[str]:
-        """Of the arrays that a call uses."""
+        """The names of the buffers that a call uses."""
         names = []
         for number in range(form.layers):
             arrays = [f"{name}_l{number}" for name in _array_shapes(form, number)]
@@ -144,7 +151,7 @@ class _Int8(Called):
             result = fn(tensor)
             return result if result.dtype == tensor.dtype else tensor.to(result.device)
 
-        self._packed = Packed(self)
+        self._packed = PackedWeights(self)
         return super()._apply(moved, recurse)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
@@ -153,7 +160,8 @@ class _Int8(Called):
         for number in range(form.layers):
             shapes = _array_shapes(form, number)
             for name in shapes.keys() & MATRICES:
-                key, shape = f"{name}_l{number}", shapes[name]
+                key = f"{name}_l{number}"
+                shape = shapes[name]
                 saved, ours = state.get(prefix + key), getattr(self, key)
                 if (
                     isinstance(saved, Tensor)
@@ -165,34 +173,31 @@ class _Int8(Called):
                     self._buffers.update(
                         {key: ours.to(torch.int8 if is_int8 else torch.float32), f"{key}_scales": scales}
                     )
-        self._packed = Packed(self)
+        self._packed = PackedWeights(self)
         super()._load_from_state_dict(state, prefix, *rest)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._packed = Packed(self)
+        self._packed = PackedWeights(self)
 
     def __prepare_scriptable__(self) -> NoReturn:
         _refuse("under torch.jit.script")
 
     def extra_repr(self) -> str:
-        kept = [
-            name
-            for name, it in self.named_buffers()
-            if name.startswith(MATRICES) and it.dim() > 2 and it.is_floating_point() and not name.endswith("_scales")
-        ]
+        matrices = [(name, buffer) for name, buffer in self.named_buffers() if _is_matrix(name) and buffer.dim() > 2]
+        kept = [name for name, matrix in matrices if matrix.is_floating_point()]
         words = [self.mode, str(self.input_size), str(self.hidden_size), *[f"{name} in float32" for name in kept]]
         return ", ".join(words)
 
 
-class Int8Recurrent(_Int8, CalledOnSequences):
+class Int8Recurrent(_Int8Module, SequenceModule):
     """What ``quantize`` makes of an RNN, LSTM or GRU. It is called as they are."""
 
     def flatten_parameters(self) -> None:
         """Does nothing. Many models call it before each forward."""
 
 
-class Int8Cell(_Int8, CalledOnSteps):
+class Int8Cell(_Int8Module, CellModule):
     """What ``quantize`` makes of an RNNCell, LSTMCell or GRUCell. It is called as they are."""
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -214,9 +219,14 @@ class _NoGradient(torch.autograd.Function):
         raise Unimplemented(operators.NO_INT8_GRADIENT)
 
 
+def _is_matrix(name: str) -> bool:
+    return name.startswith(MATRICES) and not name.endswith("_scales")
+
+
 def _array_shapes(form: Form, number: int) -> dict[str, Shape]:
-    """Of one layer, as a Model has them."""
-    directions, units = form.directions, (form.gates, form.hidden)
+    """The shapes of one layer's arrays, as a Model has them."""
+    directions = form.directions
+    units = (form.gates, form.hidden)
     shapes: dict[str, Shape] = {
         "weights_layer": (directions, form.layer(number).input, *units),
         "weights_iter": (directions, form.state_widths[0], *units),
@@ -238,7 +248,7 @@ def _layer(form: Form, number: int, named: Mapping[str, Any]) -> Layer:
         weights[name] = _array(named, key, shape, torch.int8 if name in scales else torch.float32)
     options = {"activation": "relu"} if form.mode == "RNN_RELU" else {}
     direction = "bidirectional_concat" if form.directions == 2 else "left2right"
-    return Layer(_CELLS[form.mode], direction, (options,) * form.directions, weights, scales)
+    return Layer(form.cell, direction, (options,) * form.directions, weights, scales)
 
 
 def _array(named: Mapping[str, Any], name: str, shape: Shape, dtype: torch.dtype) -> Array:

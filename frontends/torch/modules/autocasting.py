@@ -18,12 +18,12 @@ def is_autocast(x: Tensor) -> bool:
 
 
 def cast(tensor: Any, dtype: torch.dtype) -> Any:
-    """Like autocast, it leaves float64 alone, and whatever is no float tensor."""
+    """The tensor in this type. As under autocast, float64 stays as it is, and so does what is no float tensor."""
     return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in DATA_TYPES else tensor
 
 
 def result_types(form: Form, x: Tensor, initial: Sequence[Tensor], is_ragged: bool) -> list[torch.dtype]:
-    """Of the output, unless it is a cell, and of the final states. ``is_ragged`` if the rows differ in length.
+    """The types of the output, unless this is a cell, and of the final states. Ragged rows differ in length.
 
     cuDNN and oneDNN take everything in the narrow type. Otherwise only products are narrow, so a state that is carried
     over outside them, as a GRU's h and an LSTM's c are, keeps a wider type.

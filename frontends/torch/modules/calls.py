@@ -13,41 +13,42 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from rnnl.base.errors import Unimplemented, mismatch
-from rnnl.frontends.shared.arguments import real_array
+from rnnl.frontends.shared.arguments import check_validity, real_array
 from rnnl.frontends.torch.modules import autocasting
 from rnnl.frontends.torch.modules.form import Form
-from rnnl.frontends.torch.modules.located import Located
-from rnnl.frontends.torch.modules.network import Network, network_of
-from rnnl.frontends.torch.modules.packed import Packed
 from rnnl.frontends.torch.modules.padding import Padding
+from rnnl.frontends.torch.modules.weights import LiveWeights, PackedWeights
 from rnnl.frontends.torch.support import tensors, tools
+from rnnl.frontends.torch.support.internals import _is_any_autocast_enabled
 from rnnl.frontends.torch.support.tensors import ShapeError
-from rnnl.frontends.torch.support.tools import onlooker
+from rnnl.frontends.torch.support.tools import active_tool
 from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting, uncompiled
 
 _OF_THE_FORM = {*nn.RNNBase.__constants__, "nonlinearity"}
 _SIZES = "input_size", "hidden_size", "proj_size", "num_layers"
 
 
-class Called(nn.Module):
-    _network: Network | None = None  # that of the present attributes, once a call has needed it
-    _located: Located | None = None
-    _packed: Packed | None = None
+class RecurrentModule(nn.Module):
+    """What the float and the int8 modules share. A subclass has the methods that are declared for the type checker."""
+
+    _known_form: Form | None = None  # that of the present attributes, once a call has needed it
+    _live: LiveWeights | None = None
+    _packed: PackedWeights | None = None
     kernel_devices: tuple[str, ...] = ("cpu",)  # the types of device on which it runs rnnl's kernels
     _needs_float32 = False  # its kernels take no other type
     _uses_kernels = True  # from_torch turns it off in the copy that it runs
-    _transient: tuple[str, ...] = ("_network", "_located", "_packed", "__module__")
+    _transient: tuple[str, ...] = ("_known_form", "_live", "_packed", "__module__")
 
     if TYPE_CHECKING:
 
         def _form(self) -> Form: ...
 
-        def _attempt(self, network: Network, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None: ...
+        def _attempt(self, form: Form, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None:
+            """The results of an ordinary call. None if the call needs a closer look."""
 
         def _obstacle(self, x: Tensor, tool: str | None) -> bool:
             """Whether the call needs PyTorch's own operators."""
@@ -62,7 +63,7 @@ class Called(nn.Module):
             casts: bool,
             on_stock: bool,
         ) -> Sequence[Tensor]:
-            """On checked tensors; x is (T, N, C), packed data, or a cell's input."""
+            """The results, for checked tensors. x is (T, N, C), packed data, or a cell's input."""
 
         def _run_packed(
             self,
@@ -74,17 +75,17 @@ class Called(nn.Module):
             lengths: Tensor | None,
             resets: Tensor | None,
         ) -> Sequence[Tensor]:
-            """On the packed copy of ``weights``, which is made first if it is missing or stale."""
+            """The results on the packed copy of ``weights``, which is made first if it is missing or stale."""
 
         def _stock_forward(self, input: Any, hx: Any) -> Any: ...
 
-    def _find_network(self) -> Network:
-        network = vars(self)["_network"] = network_of(self._form())
-        return network
+    def _remembered_form(self) -> Form:
+        form = vars(self)["_known_form"] = self._form()
+        return form
 
     def _changed(self) -> None:
         # torch.fx keeps a module whole, as it must keep these, if this attribute of the object names torch.nn.
-        vars(self).update(_network=None, _located=None, __module__="torch.nn")
+        vars(self).update(_known_form=None, _live=None, __module__="torch.nn")
         for name in _SIZES:  # Dynamo would take a NumPy integer or a tensor for data
             with contextlib.suppress(KeyError, TypeError):
                 vars(self)[name] = operator.index(vars(self)[name])
@@ -93,8 +94,8 @@ class Called(nn.Module):
         if not isinstance(x, Tensor):
             raise mismatch("input", "a tensor", type(x).__name__)
         if is_dynamo_compiling():
-            return self._obstacle(x, tools.onlooker_of_dynamo())
-        tool = onlooker()
+            return self._obstacle(x, tools.active_tool_under_dynamo())
+        tool = active_tool()
         return self._obstacle(x, tool or (None if tensors.has_bytes(x) and not x.is_nested else "a tensor subclass"))
 
     def _checked_call(
@@ -129,7 +130,7 @@ class Called(nn.Module):
         self._changed()
 
 
-class CalledOnSequences(Called):
+class SequenceModule(RecurrentModule):
     mode: str
     batch_first: bool
 
@@ -145,12 +146,13 @@ class CalledOnSequences(Called):
 
     @uncompiled
     def _eagerly(self, input: Any, hx: Any, resets: Any) -> Any:
-        if type(input) is Tensor and resets is None and not onlooker() and not _is_any_autocast_enabled():
-            is_lstm, is_swapped = self.mode == "LSTM", self.batch_first and input.dim() == 3 and not input.is_nested
+        if type(input) is Tensor and resets is None and not active_tool() and not _is_any_autocast_enabled():
+            is_lstm = self.mode == "LSTM"
+            is_swapped = self.batch_first and input.dim() == 3 and not input.is_nested
             initial = () if hx is None else hx if is_lstm else (hx,)
             if hx is None or not is_lstm or (type(hx) is tuple and len(hx) == 2):
                 x = input.transpose(0, 1) if is_swapped else input
-                if results := self._attempt(self._network or self._find_network(), x, initial):
+                if results := self._attempt(self._known_form or self._remembered_form(), x, initial):
                     y = results[0].transpose(0, 1) if is_swapped else results[0]
                     return y, results[1:] if is_lstm else results[1]
         return self._carefully(input, hx, resets)
@@ -158,13 +160,15 @@ class CalledOnSequences(Called):
     def _carefully(self, input: Any, hx: Any, resets: Any) -> Any:
         is_packed = isinstance(input, PackedSequence)
         x = input.data if is_packed else input
-        if (on_stock := self._needs_stock(x)) and resets is None:
+        on_stock = self._needs_stock(x)
+        if on_stock and resets is None:
             return self._stock_forward(input, hx)
         form = self._form()
         if x.shape[-1:] != (form.input,) or x.dim() not in ((2,) if is_packed else (2, 3)):
             forms = "(T, N, C), (N, T, C) with batch_first, or (T, C) if unbatched or packed"
             raise ShapeError(f"input: expected {forms}, with C = input_size = {form.input}, got {tuple(x.shape)}")
-        is_swapped, is_single = self.batch_first and x.dim() == 3, x.dim() == 2 and not is_packed
+        is_swapped = self.batch_first and x.dim() == 3
+        is_single = x.dim() == 2 and not is_packed
         padding = _padding(input) if is_packed else None
         axes = (padding.steps, padding.batch) if padding else x.shape[:-1]
         batch = axes[:1] if is_swapped else axes[1:]
@@ -172,37 +176,40 @@ class CalledOnSequences(Called):
         form, x, initial, types = self._checked_call(form, x, _states(form, hx), batch, on_stock, is_ragged)
         resets = None if resets is None else _flags(resets, axes, x.device)
         if is_swapped:
-            x, resets = x.transpose(0, 1), None if resets is None else resets.t()
+            x = x.transpose(0, 1)
+            resets = None if resets is None else resets.t()
         elif is_single:
-            x, initial, resets = (
-                x[:, None],
-                [it[:, None] for it in initial],
-                None if resets is None else resets[:, None],
-            )
+            x = x[:, None]
+            initial = [state[:, None] for state in initial]
+            resets = None if resets is None else resets[:, None]
         if not is_packed and not x.shape[0]:
             raise ShapeError("input: expected at least one step, got none")
         y, *final = _in_types(self._run(form, x, initial, padding, resets, bool(types), on_stock), types)
         if is_single:
             y, *final = [result.squeeze(1) for result in (y, *final)]
-        y = input._replace(data=y) if is_packed else y.transpose(0, 1) if is_swapped else y
+        elif is_swapped:
+            y = y.transpose(0, 1)
+        elif is_packed:
+            y = input._replace(data=y)
         return y, tuple(final) if form.mode == "LSTM" else final[0]
 
 
-class CalledOnSteps(Called):
+class CellModule(RecurrentModule):
     def _under_dynamo(self, input: Any, hx: Any) -> Any:
         return self._carefully(input, hx) if JOINS_GRAPHS else tools.between_graphs(self._eagerly, input, hx)
 
     @uncompiled
     def _eagerly(self, input: Any, hx: Any) -> Any:
-        if type(input) is Tensor and not onlooker() and not _is_any_autocast_enabled():
-            network = self._network or self._find_network()
-            if network.form.mode != "LSTM":
-                if results := self._attempt(network, input, () if hx is None else (hx,)):
+        if type(input) is Tensor and not active_tool() and not _is_any_autocast_enabled():
+            form = self._known_form or self._remembered_form()
+            if form.mode != "LSTM":
+                results = self._attempt(form, input, () if hx is None else (hx,))
+                if results:
                     return results[0]
-            elif (hx is None or (type(hx) is tuple and len(hx) == 2)) and (
-                results := self._attempt(network, input, hx or ())
-            ):
-                return results
+            elif hx is None or (type(hx) is tuple and len(hx) == 2):
+                results = self._attempt(form, input, hx or ())
+                if results:
+                    return results
         return self._carefully(input, hx)
 
     def _carefully(self, input: Any, hx: Any) -> Any:
@@ -234,18 +241,18 @@ def _states(form: Form, hx: Any) -> list[Tensor]:
 
 
 def _padding(sequence: PackedSequence) -> Padding:
-    if tool := tools.onlooker_of_dynamo() if is_dynamo_compiling() else onlooker():
+    tool = tools.active_tool_under_dynamo() if is_dynamo_compiling() else active_tool()
+    if tool:
         raise Unimplemented(f"a PackedSequence with resets does not run under {tool}: pass the padded tensor")
     return Padding(sequence)
 
 
 def _flags(resets: Any, shape: Sequence[int], device: torch.device) -> Tensor:
-    """A new tensor, so that the caller may go on to change theirs."""
+    """The resets as truth values in a new tensor, so that the caller may go on to change theirs."""
     if not isinstance(resets, Tensor):
         resets = torch.as_tensor(resets if is_dynamo_compiling() else real_array("resets", resets) != 0)
-    elif not is_dynamo_compiling() and not onlooker():
+    elif not is_dynamo_compiling() and not active_tool():
         tensors.check_storage("resets", resets)
-    if resets.shape != shape:
-        axes = "(T, N), (N, T) with batch_first, or (T,) if unbatched"
-        raise ShapeError(f"resets: expected shape {axes}, here {tuple(shape)}, got {tuple(resets.shape)}")
+    axes = "(T, N), (N, T) with batch_first, or (T,) if unbatched"
+    check_validity("resets", resets.shape, resets.dtype, axes, shape, ShapeError)
     return (resets != 0).to(device)  # type: ignore[no-any-return]

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from rnnl.base.errors import integer
-from rnnl.frontends.torch.modules.calls import CalledOnSteps
-from rnnl.frontends.torch.modules.floats import Float
+from rnnl.frontends.torch.modules.calls import CellModule
+from rnnl.frontends.torch.modules.floats import FloatModule
 from rnnl.frontends.torch.modules.form import Form, mode_of
 
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
@@ -21,13 +21,13 @@ _fetch = operator.itemgetter(*_NAMES)
 
 
 def _as_stock_forward(forward: Any) -> Any:
-    """A copy with another name, as ``torch.jit.script`` knows a method by that of its function."""
+    """A copy of ``forward`` with another name, as ``torch.jit.script`` knows a method by that of its function."""
     copy = FunctionType(forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__)
     copy.__annotations__ = forward.__annotations__
     return copy
 
 
-class _Cell(Float, CalledOnSteps, nn.RNNCellBase):
+class _FloatCell(FloatModule, CellModule, nn.RNNCellBase):
     _mode: str
 
     def _form(self) -> Form:
@@ -35,7 +35,7 @@ class _Cell(Float, CalledOnSteps, nn.RNNCellBase):
         return Form(self._mode, *sizes, bias=len(self._names()) // 4, is_cell=1)
 
     def _names(self) -> Sequence[str]:
-        """As in ``torch.nn``, the biases count if they are there, whatever ``bias`` says."""
+        """The names of the parameters. As in ``torch.nn``, the biases count if they exist, whatever ``bias`` says."""
         return [name for name in _NAMES if name not in self._parameters or self._parameters[name] is not None]
 
     def _plain_parameters(self) -> Sequence[Any] | None:
@@ -43,7 +43,7 @@ class _Cell(Float, CalledOnSteps, nn.RNNCellBase):
             parameters: Sequence[Any] = _fetch(self._parameters)
         except KeyError:
             return None
-        return parameters[:2] if parameters[2] is None is parameters[3] else parameters
+        return parameters[:2] if parameters[2] is None and parameters[3] is None else parameters
 
     def _obstacle(self, x: Tensor, tool: str | None) -> bool:
         return super()._obstacle(x, tool) or len(self._names()) == 3
@@ -58,7 +58,7 @@ class _Cell(Float, CalledOnSteps, nn.RNNCellBase):
             return self._under_dynamo(input, hx) if is_dynamo_compiling() else self._eagerly(input, hx)  # type: ignore[no-any-return]
 
 
-class RNNCell(_Cell, nn.RNNCell):
+class RNNCell(_FloatCell, nn.RNNCell):
     """``torch.nn.RNNCell`` on rnnl's kernels."""
 
     __jit_unused_properties__ = ["frozen", "_mode"]  # noqa: RUF012
@@ -69,16 +69,18 @@ class RNNCell(_Cell, nn.RNNCell):
         return mode_of(self.nonlinearity)
 
 
-class GRUCell(_Cell, nn.GRUCell):
+class GRUCell(_FloatCell, nn.GRUCell):
     """``torch.nn.GRUCell`` on rnnl's kernels."""
 
-    _mode, _stock_forward = "GRU", _as_stock_forward(nn.GRUCell.forward)
+    _mode = "GRU"
+    _stock_forward = _as_stock_forward(nn.GRUCell.forward)
 
 
-class LSTMCell(_Cell, nn.LSTMCell):
+class LSTMCell(_FloatCell, nn.LSTMCell):
     """``torch.nn.LSTMCell`` on rnnl's kernels."""
 
-    _mode, _stock_forward = "LSTM", _as_stock_forward(nn.LSTMCell.forward)
+    _mode = "LSTM"
+    _stock_forward = _as_stock_forward(nn.LSTMCell.forward)
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         if torch.jit.is_scripting():  # type: ignore[attr-defined]

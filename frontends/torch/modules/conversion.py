@@ -11,15 +11,15 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from rnnl.base.errors import mismatch
-from rnnl.frontends.torch.modules.calls import Called
+from rnnl.frontends.torch.modules.calls import RecurrentModule
 from rnnl.frontends.torch.modules.cells import GRUCell, LSTMCell, RNNCell
-from rnnl.frontends.torch.modules.floats import Float
+from rnnl.frontends.torch.modules.floats import FloatModule
 from rnnl.frontends.torch.modules.layers import GRU, LSTM, RNN
 from rnnl.frontends.torch.scan.module import Scan
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-REPLACEMENTS: dict[type, type[Float]] = {
+REPLACEMENTS: dict[type, type[FloatModule]] = {
     getattr(nn, kind.__name__): kind for kind in (RNN, LSTM, GRU, RNNCell, LSTMCell, GRUCell)
 }
 
@@ -36,17 +36,17 @@ def convert(module: _Model, *, freeze: bool = False, devices: Iterable[str | tor
     kinds = _checked_devices(devices)
     for each in module.modules():
         swap_class(each)
-        if isinstance(each, Called):
+        if isinstance(each, RecurrentModule):
             each.kernel_devices = kinds
-    if left := [
-        (name, why) for name, each in module.named_modules() if not isinstance(each, Called) and (why := reason(each))
-    ]:
+    reasons = [(name, reason(each)) for name, each in module.named_modules() if not isinstance(each, RecurrentModule)]
+    left = [(name, why) for name, why in reasons if why]
+    if left:
         warn_of("convert leaves alone", left)
-    elif not any(isinstance(each, Called | Scan) for each in module.modules()):
+    elif not any(isinstance(each, RecurrentModule | Scan) for each in module.modules()):
         found = f"no RNN, LSTM or GRU, or cell of one, among the modules of this {type(module).__name__}"
         warnings.warn(f"convert found {found}. For a cell of your own, use Scan", stacklevel=2)
     for each in module.modules():
-        if freeze and isinstance(each, Float):
+        if freeze and isinstance(each, FloatModule):
             each.freeze()
     return module
 
@@ -86,7 +86,7 @@ def reason(module: nn.Module) -> str | None:
     if not isinstance(module, nn.RNNBase | nn.RNNCellBase):
         return None
     if kind not in REPLACEMENTS and kind not in REPLACEMENTS.values():
-        advice = "" if isinstance(module, Called) else ": derive it from rnnl's class instead"
+        advice = "" if isinstance(module, RecurrentModule) else ": derive it from rnnl's class instead"
         return f"{kind.__name__} is a subclass, whose code may differ{advice}"
     return "it has a forward of its own" if "forward" in vars(module) else None
 

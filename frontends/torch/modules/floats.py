@@ -13,30 +13,31 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from rnnl.base.errors import mismatch
-from rnnl.frontends.torch.modules import autocasting, operators, stock
-from rnnl.frontends.torch.modules.calls import Called
+from rnnl.frontends.torch.modules import autocasting, eager, operators, stock
+from rnnl.frontends.torch.modules.calls import RecurrentModule
 from rnnl.frontends.torch.modules.form import Form
-from rnnl.frontends.torch.modules.network import Network, Setting, network_of, setting_of
-from rnnl.frontends.torch.modules.packed import Packed
+from rnnl.frontends.torch.modules.launcher import Setting, setting_of
 from rnnl.frontends.torch.modules.padding import Padding, Run
 from rnnl.frontends.torch.modules.watch import Watch
+from rnnl.frontends.torch.modules.weights import LiveWeights, PackedWeights
 from rnnl.frontends.torch.support import tensors
-from rnnl.frontends.torch.support.versions import any_requires_grad
+from rnnl.frontends.torch.support.internals import any_requires_grad
+from rnnl.frontends.torch.support.tensors import needs_gradient
 
-_MOST_HELD = 16 << 20  # bytes of parameters that may outlive their replacement until the next call, to save time
+_MOST_KEPT = 16 << 20  # bytes of parameters that may outlive their replacement until the next call, to save time
 
 
-class Float(Called):
+class FloatModule(RecurrentModule):
     __jit_unused_properties__ = ["all_weights", "frozen"]  # noqa: RUF012
-    __jit_ignored_attributes__ = ["_network", "_packed", "_located", "kernel_devices"]  # noqa: RUF012
+    __jit_ignored_attributes__ = ["_known_form", "_packed", "_live", "kernel_devices"]  # noqa: RUF012
 
     if TYPE_CHECKING:
 
         def _names(self) -> Sequence[str]:
-            """Of the parameters, in PyTorch's order."""
+            """The names of the parameters, in PyTorch's order."""
 
         def _plain_parameters(self) -> Sequence[Any] | None:
-            """None unless the call is an ordinary one, and they can be had without running the user's code."""
+            """The parameters, if the call is an ordinary one and they can be had without running the user's code."""
 
         def _dropout(self) -> float: ...
 
@@ -51,7 +52,7 @@ class Float(Called):
         if parameters and isinstance(like, Tensor) and tensors.has_bytes(like) and not self._obstacle(like, None):
             self._packed = self._packing(None, setting_of(self._form(), like, 0, False, False), parameters, like, False)
         else:
-            self._packed = Packed(self)
+            self._packed = PackedWeights(self)
         return self
 
     def unfreeze(self) -> Self:
@@ -59,18 +60,23 @@ class Float(Called):
         self._packed = None
         return self
 
-    def _attempt(self, network: Network, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None:
-        if (parameters := self._plain_parameters()) is None or not self._uses_kernels:
+    def _attempt(self, form: Form, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None:
+        parameters = self._plain_parameters()
+        if parameters is None or not self._uses_kernels:
             return None
         if ("cpu" if x.is_cpu else x.device.type) not in self.kernel_devices:
             return None
-        if (packed := self._packed) is None or (is_grad_enabled() and any_requires_grad(x, *initial, *parameters)):
-            if (located := self._located) is None or not located.holds(parameters):
-                if (located := network.locate(parameters, x)) is None:
-                    return None
-                vars(self)["_located"] = located if located.are_parameters and located.bytes <= _MOST_HELD else None
-            return network.run(x, initial, located, parameters)
-        return network.run(x, initial, packed) if packed.watch and packed.watch.holds(parameters) else None
+        packed = self._packed
+        if packed is not None and not (is_grad_enabled() and any_requires_grad(x, *initial, *parameters)):
+            is_current = packed.watch and packed.watch.is_unchanged(parameters)
+            return eager.attempt(form, x, initial, packed) if is_current else None
+        live = self._live
+        if live is None or not live.watch.is_unmoved(parameters):
+            live = LiveWeights.of(form, parameters, x)
+            if live is None:
+                return None
+            vars(self)["_live"] = live if live.are_parameters and sum(live.watch.storage_sizes) <= _MOST_KEPT else None
+        return eager.attempt(form, x, initial, live, parameters)
 
     def _obstacle(self, x: Tensor, tool: str | None) -> bool:
         return bool(tool) or not (
@@ -93,8 +99,10 @@ class Float(Called):
         def live(form: Form, own: Sequence[Tensor]) -> Run:
             return lambda x, states, *validity: (stock.run if on_stock else _run_live)(form, x, states, own, *validity)
 
-        dropout, packed, parameters = self._dropout(), self._packed, self._current_parameters()
-        if packed is not None and not on_stock and not dropout and not _records(x, *initial, *parameters):
+        dropout = self._dropout()
+        packed = self._packed
+        parameters = self._current_parameters()
+        if packed is not None and not on_stock and not dropout and not needs_gradient(x, *initial, *parameters):
             if not is_dynamo_compiling():
                 return through(partial(self._run_packed, form, casts, parameters), x, initial)
             self._checked(parameters, form, x, casts, False)
@@ -105,7 +113,9 @@ class Float(Called):
         if not dropout:
             return through(live(form, parameters), x, initial)
 
-        finals, count, rows = [], len(parameters) // form.layers, form.directions
+        count = len(parameters) // form.layers
+        rows = form.directions
+        finals = []
         for layer in range(form.layers):
             if layer:  # on the very tensor that torch.nn drops from, so that a seed gives the same mask
                 x = nn.functional.dropout(x, dropout)
@@ -124,34 +134,38 @@ class Float(Called):
         lengths: Tensor | None,
         resets: Tensor | None,
     ) -> Sequence[Tensor]:
-        own, packed = self._plain_parameters(), self._packed
+        own = self._plain_parameters()
+        packed = self._packed
         if packed is None or own is None or not all(map(operator.is_, weights, own)):
             # Derived weights are new at every call, and to compare them would take as long as to read them in place.
-            return run_eagerly(form, x, initial, self._checked(weights, form, x, casts, False), None, lengths, resets)
+            return eager.run(form, x, initial, None, self._checked(weights, form, x, casts, False), lengths, resets)
         setting = setting_of(form, x, len(initial), lengths is not None, resets is not None)
         is_current = packed.is_copy_of(weights)
-        if not is_current or setting not in packed.ready:
+        if not is_current or setting not in packed.bindings:
             packed = self._packed = self._packing(packed if is_current else None, setting, weights, x, casts)
-        return run_eagerly(form, x, initial, (), packed, lengths, resets)
+        return eager.run(form, x, initial, packed, (), lengths, resets)
 
     def _packing(
-        self, packed: Packed | None, setting: Setting, parameters: Sequence[Any], like: Tensor, casts: bool
-    ) -> Packed:
+        self, packed: PackedWeights | None, setting: Setting, parameters: Sequence[Any], like: Tensor, casts: bool
+    ) -> PackedWeights:
         """``packed``, or a new copy of the parameters, made ready for this setting."""
         with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
             checked = self._checked(parameters, setting.form, like, casts, False)
-            packed = packed or Packed(self, Watch(parameters, [each.dim() > 1 for each in checked], can_learn=True))
+            if packed is None:
+                are_matrices = [parameter.dim() > 1 for parameter in checked]
+                packed = PackedWeights(self, Watch.of_values(parameters, are_matrices, can_learn=True))
             packed.add(setting, checked)
         return packed
 
     def _current_parameters(self) -> list[Any]:
-        """Pruning and weight norm put a plain attribute in a parameter's place, and a parametrization a property."""
+        """The weights, read as attributes, as pruning, weight norm and parametrizations replace parameters."""
         return [getattr(self, name) for name in self._names()]
 
     def _checked(
         self, parameters: Sequence[Any], form: Form, like: Tensor, casts: bool, on_stock: bool
     ) -> list[Tensor]:
-        shapes, checked = form.parameter_shapes(), []
+        shapes = form.parameter_shapes()
+        checked = []
         if len(parameters) != len(shapes):
             raise mismatch("parameters", f"the {len(shapes)} of {self}", len(parameters))
         for name, parameter, shape in zip(self._names(), parameters, shapes):
@@ -164,7 +178,7 @@ class Float(Called):
     def _repack_later(self) -> None:
         self._changed()
         if self.frozen:
-            self._packed = Packed(self)
+            self._packed = PackedWeights(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._repack_later()
@@ -183,37 +197,14 @@ class Float(Called):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Packed weights belong to one machine. A copy stays frozen, and packs its own."""
+        """The state without the packed weights, which fit only one machine. A copy packs its own."""
         return super().__getstate__() | {"frozen": self.frozen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         frozen = state.pop("frozen", False) or state.pop("_packed", None) is not None  # the second is release 0.1.0's
         super().__setstate__(state)
-        self._packed = Packed(self) if frozen else None
-
-
-def run_eagerly(
-    form: Form,
-    x: Tensor,
-    initial: Sequence[Tensor],
-    parameters: Sequence[Tensor],
-    packed: Packed | None,
-    lengths: Tensor | None,
-    resets: Tensor | None,
-) -> Sequence[Tensor]:
-    """On checked tensors, of which the parameters are readable."""
-    x, *initial = [tensors.readable(name, tensor) for name, tensor in zip(("input", "h_0", "c_0"), (x, *initial))]
-    resets = None if resets is None else resets.contiguous()
-    source = packed or network_of(form).locate(parameters, x)
-    assert source is not None
-    results = network_of(form).run(x, initial, source, parameters, lengths, resets)
-    assert results is not None
-    return results
-
-
-def _records(*given: Any) -> bool:
-    return is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in given)
+        self._packed = PackedWeights(self) if frozen else None
 
 
 def _run_live(
@@ -225,6 +216,6 @@ def _run_live(
     resets: Tensor | None,
 ) -> Sequence[Tensor]:
     if not is_dynamo_compiling():
-        return run_eagerly(form, x, initial, parameters, None, lengths, resets)
-    trains = _records(x, *initial, *parameters)
+        return eager.run(form, x, initial, None, parameters, lengths, resets)
+    trains = needs_gradient(x, *initial, *parameters)
     return operators.recurrence(x, list(initial), list(parameters), resets, form.mode, list(form[1:]), trains)[:-1]  # type: ignore[no-any-return]

@@ -33,6 +33,10 @@ class Form(NamedTuple):
     rounds_operands: int = 0  # under autocast: its tensors are float32, but its products may be bfloat16
 
     @property
+    def cell(self) -> str:
+        return _CELLS[self.mode][0]
+
+    @property
     def gates(self) -> int:
         return _CELLS[self.mode][1]
 
@@ -47,7 +51,8 @@ class Form(NamedTuple):
     @property
     def names(self) -> tuple[str, ...]:
         """What the primitives call the parameters of one layer and direction, in PyTorch's order."""
-        biases, projection = ("bias", "bias_iter") * self.bias, ("weights_projection",) * bool(self.projection)
+        biases = ("bias", "bias_iter") if self.bias else ()
+        projection = ("weights_projection",) if self.projection else ()
         return "weights_layer", "weights_iter", *biases, *projection
 
     def layer(self, number: int) -> Form:
@@ -55,7 +60,9 @@ class Form(NamedTuple):
 
     def parameter_shapes(self) -> list[Shape]:
         rows = self.gates * self.hidden
-        rest = [(rows,)] * (2 * self.bias) + [(self.projection, self.hidden)] * bool(self.projection)
+        rest: list[Shape] = [(rows,), (rows,)] if self.bias else []
+        if self.projection:
+            rest.append((self.projection, self.hidden))
         layers = [[(rows, self.layer(n).input), (rows, self.state_widths[0]), *rest] for n in range(self.layers)]
         return [shape for shapes in layers for shape in shapes * self.directions]
 
@@ -63,12 +70,17 @@ class Form(NamedTuple):
         rows = () if self.is_cell else (self.layers * self.directions,)
         return [(*rows, *batch, width) for width in self.state_widths]
 
+    def state_shapes_for(self, x: Shape) -> list[Shape]:
+        return self.state_shapes(x[:-1] if self.is_cell else x[1:2])
+
     def result_shapes(self, x: Shape) -> list[Shape]:
-        return self.state_shapes(x[:-1]) if self.is_cell else [(*x[:2], self.output), *self.state_shapes(x[1:2])]
+        """The shapes of the output, unless this is a cell, and of the final states, for an input of shape ``x``."""
+        states = self.state_shapes_for(x)
+        return states if self.is_cell else [(*x[:2], self.output), *states]
 
 
 def form_of_layers(module: Any, is_cell: bool = False) -> Form:
-    """From the attributes that ``torch.nn.RNNBase`` has."""
+    """The form of a module, from the attributes that ``torch.nn.RNNBase`` has."""
     if module.mode not in _CELLS:
         raise mismatch("mode", f"one of {', '.join(_CELLS)}", repr(module.mode))
     return Form(
@@ -84,14 +96,14 @@ def form_of_layers(module: Any, is_cell: bool = False) -> Form:
 
 
 def mode_of(nonlinearity: object) -> str:
-    """That of an RNNCell."""
+    """PyTorch's mode for an RNNCell with this nonlinearity."""
     if nonlinearity not in ("tanh", "relu"):
         raise ShapeError(f"nonlinearity: expected 'tanh' or 'relu', got {nonlinearity!r}")
     return "RNN_TANH" if nonlinearity == "tanh" else "RNN_RELU"
 
 
 def live_levels(form: Form, data_type: DataType, attr: Attributes) -> tuple[tuple[Part, ...], ...]:
-    """Parameters are separate tensors, so each layer and direction needs a primitive to read them where they lie."""
+    """A part for each layer and direction, which reads its parameters where they lie: they are separate tensors."""
     return tuple(
         tuple(_part(form, data_type, attr, layer, 1, ("left2right", "right2left")[d]) for d in range(form.directions))
         for layer in range(form.layers)
@@ -99,34 +111,39 @@ def live_levels(form: Form, data_type: DataType, attr: Attributes) -> tuple[tupl
 
 
 def packed_levels(form: Form, data_type: DataType, attr: Attributes) -> tuple[tuple[Part, ...], ...]:
-    """As few primitives as can be. Their matrices have format ``any``."""
+    """As few parts as can run the layers. Their matrices have format ``any``."""
     if form.directions == 2:
         spans = [(layer, 1) for layer in range(form.layers)]
     else:
         spans = [(0, form.layers)] if form.layers == 1 or form.input == form.output else [(0, 1), (1, form.layers - 1)]
-    direction = ("left2right", "bidirectional_concat")[form.directions - 1]
+    direction = "bidirectional_concat" if form.directions == 2 else "left2right"
     parts = [_part(form, data_type, attr, *span, direction) for span in spans]
     return tuple((part._replace(weights=_unresolved(part.weights)),) for part in parts)
 
 
 def plain_layout(name: str, dims: Shape, data_type: DataType) -> MemoryDesc:
-    """That of a parameter as PyTorch holds it."""
+    """The layout of a parameter as PyTorch holds it."""
     tag = "ldgo" if name.startswith("bias") else "ldoi" if name == "weights_projection" else "ldgoi"
     return MemoryDesc(dims, data_type, tag)
 
 
 def _part(form: Form, data_type: DataType, attr: Attributes, first: int, layers: int, direction: str) -> Part:
     cell, gates, options = _CELLS[form.mode]
-    outer, units = (layers, 1 + (direction == "bidirectional_concat")), (gates, form.hidden)
+    outer = layers, 2 if direction == "bidirectional_concat" else 1
+    units = (gates, form.hidden)
     dims: dict[str, Shape] = {
         "weights_layer": (form.layer(first).input, *units),
         "weights_iter": (form.state_widths[0], *units),
     }
     dims |= {"weights_projection": (form.hidden, form.projection), "bias": units, "bias_iter": units}
     weights = [(name, plain_layout(name, (*outer, *dims[name]), data_type)) for name in dims if name in form.names]
-    row = first * form.directions + (direction == "right2left")
+    row = first * form.directions + (1 if direction == "right2left" else 0)
     return Part(cell, direction, tuple(weights), options, attr, row=row)
 
 
 def _unresolved(weights: Layouts) -> Layouts:
-    return tuple((name, it if name.startswith("bias") else MemoryDesc(it.dims, it.data_type)) for name, it in weights)
+    """The layouts, with format ``any`` for the matrices."""
+    return tuple(
+        (name, layout if name.startswith("bias") else MemoryDesc(layout.dims, layout.data_type))
+        for name, layout in weights
+    )

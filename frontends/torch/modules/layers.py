@@ -8,14 +8,13 @@ from typing import Any, Self
 from torch import nn
 
 from rnnl.frontends.torch.modules import scripts
-from rnnl.frontends.torch.modules.calls import CalledOnSequences
-from rnnl.frontends.torch.modules.floats import Float
+from rnnl.frontends.torch.modules.calls import SequenceModule
+from rnnl.frontends.torch.modules.floats import FloatModule
 from rnnl.frontends.torch.modules.form import Form, form_of_layers
-from rnnl.frontends.torch.support.tensors import ShapeError as ShapeError
 
 
-class _Recurrent(Float, CalledOnSequences, nn.RNNBase):
-    _transient = (*Float._transient, *scripts.ATTRIBUTES)
+class _FloatLayers(FloatModule, SequenceModule, nn.RNNBase):
+    _transient = (*FloatModule._transient, *scripts.ATTRIBUTES)
 
     def _form(self) -> Form:
         return form_of_layers(self)
@@ -35,23 +34,23 @@ class _Recurrent(Float, CalledOnSequences, nn.RNNBase):
         return self.dropout if self.training and self.num_layers > 1 else 0
 
     def _stock_forward(self, input: Any, hx: Any) -> Any:
-        return super(CalledOnSequences, self).forward(input, hx)
+        return super(SequenceModule, self).forward(input, hx)
 
     def __prepare_scriptable__(self) -> Self:
-        """Returning ``torch.nn``'s module would be simpler, but it would take this one's place in the user's model."""
-        if type(self).forward is _Recurrent.forward:
+        """This module, with methods that TorchScript can compile. Any other would replace it in the user's model."""
+        if type(self).forward is _FloatLayers.forward:
             self._update_flat_weights()
             vars(self).update(scripts.overloads_of(self))
         return self
 
 
-class RNN(_Recurrent, nn.RNN):
+class RNN(_FloatLayers, nn.RNN):
     """``torch.nn.RNN`` on rnnl's kernels."""
 
 
-class LSTM(_Recurrent, nn.LSTM):
+class LSTM(_FloatLayers, nn.LSTM):
     """``torch.nn.LSTM`` on rnnl's kernels."""
 
 
-class GRU(_Recurrent, nn.GRU):
+class GRU(_FloatLayers, nn.GRU):
     """``torch.nn.GRU`` on rnnl's kernels."""

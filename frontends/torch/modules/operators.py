@@ -12,17 +12,32 @@ import torch
 from torch import Tensor
 
 from rnnl.base.errors import Unimplemented, mismatch
-from rnnl.frontends.torch.modules import stock
+from rnnl.frontends.torch.modules import eager, stock
 from rnnl.frontends.torch.modules.form import Form
-from rnnl.frontends.torch.modules.network import network_of, setting_of
-from rnnl.frontends.torch.modules.packed import owner_of
+from rnnl.frontends.torch.modules.launcher import ForwardCall, Launcher, live_launcher, setting_of
+from rnnl.frontends.torch.modules.weights import owner_of
 from rnnl.frontends.torch.support import tensors
 from rnnl.frontends.torch.support.versions import custom_op
 
 NO_INT8_GRADIENT = "an int8 module has no gradient: train the float model, and quantize it afterwards"
 
 
-@custom_op("rnnl::recurrence")
+def _fake_recurrence(x: Tensor, initial: Any, _: Any, resets: Any, mode: str, sizes: Any, trains: bool) -> list[Tensor]:
+    form = Form(mode, *map(int, sizes))
+    reserve = x.new_empty(_reserve_size(form, x, initial, resets) if trains else 0, dtype=torch.uint8)
+    return [*map(x.new_empty, form.result_shapes(x.shape)), reserve]
+
+
+def _fake_gradients(x: Tensor, initial: list[Tensor], parameters: list[Tensor], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (x, *initial, *parameters)]
+
+
+def _fake_packed_recurrence(x: Tensor, *others: Any) -> list[Tensor]:
+    *_, mode, sizes, _ = others
+    return [*map(x.new_empty, Form(mode, *map(int, sizes)).result_shapes(x.shape))]
+
+
+@custom_op("rnnl::recurrence", _fake_recurrence)
 def recurrence(
     x: Tensor,
     initial: list[Tensor],
@@ -35,15 +50,13 @@ def recurrence(
     """The results, then what the backward pass needs of them, which is nothing unless it ``trains``."""
     form = Form(mode, *sizes)
     x, initial, parameters, resets = _checked(form, x, initial, parameters, resets)
-    reserve = x.new_zeros(_reserve_size(form, x, initial, resets) * trains, dtype=torch.uint8)
-    located = network_of(form).locate(parameters, x)
-    assert located is not None
-    results = network_of(form).run(x, initial, located, (), None, resets, reserve if trains else None)
-    assert results is not None
+    reserve = x.new_zeros(_reserve_size(form, x, initial, resets) if trains else 0, dtype=torch.uint8)
+    with torch.no_grad():
+        results = eager.run(form, x, initial, None, parameters, None, resets, reserve if trains else None)
     return [*results, reserve]
 
 
-@custom_op("rnnl::recurrence_backward")
+@custom_op("rnnl::recurrence_backward", _fake_gradients)
 def recurrence_backward(
     x: Tensor,
     initial: list[Tensor],
@@ -59,16 +72,18 @@ def recurrence_backward(
     if not reserve.numel():
         reserve = recurrence(x, initial, parameters, resets, mode, sizes, True)[-1]
     tensors.check("reserve", reserve, (_reserve_size(form, x, initial, resets),), x.new_empty(0, dtype=torch.uint8))
-    if len(incoming) != (count := len(form.result_shapes(x.shape))):
+    count = len(form.result_shapes(x.shape))
+    if len(incoming) != count:
         raise mismatch("incoming", f"{count} gradients", len(incoming))
-    network, given = network_of(form), [x, *initial, *parameters]
-    ready = network.ready(setting_of(form, x, len(initial), False, resets is not None))
-    call = network, ready, [it.shape for it in (x, *initial)], None, resets
-    gradients = network.careful_backward(call, given, reserve, incoming)
-    return [it.view(-1).view(it.shape) for it in gradients]  # with the fake kernel's strides on an axis of one, too
+    launcher = _launcher(form, x, initial, resets)
+    call_sizes = launcher.sizes(x.shape)
+    assert call_sizes is not None
+    call = ForwardCall(launcher, call_sizes, (), None, resets)
+    gradients = launcher.checked_backward(call, [x, *initial, *parameters], reserve, incoming)
+    return [gradient.view(-1).view(gradient.shape) for gradient in gradients]  # the fake's strides on axes of one, too
 
 
-@custom_op("rnnl::packed_recurrence")
+@custom_op("rnnl::packed_recurrence", _fake_packed_recurrence)
 def packed_recurrence(
     x: Tensor,
     initial: list[Tensor],
@@ -79,15 +94,15 @@ def packed_recurrence(
     sizes: list[int],
     casts: bool,
 ) -> list[Tensor]:
-    """On the packed copy of ``weights`` that the frozen or int8 module keeps, for which ``token`` stands."""
+    """The results on the packed copy of ``weights``. ``token`` stands for the frozen or int8 module that has it."""
     form = Form(mode, *sizes)
     x, initial, _, resets = _checked(form, x, initial, None, resets)
     return list(owner_of(token)._run_packed(form, casts, weights, x, initial, None, resets))
 
 
-@custom_op("rnnl::no_gradient")
+@custom_op("rnnl::no_gradient", lambda like, incoming: like.new_empty(like.shape))
 def _no_gradient(like: Tensor, incoming: list[Tensor]) -> Tensor:
-    """The backward graph is traced even if it never runs, so the refusal must wait until it does."""
+    """Raises when the backward graph runs, and no sooner: that graph is traced even if it never does."""
     raise Unimplemented(NO_INT8_GRADIENT)
 
 
@@ -96,7 +111,7 @@ def _checked(
 ) -> tuple[Tensor, list[Tensor], list[Tensor], Tensor | None]:
     if x.dim() not in ((1, 2) if form.is_cell else (3,)) or not tensors.has_kernels(x):
         raise mismatch("x", f"an input of {form} that rnnl has kernels for", f"{x.dtype} of {x.shape} on {x.device}")
-    states = form.result_shapes(x.shape)[not form.is_cell :] if initial else []
+    states = form.state_shapes_for(x.shape) if initial else []
     shapes = [(*x.shape[:-1], form.input), *states, *([] if parameters is None else form.parameter_shapes())]
     given = [x, *initial, *(parameters or ())]
     if len(given) != len(shapes):
@@ -111,35 +126,12 @@ def _checked(
 
 
 def _reserve_size(form: Form, x: Tensor, initial: Sequence[Tensor], resets: Tensor | None) -> int:
-    """A bound that symbolic sizes can pass through: no step of a row needs more than one alone."""
-    runner = network_of(form).ready(setting_of(form, x, len(initial), False, resets is not None)).runner
-    return x.numel() // form.input * runner.reserve_size(1, 1)
+    """A bound on the reserve that symbolic sizes can pass through: no step of a row needs more than one alone."""
+    return x.numel() // form.input * _launcher(form, x, initial, resets).reserve_size(1, 1)
 
 
-def _empty_results(form: Form, x: Tensor) -> list[Tensor]:
-    return [x.new_empty(shape) for shape in form.result_shapes(x.shape)]
-
-
-@recurrence.register_fake
-def _(x: Tensor, initial: Any, parameters: Any, resets: Any, mode: str, sizes: Any, trains: bool) -> list[Tensor]:
-    form = Form(mode, *map(int, sizes))
-    size = _reserve_size(form, x, initial, resets) if trains else 0
-    return [*_empty_results(form, x), x.new_empty(size, dtype=torch.uint8)]
-
-
-@recurrence_backward.register_fake
-def _(x: Tensor, initial: list[Tensor], parameters: list[Tensor], *rest: Any) -> list[Tensor]:
-    return [it.new_empty(it.shape) for it in (x, *initial, *parameters)]
-
-
-@packed_recurrence.register_fake
-def _(x: Tensor, initial: Any, weights: Any, token: Any, resets: Any, mode: str, sizes: Any, casts: bool) -> Any:
-    return _empty_results(Form(mode, *map(int, sizes)), x)
-
-
-@_no_gradient.register_fake
-def _(like: Tensor, incoming: list[Tensor]) -> Tensor:
-    return like.new_empty(like.shape)
+def _launcher(form: Form, x: Tensor, initial: Sequence[Tensor], resets: Tensor | None) -> Launcher:
+    return live_launcher(setting_of(form, x, len(initial), False, resets is not None))
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
@@ -150,15 +142,18 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _pull_back(ctx: Any, incoming: list[Tensor | None]) -> Any:
-    (resets, reserve, *given), split = ctx.saved_tensors, 1 + ctx.state_count
-    form, x, incoming = Form(ctx.mode, *ctx.sizes), given[0], incoming[:-1]
+    resets, reserve, *given = ctx.saved_tensors
+    form = Form(ctx.mode, *ctx.sizes)
+    x = given[0]
+    states, parameters = slice(1, 1 + ctx.state_count), slice(1 + ctx.state_count, None)
+    incoming = incoming[:-1]  # without that of the reserve
     if torch.is_grad_enabled() or stock.leaves_a_part_out(form, x.shape, incoming):
         found = stock.gradients(form, given, ctx.state_count, None, resets, incoming)
     else:
         shapes = form.result_shapes(x.shape)
         filled = [x.new_zeros(shape) if gradient is None else gradient for gradient, shape in zip(incoming, shapes)]
-        found = recurrence_backward(x, given[1:split], given[split:], resets, ctx.mode, ctx.sizes, reserve, filled)
-    return found[0], found[1:split], found[split:], None, None, None, None
+        found = recurrence_backward(x, given[states], given[parameters], resets, ctx.mode, ctx.sizes, reserve, filled)
+    return found[0], found[states], found[parameters], None, None, None, None
 
 
 def _save_inputs(ctx: Any, inputs: Any, output: Any) -> None:

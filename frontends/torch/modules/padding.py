@@ -20,7 +20,7 @@ Run = Callable[[Tensor, Sequence[Tensor], Tensor | None, Tensor | None], Sequenc
 _FREE_PADDING = 256  # so many steps of it cost less than another call
 
 
-class _Group(NamedTuple):
+class _RowGroup(NamedTuple):
     steps: int
     rows: Tensor  # the caller's numbers of them, ascending
     lengths: Tensor
@@ -35,42 +35,43 @@ class Padding:
         def tensor(array: Array) -> Tensor:
             return torch.from_numpy(array).to(sequence.data.device)
 
-        starts, sources, valid, self._groups = np.cumsum(sizes) - sizes, [], [], list[_Group]()
+        starts = np.cumsum(sizes) - sizes  # of each step in the packed data
+        sources, valid = [], []
+        self._groups: list[_RowGroup] = []
         for first, last in _spans(lengths):
-            ranks, times = first + np.argsort(order[first:last]), np.arange(lengths[first])[:, None]
+            ranks = first + np.argsort(order[first:last])
+            times = np.arange(lengths[first])[:, None]
             valid.append((times < lengths[ranks]).ravel())
             sources.append((starts[times] + ranks).ravel() * valid[-1])  # padding repeats the first step of all
-            self._groups.append(_Group(len(times), tensor(order[ranks]), tensor(lengths[ranks].astype(np.int32))))
-        source, used = np.concatenate(sources), np.flatnonzero(np.concatenate(valid))
+            self._groups.append(_RowGroup(len(times), tensor(order[ranks]), tensor(lengths[ranks].astype(np.int32))))
+        source = np.concatenate(sources)
+        used = np.flatnonzero(np.concatenate(valid))
         places = np.empty_like(used)
         places[source[used]] = used
         self._sources, self._places = tensor(source), tensor(places)
 
     def around(self, run: Run, data: Tensor, initial: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
         """The packed output and the final states, from ``run`` on each group."""
-        padded = _moved(data, self._sources, self._places)
+        padded = _gathered(data, self._sources, self._places)
         if len(self._groups) == 1:
             y, *final = run(padded.view(self.steps, self.batch, -1), initial, self._groups[0].lengths, resets)
-            return _moved(y.flatten(0, 1), self._places, self._sources), *final
+            return _gathered(y.flatten(0, 1), self._places, self._sources), *final
         results = []
-        for (steps, rows, lengths), x in zip(
-            self._groups,
-            padded.split([it.steps * len(it.rows) for it in self._groups]),  # type: ignore[no-untyped-call]
-        ):
-            states, cuts = (
-                [it.index_select(1, rows) for it in initial],
-                None if resets is None else resets[:steps, rows],
-            )
-            results.append(run(x.view(steps, len(rows), -1), states, lengths, cuts))
+        inputs = padded.split([group.steps * len(group.rows) for group in self._groups])  # type: ignore[no-untyped-call]
+        for (steps, rows, lengths), x in zip(self._groups, inputs):
+            states = [state.index_select(1, rows) for state in initial]
+            own_resets = None if resets is None else resets[:steps, rows]
+            results.append(run(x.view(steps, len(rows), -1), states, lengths, own_resets))
         outputs, *finals = zip(*results)
         back = torch.cat([group.rows for group in self._groups]).argsort()
-        y = _moved(torch.cat([it.flatten(0, 1) for it in outputs]), self._places, self._sources)
+        y = _gathered(torch.cat([output.flatten(0, 1) for output in outputs]), self._places, self._sources)
         return y, *[torch.cat(parts, 1).index_select(1, back) for parts in finals]
 
 
 def _checked(sequence: PackedSequence) -> tuple[Array, Array]:
     """The rows of each step, and the caller's number of the row of each rank."""
-    steps, sizes = len(sequence.data), np.array(sequence.batch_sizes.tolist(), np.int64)
+    steps = len(sequence.data)
+    sizes = np.array(sequence.batch_sizes.tolist(), np.int64)
     if sizes.ndim != 1 or not len(sizes) or sizes.sum() != steps or sizes.min() < 1 or (sizes[1:] > sizes[:-1]).any():
         raise mismatch("batch_sizes", f"positive sizes that never grow and sum to {steps}", sizes.tolist())
     ranks = np.arange(sizes[0])
@@ -81,7 +82,7 @@ def _checked(sequence: PackedSequence) -> tuple[Array, Array]:
 
 
 def _spans(lengths: Array) -> list[tuple[int, int]]:
-    """Each group is less than half as long as the one before, so there are few."""
+    """The ranks at which each group starts and stops. Each is less than half as long as the one before."""
     bounds = [0]
     while len(rest := lengths[bounds[-1] :]):
         fits = rest[0] * np.arange(1, len(rest) + 1) <= 2 * np.cumsum(rest) + _FREE_PADDING
@@ -89,13 +90,13 @@ def _spans(lengths: Array) -> list[tuple[int, int]]:
     return list(itertools.pairwise(bounds))
 
 
-def _moved(matrix: Tensor, rows: Tensor, back: Tensor) -> Tensor:
-    if matrix.requires_grad and not tools.onlooker():
-        return _Move.apply(matrix, rows, back)  # type: ignore[no-any-return, no-untyped-call]
+def _gathered(matrix: Tensor, rows: Tensor, back: Tensor) -> Tensor:
+    if matrix.requires_grad and not tools.active_tool():
+        return _Gather.apply(matrix, rows, back)  # type: ignore[no-any-return, no-untyped-call]
     return matrix.index_select(0, rows)
 
 
-class _Move(torch.autograd.Function):
+class _Gather(torch.autograd.Function):
     """As nothing reads the padding, padding and unpadding are each other's gradient, and neither needs a sum."""
 
     @staticmethod

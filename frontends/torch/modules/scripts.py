@@ -16,7 +16,7 @@ ATTRIBUTES = "__overloads__", "forward__0", "forward__1", "_on_tensor", "_on_pac
 
 
 def overloads_of(module: Any) -> dict[str, Any]:
-    """They go on the object, as ``torch.jit.trace`` would compile them too if it found them in the class."""
+    """The scriptable methods of a module, to be set on the object: ``torch.jit.trace`` would compile a class's."""
     forwards = (_lstm, _lstm_packed) if module.mode == "LSTM" else (_other, _other_packed)
     methods = [MethodType(function, module) for function in (*forwards, _on_tensor, _on_packed)]
     return dict(zip(ATTRIBUTES, [{"forward": list(ATTRIBUTES[1:3])}, *methods]))
@@ -50,14 +50,17 @@ def _other_packed(self, input: PackedSequence, hx: Tensor | None = None) -> tupl
 
 @torch.jit.export
 def _on_tensor(self, x: Tensor, hx: list[Tensor] | None) -> list[Tensor]:
-    is_single, axis = x.dim() == 2, 0 if self.batch_first else 1
+    is_single = x.dim() == 2
+    axis = 0 if self.batch_first else 1
     if x.dim() not in (2, 3) or x.size(-1) != self.input_size:
         raise RuntimeError(f"input: expected 2 or 3 axes, the last of {self.input_size}, got {x.shape}")
     if is_single:
-        x, hx = x.unsqueeze(axis), None if hx is None else [state.unsqueeze(1) for state in hx]
+        x = x.unsqueeze(axis)
+        hx = None if hx is None else [state.unsqueeze(1) for state in hx]
     rows = self.num_layers * (2 if self.bidirectional else 1)
     states = _start(self.mode, [rows, x.size(axis), self.hidden_size], self.proj_size, x, hx)
-    weights, options = self._flat_weights, (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
+    weights = self._flat_weights
+    options = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
     if self.mode == "LSTM":
         results = list(torch.lstm(x, states, weights, *options, self.batch_first))
     elif self.mode == "GRU":
@@ -80,7 +83,8 @@ def _on_packed(self, input: PackedSequence, hx: list[Tensor] | None) -> list[Ten
     states = _start(self.mode, [rows, int(sizes[0]), self.hidden_size], self.proj_size, x, hx)
     if order is not None:
         states = [state.index_select(1, order) for state in states]
-    weights, options = self._flat_weights, (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
+    weights = self._flat_weights
+    options = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
     if self.mode == "LSTM":
         results = list(torch.lstm(x, sizes, states, weights, *options))
     elif self.mode == "GRU":
@@ -95,7 +99,7 @@ def _on_packed(self, input: PackedSequence, hx: list[Tensor] | None) -> list[Ten
 
 
 def _start(mode: str, shape: list[int], projection: int, x: Tensor, hx: list[Tensor] | None) -> list[Tensor]:
-    """PyTorch's operators do not check the states that they are given."""
+    """The initial states, checked, as PyTorch's operators do not check them."""
     shapes = [[shape[0], shape[1], projection if projection else shape[2]], shape] if mode == "LSTM" else [shape]
     if hx is None:
         return [x.new_zeros(each) for each in shapes]

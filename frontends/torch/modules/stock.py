@@ -25,23 +25,24 @@ def run(
     lengths: Tensor | None,
     resets: Tensor | None,
 ) -> list[Tensor]:
-    states = initial or [x.new_zeros(shape) for shape in form.result_shapes(x.shape)[not form.is_cell :]]
+    states = initial or [x.new_zeros(shape) for shape in form.state_shapes_for(x.shape)]
     if form.is_cell:
         rows = [state.reshape(-1, form.hidden) for state in states]
-        return [it.view(states[0].shape) for it in _step(form, x.reshape(-1, form.input), rows, parameters)]
-    valid = cuts = None
+        return [state.view(states[0].shape) for state in _step(form, x.reshape(-1, form.input), rows, parameters)]
+    valid = restarts = None
     if lengths is not None:
         valid = (torch.arange(len(x), device=x.device)[:, None] < lengths)[..., None]
         x = x.where(valid, 0)
     if resets is not None:
-        cuts = resets[..., None] != 0 if valid is None else (resets[..., None] != 0) & valid
-    finals, count = [], len(form.names)
+        restarts = resets[..., None] != 0 if valid is None else (resets[..., None] != 0) & valid
+    count = len(form.names)
+    finals = []
     for layer in range(form.layers):
         outputs = []
         for direction in range(form.directions):
             row = layer * form.directions + direction
             own = parameters[row * count : (row + 1) * count]
-            y, final = _sweep(form, x, [state[row] for state in states], own, valid, cuts, bool(direction))
+            y, final = _one_direction(form, x, [state[row] for state in states], own, valid, restarts, bool(direction))
             outputs.append(y)
             finals.append(final)
         x = torch.cat(outputs, 2)
@@ -66,7 +67,7 @@ def gradients(
     resets: Tensor | None,
     incoming: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    """``given`` is x, the initial states and the parameters."""
+    """The gradients of ``given``, which is x, the initial states and the parameters."""
     if all(gradient is None for gradient in incoming):
         return [None] * len(given)
     creates_graph = torch.is_grad_enabled()
@@ -77,31 +78,33 @@ def gradients(
     pairs = [pair for pair in zip(results, incoming) if pair[1] is not None and pair[0].requires_grad]
     if not pairs:
         return [None] * len(given)
-    (used, theirs), learned = zip(*pairs), [alias for alias in aliases if alias.requires_grad]
-    found = iter(torch.autograd.grad(used, learned, theirs, create_graph=creates_graph, allow_unused=True))
+    used, seeds = zip(*pairs)
+    learned = [alias for alias in aliases if alias.requires_grad]
+    found = iter(torch.autograd.grad(used, learned, seeds, create_graph=creates_graph, allow_unused=True))
     return [next(found) if alias.requires_grad else None for alias in aliases]
 
 
-def _sweep(
+def _one_direction(
     form: Form,
     x: Tensor,
     states: list[Tensor],
     weights: Sequence[Tensor],
     valid: Tensor | None,
-    cuts: Tensor | None,
+    restarts: Tensor | None,
     backwards: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    outputs, order = [], -1 if backwards else 1
+    order = -1 if backwards else 1
+    outputs = []
     if form.projection:
         weights = weights[0], functional.pad(weights[1], (0, form.hidden - form.projection)), *weights[2:]
     for time, step in list(enumerate(x.unbind()))[::order]:
-        if cuts is not None and not backwards:
-            states = [state.masked_fill(cuts[time], 0) for state in states]
+        if restarts is not None and not backwards:
+            states = [state.masked_fill(restarts[time], 0) for state in states]
         new = _step(form, step, states, weights)
         states = new if valid is None else [after.where(valid[time], before) for after, before in zip(new, states)]
         outputs.append(new[0] if valid is None else new[0].where(valid[time], 0))
-        if cuts is not None and backwards and time:
-            states = [state.masked_fill(cuts[time], 0) for state in states]
+        if restarts is not None and backwards and time:
+            states = [state.masked_fill(restarts[time], 0) for state in states]
     return torch.stack(outputs[::order]), states
 
 

@@ -1,7 +1,7 @@
 """Tally: where the calls of a step loop sum their parameters' gradients.
 
 Autograd would take new gradients from every step and add them up, which costs a small step more than its own work.
-So each such call also depends on one shared node, which therefore runs after them all, and hands their sum over.
+So each such call also depends on one shared node, which therefore runs after them all, and gives autograd their sum.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _current_graph_task_id, _will_engine_execute_node
 
+from rnnl.frontends.torch.support.internals import _current_graph_task_id, _will_engine_execute_node
 from rnnl.frontends.torch.support.versions import uncompiled
 
 Sums = tuple[list[Tensor], Any]  # the gradients, and their addresses by part
@@ -23,13 +23,14 @@ _learns = operator.attrgetter("requires_grad")
 
 
 class Tally:
-    """It takes new calls until it has handed a sum over, and lives as long as the graph of one that uses it."""
+    """Takes new calls until autograd has collected a sum, and lives as long as the graph of any of those calls."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters, self._learning = parameters, [*map(_learns, parameters)]
+        self._parameters = parameters
+        self._learning = [*map(_learns, parameters)]
         self.sums: dict[int, Sums] = {}  # by backward pass, as several may run at once
         self._is_open = [True]  # the node empties it, and must not hold the tally, which holds the node
-        self.link: Tensor = _HandOver.apply(self.sums, self._is_open, *parameters)  # type: ignore[no-untyped-call]
+        self.link: Tensor = _Collect.apply(self.sums, self._is_open, *parameters)  # type: ignore[no-untyped-call]
         if node := self.link.grad_fn:
             # By its age, the node could wait for those of earlier calls, such as the one at which FSDP collects.
             node._set_sequence_nr(_AT_ONCE)
@@ -47,7 +48,7 @@ class Tally:
         return node is not None and _current_graph_task_id() >= 0 and _will_engine_execute_node(node)
 
 
-class _HandOver(torch.autograd.Function):
+class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sums: dict[int, Sums], is_open: list[bool], *parameters: Tensor) -> Tensor:
         ctx.sums = sums

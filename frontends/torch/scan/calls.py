@@ -13,12 +13,13 @@ from torch import Tensor
 from rnnl.base import nests
 from rnnl.base.errors import Unimplemented, mismatch
 from rnnl.base.nests import Nest
-from rnnl.frontends.shared.arguments import checked_validity
+from rnnl.frontends.shared.arguments import check_not_both, check_validity, checked_validity
 from rnnl.frontends.torch.scan import operators
 from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import Setting
 from rnnl.frontends.torch.scan.steps import Rows
 from rnnl.frontends.torch.scan.traces import Traces
+from rnnl.frontends.torch.support.internals import _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, ShapeError, has_bytes
 
 
@@ -33,7 +34,7 @@ def scanned(
     """The outputs of all the steps, and the final state."""
     program, weights = traces.find(cell, setting, given)
     arguments = _arguments(program, given, weights)
-    if torch._C._len_torch_dispatch_stack() or not all(map(has_bytes, arguments)):  # as under make_fx
+    if _len_torch_dispatch_stack() or not all(map(has_bytes, arguments)):  # as under make_fx
         results = operators.run_in_graph(program, arguments, validity, reverse)
     else:
         results = operators.run(program, arguments, validity, reverse)
@@ -100,9 +101,8 @@ def _arguments(program: Program, given: list[Tensor], weights: list[Tensor]) -> 
 
 
 def validity_of(lengths: Any, mask: Any, resets: Any, x: Tensor) -> dict[str, Tensor]:
-    """Each is a new tensor, so that the caller may go on to change them."""
-    if mask is not None and lengths is not None:
-        raise mismatch("lengths and mask", "at most one of them", "both")
+    """The lengths, mask and resets by the primitive's names, as new tensors: the caller may change theirs later."""
+    check_not_both(lengths, mask)
     found = {}
     for name, given in (("lengths", lengths), ("mask", mask), ("resets", resets)):
         if given is None:
@@ -110,14 +110,12 @@ def validity_of(lengths: Any, mask: Any, resets: Any, x: Tensor) -> dict[str, Te
         if not isinstance(given, Tensor) and not torch.compiler.is_dynamo_compiling():
             named: Any = {"lengths": None, "mask": None, "resets": None, name: given}
             (given,) = checked_validity(**named, shape=tuple(x.shape[:2])).values()
-        tensor, shape = torch.as_tensor(given), x.shape[name == "lengths" : 2]
-        if tensor.shape != shape:
-            axes = "(N,)" if name == "lengths" else "(T, N)"
-            raise ShapeError(f"{name}: expected shape {axes} = {tuple(shape)}, got {tuple(tensor.shape)}")
-        if name != "lengths":
-            found[name] = (tensor != 0).to(x.device, torch.uint8)
-        elif tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
-            raise mismatch(name, "integers", tensor.dtype)
-        else:  # the primitive checks their range
+        tensor = torch.as_tensor(given)
+        if name == "lengths":  # the primitive checks their range
+            is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+            check_validity(name, tensor.shape, tensor.dtype, "(N,)", x.shape[1:2], ShapeError, is_integer)
             found["seq_lengths"] = tensor.long().clamp(-(2**31), 2**31 - 1).to(x.device, torch.int32)
+        else:
+            check_validity(name, tensor.shape, tensor.dtype, "(T, N)", x.shape[:2], ShapeError)
+            found[name] = (tensor != 0).to(x.device, torch.uint8)
     return found

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from rnnl.frontends.torch.scan import places
 from rnnl.frontends.torch.scan.dispatch import Recorder
@@ -18,6 +16,7 @@ from rnnl.frontends.torch.scan.records import TENSOR, Kind, Operation, Setting
 from rnnl.frontends.torch.scan.steps import BATCH
 from rnnl.frontends.torch.scan.symbols import Symbols
 from rnnl.frontends.torch.scan.tracing import faking, replayed
+from rnnl.frontends.torch.support.internals import FakeTensor, FunctionalTensor, _disabled_torch_function_impl
 from rnnl.frontends.torch.support.tensors import has_bytes
 
 _MOST_OPERATIONS = 50_000
@@ -144,5 +143,5 @@ class Catalog:
 def _is_plain(tensor: Tensor) -> bool:
     handler = type(tensor).__torch_function__
     is_inherited = getattr(handler, "__func__", None) is vars(Tensor)["__torch_function__"].__func__
-    has_no_handler = is_inherited or handler is torch._C._disabled_torch_function_impl
+    has_no_handler = is_inherited or handler is _disabled_torch_function_impl
     return has_no_handler and (has_bytes(tensor) or isinstance(tensor, FakeTensor | FunctionalTensor))

@@ -16,16 +16,21 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from torch._decomp import core_aten_decompositions
-from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from rnnl.cells.tracing.tracer import MAX_OPERATIONS, MAX_WIDTH
 from rnnl.frontends.torch.scan import aten, places
 from rnnl.frontends.torch.scan.records import Kind
 from rnnl.frontends.torch.scan.steps import BATCH, Call, Constant, Step, Value
 from rnnl.frontends.torch.scan.symbols import Symbols
+from rnnl.frontends.torch.support.internals import (
+    DisableTorchFunction,
+    FakeTensor,
+    TorchDispatchMode,
+    _disable_current_modes,
+    core_aten_decompositions,
+    tree_leaves,
+    tree_map,
+)
 
 _MEANINGLESS = ("layout", "device", "pin_memory", "memory_format", "non_blocking")
 _FILLS = ("zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty")
@@ -111,12 +116,12 @@ class Recorder(TorchDispatchMode):
             return function(*args, **keywords)
         with self.paused():
             result = function(*args, **keywords)
-        with torch.utils._python_dispatch._disable_current_modes():
+        with _disable_current_modes():
             self._record(name, args, keywords, result)
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return self._dispatch(func, func.overloadpacket.__name__, args, kwargs or {})
 
     def _dispatch(self, func: Any, name: str, args: Any, keywords: Any) -> Any:

@@ -20,15 +20,14 @@ from rnnl.cells.tracing.tracer import is_in_library
 from rnnl.frontends.torch.scan import calls, places
 from rnnl.frontends.torch.scan.traces import Traces
 from rnnl.frontends.torch.scan.tracing import output_and_state
+from rnnl.frontends.torch.support import internals
 
 # Dynamo's, of the batch size. The step's own demands on it are found again when it is recorded.
 _ASSERTIONS = (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
 
 
 def in_graph(scan: Any, x: Nest, state: Nest, *options: Any) -> Any:
-    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
-
-    return dynamo_bypassing_wrapper(_scanning, _one_step, scan, x, state, *options)
+    return internals.dynamo_bypassing_wrapper(_scanning, _one_step, scan, x, state, *options)
 
 
 def _one_step(scan: Any, x: Nest, state: Nest, lengths: Any, mask: Any, resets: Any, reverse: bool) -> Any:
@@ -55,7 +54,7 @@ def _one_step(scan: Any, x: Nest, state: Nest, lengths: Any, mask: Any, resets: 
 def _begin(given: list[Any], inputs: int, types: list[torch.dtype], *_: Any) -> list[Tensor]:
     """Fake tensors for one step. Their batch size has no value, so that none is compiled in."""
     batch = given[0].fake_mode.shape_env.create_unbacked_symint()
-    torch._check(batch >= 1)  # type: ignore[no-untyped-call]
+    internals._check(batch >= 1)  # type: ignore[no-untyped-call]
     rows = []
     for position, (tensor, dtype) in enumerate(zip(given, types)):
         shape = batch, *map(int, tensor.shape[2 if position < inputs else 1 :])

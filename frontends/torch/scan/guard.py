@@ -7,10 +7,15 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rnnl.frontends.torch.scan.places import DRAWS, HIDDEN, WRITES
+from rnnl.frontends.torch.support.internals import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    _disable_current_modes,
+    tree_leaves,
+    tree_map_only,
+)
 
 MAX_ELEMENTS = 2**26  # of a tensor that is computed from smaller weights
 
@@ -35,7 +40,7 @@ class Guard(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             # Autograd detaches what it saves.
             if not self.is_paused and func.namespace != "prim" and func.overloadpacket.__name__ != "detach":
                 self._check(func, args, keywords)

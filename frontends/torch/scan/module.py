@@ -15,6 +15,7 @@ from rnnl.cells.compiler.summary import summary
 from rnnl.frontends.torch.scan import calls, dynamo
 from rnnl.frontends.torch.scan.calls import refuse
 from rnnl.frontends.torch.scan.traces import Traces
+from rnnl.frontends.torch.support.internals import _are_functorch_transforms_active, _is_tracing
 from rnnl.frontends.torch.support.tools import between_graphs
 from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting
 
@@ -39,7 +40,7 @@ class Scan(nn.Module):
             return between_graphs(self._run, x, state, lengths, mask, resets, reverse)  # type: ignore[no-any-return]
         if is_exporting():
             refuse("torch.export")
-        if torch._C._are_functorch_transforms_active():
+        if _are_functorch_transforms_active():
             refuse("vmap and the other transforms of torch.func")
         if torch.compiler.is_dynamo_compiling():
             return dynamo.in_graph(self, x, state, lengths, mask, resets, reverse)  # type: ignore[no-any-return]
@@ -47,7 +48,7 @@ class Scan(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(self, x: Nest, state: Nest, lengths: Any, mask: Any, resets: Any, reverse: bool) -> tuple[Nest, Nest]:
-        if torch._C._is_tracing():
+        if _is_tracing():
             refuse("torch.jit.trace")
         if forward_ad._current_level >= 0:
             refuse("forward-mode autograd")

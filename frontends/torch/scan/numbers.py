@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from rnnl.frontends.torch.scan.steps import Constant, Rows, Step, Value
+from rnnl.frontends.torch.support.internals import tree_flatten, tree_unflatten
 
 
 def with_variables(

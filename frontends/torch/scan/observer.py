@@ -23,7 +23,6 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rnnl.base import nests
 from rnnl.base.errors import Error
@@ -33,6 +32,13 @@ from rnnl.frontends.torch.scan.catalog import Catalog, Role, role_of
 from rnnl.frontends.torch.scan.guard import Guard, storage_of
 from rnnl.frontends.torch.scan.records import NUMBER, TENSOR, Kind, Operation, Record, Setting, Surrogate
 from rnnl.frontends.torch.scan.steps import BATCH
+from rnnl.frontends.torch.support.internals import (
+    DisableTorchFunction,
+    _len_torch_dispatch_stack,
+    may_have_saved_tensor_hooks,
+    tree_leaves,
+    tree_map_only,
+)
 from rnnl.frontends.torch.support.tensors import ShapeError
 
 _PLAIN = frozenset(
@@ -129,7 +135,7 @@ class Observer(TorchFunctionMode):
         self._in_backward_of: Surrogate | None = None
 
     def run(self, step: Callable[..., Any]) -> None:
-        if not torch._C._len_torch_dispatch_stack():
+        if not _len_torch_dispatch_stack():
             return self._run(step)
         with disable_proxy_modes_tracing() as self._tracer:  # whose graph has no place for rows, or the batch's symbol
             return self._run(step)
@@ -140,7 +146,7 @@ class Observer(TorchFunctionMode):
             given[rows.name] = self._stand_in(kind, self._first_row[position] if self._first_row else None)
         arguments = [nests.rebuilt(form, given) for form in setting.forms]
         with contextlib.ExitStack() as contexts:
-            if setting.follows_gradients and _has_saved_tensor_hooks():
+            if setting.follows_gradients and may_have_saved_tensor_hooks():
                 contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(_unobserved_detach, lambda it: it))
             if self._first_row is not None:
                 self._guard = contexts.enter_context(Guard(self.refuse, self._foreign, lambda: self._stand_ins))
@@ -488,12 +494,6 @@ def _is_plain_view(call: _Call, results: Sequence[Tensor]) -> bool:
     return bool(results) and all(view._is_view() and view.dtype == dtype and view.numel() for view in results)
 
 
-def _has_saved_tensor_hooks() -> bool:
-    """An activation checkpoint counts what is saved, and a step does not run equally often in both of its passes."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top is None or top(False) is not None
-
-
 def _unobserved_detach(tensor: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return tensor.detach()

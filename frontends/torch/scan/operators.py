@@ -11,38 +11,38 @@ from torch import Tensor
 from rnnl.base.errors import InvalidArguments, Unimplemented
 from rnnl.descriptors.tensors import VALIDITY
 from rnnl.frontends.torch.scan.program import Program
+from rnnl.frontends.torch.support.internals import any_requires_grad, is_batchedtensor, is_legacy_batchedtensor
+from rnnl.frontends.torch.support.tensors import needs_gradient
 from rnnl.frontends.torch.support.versions import custom_op
 
 _PROGRAMS: dict[str, Program] = {}  # those that a graph may name. They hold none of a cell's tensors.
 
 
 def run(program: Program, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
-    """Without the operator, whose dispatch takes longer than a short scan."""
-    if _records(arguments):
-        return _Recurrence.apply(program, validity, reverse, *arguments)  # type: ignore[no-untyped-call]
+    """The program's results, computed without the operator, whose dispatch takes longer than a short scan."""
+    if torch.is_grad_enabled() and any_requires_grad(*arguments):
+        return _ScanFunction.apply(program, validity, reverse, *arguments)  # type: ignore[no-untyped-call]
     return program.forward(arguments, validity, reverse, 0)[:-1]
 
 
 def run_in_graph(program: Program, arguments: list[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
     _PROGRAMS.setdefault(program.key, program)
     steps, batch, _ = arguments[0].shape
-    fixed, each = program.workspace_bound(tuple(validity)) if _records(arguments) else (0, 0)
+    fixed, each = program.workspace_bound(tuple(validity)) if needs_gradient(*arguments) else (0, 0)
     flags = [validity.get(name) for name in VALIDITY]
     return scan(program.key, arguments, flags, reverse, fixed + each * steps * batch)[:-1]
 
 
-def _records(arguments: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(it.requires_grad for it in arguments)
-
-
-class _Recurrence(torch.autograd.Function):
+class _ScanFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, validity: Mapping[str, Tensor], reverse: bool, *arguments: Tensor) -> Any:
         *results, workspace = program.forward(arguments, validity, reverse, None)
         ctx.set_materialize_grads(False)
-        ctx.program, ctx.validity, ctx.reverse = program, validity, reverse
+        ctx.program = program
+        ctx.validity = validity
+        ctx.reverse = reverse
         # Detached, so that assigning to a tensor's .data cannot change what backward finds there.
-        ctx.save_for_backward(workspace, *[it.detach() for it in arguments])
+        ctx.save_for_backward(workspace, *map(Tensor.detach, arguments))
         return tuple(results)
 
     @staticmethod
@@ -57,9 +57,8 @@ class _Recurrence(torch.autograd.Function):
 def _check_backward(incoming: Sequence[Tensor | None]) -> None:
     if torch.is_grad_enabled():
         raise Unimplemented("Scan has no second-order gradients (create_graph=True); call the cell in a Python loop")
-    functorch = torch._C._functorch
     given = [gradient for gradient in incoming if gradient is not None]
-    if any(map(functorch.is_legacy_batchedtensor, given)) or any(map(functorch.is_batchedtensor, given)):
+    if any(map(is_legacy_batchedtensor, given)) or any(map(is_batchedtensor, given)):
         raise Unimplemented("Scan has no batched gradients (vmap, is_grads_batched); call backward once for each")
 
 
@@ -70,16 +69,24 @@ def _program(key: str) -> Program:
 
 
 def _named(validity: Sequence[Tensor | None]) -> dict[str, Tensor]:
-    return {name: it for name, it in zip(VALIDITY, validity) if it is not None}
+    return {name: tensor for name, tensor in zip(VALIDITY, validity) if tensor is not None}
 
 
-@custom_op("rnnl::scan")
+def _fake_scan(key: str, arguments: list[Tensor], *rest: Any) -> list[Tensor]:
+    return [*_program(key).empty_results(arguments[0]), arguments[0].new_empty(rest[-1], dtype=torch.uint8)]
+
+
+def _fake_gradients(key: str, arguments: list[Tensor], *rest: Any) -> list[Tensor]:
+    return _program(key).empty_gradients(arguments)
+
+
+@custom_op("rnnl::scan", _fake_scan)
 def scan(key: str, arguments: list[Tensor], validity: list[Tensor | None], reverse: bool, room: int) -> list[Tensor]:
     """The results, and a workspace of ``room`` bytes. ``validity`` has the lengths, the mask and the resets."""
     return _program(key).forward(arguments, _named(validity), reverse, room)
 
 
-@custom_op("rnnl::scan_backward")
+@custom_op("rnnl::scan_backward", _fake_gradients)
 def _scan_backward(
     key: str,
     arguments: list[Tensor],
@@ -91,16 +98,6 @@ def _scan_backward(
     if not workspace.numel():  # the graph was made without gradients
         workspace = _program(key).forward(arguments, _named(validity), reverse, None)[-1]
     return _program(key).backward(arguments, _named(validity), reverse, workspace, dy)
-
-
-@scan.register_fake
-def _(key: str, arguments: list[Tensor], *rest: Any) -> list[Tensor]:
-    return [*_program(key).empty_results(arguments[0]), arguments[0].new_empty(rest[-1], dtype=torch.uint8)]
-
-
-@_scan_backward.register_fake
-def _(key: str, arguments: list[Tensor], *rest: Any) -> list[Tensor]:
-    return _program(key).empty_gradients(arguments)
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rnnl.base.nests import Form
 from rnnl.frontends.torch.scan.steps import BATCH, Rows
+from rnnl.frontends.torch.support.internals import _disable_current_modes
 from rnnl.frontends.torch.support.tensors import has_bytes
 
 # A call's arguments are kept as a flat tuple of tokens: plain values, these two, and (type, length) for a container.
@@ -126,5 +127,5 @@ def _is_view(operation: object) -> bool:
 def _are_equal(first: Tensor, second: Tensor) -> bool:
     if first is second or not (has_bytes(first) and has_bytes(second)):
         return True
-    with torch.utils._python_dispatch._disable_current_modes():
+    with _disable_current_modes():
         return bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from rnnl.base import nests
 from rnnl.base.nests import Form, Nest
@@ -17,6 +16,7 @@ from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.functions import assign
 from rnnl.cells.tracing.weights import Number
 from rnnl.frontends.torch.scan import aten
+from rnnl.frontends.torch.support.internals import tree_leaves, tree_map
 
 BATCH = "<N>"  # stands for the batch size among arguments
 

@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from rnnl.frontends.torch.scan.aten import VIEWS
 from rnnl.frontends.torch.scan.dispatch import Recorder
 from rnnl.frontends.torch.scan.records import Surrogate
 from rnnl.frontends.torch.scan.steps import Call, Constant, Value
+from rnnl.frontends.torch.support.internals import tree_leaves
 
 Refuse = Callable[[str, str, str], NoReturn]  # of what, what to write instead, and the place
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from rnnl.frontends.torch.scan.steps import BATCH
+from rnnl.frontends.torch.support.internals import FakeTensorMode, _check
 
 
 class Symbols:
@@ -17,7 +17,7 @@ class Symbols:
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shapes, static_shapes=True)
         with self._shapes.ignore_fresh_unbacked_symbols():
             self.batch = self._shapes.create_unbacked_symint()
-        torch._check(self.batch >= 1)  # type: ignore[no-untyped-call]
+        _check(self.batch >= 1)  # type: ignore[no-untyped-call]
         self._symbol = self.batch.node.expr
         self._asserts = self._shapes.num_deferred_runtime_asserts
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from rnnl.base.errors import Error
 from rnnl.cells.recording.draws import UNSTEADY, Effects, Look, lasting_effects
@@ -21,6 +20,7 @@ from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import Record, Setting
 from rnnl.frontends.torch.scan.steps import Step
 from rnnl.frontends.torch.scan.tracing import step_of
+from rnnl.frontends.torch.support.internals import _disable_current_modes, _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import has_bytes
 
 _KEPT = 32
@@ -101,7 +101,7 @@ def _row_of(given: Sequence[Tensor], setting: Setting, run: int) -> list[Tensor]
 
     A weight that was secretly computed from the row then differs between the two.
     """
-    if torch._C._len_torch_dispatch_stack() or not all(map(has_bytes, given)):
+    if _len_torch_dispatch_stack() or not all(map(has_bytes, given)):
         return []
     row = []
     for rows, tensor in zip(setting.given, given):

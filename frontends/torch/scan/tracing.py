@@ -10,11 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decompositions as _decompositions
-from torch._dispatch.python import enable_python_dispatcher
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from rnnl.base import nests
 from rnnl.base.errors import InvalidArguments
@@ -25,9 +22,16 @@ from rnnl.frontends.torch.scan.dispatch import Recorder
 from rnnl.frontends.torch.scan.records import Kind, Operation, Record, Setting, Surrogate
 from rnnl.frontends.torch.scan.steps import BATCH, Rows, Step, Value
 from rnnl.frontends.torch.scan.symbols import Symbols
+from rnnl.frontends.torch.support.internals import (
+    _VF,
+    _disable_current_modes,
+    _saved_tensors_hooks_set_tracing,
+    enable_python_dispatcher,
+    gru_cell_data,
+    lstm_cell,
+)
 from rnnl.frontends.torch.support.tensors import ShapeError
 
-_CELLS: Any = _decompositions
 _PRODUCTS = {functional.linear: "linear", **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), "matmul")}
 
 
@@ -71,7 +75,7 @@ def faking() -> Iterator[None]:
         return record.thread != thread
 
     logger.addFilter(is_of_another_thread)
-    before = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    before = _saved_tensors_hooks_set_tracing(True)
     try:
         with (
             forks.lock,  # a fake mode serves one thread at a time
@@ -82,7 +86,7 @@ def faking() -> Iterator[None]:
         ):
             yield
     finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(before)
+        _saved_tensors_hooks_set_tracing(before)
         logger.removeFilter(is_of_another_thread)
 
 
@@ -159,12 +163,12 @@ class _Wholes(TorchFunctionMode):
             return recorder.whole(_PRODUCTS[func], func, args, keywords)
         if func is torch.einsum and isinstance(args[0], str):  # which would have opt_einsum plan by the batch size
             operands = args[1] if isinstance(args[1], list | tuple) else args[1:]
-            return recorder.whole("einsum", torch._VF.einsum, (args[0], operands), {})  # type: ignore[attr-defined]
+            return recorder.whole("einsum", _VF.einsum, (args[0], operands), {})  # type: ignore[attr-defined]
         if name in ("lstm_cell", "gru_cell") and len(args) == 6:  # on CUDA each is one opaque operator
             with self:
                 x, state, input_weight, state_weight, input_bias, state_bias = args
                 if name == "gru_cell":
-                    return _CELLS.gru_cell_data(x, state, input_weight, input_bias, state_weight, state_bias)
+                    return gru_cell_data(x, state, input_weight, input_bias, state_weight, state_bias)
                 gates = functional.linear(x, input_weight, input_bias)
-                return _CELLS.lstm_cell(gates, *state, state_weight, state_bias, None, 1)
+                return lstm_cell(gates, *state, state_weight, state_bias, None, 1)
         return func(*args, **keywords)

@@ -14,6 +14,7 @@ from rnnl.descriptors.enums import DataType
 from rnnl.engines.memory import buffers, loans
 from rnnl.engines.memory.buffers import CACHE_LINE
 from rnnl.engines.memory.engine import Engine, Stream
+from rnnl.frontends.torch.support.internals import LIBRARY_PATH, _has_storage, _neg_view
 from rnnl.primitives.back_ends import guest_stream
 
 DATA_TYPES = {torch.float32: DataType.f32, torch.bfloat16: DataType.bf16, torch.float16: DataType.f16}
@@ -28,7 +29,7 @@ class ShapeError(InvalidArguments, RuntimeError):
 
 
 def has_bytes(tensor: Tensor) -> bool:
-    """Not so for sparse, fake, distributed and other tensors that only stand for their values."""
+    """Whether a tensor's storage holds its values. That of a sparse, fake or distributed tensor does not."""
     return tensor.layout == torch.strided and type(tensor).__torch_dispatch__ is _NO_DISPATCH
 
 
@@ -36,11 +37,17 @@ def has_kernels(x: Tensor) -> bool:
     return x.dtype in DATA_TYPES and (x.is_cpu or x.is_cuda) and x.numel() > 0
 
 
+def needs_gradient(*values: Any) -> bool:
+    """Whether autograd records a call on these values. ``torch.compile`` can read this."""
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
 def addresses(
     tensors: Iterable[Any], shapes: Iterable[Sequence[int]], dtype: torch.dtype, device: torch.device
 ) -> list[int] | None:
-    """None unless each is as described, and a kernel can read it where it lies. Every call pays for each line here."""
-    found, itemsize = [], dtype.itemsize
+    """The tensors' addresses. None unless each is as described, and a kernel can read it where it lies."""
+    itemsize = dtype.itemsize
+    found = []
     try:
         for tensor, shape in zip(tensors, shapes):
             storage, offset = tensor.untyped_storage(), tensor.storage_offset() * itemsize
@@ -62,7 +69,7 @@ def addresses(
 
 
 def check(name: str, tensor: Any, shape: Sequence[int], like: Tensor) -> None:
-    """What no copy would mend. ``torch.compile`` can read this."""
+    """Raises for a fault that no copy would mend. ``torch.compile`` can read this."""
     if not isinstance(tensor, Tensor):
         raise ShapeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -78,11 +85,11 @@ def check(name: str, tensor: Any, shape: Sequence[int], like: Tensor) -> None:
 
 
 def check_storage(name: str, tensor: Tensor) -> None:
-    """PyTorch's own operators would read past the end of one that has been freed or shrunk."""
+    """Raises if a tensor's storage has been freed or shrunk. PyTorch's own operators would read past its end."""
     if not has_bytes(tensor):
         raise ShapeError(f"{name}: expected a dense tensor with data of its own, got {type(tensor)}, {tensor.layout}")
-    if torch._C._has_storage(tensor) and not tensor._is_zerotensor():
-        loans.check_tensor(name, torch._neg_view(tensor) if tensor.is_neg() else tensor)
+    if _has_storage(tensor) and not tensor._is_zerotensor():
+        loans.check_tensor(name, _neg_view(tensor) if tensor.is_neg() else tensor)
 
 
 def readable(name: str, tensor: Tensor) -> Tensor:
@@ -105,19 +112,14 @@ def copied(name: str, tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def dense(tensor: Tensor) -> Tensor:
-    """Contiguous, with its values in its bytes: those of a view with the negative bit have the other sign."""
-    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
-
-
 def engine_for(device: torch.device, threads: int) -> Engine:
     return Engine("cpu", threads=threads) if device.type == "cpu" else Engine("gpu", device.index)
 
 
 def stream_for(engine: Engine) -> Stream:
-    """PyTorch's threads; or its current stream, so that its operations and its allocator stay in order with ours."""
+    """A stream on PyTorch's threads, or its current CUDA stream, which keeps its work in order with ours."""
     if engine.kind == "cpu":
-        return guest_stream(engine, torch._C.__file__)
+        return guest_stream(engine, LIBRARY_PATH)
     return Stream(engine, handle=torch.cuda.current_stream(engine.index).cuda_stream)
 
 

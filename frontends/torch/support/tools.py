@@ -6,25 +6,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import (
+from torch.autograd import forward_ad
+
+from rnnl.frontends.torch.support import versions
+from rnnl.frontends.torch.support.internals import (
     DispatchKey,
     _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
-from torch.autograd import forward_ad
-
-from rnnl.frontends.torch.support import versions
 from rnnl.frontends.torch.support.versions import is_exporting
 
 
-def onlooker() -> str | None:
+def active_tool() -> str | None:
     """The name of a tool that must be given PyTorch's own operators. Not for use under Dynamo."""
     if _is_tracing():
         return "torch.jit.trace"
     if _len_torch_dispatch_stack() or (
-        _is_torch_function_mode_enabled() and torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+        _is_torch_function_mode_enabled() and _dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
     ):
         return "torch.export" if is_exporting() else "make_fx or another dispatch mode"
     if _are_functorch_transforms_active():
@@ -32,7 +33,8 @@ def onlooker() -> str | None:
     return "forward-mode autograd" if forward_ad._current_level >= 0 else None
 
 
-def onlooker_of_dynamo() -> str | None:
+def active_tool_under_dynamo() -> str | None:
+    """The name of a tool that must be given PyTorch's own operators, asked in a way that Dynamo can read."""
     if is_exporting():
         return "torch.export"
     if _are_functorch_transforms_active():
@@ -41,7 +43,7 @@ def onlooker_of_dynamo() -> str | None:
 
 
 def between_graphs(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A whole call under a Dynamo that is too early to read it."""
+    """The result of a call that runs after a graph break, as this release of Dynamo cannot read it."""
     if torch.compiler.is_dynamo_compiling():  # or it has given up on this frame
         versions.allow_graph_break()  # not as a global, which Dynamo would replace by its result
     return outside_the_graph(function, *arguments)
@@ -49,5 +51,5 @@ def between_graphs(function: Callable[..., Any], *arguments: Any) -> Any:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Under Dynamo, a graph break."""
+    """The result of a call, which under Dynamo is a graph break."""
     return function(*arguments)

@@ -104,9 +104,9 @@ def test_every_row_and_column_is_sampled(inputs, hidden):
     weight, watch = module.weight_ih_l0.data, module._packed.watch
     for line in (*weight, *weight.t()):
         line.neg_()
-        assert not watch.holds(list(module.parameters()))
+        assert not watch.is_unchanged(list(module.parameters()))
         line.neg_()
-    assert watch.holds(list(module.parameters()))
+    assert watch.is_unchanged(list(module.parameters()))
 
 
 class Scaled(nn.Module):

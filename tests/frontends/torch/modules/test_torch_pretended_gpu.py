@@ -11,8 +11,9 @@ from helpers.pytorch.twins import assert_close, call, passes, twins
 import rnnl
 from rnnl.engines.memory import driver
 from rnnl.frontends.torch import GRU, GRUCell
-from rnnl.frontends.torch.modules.network import Network, setting_of
-from rnnl.frontends.torch.modules.packed import Packed
+from rnnl.frontends.torch.modules import eager
+from rnnl.frontends.torch.modules.launcher import live_launcher, setting_of
+from rnnl.frontends.torch.modules.weights import PackedWeights
 
 
 class OnSecondGpu:
@@ -64,17 +65,17 @@ def streams(interpreter, monkeypatch):
 def test_a_device_that_is_not_the_current_one(streams):
     torch.manual_seed(0)
     (module, oracle), x = twins("gru"), torch.randn(2, 3, 5)
-    form, packed, there = module._form(), Packed(module), OnSecondGpu(x)
+    form, packed, there = module._form(), PackedWeights(module), OnSecondGpu(x)
     packed.add(setting_of(form, there, 0, False, False), [*map(OnSecondGpu, module.parameters())])
     with passes() as seen:
-        found = [result.cpu() for result in Network(form).run(there, (), packed)]
+        found = [result.cpu() for result in eager.attempt(form, there, (), packed)]
     assert_close([result.half() for result in found], call(oracle, x.double()), torch.float16)  # as exact as TF32
     assert set(streams) == {1} and [runner.stack.engine for _, runner in seen] == [rnnl.Engine("gpu", 1)]
 
 
 def modes(module, x):
     form = module._form()
-    runner = Network(form).ready(setting_of(form, x, 0, False, False)).runner
+    runner = live_launcher(setting_of(form, x, 0, False, False)).runner
     return [pd.attr.get_fpmath_mode() for pd in runner.descs("backward")]
 
 
