@@ -1,5 +1,6 @@
 """``Scan``: a user's own ``nn.Module`` as the cell of a primitive.
 
-``recorder`` lists the operators of one step, ``aten`` has their NumPy forms, and ``program`` runs what rnnl's tracer
-makes of those. ``traces`` keeps programs for as long as a ``snapshot`` of the cell holds.
+At each call, ``observing`` makes a Record of the functions that one step calls, by which ``traces`` looks up a program.
+For a new record, ``tracing`` and ``dispatch`` find the operators behind those functions, ``aten`` has their NumPy
+forms, and ``program`` runs what rnnl's tracer makes of those.
 """

@@ -90,7 +90,7 @@ def _repeat(x: Any, repeats: Sequence[Any]) -> Any:
 
 
 def _index(x: Any, indices: Sequence[Any]) -> Any:
-    return x[tuple(slice(None) if it is None else it for it in indices)]
+    return x[tuple(slice(None) if index is None else index for index in indices)]
 
 
 def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
@@ -116,7 +116,8 @@ def _flip(x: Any, dims: Sequence[int]) -> Any:
 
 def _pad(x: Any, pad: Sequence[int], value: float = 0) -> Any:
     for position in range(len(pad) // 2):
-        dim, (before, after) = -1 - position, pad[2 * position : 2 * position + 2]
+        dim = -1 - position
+        before, after = pad[2 * position : 2 * position + 2]
         if before or after:
             edge = np.full_like(_slice(x, dim, 0, 1), value)
             ends = [[np.repeat(edge, count, dim)] if count > 0 else [] for count in (before, after)]
@@ -139,13 +140,13 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _round(x: Any) -> Any:
-    """Halves go to the even neighbour."""
+    """The nearest integer. Halves go to the even neighbour."""
     low = np.floor(x)
     return low + np.where(x - low == 0.5, low - 2 * np.floor(low * 0.5), x - low > 0.5)
 
 
 def _lerp(start: Any, end: Any, weight: Any) -> Any:
-    """From the nearer end, so that a weight of 1 gives that end exactly."""
+    """The interpolation, taken from the nearer end, so that a weight of 1 gives that end exactly."""
     distance = end - start
     from_start, from_end = start + weight * distance, end - distance * (1 - weight)
     if isinstance(weight, Traced):
@@ -210,7 +211,7 @@ def _spread(function: Function, x: Any, dim: Any = None, *, correction: Any = No
 
 
 def _root(x: Any) -> Any:
-    """PyTorch gives a norm or a deviation of zero the gradient 0."""
+    """The square root, with the gradient 0 at zero, which is what PyTorch gives a norm or a deviation."""
     return np.where(x == 0, 0, np.sqrt(np.where(x == 0, 1, x)))
 
 
@@ -223,7 +224,7 @@ def _vector_norm(x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False,
 
 
 def _extreme(function: Function, x: Any, *args: Any) -> Any:
-    """With an axis, the first of equal elements has all the gradient."""
+    """The maximum or the minimum. With an axis, the first of equal elements has all the gradient."""
     if not args or not isinstance(args[0], int):
         return _reduce(function, x) if not args else (np.maximum if function is np.max else np.minimum)(x, *args)
     dim, keepdim = (*args, False)[:2]
@@ -231,7 +232,7 @@ def _extreme(function: Function, x: Any, *args: Any) -> Any:
     units = np.arange(x.dims[dim], dtype="f4").reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
     first = np.min(np.where(x == peak, units, math.inf), dim, keepdims=True)
     results = with_gradient_of(peak, np.where(first == units, x, 0).sum(dim, keepdims=True)), first
-    return results if keepdim else [np.squeeze(it, dim) for it in results]
+    return results if keepdim else [np.squeeze(result, dim) for result in results]
 
 
 def _softmax(x: Any, dim: int, half_to_float: bool = False) -> Any:
@@ -255,26 +256,29 @@ def _affine(x: Any, weight: Any, bias: Any) -> Any:
     return x if bias is None else x + bias
 
 
+def _by_channel(x: Any, *vectors: Any) -> list[Any]:
+    """The vectors, shaped to broadcast along the second axis of x. None stays None."""
+    return [None if vector is None else vector.reshape(-1, *[1] * (x.ndim - 2)) for vector in vectors]
+
+
 def _layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
     return [_affine(ops.layer_norm(x.reshape(*x.shape[: -len(shape)], -1), eps).reshape(x.shape), weight, bias)]
 
 
 def _group_norm(x: Any, weight: Any, bias: Any, batch: Any, channels: int, area: int, groups: int, eps: float) -> Any:
-    weight, bias = (it if it is None else it.reshape(-1, *[1] * (x.ndim - 2)) for it in (weight, bias))
+    weight, bias = _by_channel(x, weight, bias)
     return [_affine(ops.layer_norm(x.reshape(batch, groups, -1), eps).reshape(x.shape), weight, bias)]
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: float) -> Any:
     if training:
         x.recording.refuse(*MIXES_IN_TRAINING)
-    weight, bias, mean, var = (
-        it if it is None else it.reshape(-1, *[1] * (x.ndim - 2)) for it in (weight, bias, mean, var)
-    )
+    weight, bias, mean, var = _by_channel(x, weight, bias, mean, var)
     return [_affine((x - mean) * (1 / np.sqrt(var + eps)), weight, bias)]
 
 
 def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
-    return [v * (g / np.sqrt((v * v).sum(tuple(it for it in range(v.ndim) if it != dim), keepdims=True)))]
+    return [v * (g / np.sqrt((v * v).sum(tuple(axis for axis in range(v.ndim) if axis != dim), keepdims=True)))]
 
 
 def _fill(value: float, x: Any, dtype: torch.dtype | None = None) -> Any:
@@ -282,7 +286,7 @@ def _fill(value: float, x: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def _plainly(function: Function, count: int) -> Function:
-    """With a signature, against which the operator's arguments are checked."""
+    """The function with a signature of ``count`` parameters, against which an operator's arguments are checked."""
     return (lambda x: function(x)) if count == 1 else (lambda a, b: function(a, b))
 
 

@@ -16,8 +16,8 @@ from rnnl.base.nests import Nest
 from rnnl.frontends.shared.arguments import check_not_both, check_validity, checked_validity
 from rnnl.frontends.torch.scan import operators
 from rnnl.frontends.torch.scan.program import Program
-from rnnl.frontends.torch.scan.records import Setting
-from rnnl.frontends.torch.scan.steps import Rows
+from rnnl.frontends.torch.scan.records import StepSetting
+from rnnl.frontends.torch.scan.steps import TensorSpec
 from rnnl.frontends.torch.scan.traces import Traces
 from rnnl.frontends.torch.support.internals import _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, ShapeError, has_bytes
@@ -26,7 +26,7 @@ from rnnl.frontends.torch.support.tensors import DATA_TYPES, ShapeError, has_byt
 def scanned(
     traces: Traces,
     cell: Callable[..., Any],
-    setting: Setting,
+    setting: StepSetting,
     given: list[Tensor],
     validity: Mapping[str, Tensor],
     reverse: bool,
@@ -41,10 +41,11 @@ def scanned(
     if results and results[0].requires_grad:
         has_gradient = program.have_gradients([argument.requires_grad for argument in arguments])
         results = [result if has else result.detach() for result, has in zip(results, has_gradient)]
-    named = {
-        name: (tensor if len(shape) == 1 else tensor.reshape((*tensor.shape[:-1], *shape))).to(dtype)
-        for (name, shape, dtype), tensor in zip(program.step_results, results)
-    }
+    named = {}
+    for (name, shape, dtype), result in zip(program.step_results, results):
+        if len(shape) != 1:
+            result = result.reshape((*result.shape[:-1], *shape))
+        named[name] = result if result.dtype is dtype else result.to(dtype)
     return nests.rebuilt(program.output_form, named), nests.rebuilt(setting.forms[1], named)
 
 
@@ -52,56 +53,70 @@ def refuse(tool: str) -> NoReturn:
     raise Unimplemented(f"Scan does not run under {tool}; call its cell in a Python loop there")
 
 
-def checked(x: Nest, state: Nest) -> tuple[Setting, list[Tensor]]:
+def checked(x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
+    """The setting of a call, and its tensors: those of x, and then those of the state."""
     if state is None:
         raise mismatch("state", "the initial state, such as zeros of shape (N, width)", None)
-    (x_form, inputs), (state_form, states) = nests.flattened("src_layer", x), nests.flattened("src_iter", state)
+    x_form, inputs = nests.flattened("src_layer", x)
+    state_form, states = nests.flattened("src_iter", state)
     if not inputs:
         raise mismatch("x", "at least one tensor, which gives T and N", "none")
-    first, given = next(iter(inputs.values())), []
+    first = next(iter(inputs.values()))
+    given = []
     for role, spoken, skipped, found in (("src_layer", "x", 2, inputs), ("src_iter", "state", 1, states)):
         for name, tensor in found.items():
             _check(spoken + name[len(role) :], tensor, skipped, first)
-            given.append(Rows(name, tuple([operator.index(dim) for dim in tensor.shape[skipped:]]), tensor.dtype))
-    kind = first.device.type
+            given.append(TensorSpec(name, tuple([operator.index(dim) for dim in tensor.shape[skipped:]]), tensor.dtype))
+    kind = "cpu" if first.is_cpu else "cuda"
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     modes = autocast, torch.is_grad_enabled(), torch.get_default_dtype()
-    return Setting((x_form, state_form), tuple(given), first.device, *modes), [*inputs.values(), *states.values()]
+    return StepSetting((x_form, state_form), tuple(given), first.device, *modes), [*inputs.values(), *states.values()]
 
 
 def _check(name: str, tensor: Any, skipped: int, first: Tensor) -> None:
-    if isinstance(tensor, torch.fx.Proxy):
-        refuse("torch.fx.symbolic_trace, unless it is a leaf module")
+    """Raises unless a tensor of x or of the state fits the first of x. ``skipped`` counts its axes for T and N."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        if isinstance(tensor, torch.fx.Proxy):
+            refuse("torch.fx.symbolic_trace, unless it is a leaf module")
         raise mismatch(name, "a dense tensor", type(tensor).__name__)
-    if first.dim() < 2 or tensor.shape[:skipped] != first.shape[2 - skipped : 2] or 0 in tensor.shape[skipped:]:
-        axes = ("(N, width)", "(T, N, width)")[skipped - 1]
-        known = "" if tensor is first else f" with (T, N) = {tuple(first.shape[:2])}"
-        raise ShapeError(f"{name}: expected shape {axes}{known}, got {tuple(tensor.shape)}")
+    shape = tuple(tensor.shape)
+    extent = tuple(first.shape)[:2]
+    if len(extent) < 2 or shape[:skipped] != extent[2 - skipped :] or 0 in shape[skipped:]:
+        axes = "(T, N, width)" if skipped == 2 else "(N, width)"
+        known = "" if tensor is first else f" with (T, N) = {extent}"
+        raise ShapeError(f"{name}: expected shape {axes}{known}, got {shape}")
     if tensor.dtype not in DATA_TYPES and (tensor.is_floating_point() or tensor.is_complex()):
         raise Unimplemented(f"{name}: Scan has no kernels for {tensor.dtype}; use float32, bfloat16 or float16")
     if tensor.device != first.device:
         raise ShapeError(f"{name}: expected a tensor on {first.device}, as x is, got one on {tensor.device}")
-    if tensor.device.type not in ("cpu", "cuda"):
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise Unimplemented(f"{name}: Scan has no kernels for {tensor.device}; use the CPU or CUDA")
 
 
 def _arguments(program: Program, given: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
     """The tensors in the shapes and types that the program takes. It converts integers itself, to check them."""
+    device = given[0].device
     arguments = []
-    for position, (tensor, name) in enumerate(zip(given + weights, program.arguments)):
-        skipped = 2 if name.startswith("src_layer") else 1
-        if position < len(given) and tensor.dim() != skipped + 1:
-            tensor = tensor.reshape(*tensor.shape[:skipped], math.prod(tensor.shape[skipped:]))
+    for position, (tensor, name, is_learned) in enumerate(zip(given + weights, program.arguments, program.learned)):
+        if position < len(given):
+            skipped = 2 if name.startswith("src_layer") else 1
+            if tensor.dim() != skipped + 1:
+                tensor = tensor.reshape(*tensor.shape[:skipped], math.prod(tensor.shape[skipped:]))
         elif not tensor.dim():
             tensor = tensor[None]
-        dtype = program.types[name] if tensor.is_floating_point() else tensor.dtype
-        arguments.append((tensor if program.learned[position] else tensor.detach()).to(given[0].device, dtype))
+        if not is_learned:
+            tensor = tensor.detach()
+        dtype = program.types[name]
+        if tensor.dtype is not dtype or tensor.device != device:
+            tensor = tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
+        arguments.append(tensor)
     return arguments
 
 
 def validity_of(lengths: Any, mask: Any, resets: Any, x: Tensor) -> dict[str, Tensor]:
     """The lengths, mask and resets by the primitive's names, as new tensors: the caller may change theirs later."""
+    if lengths is None and mask is None and resets is None:
+        return {}
     check_not_both(lengths, mask)
     found = {}
     for name, given in (("lengths", lengths), ("mask", mask), ("resets", resets)):

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from rnnl.cells.tracing.tracer import MAX_OPERATIONS, MAX_WIDTH
 from rnnl.frontends.torch.scan import aten, places
-from rnnl.frontends.torch.scan.records import Kind
-from rnnl.frontends.torch.scan.steps import BATCH, Call, Constant, Step, Value
+from rnnl.frontends.torch.scan.records import TensorKind
+from rnnl.frontends.torch.scan.steps import BATCH, Constant, OperatorCall, Step, ValueRef
 from rnnl.frontends.torch.scan.symbols import Symbols
 from rnnl.frontends.torch.support.internals import (
     DisableTorchFunction,
@@ -46,9 +46,9 @@ class _Storage:
 
 
 @dataclass(frozen=True)
-class _Known:
+class _TensorInfo:
     tensor: Tensor  # kept, so that no other gets its id
-    value: Value | None  # None for a constant, which is a real tensor
+    value: ValueRef | None  # None for a constant, which is a real tensor
     storage: _Storage
     writes: int | None = None  # those that it has seen, unless it sees them all, as a plain view of rows does
 
@@ -56,17 +56,20 @@ class _Known:
 class Recorder(TorchDispatchMode):
     def __init__(self, symbols: Symbols, follows_gradients: bool, place: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.step, self.symbols, self.follows_gradients = Step(), symbols, follows_gradients
+        self.step = Step()
+        self.symbols = symbols
+        self.follows_gradients = follows_gradients
         self.place = place  # the user's line, and what it calls
         self.leaves: dict[int, str] = {}  # the names of the operands, by the id of their leaves in autograd
         self.has_written = False
-        self._known: dict[int, _Known] = {}
-        self._count, self._is_paused = 0, False
+        self._known: dict[int, _TensorInfo] = {}
+        self._count = 0
+        self._is_paused = False
 
     def refuse(self, what: str, instead: str, place: str = "") -> NoReturn:
         raise places.refusal(place or self.place, what, instead)
 
-    def operand(self, name: str, kind: Kind, is_given: bool) -> Tensor:
+    def operand(self, name: str, kind: TensorKind, is_given: bool) -> Tensor:
         """A new fake tensor. One that is given to the step may not be written."""
         shape: list[Any] = [self.symbols.batch if size is BATCH else size for size in kind.shape]
         with self.symbols.fake_mode:
@@ -74,44 +77,45 @@ class Recorder(TorchDispatchMode):
             tensor = leaf.clone()  # no leaf, or autograd would refuse a change in place before we name it
         if kind.requires_grad:
             self.leaves[id(leaf)] = name
-        self._known[id(tensor)] = _Known(tensor, Value(name), _Storage(BATCH in kind.shape, is_given))
+        self._known[id(tensor)] = _TensorInfo(tensor, ValueRef(name), _Storage(BATCH in kind.shape, is_given))
         return tensor
 
-    def emit(self, name: str, *args: Any) -> Value:
+    def emit(self, name: str, *args: Any) -> ValueRef:
         return self._emit(name, args, {}, [None])[0]
 
-    def adopt(self, tensor: Tensor, value: Value, like: Tensor) -> None:
+    def adopt(self, tensor: Tensor, value: ValueRef, like: Tensor) -> None:
         """Lets a tensor that no operator made have this value, and the memory of another."""
         storage = self._lookup(like).storage
-        self._known[id(tensor)] = _Known(tensor, value, storage, storage.writes)
+        self._known[id(tensor)] = _TensorInfo(tensor, value, storage, storage.writes)
 
-    def argument(self, it: Any, passes_gradient: bool = True) -> Any:
-        """What stands for it in a call."""
-        if isinstance(it, torch.SymInt | torch.SymFloat | torch.SymBool):
-            size = self.symbols.plain(it)
+    def argument(self, value: Any, passes_gradient: bool = True) -> Any:
+        """What stands for a value among the arguments of a recorded call."""
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            size = self.symbols.plain(value)
             return self.refuse(*places.FROM_THE_BATCH) if size is None else size
-        if not isinstance(it, Tensor):
-            return it
-        known = self._lookup(it)
+        if not isinstance(value, Tensor):
+            return value
+        known = self._lookup(value)
         if known.value is None:
-            array = it.detach().to("cpu", torch.float32 if it.dtype != torch.bool else None).numpy()
+            array = value.detach().to("cpu", torch.float32 if value.dtype != torch.bool else None).numpy()
             return Constant(array.tobytes(), array.shape, array.dtype)
         if known.writes not in (None, known.storage.writes):
             self.refuse("a view of a tensor that was then changed in place", "write a = a + b in place of a += b")
-        if it.requires_grad and not passes_gradient:
+        if value.requires_grad and not passes_gradient:
             return self.emit("stop_gradient", known.value)
         return known.value
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        before, self._is_paused = self._is_paused, True
+        before = self._is_paused
+        self._is_paused = True
         try:
             yield
         finally:
             self._is_paused = before
 
     def whole(self, name: str, function: Callable[..., Any], args: Any, keywords: Any) -> Any:
-        """Record a function as one operator, where those that PyTorch runs for it would fold the batch."""
+        """A function's result, recorded as one operator: those that PyTorch runs for it would fold the batch."""
         if self.is_constant(args, keywords) or not _fits(name, args, keywords):
             return function(*args, **keywords)
         with self.paused():
@@ -141,16 +145,16 @@ class Recorder(TorchDispatchMode):
 
         in_place = func._schema.is_mutable and name.endswith("_")
         plain = name.removesuffix("_") if in_place else name
-        needed = {key: it for key, it in keywords.items() if key not in _MEANINGLESS}
+        needed = {key: value for key, value in keywords.items() if key not in _MEANINGLESS}
         if func._schema.is_mutable and (not in_place or self._lookup(args[0]).storage.is_given):
             self.refuse(*places.WRITES)
         if func.namespace != "aten" or not (name in _FILLS or _fits(plain, args, needed)):
             return self._decomposed(func, args, keywords)
         if name == "index":  # by one list of numbers; a mask would give a shape that depends on values
-            args = args[0], [it if it is None else self._indices(it) for it in args[1]]
+            args = args[0], [index if index is None else self._indices(index) for index in args[1]]
         result = self._faked(func, args, keywords)
         if name == "index":
-            args = args[0], [it if it is None else it.tolist() for it in args[1]]
+            args = args[0], [index if index is None else index.tolist() for index in args[1]]
         if name in _FILLS:
             fill = args[-1] if name.endswith("full") else float(name.endswith("ones"))
             number = Constant(np.float32(fill).tobytes(), (), np.dtype("f4")) if not _has_symbol(fill) else fill
@@ -175,17 +179,17 @@ class Recorder(TorchDispatchMode):
         return tensor
 
     def is_constant(self, *arguments: Any) -> bool:
-        tensors = [it for it in tree_leaves(arguments) if isinstance(it, Tensor)]
-        return not _has_symbol(arguments) and all(self._lookup(it).value is None for it in tensors)
+        tensors = [value for value in tree_leaves(arguments) if isinstance(value, Tensor)]
+        return not _has_symbol(arguments) and all(self._lookup(value).value is None for value in tensors)
 
     def _computed(self, func: Any, name: str, args: Any, keywords: Any) -> Any:
-        """What comes of numbers alone, such as ``eye(n)``, is computed now."""
+        """The real result of an operator on numbers alone, such as ``eye(n)``."""
         if name.startswith("new_"):
             args = torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]
         result = func(*args, **keywords)
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor):
-                self._known[id(tensor)] = _Known(tensor, None, _Storage(False))
+                self._known[id(tensor)] = _TensorInfo(tensor, None, _Storage(False))
         return result
 
     def _decomposed(self, func: Any, args: Any, keywords: Any) -> Any:
@@ -196,22 +200,22 @@ class Recorder(TorchDispatchMode):
             self.refuse(*(places.UNKNOWN if has_tensors else places.BATCH_AS_NUMBER))
         return result
 
-    def _lookup(self, tensor: Tensor) -> _Known:
+    def _lookup(self, tensor: Tensor) -> _TensorInfo:
         if id(tensor) not in self._known:
             if isinstance(tensor, FakeTensor):
                 self.refuse(*places.UNKNOWN)
-            self._known[id(tensor)] = _Known(tensor, None, _Storage(False))  # PyTorch has made it of a number
+            self._known[id(tensor)] = _TensorInfo(tensor, None, _Storage(False))  # PyTorch has made it of a number
         return self._known[id(tensor)]
 
-    def _emit(self, name: str, args: Any, keywords: Any, types: Sequence[torch.dtype | None]) -> tuple[Value, ...]:
+    def _emit(self, name: str, args: Any, keywords: Any, types: Sequence[torch.dtype | None]) -> tuple[ValueRef, ...]:
         if len(self.step.calls) > MAX_OPERATIONS:
             self.refuse(f"a step of more than {MAX_OPERATIONS} operations, which is too large,", "divide it into cells")
-        results = tuple(map(Value, range(self._count, self._count + len(types))))
+        results = tuple(map(ValueRef, range(self._count, self._count + len(types))))
         self._count += len(types)
-        self.step.calls.append(Call(name, tuple(args), keywords, results, tuple(types), self.place))
+        self.step.calls.append(OperatorCall(name, tuple(args), keywords, results, tuple(types), self.place))
         return results
 
-    def _call(self, name: str, args: Any, keywords: Any, results: Sequence[Tensor]) -> tuple[Value, ...]:
+    def _call(self, name: str, args: Any, keywords: Any, results: Sequence[Tensor]) -> tuple[ValueRef, ...]:
         passes = torch.is_grad_enabled() and name != "detach"
         for tensor in results:
             shape = [self.argument(size) for size in tensor.shape]
@@ -223,11 +227,11 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"a comparison of {args[0].dtype} with {args[1]}, which wraps around,", "use a wider type")
         if name in aten.PRODUCTS:
             self.step.product_types.add(results[0].dtype)
-            types = {it.dtype for it in tree_leaves(args) if isinstance(it, Tensor)}
+            types = {value.dtype for value in tree_leaves(args) if isinstance(value, Tensor)}
             if len(types) > 1 and not torch.is_autocast_enabled(results[0].device.type):  # fake tensors let it pass
                 raise RuntimeError(f"{name} of different types, {' and '.join(sorted(map(str, types)))}")
         passes_on = passes or not self.follows_gradients
-        args, keywords = tree_map(lambda it: self.argument(it, passes_on), (args, keywords))
+        args, keywords = tree_map(lambda value: self.argument(value, passes_on), (args, keywords))
         return self._emit(name, args, keywords, [tensor.dtype for tensor in results])
 
     def _record(self, name: str, args: Any, keywords: Any, result: Any) -> None:
@@ -238,9 +242,9 @@ class Recorder(TorchDispatchMode):
                 base = self._lookup(args[0])
                 is_cut = args[0].requires_grad and (name == "detach" or not torch.is_grad_enabled())
                 sees_all = base.writes is None and base.storage.has_rows and not (is_cut and self.follows_gradients)
-                known = _Known(tensor, value, base.storage, None if sees_all else base.storage.writes)
+                known = _TensorInfo(tensor, value, base.storage, None if sees_all else base.storage.writes)
             else:
-                known = _Known(tensor, value, _Storage(_has_symbol(list(tensor.shape))))
+                known = _TensorInfo(tensor, value, _Storage(_has_symbol(list(tensor.shape))))
             self._known[id(tensor)] = known
 
     def _write(self, name: str, args: Any, keywords: Any) -> None:
@@ -267,7 +271,7 @@ def _wraps(tensor: Tensor, number: Any) -> bool:
 
 
 def _has_symbol(arguments: Any) -> bool:
-    return any(isinstance(it, torch.SymInt | torch.SymFloat | torch.SymBool) for it in tree_leaves(arguments))
+    return any(isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) for value in tree_leaves(arguments))
 
 
 _signature = cache(inspect.signature)

@@ -31,10 +31,11 @@ def in_graph(scan: Any, x: Nest, state: Nest, *options: Any) -> Any:
 
 
 def _one_step(scan: Any, x: Nest, state: Nest, lengths: Any, mask: Any, resets: Any, reverse: bool) -> Any:
-    """Only Dynamo reads this."""
+    """Fake results of a scan, from one step between the two marks. Only Dynamo reads this."""
     setting, given = calls.checked(x, state)
     validity = calls.validity_of(lengths, mask, resets, given[0])
-    names, inputs = [rows.name for rows in setting.given], len(list(nests.names(setting.forms[0])))
+    names = [spec.name for spec in setting.given]
+    inputs = len(list(nests.names(setting.forms[0])))
     types: list[torch.dtype] = []
     wider = [tensor.dtype for tensor in given]
     while wider != types:  # as the first steps may make a state's type wider

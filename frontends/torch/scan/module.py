@@ -30,7 +30,8 @@ class Scan(nn.Module):
         super().__init__()
         if not isinstance(cell, nn.Module):
             raise mismatch("cell", "a torch.nn.Module", type(cell).__name__)
-        self.cell, self._traces = cell, Traces()
+        self.cell = cell
+        self._traces = Traces()
 
     def forward(
         self, x: Nest, state: Nest, *, lengths: Any = None, mask: Any = None, resets: Any = None, reverse: bool = False
@@ -59,7 +60,7 @@ class Scan(nn.Module):
     def extra_repr(self) -> str:
         lines = []
         for setting, program in list(self._traces.latest.items()):
-            lines.append("traced for " + ", ".join(f"{rows.shape} of {rows.dtype}" for rows in setting.given))
+            lines.append("traced for " + ", ".join(f"{spec.shape} of {spec.dtype}" for spec in setting.given))
             lines += [f"  {line}" for line in summary(passes_of(program.trace.graph), len(program.trace.preludes))]
         return "\n".join(lines)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from rnnl.frontends.torch.scan.steps import Constant, Rows, Step, Value
+from rnnl.frontends.torch.scan.steps import Constant, Step, TensorSpec, ValueRef
 from rnnl.frontends.torch.support.internals import tree_flatten, tree_unflatten
 
 
@@ -33,11 +33,12 @@ def with_variables(
     if len(first.calls) != len(second.calls) or first.results != second.results:
         return None
 
-    weights, variables = list(first.weights), {}
+    weights = list(first.weights)
+    variables = {}
     for position in varying:
         dtype = torch.int64 if isinstance(numbers[position], int) else torch.float32
-        weights.append(Rows(f"weights.{len(weights)}", (), dtype))
-        variables[first_numbers[position], second_numbers[position]] = Value(weights[-1].name)
+        weights.append(TensorSpec(f"weights.{len(weights)}", (), dtype))
+        variables[first_numbers[position], second_numbers[position]] = ValueRef(weights[-1].name)
     calls = []
     for call, other in zip(first.calls, second.calls):
         ours, form = tree_flatten((call.args, call.keywords))
@@ -51,7 +52,9 @@ def with_variables(
                     return None
         args, keywords = tree_unflatten(ours, form)
         calls.append(call._replace(args=args, keywords=keywords))
-    return replace(first, calls=calls, weights=weights, numbers=tuple(str(it.key) for it in variables.values()))
+    return replace(
+        first, calls=calls, weights=weights, numbers=tuple(str(variable.key) for variable in variables.values())
+    )
 
 
 def _number(leaf: Any) -> Any:

@@ -26,6 +26,7 @@ DRAWS = (
 CARRY_IT = "carry what changes in the state, and return what you want to keep as an output"
 WRITES = "a write into a parameter, a buffer, x or the state, or with out=,", CARRY_IT
 MIXES_IN_TRAINING = "batch normalization in training, which mixes rows,", "use LayerNorm, or eval()"
+LAZY = "a lazy module", "call the cell once first"
 HIDDEN = "TorchScript, or other code that bypasses PyTorch's Python functions,", "use the original Python code"
 UNKNOWN = "this operation", "write it with those in the manual's table, or compute it outside and pass it in with x"
 
@@ -58,7 +59,8 @@ def present_place(function: Any = None) -> str:
         if package.startswith("torch") and not package.startswith(_PLUMBING) and "self" not in frame.f_locals:
             name = frame.f_code.co_name
         frame = frame.f_back
-    if module := present_module():
+    module = present_module()
+    if module:
         name = type(module).__name__
     return _joined(f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the step", name)
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,25 +21,42 @@ from rnnl.descriptors.enums import DataType
 from rnnl.engines.memory.engine import Engine, Stream
 from rnnl.frontends.shared import scanner
 from rnnl.frontends.torch.scan.aten import numpy_type
-from rnnl.frontends.torch.scan.records import Setting
+from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.steps import Step
 from rnnl.frontends.torch.support import tensors
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, TORCH_TYPES
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
 
+class _Layout(NamedTuple):
+    """A dense tensor whose shape is ``(T, N)[first_axis:] + dims``."""
+
+    first_axis: int
+    dims: tuple[int, ...]
+    dtype: torch.dtype
+
+
+_VALIDITY_LAYOUTS = {
+    "seq_lengths": _Layout(1, (), torch.int32),
+    "mask": _Layout(0, (), torch.uint8),
+    "resets": _Layout(0, (), torch.uint8),
+}
+
+
 class Program:
-    """Its arguments are x, the state and the weights, and its results the outputs and the final state.
+    """Takes x, the state and the weights as its arguments, and gives the outputs and the final state as results.
 
     Each is dense, has its type in ``types``, and, unless it is a weight, one axis of units.
     """
 
-    def __init__(self, name: str, step: Step, setting: Setting) -> None:
-        self.name, self.device = name, setting.device
-        self.output_form, self.step_results = step.output_form, tuple(step.results)
+    def __init__(self, name: str, step: Step, setting: StepSetting) -> None:
+        self.name = name
+        self.device = setting.device
+        self.output_form = step.output_form
+        self.step_results = tuple(step.results)
         given = [*setting.given, *step.weights]
-        self.arguments = tuple(rows.name for rows in given)
-        self.results = tuple(target_of(rows.name) for rows in step.results)
+        self.arguments = tuple(spec.name for spec in given)
+        self.results = tuple(target_of(spec.name) for spec in step.results)
         self._reach = step.reach
         # A final state is the initial one if no step is valid.
         self._sources = [self._reached_from([name], len(step.results)) | {name} for name in step.reach]
@@ -59,6 +76,11 @@ class Program:
             name: torch.tensor(array, dtype=self.types[name], device=self.device).reshape(self.dims[name])
             for name, array in trace.captured.items()
         }
+        self._captured_addresses = {name: tensor.data_ptr() for name, tensor in self._captured.items()}
+        self._layouts = dict(_VALIDITY_LAYOUTS)
+        for name, dims in self.dims.items():
+            first_axis = 2 - len(scanner.leading_dims(name, 1, 1))
+            self._layouts[name] = self._layouts[f"diff_{name}"] = _Layout(first_axis, dims, self.types[name])
         contents = [array.tobytes() for array in trace.captured.values()]
         reach = [sorted(names) for names in step.reach.values()]
         identity = repr((trace.digest, self.types, self.dims, self.learned, self.device, contents, reach))
@@ -126,7 +148,7 @@ class Program:
         self, gradients: Sequence[Tensor], incoming: Sequence[Tensor | None], steps: Any
     ) -> list[Tensor | None]:
         """A gradient for each argument, which is None where a loop of so many steps would pass none to it."""
-        seeded = [rows.name for rows, seed in zip(self.step_results, incoming) if seed is not None]
+        seeded = [spec.name for spec, seed in zip(self.step_results, incoming) if seed is not None]
         longest = len(self.step_results)  # of the ways back through the states
         reached = self._reached_from(seeded, min(steps - 1, longest) if isinstance(steps, int) else longest)
         if isinstance(steps, int) and not steps:
@@ -150,31 +172,35 @@ class Program:
         return scanner.Options(_engine_for(self.device, torch.get_num_threads()), reverse, tuple(validity))
 
     def _empty(self, name: str, x: Tensor) -> Tensor:
-        shape = *scanner.leading_dims(name, x.shape[0], x.shape[1]), *self.dims[name]
-        return x.new_empty(shape, dtype=self.types[name])
+        first_axis, dims, dtype = self._layouts[name]
+        return x.new_empty(*(x.shape[0], x.shape[1])[first_axis:], *dims, dtype=dtype)
 
     def _run(
         self,
         one_pass: scanner.Pass,
-        given: Mapping[str, Tensor],
+        given: dict[str, Tensor],
         validity: Mapping[str, Tensor],
         workspace: Tensor,
         results: Mapping[str, Tensor],
     ) -> None:
-        """Checks all but the results, which are new: a graph or a hook may hand over any tensor."""
+        """Runs a pass. It checks all but the results, which are new: a graph or a hook may hand over any tensor."""
         steps, batch, _ = given[self.arguments[0]].shape
-        expected = {}
-        for name in given:
-            own = name.removeprefix("diff_")
-            expected[name] = (*scanner.leading_dims(own, steps, batch), *self.dims[own]), self.types[own]
-        for name in validity:
-            expected[name] = ((batch,), torch.int32) if name == "seq_lengths" else ((steps, batch), torch.uint8)
+        given.update(validity)
+        addresses = dict(self._captured_addresses)
+        for name, tensor in given.items():
+            first_axis, dims, dtype = self._layouts[name]
+            shape = (steps, batch)[first_axis:] + dims
+            found = tensors.addresses((tensor,), (shape,), dtype, self.device)
+            if found is None:
+                copy = given[name] = tensors.as_described(name, tensor, shape, dtype, self.device)
+                found = [copy.data_ptr()]
+            addresses[name] = found[0]
         if "workspace" in one_pass.args:
-            expected["workspace"] = (max(workspace.numel(), one_pass.workspace_size(steps, batch)),), torch.uint8
-        named = {**given, **validity, "workspace": workspace}
-        checked = {name: tensors.as_described(name, named[name], *form, self.device) for name, form in expected.items()}
-        everything = {**checked, **self._captured, **results}
-        addresses = {name: tensor.data_ptr() for name, tensor in everything.items()}
+            size = max(workspace.numel(), one_pass.workspace_size(steps, batch))
+            workspace = tensors.as_described("workspace", workspace, (size,), torch.uint8, self.device)
+            addresses["workspace"] = workspace.data_ptr()
+        for name, tensor in results.items():
+            addresses[name] = tensor.data_ptr()
         one_pass.run(_stream_for(one_pass.pd.engine), steps, batch, addresses)
 
 
@@ -183,33 +209,33 @@ _host_stream_for = lru_cache(maxsize=64)(tensors.stream_for)
 
 
 def _stream_for(engine: Engine) -> Stream:
-    """PyTorch's current stream of a GPU may change from call to call."""
+    """The stream of a call. Only the CPU's is kept, as PyTorch's current stream of a GPU may change."""
     return _host_stream_for(engine) if engine.kind == "cpu" else tensors.stream_for(engine)
 
 
-def _type_of_products(step: Step, setting: Setting, trace: Trace) -> torch.dtype:
+def _type_of_products(step: Step, setting: StepSetting, trace: Trace) -> torch.dtype:
     """A narrow type if all the cell's products have it, as under autocast, and nothing else would be rounded."""
-    types = step.product_types or {rows.dtype for rows in setting.given if rows.name.startswith("src_layer")}
+    types = step.product_types or {spec.dtype for spec in setting.given if spec.name.startswith("src_layer")}
     if len(types) != 1 or not types <= DATA_TYPES.keys():
         return torch.float32
     (dtype,) = types
     read_plainly = set(trace.graph.windows("vector"))
     for prelude in trace.preludes:
         read_plainly |= {*prelude.graph.windows("vector"), *(window.tensor for window in prelude.inputs)}
-    wider = {rows.name for rows in step.weights if rows.dtype != dtype}
+    wider = {spec.name for spec in step.weights if spec.dtype != dtype}
     return torch.float32 if wider & read_plainly & matrices_of(trace) else dtype
 
 
 def workspace_bound(pd: PrimitiveDesc) -> tuple[int, int]:
-    """Bytes, and more for each step of each row, for a graph that must know the size before T and N."""
+    """A bound on the workspace that holds for any T and N: fixed bytes, and bytes for each step of each row."""
     least, most = (pd.arg_desc("workspace", steps=steps, batch=1024).size for steps in (0, 1))
     return 2 * pd.arg_desc("workspace", steps=1, batch=1).size + least, -(-most // 1024)
 
 
-def _trace_of(step: Step, setting: Setting, given: Sequence[Any], learned: Sequence[bool]) -> Trace:
+def _trace_of(step: Step, setting: StepSetting, given: Sequence[Any], learned: Sequence[bool]) -> Trace:
     def replay(*arguments: Any) -> Any:
         found = (nests.flattened(*pair)[1] for pair in zip(("src_layer", "src_iter", "weights"), arguments))
-        return step.replay(setting.forms[1], {name: it for arrays in found for name, it in arrays.items()})
+        return step.replay(setting.forms[1], {name: array for arrays in found for name, array in arrays.items()})
 
     leaves = tuple(
         Leaf(name, shape, np.dtype("f4") if dtype.is_floating_point else numpy_type(dtype))
@@ -217,5 +243,5 @@ def _trace_of(step: Step, setting: Setting, given: Sequence[Any], learned: Seque
     )
     trace = traced(replay, Example((*setting.forms, nests.flattened("weights", [0] * len(step.weights))[0]), leaves))
     fixed = (*trace.graph.fixed, *(leaf.name for leaf, is_learned in zip(leaves, learned) if not is_learned))
-    preludes = tuple(it._replace(graph=replace(it.graph, fixed=fixed)) for it in trace.preludes)
+    preludes = tuple(prelude._replace(graph=replace(prelude.graph, fixed=fixed)) for prelude in trace.preludes)
     return replace(trace, graph=replace(trace.graph, fixed=fixed), preludes=preludes)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rnnl.base.nests import Form
-from rnnl.frontends.torch.scan.steps import BATCH, Rows
+from rnnl.frontends.torch.scan.steps import BATCH, TensorSpec
 from rnnl.frontends.torch.support.internals import _disable_current_modes
 from rnnl.frontends.torch.support.tensors import has_bytes
 
@@ -22,11 +22,11 @@ from rnnl.frontends.torch.support.tensors import has_bytes
 TENSOR, NUMBER = object(), object()
 
 
-class Setting(NamedTuple):
+class StepSetting(NamedTuple):
     """What a step is given, and PyTorch's modes when it starts."""
 
     forms: tuple[Form | str | None, Form | str | None]  # of x and the state
-    given: tuple[Rows, ...]
+    given: tuple[TensorSpec, ...]
     device: torch.device
     autocast: torch.dtype | None
     follows_gradients: bool
@@ -34,7 +34,7 @@ class Setting(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class TensorKind:
     """All of a tensor but its values. Equal kinds are one object, so that they compare quickly."""
 
     shape: tuple[int | str, ...]  # with BATCH for the batch size
@@ -54,7 +54,7 @@ class Operation:
     follows_gradients: bool
     autocast: torch.dtype | None
     is_view: bool  # of a weight, so that its results are weights too
-    results: tuple[Kind, ...] = ()
+    results: tuple[TensorKind, ...] = ()
     container: Callable[[list[Tensor]], Any] | None = None  # makes the result of the tensors, unless it is one alone
     answer: Any = None  # the result, if it is no tensor
     writes: bool = False  # into its first tensor
@@ -86,7 +86,7 @@ class Surrogate(NamedTuple):
     place: str
 
 
-Entry = tuple[Operation | Surrogate | Kind, tuple[int, ...]]  # a Kind stands for the next weight
+Entry = tuple[Operation | Surrogate | TensorKind, tuple[int, ...]]  # a TensorKind stands for the next weight
 
 
 @dataclass
@@ -101,11 +101,11 @@ class Record:
     is_novel: bool = False  # it did something to weights alone that no run has done before
 
     def signature(self) -> tuple[object, ...]:
-        """Equal for records that differ only in their numbers, and in the values of their weights."""
+        """A value that is equal for records that differ only in their numbers and their weights' values."""
         return tuple(self.entries), self.result_form, self.result
 
     def spelled_numbers(self) -> list[str]:
-        """As text, in which NaN equals itself and -0.0 does not equal 0.0."""
+        """The numbers as text, in which NaN equals itself and -0.0 does not equal 0.0."""
         return list(map(repr, self.numbers))
 
     def agrees_with(self, other: Record) -> bool:
@@ -114,7 +114,7 @@ class Record:
         return ours == theirs and all(map(_are_equal, our_weights, their_weights))
 
     def _on_rows(self) -> tuple[object, list[Tensor]]:
-        entries = [entry for entry in self.entries if not isinstance(entry[0], Kind) and not _is_view(entry[0])]
+        entries = [entry for entry in self.entries if not isinstance(entry[0], TensorKind) and not _is_view(entry[0])]
         wiring = [(operation, [max(number, -1) for number in operands]) for operation, operands in entries]
         weights = [self.tensors[~number] for _, operands in entries for number in operands if number < 0]
         return (wiring, self.spelled_numbers(), self.result_form, self.result), weights

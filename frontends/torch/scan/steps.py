@@ -21,7 +21,7 @@ from rnnl.frontends.torch.support.internals import tree_leaves, tree_map
 BATCH = "<N>"  # stands for the batch size among arguments
 
 
-class Rows(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor of x or of the state, an output or a new state. The shape has neither T nor N."""
 
     name: str
@@ -30,7 +30,7 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Value:
+class ValueRef:
     """An argument's name, or the number of a result."""
 
     key: str | int
@@ -46,11 +46,11 @@ class Constant:
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     name: str
     args: tuple[Any, ...]
     keywords: dict[str, Any]
-    results: tuple[Value, ...]
+    results: tuple[ValueRef, ...]
     types: tuple[torch.dtype | None, ...]  # of the results
     place: str
 
@@ -65,28 +65,28 @@ _OPERATORS: dict[str, Callable[..., Any]] = aten.OPERATORS | {
 
 @dataclass
 class Step:
-    calls: list[Call] = field(default_factory=list)
-    weights: list[Rows] = field(default_factory=list)  # each with its whole shape
+    calls: list[OperatorCall] = field(default_factory=list)
+    weights: list[TensorSpec] = field(default_factory=list)  # each with its whole shape
     numbers: tuple[str, ...] = ()  # the names of the weights that are Python's numbers, read at each call
     product_types: set[torch.dtype] = field(default_factory=set)
     output_form: Form | str | None = None
-    results: dict[Rows, Value] = field(default_factory=dict)  # the outputs, then the new states
+    results: dict[TensorSpec, ValueRef] = field(default_factory=dict)  # the outputs, then the new states
     reach: dict[str, frozenset[str]] = field(default_factory=dict)  # the arguments that each one's gradient goes to
 
     def replay(self, state_form: Form | str | None, arrays: Mapping[str, Any]) -> tuple[Nest, Nest]:
         """The output and the new state, of traced arrays by name."""
         recording = next(iter(arrays.values())).recording
-        values: dict[Any, Any] = {Value(name): array for name, array in arrays.items()} | {BATCH: recording.batch}
+        values: dict[Any, Any] = {ValueRef(name): array for name, array in arrays.items()} | {BATCH: recording.batch}
         for name in self.numbers:
-            values[Value(name)] = Number(recording, arrays[name].window, arrays[name].dtype)
+            values[ValueRef(name)] = Number(recording, arrays[name].window, arrays[name].dtype)
 
-        def resolved(it: Any) -> Any:
-            if isinstance(it, Constant) and it not in values:
-                values[it] = lifted(recording, it.array() if it.shape else it.array().item())
-            return values[it] if isinstance(it, Value | Constant) or it is BATCH else it
+        def resolved(operand: Any) -> Any:
+            if isinstance(operand, Constant) and operand not in values:
+                values[operand] = lifted(recording, operand.array() if operand.shape else operand.array().item())
+            return values[operand] if isinstance(operand, ValueRef | Constant) or operand is BATCH else operand
 
         operands = tree_leaves([(call.args, call.keywords) for call in self.calls])
-        used = {*self.results.values(), *(operand for operand in operands if isinstance(operand, Value))}
+        used = {*self.results.values(), *(operand for operand in operands if isinstance(operand, ValueRef))}
         for call in self.calls:
             recording.place = call.place
             args, keywords = tree_map(resolved, (call.args, call.keywords))
@@ -96,5 +96,5 @@ class Step:
                 values[value] = array
                 if dtype and call.name not in aten.VIEWS and value in used:
                     values[value] = aten.in_type(array, dtype)
-        results = {rows.name: values[value] for rows, value in self.results.items()}
+        results = {spec.name: values[value] for spec, value in self.results.items()}
         return nests.rebuilt(self.output_form, results), nests.rebuilt(state_form, results)

@@ -16,7 +16,7 @@ from torch import Tensor
 from rnnl.frontends.torch.scan.aten import VIEWS
 from rnnl.frontends.torch.scan.dispatch import Recorder
 from rnnl.frontends.torch.scan.records import Surrogate
-from rnnl.frontends.torch.scan.steps import Call, Constant, Value
+from rnnl.frontends.torch.scan.steps import Constant, OperatorCall, ValueRef
 from rnnl.frontends.torch.support.internals import tree_leaves
 
 Refuse = Callable[[str, str, str], NoReturn]  # of what, what to write instead, and the place
@@ -73,10 +73,12 @@ def slopes_of(node: Any, function: Surrogate, ones: Tensor, refuse: Refuse) -> l
 def with_gradient(recorder: Recorder, function: Surrogate, result: Tensor, ones: Tensor, *others: Tensor) -> Tensor:
     """The fake result of a Function, with its gradient. ``others`` are the inputs, and then their slopes."""
     inputs, slopes = others[: len(others) // 2], others[len(others) // 2 :]
-    seed, calls = recorder.argument(ones), recorder.step.calls
+    seed = recorder.argument(ones)
+    calls = recorder.step.calls
     start = next(position for position, call in enumerate(calls) if seed in call.results)
-    scaled = _scaled_values(calls[start + 1 :], seed, {torch.float32, *(it.dtype for it in (result, *inputs))})
-    terms, linked = [], result.detach()
+    scaled = _scaled_values(calls[start + 1 :], seed, {torch.float32, *(tensor.dtype for tensor in (result, *inputs))})
+    linked = result.detach()
+    terms = []
     for tensor, slope in zip(inputs, slopes):
         if recorder.argument(slope) not in scaled or str(slope.shape) != str(result.shape):
             _refuse(recorder.refuse, function, "whose backward is no element-wise product with the gradient")
@@ -91,32 +93,33 @@ def with_gradient(recorder: Recorder, function: Surrogate, result: Tensor, ones:
 
 
 def _broadcasts(tensor: Tensor, to: Tensor) -> bool:
-    """Sizes are compared as text, since the batch size has no value."""
+    """Whether one shape broadcasts to the other. Sizes are compared as text, as the batch's has no value."""
     pairs = zip(reversed(tensor.shape), reversed(to.shape))
     return tensor.dim() <= to.dim() and all(str(own) in ("1", str(other)) for own, other in pairs)
 
 
-def _scaled_values(calls: Sequence[Call], seed: Value, own_types: set[torch.dtype]) -> set[Value]:
+def _scaled_values(calls: Sequence[OperatorCall], seed: ValueRef, own_types: set[torch.dtype]) -> set[ValueRef]:
     """The values that are zeros, or the seed times something that does not depend on it.
 
     A cast to any but the Function's own types rounds the gradient on purpose, which no slope does.
     """
     kinds = {seed: _SCALED}  # any other is free of the seed
-    bases: dict[Value, Value] = {}  # of those that are all of another
-    viewed: set[Value] = set()
+    bases: dict[ValueRef, ValueRef] = {}  # of those that are all of another
+    viewed: set[ValueRef] = set()
 
-    def kind_of(it: Any) -> str:
-        if isinstance(it, Value):
-            return kinds.get(bases.get(it, it), _FREE)
-        if isinstance(it, list | tuple | dict):
-            return _FREE if all(kind_of(leaf) in (_FREE, _ZERO) for leaf in tree_leaves(it)) else _OTHER
-        return _ZERO if (not it.array().any() if isinstance(it, Constant) else it == 0) else _FREE
+    def kind_of(value: Any) -> str:
+        if isinstance(value, ValueRef):
+            return kinds.get(bases.get(value, value), _FREE)
+        if isinstance(value, list | tuple | dict):
+            return _FREE if all(kind_of(leaf) in (_FREE, _ZERO) for leaf in tree_leaves(value)) else _OTHER
+        return _ZERO if (not value.array().any() if isinstance(value, Constant) else value == 0) else _FREE
 
     for name, args, keywords, results, types, _ in calls:
         if name in ("alias", "detach"):
             bases[results[0]] = bases.get(args[0], args[0])
         elif name == "assign":
-            if (target := bases.get(args[0], args[0])) in viewed:  # other values change with it
+            target = bases.get(args[0], args[0])
+            if target in viewed:  # other values change with it
                 return set()
             kinds[target] = kind_of(args[1])
         elif name in ("zeros_like", "zero"):
@@ -124,8 +127,8 @@ def _scaled_values(calls: Sequence[Call], seed: Value, own_types: set[torch.dtyp
         elif name not in ("ones_like", "full_like") and kind_of((args, keywords)) != _FREE:
             rounds = keywords.get("rounding_mode") or not own_types.issuperset(filter(None, types))
             roles = () if rounds else _ROLES.get(name, ())
-            fits = any(all(kind_of(it) in (role, _ZERO) for role, it in zip(each, args)) for each in roles)
+            fits = any(all(kind_of(value) in (role, _ZERO) for role, value in zip(each, args)) for each in roles)
             kinds.update(dict.fromkeys(results, _SCALED if fits else _OTHER))
         if name in VIEWS and name not in ("alias", "detach"):
             viewed.update((bases.get(args[0], args[0]), *results))
-    return {it for it in (*kinds, *bases) if kind_of(it) in (_SCALED, _ZERO)}
+    return {value for value in (*kinds, *bases) if kind_of(value) in (_SCALED, _ZERO)}

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from rnnl.base.errors import Error
 from rnnl.cells.recording.draws import UNSTEADY, Effects, Look, lasting_effects
 from rnnl.frontends.torch.scan import places
-from rnnl.frontends.torch.scan.catalog import Catalog
 from rnnl.frontends.torch.scan.numbers import with_variables
-from rnnl.frontends.torch.scan.observer import observed
+from rnnl.frontends.torch.scan.observing.catalog import Catalog
+from rnnl.frontends.torch.scan.observing.observer import observed
 from rnnl.frontends.torch.scan.program import Program
-from rnnl.frontends.torch.scan.records import Record, Setting
+from rnnl.frontends.torch.scan.records import Record, StepSetting
 from rnnl.frontends.torch.scan.steps import Step
 from rnnl.frontends.torch.scan.tracing import step_of
 from rnnl.frontends.torch.support.internals import _disable_current_modes, _len_torch_dispatch_stack
@@ -30,29 +30,46 @@ class Traces:
     def __init__(self) -> None:
         self._catalog: Catalog | None = None
         self._known: dict[object, _Variants] = {}  # by setting and signature
-        self.latest: dict[Setting, Program] = {}
+        self.latest: dict[StepSetting, Program] = {}
 
-    def find(self, cell: Callable[..., Any], setting: Setting, given: Sequence[Tensor]) -> tuple[Program, list[Tensor]]:
+    def find(
+        self, cell: Callable[..., Any], setting: StepSetting, given: Sequence[Tensor]
+    ) -> tuple[Program, list[Tensor]]:
         """The program of what the cell does now, and its weights."""
         if self._catalog is None or self._catalog.is_spent():
             with _disable_current_modes():
-                self._catalog, self._known = Catalog(), {}
-        catalog, asked = self._catalog, setting
-        while True:
-            record, variants = self._record(cell, setting, given, catalog)
-            wider = _widened(setting, variants.step)
-            if wider is setting:
-                break
-            _refuse_sums_of_truths(variants.step, setting, wider)
-            setting = wider
-        if (narrower := _with_new_truths(setting, variants.step)) is not setting:
-            _refuse_sums_of_truths(self._record(cell, narrower, given, catalog)[1].step, narrower, setting)
+                self._catalog = Catalog()
+                self._known = {}
+        catalog = self._catalog
+        record, variants = self._record(cell, setting, given, catalog)
+        if variants.changes_types:
+            record, variants = self._record_of_later_steps(cell, setting, given, catalog, record, variants)
         program, numbers = variants.program(record)
-        _remember(self.latest, asked, program)
+        _remember(self.latest, setting, program)
         return program, record.weights + numbers
 
+    def _record_of_later_steps(
+        self,
+        cell: Callable[..., Any],
+        setting: StepSetting,
+        given: Sequence[Tensor],
+        catalog: Catalog,
+        record: Record,
+        variants: _Variants,
+    ) -> tuple[Record, _Variants]:
+        """The record in the types at which the state settles, given that of the first step."""
+        while (wider := _widened(setting, variants.step)) is not setting:
+            _refuse_sums_of_truths(variants.step, setting, wider)
+            setting = wider
+            record, variants = self._record(cell, setting, given, catalog)
+        narrower = _with_new_truths(setting, variants.step)
+        if narrower is not setting:
+            _, with_truths = self._record(cell, narrower, given, catalog)
+            _refuse_sums_of_truths(with_truths.step, narrower, setting)
+        return record, variants
+
     def _record(
-        self, cell: Callable[..., Any], setting: Setting, given: Sequence[Tensor], catalog: Catalog
+        self, cell: Callable[..., Any], setting: StepSetting, given: Sequence[Tensor], catalog: Catalog
     ) -> tuple[Record, _Variants]:
         """A record that stands for all the steps of the loop, and what has been made of such records."""
         run = functools.partial(observed, cell, setting, catalog)
@@ -96,7 +113,7 @@ def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
         table.pop(next(iter(list(table))), None)
 
 
-def _row_of(given: Sequence[Tensor], setting: Setting, run: int) -> list[Tensor]:
+def _row_of(given: Sequence[Tensor], setting: StepSetting, run: int) -> list[Tensor]:
     """The values for a careful run: none under a tracer, and other ones in the second run.
 
     A weight that was secretly computed from the row then differs between the two.
@@ -104,34 +121,32 @@ def _row_of(given: Sequence[Tensor], setting: Setting, run: int) -> list[Tensor]
     if _len_torch_dispatch_stack() or not all(map(has_bytes, given)):
         return []
     row = []
-    for rows, tensor in zip(setting.given, given):
-        values = tensor.detach()[(0,) * (tensor.dim() - len(rows.shape))] if tensor.numel() else tensor.new_ones(())
+    for spec, tensor in zip(setting.given, given):
+        values = tensor.detach()[(0,) * (tensor.dim() - len(spec.shape))] if tensor.numel() else tensor.new_ones(())
         row.append(0.25 - 0.5 * values if run and values.is_floating_point() else values)
     return row
 
 
-def _widened(setting: Setting, step: Step) -> Setting:
+def _widened(setting: StepSetting, step: Step) -> StepSetting:
     """The setting of the later steps, if the first makes a state's type wider; otherwise the same object."""
-    new = {rows.name: rows.dtype for rows in step.results}
-    if all(new.get(rows.name, rows.dtype) is rows.dtype for rows in setting.given):
-        return setting
+    new = {spec.name: spec.dtype for spec in step.results}
     given = tuple(
-        rows._replace(dtype=torch.promote_types(rows.dtype, new.get(rows.name, rows.dtype))) for rows in setting.given
+        spec._replace(dtype=torch.promote_types(spec.dtype, new.get(spec.name, spec.dtype))) for spec in setting.given
     )
     return setting if given == setting.given else setting._replace(given=given)
 
 
-def _with_new_truths(setting: Setting, step: Step) -> Setting:
+def _with_new_truths(setting: StepSetting, step: Step) -> StepSetting:
     """The setting of the later steps, if the first makes truth values of a state; otherwise the same object."""
-    truths = {rows.name for rows in step.results if rows.dtype is torch.bool}
-    if not any(rows.name in truths and rows.dtype is not torch.bool for rows in setting.given):
+    truths = {spec.name for spec in step.results if spec.dtype is torch.bool}
+    if not any(spec.name in truths and spec.dtype is not torch.bool for spec in setting.given):
         return setting
-    given = [rows._replace(dtype=torch.bool) if rows.name in truths else rows for rows in setting.given]
+    given = [spec._replace(dtype=torch.bool) if spec.name in truths else spec for spec in setting.given]
     return setting._replace(given=tuple(given))
 
 
-def _refuse_sums_of_truths(step: Step, own: Setting, wider: Setting) -> None:
-    """One program runs all the steps, in the wider types. A sum alone tells truth values from ones and zeros."""
+def _refuse_sums_of_truths(step: Step, own: StepSetting, wider: StepSetting) -> None:
+    """Raises if a sum would tell truth values from the ones and zeros of the wider type, in which all steps run."""
     if any(ours.dtype is torch.bool and ours != theirs for ours, theirs in zip(own.given, wider.given)):
         for call in step.calls:
             if call.name == "add" and call.types == (torch.bool,):
@@ -142,13 +157,16 @@ def _refuse_sums_of_truths(step: Step, own: Setting, wider: Setting) -> None:
 class _Variants:
     """The programs of records with one signature. A number is compiled in until it has been seen to change."""
 
-    def __init__(self, name: str, place: str, record: Record, setting: Setting, catalog: Catalog) -> None:
-        self._name, self._setting = name, setting
+    def __init__(self, name: str, place: str, record: Record, setting: StepSetting, catalog: Catalog) -> None:
+        self._name = name
+        self._setting = setting
         plan = Record(record.entries, result_form=record.result_form, result=record.result, places=record.places)
         self._trace = functools.partial(
             step_of, plan, setting=setting, given=catalog.given(setting), symbols=catalog.symbols, place=place
         )
         self.step = self._trace(record.numbers)
+        new_types = {spec.name: spec.dtype for spec in self.step.results}
+        self.changes_types = any(new_types.get(spec.name, spec.dtype) is not spec.dtype for spec in setting.given)
         self.numbers = self._traced_numbers = record.spelled_numbers()  # of the latest call
         self.counts = False  # the step keeps a counter, so that no call may trust a single run
         self._varying: tuple[int, ...] = ()

@@ -19,11 +19,12 @@ from rnnl.base.nests import Form
 from rnnl.engines.system import forks
 from rnnl.frontends.torch.scan import places, surrogates
 from rnnl.frontends.torch.scan.dispatch import Recorder
-from rnnl.frontends.torch.scan.records import Kind, Operation, Record, Setting, Surrogate
-from rnnl.frontends.torch.scan.steps import BATCH, Rows, Step, Value
+from rnnl.frontends.torch.scan.records import Operation, Record, StepSetting, Surrogate, TensorKind
+from rnnl.frontends.torch.scan.steps import BATCH, Step, TensorSpec, ValueRef
 from rnnl.frontends.torch.scan.symbols import Symbols
 from rnnl.frontends.torch.support.internals import (
     _VF,
+    FakeTensorMode,
     _disable_current_modes,
     _saved_tensors_hooks_set_tracing,
     enable_python_dispatcher,
@@ -36,19 +37,25 @@ _PRODUCTS = {functional.linear: "linear", **dict.fromkeys((torch.matmul, Tensor.
 
 
 def step_of(
-    record: Record, numbers: Sequence[Any], setting: Setting, given: Sequence[Kind], symbols: Symbols, place: str
+    record: Record,
+    numbers: Sequence[Any],
+    setting: StepSetting,
+    given: Sequence[TensorKind],
+    symbols: Symbols,
+    place: str,
 ) -> Step:
     """The operators of a record, with these numbers in place of its own. ``place`` is the step's first line."""
     recorder = Recorder(symbols, setting.follows_gradients, place)
-    remaining, lines = iter(numbers), iter(record.places)
+    remaining = iter(numbers)
+    lines = iter(record.places)
     with faking():
         rows = [recorder.operand(leaf.name, kind, True) for leaf, kind in zip(setting.given, given)]
         weights: list[Tensor] = []
         for entry, operands in record.entries:
             tensors = [rows[number] if number >= 0 else weights[~number] for number in operands]
-            if isinstance(entry, Kind):
+            if isinstance(entry, TensorKind):
                 name = f"weights.{len(recorder.step.weights)}"
-                recorder.step.weights.append(Rows(name, entry.one_row, entry.dtype))
+                recorder.step.weights.append(TensorSpec(name, entry.one_row, entry.dtype))
                 weights.append(recorder.operand(name, entry, True))
             elif isinstance(entry, Surrogate):
                 rows[operands[0]] = surrogates.with_gradient(recorder, entry, *tensors)
@@ -68,8 +75,9 @@ def step_of(
 
 @contextmanager
 def faking() -> Iterator[None]:
-    """No mode or hook of the caller's must see fake tensors, and an error that we raise needs no log."""
-    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+    """A context for fake tensors, which no mode or hook of the caller's sees, and whose errors are not logged."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    thread = threading.get_ident()
 
     def is_of_another_thread(record: logging.LogRecord) -> bool:
         return record.thread != thread
@@ -91,21 +99,21 @@ def faking() -> Iterator[None]:
 
 
 def replayed(
-    recorder: Recorder, operation: Operation, tensors: Sequence[Tensor], numbers: Iterator[Any], setting: Setting
+    recorder: Recorder, operation: Operation, tensors: Sequence[Tensor], numbers: Iterator[Any], setting: StepSetting
 ) -> Any:
     """What an operation gives on fake tensors, in the modes that it ran in."""
     args, keywords = operation.arguments(tensors, numbers, recorder.symbols.batch)
     autocast = torch.autocast(setting.device.type, operation.autocast, operation.autocast is not None, False)
-    with torch.set_grad_enabled(operation.follows_gradients), autocast, recorder, _Wholes(recorder):
+    with torch.set_grad_enabled(operation.follows_gradients), autocast, recorder, _WholeProducts(recorder):
         return operation.function(*args, **keywords)
 
 
-def _finish(recorder: Recorder, setting: Setting, result: Any, whose: str) -> None:
+def _finish(recorder: Recorder, setting: StepSetting, result: Any, whose: str) -> None:
     """Gives the step its outputs and new states, and what each passes its gradient to."""
     output, new = output_and_state(setting.forms[1], result, whose)
     step = recorder.step
     step.output_form, outputs = nests.flattened("dst_layer", output)
-    shapes = {rows.name: rows.shape for rows in setting.given}
+    shapes = {spec.name: spec.shape for spec in setting.given}
     for name, tensor in (outputs | new).items():
         shape: Any = tuple(map(recorder.argument, tensor.shape)) if isinstance(tensor, Tensor) else ()
         if shape[:1] != (BATCH,) or BATCH in shape[1:] or shape[1:] != shapes.get(name, shape[1:]):
@@ -114,17 +122,20 @@ def _finish(recorder: Recorder, setting: Setting, result: Any, whose: str) -> No
             got = shape if isinstance(tensor, Tensor) else tensor
             raise ShapeError(f"{whose} {what}: expected a tensor {wanted}, got {got}".replace(repr(BATCH), "N"))
         value = recorder.argument(tensor)
-        assert isinstance(value, Value)
-        step.results[Rows(name, shape[1:], tensor.dtype)] = value
+        assert isinstance(value, ValueRef)
+        step.results[TensorSpec(name, shape[1:], tensor.dtype)] = value
         step.reach[name] = _reached(tensor, recorder.leaves)
 
 
 def output_and_state(state_form: Form | str | None, result: Any, whose: str) -> tuple[Any, dict[str, Any]]:
     """The output in a cell's result, and the tensors of the new state by name."""
-    if new := _matched(state_form, result):
+    new = _matched(state_form, result)
+    if new:
         return next(iter(nests.flattened("", result)[1].values())), new
-    if isinstance(result, tuple | list) and len(result) == 2 and (new := _matched(state_form, result[1])) is not None:
-        return result[0], new
+    if isinstance(result, tuple | list) and len(result) == 2:
+        new = _matched(state_form, result[1])
+        if new is not None:
+            return result[0], new
     raise InvalidArguments(f"{whose} result is neither a state, nested as the given one is, nor (output, state)")
 
 
@@ -148,7 +159,7 @@ def _matched(form: Form | str | None, nest: Any) -> dict[str, Any] | None:
     return found if list(found) == list(nests.names(form)) else None
 
 
-class _Wholes(TorchFunctionMode):
+class _WholeProducts(TorchFunctionMode):
     """Keeps products whole, as the operators that PyTorch runs for them would fold the batch into other axes."""
 
     def __init__(self, recorder: Recorder) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rnnl.frontends.torch.scan import places
 from rnnl.frontends.torch.scan.dispatch import Recorder
-from rnnl.frontends.torch.scan.records import TENSOR, Kind, Operation, Setting
+from rnnl.frontends.torch.scan.records import TENSOR, Operation, StepSetting, TensorKind
 from rnnl.frontends.torch.scan.steps import BATCH
 from rnnl.frontends.torch.scan.symbols import Symbols
 from rnnl.frontends.torch.scan.tracing import faking, replayed
@@ -24,7 +24,7 @@ _ANSWERS = (type(None), type(NotImplemented), int, str, torch.SymInt, torch.dtyp
 
 
 class Role(enum.Enum):
-    """What the observer must know of a function before it runs. Those from READS on may be refused."""
+    """What the observer must know of a function before it runs."""
 
     ANY = enum.auto()
     ASKS = enum.auto()  # for a size or a type
@@ -74,9 +74,9 @@ class Catalog:
         self.symbols = Symbols()
         self.on_rows: dict[object, Operation] = {}
         self.on_weights: dict[object, bool] = {}  # whether each call wrote anything
-        self._kinds: dict[object, Kind] = {}
-        self._weights: dict[object, Kind | None] = {}
-        self._given: dict[Setting, list[Kind]] = {}
+        self._kinds: dict[object, TensorKind] = {}
+        self._weights: dict[object, TensorKind | None] = {}
+        self._given: dict[StepSetting, list[TensorKind]] = {}
 
     def is_spent(self) -> bool:
         """Whether a step has bound the batch's symbol, or has met so much that it is better to start again."""
@@ -84,15 +84,17 @@ class Catalog:
             self.on_weights.clear()
         return len(self.on_rows) > _MOST_OPERATIONS or not self.symbols.are_free()
 
-    def given(self, setting: Setting) -> list[Kind]:
-        if (kinds := self._given.get(setting)) is None:
+    def given(self, setting: StepSetting) -> list[TensorKind]:
+        """The kinds of the tensors of x and the state."""
+        kinds = self._given.get(setting)
+        if kinds is None:
             kinds = self._given[setting] = [
-                self._kind_of_rows((BATCH, *rows.shape), rows.dtype, setting.device, setting) for rows in setting.given
+                self._kind_of_rows((BATCH, *spec.shape), spec.dtype, setting.device, setting) for spec in setting.given
             ]
         return kinds
 
-    def kind_of_weight(self, tensor: Tensor) -> Kind | None:
-        """None for a tensor whose bytes or operations are not those of a plain one."""
+    def kind_of_weight(self, tensor: Tensor) -> TensorKind | None:
+        """The kind of a weight. None for a tensor whose bytes or operations are not those of a plain one."""
         key = tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, type(tensor), tensor.layout
         try:
             return self._weights[key]
@@ -102,7 +104,7 @@ class Catalog:
         return self._weights.setdefault((shape, *key[1:]), kind)
 
     def completed(
-        self, operation: Operation, operands: Sequence[Kind], numbers: Sequence[Any], setting: Setting
+        self, operation: Operation, operands: Sequence[TensorKind], numbers: Sequence[Any], setting: StepSetting
     ) -> Operation:
         """The operation with what it gives, found by running it on fake tensors. Raises if Scan cannot take it."""
         recorder = Recorder(self.symbols, setting.follows_gradients, places.present_place(operation.function))
@@ -124,20 +126,26 @@ class Catalog:
                 recorder.refuse(*places.UNKNOWN)
         return operation
 
-    def _kind_of_result(self, tensor: Tensor, operation: Operation, recorder: Recorder, setting: Setting) -> Kind:
+    def _kind_of_result(
+        self, tensor: Tensor, operation: Operation, recorder: Recorder, setting: StepSetting
+    ) -> TensorKind:
         shape = tuple(map(recorder.argument, tensor.shape))
         if operation.is_view:
             return self._kind(shape, tensor.dtype, tensor.device, tensor.requires_grad, True)
         return self._kind_of_rows(shape, tensor.dtype, tensor.device, setting)
 
-    def _kind_of_rows(self, shape: tuple[Any, ...], dtype: torch.dtype, device: torch.device, setting: Setting) -> Kind:
-        """Any real row value may come to have a gradient, by a later write into it or at a later step."""
+    def _kind_of_rows(
+        self, shape: tuple[Any, ...], dtype: torch.dtype, device: torch.device, setting: StepSetting
+    ) -> TensorKind:
+        """The kind of a row value. Any float may come to have a gradient, by a write into it or at a later step."""
         return self._kind(shape, dtype, device, setting.follows_gradients and dtype.is_floating_point, False)
 
-    def _kind(self, shape: tuple[Any, ...], *traits: Any) -> Kind:
+    def _kind(self, shape: tuple[Any, ...], *traits: Any) -> TensorKind:
         one_row = tuple(1 if size is BATCH else size for size in shape)
         dtype, device, requires_grad, is_weight = traits
-        return self._kinds.setdefault((shape, *traits), Kind(shape, dtype, device, requires_grad, is_weight, one_row))
+        return self._kinds.setdefault(
+            (shape, *traits), TensorKind(shape, dtype, device, requires_grad, is_weight, one_row)
+        )
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,8 +1,9 @@
-"""Guard: checks each operator that a step runs on real tensors, before it runs, so that nothing has to be undone."""
+"""OperatorChecker: checks each operator of a step on real tensors before it runs, so nothing has to be undone."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -25,18 +26,29 @@ def storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
-class Guard(TorchDispatchMode):
+class OperatorChecker(TorchDispatchMode):
     def __init__(
         self,
         refuse: Callable[[str, str], NoReturn],
-        foreign: Callable[[], Iterable[Tensor]],
+        read_only: Callable[[], Iterable[Tensor]],
         rows: Callable[[], Iterable[Tensor]] = tuple,
     ) -> None:
-        """``foreign`` gives the tensors that must not be written, and ``rows`` those that must not be read."""
+        """``read_only`` gives the tensors that must not be written, and ``rows`` those that must not be read."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._refuse, self._foreign, self._rows = refuse, foreign, rows
+        self._refuse = refuse
+        self._read_only = read_only
+        self._rows = rows
         self.is_paused = False
         self.has_written = False
+
+    @contextmanager
+    def paused(self, is_paused: bool = True) -> Iterator[None]:
+        before = self.is_paused
+        self.is_paused = is_paused
+        try:
+            yield
+        finally:
+            self.is_paused = before
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = kwargs or {}
@@ -55,7 +67,7 @@ class Guard(TorchDispatchMode):
         for target in _written(func, args, keywords):
             self.has_written = True
             is_borrowed = not target.untyped_storage().resizable()  # as from NumPy
-            if is_borrowed or storage_of(target) in map(storage_of, self._foreign()):
+            if is_borrowed or storage_of(target) in map(storage_of, self._read_only()):
                 self._refuse(*WRITES)
         largest = max(MAX_ELEMENTS, sum(int(operand.numel()) for operand in operands))
         if not func.is_view and _result_size(func, args, keywords) > largest:
