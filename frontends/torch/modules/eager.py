@@ -19,6 +19,8 @@ from rnnl.frontends.torch.support.internals import _has_storage, any_requires_gr
 from rnnl.frontends.torch.support.tensors import addresses, workspace
 from rnnl.frontends.torch.support.versions import allows_tf32, uncompiled
 
+_CPU = torch.device("cpu")
+
 
 def attempt(
     form: Form, x: Tensor, initial: Sequence[Any], weights: Weights, parameters: Sequence[Tensor] = ()
@@ -28,10 +30,13 @@ def attempt(
     The caller has checked the weights and the number of states. Autograd learns of the call if it has ``parameters``.
     """
     try:
-        shape, dtype, device = x.shape, x.dtype, x.device
+        shape, dtype = x.shape, x.dtype
     except RuntimeError:  # a nested tensor
         return None
-    variant = get_num_threads() if x.is_cpu else allows_tf32(form.is_cell)
+    if x.is_cpu:
+        device, variant = _CPU, get_num_threads()
+    else:
+        device, variant = x.device, allows_tf32(form.is_cell)
     setting: Any = form, dtype, device, variant, len(initial), False, False
     binding = weights.bindings.get(setting) or weights.bind(Setting(*setting))
     if binding is None:
@@ -94,7 +99,7 @@ def _train(
     parameters: Sequence[Tensor],
 ) -> tuple[Tensor, ...]:
     """The results of a forward pass in training, joined to autograd."""
-    launcher, sizes = call.launcher, call.sizes
+    launcher, sizes, _, _, _ = call
     reserve = workspace(launcher.reserve_size(sizes.steps, sizes.batch), x)
     results = launcher.forward(sizes, x, given, others, reserve)
     assert isinstance(weights, LiveWeights)

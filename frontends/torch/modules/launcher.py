@@ -31,7 +31,7 @@ from rnnl.frontends.torch.support.versions import allows_tf32
 Incoming = Sequence[Tensor | None]  # the gradients of a call's results
 
 _KEPT_SHAPES = 64
-_data_ptr = operator.methodcaller("data_ptr")
+_data_ptr = Tensor.data_ptr
 
 
 class Setting(NamedTuple):
@@ -138,10 +138,12 @@ class Launcher:
         the resets. All have been checked. With ``reserve``, what the backward pass needs is written there.
         """
         steps, batch, _, _, new, spare = sizes
-        # The first takes half the time of any other way to a new tensor.
-        empty = _empty_strided_cpu if self.on_cpu and type(x) is Tensor else functools.partial(_empty_beside, x)
-        results = (*starmap(empty, new),)
-        written = [*map(_data_ptr, results)]
+        if self.on_cpu and type(x) is Tensor:  # this takes half the time of any other way to a new tensor
+            results = (*starmap(_empty_strided_cpu, new),)
+            written = [*map(_data_ptr, results)]
+        else:
+            results = tuple([x.new_empty(*shape) for shape, _, _ in new])
+            written = [result.data_ptr() for result in results]
         given.insert(1, written[0])
         if reserve is None:
             chain = self.runner.inference
@@ -170,7 +172,7 @@ class Launcher:
             like.new_zeros(*shape) if gradient is None else gradient
             for gradient, shape in zip(incoming if has_final else incoming[:1], written)
         ]
-        _, dtype, device, *_ = self.setting
+        dtype, device = self.setting.dtype, self.setting.device
         found = addresses((*saved[:count], *seeds), given + written, dtype, device)
         tape = addresses((reserve,), (reserve.shape,), torch.uint8, device)
         if not found or not tape or tape[0] % CACHE_LINE:
@@ -178,7 +180,7 @@ class Launcher:
 
         sums = tally.sums.get(_current_graph_task_id()) if tally else None
         gradients = [*map(torch.empty_like, saved[:count] if sums else saved)]
-        new = [*map(Tensor.data_ptr, gradients)]
+        new = [*map(_data_ptr, gradients)]
         of_weights = sums[1] if sums else self.weights_among(new)
         spare = workspace(self.runner.spare_size(steps, batch, True), like) if self._has_several_parts else None
         validity = () if lengths is None and resets is None else validity_addresses(lengths, resets)
@@ -208,7 +210,7 @@ class Launcher:
         incoming = [None if gradient is None else tensors.readable("a gradient", gradient) for gradient in incoming]
         if reserve.data_ptr() % CACHE_LINE:
             reserve = reserve.clone()
-        call = call._replace(weights=self.weights_among([*map(Tensor.data_ptr, saved)]))
+        call = call._replace(weights=self.weights_among([*map(_data_ptr, saved)]))
         gradients = self.backward(call, saved, reserve, incoming, None)
         assert gradients is not None
         return gradients
@@ -220,7 +222,3 @@ def validity_addresses(lengths: Tensor | None, resets: Tensor | None) -> list[in
 
 def _dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def _empty_beside(x: Tensor, shape: Shape, *_: object) -> Tensor:
-    return x.new_empty(*shape)

@@ -179,7 +179,8 @@ class _WholeProducts(TorchFunctionMode):
             with self:
                 x, state, input_weight, state_weight, input_bias, state_bias = args
                 if name == "gru_cell":
-                    return gru_cell_data(x, state, input_weight, input_bias, state_weight, state_bias)
+                    return gru_cell_data(x, state, input_weight, input_bias, state_weight, state_bias)  # type: ignore[no-untyped-call]
                 gates = functional.linear(x, input_weight, input_bias)
-                return lstm_cell(gates, *state, state_weight, state_bias, None, 1)
+                h, c = state
+                return lstm_cell(gates, h, c, state_weight, state_bias, None, 1)  # type: ignore[no-untyped-call]
         return func(*args, **keywords)

@@ -50,7 +50,8 @@ def addresses(
     found = []
     try:
         for tensor, shape in zip(tensors, shapes):
-            storage, offset = tensor.untyped_storage(), tensor.storage_offset() * itemsize
+            storage = tensor.untyped_storage()
+            offset = tensor.storage_offset() * itemsize
             if not (
                 tensor.shape == shape
                 and tensor.dtype is dtype
