@@ -67,7 +67,7 @@ class _Int8Module(RecurrentModule):
             return None
         return eager.attempt(form, x, initial, packed)
 
-    def _obstacle(self, x: Tensor, tool: str | None) -> bool:
+    def _must_fall_back(self, x: Tensor, tool: str | None) -> bool:
         if tool:
             _refuse(f"under {tool}")
         if self.training and self.dropout and self.num_layers > 1:
@@ -103,7 +103,7 @@ class _Int8Module(RecurrentModule):
             )
         else:
             run = partial(self._run_packed, form, casts, weights)
-            whole = partial(padding.around, run) if padding else lambda x, states, cuts: run(x, states, None, cuts)
+            whole = partial(padding.around, run) if padding else lambda x, states, flags: run(x, states, None, flags)
             results = _NoGradient.apply(whole, resets, wide, *states)  # type: ignore[no-untyped-call]
         return [result.to(x.dtype) for result in results]
 
@@ -117,6 +117,7 @@ class _Int8Module(RecurrentModule):
         lengths: Tensor | None,
         resets: Tensor | None,
     ) -> Sequence[Tensor]:
+        """The results on the packed copy of ``weights``, which is made first if it is missing or stale."""
         packed = self._packed
         setting = setting_of(form, x, len(initial), lengths is not None, resets is not None)
         is_current = packed is not None and packed.is_copy_of(weights)
@@ -162,7 +163,8 @@ class _Int8Module(RecurrentModule):
             for name in shapes.keys() & MATRICES:
                 key = f"{name}_l{number}"
                 shape = shapes[name]
-                saved, ours = state.get(prefix + key), getattr(self, key)
+                saved = state.get(prefix + key)
+                ours = getattr(self, key)
                 if (
                     isinstance(saved, Tensor)
                     and saved.shape == shape

@@ -50,7 +50,7 @@ class RecurrentModule(nn.Module):
         def _attempt(self, form: Form, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None:
             """The results of an ordinary call. None if the call needs a closer look."""
 
-        def _obstacle(self, x: Tensor, tool: str | None) -> bool:
+        def _must_fall_back(self, x: Tensor, tool: str | None) -> bool:
             """Whether the call needs PyTorch's own operators."""
 
         def _run(
@@ -64,18 +64,6 @@ class RecurrentModule(nn.Module):
             on_stock: bool,
         ) -> Sequence[Tensor]:
             """The results, for checked tensors. x is (T, N, C), packed data, or a cell's input."""
-
-        def _run_packed(
-            self,
-            form: Form,
-            casts: bool,
-            weights: Sequence[Any],
-            x: Tensor,
-            initial: Sequence[Tensor],
-            lengths: Tensor | None,
-            resets: Tensor | None,
-        ) -> Sequence[Tensor]:
-            """The results on the packed copy of ``weights``, which is made first if it is missing or stale."""
 
         def _stock_forward(self, input: Any, hx: Any) -> Any: ...
 
@@ -94,9 +82,11 @@ class RecurrentModule(nn.Module):
         if not isinstance(x, Tensor):
             raise mismatch("input", "a tensor", type(x).__name__)
         if is_dynamo_compiling():
-            return self._obstacle(x, tools.active_tool_under_dynamo())
+            return self._must_fall_back(x, tools.active_tool_under_dynamo())
         tool = active_tool()
-        return self._obstacle(x, tool or (None if tensors.has_bytes(x) and not x.is_nested else "a tensor subclass"))
+        return self._must_fall_back(
+            x, tool or (None if tensors.has_bytes(x) and not x.is_nested else "a tensor subclass")
+        )
 
     def _checked_call(
         self, form: Form, x: Tensor, initial: list[Tensor], batch: Sequence[int], on_stock: bool, is_ragged: bool
@@ -152,7 +142,8 @@ class SequenceModule(RecurrentModule):
             initial = () if hx is None else hx if is_lstm else (hx,)
             if hx is None or not is_lstm or (type(hx) is tuple and len(hx) == 2):
                 x = input.transpose(0, 1) if is_swapped else input
-                if results := self._attempt(self._known_form or self._remembered_form(), x, initial):
+                results = self._attempt(self._known_form or self._remembered_form(), x, initial)
+                if results:
                     y = results[0].transpose(0, 1) if is_swapped else results[0]
                     return y, results[1:] if is_lstm else results[1]
         return self._carefully(input, hx, resets)

@@ -45,8 +45,8 @@ class _FloatCell(FloatModule, CellModule, nn.RNNCellBase):
             return None
         return parameters[:2] if parameters[2] is None and parameters[3] is None else parameters
 
-    def _obstacle(self, x: Tensor, tool: str | None) -> bool:
-        return super()._obstacle(x, tool) or len(self._names()) == 3
+    def _must_fall_back(self, x: Tensor, tool: str | None) -> bool:
+        return super()._must_fall_back(x, tool) or len(self._names()) == 3
 
     def _dropout(self) -> float:
         return 0

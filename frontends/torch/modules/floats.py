@@ -49,7 +49,7 @@ class FloatModule(RecurrentModule):
         """Run all calls that record no gradients on a packed copy of the parameters, made again when they change."""
         parameters = self._plain_parameters()
         like = parameters[0] if parameters else None
-        if parameters and isinstance(like, Tensor) and tensors.has_bytes(like) and not self._obstacle(like, None):
+        if parameters and isinstance(like, Tensor) and tensors.has_bytes(like) and not self._must_fall_back(like, None):
             self._packed = self._packing(None, setting_of(self._form(), like, 0, False, False), parameters, like, False)
         else:
             self._packed = PackedWeights(self)
@@ -78,7 +78,7 @@ class FloatModule(RecurrentModule):
             vars(self)["_live"] = live if live.are_parameters and sum(live.watch.storage_sizes) <= _MOST_KEPT else None
         return eager.attempt(form, x, initial, live, parameters)
 
-    def _obstacle(self, x: Tensor, tool: str | None) -> bool:
+    def _must_fall_back(self, x: Tensor, tool: str | None) -> bool:
         return bool(tool) or not (
             tensors.has_kernels(x) and self._uses_kernels and x.device.type in self.kernel_devices
         )
@@ -134,6 +134,7 @@ class FloatModule(RecurrentModule):
         lengths: Tensor | None,
         resets: Tensor | None,
     ) -> Sequence[Tensor]:
+        """The results on the packed copy of ``weights``, which is made first if it is missing or stale."""
         own = self._plain_parameters()
         packed = self._packed
         if packed is None or own is None or not all(map(operator.is_, weights, own)):
