@@ -15,6 +15,7 @@ from rnnl.cells.compiler.summary import summary
 from rnnl.frontends.torch.scan import calls, dynamo
 from rnnl.frontends.torch.scan.calls import refuse
 from rnnl.frontends.torch.scan.traces import Traces
+from rnnl.frontends.torch.support.internals import _are_functorch_transforms_active, _is_tracing
 from rnnl.frontends.torch.support.tools import between_graphs
 from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting
 
@@ -29,7 +30,8 @@ class Scan(nn.Module):
         super().__init__()
         if not isinstance(cell, nn.Module):
             raise mismatch("cell", "a torch.nn.Module", type(cell).__name__)
-        self.cell, self._traces = cell, Traces()
+        self.cell = cell
+        self._traces = Traces()
 
     def forward(
         self, x: Nest, state: Nest, *, lengths: Any = None, mask: Any = None, resets: Any = None, reverse: bool = False
@@ -39,7 +41,7 @@ class Scan(nn.Module):
             return between_graphs(self._run, x, state, lengths, mask, resets, reverse)  # type: ignore[no-any-return]
         if is_exporting():
             refuse("torch.export")
-        if torch._C._are_functorch_transforms_active():
+        if _are_functorch_transforms_active():
             refuse("vmap and the other transforms of torch.func")
         if torch.compiler.is_dynamo_compiling():
             return dynamo.in_graph(self, x, state, lengths, mask, resets, reverse)  # type: ignore[no-any-return]
@@ -47,7 +49,7 @@ class Scan(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(self, x: Nest, state: Nest, lengths: Any, mask: Any, resets: Any, reverse: bool) -> tuple[Nest, Nest]:
-        if torch._C._is_tracing():
+        if _is_tracing():
             refuse("torch.jit.trace")
         if forward_ad._current_level >= 0:
             refuse("forward-mode autograd")
@@ -58,7 +60,7 @@ class Scan(nn.Module):
     def extra_repr(self) -> str:
         lines = []
         for setting, program in list(self._traces.latest.items()):
-            lines.append("traced for " + ", ".join(f"{rows.shape} of {rows.dtype}" for rows in setting.given))
+            lines.append("traced for " + ", ".join(f"{spec.shape} of {spec.dtype}" for spec in setting.given))
             lines += [f"  {line}" for line in summary(passes_of(program.trace.graph), len(program.trace.preludes))]
         return "\n".join(lines)
 
