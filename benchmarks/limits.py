@@ -40,7 +40,7 @@ class LoopCall(NamedTuple):
 
 def _compile(name: str, f: Function, isa: instruction_sets.Isa) -> Probe:
     source = f.source()
-    address = jit.load(f"{name} {source}", isa.features, lambda: source)
+    address = jit.load(f"{name} {source}", isa.features, lambda: source).address
     return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)(address)
 
 

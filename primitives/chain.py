@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 from rnnl.engines.contract.plan import Addresses, Entry, Link, Plan, Port, Wiring
 from rnnl.engines.memory.engine import Stream
@@ -48,6 +49,6 @@ class Chain(Entry):
             return
         for link, entry, ports in zip(self._links, self._entries, self._wiring.ports(steps, batch)):
             extent = link.extent or (steps, batch)
-            own = [addresses[port.slot] + port.offset for port in ports]
+            own = [addresses[port.slot] + cast(int, port.offset) for port in ports]
             run = partial(entry.run, stream, *extent, own, owners)
             (verbose.timed(run, link.plan, stream, *extent) if self._reports else run)()

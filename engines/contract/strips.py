@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -30,6 +29,7 @@ from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc, packing_of, type_of
 from rnnl.descriptors.scales import Scales
 from rnnl.engines.contract import precision
+from rnnl.engines.contract.formulas import Whole, product
 from rnnl.engines.contract.operation import Operation
 from rnnl.engines.memory.buffers import Array, dtype_of
 
@@ -41,7 +41,7 @@ def blocks(count: int) -> int:
     return -(-count // WIDTH)
 
 
-def round_up(count: int, multiple: int) -> int:
+def round_up(count: Whole, multiple: int) -> Whole:
     return (count + (multiple - 1)) // multiple * multiple
 
 
@@ -53,8 +53,8 @@ class View(NamedTuple):
     strides: tuple[int, ...]
 
 
-def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    return tuple([math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))])
+def dense_strides(shape: Sequence[Whole], itemsize: Whole) -> tuple[Whole, ...]:
+    return tuple([product(shape[axis + 1 :]) * itemsize for axis in range(len(shape))])
 
 
 def stack_of(dims: Sequence[int], window: Window) -> tuple[int, ...]:

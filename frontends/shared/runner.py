@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rnnl.base.lazy import lazy
 from rnnl.descriptors.tensors import Extent
-from rnnl.engines.contract.formulas import Size
+from rnnl.engines.contract.formulas import Size, Whole
 from rnnl.engines.contract.plan import Link, Plan, Port, Wiring
 from rnnl.engines.contract.strips import round_up
 from rnnl.engines.memory.buffers import CACHE_LINE
@@ -187,7 +187,7 @@ class Runner:
         own = zip(states[part.state :], part.state_widths, self.stack.state_types)
         return [state.shifted(batch * (part.row * width * data_type.itemsize)) for state, width, data_type in own]
 
-    def _room(self, steps: Size, batch: Size) -> Size:
+    def _room(self, steps: Whole, batch: Whole) -> Whole:
         """The bytes that hold any one sequence."""
         return round_up(steps * batch * self._widest, CACHE_LINE)
 
@@ -195,13 +195,13 @@ class Runner:
         """Where the sequences between the levels lie, when each is needed only by the next level."""
         return [spare.shifted(self._room(steps, batch) * (level % 2)) for level in range(len(self._pitches) - 1)]
 
-    def _reserve(self, steps: Size, batch: Size) -> list[Size]:
+    def _reserve(self, steps: Whole, batch: Whole) -> list[Whole]:
         """Offsets into the reserve: of the outputs of all levels but the last, of each workspace, and of the end."""
-        offsets = [0]
+        offsets: list[Whole] = [0]
         for pitch in self._pitches[:-1]:
             offsets.append(offsets[-1] + round_up(steps * batch * pitch, CACHE_LINE))
         for plan, layers, directions in self._training_plans:
-            size = plan.workspace_size(Extent(steps, batch, layers, directions))
+            size = plan.workspace_size(Extent(steps, batch, layers, directions))  # type: ignore[arg-type]
             offsets.append(offsets[-1] + round_up(size, CACHE_LINE))
         return offsets
 
