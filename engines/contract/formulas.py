@@ -1,6 +1,8 @@
-"""Formulas of T and N. A call is laid out once, with these for its sizes, and the entry works them out natively.
+"""Formulas of T and N: symbolic sizes. A call is laid out once with these, and the native entry evaluates them.
 
-Where T and N are known, the same code runs on plain numbers. Registers are doubles, which hold any size exactly.
+Where T and N are known, the same planning code runs on plain numbers. A formula cannot decide a branch of Python, so
+``bool`` and ``==`` refuse it. Write ``choose`` for ``if``, ``equal`` for ``==``, and ``&`` and ``|`` for ``and`` and
+``or``. Registers are doubles, which hold any size exactly.
 """
 
 from __future__ import annotations
@@ -8,28 +10,35 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
-
-Size = Any  # an int, a float or a Formula; a truth value is 0 or 1
+from typing import NoReturn, TypeAlias, TypeVar, cast
 
 ADD, SUBTRACT, MULTIPLY, DIVIDE, DIVIDE_DOWN, LEAST, MOST, LESS, CHOOSE = range(9)
-_MEANINGS: tuple[Callable[..., Any], ...] = (
-    *(operator.add, operator.sub, operator.mul, operator.truediv),
-    lambda a, b: int(a / b),  # of numbers that are not negative
-    *(min, max, operator.lt),
-    lambda condition, a, b: a if condition else b,
-)
+_MEANINGS: dict[int, Callable[..., float]] = {
+    ADD: operator.add,
+    SUBTRACT: operator.sub,
+    MULTIPLY: operator.mul,
+    DIVIDE: operator.truediv,
+    DIVIDE_DOWN: lambda a, b: int(a / b),  # of numbers that are not negative
+    LEAST: min,
+    MOST: max,
+    LESS: operator.lt,
+    CHOOSE: lambda condition, a, b: a if condition else b,
+}
 
 
-def _operator(op: int, swapped: bool = False) -> Callable[[Formula, Size], Size]:
-    return lambda self, other: _formula(op, other, self) if swapped else _formula(op, self, other)
+def _operator(op: int, swapped: bool = False) -> Callable[[Formula, Real], Size]:
+    return lambda self, other: cast("Size", _formula(op, other, self) if swapped else _formula(op, self, other))
 
 
 class Formula:
-    __slots__ = ("args", "op", "sheet")
+    """T, N, or one operation on formulas and numbers. Its table makes each only once, so ``is`` compares them."""
 
-    def __init__(self, sheet: Sheet, op: int | None = None, args: tuple[Size, ...] = ()) -> None:
-        self.sheet, self.op, self.args = sheet, op, args
+    __slots__ = ("args", "op", "table")
+
+    def __init__(self, table: FormulaTable, op: int | None = None, args: tuple[Real, ...] = ()) -> None:
+        self.table = table
+        self.op = op
+        self.args = args
 
     __add__ = __radd__ = _operator(ADD)
     __mul__ = __rmul__ = __and__ = __rand__ = _operator(MULTIPLY)
@@ -38,81 +47,121 @@ class Formula:
     __truediv__, __rtruediv__ = _operator(DIVIDE), _operator(DIVIDE, swapped=True)
     __floordiv__, __rfloordiv__ = _operator(DIVIDE_DOWN), _operator(DIVIDE_DOWN, swapped=True)
     __lt__, __gt__ = _operator(LESS), _operator(LESS, swapped=True)
+    __hash__ = object.__hash__
 
-    def __le__(self, other: Size) -> Size:
+    def __le__(self, other: Real) -> Size:
         return 1 - (self > other)
 
-    def __ge__(self, other: Size) -> Size:
+    def __ge__(self, other: Real) -> Size:
         return 1 - (self < other)
 
-    def __bool__(self) -> bool:
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("a size that is known only at run time cannot be compared by ==: use equal() or is_same()")
+
+    def __bool__(self) -> NoReturn:
         raise TypeError("a size that is known only at run time cannot decide a branch: use choose()")
 
 
-def _formula(op: int, *args: Size) -> Size:
+Size: TypeAlias = int | Formula  # a whole number; a truth value is 0 or 1
+Real: TypeAlias = float | Formula  # a number that may have a fraction, such as an estimate of time
+Whole = TypeVar("Whole", int, Size)  # for functions that return a number if they are given numbers
+Number = TypeVar("Number", int, Size, Real)
+
+
+def is_same(first: Real, second: Real) -> bool:
+    """True if two sizes are known to be equal whatever T and N are. In doubt, False."""
+    if type(first) is Formula or type(second) is Formula:
+        return first is second
+    return first == second
+
+
+def _formula(op: int, *args: Real) -> Real:
+    """The result of an operation: a number if it is known, and otherwise the table's one formula for it."""
     formulas = [arg for arg in args if type(arg) is Formula]
     if not formulas:
         return _MEANINGS[op](*args)
     first, second = args[:2]
-    if op == MULTIPLY and second == 0:
+    if op == MULTIPLY and is_same(second, 0):
         return 0
-    if (op in (ADD, SUBTRACT) and second == 0) or (op in (MULTIPLY, DIVIDE) and second == 1):
+    if (op in (ADD, SUBTRACT) and is_same(second, 0)) or (op in (MULTIPLY, DIVIDE) and is_same(second, 1)):
         return first
-    known = formulas[0].sheet.known
-    return (
-        known[op, args] if (op, args) in known else known.setdefault((op, args), Formula(formulas[0].sheet, op, args))
-    )
+    table = formulas[0].table
+    if (op, args) not in table.known:
+        table.known[op, args] = Formula(table, op, args)
+    return table.known[op, args]
 
 
-def least(*sizes: Size) -> Size:
-    return functools.reduce(functools.partial(_formula, LEAST), sizes)
+def _fold(op: int, sizes: Iterable[Number]) -> Number:
+    return functools.reduce(cast("Callable[..., Number]", functools.partial(_formula, op)), sizes)
 
 
-def most(*sizes: Size) -> Size:
-    return functools.reduce(functools.partial(_formula, MOST), sizes)
+def least(*sizes: Number) -> Number:
+    return _fold(LEAST, sizes)
 
 
-def choose(condition: Size, then: Size, otherwise: Size) -> Size:
-    """Both are worked out, so neither may divide by 0."""
+def most(*sizes: Number) -> Number:
+    return _fold(MOST, sizes)
+
+
+_Chosen = TypeVar("_Chosen", Size, Real)
+
+
+def choose(condition: Size, then: _Chosen, otherwise: _Chosen) -> _Chosen:
+    """``then if condition else otherwise``. Both are evaluated, so neither may divide by 0."""
     if type(condition) is not Formula:
         return then if condition else otherwise
-    return then if then == otherwise else _formula(CHOOSE, condition, then, otherwise)
+    if is_same(then, otherwise):
+        return then
+    return cast("_Chosen", _formula(CHOOSE, condition, then, otherwise))  # type: ignore[redundant-cast]
 
 
 def equal(first: Size, second: Size) -> Size:
-    return True if first == second else (first <= second) & (first >= second)
+    """The truth value of ``first == second``, which may be a formula."""
+    return True if is_same(first, second) else (first <= second) & (first >= second)
 
 
-def whole(size: Size) -> Size:
-    return _formula(DIVIDE_DOWN, size, 1)
+def whole(number: Real) -> Size:
+    """The whole part of a number that is not negative."""
+    return cast("Size", _formula(DIVIDE_DOWN, number, 1))
 
 
-def is_never(size: Size) -> bool:
-    """Whether it is known to be 0."""
-    return type(size) is not Formula and not size
+def divide_up(count: Whole, divisor: Whole) -> Whole:
+    return count if is_same(divisor, 1) else (count + (divisor - 1)) // divisor
 
 
-class Sheet:
+def product(sizes: Iterable[Whole]) -> Whole:
+    result: Whole = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+class FormulaTable:
+    """The variables T and N of one call, and every formula that has been made of them."""
+
     def __init__(self) -> None:
-        self.steps, self.batch = Formula(self), Formula(self)
-        self.known: dict[tuple[int, tuple[Size, ...]], Formula] = {}  # in the order of their making
+        self.steps = Formula(self)
+        self.batch = Formula(self)
+        self.known: dict[tuple[int, tuple[Real, ...]], Formula] = {}  # each comes after its arguments
 
 
 class Code:
-    """What it takes to work some sizes out. The registers are T, N, the constants, and the instructions' results."""
+    """The instructions that evaluate some sizes. The registers are T, N, the constants, and then the results."""
 
-    def __init__(self, sheet: Sheet, wanted: Iterable[Size]) -> None:
-        needed = set(wanted)
-        for formula in reversed(sheet.known.values()):
-            needed.update(formula.args if formula in needed else ())
-        self.constants = sorted(size for size in needed if type(size) is not Formula)
-        formulas = [formula for formula in sheet.known.values() if formula in needed]
-        self.registers = {size: n for n, size in enumerate([sheet.steps, sheet.batch, *self.constants, *formulas])}
+    def __init__(self, table: FormulaTable, wanted: Iterable[Size]) -> None:
+        needed: set[Real] = set(wanted)
+        for formula in reversed(table.known.values()):
+            if formula in needed:
+                needed.update(formula.args)
+        self.constants = sorted(size for size in needed if not isinstance(size, Formula))
+        formulas = [formula for formula in table.known.values() if formula in needed]
+        contents: list[Real] = [table.steps, table.batch, *self.constants, *formulas]
+        self.registers = {size: register for register, size in enumerate(contents)}
         self.instructions = [(formula.op or 0, *[self.registers[arg] for arg in formula.args]) for formula in formulas]
 
     def value(self, size: Size, steps: int, batch: int) -> int:
-        """As the entry would work it out."""
-        registers: list[float] = [float(number) for number in (steps, batch, *self.constants)]
+        """The value of one of the wanted sizes, exactly as the native entry evaluates it."""
+        registers = [float(number) for number in (steps, batch, *self.constants)]
         for op, *args in self.instructions:
             registers.append(float(_MEANINGS[op](*[registers[arg] for arg in args])))
         return int(registers[self.registers[size]])

@@ -1,4 +1,5 @@
 """The tuned CPU back end.
 
-``codegen`` emits the vector kernels, ``loops`` has the Numba code that calls them, and the modules here plan a call.
+``plan`` lays a call out as the records of ``abi``. The Numba code in ``loops`` walks those records, and calls the
+vector kernels that ``codegen`` emits. ``target`` knows the processor, and compiles both.
 """

@@ -2,19 +2,21 @@
 
 import ctypes
 import math
+from typing import cast
 
 import numpy as np
 
 from rnnl.descriptors.memory_desc import type_of
 from rnnl.engines.codegen.dropout import Draw, merged_axes
-from rnnl.engines.contract.formulas import Sheet
+from rnnl.engines.contract.formulas import FormulaTable, divide_up
 from rnnl.engines.cpu.abi import kernels, pool
 from rnnl.engines.cpu.abi.calls import CpuEntry, Template
 from rnnl.engines.cpu.abi.dropout import RUN, DropoutJob
-from rnnl.engines.cpu.abi.images import changed, draft
+from rnnl.engines.cpu.abi.images import changed, new
 from rnnl.engines.cpu.abi.records import F32, Axis, CallRecord
+from rnnl.engines.cpu.plan import emitters
 from rnnl.engines.cpu.plan.launches import launch
-from rnnl.engines.cpu.plan.partition import divide_up, spread_transfer
+from rnnl.engines.cpu.plan.partition import spread_transfer
 from rnnl.engines.cpu.target import isa as instruction_sets
 from rnnl.engines.memory.engine import Stream
 from rnnl.engines.memory.memory import Memory, address_of
@@ -22,8 +24,9 @@ from rnnl.engines.memory.memory import Memory, address_of
 
 def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
     isa = instruction_sets.allowed()[0].vectors
-    task = kernels.emitted(isa, "dropout.emit", isa, type_of(dst.desc))
-    elements, axes = math.prod(dst.desc.dims), [Axis(*axis) for axis in merged_axes(dst.desc, src.desc)]
+    task = kernels.emitted(isa, emitters.dropout, isa, type_of(dst.desc))
+    elements = math.prod(dst.desc.dims)
+    axes = [Axis(*axis) for axis in merged_axes(dst.desc, src.desc)]
     spread = spread_transfer(elements * F32, stream.engine.threads)
     job = DropoutJob(
         dst=address_of(dst),
@@ -37,7 +40,7 @@ def run(stream: Stream, src: Memory, dst: Memory, draw: Draw) -> None:
         rank=len(axes),
         axes=tuple(axes),
     )
-    call = draft(CallRecord, steps=-1, stamp=bytes(32), pool=pool.workers().address, threads=spread.threads)
+    call = new(CallRecord, steps=-1, stamp=bytes(32), pool=pool.workers().symbol, threads=spread.threads)
     call.validity.by_row = call.resets.by_row = -1
-    call.launches = [changed(launch(task, ctypes.addressof(job), spread, spread.shares), pool=call.pool)]
-    CpuEntry(Template(call, Sheet(), ()), shares_scratchpads=True).run(stream, 0, 0, ())
+    call.launches = [changed(launch(task, ctypes.addressof(job), spread, cast(int, spread.shares)), pool=call.pool)]
+    CpuEntry(Template(call, FormulaTable(), ()), shares_scratchpads=True).run(stream, 0, 0, ())

@@ -17,10 +17,10 @@ from rnnl.engines.contract.operation import Operation
 from rnnl.engines.contract.plan import Entry, Implementation, Link, Plan, Wiring, plain_layout, repack_advice
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD, CpuEntry, EntryWithGivenScratchpad, Template
 from rnnl.engines.cpu.abi.chains import chained
-from rnnl.engines.cpu.abi.kernels import Kernels
 from rnnl.engines.cpu.plan.backward_layout import BackwardLayout
 from rnnl.engines.cpu.plan.choices import TAPE_FORMAT, Choices
 from rnnl.engines.cpu.plan.forward_layout import ForwardLayout
+from rnnl.engines.cpu.plan.kernel_set import KernelSet
 from rnnl.engines.cpu.plan.partition import Machine, work_of
 from rnnl.engines.cpu.target import isa as instruction_sets
 from rnnl.engines.cpu.target.dots import dot_for
@@ -35,9 +35,11 @@ def implementations() -> list[Implementation]:
 
 
 def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
+    """The plan for one instruction set, or the reason why it declines the problem."""
     if reason := precision.objection(desc, attr):
         return reason
-    operation, layouts, matrices, dots = Operation(desc, attr), {}, {}, {}
+    operation = Operation(desc, attr)
+    layouts, matrices, dots = {}, {}, {}
     for name, tensor in desc.tensors.items():
         if name in operation.matrices:
             stored = DataType.bf16 if precision.allows_bf16_products(desc, attr) else type_of(tensor)
@@ -70,7 +72,8 @@ class CpuPlan(Plan):
         self._measured = -1, -1, 0  # the latest T and N, and their scratchpad
 
     def scratchpad_size(self, extent: Extent) -> int:
-        if (latest := self._measured)[:2] != extent[:2]:
+        latest = self._measured
+        if latest[:2] != extent[:2]:
             code, size = self._scratchpad
             latest = self._measured = extent.steps, extent.batch, code.value(size, extent.steps, extent.batch)
         return latest[2] + CACHE_LINE  # room to align it
@@ -91,15 +94,16 @@ class CpuPlan(Plan):
 
     @lazy
     def _scratchpad(self) -> tuple[Code, Size]:
+        """The size of the scratchpad and the code that evaluates it, found without compiling anything."""
         layout = self._laid_out(loads=False)
-        return Code(layout.sheet, [layout.scratch.size]), layout.scratch.size
+        return Code(layout.formulas, [layout.scratch.size]), layout.scratch.size
 
     @lazy
     def _compiled(self) -> Template:
-        """Laying a call out loads its kernels."""
+        """The template of a call. Making it compiles or loads the kernels."""
         layout = self._laid_out(loads=True)
-        return Template(layout.call_record(), layout.sheet, self.names)
+        return Template(layout.call_record(), layout.formulas, self.names)
 
     def _laid_out(self, loads: bool) -> ForwardLayout:
         kind = BackwardLayout if self.choices.operation.is_backward else ForwardLayout
-        return kind(self.choices, Kernels(self.choices.isa, loads))
+        return kind(self.choices, KernelSet(self.choices.isa, loads))

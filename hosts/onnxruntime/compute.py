@@ -2,23 +2,18 @@
 
 import ctypes
 
+from rnnl.engines.cpu.abi.fields import offset_of
 from rnnl.engines.cpu.abi.records import (
     F32,
     NEEDS_SCRATCHPAD,
     NEEDS_TABLES,
-    UNFINISHED,
     Arguments,
     CallRecord,
     Launch,
-    Pool,
-    offset_of,
 )
 from rnnl.engines.cpu.loops.intrinsics import (
     address_of,
     call_c,
-    compare_and_swap,
-    observe,
-    publish,
     read,
     read_length,
     record_at,
@@ -28,14 +23,15 @@ from rnnl.engines.cpu.loops.intrinsics import (
 )
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.plan.launches import PAGE
+from rnnl.hosts import embedding
 from rnnl.hosts.onnxruntime import records as ort
-from rnnl.hosts.onnxruntime.records import BATCH, STEPS, Buffer, CustomOp, Node, Port, Shared, Workplace
+from rnnl.hosts.onnxruntime.records import BATCH, STEPS, CustomOp, Node, OrtWorkplace, Port, Shared
+from rnnl.hosts.records import Buffer
 
-_PORT_BYTES, _ARGUMENT_BYTES = ctypes.sizeof(Port), ctypes.sizeof(Arguments)
-_BUSY, _DIMS, _WORKPLACES = offset_of(Workplace.busy), offset_of(Workplace.dims), offset_of(Shared.workplaces)
+_PORT_BYTES = ctypes.sizeof(Port)
+_DIMS, _WORKPLACES = offset_of(OrtWorkplace.dims), offset_of(Shared.workplaces)
 _arguments_at, _buffer_at, _call_at = record_at(Arguments), record_at(Buffer), record_at(CallRecord)
-_pool_at, _port_at = record_at(Pool), record_at(Port)
-_shared_at, _workplace_at = record_at(Shared), record_at(Workplace)
+_port_at, _shared_at, _workplace_at = record_at(Port), record_at(Shared), record_at(OrtWorkplace)
 
 
 @native
@@ -50,7 +46,7 @@ def _failure(shared: Shared, code: int, message: int) -> int:
 
 @native
 def _allocate(shared: Shared, size: int) -> int:
-    """0 if there is no memory."""
+    """The address of new memory from ONNX Runtime's allocator, or 0 if it has none."""
     result = two_words()
     status = call_c(_function(shared.api, ort.ALLOCATE), shared.allocator, size, result)
     if status:
@@ -70,43 +66,15 @@ def _grow(shared: Shared, buffer: Buffer, needed: int) -> int:
 
 
 @native
-def _take_workplace(shared: Shared) -> int:
-    """An idle one, or a new one. Nobody waits, so a fork strands nobody."""
-    head = address_of(shared) + _WORKPLACES
-    place = observe(head)
-    while place:
-        if compare_and_swap(place + _BUSY, 0, 1):
-            return place
-        place = _workplace_at(place).following
-    place = _allocate(shared, shared.workplace_bytes)
-    if place:
-        for word in range(place, place + shared.workplace_bytes, 8):
-            write(word, 0)
-        new = _workplace_at(place)
-        new.busy, new.following = 1, observe(head)
-        while not compare_and_swap(head, new.following, place):
-            new.following = observe(head)
-    return place
-
-
-@native
-def _copy_image(node: Node, to: int) -> None:
-    for offset in range(0, node.image_bytes, 8):
-        write(to + offset, read(node.image + offset))
-    for number in range(node.pointer_count):
-        word = to + 8 * read(node.pointers + 8 * number)
-        write(word, read(word) + to - node.image)
-    node.has_run = 1
-
-
-@native
 def _read_dims(shared: Shared, value: int, port: Port, dims: int) -> int:
-    """Of a tensor that must have the port's rank."""
-    api, result, kind, status = shared.api, two_words(), two_words(), 0
+    """Writes a tensor's dims at ``dims``. It fails unless the tensor has the port's rank."""
+    api = shared.api
+    result, kind = two_words(), two_words()
+    status = 0
     write(result + 8, -1)
     if value and shared.borrows_dims:
         status = call_c(_function(api, ort.BORROW_DIMS), value, kind, result, result + 8)
-        for axis in range(port.rank * (read(result + 8) == port.rank)):
+        for axis in range(port.rank if read(result + 8) == port.rank else 0):
             write(dims + 8 * axis, read(read(result) + 8 * axis))
     elif value:
         status = call_c(_function(api, ort.GET_SHAPE), value, result)
@@ -126,17 +94,19 @@ def _dim(port: Port, axis: int, given: Arguments) -> int:
 
 
 @native
-def _bind_inputs(node: Node, workplace: Workplace, image: int) -> int:
-    shared, given, value = _shared_at(node.shared), _arguments_at(image + node.arguments), two_words()
+def _bind_inputs(node: Node, workplace: OrtWorkplace, image: int) -> int:
+    shared = _shared_at(node.shared)
+    given = _arguments_at(image + node.call.arguments)
+    value = two_words()
     dims = address_of(workplace) + _DIMS
-    for place in range(node.inputs.first, node.inputs.end, _PORT_BYTES):
-        port = _port_at(place)
+    for address in range(node.inputs.first, node.inputs.end, _PORT_BYTES):
+        port = _port_at(address)
         status = call_c(_function(shared.api, ort.GET_INPUT), workplace.context, port.index, value)
         if not status:
             status = _read_dims(shared, read(value), port, dims)
         if status:
             return status
-        if place == node.inputs.first:
+        if address == node.inputs.first:
             time_axis = read(port.dims) != STEPS
             given.steps, given.batch = read(dims + 8 * time_axis), read(dims + 8 - 8 * time_axis)
         for axis in range(port.rank):
@@ -149,11 +119,13 @@ def _bind_inputs(node: Node, workplace: Workplace, image: int) -> int:
 
 
 @native
-def _bind_outputs(node: Node, workplace: Workplace, image: int) -> int:
-    shared, given, value = _shared_at(node.shared), _arguments_at(image + node.arguments), two_words()
+def _bind_outputs(node: Node, workplace: OrtWorkplace, image: int) -> int:
+    shared = _shared_at(node.shared)
+    given = _arguments_at(image + node.call.arguments)
+    value = two_words()
     dims = address_of(workplace) + _DIMS
-    for place in range(node.outputs.first, node.outputs.end, _PORT_BYTES):
-        port = _port_at(place)
+    for address in range(node.outputs.first, node.outputs.end, _PORT_BYTES):
+        port = _port_at(address)
         for axis in range(port.rank):
             write(dims + 8 * axis, _dim(port, axis, given))
         status = call_c(_function(shared.api, ort.GET_OUTPUT), workplace.context, port.index, dims, port.rank, value)
@@ -168,21 +140,16 @@ def _bind_outputs(node: Node, workplace: Workplace, image: int) -> int:
 
 
 @native
-def _enter(node: Node, workplace: Workplace, image: int) -> int:
-    """Provides what the entry asks for, until it is done. It has a host, so it never asks for threads."""
-    shared, call, given = _shared_at(node.shared), _call_at(image), _arguments_at(image + node.arguments)
-    given.host, status = address_of(workplace), 0
+def _enter(node: Node, workplace: OrtWorkplace, image: int) -> int:
+    """Runs a working copy, and grows the buffers that it asks for until it is done."""
+    shared, call = _shared_at(node.shared), _call_at(image)
+    status = 0
     while not status:
-        given.scratchpad_size = workplace.scratchpad.size
-        write(address_of(given) + _ARGUMENT_BYTES, workplace.scratchpad.address)
-        call.tables, call.tables_size = workplace.tables.address, workplace.tables.size
-        outcome = call_c(node.entry, call, given)
-        while outcome == UNFINISHED:
-            outcome = call_c(node.entry, call, 0)
+        outcome = embedding.run(node.call, workplace.common, image)
         if outcome == NEEDS_SCRATCHPAD:
-            status = _grow(shared, workplace.scratchpad, call.scratchpad_needed)
+            status = _grow(shared, workplace.common.scratchpad, call.scratchpad_needed)
         elif outcome == NEEDS_TABLES:
-            status = _grow(shared, workplace.tables, call.tables_needed)
+            status = _grow(shared, workplace.common.tables, call.tables_needed)
         else:
             return _failure(shared, ort.INVALID_ARGUMENT, node.bad_length) if outcome else 0
     return status
@@ -191,11 +158,11 @@ def _enter(node: Node, workplace: Workplace, image: int) -> int:
 @native
 def _clear_empty_rows(node: Node, image: int) -> None:
     """The final states of a row without steps are zeros in ONNX Runtime, where the entry hands the initial ones on."""
-    given = _arguments_at(image + node.arguments)
-    for place in range(node.outputs.first, node.outputs.end, _PORT_BYTES):
-        port = _port_at(place)
+    given = _arguments_at(image + node.call.arguments)
+    for address in range(node.outputs.first, node.outputs.end, _PORT_BYTES):
+        port = _port_at(address)
         inner, size = _dim(port, 1, given), _dim(port, 2, given) * F32
-        for number in range(_dim(port, 0, given) * inner * (port.index > 0)):
+        for number in range(_dim(port, 0, given) * inner if port.index > 0 else 0):
             row = number // inner if read(port.dims) == BATCH else number % inner
             if not given.steps or not read_length(read(image + node.lengths) + 4 * row):
                 for byte in range(number * size, (number + 1) * size):
@@ -203,19 +170,20 @@ def _clear_empty_rows(node: Node, image: int) -> None:
 
 
 @native
-def _run(node: Node, workplace: Workplace) -> int:
+def _run(node: Node, workplace: OrtWorkplace) -> int:
     copy = _buffer_at(address_of(workplace) + node.copy)
     if not copy.size:
-        status = _grow(_shared_at(node.shared), copy, node.image_bytes)
+        status = _grow(_shared_at(node.shared), copy, node.call.image_bytes)
         if status:
             return status
-        _copy_image(node, copy.address)
+        embedding.copy_image(node.call, copy.address)
+        node.has_run = 1
     status = _bind_inputs(node, workplace, copy.address)
     if not status:
         status = _bind_outputs(node, workplace, copy.address)
     if not status:
         status = _enter(node, workplace, copy.address)
-    if not status and (node.lengths or not _arguments_at(copy.address + node.arguments).steps):
+    if not status and (node.lengths or not _arguments_at(copy.address + node.call.arguments).steps):
         _clear_empty_rows(node, copy.address)
     return status
 
@@ -223,31 +191,35 @@ def _run(node: Node, workplace: Workplace) -> int:
 @native
 def compute(node: Node, context: int) -> int:
     shared = _shared_at(node.shared)
-    place = _take_workplace(shared)
-    if not place:
-        return _failure(shared, ort.FAIL, shared.no_memory)
-    workplace = _workplace_at(place)
-    workplace.host.parallel, workplace.host.guest = shared.host.parallel, shared.host.guest
-    workplace.api, workplace.context = shared.api, context
+    head = address_of(shared) + _WORKPLACES
+    address = embedding.take_workplace(head)
+    if not address:
+        address = _allocate(shared, shared.workplace_bytes)
+        if not address:
+            return _failure(shared, ort.FAIL, shared.no_memory)
+        embedding.add_workplace(head, address, shared.workplace_bytes)
+    workplace = _workplace_at(address)
+    workplace.common.host.parallel = shared.host.parallel
+    workplace.common.host.guest = shared.host.guest
+    workplace.api = shared.api
+    workplace.context = context
     status = _run(node, workplace)
-    publish(place + _BUSY, 0)
+    embedding.leave_workplace(address)
     return status
 
 
 @native
-def parallel(guest: int, launch: Launch, threads: int, flags: int) -> int:
+def parallel(function: int, launch: Launch, threads: int, flags: int) -> int:
     """In the form of GOMP_parallel. Threads that ONNX Runtime lacks come one after another, and find nothing left."""
     workplace = _workplace_at(launch.host)
-    status = call_c(_function(workplace.api, ort.PARALLEL_FOR), workplace.context, guest, launch.threads, 0, launch)
+    status = call_c(_function(workplace.api, ort.PARALLEL_FOR), workplace.context, function, launch.threads, 0, launch)
     if status:
         call_c(_function(workplace.api, ort.RELEASE_STATUS), status)
-        call_c(guest, launch, 0)
+        call_c(function, launch, 0)
     return 0
 
 
-@native
-def guest(launch: Launch, thread: int) -> int:
-    return call_c(_pool_at(launch.pool).run, launch, -1 - thread)
+guest = embedding.guest
 
 
 # What the operator says of itself. Any session with the same options asks, and in Python a signal could spoil it.

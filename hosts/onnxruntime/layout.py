@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rnnl.descriptors.tensors import is_sequence
-from rnnl.engines.contract.formulas import Size
+from rnnl.engines.contract.formulas import Whole
 from rnnl.engines.contract.strips import dense_strides
 from rnnl.engines.cpu.abi import pool
-from rnnl.engines.cpu.abi.kernels import Kernels
-from rnnl.engines.cpu.abi.records import F32, CallRecord, Exchange, Pool
+from rnnl.engines.cpu.abi.records import F32, CallRecord, Exchange, Launch, Pool
 from rnnl.engines.cpu.plan.choices import Choices
 from rnnl.engines.cpu.plan.forward_layout import ForwardLayout
+from rnnl.engines.cpu.plan.kernel_set import KernelSet
 
 
-def dims_of(choices: Choices, name: str, axes: str, steps: Size, batch: Size) -> list[Size]:
-    """``axes`` has a letter for each: time, direction, row (n) and channel."""
+def dims_of(choices: Choices, name: str, axes: str, steps: Whole, batch: Whole) -> list[Whole]:
+    """The dims of a tensor as the host has it. ``axes`` has a letter for each: time, direction, row (n) and channel."""
     directions, channels = 1 + (choices.operation.desc.direction == "bidirectional_concat"), choices.layouts[name].dims
     width = channels[-1] // (directions if "d" in axes and is_sequence(name) else 1)
-    return [{"t": steps, "d": directions, "n": batch, "c": width}[axis] for axis in axes]
+    dims: dict[str, Whole] = {"t": steps, "d": directions, "n": batch, "c": width}
+    return [dims[axis] for axis in axes]
 
 
 class GuestLayout(ForwardLayout):
-    """Of one layer in f32. Each tensor in ``axes`` is dense in that order, or absent if it has none.
+    """The layout of one layer in f32. Each tensor in ``axes`` is dense in that order, or absent if it has none.
 
     Those without an axis of directions must lie as they are described. ``eager`` says that the host's threads spin
     between their jobs, so that even a short call gains by them.
     """
 
     def __init__(self, choices: Choices, axes: Mapping[str, str], eager: bool) -> None:
-        self._axes, self._eager = axes, eager
-        super().__init__(choices, Kernels(choices.isa, True))
+        self._axes = axes
+        self._eager = eager
+        super().__init__(choices, KernelSet(choices.isa, True))
 
     def exchange(self, name: str, start: int, narrow: bool, writes: bool) -> Exchange:
-        record, axes = super().exchange(name, start, narrow, writes), self._axes.get(name)
+        record = super().exchange(name, start, narrow, writes)
+        axes = self._axes.get(name)
         if axes == "":
             record.address = 0 if writes else self.zeros
             record.by_outer = record.by_direction = record.by_row = 0
@@ -48,12 +51,12 @@ class GuestLayout(ForwardLayout):
         if not self._axes["dst_layer"]:
             self.job.routine.outputs, self.job.routine.reverse_outputs = [], []
 
-    def call_record(self) -> CallRecord:
-        call, own = super().call_record(), Pool.from_buffer_copy(pool.workers().record)
+    def choose_threads(self, call: CallRecord, launches: Sequence[Launch]) -> None:
+        """Gives the call a pool without workers, so that only the host's threads run it."""
+        own = Pool.from_buffer_copy(pool.workers().record)
         own.workers = own.forked = 0  # unlike OpenMP, this host waits for no thread that a fork has left behind
-        vars(call)["pool"] = bytes(own)
-        for launch in call.launches:
+        call.pool = bytes(own)
+        for launch in launches:
             launch.pool = call.pool
             if self._eager:
                 launch.long = True
-        return call

@@ -12,17 +12,19 @@ from typing import Any, NamedTuple
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.cpu.abi import kernels
 from rnnl.engines.cpu.abi.calls import Template
-from rnnl.engines.cpu.abi.images import Image, draft
-from rnnl.engines.cpu.abi.records import Arguments, offset_of
+from rnnl.engines.cpu.abi.fields import offset_of
+from rnnl.engines.cpu.abi.images import Image, new
+from rnnl.engines.cpu.abi.records import Arguments, HostTeam
 from rnnl.engines.cpu.implementations import CpuPlan
 from rnnl.engines.cpu.plan.partition import CHUNK_SLOTS
 from rnnl.engines.memory import buffers
 from rnnl.engines.memory.buffers import Array, address_of
 from rnnl.hosts.onnxruntime import operator, records
 from rnnl.hosts.onnxruntime.layout import GuestLayout, dims_of
-from rnnl.hosts.onnxruntime.records import BATCH, STEPS, Buffer, Node, Port, Shared, Workplace
+from rnnl.hosts.onnxruntime.records import BATCH, STEPS, Node, OrtWorkplace, Port, Shared
+from rnnl.hosts.records import Buffer, EmbeddedCall, Workplace
 
-_WORKPLACE_BYTES, _BUFFER_BYTES = ctypes.sizeof(Workplace), ctypes.sizeof(Buffer)
+_WORKPLACE_BYTES, _BUFFER_BYTES = ctypes.sizeof(OrtWorkplace), ctypes.sizeof(Buffer)
 
 
 class Tensor(NamedTuple):
@@ -42,70 +44,84 @@ class Problem(NamedTuple):
 
 
 class Nodes:
-    """It must outlive the session. Making it registers the operator with ``options``, of ONNX Runtime 1.``minor``."""
+    """The nodes of one session, which they must outlive.
+
+    Making them registers the operator with ``options``, which are those of ONNX Runtime 1.``minor``.
+    """
 
     def __init__(self, problems: Sequence[Problem], options: Any, minor: int, eager: bool) -> None:
-        self._operator, allocator = operator.operator(), ctypes.c_ssize_t()
+        self._operator = operator.operator()
+        allocator = ctypes.c_ssize_t()
         self._operator.register(options)
         self._operator.call(records.GET_ALLOCATOR, ctypes.byref(allocator))
         # The first workplace is ours, as a scratchpad from here lies on huge pages.
         size = _WORKPLACE_BYTES + len(problems) * _BUFFER_BYTES
-        needed = max(it.plan.scratchpad_size(Extent(CHUNK_SLOTS, 1, 1, 1)) for it in problems)
+        needed = max(problem.plan.scratchpad_size(Extent(CHUNK_SLOTS, 1, 1, 1)) for problem in problems)
         first, scratchpad = buffers.allocate("a workplace", size), buffers.allocate("scratchpad", needed)
         Workplace.from_buffer(first.data).scratchpad = Buffer(address_of(scratchpad), needed)
-        shared = draft(Shared, workplaces=address_of(first), workplace_bytes=size, no_memory=b"rnnl: out of memory\0")
+        shared = new(Shared, workoffsets=address_of(first), workplace_bytes=size, no_memory=b"rnnl: out of memory\0")
         shared.api, shared.allocator = self._operator.api, allocator.value
         shared.borrows_dims = minor >= records.BORROWING_VERSION
-        shared.host.parallel, shared.host.guest = operator.compiled("parallel"), operator.compiled("guest")
+        shared.host = new(HostTeam, parallel=operator.compiled("parallel"), guest=operator.compiled("guest"))
         self._shared = Image(shared).copy()
         self._kept: list[object] = [scratchpad, problems]
-        self._records = [self._node(number, it, eager) for number, it in enumerate(problems)]
+        self._records = [self._node(number, problem, eager) for number, problem in enumerate(problems)]
         self.keys = [secrets.randbits(63) for _ in problems]
         operator.nodes.update(zip(self.keys, self._records))
         weakref.finalize(self, _free, self._operator, self._shared, first).atexit = False  # a thread may be in a call
 
     def have_run(self) -> list[bool]:
-        return [bool(Node.from_buffer(it.data).has_run) for it in self._records]
+        return [bool(Node.from_buffer(words.data).has_run) for words in self._records]
 
     def _node(self, number: int, problem: Problem, eager: bool) -> Array:
         plan, names = problem.plan, problem.plan.names
-        layout = GuestLayout(plan.choices, {it.argument: it.axes for it in (*problem.inputs, *problem.outputs)}, eager)
-        template = Template(layout.call_record(), layout.sheet, names)
+        axes = {tensor.argument: tensor.axes for tensor in (*problem.inputs, *problem.outputs)}
+        layout = GuestLayout(plan.choices, axes, eager)
+        template = Template(layout.call_record(), layout.formulas, names)
         leading = [0] * (len(Arguments.types) + 1)
         arguments = template.image.add(template.pack(*leading, *[problem.weights.get(name, 0) for name in names]))
-        places = {name: arguments + 8 * position for position, name in enumerate(names, len(leading))}
-        image, pointers = template.image.copy(), sorted(set(template.image._pointers))
+        offsets = {name: arguments + 8 * position for position, name in enumerate(names, len(leading))}
+        image = template.image.copy()
+        pointers = sorted(set(template.image.pointers))
         self._kept.append(image)
 
         def port(index: int, tensor: Tensor) -> Port:
             dims = dims_of(plan.choices, tensor.argument, tensor.axes, STEPS, BATCH)
             shape = ", ".join({STEPS: "T", BATCH: "N"}.get(dim, str(dim)) for dim in dims)
             complaint = f"{tensor.title}: expected shape ({shape})\0".encode()
-            result = draft(Port, index=index, argument=places[tensor.argument], complaint=complaint)
+            result = new(Port, index=index, argument=offsets[tensor.argument], complaint=complaint)
             result.rank, result.dims = len(dims), struct.pack(f"{records.MAX_RANK}q", *[*dims, 0, 0, 0][:4])
             result.code = records.FAIL if index > records.LENGTHS else records.INVALID_ARGUMENT  # as its own kernels
             return result
 
-        node, lengths = draft(Node, shared=address_of(self._shared)), problem.inputs[records.LENGTHS]
-        node.copy, node.entry = _WORKPLACE_BYTES + number * _BUFFER_BYTES, kernels.loop("entry")
-        node.image, node.image_bytes, node.arguments = address_of(image), image.nbytes, arguments
-        node.pointers, node.pointer_count = struct.pack(f"{len(pointers)}q", *pointers), len(pointers)
-        node.inputs, node.outputs = (
-            [port(index, it) for index, it in enumerate(side) if it.axes] for side in (problem.inputs, problem.outputs)
+        node = new(Node, shared=address_of(self._shared), copy=_WORKPLACE_BYTES + number * _BUFFER_BYTES)
+        node.call = new(
+            EmbeddedCall,
+            entry=kernels.loop("entry"),
+            image=address_of(image),
+            image_bytes=image.nbytes,
+            pointers=struct.pack(f"{len(pointers)}q", *pointers),
+            pointer_count=len(pointers),
+            arguments=arguments,
         )
-        node.lengths = places.get(lengths.argument, 0)
+        node.inputs = [port(index, tensor) for index, tensor in enumerate(problem.inputs) if tensor.axes]
+        node.outputs = [port(index, tensor) for index, tensor in enumerate(problem.outputs) if tensor.axes]
+        lengths = problem.inputs[records.LENGTHS]
+        node.lengths = offsets.get(lengths.argument, 0)
         node.bad_length = f"{lengths.title}: expected values from 0 to T\0".encode()
         return Image(node).copy()
 
 
 def _free(owner: operator.Operator, words: Array, first: Array) -> None:
-    """What the calls have taken from ONNX Runtime's allocator."""
+    """Frees what the calls have taken from ONNX Runtime's allocator."""
     shared = Shared.from_buffer(words.data)
-    place = shared.workplaces
-    while place:
-        copies = range(_WORKPLACE_BYTES, shared.workplace_bytes, _BUFFER_BYTES)
-        offsets = offset_of(Workplace.scratchpad), offset_of(Workplace.tables), *copies
-        owned = [*(Buffer.from_address(place + it).owned for it in offsets), place * (place != address_of(first))]
-        place = Workplace.from_address(place).following
+    copies = range(_WORKPLACE_BYTES, shared.workplace_bytes, _BUFFER_BYTES)
+    offsets = offset_of(Workplace.scratchpad), offset_of(Workplace.tables), *copies
+    workplace = shared.workplaces
+    while workplace:
+        owned = [Buffer.from_address(workplace + offset).owned for offset in offsets]
+        if workplace != address_of(first):
+            owned.append(workplace)
+        workplace = Workplace.from_address(workplace).following
         for address in filter(None, owned):
             owner.call(records.FREE, shared.allocator, address)

@@ -10,8 +10,9 @@ from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
 
-from rnnl.engines.cpu.abi.images import Image, draft
+from rnnl.engines.cpu.abi.images import Image, new
 from rnnl.engines.cpu.target import jit
+from rnnl.engines.cpu.target.jit import Symbol
 from rnnl.engines.memory.buffers import Array, address_of
 from rnnl.engines.system import forks
 from rnnl.hosts.onnxruntime import library, records
@@ -27,18 +28,20 @@ nodes: MutableMapping[int, Array] = weakref.WeakValueDictionary()
 
 
 @functools.cache
-def compiled(name: str) -> int:
+def compiled(name: str) -> Symbol:
+    """One of the functions in ``compute``, which is imported only if the cache lacks it."""
+
     def emit() -> str:
         lowering = importlib.import_module("rnnl.engines.cpu.loops.lowering")
         compute = importlib.import_module("rnnl.hosts.onnxruntime.compute")
         return str(lowering.export(getattr(compute, name)))
 
-    return jit.load(f"ort {name} {jit.digest_of(Path(__file__).parent)}", (), emit)
+    return jit.load(f"ort {name} {jit.digest_of(Path(__file__).parents[1])}", (), emit)
 
 
 def _call(table: int, number: int, *arguments: Any) -> int:
     function = ctypes.CFUNCTYPE(_WORD)(_WORD.from_address(table + 8 * number).value)
-    return int(function(*[_WORD(it) if isinstance(it, int) else it for it in arguments]))
+    return int(function(*[_WORD(value) if isinstance(value, int) else value for value in arguments]))
 
 
 def _address(callback: Any) -> int:
@@ -46,10 +49,11 @@ def _address(callback: Any) -> int:
 
 
 class Operator:
-    """ONNX Runtime keeps pointers into it, so it is never freed. ``api`` is known from the first registration on."""
+    """The custom operator, never freed, as ONNX Runtime points into it. Its first registration sets ``api``."""
 
     def __init__(self) -> None:
-        self.api, self._domain = 0, _WORD()
+        self.api = 0
+        self._domain = _WORD()
         self._registered: weakref.WeakSet[Any] = weakref.WeakSet()
         self._on_register = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)(self._add_domain)
         self._on_create = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)(self._create_kernel)
@@ -72,7 +76,7 @@ class Operator:
         }
         functions["one"] += ["get_first_version", "get_last_version"]
         fields = {field: compiled(function) for function, fields in functions.items() for field in fields}
-        table = draft(CustomOp, version=records.API_VERSION, create_kernel=_address(self._on_create), **fields)
+        table = new(CustomOp, version=records.API_VERSION, create_kernel=_address(self._on_create), **fields)
         table.name = NAME.encode() + b"\0"
         self._table = Image(table).copy()
 
@@ -87,7 +91,8 @@ class Operator:
         return _call(self.api, number, *arguments)
 
     def _add_domain(self, options: int, base: int) -> int:
-        self.api, status = _call(base, 0, records.API_VERSION), 0
+        self.api = _call(base, 0, records.API_VERSION)
+        status = 0
         if not self._domain:
             status = self.call(records.CREATE_DOMAIN, DOMAIN.encode(), ctypes.byref(self._domain))
             status = status or self.call(records.ADD_TO_DOMAIN, self._domain, address_of(self._table))

@@ -1,6 +1,8 @@
 """ONNX Runtime's C interface, and the records that the operator's compiled code reads."""
 
-from rnnl.engines.cpu.abi.records import HostTeam, Record, Records, Word, record
+from rnnl.engines.cpu.abi.fields import AddressWord, Record, Records, record
+from rnnl.engines.cpu.abi.records import HostTeam
+from rnnl.hosts.records import EmbeddedCall, Workplace
 
 # Places in the table OrtApi, which only ever grows at its end.
 CREATE_STATUS, CREATE_DOMAIN, ADD_TO_DOMAIN, ADD_DOMAIN = 0, 26, 27, 28
@@ -45,27 +47,16 @@ class CustomOp(Record):
     get_first_version: int
     get_last_version: int
 
-    name: Word
+    name: AddressWord
 
 
 @record
-class Buffer(Record):
-    address: int
-    size: int
-    owned: int  # what ONNX Runtime's allocator gave, or 0
+class OrtWorkplace(Record):
+    """A workplace with what ONNX Runtime needs. A Buffer for each node's working copy of its image follows."""
 
-
-@record
-class Workplace(Record):
-    """What one call at a time works with. A Buffer for each node's working copy of its image follows."""
-
-    host: HostTeam  # first, so that a launch's host leads here
+    common: Workplace
     api: int
     context: int  # of the call
-    busy: int
-    following: int
-    scratchpad: Buffer  # all the nodes use it, so it stays in the cache from layer to layer
-    tables: Buffer
     dims: int  # MAX_RANK of them
     second_dim: int
     third_dim: int
@@ -74,7 +65,7 @@ class Workplace(Record):
 
 @record
 class Shared(Record):
-    """Among the nodes of a session."""
+    """What the nodes of a session share."""
 
     workplaces: int  # the head of a list that only grows
     workplace_bytes: int
@@ -82,7 +73,7 @@ class Shared(Record):
     api: int
     allocator: int
     borrows_dims: int
-    no_memory: Word  # a message
+    no_memory: AddressWord  # a message
 
 
 @record
@@ -92,25 +83,20 @@ class Port(Record):
     index: int
     argument: int  # where the image has its address
     rank: int
-    dims: Word
-    complaint: Word  # the message for another shape
+    dims: AddressWord
+    complaint: AddressWord  # the message for another shape
     code: int  # and its status
 
 
 @record
 class Node(Record):
-    """To ONNX Runtime, a kernel."""
+    """One node of a graph. To ONNX Runtime, it is a kernel."""
 
     shared: int
     copy: int  # where a workplace has the Buffer of its image
     has_run: int
-    entry: int
-    image: int
-    image_bytes: int
-    pointers: Word  # the numbers of the image's words that lead into it
-    pointer_count: int
-    arguments: int  # where the image has those of the entry, as is the next
-    lengths: int  # or 0
+    call: EmbeddedCall
+    lengths: int  # where the image has their address, or 0
     inputs: Records  # of Port, the sequence first
     outputs: Records
-    bad_length: Word  # a message
+    bad_length: AddressWord  # a message

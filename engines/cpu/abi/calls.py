@@ -5,14 +5,14 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from rnnl.engines.contract import contents
-from rnnl.engines.contract.formulas import Code, Sheet
+from rnnl.engines.contract.formulas import Code, FormulaTable
 from rnnl.engines.contract.plan import Addresses, Entry, Run, one_each
 from rnnl.engines.cpu.abi import kernels, pool, records
+from rnnl.engines.cpu.abi.fields import offset_of
 from rnnl.engines.cpu.abi.images import Image
-from rnnl.engines.cpu.abi.records import CallRecord, offset_of
+from rnnl.engines.cpu.abi.records import CallRecord
 from rnnl.engines.memory import buffers
 from rnnl.engines.memory.buffers import CACHE_LINE
 from rnnl.engines.memory.engine import Stream
@@ -21,7 +21,7 @@ SCRATCHPAD = "scratchpad"
 
 
 class Scratchpad:
-    """It only ever grows, so that memory stays flat."""
+    """Working memory that only ever grows, so that a series of calls soon stops allocating."""
 
     __slots__ = ("address", "bytes", "size")
 
@@ -37,7 +37,7 @@ class Scratchpad:
 
     @classmethod
     def at(cls, address: int, size: int) -> Scratchpad:
-        """The caller's, which has room to be aligned."""
+        """A scratchpad in the caller's memory, which has room to be aligned."""
         result = cls.__new__(cls)
         result.address, result.size, result.bytes = address + -address % CACHE_LINE, size, None
         return result
@@ -47,42 +47,48 @@ _shared: list[Scratchpad] = []  # idle ones. No lock guards them, so a fork cann
 
 
 class Template:
-    """``names`` are those of the addresses that a call is given."""
+    """The image of a call with the entry's tables in it, and the entry. ``names`` are those of a call's addresses."""
 
-    def __init__(self, root: CallRecord, sheet: Sheet, names: Sequence[str], loop: str = "entry") -> None:
+    def __init__(
+        self, root: CallRecord, formulas: FormulaTable, names: Sequence[str], loop: kernels.Loop = "entry"
+    ) -> None:
         # To declare its arguments would double the cost of a call, so callers give ctypes objects, bytes or None.
-        self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(kernels.loop(loop))
+        self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(kernels.loop(loop).address)
         self.pack = struct.Struct(f"{len(records.Arguments.types) + 1 + len(names)}q").pack
         self.image = image = Image(root)
-        code = Code(sheet, [*(size for _, size in image.sizes), *(place.offset for _, place in image.places)])
-        given = {name: 8 * position for position, name in enumerate([SCRATCHPAD, *names])}
-        at = {size: 8 * register for size, register in code.registers.items()}
-        tables: dict[Any, list[Sequence[int]]] = {
-            CallRecord.code: [(op, *[8 * arg for arg in args], 0)[:4] for op, *args in code.instructions],
-            CallRecord.sizes: [(offset, at[size]) for offset, size in image.sizes],
-            CallRecord.places: [(offset, given[place.name], at[place.offset]) for offset, place in image.places],
-        }
-        for field, rows in tables.items():
-            words = [word for row in rows for word in row]
-            image.point(offset_of(field), first := image.add(struct.pack(f"{len(words)}q", *words)))
-            image.point(offset_of(field) + 8, first + 8 * len(words))
+        code = Code(formulas, [size for _, size in image.sizes] + [target.offset for _, target in image.relocations])
+        argument = {name: 8 * position for position, name in enumerate([SCRATCHPAD, *names])}
+        register = {size: 8 * number for size, number in code.registers.items()}
+        self._add_table(CallRecord.code, [(op, *[8 * arg for arg in args], 0)[:4] for op, *args in code.instructions])
+        self._add_table(CallRecord.sizes, [(word, register[size]) for word, size in image.sizes])
+        relocations = [(word, argument[name], register[offset]) for word, (name, offset) in image.relocations]
+        self._add_table(CallRecord.relocations, relocations)
         values = [0, 0, *code.constants, *[0] * len(code.instructions)]
-        image.point(offset_of(CallRecord.registers), first := image.add(struct.pack(f"{len(values)}d", *values)))
-        image.point(offset_of(CallRecord.results), first + 8 * (2 + len(code.constants)))
+        registers = image.add(struct.pack(f"{len(values)}d", *values))
+        image.point(offset_of(CallRecord.registers), registers)
+        image.point(offset_of(CallRecord.results), registers + 8 * (2 + len(code.constants)))
+
+    def _add_table(self, field: object, rows: Sequence[Sequence[int]]) -> None:
+        words = [word for row in rows for word in row]
+        first = self.image.add(struct.pack(f"{len(words)}q", *words))
+        self.image.point(offset_of(field), first)
+        self.image.point(offset_of(field) + 8, first + 8 * len(words))
 
 
 class CpuEntry(Entry):
+    """An entry with scratchpads of the library's. Each thread in it has a working copy and a scratchpad to itself."""
+
     def __init__(self, template: Template, shares_scratchpads: bool) -> None:
         self._template = template
         self._enter, self._pack = template.enter, template.pack
-        self._idle: list[Call] = []
+        self._idle: list[WorkingCopy] = []
         self._scratchpads = _shared if shares_scratchpads else []
 
     def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
         try:
             call = self._idle.pop()
         except IndexError:
-            call = Call(self._template)
+            call = WorkingCopy(self._template)
         try:
             scratchpad = self._scratchpads.pop()
         except IndexError:
@@ -95,7 +101,7 @@ class CpuEntry(Entry):
 
     def bind(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
         def bound() -> Run:
-            call = Call(self._template)
+            call = WorkingCopy(self._template)
             scratchpad = Scratchpad(SCRATCHPAD, call.needs(steps, batch))
             return call.bound((steps, batch, stream._host), scratchpad, addresses, owners)
 
@@ -103,36 +109,42 @@ class CpuEntry(Entry):
 
 
 class EntryWithGivenScratchpad(Entry):
-    """The last address is that of the caller's scratchpad."""
+    """An entry whose last address is that of the caller's scratchpad."""
 
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._idle: list[Call] = []
+        self._idle: list[WorkingCopy] = []
 
     def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
         try:
             call = self._idle.pop()
         except IndexError:
-            call = Call(self._template)
+            call = WorkingCopy(self._template)
         self._bound(call, stream, steps, batch, addresses, owners)()
         self._idle.append(call)
 
     def bind(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
-        return one_each(lambda: self._bound(Call(self._template), stream, steps, batch, addresses, owners))
+        return one_each(lambda: self._bound(WorkingCopy(self._template), stream, steps, batch, addresses, owners))
 
-    def _bound(self, call: Call, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
+    def _bound(
+        self, call: WorkingCopy, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object
+    ) -> Run:
         scratchpad = Scratchpad.at(addresses[-1], call.needs(steps, batch))
         return call.bound((steps, batch, stream._host), scratchpad, addresses[:-1], owners)
 
 
-class Call:
+class WorkingCopy:
+    """A copy of a template's image, which serves one call at a time."""
+
     def __init__(self, template: Template) -> None:
-        self._template, self._words, self._tables = template, template.image.copy(), Scratchpad()
+        self._template = template
+        self._words = template.image.copy()
+        self._tables = Scratchpad()
         self.record = CallRecord.from_buffer(self._words.data)
         self.pointer = ctypes.byref(self.record)
 
     def needs(self, steps: int, batch: int) -> int:
-        """The bytes of the scratchpad."""
+        """The bytes of scratchpad that a call with this T and N needs."""
         self._template.enter(self.pointer, struct.pack("4q", steps, batch, 0, -1))
         return self.record.scratchpad_needed
 

@@ -3,7 +3,8 @@
 import ctypes
 
 from rnnl.descriptors.memory_desc import MAX_RANK
-from rnnl.engines.cpu.abi.records import Axis, Record
+from rnnl.engines.cpu.abi.fields import Record
+from rnnl.engines.cpu.abi.records import Axis
 
 RUN = 512  # elements whose words are drawn at a time
 

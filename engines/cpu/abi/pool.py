@@ -13,6 +13,7 @@ from collections.abc import Callable
 from rnnl.engines import system
 from rnnl.engines.cpu.abi import kernels
 from rnnl.engines.cpu.abi.records import MAILBOX_BYTES, HostTeam, Pool
+from rnnl.engines.cpu.target.jit import Symbol
 from rnnl.engines.memory.engine import MAX_THREADS
 
 
@@ -23,10 +24,12 @@ class _Workers:
         base = calloc(("PyMem_RawCalloc", ctypes.pythonapi))(MAX_THREADS + 2, MAILBOX_BYTES)
         base += -base % MAILBOX_BYTES
         self.record = record = Pool.from_address(base)
-        record.mailboxes, record.give_way = base + MAILBOX_BYTES, system.host.give_way()
+        record.mailboxes = base + MAILBOX_BYTES
+        record.give_way = system.host.give_way()
         record.clock, record.clock_id, record.ticks_per_second = system.host.clock()
         record.acquire, record.release = system.host.lock_functions()
-        self.address, self.record.run = base, kernels.loop("threads")
+        record.run = kernels.loop("threads").address
+        self.symbol = Symbol("pool", base)
         self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(self.record.run)
         self._forget(system.host.is_forked())
         system.host.at_fork(after_in_child=self._forget)
@@ -39,7 +42,8 @@ class _Workers:
     def hire(self, threads: int) -> None:
         # If the system refuses more threads, those that exist do all the work.
         with self._hiring, contextlib.suppress(RuntimeError):
-            first, self.record.hired = self.record.hired, max(self.record.hired, threads)
+            first = self.record.hired
+            self.record.hired = max(first, threads)
             for number in range(first, threads):
                 mailbox = self.record.mailboxes + (number - 1) * MAILBOX_BYTES
                 (ctypes.c_int64 * 2).from_address(mailbox)[:] = [0, system.host.held_lock()]
@@ -61,4 +65,4 @@ def host_team(library: str) -> HostTeam | None:
     if os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive":
         return None
     functions = [system.host.loaded_function(library, name) for name in ("GOMP_parallel", "omp_get_thread_num")]
-    return HostTeam(*functions, kernels.loop("guest")) if all(functions) else None
+    return HostTeam(*functions, kernels.loop("guest").address) if all(functions) else None

@@ -1,13 +1,16 @@
-"""The records that Python fills and compiled code reads. Addresses and strides count bytes.
+"""The records that Python fills and compiled code reads. ``fields`` explains their annotations.
 
-A *slot* is one valid step of one row. A buffer's rows are padded to whole blocks of 16. It holds f32, unless it is
-narrow and the tiles read a narrower type.
+    CallRecord -> Launch -> Job -> Routine -> PhaseRecord -> StageRecord -> ProductRecord -> Matrix -> Tiles
+                    |                 '-> Exchange, Carried      '-> Area
+                    '-> Transfer
+
+Addresses and strides count bytes, and a field ``by_x`` is the stride from one x to the next. A *slot* is one valid
+step of one row. A buffer's rows are padded to whole blocks of 16. It holds f32, unless it is narrow and the tiles read
+a narrower type.
 """
 
-import ctypes
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
-
 from rnnl.engines.contract.strips import WIDTH
+from rnnl.engines.cpu.abi.fields import AddressWord, Record, Records, SizeWord, SymbolWord, record
 
 F32 = 4
 BLOCK = WIDTH * F32  # the bytes of a block of units
@@ -15,63 +18,35 @@ STRIDE_BYTES = 512  # a tile is told how far to prefetch for each so many bytes 
 TABLE_LINE = 40  # of a table of tiles: the most strips, then the kernels for one to four
 
 
-class Record(ctypes.Structure):
-    types: ClassVar[dict[str, Any]]  # of the fields
-
-
-R = TypeVar("R", bound=type[Record])
-Word = Any  # 64 bits, which a draft gives as a size, a place, or something to point at
-
-
-def record(cls: R) -> R:
-    types: dict[Any, Any] = {int: ctypes.c_int64, Word: ctypes.c_int64, float: ctypes.c_float}
-    cls.types = {name: types.get(kind) or kind for name, kind in cls.__annotations__.items()}
-    cls._fields_ = list(cls.types.items())
-    return cls
-
-
-def offset_of(*path: Any) -> int:
-    """Of a field, or of a field of a field."""
-    return sum(int(field.offset) for field in path)
-
-
 @record
 class Quantizer(Record):
+    """In static int8, integer = real * scale + shift, rounded and kept from low to high."""
+
     scale: float
     shift: float
     low: float
     high: float
 
 
-@record
-class Span(Record):
-    """An array of records."""
-
-    first: int
-    end: int
-
-
-if TYPE_CHECKING:
-    Records = Any  # a Span to the loops, and a list to a draft
-else:
-    Records = Span
-
 BY_ROW, BY_SLOT, BY_PREVIOUS_SLOT = range(3)
 
 
 @record
 class Area(Record):
-    """Some plane of a buffer. It is an offset into a team's part of the scratchpad, except that a fresh one is in the
-    thread's own part, one on the tape is within a step's tape, and totals have an address."""
+    """Where a buffer lies, from one of its planes on. ``plan/areas.py`` has a picture of each layout.
 
-    offset: Word
+    ``offset`` counts from the team's part of the scratchpad. For a product's result that only its stage reads, it
+    counts from the thread's own part, and for a buffer on the tape from the step's tape. For totals it is an address.
+    """
+
+    offset: AddressWord
     index: int  # which of BY_ROW, BY_SLOT and BY_PREVIOUS_SLOT counts its rows
-    by_team: int  # of totals
-    by_layer: int
-    by_owner: int
-    by_row: int
-    by_block: int
-    by_plane: int
+    by_team: SizeWord  # of totals
+    by_layer: SizeWord
+    by_owner: SizeWord  # from one share's part to the next; of totals, from one task's
+    by_row: SizeWord
+    by_block: SizeWord
+    by_plane: SizeWord
     width: int
     plane: int  # on the tape, whose last block has no padding, these two stand for the strides
     planes: int
@@ -82,17 +57,17 @@ class Exchange(Record):
     """A caller's tensor, and the buffer that has some channels of it. ``outer`` is the time or the layer."""
 
     quantizer: Quantizer  # first, so that the exchange can stand for it
-    address: Word  # 0 for an absent output; an absent input points at zeros
-    by_outer: int
-    by_direction: int
-    by_row: int
-    by_channel: int
-    move: int  # the kernel that copies between the two
+    address: AddressWord  # 0 for an absent output; an absent input points at zeros
+    by_outer: SizeWord
+    by_direction: SizeWord
+    by_row: SizeWord
+    by_channel: SizeWord
+    move: SymbolWord  # the kernel that copies between the two
     buffer: Area
-    held_size: int  # of an element in the buffer
-    layer: int  # that a sequence is an input or an output of; -1 if it is read in place
+    element_size: int  # of an element in the buffer
+    layer: SizeWord  # that a sequence is an input or an output of; -1 if it is read in place
     repeats: int  # it is an output, or the gradient of one, and an invalid step repeats the last
-    blank: Word  # a row of what stands for 0 in the buffer
+    blank: AddressWord  # a row of what stands for 0 in the buffer
 
 
 @record
@@ -102,7 +77,7 @@ class Carried(Record):
     source: Exchange
     target: Exchange
     saved: Exchange  # the checkpoints
-    copy: int  # the kernel that copies within its buffer
+    copy: SymbolWord  # the kernel that copies within its buffer
     history: int
     restarts: int  # a reset before the first step zeroes it
 
@@ -111,7 +86,7 @@ class Carried(Record):
 class Tiles(Record):
     """The tiles of one dot, and how a product is cut up for them."""
 
-    table: int  # a line for each number of rows
+    table: SymbolWord  # a line for each number of rows
     max_rows: int  # of each, where the rows take several
     lone_rows: int  # of one that takes them all
     panel_bytes: int  # of the strips that a tile runs along before the next rows have their turn; 0 if it runs down
@@ -128,10 +103,11 @@ class Tiles(Record):
 class Plain(Record):
     """Plain f32 weights that a call reads only once: where they lie, or packed a few blocks at a time, in the cache."""
 
-    blocks: int  # that it packs at a time; 0 if the weights are packed already, or if there is a kernel
-    buffer: int  # in the thread's own memory
-    kernel: int  # that multiplies a few rows by the weights where they lie, or 0
-    address: Word
+    blocks: SizeWord  # that it packs at a time; 0 if the weights are packed already, or are read in place
+    buffer: SizeWord  # in the thread's own memory
+    in_place: SizeWord  # the kernel multiplies a few rows by the weights where they lie
+    kernel: SymbolWord
+    address: AddressWord
     by_layer: int
     by_direction: int
     planes: int
@@ -147,44 +123,50 @@ class Plain(Record):
 class Matrix(Record):
     """One section of packed weights, unless they are read ``plain``."""
 
-    address: Word
+    address: AddressWord
     by_layer: int
     by_direction: int
-    by_strip: int
+    by_strip: SizeWord
     planes: int  # of the result
-    depth: int
+    depth: SizeWord
     plain: Plain
     tiles: Tiles
-    convert: int  # the kernel that prepares its left operand, or 0
-    operand: int  # where, in a thread's own memory
-    operand_pitch: int
+    convert: SymbolWord  # the kernel that prepares its left operand, or 0
+    operand: SizeWord  # where, in a thread's own memory
+    operand_pitch: SizeWord
 
 
 @record
 class ProductRecord(Record):
+    """result = operand times matrix, or result += that."""
+
     matrix: Matrix
     operand: Area
     result: Area
-    source: Word  # the Exchange of an input that the lowest layer may read in place, or 0
+    source: AddressWord  # the Exchange of an input that the lowest layer may read in place, or 0
     fresh: int  # the result is [strips][rows][16] for one group of blocks
     adds: int
-    late: int
+    late: int  # its operand is that of the step that ran before
 
 
 @record
 class StageRecord(Record):
+    """Some products, and then one fused kernel. Either may be missing."""
+
     products: Records
-    kernel: int
-    ports: Word  # an array of Area
-    numbers: Word  # of f32
-    shifts: Word
+    kernel: SymbolWord
+    ports: AddressWord  # an array of Area
+    numbers: AddressWord  # of f32
+    shifts: AddressWord
     units: int
-    group: int  # how many blocks of units go through the products before the kernel takes them
+    group: SizeWord  # how many blocks of units go through the products before the kernel takes them
     awaited: Area  # what it writes that other threads will multiply by, if that has a width
 
 
 @record
 class PhaseRecord(Record):
+    """The stages between two meetings of a team's threads."""
+
     stages: Records
     by_rows: int
 
@@ -205,9 +187,9 @@ class Routine(Record):
     opening: Records  # of stages, whose products the first phase of the first step begins with
     backward: int
     before_phases: int
-    step_phases: int  # of all a chunk's steps
-    phases: int  # in all, for one layer
-    by_step: int  # the phases of one step; 0 if one phase runs all the steps
+    step_phases: SizeWord  # of all a chunk's steps
+    phases: SizeWord  # in all, for one layer
+    by_step: SizeWord  # the phases of one step; 0 if one phase runs all the steps
 
 
 @record
@@ -215,12 +197,12 @@ class Tape(Record):
     """What training keeps of each step: each stage's values as [blocks][rows][planes][16], and a stack's outputs as
     [rows][units]. That is the order in which kernels take them, so that they stream from memory."""
 
-    address: Word
+    address: AddressWord
     local: int  # if set, ``address`` is a buffer that holds one chunk of one team
-    by_layer: int
-    by_direction: int
-    by_step: int
-    rows: int
+    by_layer: SizeWord
+    by_direction: SizeWord
+    by_step: SizeWord
+    rows: SizeWord
 
 
 @record
@@ -232,65 +214,67 @@ class Ranking(Record):
     starts: int  # table by rank, into ``times``
     times: int  # the valid times of each row, in order; 0 without a mask
     resets: int  # (T, N) bytes, or 0
-    chunks: int
+    chunks: SizeWord
 
 
 @record
 class Job(Record):
     """A forward pass, and what a backward one shares with it."""
 
-    steps: int
-    batch: int
+    steps: SizeWord
+    batch: SizeWord
     layers: int
     reversed: int  # the first direction runs right to left
     ranking: Ranking
 
-    splits: int
-    rows: int
-    chunk: int
-    parts: int
-    tasks: int  # of each phase
-    waves: int  # above 1, each task has some layers to itself, and runs them a chunk behind the task before
+    teams_per_direction: SizeWord
+    rows: SizeWord
+    chunk: SizeWord
+    parts: SizeWord
+    tasks: SizeWord  # of each phase
+    waves: SizeWord  # above 1, each task has some layers to itself, and runs them a chunk behind the task before
     stack: Area  # the layers' inputs
 
     routine: Routine
     tape: Tape
-    by_checkpoint: int
-    zeros: Word
-    copy: int  # the kernel that copies between buffers of f32
+    by_checkpoint: SizeWord
+    zeros: AddressWord
+    copy: SymbolWord  # the kernel that copies between buffers of f32
 
-    scratch: Word
-    by_team: int
-    by_wave: int
-    private: Word  # each thread's own part of the scratchpad
-    by_thread: int
+    scratch: AddressWord
+    by_team: SizeWord
+    by_wave: SizeWord
+    private: AddressWord  # each thread's own part of the scratchpad
+    by_thread: SizeWord
 
 
 @record
-class GradientPlace(Record):
+class GradientTarget(Record):
     """Where the gradient of a matrix, as (L, D, inputs, planes, units), is summed. The last two axes are dense."""
 
-    address: Word
-    by_layer: int
-    by_direction: int
-    by_input: int
+    address: AddressWord
+    by_layer: SizeWord
+    by_direction: SizeWord
+    by_input: SizeWord
     adds: int  # what it holds at the start counts
 
 
 @record
-class Side(Record):
-    """One operand of an OuterRecord. The first split may sum straight into the caller's tensor; each other one has
-    a copy, added in at the end."""
+class OuterOperand(Record):
+    """One operand of an OuterRecord. A direction's first team may sum straight into the caller's tensor.
+
+    Each other team has a copy, which is added in at the end.
+    """
 
     operand: Area
-    transposed: int  # buffer: [inputs][slots]
+    transposed: SizeWord  # buffer: [inputs][slots]
     inputs: int
-    first: GradientPlace
-    others: GradientPlace
-    theirs: GradientPlace  # the caller's tensor, whatever its strides
+    first: GradientTarget
+    others: GradientTarget
+    tensor: GradientTarget  # the caller's tensor, whatever its strides
     by_plane: int
     by_unit: int
-    by_split: int
+    by_team: SizeWord
     matrix: Matrix  # some strips of the gradient at a time, packed at ``address`` in the thread's own memory
 
 
@@ -300,20 +284,25 @@ class OuterRecord(Record):
 
     gradient: Area
     planes: int
-    sides: Records
-    in_place: int  # the kernel for a few slots, which needs nothing transposed or packed; or 0
-    splits_inputs: int  # tasks divide the result by its rows, not by its units
+    operands: Records  # of OuterOperand
+    in_place: SizeWord  # there are so few slots that the kernel takes them, with nothing transposed or packed
+    kernel: SymbolWord
+    divides_inputs: SizeWord  # tasks divide the result by its rows, not by its units
 
 
 @record
 class Transposed(Record):
+    """A buffer that is copied to [units][slots], as the left operand of a matrix's gradient."""
+
     source: Area
-    target: int
-    needed: int
+    target: SizeWord
+    needed: SizeWord
 
 
 @record
 class BackwardJob(Record):
+    """A backward pass. With checkpoints, it runs the routine of ``forward`` again for each chunk."""
+
     forward: Job
     routine: Routine
     kept: Area  # a stack's outputs on the tape
@@ -322,18 +311,18 @@ class BackwardJob(Record):
     totals: Records  # of Area
     late: Records  # of stages with the late products alone
     transposes: Records
-    transposed_pitch: int
+    transposed_pitch: SizeWord
     outers: Records
-    pack: int  # the kernel that packs gradients as strips
+    pack: SymbolWord  # the kernel that packs gradients as strips
     pack_multiple: int  # the depth that it pads them to; above 1, they are in pairs
-    pack_blocks: int  # how many are packed at a time
+    pack_blocks: SizeWord  # how many are packed at a time
 
 
 @record
 class Axis(Record):
-    count: int
-    by_dst: int
-    by_src: int
+    count: SizeWord
+    by_dst: SizeWord
+    by_src: SizeWord
 
 
 @record
@@ -341,17 +330,17 @@ class Transfer(Record):
     """dst = the sum of some copies of src, for strided tensors of up to eight axes."""
 
     quantizer: Quantizer
-    following: Word  # the next transfer of the launch, or 0
-    tasks: int
-    move: int
-    dst: Word
-    src: Word
+    following: AddressWord  # the next transfer of the launch, or 0
+    tasks: SizeWord
+    move: SymbolWord
+    dst: AddressWord
+    src: AddressWord
     adds: int
-    copies: int
-    by_copy: int
+    copies: SizeWord
+    by_copy: SizeWord
     columns: Axis
     rows: Axis
-    band: int  # rows that are moved at a time
+    band: SizeWord  # rows that are moved at a time
     outer: Records  # of Axis, innermost first
 
 
@@ -362,24 +351,27 @@ class Launch(Record):
     A phase has ``shares * parts`` independent tasks. A share belongs to one thread, unless that one falls behind.
     """
 
-    task: int  # the kernel, which takes a TaskCall
-    job: Word
-    teams: int
-    phases: int
-    shares: int
-    parts: int
-    threads: int
-    long: int  # it is worth waking threads for
-    tasks_between_clocks: int
-    finish: int  # what each thread calls as it leaves, or 0
-    board: Word  # a Share for each share of each team
+    task: SymbolWord  # the kernel, which takes a TaskCall
+    job: AddressWord
+    teams: SizeWord
+    phases: SizeWord
+    shares: SizeWord
+    parts: SizeWord
+    threads: SizeWord
+    long: SizeWord  # it is worth waking threads for
+    tasks_between_clocks: SizeWord
+    finishes: SizeWord
+    finish: SymbolWord  # what each thread calls as it leaves, if the launch finishes
+    progress: AddressWord  # SHARE_BYTES for each share of each team, in which threads count its tasks
     deadline: int
-    pool: Word
+    pool: AddressWord
     host: int  # the HostTeam that runs it instead of the pool, or 0
 
 
 @record
 class Pool(Record):
+    """The worker threads of the process, and what they need of the operating system."""
+
     mailboxes: int
     workers: int
     hired: int  # as many threads as have been asked for, the caller included
@@ -400,21 +392,21 @@ class HostTeam(Record):
 
     parallel: int  # GOMP_parallel
     thread_number: int
-    guest: int  # what they call
+    guest: AddressWord  # what they call
 
 
 @record
 class Flags(Record):
     """The lengths, the mask or the resets."""
 
-    address: Word
-    by_step: int
-    by_row: int  # -1 if there are none
+    address: AddressWord
+    by_step: SizeWord
+    by_row: SizeWord  # -1 if there are none
 
 
 @record
 class Arguments(Record):
-    """Those of the entry. The address of the scratchpad follows, and then that of each tensor."""
+    """The arguments of the entry. The address of the scratchpad follows, and then that of each tensor."""
 
     steps: int
     batch: int
@@ -430,16 +422,16 @@ WRITES_STAMP, COMPARES_STAMP = 1, 2
 class ArgumentWord(Record):
     """A word of the Arguments of a link, or one of the addresses that follow them."""
 
-    value: Word
+    value: AddressWord
 
 
 @record
 class LinkRecord(Record):
     """One call of a chain."""
 
-    entry: int  # the function
-    call: Word  # its CallRecord
-    arguments: Word
+    entry: SymbolWord  # the function
+    call: AddressWord  # its CallRecord
+    arguments: AddressWord
 
 
 @record
@@ -449,28 +441,28 @@ class CallRecord(Record):
     That of a chain has ``links`` in place of launches, and needs the most that any of those does.
     """
 
-    steps: int  # that the sizes were last worked out for, as is the next
+    steps: int  # that the sizes were last evaluated for, as is the next
     batch: int
     code: Records  # of (op, three registers)
     sizes: Records  # of (word, register)
-    places: Records  # of (word, argument, the register of the offset)
+    relocations: Records  # of (word, argument, the register of the offset)
     registers: int
     results: int  # the register of the first instruction
-    scratchpad_needed: int
-    tables_needed: int
+    scratchpad_needed: SizeWord
+    tables_needed: SizeWord
     tables_size: int
     tables: int
-    threads: int
-    pool: int
+    threads: SizeWord
+    pool: AddressWord
 
-    job: Word
+    job: AddressWord
     validity: Flags
     masked: int
-    ranked: int  # rows
+    ranked: SizeWord  # rows
     resets: Flags
-    workspace: Word
+    workspace: AddressWord
     stamping: int
-    stamp: Word  # its four words, before T, N and the digest are added
+    stamp: AddressWord  # its four words, before T, N and the digest are added
     digest: int
     detail: int  # of a failure, as is the next
     row: int
@@ -478,9 +470,9 @@ class CallRecord(Record):
     links: Records
     launches: Records
     next: int  # the launch or the link to go on with
-    main: Word
-    phases_by_chunk: int
-    other_phases: int
+    main: AddressWord
+    phases_by_chunk: SizeWord
+    other_phases: SizeWord
 
 
 LINE_PAIR = 128  # cores fetch cache lines in pairs, so words that different threads write lie this far apart

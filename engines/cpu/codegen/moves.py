@@ -9,7 +9,8 @@ They gather inputs, scatter outputs, pack weights and transpose. Each side is a 
 
 from __future__ import annotations
 
-from rnnl.engines.cpu.abi.records import BLOCK, Quantizer, offset_of
+from rnnl.engines.cpu.abi.fields import offset_of
+from rnnl.engines.cpu.abi.records import BLOCK, Quantizer
 from rnnl.engines.cpu.abi.signatures import MoveCall
 from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.emit import F32, I32, Function, Value, vector

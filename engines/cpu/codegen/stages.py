@@ -11,38 +11,44 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
-from typing import Any
 
 from rnnl.cells.compiler.program import Instruction, Kernel, Port
 from rnnl.cells.operations import TABLE
 from rnnl.engines.codegen import arithmetic
 from rnnl.engines.contract.strips import WIDTH
 from rnnl.engines.cpu.abi import records
+from rnnl.engines.cpu.abi.fields import offset_of
 from rnnl.engines.cpu.abi.records import BLOCK, Area, StageRecord
 from rnnl.engines.cpu.abi.signatures import StageCall
 from rnnl.engines.cpu.codegen import formats, tails
 from rnnl.engines.cpu.codegen.activations import Quotient, VectorMath
-from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, Function, Value, Variable, vector
+from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, Function, Type, Value, Variable, vector
 from rnnl.engines.cpu.target.isa import Isa
 
 _BLOCK = vector(F32, WIDTH)
 _BATCH = 32  # blocks that go through the first half of a long kernel before the second
-_DEAR, _MOST_CROSSING = 8, 4
+_ACTIVATION_COST = 8  # an operation that costs so much counts as an activation
+_MOST_SPILLED = 4  # values that the first half of a long kernel may leave on the stack for the second
 _REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -math.inf)}
 
 
-def emit(isa: Isa, kernel: Kernel, held: str = "f32") -> str:
-    """``held`` is the type of the narrow buffers."""
+def emit(isa: Isa, kernel: Kernel, narrow_type: str = "f32") -> str:
+    """The IR of a stage's kernel. ``narrow_type`` is the type of the narrow buffers."""
     f = Function(StageCall, isa=isa)
-    body = _Body(f, kernel, held, VectorMath(isa, quantized=held not in ("f32", "bf16")))
-    (body.by_rows if kernel.by_rows else body.by_blocks)()
+    body = _StageEmitter(f, kernel, narrow_type, VectorMath(isa, quantized=narrow_type not in ("f32", "bf16")))
+    if kernel.by_rows:
+        body.by_rows()
+    else:
+        body.by_blocks()
     return f.source()
 
 
 def _needed_for(code: Sequence[Instruction], wanted: Sequence[int], known: Sequence[int] = ()) -> set[int]:
+    """The positions of the wanted instructions and of all that they need, short of what only ``known`` ones need."""
     needed = set(wanted)
     for position in reversed(range(len(code))):
-        needed.update(code[position].args if position in needed and position not in known else ())
+        if position in needed and position not in known:
+            needed.update(code[position].args)
     return needed
 
 
@@ -51,49 +57,49 @@ def _first_half(code: Sequence[Instruction]) -> tuple[set[int], list[int]]:
 
     A core looks too few instructions ahead to overlap such long chains, so each half gets a loop of its own.
     """
-    dear, depths = [op in TABLE and TABLE[op].cost >= _DEAR for op, _, _ in code], list[int]()
-    for (_, args, _), is_dear in zip(code, dear):
-        depths.append(is_dear + max([depths[arg] for arg in args], default=0))
+    is_activation = [op in TABLE and TABLE[op].cost >= _ACTIVATION_COST for op, _, _ in code]
+    depths: list[int] = []  # the most activations on a way to each instruction, itself included
+    for position, instruction in enumerate(code):
+        depths.append(is_activation[position] + max([depths[arg] for arg in instruction.args], default=0))
     middle = max(depths) // 2
-    early = _needed_for(
-        code, [arg for n, it in enumerate(code) if dear[n] and depths[n] == middle + 1 > 1 for arg in it.args]
-    )
-    late = {arg for n, it in enumerate(code) if n not in early for arg in it.args}
-    crossing = sorted(n for n in early & late if code[n].op in TABLE)  # the others are read again
-    return (early, crossing) if len(crossing) <= _MOST_CROSSING else (set(), [])
+    after_middle = [n for n in range(len(code)) if is_activation[n] and depths[n] == middle + 1 > 1]
+    early = _needed_for(code, [arg for position in after_middle for arg in code[position].args])
+    late = {arg for position, instruction in enumerate(code) if position not in early for arg in instruction.args}
+    spilled = sorted(n for n in early & late if code[n].op in TABLE)  # the others are read again
+    return (early, spilled) if len(spilled) <= _MOST_SPILLED else (set(), [])
 
 
-class _Place:
-    """The addresses of one port."""
+class _PortAddresses:
+    """Where a kernel finds one of its buffers. Strides that its kind fixes are constants; the rest are in its Area."""
 
-    def __init__(self, f: Function, port: Port, record: Value, held: str) -> None:
+    def __init__(self, f: Function, port: Port, record: Value, narrow_type: str) -> None:
         given, at = f.given, f.given.at
-        self.port, self.on_tape = port, port.kind in ("tape", "kept")
-        self.type = held if port.narrow else "f32"
-        self._record, zero = record, at.rows.like(0)
-        offset, layer = self.field(Area.offset), at.layer * self.field(Area.by_layer)
-        self.by_row, self.by_block, self.by_plane = (
-            self.field(Area.by_row),
-            zero + WIDTH * formats.size(self.type),
-            zero + BLOCK,
-        )
+        self.port = port
+        self.on_tape = port.kind in ("tape", "kept")
+        self.type = narrow_type if port.narrow else "f32"
+        self._record = record
+        zero = at.rows.like(0)
+        offset = self.field(Area.offset)
+        layer = at.layer * self.field(Area.by_layer)
+        self.by_row = self.field(Area.by_row)
+        self.by_block = zero + WIDTH * formats.size(self.type)
+        self.by_plane = zero + BLOCK
         if port.kind == "fresh":
-            self.by_row, self.by_plane = zero + BLOCK, at.rows * BLOCK
+            self.by_row = zero + BLOCK
+            self.by_plane = at.rows * BLOCK
             self.by_block = self.by_plane * self.field(Area.planes)
-            self.base = given.private + (
-                offset + self.by_plane * self.field(Area.plane) - given.first_block * self.by_block
-            )
+            first_plane = offset + self.by_plane * self.field(Area.plane)
+            self.base = given.private + (first_plane - given.first_block * self.by_block)
         elif self.on_tape:
-            self.base, self.by_block = (
-                at.tape + offset,
-                self.field(Area.by_block) if port.kind == "tape" else self.by_block,
-            )
+            self.base = at.tape + offset
+            if port.kind == "tape":
+                self.by_block = self.field(Area.by_block)
         elif port.kind in ("vector", "total"):
-            self.by_row, self.by_plane = zero, self.field(Area.by_plane)
+            self.by_row = zero
+            self.by_plane = self.field(Area.by_plane)
             own = given.team * self.field(Area.by_team) + given.owner * self.field(Area.by_owner)
-            self.base = (
-                given.scratch + offset if port.kind == "vector" else self.field(Area.offset, PTR) + own
-            ) + layer
+            start = given.scratch + offset if port.kind == "vector" else self.field(Area.offset, PTR) + own
+            self.base = start + layer
         else:
             first = zero if port.kind == "rows" else at.previous if port.previous else at.slot
             self.base = given.scratch + (offset + layer + first * self.by_row)
@@ -107,11 +113,11 @@ class _Place:
         self._tape_row, self._tape_spacing = at.tape_row, at.tape_spacing
         self._plane, self._planes = self.field(Area.plane), self.field(Area.planes)
 
-    def field(self, field: Any, kind: Any = I64) -> Value:
-        return (self._record + records.offset_of(field)).load(kind)
+    def field(self, field: object, kind: Type = I64) -> Value:
+        return (self._record + offset_of(field)).load(kind)
 
     def at(self, row: Value, block: Value | int, plane: int, lanes: Value | int = WIDTH) -> Value:
-        """``lanes`` are those that the block has, as the tape has no padding."""
+        """The address of a block. ``lanes`` are the units that it really has, as the tape has no padding."""
         if self.on_tape:
             row = self._tape_row + row * self._tape_spacing
         first: Value = self.base + self.by_block * block
@@ -121,19 +127,31 @@ class _Place:
         return first + within
 
     def read(self, address: Value) -> Value:
+        """The block at an address, as f32."""
         return formats.widened(address.load(vector(formats.ELEMENTS[self.type], WIDTH)), self.type)
 
 
-class _Body:
-    def __init__(self, f: Function, kernel: Kernel, held: str, math: VectorMath) -> None:
-        self._f, self._given, self._code, self._held, self._math = f, f.given, kernel.code, held, math
-        table = self._field(StageRecord.ports, PTR)
-        self._places = [_Place(f, port, table + n * ctypes.sizeof(Area), held) for n, port in enumerate(kernel.ports)]
-        self._units, self._lane_numbers = self._field(StageRecord.units), f.constant(vector(I32, WIDTH), range(WIDTH))
+class _StageEmitter:
+    """Emits the loops of one kernel. An instruction is known by its position in the code."""
+
+    def __init__(self, f: Function, kernel: Kernel, narrow_type: str, math: VectorMath) -> None:
+        self._f = f
+        self._given = f.given
+        self._code = kernel.code
+        self._narrow_type = narrow_type
+        self._math = math
+        areas = self._field(StageRecord.ports, PTR)
+        self._ports = [
+            _PortAddresses(f, port, areas + number * ctypes.sizeof(Area), narrow_type)
+            for number, port in enumerate(kernel.ports)
+        ]
+        self._units = self._field(StageRecord.units)
+        self._lane_numbers = f.constant(vector(I32, WIDTH), range(WIDTH))
         self._values: dict[int, Value] = {}
         self._sums: dict[int, Variable] = {}  # totals or reductions, by instruction
         self._uses = Counter(arg for _, args, _ in kernel.code for arg in args)
         self._loaded = {attr[0] for op, _, attr in kernel.code if op in ("load", "broadcast", "shift")}
+        # The stores and reductions that are emitted after each instruction.
         self._writes: dict[int, list[int]] = {position: [] for position in range(len(kernel.code))}
         for position, (op, args, attr) in enumerate(kernel.code):
             if op in ("store", *_REDUCTIONS):  # at once, which frees a register, unless the old value may still be read
@@ -144,33 +162,37 @@ class _Body:
                 self._values[position] = (self._field(StageRecord.numbers, PTR) + attr * 4).load(F32).splat(WIDTH)
         # A block of the tape that is not whole goes by way of the stack, as masked loads and stores are slow.
         moves = [(op, attr[0], attr[1]) for op, _, attr in kernel.code if op in ("load", "store")]
-        taped = [(op, port, plane) for op, port, plane in moves if self._places[port].on_tape]
-        self._detours: dict[tuple[str, int], tuple[Value, list[int]]] = {}
+        taped = [(op, port, plane) for op, port, plane in moves if self._ports[port].on_tape]
+        self._staged: dict[tuple[str, int], tuple[Value, list[int]]] = {}
         for op, port in dict.fromkeys((op, port) for op, port, _ in taped):
             planes = [move[2] for move in taped if move[:2] == (op, port)]
-            self._detours[op, port] = f.stack((max(planes) + 1) * BLOCK), planes
+            self._staged[op, port] = f.stack((max(planes) + 1) * BLOCK), planes
 
     def by_blocks(self) -> None:
+        """Emits the loops for threads that divide the units. A long kernel runs in two halves, a batch at a time."""
         f, given = self._f, self._given
-        early, crossing = _first_half(self._code)
+        early, spilled = _first_half(self._code)
         if not early:
             self._down_blocks(given.first_block, given.last_block, given.first_row, given.last_row)
             return
-        constants, waiting = dict(self._values), f.stack(len(crossing) * _BATCH * BLOCK)
+        constants = dict(self._values)
+        spill_area = f.stack(len(spilled) * _BATCH * BLOCK)
         with f.loop(given.first_row, given.last_row, _BATCH) as top:
             bottom = (top + _BATCH).at_most(given.last_row)
             count = (top.like(_BATCH).cast("trunc", I32) // (bottom - top).cast("trunc", I32)).cast("zext", I64)
             with f.loop(given.first_block, given.last_block, count) as first:
-                last, place = (first + count).at_most(given.last_block), Variable(waiting)
+                last = (first + count).at_most(given.last_block)
+                spill = Variable(spill_area)
                 with self._blocks(first, last) as block:
                     self._prepare(top, block, early)
                     with f.loop(top, bottom) as row:
                         self._run(row, block, early)
-                        for position in crossing:
-                            place.value.store(self._values[position])
-                            place.value += BLOCK
-                self._values, place.value = constants, waiting
-                self._down_blocks(first, last, top, bottom, crossing, place)
+                        for position in spilled:
+                            spill.value.store(self._values[position])
+                            spill.value += BLOCK
+                self._values = constants
+                spill.value = spill_area
+                self._down_blocks(first, last, top, bottom, spilled, spill)
 
     def _down_blocks(
         self,
@@ -178,30 +200,31 @@ class _Body:
         last: Value,
         top: Value,
         bottom: Value,
-        crossing: Sequence[int] = (),
-        place: Variable | None = None,
+        spilled: Sequence[int] = (),
+        spill: Variable | None = None,
     ) -> None:
-        """The values that are ``crossing`` from a first half wait at ``place``."""
-        needed = _needed_for(self._code, [n for n, it in enumerate(self._code) if it.op == "store"], crossing)
+        """Emits a loop that takes each block down the rows. What a first half has ``spilled`` waits at ``spill``."""
+        needed = _needed_for(self._code, [n for n, it in enumerate(self._code) if it.op == "store"], spilled)
         with self._blocks(first, last) as block:
             totals = self._start_sums("store")
-            self._prepare(top, block, needed - set(crossing))
+            self._prepare(top, block, needed - set(spilled))
             with self._f.loop(top, bottom) as row:
-                for position in crossing:
-                    assert place
-                    self._values[position] = place.value.load(_BLOCK)
-                    place.value += BLOCK
+                for position in spilled:
+                    assert spill
+                    self._values[position] = spill.value.load(_BLOCK)
+                    spill.value += BLOCK
                 self._run(row, block, needed)
             for position in totals:
                 port, plane = self._code[position].attr
-                target = self._places[port].at(top, block, plane)
+                target = self._ports[port].at(top, block, plane)
                 target.store(target.load(_BLOCK) + self._sums[position].value)
 
     def _prepare(self, row: Value, block: Value, needed: Set[int]) -> None:
-        for position in self._dear_constants() & needed:  # so that LLVM computes them once for all the rows
+        for position in self._row_invariants() & needed:  # so that LLVM computes them once for all the rows
             self._values[position] = self._value(position, row, block)
 
     def by_rows(self) -> None:
+        """Emits the loops for threads that divide the rows. A reduction is kept by lanes until the row ends."""
         with self._f.loop(self._given.first_row, self._given.last_row) as row:
             reductions = self._start_sums(*_REDUCTIONS)
             for position, instruction in enumerate(self._code):
@@ -210,17 +233,20 @@ class _Body:
             with self._blocks(self._given.first_block, self._given.last_block) as block:
                 self._run(row, block, set(self._writes))
             for position in reductions:
-                (op, _, (port, plane)), lanes = self._code[position], self._sums[position].value
+                op, _, (port, plane) = self._code[position]
+                lanes = self._sums[position].value
                 for distance in (8, 4, 2, 1):
                     others = lanes.shuffle([lane ^ distance for lane in range(WIDTH)])
                     lanes = arithmetic.apply(self._math, _REDUCTIONS[op][0], None, lanes, others)
-                self._places[port].at(row, 0, plane).store(lanes)
+                self._ports[port].at(row, 0, plane).store(lanes)
 
-    def _field(self, field: Any, kind: Any = I64) -> Any:
-        return (self._given.stage + records.offset_of(field)).load(kind)
+    def _field(self, field: object, kind: Type = I64) -> Value:
+        stage: Value = self._given.stage
+        return (stage + offset_of(field)).load(kind)
 
     @contextmanager
     def _blocks(self, first: Value, last: Value) -> Iterator[Value]:
+        """Emits a loop over blocks. Within it, ``_lanes`` counts the block's units and ``_real`` masks them."""
         with self._f.loop(first, last) as block:
             self._lanes = (self._units - block * WIDTH).at_most(WIDTH)
             self._real = self._lane_numbers < self._lanes.cast("trunc", I32).splat(WIDTH)
@@ -228,62 +254,65 @@ class _Body:
 
     def _start_sums(self, *ops: str) -> list[int]:
         for position, (op, _, attr) in enumerate(self._code):
-            if op in ops and (op != "store" or self._places[attr[0]].port.kind == "total"):
+            if op in ops and (op != "store" or self._ports[attr[0]].port.kind == "total"):
                 self._sums[position] = Variable(self._f.constant(_BLOCK, _REDUCTIONS.get(op, (op, 0.0))[1]))
         return list(self._sums)
 
-    def _dear_constants(self) -> set[int]:
-        """The vectors that are worked on before they meet a row."""
+    def _row_invariants(self) -> set[int]:
+        """The loads of vectors that go into arithmetic which is the same for every row."""
         vectors: dict[int, set[int]] = {}
         for position, (op, args, attr) in enumerate(self._code):
-            if op in ("load", "broadcast") and self._places[attr[0]].port.kind == "vector":
+            if op in ("load", "broadcast") and self._ports[attr[0]].port.kind == "vector":
                 vectors[position] = {position}
             elif op in ("literal", "number") or (op in TABLE and all(arg in vectors for arg in args)):
                 vectors[position] = set().union(*[vectors[arg] for arg in args])
         return set().union(*[found for position, found in vectors.items() if self._code[position].op in TABLE])
 
     def _run(self, row: Value, block: Value, needed: Set[int]) -> None:
-        given, whole = self._given, self._lanes.equals(WIDTH)
-        self._tape, used = (
-            {},
-            {(self._code[n].op, self._code[n].attr[0]) for n in needed if self._code[n].op in ("load", "store")},
-        )
-        for (op, port), (detour, planes) in self._detours.items():
+        """Emits the needed instructions for one block of one row."""
+        given = self._given
+        whole = self._lanes.equals(WIDTH)
+        self._tape = {}  # where each port's loads or stores go: to the tape, or for a partial block to the stack
+        used = {(self._code[n].op, self._code[n].attr[0]) for n in needed if self._code[n].op in ("load", "store")}
+        for (op, port), (on_stack, planes) in self._staged.items():
             if (op, port) not in used:
                 continue
-            first = self._places[port].at(row, block, 0)
-            self._tape[op, port] = whole.select(first, detour)
+            first = self._ports[port].at(row, block, 0)
+            self._tape[op, port] = whole.select(first, on_stack)
             for plane in planes:
-                ahead = self._places[port].by_block * given.blocks_ahead + given.tape_ahead
+                ahead = self._ports[port].by_block * given.blocks_ahead + given.tape_ahead
                 (first + (ahead + plane * BLOCK)).prefetch(2)
-        self._take_detours("load", row, block)
+        self._move_staged("load", row, block)
         for position, instruction in enumerate(self._code):
             if position in needed and position not in self._values and instruction.op not in ("store", *_REDUCTIONS):
                 self._values[position] = self._value(position, row, block)
             for write in self._writes[position]:
                 if write in needed:
                     self._write(write, row, block)
-        self._take_detours("store", row, block)
+        self._move_staged("store", row, block)
 
-    def _take_detours(self, op: str, row: Value, block: Value) -> None:
-        f, detours = (
-            self._f,
-            [(port, *rest) for (kind, port), rest in self._detours.items() if kind == op and (op, port) in self._tape],
-        )
-        if detours:
+    def _move_staged(self, op: str, row: Value, block: Value) -> None:
+        """Emits the copy of a partial block from the tape to the stack, for loads; or back, for stores."""
+        f = self._f
+        staged = [
+            (port, *rest) for (kind, port), rest in self._staged.items() if kind == op and (op, port) in self._tape
+        ]
+        if staged:
             tail = tails.Masked(self._real) if f.isa.masks else tails.Unmasked(self._lanes, self._real)
             with f.when(self._lanes < WIDTH):
-                for port, detour, planes in detours:
+                for port, on_stack, planes in staged:
                     for plane in planes:
-                        there, here = self._places[port].at(row, block, plane, self._lanes), detour + plane * BLOCK
+                        there = self._ports[port].at(row, block, plane, self._lanes)
+                        here = on_stack + plane * BLOCK
                         if op == "load":
                             tail.fetch(here, there)
                         else:
                             tail.put(there, here)
 
     def _value(self, position: int, row: Value, block: Value) -> Value:
+        """The value of an instruction, whose arguments have been emitted."""
         op, args, attr = self._code[position]
-        if op == "round" and attr == self._held == "bf16":  # so that it shares the work of the store
+        if op == "round" and attr == self._narrow_type == "bf16":  # so that it shares the work of the store
             return formats.widened(formats.fitted(self._values[args[0]], attr), attr)
         if op == "multiply" and self._uses[args[0]] == self._uses[args[1]] == 1:
             first, second = (self._values[arg] for arg in args)
@@ -291,41 +320,42 @@ class _Body:
                 return first.times(second)
         if op in TABLE:
             return arithmetic.apply(self._math, op, attr, *[self._values[arg] for arg in args])
-        place: _Place = self._places[attr[0]]
+        buffer: _PortAddresses = self._ports[attr[0]]
         plane = attr[1]
         if op == "broadcast":
-            address = place.at(row, 0, plane, 1)
-            return address.load(F32).splat(WIDTH) if place.type == "f32" else place.read(address).shuffle([0] * WIDTH)
+            address = buffer.at(row, 0, plane, 1)
+            return address.load(F32).splat(WIDTH) if buffer.type == "f32" else buffer.read(address).shuffle([0] * WIDTH)
         if op == "shift":
-            width = place.field(Area.width)
+            width = buffer.field(Area.width)
             shift = (self._field(StageRecord.shifts, PTR) + attr[2] * 8).load(I64)
             first = (block * WIDTH + shift).clamp(-WIDTH, width)
             units, end = (number.cast("trunc", I32).splat(WIDTH) for number in (first, width))
             inside = (units + self._lane_numbers >= 0) & (units + self._lane_numbers < end)
-            return inside.select(place.read(place.at(row, 0, plane) + first * formats.size(place.type)), 0)
-        address = self._tape["load", attr[0]] + plane * BLOCK if place.on_tape else place.at(row, block, plane)
-        if place.port.local:
-            (address + place.by_block * self._given.blocks_ahead).prefetch(2)
-        return place.read(address)
+            return inside.select(buffer.read(buffer.at(row, 0, plane) + first * formats.size(buffer.type)), 0)
+        address = self._tape["load", attr[0]] + plane * BLOCK if buffer.on_tape else buffer.at(row, block, plane)
+        if buffer.port.local:
+            (address + buffer.by_block * self._given.blocks_ahead).prefetch(2)
+        return buffer.read(address)
 
     def _write(self, position: int, row: Value, block: Value) -> None:
+        """Emits a store, or one block's part of a reduction. Padding never reaches a reduction or a gradient."""
         op, (arg,), (port, plane) = self._code[position]
-        place, value = self._places[port], self._values[arg]
+        buffer, value = self._ports[port], self._values[arg]
         if op in _REDUCTIONS:
             combine, neutral = _REDUCTIONS[op]
             total = self._sums[position]
             total.value = arithmetic.apply(self._math, combine, None, total.value, self._real.select(value, neutral))
         elif position in self._sums:
             self._sums[position].value += value
-        elif place.on_tape:
+        elif buffer.on_tape:
             (self._tape["store", port] + plane * BLOCK).store(value)
         else:
-            target = place.at(row, block, plane)
-            if place.port.kind == "total":
+            target = buffer.at(row, block, plane)
+            if buffer.port.kind == "total":
                 value += target.load(_BLOCK)
-            elif place.port.gradient:
+            elif buffer.port.gradient:
                 value = self._real.select(value, 0)
                 (target + self._given.blocks_ahead * BLOCK).prefetch(2)
-            elif place.type != "f32" and self._code[arg].op == "round":  # which fitting it does anyway
+            elif buffer.type != "f32" and self._code[arg].op == "round":  # which fitting it does anyway
                 value = self._values[self._code[arg].args[0]]
-            target.store(formats.fitted(value, place.type))
+            target.store(formats.fitted(value, buffer.type))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from rnnl.engines.contract.strips import WIDTH
-from rnnl.engines.cpu.abi.records import BLOCK, STRIDE_BYTES, Tiles, offset_of
+from rnnl.engines.cpu.abi.fields import offset_of
+from rnnl.engines.cpu.abi.records import BLOCK, STRIDE_BYTES, Tiles
 from rnnl.engines.cpu.abi.signatures import TileCall
 from rnnl.engines.cpu.codegen.emit import F32, I32, I64, Function, Value, Variable, vector
 from rnnl.engines.cpu.target.dots import ROW_HEADER, Dot

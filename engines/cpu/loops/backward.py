@@ -33,8 +33,8 @@ _area_at = record_at(Area)
 
 
 @native
-def _recall(back: BackwardJob, chunk: Chunk, layer: int, step: int, rows: int, area: Area, slot: int) -> None:
-    """The outputs that a layer kept of a step."""
+def _read_back(back: BackwardJob, chunk: Chunk, layer: int, step: int, rows: int, area: Area, slot: int) -> None:
+    """Copies a layer's outputs of one step from the tape to a buffer."""
     job, kept = back.forward, back.kept
     at = cursor_at(job, chunk, layer, step)
     source = Strided(at.tape + kept.offset + at.tape_row * kept.by_row, at.tape_spacing * kept.by_row, F32)
@@ -42,15 +42,15 @@ def _recall(back: BackwardJob, chunk: Chunk, layer: int, step: int, rows: int, a
 
 
 @native
-def _recall_stack(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None:
+def _read_back_stack(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None:
     job, previous = back.forward, back.previous
     area = previous.source.buffer
     for step in range(*part_of(job, task, job.chunk)):
         slot, rows, _ = locate(job, chunk, step)
         if layer > 0:
-            _recall(back, chunk, layer - 1, step, rows, back.below, slot)
+            _read_back(back, chunk, layer - 1, step, rows, back.below, slot)
         if area.width and (step > 0 or (chunk.number > 0 and not job.tape.local)):
-            _recall(back, chunk, layer, step - 1, rows, area, slot)
+            _read_back(back, chunk, layer, step - 1, rows, area, slot)
         elif area.width:
             tensor, checkpoint = previous.saved if chunk.number else previous.source, chunk.number * job.by_checkpoint
             for row in range(rows):
@@ -58,12 +58,12 @@ def _recall_stack(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> Non
 
 
 @native
-def _open(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None:
-    """At a team's first chunk."""
+def _start_team(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None:
+    """Loads a layer's vectors and clears its totals, at a team's first chunk."""
     job = back.forward
     load_vectors(job, chunk, back.routine, layer, task)
-    for place in range(back.totals.first, back.totals.end, _AREA_BYTES):
-        totals = _area_at(place)
+    for address in range(back.totals.first, back.totals.end, _AREA_BYTES):
+        totals = _area_at(address)
         first, last = (0, totals.width) if totals.by_owner else blocks_of(job, task, totals.width)
         address = totals.offset + chunk.team * totals.by_team + task * totals.by_owner + layer * totals.by_layer
         clear(
@@ -78,8 +78,8 @@ def _open(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> None:
 @native
 def _move_states(back: BackwardJob, chunk: Chunk, layer: int, task: int, how: int) -> None:
     job, states = back.forward, back.routine.states
-    for place in range(states.first, states.end, CARRIED_BYTES):
-        state = carried_at(place)
+    for address in range(states.first, states.end, CARRIED_BYTES):
+        state = carried_at(address)
         for row in range(*part_of(job, task, chunk.rows)):
             here = row_in(chunk, state.source.buffer, layer, row)
             if how == STORE:
@@ -92,8 +92,8 @@ def enter(back: BackwardJob, team: int, phase: int, task: int, thread: int, agai
     job, routine = back.forward, back.routine
     replay_phases = 1 + job.layers * job.routine.phases if job.tape.local else 0
     turn, phase = divmod(phase, replay_phases + job.layers * (routine.phases + 2))
-    sweep, remaining = divmod(turn, job.ranking.chunks)
-    chunk = chunk_of(job, team, sweep, job.ranking.chunks - 1 - remaining, thread, again, 0)
+    round_number, remaining = divmod(turn, job.ranking.chunks)
+    chunk = chunk_of(job, team, round_number, job.ranking.chunks - 1 - remaining, thread, again, 0)
     if phase == 0 and replay_phases:
         start_chunk(job, chunk, task, 0, job.layers, True)
         return 0
@@ -106,11 +106,11 @@ def enter(back: BackwardJob, team: int, phase: int, task: int, thread: int, agai
     if phase < 0:
         load_inputs(job, chunk, routine, layer, task)
         if back.kept.width:
-            _recall_stack(back, chunk, layer, task)
+            _read_back_stack(back, chunk, layer, task)
         if remaining == 0:
             _move_states(back, chunk, layer, task, LOAD)
         if turn == 0:
-            _open(back, chunk, layer, task)
+            _start_team(back, chunk, layer, task)
     elif phase < routine.phases:
         if routine.backward and phase == routine.before_phases + routine.step_phases:
             multiply_slots(job, chunk, back.late, layer, task)

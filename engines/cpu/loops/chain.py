@@ -7,7 +7,7 @@ chain cannot begin again.
 import ctypes
 
 from rnnl.engines.cpu.abi.records import DONE, Arguments, CallRecord, LinkRecord
-from rnnl.engines.cpu.loops.entry import lacks, relocate, work_out
+from rnnl.engines.cpu.loops.entry import evaluate_sizes, lacks, relocate
 from rnnl.engines.cpu.loops.intrinsics import call_c, record_at
 from rnnl.engines.cpu.loops.lowering import native
 
@@ -17,8 +17,8 @@ _arguments_at, _call_at, _link_at = record_at(Arguments), record_at(CallRecord),
 
 @native
 def _measure(chain: CallRecord, steps: int, batch: int) -> None:
-    """Works out the sizes of the chain and of each link."""
-    work_out(chain, steps, batch)
+    """Evaluates the sizes of the chain and of each link. The chain needs the most that any link does."""
+    evaluate_sizes(chain, steps, batch)
     chain.scratchpad_needed = chain.tables_needed = chain.threads = 0
     for address in range(chain.links.first, chain.links.end, _LINK_BYTES):
         link = _link_at(address)
@@ -33,6 +33,7 @@ def _measure(chain: CallRecord, steps: int, batch: int) -> None:
 
 @native
 def _prepare(chain: CallRecord, given: Arguments) -> int:
+    """Fills in each link's arguments. Returns DONE if the links may run, and otherwise what is missing."""
     if given.steps != chain.steps or given.batch != chain.batch:
         _measure(chain, given.steps, given.batch)
     status = lacks(chain, given)
@@ -50,7 +51,7 @@ def _prepare(chain: CallRecord, given: Arguments) -> int:
 
 @native
 def enter(chain: CallRecord, arguments: int) -> int:
-    """Without arguments, it goes on with a chain that was UNFINISHED."""
+    """Runs a chain, and returns its status. With 0 for ``arguments``, it goes on with one that was UNFINISHED."""
     resumes = arguments == 0
     if not resumes:
         status = _prepare(chain, _arguments_at(arguments))
@@ -63,5 +64,6 @@ def enter(chain: CallRecord, arguments: int) -> int:
         if status:
             chain.detail, chain.row = call.detail, call.row
             return status
-        chain.next, resumes = chain.next + _LINK_BYTES, False
+        chain.next += _LINK_BYTES
+        resumes = False
     return DONE

@@ -15,32 +15,35 @@ from rnnl.engines.cpu.target.isa import MAX_TILE_STRIPS
 
 
 class Chunk(NamedTuple):
+    """What a task knows of its chunk. The chunk's row r has the rank ``first_rank + r * rank_step``."""
+
     direction: int
     team: int
-    split: int
-    scratch: int
+    team_in_direction: int
+    scratch: int  # the address of the team's memory
     first_rank: int
     rank_step: int
     rows: int
-    number: int
+    number: int  # among the chunks of its round
     first_step: int
     thread: int
     again: int  # this thread's last task was of the same phase
 
 
 @native
-def chunk_of(job: Job, team: int, sweep: int, number: int, thread: int, again: int, wave: int) -> Chunk:
-    direction, split = (1, team - job.splits) if team >= job.splits else (0, team)
-    first = sweep * job.splits * job.rows
-    if job.ranking.rows:  # dealt in turn, so that each split gets rows of every length
-        first, step = first + split, job.splits
+def chunk_of(job: Job, team: int, round_number: int, number: int, thread: int, again: int, wave: int) -> Chunk:
+    teams = job.teams_per_direction
+    direction, position = (1, team - teams) if team >= teams else (0, team)
+    first = round_number * teams * job.rows
+    if job.ranking.rows:  # dealt in turn, so that each team gets rows of every length
+        first, step = first + position, teams
         rows = (job.batch - first + step - 1) // step
     else:
-        first, step = first + split * job.rows, 1
+        first, step = first + position * job.rows, 1
         rows = job.batch - first
     scratch = job.scratch + team * job.by_team + wave * job.by_wave
     rows = max(0, min(rows, job.rows))
-    return Chunk(direction, team, split, scratch, first, step, rows, number, number * job.chunk, thread, again)
+    return Chunk(direction, team, position, scratch, first, step, rows, number, number * job.chunk, thread, again)
 
 
 @native

@@ -85,7 +85,7 @@ def _is_cut(job: Job, chunk: Chunk, row: int, step: int) -> bool:
 @native
 def _move(tensor: Exchange, there: int, by_there: int, here: int, by_here: int, rows: int, how: int) -> None:
     """Rows of the tensor to or from rows of the buffer. Loading gaps adds them up."""
-    theirs, ours = Strided(there, by_there, tensor.by_channel), Strided(here, by_here, tensor.held_size)
+    theirs, ours = Strided(there, by_there, tensor.by_channel), Strided(here, by_here, tensor.element_size)
     dst, src = (theirs, ours) if how >= STORE else (ours, theirs)
     call(tensor.move, MoveCall(dst, src, rows, tensor.buffer.width, how == LOAD_WITH_GAPS, address_of(tensor)))
 
@@ -100,7 +100,7 @@ def move_state(
 
 @native
 def copy_state(state: Carried, to: int, of: int) -> None:
-    size = state.source.held_size
+    size = state.source.element_size
     copy(state.copy, Strided(to, 0, size), Strided(of, 0, size), 1, state.source.buffer.width)
 
 
@@ -114,8 +114,8 @@ def restart(job: Job, chunk: Chunk, state: Carried, row: int, here: int) -> None
 @native
 def load_vectors(job: Job, chunk: Chunk, routine: Routine, layer: int, task: int) -> None:
     """Each task takes the units that it will work on."""
-    for place in range(routine.vectors.first, routine.vectors.end, EXCHANGE_BYTES):
-        vector = exchange_at(place)
+    for address in range(routine.vectors.first, routine.vectors.end, EXCHANGE_BYTES):
+        vector = exchange_at(address)
         first, last = blocks_of(job, task, vector.buffer.width)
         source = vector.address + layer * vector.by_outer + chunk.direction * vector.by_direction
         to = Strided(row_in(chunk, vector.buffer, layer, 0) + first * BLOCK, 0, F32)
@@ -188,8 +188,8 @@ def _move_slots(job: Job, chunk: Chunk, task: int, tensor: Exchange, how: int) -
 
 @native
 def load_inputs(job: Job, chunk: Chunk, routine: Routine, layer: int, task: int) -> None:
-    for place in range(routine.inputs.first, routine.inputs.end, EXCHANGE_BYTES):
-        tensor = exchange_at(place)
+    for address in range(routine.inputs.first, routine.inputs.end, EXCHANGE_BYTES):
+        tensor = exchange_at(address)
         if tensor.layer == layer:
             _move_slots(job, chunk, task, tensor, LOAD_WITH_GAPS if tensor.repeats else LOAD)
     if routine.cuts.width and layer == (job.layers - 1) * routine.backward:
@@ -204,6 +204,6 @@ def load_inputs(job: Job, chunk: Chunk, routine: Routine, layer: int, task: int)
 @native
 def store_outputs(job: Job, chunk: Chunk, routine: Routine, task: int) -> None:
     outputs = routine.reverse_outputs if chunk.direction else routine.outputs
-    for place in range(outputs.first, outputs.end, EXCHANGE_BYTES):
-        tensor = exchange_at(place)
+    for address in range(outputs.first, outputs.end, EXCHANGE_BYTES):
+        tensor = exchange_at(address)
         _move_slots(job, chunk, task, tensor, STORE_INTO_GAPS if tensor.repeats else STORE)

@@ -1,7 +1,10 @@
 """The forward time loop, as a function from a phase's number to its work.
 
-A team sweeps over its rows chunk by chunk. Before each chunk, and after the last, one phase exchanges data with
-the caller's tensors. Then every layer runs the chunk; in a wavefront, all within one phase.
+In each *round*, a team takes some rows through all their steps, chunk by chunk. Before each chunk, and after the last,
+one phase exchanges data with the caller's tensors. Then every layer runs the chunk; in a wavefront, all in one phase.
+
+    round:  exchange, layer 0, layer 1, ... | exchange, layer 0, layer 1, ... | exchange
+            chunk 0                           chunk 1
 """
 
 from rnnl.engines.cpu.abi.records import F32, Job
@@ -25,13 +28,17 @@ from rnnl.engines.cpu.loops.routine import run_phase
 
 @native
 def start_chunk(job: Job, chunk: Chunk, task: int, lowest: int, end: int, restores: bool) -> None:
-    """Fetch the inputs, and the states if they come from outside: the initial ones, or a checkpoint's."""
-    routine, checkpoint = job.routine, chunk.number * job.by_checkpoint
+    """Loads a chunk's inputs, and the initial states of the layers from ``lowest`` to ``end`` if it is the first.
+
+    At a later chunk it writes a checkpoint, if there are any; or with ``restores``, reads it.
+    """
+    routine = job.routine
+    checkpoint = chunk.number * job.by_checkpoint
     load_inputs(job, chunk, routine, 0, task)
     for layer in range(lowest, end if chunk.number == 0 or job.by_checkpoint else 0):
         load_vectors(job, chunk, routine, layer, task)
-        for place in range(routine.states.first, routine.states.end, CARRIED_BYTES):
-            state = carried_at(place)
+        for address in range(routine.states.first, routine.states.end, CARRIED_BYTES):
+            state = carried_at(address)
             for row in range(*part_of(job, task, chunk.rows)):
                 here = row_in(chunk, state.source.buffer, layer, row)
                 if chunk.number == 0:
@@ -47,13 +54,13 @@ def _finish_chunk(job: Job, chunk: Chunk, task: int, lowest: int, end: int) -> N
     routine = job.routine
     if end == job.layers:
         store_outputs(job, chunk, routine, task)
-    located = slot = 0
+    located = slot = 0  # the steps of the latest row, and the first slot of the last of them
     for row in range(*part_of(job, task, chunk.rows)):
         steps = min(job.chunk, length_of(job, chunk, row) - chunk.first_step)
         if steps > 0 and steps != located:
             located, slot = steps, locate(job, chunk, steps - 1)[0]
-        for place in range(routine.states.first, routine.states.end, CARRIED_BYTES):
-            state = carried_at(place)
+        for address in range(routine.states.first, routine.states.end, CARRIED_BYTES):
+            state = carried_at(address)
             for layer in range(lowest, end):
                 carried = latest = row_in(chunk, state.source.buffer, layer, row)
                 if state.history and steps > 0:
@@ -66,29 +73,32 @@ def _finish_chunk(job: Job, chunk: Chunk, task: int, lowest: int, end: int) -> N
 
 @native
 def enter(job: Job, team: int, phase: int, task: int, thread: int, again: int) -> int:
+    """Runs one task of a forward pass. ``again`` says that this thread's last task was of the same phase."""
     by_layer, waves = job.routine.phases, job.waves
     by_chunk = 2 if waves > 1 else 1 + job.layers * by_layer
-    sweep, phase = divmod(phase, (job.ranking.chunks + waves - 1) * by_chunk + 1)
+    round_number, phase = divmod(phase, (job.ranking.chunks + waves - 1) * by_chunk + 1)
     number, phase = divmod(phase, by_chunk)
-    wave, lowest, end, first, last = 0, 0, job.layers, phase - 1, phase
-    if waves > 1:
-        wave, task, number = task, 0, number - task
+    wave = 0
+    lowest, end = 0, job.layers  # the task's layers
+    first, last = phase - 1, phase  # and its phases, counted through all the layers
+    if waves > 1:  # a task is a wave, which is one chunk behind the wave before
+        wave, task = task, 0
+        number -= wave
         lowest, end = job.layers * wave // waves, job.layers * (wave + 1) // waves
         first, last = lowest * by_layer, end * by_layer
-    chunk, exists = (
-        chunk_of(job, team, sweep, number, thread, again * (waves == 1), wave),
-        0 <= number < job.ranking.chunks,
-    )
+    chunk = chunk_of(job, team, round_number, number, thread, again * (waves == 1), wave)
+    exists = 0 <= number < job.ranking.chunks
     if phase:
         for turn in range(first, last if exists else first):
             layer, phase = divmod(turn, by_layer)
             run_phase(job, chunk, job.routine, layer, phase, task)
         return 0
     if 0 < number <= job.ranking.chunks:
-        _finish_chunk(job, chunk_of(job, team, sweep, number - 1, thread, again, wave), task, lowest, end)
+        _finish_chunk(job, chunk_of(job, team, round_number, number - 1, thread, again, wave), task, lowest, end)
     if exists:
         start_chunk(job, chunk, task, lowest, end, False)
-    if exists and wave:  # the wave before has just made them
-        inputs, size = row_in(chunk, job.stack, lowest, 0), locate(job, chunk, job.chunk)[0] * job.stack.by_row
+    if exists and wave:  # its inputs are in the memory of the wave before, which has just made them
+        inputs = row_in(chunk, job.stack, lowest, 0)
+        size = locate(job, chunk, job.chunk)[0] * job.stack.by_row
         copy(job.copy, Strided(inputs, 0, F32), Strided(inputs - job.by_wave, 0, F32), 1, size // F32)
     return 0

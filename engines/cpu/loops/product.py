@@ -1,4 +1,8 @@
-"""A matrix product, cut into tiles."""
+"""A matrix product C = A·B, cut into tiles. B is weights, which lie in strips of 16 columns.
+
+From the outside in: *slices* of the depth, so that some strips fit in the cache; *bands* of rows, so that their part of
+A stays there too; a few strips; and the tiles of the band, which all multiply by those strips.
+"""
 
 from typing import NamedTuple
 
@@ -9,10 +13,12 @@ from rnnl.engines.cpu.loops.chunks import Chunk, clear, copy
 from rnnl.engines.cpu.loops.intrinsics import call, prefetch, prefetch_to_write, read
 from rnnl.engines.cpu.loops.lowering import native
 
-_HANDOVER_BYTES = 8192
+_MOST_PREFETCHED_BYTES = 8192
 
 
 class Operand(NamedTuple):
+    """A, the left operand."""
+
     address: int
     pitch: int
     rows: int
@@ -20,6 +26,8 @@ class Operand(NamedTuple):
 
 
 class Result(NamedTuple):
+    """C, where a product goes."""
+
     address: int
     pitch: int
     by_strip: int
@@ -27,24 +35,27 @@ class Result(NamedTuple):
 
 
 class Blocks(NamedTuple):
+    """A range of blocks of units."""
+
     first: int
-    last: int
+    last: int  # the one after
     backwards: int  # the last strip is taken first
     onward: int  # from ``first`` to the first of those that come next, or 0 if none do
 
 
 @native
 def group_of(first: int, last: int, size: int, step: int, turn: int) -> Blocks:
-    """Odd steps walk the weights backwards, so they begin with what is still in the cache."""
-    turns, backwards = (last - first + size - 1) // size, step & 1
+    """The blocks whose turn it is. Odd steps walk the weights backwards, to begin with what is still in the cache."""
+    turns = (last - first + size - 1) // size
+    backwards = step & 1
     block = first + (turns - 1 - turn if backwards else turn) * size
     return Blocks(block, min(block + size, last), backwards, 0 if turn == turns - 1 else -size if backwards else size)
 
 
 @native
-def hand_over(a: Operand, result: int, result_row: int, result_bytes: int) -> None:
+def prefetch_shared(a: Operand, result: int, result_row: int, result_bytes: int) -> None:
     """Ask at once for the lines that other threads last touched; in a small step, each would stall it in turn."""
-    if a.rows * a.pitch <= _HANDOVER_BYTES:
+    if a.rows * a.pitch <= _MOST_PREFETCHED_BYTES:
         for line in range(a.address, a.address + a.rows * a.pitch, BLOCK):
             prefetch(line)
         for row in range(result, result + a.rows * result_row, result_row):
@@ -71,13 +82,17 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
     rows, depth = a.rows, a.depth
     if rows == 0 or strips == 0:
         return
-    slices, slice_depth, by_k = 1, depth, WIDTH * tiles.weight_size
+    by_k = WIDTH * tiles.weight_size  # within a strip
+    slices = 1
+    slice_depth = depth
     if depth > tiles.max_depth:
         slices = (depth - 1) // tiles.max_depth + 1
         slice_depth = ((depth + slices - 1) // slices + 31) & -32
         slices = (depth - 1) // slice_depth + 1
     row_tiles = band_tiles = 1
-    height, taller, ahead_step = rows, 0, 0
+    height = rows
+    taller = 0  # the first so many tiles have one row more
+    ahead_step = 0
     if rows > tiles.lone_rows:  # dealt evenly over the tiles, as a last tile of one or two rows would be slow
         row_tiles = (rows - 1) // tiles.max_rows + 1
         height, taller = divmod(rows, row_tiles)
@@ -92,7 +107,8 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
         k = piece * slice_depth
         count = min(slice_depth, depth - k)
         for first_tile in range(0, row_tiles, band_tiles):
-            last_tile, strip = min(first_tile + band_tiles, row_tiles), 0
+            last_tile = min(first_tile + band_tiles, row_tiles)
+            strip = 0
             while strip < strips:
                 width = min(widest, strips - strip)
                 along = min(reach, strips - strip) // width if reach > width else 1
@@ -105,9 +121,11 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
                     ahead = b + (k + slice_depth) * by_k if piece + 1 < slices else next_b
                 tile = first_tile
                 while tile < last_tile:
-                    row, tile_rows = tile * height + min(tile, taller), height + (tile < taller)
+                    row = tile * height + min(tile, taller)
+                    tile_rows = height + (tile < taller)
                     down = 1 if across else min(last_tile, taller if tile < taller else last_tile) - tile
-                    left, result = a.address + row * a.pitch + k * tiles.operand_size, c.address + row * c.pitch
+                    left = a.address + row * a.pitch + k * tiles.operand_size
+                    result = c.address + row * c.pitch
                     call(
                         read(tiles.table + tile_rows * TABLE_LINE + width * 8),
                         TileCall(
@@ -135,28 +153,34 @@ def multiply(tiles: Tiles, a: Operand, strips: int, b: int, b_strip: int, next_b
 
 @native
 def multiply_blocks(job: Job, chunk: Chunk, w: Matrix, layer: int, a: Operand, blocks: Blocks, c: Result) -> None:
-    """The product with some blocks of a layer's weights."""
-    first, last, back, onward = blocks
-    plain, by_block = w.plain, w.planes * w.by_strip
-    if not plain.blocks and not plain.kernel:
+    """Multiplies by some blocks of a layer's weights, whether they are packed, read in place or packed on the way."""
+    first, last, backwards, onward = blocks
+    plain = w.plain
+    if not plain.blocks and not plain.in_place:
         b = w.address + layer * w.by_layer + chunk.direction * w.by_direction
-        count, sign = (last - first) * w.planes, 1 - 2 * back
-        start, by_strip = b + first * by_block + back * (count - 1) * w.by_strip, sign * w.by_strip
-        c = Result(c.address + back * (count - 1) * c.by_strip, c.pitch, sign * c.by_strip, c.adds)
-        multiply(w.tiles, a, count, start, by_strip, start + count * by_strip * (onward != 0), c)
+        count = (last - first) * w.planes
+        sign = 1 - 2 * backwards
+        first_taken = backwards * (count - 1)
+        start = b + first * (w.planes * w.by_strip) + first_taken * w.by_strip
+        by_strip = sign * w.by_strip
+        c = Result(c.address + first_taken * c.by_strip, c.pitch, sign * c.by_strip, c.adds)
+        multiply(w.tiles, a, count, start, by_strip, start + count * by_strip if onward else start, c)
         return
     b = plain.address + layer * plain.by_layer + chunk.direction * plain.by_direction
-    if plain.kernel:
-        columns, joint = min(last * WIDTH, plain.columns) - first * WIDTH, w.planes < plain.planes
-        for plane in range(plain.planes if columns > 0 else 0):  # of the operand if they are ``joint``, or else of C
-            left = Strided(a.address + joint * plane * plain.padded_rows * F32, a.pitch, F32)
+    if plain.in_place:
+        columns = min(last * WIDTH, plain.columns) - first * WIDTH
+        summed = w.planes < plain.planes  # the planes are those of A, and add up; otherwise they are those of C
+        for plane in range(plain.planes if columns > 0 else 0):
+            left = Strided(a.address + (plane * plain.padded_rows * F32 if summed else 0), a.pitch, F32)
             right = Strided(b + plane * plain.by_plane + first * WIDTH * plain.by_column, plain.by_row, plain.by_column)
-            result = Strided(c.address + (0 if joint else plane * c.by_strip), c.pitch, w.planes * c.by_strip)
-            call(plain.kernel, ProductCall(left, right, result, a.rows, columns, plain.rows, c.adds + joint * plane))
+            result = Strided(c.address + (0 if summed else plane * c.by_strip), c.pitch, w.planes * c.by_strip)
+            adds = c.adds + (plane if summed else 0)
+            call(plain.kernel, ProductCall(left, right, result, a.rows, columns, plain.rows, adds))
         return
     strips = job.private + chunk.thread * job.by_thread + plain.buffer
     for start in range(first, last if a.rows else first, plain.blocks):
-        count, to = min(plain.blocks, last - start), strips
+        count = min(plain.blocks, last - start)
+        to = strips
         for column in range(start * WIDTH, (start + count) * WIDTH, WIDTH):
             for plane in range(plain.planes):
                 source = Strided(b + plane * plain.by_plane + column * plain.by_column, plain.by_row, plain.by_column)

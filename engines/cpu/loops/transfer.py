@@ -20,14 +20,14 @@ def enter(address: int, team: int, phase: int, task: int, thread: int, again: in
         address, rows, columns = transfer.following, transfer.rows, transfer.columns
         bands = (rows.count + transfer.band - 1) // transfer.band
         items = bands * (transfer.copies > 0)
-        for place in range(transfer.outer.first, transfer.outer.end, _AXIS_BYTES):
-            items *= _axis_at(place).count
+        for axis_address in range(transfer.outer.first, transfer.outer.end, _AXIS_BYTES):
+            items *= _axis_at(axis_address).count
         for item in range(items * task // transfer.tasks, items * (task + 1) // transfer.tasks):
             rest, band = divmod(item, bands)
             row = band * transfer.band
             dst, src = transfer.dst + row * rows.by_dst, transfer.src + row * rows.by_src
-            for place in range(transfer.outer.first, transfer.outer.end, _AXIS_BYTES):
-                axis = _axis_at(place)
+            for axis_address in range(transfer.outer.first, transfer.outer.end, _AXIS_BYTES):
+                axis = _axis_at(axis_address)
                 rest, index = divmod(rest, axis.count)
                 dst += index * axis.by_dst
                 src += index * axis.by_src

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.contract.contents import STAMP_BYTES
-from rnnl.engines.contract.formulas import most
+from rnnl.engines.contract.formulas import divide_up, most
 from rnnl.engines.contract.operation import Operation
 from rnnl.engines.cpu.abi.records import F32
-from rnnl.engines.cpu.plan.partition import Machine, Work, divide_up
+from rnnl.engines.cpu.plan.partition import Machine, Work
 from rnnl.engines.cpu.target.dots import LIFTS, Dot
 from rnnl.engines.cpu.target.isa import Isa
 
@@ -18,6 +18,8 @@ TAPE_FORMAT = "cpu"
 
 
 class Choices(NamedTuple):
+    """All that a layout depends on besides T and N."""
+
     operation: Operation
     layouts: dict[str, MemoryDesc]
     packed: dict[str, MemoryDesc]  # each matrix as the tiles read it, even if it comes plain
@@ -29,8 +31,8 @@ class Choices(NamedTuple):
     kept_floats: int  # in the workspace, for each step of each row or else for each checkpoint
 
     @property
-    def held(self) -> str:
-        """The type of the narrow buffers. The operand's saves converting them, and must lose nothing."""
+    def narrow_type(self) -> str:
+        """The type of the narrow buffers: that of the tiles' operand if it loses nothing, and otherwise f32."""
         dot, data_type = self.dot, self.operation.data_type
         if dot.static:  # the instruction takes bytes of one signedness, whichever the data has
             return {("s8", "u8"): "s8+128", ("u8", "s8"): "u8-128"}.get((data_type, dot.operand), dot.operand)
@@ -38,17 +40,21 @@ class Choices(NamedTuple):
         return "bf16" if narrow else "f32"
 
     @property
-    def held_size(self) -> int:
-        return F32 if self.held == "f32" else self.dot.operand_size
+    def narrow_size(self) -> int:
+        """The bytes of an element of a narrow buffer."""
+        return F32 if self.narrow_type == "f32" else self.dot.operand_size
 
     @property
     def lift(self) -> int:
         """What the narrow buffers add to their integers."""
-        return LIFTS.get(self.held, 0)
+        return LIFTS.get(self.narrow_type, 0)
 
     def workspace_size(self, extent: Extent) -> int:
-        """The stamp, then the tape as (L, D, T, ·), or the checkpoints' states as (checkpoints, L, D, N, ·)."""
+        """The bytes of the stamp, and of the tape as (L, D, T, ·) or the checkpoints as (count, L, D, N, ·).
+
+        A chain asks with formulas for T and N, so nothing here may branch on them.
+        """
         steps, batch, layers, directions = extent
-        if interval := self.operation.interval:
-            steps = most(0, divide_up(steps, interval) - 1)
+        if self.operation.interval:
+            steps = most(0, divide_up(steps, self.operation.interval) - 1)
         return STAMP_BYTES + layers * directions * batch * steps * self.kept_floats * F32

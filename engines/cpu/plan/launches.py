@@ -1,4 +1,4 @@
-"""The launches of one call, as drafts."""
+"""The launches of one call, and the arenas that hand out its memory."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rnnl.engines.contract.formulas import Formula, Size, choose, is_never, most
+from rnnl.engines.contract.formulas import Formula, Size, choose, divide_up, is_same, most
 from rnnl.engines.contract.strips import View
-from rnnl.engines.cpu.abi.images import Blank, Place, draft
-from rnnl.engines.cpu.abi.kernels import Kernels
-from rnnl.engines.cpu.abi.records import F32, SHARE_BYTES, Axis, Launch, Quantizer, Record, Transfer
-from rnnl.engines.cpu.plan.partition import Spread, divide_up, spread_transfer
+from rnnl.engines.cpu.abi.fields import Blank, Record, Relocation
+from rnnl.engines.cpu.abi.images import changed, new
+from rnnl.engines.cpu.abi.records import F32, SHARE_BYTES, Axis, Launch, Quantizer, Transfer
+from rnnl.engines.cpu.plan.kernel_set import KernelSet
+from rnnl.engines.cpu.plan.partition import Spread, spread_transfer
+from rnnl.engines.cpu.target.jit import Symbol
 from rnnl.engines.memory.buffers import CACHE_LINE
 
 PAGE = 4096
@@ -21,11 +23,11 @@ _BAND_BYTES = 256 << 10
 class Copy(NamedTuple):
     """dst = the sum of ``copies`` tensors from ``src`` on, plus dst itself if ``adds``. The views have one shape."""
 
-    dst: Place
+    dst: Relocation
     dst_view: View
-    src: Place | Blank | bytes
+    src: Relocation | Blank | bytes
     src_view: View
-    move: int
+    move: Symbol
     adds: bool = False
     copies: Size = 1  # 0 leaves dst alone
     by_copy: Size = 0
@@ -34,73 +36,79 @@ class Copy(NamedTuple):
 
 
 class Arena:
-    """Hands out offsets."""
+    """Hands out the offsets of regions that never overlap. Each starts on a cache line."""
 
     def __init__(self) -> None:
         self.size: Size = 0
 
     def take(self, size: Size) -> Size:
-        offset, self.size = self.size, self.size + divide_up(size, CACHE_LINE) * CACHE_LINE
+        """The offset of a new region."""
+        offset = self.size
+        self.size += divide_up(size, CACHE_LINE) * CACHE_LINE
         return offset
 
     def take_pages(self, size: Size) -> Size:
-        """Pages of its own, as a prefetcher that ran into another thread's would take its lines away."""
+        """The offset of a new region that starts a page, where no other thread's prefetcher takes its lines."""
         self.size = divide_up(self.size, PAGE) * PAGE
         return self.take(size)
 
 
-def launch(task: int, job: Record | int, spread: Spread, most_shares: int) -> Launch:
-    """Its board is not in the scratchpad, so that nothing a user writes there can derail the threads."""
-    return draft(Launch, task=task, job=job, phases=1, board=Blank(most_shares * SHARE_BYTES), **spread.fields())
+def launch(task: Symbol, job: Record | int, spread: Spread, most_shares: int) -> Launch:
+    """A launch of one phase. Its progress is not in the scratchpad, where a user's writes could derail the threads."""
+    return new(Launch, task=task, job=job, phases=1, progress=Blank(most_shares * SHARE_BYTES), **spread.fields())
 
 
-def transfer(kernels: Kernels, copies: Sequence[Copy], threads: int) -> list[Launch]:
+def transfer(kernels: KernelSet, copies: Sequence[Copy], threads: int) -> list[Launch]:
     """One launch for all of ``copies``, which must not overlap; or none, if they are known to be empty."""
     if not copies:
         return []
     task = kernels.loop("transfer")  # even if it is not needed, so that no other T or N has anything to compile
     sizes = [math.prod(copy.dst_view.shape) * F32 * copy.copies for copy in copies]
-    spread, record = spread_transfer(sum(sizes), threads), None
+    spread = spread_transfer(sum(sizes), threads)
+    first: Transfer | None = None
     for copy, size in zip(copies, sizes):
-        if is_never(size):
-            continue
-        columns, rows, *outer = _loop_order(copy)
-        record = draft(
-            Transfer,
-            following=record or 0,
-            tasks=spread.shares * spread.parts,
-            move=copy.move,
-            quantizer=copy.quantizer or draft(Quantizer),
-            dst=copy.dst.shifted(copy.dst_view.offset),
-            src=copy.src.shifted(copy.src_view.offset) if isinstance(copy.src, Place) else copy.src,
-            adds=copy.adds,
-            copies=choose(size, copy.copies, 0),
-            by_copy=copy.by_copy,
-            columns=columns,
-            rows=rows,
-            band=most(1, rows.count) if outer else most(1, _BAND_BYTES // most(1, columns.count * F32 * 8)) * 8,
-            outer=outer,
-        )
-    if not record:
+        if not is_same(size, 0):
+            first = changed(_transfer(copy, size), following=first or 0, tasks=spread.shares * spread.parts)
+    if not first:
         return []
-    result = launch(task, record, spread, threads)
+    result = launch(task, first, spread, threads)
     result.phases = sum(sizes) > 0
     return [result]
+
+
+def _transfer(copy: Copy, size: Size) -> Transfer:
+    """The record of a copy of ``size`` bytes. With only two axes, it is cut into bands of rows for the tasks."""
+    columns, rows, *outer = _loop_order(copy)
+    return new(
+        Transfer,
+        move=copy.move,
+        quantizer=copy.quantizer or new(Quantizer),
+        dst=copy.dst.shifted(copy.dst_view.offset),
+        src=copy.src.shifted(copy.src_view.offset) if isinstance(copy.src, Relocation) else copy.src,
+        adds=copy.adds,
+        copies=choose(size, copy.copies, 0),
+        by_copy=copy.by_copy,
+        columns=columns,
+        rows=rows,
+        band=most(1, rows.count) if outer else most(1, _BAND_BYTES // most(1, columns.count * F32 * 8)) * 8,
+        outer=outer,
+    )
 
 
 def _loop_order(copy: Copy) -> list[Axis]:
     """The axes, innermost first: the destination's densest, then the source's if that is another."""
 
-    def distance(stride: Size) -> float:
-        return math.inf if type(stride) is Formula else stride
+    def distance(size: Size) -> float:
+        """A number to sort by, which is large for a formula."""
+        return math.inf if isinstance(size, Formula) else size
 
     axes = [
-        draft(Axis, count=count, by_dst=to, by_src=of)
-        for count, to, of in zip(*copy.dst_view[1:], copy.src_view.strides)
+        new(Axis, count=count, by_dst=by_dst, by_src=by_src)
+        for count, by_dst, by_src in zip(copy.dst_view.shape, copy.dst_view.strides, copy.src_view.strides)
     ]
     if copy.keeps_order:
         return axes[::-1]
     axes = sorted((axis for axis in axes if distance(axis.count) > 1), key=lambda axis: distance(axis.by_dst))
     if len(axes) > 2 and distance(axes[0].by_src) > F32:
         axes.insert(1, axes.pop(min(range(1, len(axes)), key=lambda position: distance(axes[position].by_src))))
-    return axes + [draft(Axis, count=1) for _ in range(2 - len(axes))]
+    return axes + [new(Axis, count=1) for _ in range(2 - len(axes))]

@@ -51,12 +51,12 @@ class Dot:
 
     @property
     def lone_rows(self) -> int:
-        """The most that are one tile, which reads the weights once: two low tiles would each wait for them in turn."""
+        """The most rows that are one tile, which reads the weights once: two low tiles would each wait for them."""
         return max(self.max_rows, self.isa.accumulators * self.isa.lanes // (WIDTH * _TALL_STRIPS))
 
     @property
     def fewest_amx_rows(self) -> int:
-        """With fewer, int8's vector tiles keep up with the reading of the weights, and start sooner."""
+        """The fewest rows for AMX. With fewer, int8's vector tiles keep up with the weights, and start sooner."""
         return 4 if self.operand == "u8" else 1
 
     def strips(self, rows: int) -> int:
@@ -67,12 +67,12 @@ class Dot:
         return _TALL_STRIPS if rows > self.max_rows else self.isa.tile_strips(rows)
 
     def operand_bytes(self, depth: Size) -> Size:
-        """Of a converted row."""
+        """The bytes of one converted row of a left operand."""
         return ROW_HEADER + round_up(depth, max(16, self.weave.depth_multiple)) * self.operand_size
 
 
 def dot_for(isa: Isa, stored: DataType, static: bool = False) -> Dot:
-    """Its ``isa`` is the given one only if that has an instruction of its own for the type."""
+    """The dot for a type of weights. Its ``isa`` is the given one only if that adds an instruction for the type."""
     instruction = isa.instruction(stored)
     while isa.extends and isa.extends.instruction(stored) == instruction:
         isa = isa.extends

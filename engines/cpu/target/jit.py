@@ -8,7 +8,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rnnl.base.errors import Unimplemented
 from rnnl.engines import system
@@ -24,14 +24,21 @@ _addresses: dict[str, int] = {}
 _libraries = itertools.count()
 
 
-def load(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
-    """The address of a kernel. ``name`` says everything that ``emit`` depends on, besides the sources."""
+class Symbol(NamedTuple):
+    """Something that a kernel may call or read. Its name means the same in every process, and its address only here."""
+
+    name: str
+    address: int
+
+
+def load(name: str, features: Sequence[str], emit: Callable[[], str]) -> Symbol:
+    """The symbol of a kernel. ``name`` says everything that ``emit`` depends on, besides the sources."""
     known = f"{name} {features}"
     if known not in _addresses:
         with forks.undisturbed():
             if known not in _addresses:
                 _addresses[known] = _link(known, features, emit)
-    return _addresses[known]
+    return Symbol(known, _addresses[known])
 
 
 @functools.cache

@@ -96,7 +96,8 @@ def check(rows):
 @pytest.mark.parametrize("record", dict.fromkeys(record.vectors for record in sets.on_host()), ids=lambda r: r.name)
 def test_on_the_cpu(record):
     rows, source = table(), cpu_source(record)
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(jit.load(source, record.features, lambda: source))(rows.ctypes.data)
+    kernel = jit.load(source, record.features, lambda: source)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(kernel.address)(rows.ctypes.data)
     check(rows)
 
 

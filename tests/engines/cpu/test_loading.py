@@ -48,7 +48,7 @@ def assert_runs(entry):
 
 
 def loaded(name="a test of loading"):
-    return jit.load(name, (), lambda: SOURCE)
+    return jit.load(name, (), lambda: SOURCE).address
 
 
 def compiled(triple, source=SOURCE):

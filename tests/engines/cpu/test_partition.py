@@ -30,7 +30,7 @@ def test_every_row_has_a_place_and_no_thread_is_invented(seed):
     steps, batch, hidden = (int(2 ** rng.uniform(0, 12)) - low for low in (1, 1, 0))
     threads = int(rng.integers(1, 129))
     result = partition(*lstm(steps, batch, hidden, 1 + seed % 2, seed % 3 == 0), machine(threads))
-    assert result.splits * result.rows * result.sweeps >= batch
+    assert result.teams_per_direction * result.rows * result.rounds >= batch
     assert 1 <= result.chunk <= max(steps, 1)
     assert result.spread.shares <= result.spread.threads <= threads
     assert result.spread.threads % result.spread.shares == 0
@@ -88,7 +88,7 @@ def test_any_wavefront_is_right(uncached, monkeypatch, seed):
     alone, usual = infer(problem, isa, threads=1, **options), model._options
 
     def forced(work, extent, host):
-        return [[1, 1, extent.directions, 0, waves]] if work.may_wave else usual(work, extent, host)
+        return [model._Option(1, 1, extent.directions, 0, waves)] if work.may_wave else usual(work, extent, host)
 
     monkeypatch.setattr(model, "_options", forced)
     results = (check_int8 if data_type == "u8" else check)(problem, isa, threads=2 * waves, **options)
