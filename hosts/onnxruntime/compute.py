@@ -157,7 +157,7 @@ def _enter(node: Node, workplace: OrtWorkplace, image: int) -> int:
 
 @native
 def _clear_empty_rows(node: Node, image: int) -> None:
-    """The final states of a row without steps are zeros in ONNX Runtime, where the entry hands the initial ones on."""
+    """Zeroes the final states of rows without steps, as ONNX Runtime does. The entry hands the initial ones on."""
     given = _arguments_at(image + node.call.arguments)
     for address in range(node.outputs.first, node.outputs.end, _PORT_BYTES):
         port = _port_at(address)
@@ -210,7 +210,7 @@ def compute(node: Node, context: int) -> int:
 
 @native
 def parallel(function: int, launch: Launch, threads: int, flags: int) -> int:
-    """In the form of GOMP_parallel. Threads that ONNX Runtime lacks come one after another, and find nothing left."""
+    """Runs a launch on the session's threads, like GOMP_parallel. Those that it lacks come later, and find no work."""
     workplace = _workplace_at(launch.host)
     status = call_c(_function(workplace.api, ort.PARALLEL_FOR), workplace.context, function, launch.threads, 0, launch)
     if status:

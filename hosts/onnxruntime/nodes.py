@@ -59,7 +59,7 @@ class Nodes:
         needed = max(problem.plan.scratchpad_size(Extent(CHUNK_SLOTS, 1, 1, 1)) for problem in problems)
         first, scratchpad = buffers.allocate("a workplace", size), buffers.allocate("scratchpad", needed)
         Workplace.from_buffer(first.data).scratchpad = Buffer(address_of(scratchpad), needed)
-        shared = new(Shared, workoffsets=address_of(first), workplace_bytes=size, no_memory=b"rnnl: out of memory\0")
+        shared = new(Shared, workplaces=address_of(first), workplace_bytes=size, no_memory=b"rnnl: out of memory\0")
         shared.api, shared.allocator = self._operator.api, allocator.value
         shared.borrows_dims = minor >= records.BORROWING_VERSION
         shared.host = new(HostTeam, parallel=operator.compiled("parallel"), guest=operator.compiled("guest"))

@@ -16,7 +16,7 @@ __all__ = ["DOMAIN", "KEY", "NAME", "Nodes", "Problem", "Tensor", "operator", "p
 def problem_of(
     pd: PrimitiveDesc, inputs: Sequence[Tensor], outputs: Sequence[Tensor], weights: Mapping[str, int], owner: object
 ) -> Problem:
-    """``pd`` is the inference of one layer, with runtime dims and all its states, even those that are absent."""
+    """The problem of one node. ``pd`` is one layer's inference, with runtime dims and all states, even absent ones."""
     if not isinstance(pd._plan, CpuPlan):
         raise Unimplemented(f"only {pd.impl_info} runs it here, which would be slower")
     return Problem(pd._plan, inputs, outputs, weights, owner)

@@ -5,7 +5,7 @@ They are passed flat and in order. Addresses and strides count bytes.
 
 import functools
 import typing
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from rnnl.engines.cpu.abi.records import StageRecord, Tiles
 
@@ -107,14 +107,14 @@ class FillCall(NamedTuple):
 
 
 class EmptyCall(NamedTuple):
-    """Of a kernel that takes nothing."""
+    """The arguments of a kernel that takes none."""
 
 
 @functools.cache
-def fields_of(signature: Any) -> list[Any]:
-    """Each is int, Address, a record, or a nested signature."""
+def fields_of(signature: type) -> list[type]:
+    """The types of a signature's fields. Each is int, Address, a record, or a nested signature."""
     return list(typing.get_type_hints(signature, include_extras=True).values())
 
 
-def is_nested(field: Any) -> bool:
+def is_nested(field: type) -> bool:
     return hasattr(field, "_fields")

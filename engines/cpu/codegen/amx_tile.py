@@ -13,21 +13,24 @@ from rnnl.engines.cpu.target.dots import AMX_ROWS
 
 
 def emit_release() -> str:
-    """What a thread calls after its AMX tiles."""
+    """The IR of what a thread calls after its AMX tiles."""
     f = Function(EmptyCall)
     x86.MatrixUnit(f).release()
     return f.source()
 
 
 class AmxTile(Tile):
-    """Two matrix registers high and two wide, or one by four. It runs along the strips, so that A stays in L1.
+    """A tile two matrix registers high and two wide, or one by four. It runs along the strips, so A stays in L1.
 
     Registers 0 to 3 have the sums, 4 and 5 have A, and 6 and 7 have B.
     """
 
     def emit(self, depth: Value) -> None:
-        f, given, self.unit = self.f, self.f.given, x86.MatrixUnit(self.f)
-        tall, self.width, integers = self.rows > AMX_ROWS, len(self.columns), self.dot.weave.stored == "s8"
+        f, given = self.f, self.f.given
+        self.unit = x86.MatrixUnit(f)
+        self.width = len(self.columns)
+        tall = self.rows > AMX_ROWS
+        integers = self.dot.weave.stored == "s8"
         upper = (self.real_rows + 1) >> 1 if tall else self.real_rows
         lower = self.real_rows - upper if tall else upper
         self.unit.configure([upper, upper, lower, lower, upper, lower])
@@ -46,8 +49,8 @@ class AmxTile(Tile):
                 with f.when(repeat > 0):  # while the matrix unit is busy
                     self._scale(repeat - 1)
                 for (high, strip), register in self.registers.items():
-                    place = self.spill + (self.tops[high] + strip * self.rows) * BLOCK
-                    self.unit.store(register, place, depth.like(BLOCK))
+                    address = self.spill + (self.tops[high] + strip * self.rows) * BLOCK
+                    self.unit.store(register, address, depth.like(BLOCK))
             else:
                 with f.when(self.adds > 0):
                     self._move_sums(self.unit.load)
@@ -59,7 +62,7 @@ class AmxTile(Tile):
             self._scale(given.repeats - 1)
 
     def _copy_tails(self, depth: Value) -> None:
-        """What follows a row of A may be NaN, or no memory at all."""
+        """Copies the end of each row of A to the stack, as what follows it may be NaN, or no memory at all."""
         f, kind = self.f, vector(I16, BLOCK // 2)
         with f.when(self.whole < depth), f.loop(0, self.real_rows) as row:
             real = f.constant(kind, range(kind.count)) < (depth - self.whole).cast("trunc", I16).splat(kind.count)
@@ -92,6 +95,6 @@ class AmxTile(Tile):
         self.strips = [given.b.address + repeat * given.b.by_repeat + self.b_strip * n for n in range(self.width)]
         footers = {column: self.footer(column) for column in self.columns}
         with self.f.loop(0, self.real_rows) as row:
-            places = {column: self.spill + (row + column[0] * self.rows) * BLOCK for column in self.columns}
-            totals: Sums = {(row, column): place.load(self.sum_type) for column, place in places.items()}
+            addresses = {column: self.spill + (row + column[0] * self.rows) * BLOCK for column in self.columns}
+            totals: Sums = {(row, column): address.load(self.sum_type) for column, address in addresses.items()}
             self.deliver([row], totals, footers.__getitem__)

@@ -18,7 +18,7 @@ def fmla(total: Value, left: Value, right: Value) -> Value:
 
 
 def smull_sadalp(total: Value, left: Value, right: Value) -> Value:
-    """Of the first eight bytes, two for each sum. The product of two bytes fits 16 bits, and their sum is widened."""
+    """The sums plus the products of the first eight bytes, two for each. A product fits 16 bits; a pair is widened."""
     f = total.function
     sides = [side.bits_as(vector(I8, side.type.count * side.type.element.width // 8)) for side in (right, left)]
     products = f.call("llvm.aarch64.neon.smull.v8i16", vector(I16, 8), *(side.shuffle(range(8)) for side in sides))

@@ -54,7 +54,7 @@ def emitter_of(isa: Isa) -> Any:
 
 
 class Function(Emitter):
-    """``given`` has its arguments, in the form of ``signature``, which is one of those in ``signatures``."""
+    """A kernel being emitted. ``given`` has its arguments, in the form of ``signature`` from ``abi/signatures.py``."""
 
     def __init__(self, signature: type, module: Any = None, name: str = jit.ENTRY, isa: Isa = GENERIC) -> None:
         super().__init__(module or ir.Module(), name, list(_types(signature)))

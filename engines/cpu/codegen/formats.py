@@ -60,7 +60,7 @@ def widened(stored: Value, data_type: str) -> Value:
 
 
 def _bf16_bits(x: Value) -> Value:
-    """In the high half. Rounding could carry a NaN's bits over into infinity or zero, so NaN is set apart."""
+    """The nearest bf16, in the high half. NaN is set apart, as rounding could make it infinity or zero."""
     bits = x.cast("bitcast", I32)
     return x.equals(x).select(bits + ((bits >> 16) & 1) + 0x7FFF, 0x7FC00000)
 

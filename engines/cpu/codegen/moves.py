@@ -29,17 +29,23 @@ def emit(isa: Isa, dst: str = "f32", src: str = "f32") -> str:
 
 
 class _Move:
+    """Emits one copy or one addition: row by row if both sides are dense, in squares if it transposes, or singly."""
+
     def __init__(self, f: Function, isa: Isa, dst: str, src: str, adds: bool) -> None:
-        self._f, self._adds, self._square = f, adds, min(isa.lanes, 8)
+        self._f = f
+        self._adds = adds
+        self._square = min(isa.lanes, 8)  # the side of what is transposed in registers
         self._dst, self._dst_row, self._dst_column = f.given.dst
         self._src, self._src_row, self._src_column = f.given.src
-        self._rows, self._columns, self._quantizer = f.given.rows, f.given.columns, f.given.quantizer
+        self._rows, self._columns = f.given.rows, f.given.columns
+        self._quantizer = f.given.quantizer
         self._dst_side, self._src_side = dst, src
         self._dst_type, self._src_type = ("f32" if side in ("real", "pairs") else side for side in (dst, src))
         self._converts = adds or dst != src
 
     def emit(self) -> None:
-        f, src_size = self._f, formats.size(self._src_type)
+        f = self._f
+        src_size = formats.size(self._src_type)
         dense = self._dst_column.equals(formats.size(self._dst_type))
         with f.either(dense & self._src_column.equals(src_size)) as (straight, other):
             with straight:
@@ -66,7 +72,8 @@ class _Move:
                         self._put(row, column, self._get(row, column, lanes))
                     done = columns & -lanes
             return
-        rows, widest = self._rows, 16 if self._converts else BLOCK // formats.size(self._dst_type)
+        rows = self._rows
+        widest = 16 if self._converts else BLOCK // formats.size(self._dst_type)
         for lanes in dict.fromkeys((widest, 16, 4, 1)):  # the widest that fits; a row's last vector overlaps
             last = columns - lanes
             with f.loop(0, (last < 0).select(rows.like(0), rows)) as row:
@@ -106,7 +113,8 @@ class _Move:
         return value
 
     def _put(self, row: Value, column: Value, value: Value) -> None:
-        target, lanes = self._dst + row * self._dst_row + column * self._dst_column, value.type.count
+        target = self._dst + row * self._dst_row + column * self._dst_column
+        lanes = value.type.count
         if self._adds:
             value += _load(target, self._dst_type, lanes)
         if self._dst_side == "real":

@@ -29,7 +29,11 @@ def emit(dot: Dot) -> str:
 
 class _Row:
     def __init__(self, dot: Dot, source: Value, target: Value, depth: Value) -> None:
-        self._f, self._dot, self._source, self._target, self._depth = source.function, dot, source, target, depth
+        self._f = source.function
+        self._dot = dot
+        self._source = source
+        self._target = target
+        self._depth = depth
 
     def round_to_bf16(self) -> None:
         for k, block in self._blocks():
@@ -49,7 +53,9 @@ class _Row:
         peak = self._peak()
         # An infinite scale becomes NaN, or the gates would saturate and hide it.
         (self._target + -ROW_HEADER).store(peak / 127 + (peak - peak))
-        factor, element, lift = 127 / peak, formats.ELEMENTS[self._dot.operand], 128 * (self._dot.operand == "u8")
+        factor = 127 / peak
+        element = formats.ELEMENTS[self._dot.operand]
+        lift = 128 if self._dot.operand == "u8" else 0
         for k, block in self._blocks():
             integers = formats.low_bits(block * factor.splat(WIDTH), lift)
             (self._target + k * self._dot.operand_size).store(integers.cast("trunc", element))

@@ -22,7 +22,9 @@ _DOTTED_COLUMNS = 8
 class _Product:
     def __init__(self, isa: Isa) -> None:
         self.f = Function(ProductCall, isa=isa)
-        self.given, self.lanes, self.type = self.f.given, isa.lanes, vector(F32, isa.lanes)
+        self.given = self.f.given
+        self.lanes = isa.lanes
+        self.type = vector(F32, isa.lanes)
         self.accumulators = 16 if isa.accumulators >= 16 else 8
 
     def row_tiles(self) -> Iterator[tuple[int, Value]]:
@@ -48,40 +50,44 @@ class _Product:
 
 def emit_strided(isa: Isa) -> str:
     p = _Product(isa)
-    f, (a, b, _, _, columns, depth, adds) = p.f, p.given
+    f = p.f
+    a, b, _, _, columns, depth, adds = p.given
     size = (depth > _UNSLICED).select(depth.like(_DEPTH_SLICE), _UNSLICED)
     with f.loop(0, depth.at_least(1), size) as first:
-        last, continues = (first + size).at_most(depth), (first + adds) > 0
+        last = (first + size).at_most(depth)
+        continues = (first + adds) > 0
         for height, row in p.row_tiles():
             widest = min(4, p.accumulators // height)
             whole = columns & -(widest * p.lanes)
             vectors = whole if isa.masks else columns & -p.lanes  # without masks, a tail is dear
-            spans = [(0, whole, widest), *[(whole, vectors, 1)] * (not isa.masks), (vectors, columns, 1)]
+            single_vectors = [] if isa.masks else [(whole, vectors, 1)]
+            spans = [(0, whole, widest), *single_vectors, (vectors, columns, 1)]
             for start, stop, count in spans:
                 with f.loop(start, stop, count * p.lanes) as column:
                     tail = p.tail(columns - column) if stop is columns else None
                     load, store = (tail.load, tail.store) if tail else (p.load, Value.store)
-                    places = {
+                    targets = {
                         (r, v): p.result(row + r, column + v * p.lanes) for r in range(height) for v in range(count)
                     }
-                    sums = {key: Variable(f.constant(p.type, 0)) for key in places}
+                    sums = {key: Variable(f.constant(p.type, 0)) for key in targets}
                     with f.when(continues):
-                        for key, place in places.items():
-                            sums[key].value = load(place)
+                        for key, target in targets.items():
+                            sums[key].value = load(target)
                     with f.loop(first, last) as k:
                         right = [load(b.address + k * b.by_row + (column + v * p.lanes) * 4) for v in range(count)]
                         for r in range(height):
                             left = (a.address + (row + r) * a.by_row + k * a.by_column).load(F32).splat(p.lanes)
                             for v in range(count):
                                 sums[r, v].value += left * right[v]
-                    for key, place in places.items():
-                        store(place, sums[key].value)
+                    for key, target in targets.items():
+                        store(target, sums[key].value)
     return f.source()
 
 
 def emit_dotted(isa: Isa) -> str:
     p = _Product(isa)
-    f, (a, b, _, _, columns, depth, adds) = p.f, p.given
+    f = p.f
+    a, b, _, _, columns, depth, adds = p.given
     whole = depth & -p.lanes
     with f.loop(0, columns, _DOTTED_COLUMNS) as group:
         for height, row in p.row_tiles():
@@ -95,8 +101,9 @@ def emit_dotted(isa: Isa) -> str:
                 with f.when(whole < depth):
                     _add_products(sums, lefts, rights, whole, p.tail(depth - whole).load)
                 for r, totals in enumerate(sums):
-                    place, values = p.result(row + r, column), _across_lanes([total.value for total in totals])
-                    place.store((adds > 0).select(values + place.load(values.type), values))
+                    target = p.result(row + r, column)
+                    values = _across_lanes([total.value for total in totals])
+                    target.store((adds > 0).select(values + target.load(values.type), values))
     return f.source()
 
 
@@ -115,13 +122,14 @@ def _add_products(
 
 
 def _across_lanes(vectors: list[Value]) -> Value:
-    """The sum of each, side by side. Each time, the lanes that are still to be added are halved."""
+    """The sums of some vectors' lanes, side by side. Each time, the lanes that are still to be added are halved."""
     count, each = len(vectors), vectors[0].type.count
     while each > 1:
         pairs = list(zip(vectors[::2], vectors[1::2])) or [(vectors[0], vectors[0])]
         lanes = min(len(vectors), 2) * vectors[0].type.count
         low = [lane for lane in range(lanes) if lane % each < each // 2]
         high = [lane + each // 2 for lane in low]
-        vectors, each = [one.shuffle(low, other) + one.shuffle(high, other) for one, other in pairs], each // 2
+        vectors = [one.shuffle(low, other) + one.shuffle(high, other) for one, other in pairs]
+        each //= 2
     assert vectors[0].type.count == count
     return vectors[0]

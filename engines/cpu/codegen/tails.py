@@ -35,7 +35,7 @@ class Masked(Tail):
 
 
 class Unmasked(Tail):
-    """For a set without masks, on which LLVM would test and branch for every lane."""
+    """A tail for a set without masks, on which LLVM would test and branch for every lane."""
 
     def __init__(self, count: Value, real: Value) -> None:
         """``count`` is at least 1, and for ``fetch`` and ``put`` less than the lanes."""

@@ -65,7 +65,7 @@ class VectorTile(Tile):
         self.sums = {key: Variable(f.constant(self.sum_type, 0)) for key in self._keys()}
         if self.rows > 2 and stored != "s8":
             with f.when(self.adds > 0):  # to a gradient, which is far away; its rows may start in the middle of a line
-                for _, _, address in self.places(range(self.rows), self.columns[:: WIDTH // self.lanes]):
+                for _, _, address in self.addresses(range(self.rows), self.columns[:: WIDTH // self.lanes]):
                     (address + (BLOCK - 1)).prefetch(3)
         # What follows a row may be NaN. An f32 operand is taken one k at a time for that, even against pairs.
         self.step = 1 if self.dot.operand == "f32" else group

@@ -61,7 +61,7 @@ def length_of(job: Job, chunk: Chunk, row: int) -> int:
 
 @native
 def locate(job: Job, chunk: Chunk, step: int) -> tuple[int, int, int]:
-    """For a step of the chunk: its first slot, the rows that run it, and the rows that ran the one before."""
+    """The first slot of one of the chunk's steps, the rows that run it, and the rows that ran the one before."""
     if not job.ranking.rows:
         left = job.steps - chunk.first_step
         return min(step, left) * chunk.rows, chunk.rows * (step < left), chunk.rows * (step <= left)

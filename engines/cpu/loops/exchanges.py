@@ -64,7 +64,9 @@ def even_slots(job: Job, chunk: Chunk, tensor: Exchange) -> tuple[int, int]:
 @native
 def _next_reset(job: Job, chunk: Chunk, row: int, after: int, until: int) -> int:
     """The first position past ``after`` that a reset precedes, if that is at most ``until``; otherwise one more."""
-    ranking, rank, backwards = job.ranking, chunk.first_rank + row * chunk.rank_step, job.reversed + chunk.direction
+    ranking = job.ranking
+    rank = chunk.first_rank + row * chunk.rank_step
+    backwards = job.reversed + chunk.direction
     if ranking.resets:
         column = ranking.resets + (read(ranking.rows + rank * 8) if ranking.rows else rank)
         limit = job.steps if ranking.times else length_of(job, chunk, row)
@@ -84,7 +86,7 @@ def _is_cut(job: Job, chunk: Chunk, row: int, step: int) -> bool:
 
 @native
 def _move(tensor: Exchange, there: int, by_there: int, here: int, by_here: int, rows: int, how: int) -> None:
-    """Rows of the tensor to or from rows of the buffer. Loading gaps adds them up."""
+    """Copies rows of the tensor to or from rows of the buffer. Loading gaps adds them up."""
     theirs, ours = Strided(there, by_there, tensor.by_channel), Strided(here, by_here, tensor.element_size)
     dst, src = (theirs, ours) if how >= STORE else (ours, theirs)
     call(tensor.move, MoveCall(dst, src, rows, tensor.buffer.width, how == LOAD_WITH_GAPS, address_of(tensor)))
@@ -113,7 +115,7 @@ def restart(job: Job, chunk: Chunk, state: Carried, row: int, here: int) -> None
 
 @native
 def load_vectors(job: Job, chunk: Chunk, routine: Routine, layer: int, task: int) -> None:
-    """Each task takes the units that it will work on."""
+    """Copies a layer's vectors of weights to their buffers. Each task takes the units that it will work on."""
     for address in range(routine.vectors.first, routine.vectors.end, EXCHANGE_BYTES):
         vector = exchange_at(address)
         first, last = blocks_of(job, task, vector.buffer.width)
@@ -143,7 +145,8 @@ def _move_slots(job: Job, chunk: Chunk, task: int, tensor: Exchange, how: int) -
     slots = locate(job, chunk, job.chunk)[0]
     first, last = part_of(job, task, slots)
     origin, by_position = (job.steps - 1, -tensor.by_outer) if job.reversed + chunk.direction else (0, tensor.by_outer)
-    buffer, pitch, plainly = row_in(chunk, tensor.buffer, tensor.layer, 0), tensor.buffer.by_row, how & STORE
+    buffer, pitch = row_in(chunk, tensor.buffer, tensor.layer, 0), tensor.buffer.by_row
+    plainly = how & STORE  # LOAD or STORE, without regard to gaps
     if not job.ranking.rows:  # no gaps, so a step's rows move at once, or all the steps of a lone row
         run, by_slot = (slots, by_position) if chunk.rows == 1 else (chunk.rows, tensor.by_row)
         while first < last:
@@ -159,7 +162,9 @@ def _move_slots(job: Job, chunk: Chunk, task: int, tensor: Exchange, how: int) -
         for row in range(task, chunk.rows, job.tasks):
             there = row_address(job, chunk, tensor, origin, row)
             _move(tensor, there, by_position, tensor.blank, 0, _position(job, chunk, row, 0), STORE)
-    slot, running, step = 0, chunk.rows, chunk.first_step
+    slot = 0
+    running = chunk.rows
+    step = chunk.first_step
     while slot < last:
         while length_of(job, chunk, running - 1) <= step:
             running -= 1
@@ -173,15 +178,8 @@ def _move_slots(job: Job, chunk: Chunk, task: int, tensor: Exchange, how: int) -
             if gap:
                 copies = _next_reset(job, chunk, row, position, position + gap) - position - 1 if how != plainly else 0
                 _move(tensor, there + by_position, by_position, here, 0, copies, how)
-                _move(
-                    tensor,
-                    there + (1 + copies) * by_position,
-                    by_position,
-                    tensor.blank,
-                    0,
-                    (gap - copies) * (plainly > 0),
-                    STORE,
-                )
+                blanks = gap - copies if plainly == STORE else 0
+                _move(tensor, there + (1 + copies) * by_position, by_position, tensor.blank, 0, blanks, STORE)
         slot += running
         step += 1
 

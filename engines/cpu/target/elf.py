@@ -54,7 +54,7 @@ class Block:
         self.size = len(self._bytes)
 
     def at(self, base: int) -> bytes:
-        """Its bytes, for a place that starts a page."""
+        """The block's bytes, relocated to an address that starts a page."""
         result = self._bytes.copy()
         for place, target in self._pointers:
             struct.pack_into("<Q", result, place, base + target)
