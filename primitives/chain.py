@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 from rnnl.engines.contract.plan import Addresses, Entry, Link, Plan, Port, Run, Wiring
 from rnnl.engines.memory.engine import Stream
@@ -56,7 +57,7 @@ class Chain(Entry):
         # Link by link: the engine cannot join them, or each is to be timed.
         for link, entry, ports in zip(self._links, self._entries, self._wiring.ports(steps, batch)):
             link_steps, link_batch = link.extent or (steps, batch)
-            link_addresses = [addresses[port.slot] + port.offset for port in ports]
+            link_addresses = [addresses[port.slot] + cast(int, port.offset) for port in ports]
             run: Run = partial(entry.run, stream, link_steps, link_batch, link_addresses, owners)
             if self._reports:
                 run = verbose.timed(run, link.plan, stream, link_steps, link_batch)

@@ -11,7 +11,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_map_only
 
 from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.engines.memory.buffers import Array
@@ -27,6 +26,7 @@ from rnnl.frontends.torch.int8.modules import Int8Cell, Int8Recurrent
 from rnnl.frontends.torch.int8.sequences import InputRecorder
 from rnnl.frontends.torch.modules import conversion
 from rnnl.frontends.torch.modules.form import Form
+from rnnl.frontends.torch.support.internals import tree_map_only
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Sample = tuple[Any, ...]

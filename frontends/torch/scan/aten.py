@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from rnnl.cells.operations import Op
-from rnnl.cells.tracer import ops
+from rnnl.cells.recording import ops
 from rnnl.cells.tracing.algebra import checked, elementwise
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.rows import Rows

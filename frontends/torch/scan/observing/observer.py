@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import operator
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -37,6 +38,7 @@ from rnnl.frontends.torch.support.internals import (
 from rnnl.frontends.torch.support.tensors import ShapeError
 
 _MAY_BE_REFUSED = Role.READS, Role.READS_NODE, Role.CHANGES_AUTOGRAD
+_MOST_WAITS = 5000  # of a millisecond, as the collection under way may be this thread's own
 
 
 def observed(
@@ -80,11 +82,21 @@ def _explain(error: Exception, step: Any, setting: StepSetting) -> None:
 
 def _outlive(stand_ins: list[weakref.ref[Any]]) -> bool:
     """Whether the step has kept a stand-in. A loop would leave it the values of a whole batch, and of another step."""
-    for generation in range(3):
+    for generation in (0, 1, 2, 2):  # the last twice, as the first may be another thread's, begun too early
         if _are_gone(stand_ins):
             return False
-        gc.collect(generation)  # they may only be in a cycle
+        _collect(generation)  # they may only be in a cycle
     return not _are_gone(stand_ins)
+
+
+def _collect(generation: int) -> None:
+    """Waits for a garbage collection: ``gc.collect`` does nothing while another thread is in one."""
+    before = gc.get_stats()[generation]["collections"]
+    for _ in range(_MOST_WAITS):
+        gc.collect(generation)
+        if gc.get_stats()[generation]["collections"] > before:
+            return
+        time.sleep(0.001)
 
 
 def _are_gone(references: list[weakref.ref[Any]]) -> bool:
