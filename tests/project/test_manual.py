@@ -2,11 +2,13 @@
 
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 from helpers.paths import ROOT
 
-from rnnl.__main__ import main
+from rnnl.frontends.command.parser import execute
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 ROOMS = "api|base|benchmarks|cells|descriptors|engines|examples|frontends|hosts|primitives|scripts|tests"
@@ -51,8 +53,13 @@ def test_the_first_example_for_a_gpu_runs(request):
 
 def test_the_first_commands_run(capsys):
     for line in blocks("command-line.md", "sh")[0].splitlines():
-        assert not main(shlex.split(line, comments=True)[1:])
+        assert not execute(shlex.split(line, comments=True)[1:], "0")
     assert "time:" in capsys.readouterr().out
+
+
+def test_the_architecture_shows_what_is_made_of_a_gru():
+    printed = subprocess.check_output([sys.executable, ROOT / "scripts/explain-cell"], text=True)
+    assert "\n".join(blocks("architecture.md", "text")[-3:]).strip() == printed.strip()
 
 
 def anchors(page):

@@ -238,9 +238,8 @@ def test_importing_rnnl_loads_no_framework():
     subprocess.run([sys.executable, "-c", f"import rnnl, sys; assert not {heavy} & sys.modules.keys()"], check=True)
 
 
-@pytest.mark.parametrize("package", ["onnx", "torch"])
-def test_a_missing_package_is_named_with_its_install_command(package, monkeypatch, tmp_path):
+def test_a_missing_package_is_named_with_its_install_command(monkeypatch, tmp_path):
     (tmp_path / "model").write_bytes(b"PK" + bytes(range(40)))
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(rnnl.Error, match=f"not installed: pip install {package}"):
-        getattr(rnnl, f"from_{package}")(tmp_path / "model")
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(rnnl.Error, match="not installed: pip install onnx"):
+        rnnl.from_onnx(tmp_path / "model")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers.tf_checks import assert_as_recorded, assert_near, assert_slopes, each_recording, random_like, read
+from helpers.tf.checks import assert_as_recorded, assert_near, assert_slopes, each_recording, random_like, read
 
 from rnnl.frontends import tf
 

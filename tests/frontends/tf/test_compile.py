@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers.tf_checks import assert_near, leaves, normal, random_like
+from helpers.tf.checks import assert_near, leaves, normal, random_like
 
 import rnnl
 from rnnl import ops

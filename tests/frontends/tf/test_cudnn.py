@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import masks
-from helpers.tf_checks import assert_near, normal
+from helpers.tf.checks import assert_near, normal
 
 from rnnl.frontends import tf
 from rnnl.frontends.shared.runner import runner_of

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from helpers.paths import ROOT
-from helpers.tf_checks import (
+from helpers.tf.checks import (
     assert_as_recorded,
     assert_near,
     assert_slopes,

@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers.tf_checks import assert_near, leaves, normal
+from helpers.tf.checks import assert_near, leaves, normal
 
 import rnnl
 from rnnl import ops

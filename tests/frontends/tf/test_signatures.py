@@ -7,7 +7,7 @@ import inspect
 import numpy as np
 import pytest
 from helpers import optional
-from helpers.tf_checks import assert_near, normal
+from helpers.tf.checks import assert_near, normal
 
 from rnnl.frontends import tf
 

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers.tf_checks import assert_near, each_recording, read
+from helpers.tf.checks import assert_near, each_recording, read
 
 from rnnl.frontends import tf
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers.tf_checks import assert_near, leaves, normal
+from helpers.tf.checks import assert_near, leaves, normal
 
 import rnnl
 from rnnl.frontends import tf

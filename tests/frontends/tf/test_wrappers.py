@@ -5,7 +5,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers.tf_checks import assert_near, assert_slopes, normal, random_like
+from helpers.tf.checks import assert_near, assert_slopes, normal, random_like
 
 from rnnl.frontends import tf
 from rnnl.frontends.tf.loops import dynamic

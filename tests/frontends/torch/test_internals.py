@@ -41,4 +41,4 @@ def test_this_release_has_every_private_name():
 def test_no_other_file_imports_a_private_name():
     private = re.compile(r"""(?<![\w."'])torch(\.utils)?\._[a-zA-Z]|^from torch\S* import (\(\s+)?_""", re.MULTILINE)
     users = {path.name for path in FOLDER.rglob("*.py") if private.search(path.read_text())}
-    assert users - {"quantizing.py"} == {INTERNALS.name}
+    assert users == {INTERNALS.name}

@@ -60,10 +60,8 @@ def test_one_graph_is_refused_by_name(kind):
         torch.export.export(model, arguments, strict=True)
 
 
-def test_a_checkpoint_is_not_read_by_an_unsafe_loader(tmp_path, monkeypatch):
+def test_a_checkpoint_is_not_read_by_pytorchs_loader(tmp_path, monkeypatch):
     torch.save((theirs := nn.GRU(4, 6)).state_dict(), path := tmp_path / "gru.pt")
-    monkeypatch.setattr(torch, "__version__", "2.9.1")
-    with pytest.raises(rnnl.Error, match=r"needs torch 2\.10 or later, and this is 2\.9\.1; .* pass torch\.load"):
-        rnnl.from_torch(path)
-    y, _ = rnnl.from_torch(torch.load(path, weights_only=True))(X.numpy())
+    monkeypatch.delattr(torch, "load")  # before 2.10, a crafted file could run code in it
+    y, _ = rnnl.from_torch(path)(X.numpy())
     torch.testing.assert_close(torch.from_numpy(y), theirs(X)[0])
