@@ -3,6 +3,8 @@
 The names here are the public API. The subpackages are private.
 """
 
+import typing as _typing
+
 from rnnl import ops as ops
 from rnnl.base.errors import Error, InvalidArguments, OutOfMemory, Unimplemented
 from rnnl.cells.kinds import Activation, CellKind
@@ -38,10 +40,8 @@ from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.engines.memory.engine import Engine, Stream
 from rnnl.engines.memory.memory import Memory
+from rnnl.engines.system import forks as _forks
 from rnnl.frontends.cell import Cell
-from rnnl.frontends.importers.keras.importer import from_keras
-from rnnl.frontends.importers.onnx.importer import from_onnx
-from rnnl.frontends.importers.torch.importer import from_torch
 from rnnl.frontends.migrations import names as _pickles
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.model import Model, load
@@ -53,6 +53,25 @@ from rnnl.primitives.dropout import dropout
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 from rnnl.primitives.reorder import reorder
+
+if _typing.TYPE_CHECKING:
+    from rnnl.frontends.importers.keras.importer import from_keras
+    from rnnl.frontends.importers.onnx.importer import from_onnx
+    from rnnl.frontends.importers.torch.importer import from_torch
+else:
+
+    def __getattr__(name: str) -> object:
+        """Loads an importer on first use. They would be a sixth of every program's import."""
+        if name not in ("from_keras", "from_onnx", "from_torch"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        importer = getattr(_forks.imported(f"rnnl.frontends.importers.{name.removeprefix('from_')}.importer"), name)
+        importer.__module__ = __name__  # which pickles store
+        globals()[name] = importer
+        return importer
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

@@ -95,7 +95,7 @@ def rehome(cls: type, package: str) -> None:
 def publish(package: str) -> None:
     """Make pickles give ``package`` as the home of the names in its ``__all__``. Its import ends with this call."""
     module = sys.modules[package]
-    for name in module.__all__:
+    for name in vars(module).keys() & module.__all__:  # one that is loaded later sees to itself
         value = getattr(module, name)
         if isinstance(value, type) and value.__name__ == name:
             rehome(value, package)
