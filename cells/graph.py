@@ -232,7 +232,7 @@ class Builder:
 class Term:
     """A node of a graph under construction, with Python's operators. Numbers and vectors of weights mix in."""
 
-    __slots__ = ("builder", Op.number)
+    __slots__ = ("builder", "number")
 
     def __init__(self, builder: Builder, number: int) -> None:
         self.builder = builder

@@ -1,8 +1,6 @@
 """Op: every kind of node of a graph, and of instruction of a kernel, in one table with its traits.
 
-A new element-wise operation takes a row here, an emitter in ``engines/codegen/arithmetic.py``, and its spellings in
-``cells/tracing/ufuncs.py`` and ``frontends/torch/scan/aten.py``. Any other kind of node needs a case in each pass and
-each engine, and ``tests/cells/test_operations.py`` fails until it has them.
+docs/contributing.md has the steps to add one.
 """
 
 from __future__ import annotations
@@ -17,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 
 class Expression(Protocol):
-    """What a rule may do with a value. ``graph.Term`` implements it."""
+    """A value in a rule: a ``graph.Term``, with ``+ - * / < >``, ``apply`` and ``where``. Named rules need these."""
 
     def apply(self, op: Op, *others: Self | float) -> Self: ...
     def where(self, then: Self | float, otherwise: Self | float) -> Self: ...
@@ -61,7 +59,7 @@ class Traits(NamedTuple):
     arity: int = 0  # this, ``meaning`` and ``rule`` are those of an element-wise operation
     meaning: Meaning | None = None
     rule: Rule | None = None  # None: no gradient passes
-    cost: int = 1  # the time that it takes, in multiply-adds
+    cost: int = 1  # its time in multiply-adds. It guides the division among threads, and where a long kernel is cut
     size: int | None = None  # the instructions that it compiles to, if those are not its cost
     taped: bool = False  # training keeps its value, and does not compute it again
     routes: bool = False  # its rule only passes a gradient on, so a zero stays zero whatever the values are

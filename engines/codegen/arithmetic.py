@@ -22,7 +22,7 @@ def _truth(relation: Callable[[Value, Value], Value]) -> Callable[[Value, Value]
     return lambda a, b: relation(a, b).select(a.like(1), 0)
 
 
-# A product stays open through these, so that the sum which takes it becomes a multiply-add.
+# Through these, a * b followed by + becomes one multiply-add. All others take ``unfused`` values.
 _FUSING: dict[Op, Callable[..., Value]] = {
     Op.add: operator.add,
     Op.subtract: operator.sub,
@@ -32,7 +32,7 @@ _FUSING: dict[Op, Callable[..., Value]] = {
 _FUNCTIONS: dict[Op, Callable[..., Value]] = {
     Op.divide: operator.truediv,
     Op.absolute: elementary.absolute,
-    Op.sqrt: lambda x: x.function.intrinsic(Op.sqrt, x),
+    Op.sqrt: lambda x: x.function.intrinsic("sqrt", x),
     Op.exp: elementary.exp,
     Op.expm1: elementary.expm1,
     Op.log: elementary.log,
@@ -65,11 +65,11 @@ def apply(math: Math, op: Op, attr: object, *values: Value) -> Value:
     """The result of an element-wise operation. ``attr`` is an exponent, the type to round to, or None."""
     if op in _FUSING:
         return _FUSING[op](*values)
-    arguments: list[object] = [value.rounded() for value in values]
+    arguments: list[object] = [value.unfused() for value in values]
     if attr is not None:
         arguments.append(attr)
     if op in _NATIVE:
-        return _NATIVE[op](math, *arguments).rounded()
+        return _NATIVE[op](math, *arguments).unfused()
     if op in _FUNCTIONS:
-        return _FUNCTIONS[op](*arguments).rounded()
+        return _FUNCTIONS[op](*arguments).unfused()
     unhandled(op, "the code generator")

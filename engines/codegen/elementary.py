@@ -91,9 +91,9 @@ def power(x: Value, exponent: float) -> Value:
     whole, fraction = _logarithm(x)
     mantissa, scale = math.frexp(exponent)
     head = math.ldexp(round(mantissa * 2**12), scale - 12)  # its product with ``whole`` is exact
-    large, small = (whole * head).rounded(), whole * (exponent - head) + fraction * (exponent * LOG2_E)
+    large, small = (whole * head).unfused(), whole * (exponent - head) + fraction * (exponent * LOG2_E)
     nearest, bits = _nearest((large + small).clamp(-152, 130))
-    regular = _scaled(_expm1_near_zero((((large - nearest) + small).clamp(-1, 1) * _LN_2).rounded()) + 1, bits)
+    regular = _scaled(_expm1_near_zero((((large - nearest) + small).clamp(-1, 1) * _LN_2).unfused()) + 1, bits)
     at_zero, at_infinity = (0, math.inf) if exponent > 0 else (math.inf, 0)
     finite = (x >= _SMALLEST).select(regular, (x >= 0).select(x.like(at_zero), math.nan))
     return absolute(x).equals(math.inf).select(x.like(at_infinity), finite)
@@ -109,7 +109,7 @@ def cos(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     size = absolute(x)
-    near = size * polynomial(_ERF, (x * x).rounded()) + size
+    near = size * polynomial(_ERF, (x * x).unfused()) + size
     whole, excess = _exponential(polynomial(_LOG_ERFC, size.at_most(4) - 1))
     return _signed_as(x, (size >= 1).select(1 - (excess + 1) * _power_of_two(whole), near))
 
@@ -140,11 +140,11 @@ def _power_of_two(whole: Value) -> Value:
 def _scaled(x: Value, whole: Value) -> Value:
     """x * 2**whole, in two steps, so that it can overflow and underflow."""
     half = whole >> 1
-    return (x * _power_of_two(half)).rounded() * _power_of_two(whole - half)
+    return (x * _power_of_two(half)).unfused() * _power_of_two(whole - half)
 
 
 def _expm1_near_zero(r: Value) -> Value:
-    return (r * r).rounded() * polynomial(_EXP, r) + r
+    return (r * r).unfused() * polynomial(_EXP, r) + r
 
 
 def _exponential(x: Value) -> tuple[Value, Value]:
@@ -154,7 +154,7 @@ def _exponential(x: Value) -> tuple[Value, Value]:
 
 
 def _log1p_near_zero(f: Value) -> Value:
-    return (f * f).rounded() * polynomial(_LOG, f) + f
+    return (f * f).unfused() * polynomial(_LOG, f) + f
 
 
 def _nearest_exponent(x: Value) -> Value:
@@ -171,13 +171,13 @@ def _finite_log1p(x: Value) -> Value:
     """log(1 + x). It scales x and 1 apart, as their sum would lose the low bits of x."""
     whole = _nearest_exponent(x + 1)
     scale = _power_of_two(2 - whole)  # four times too large, or the largest x would need a denormal
-    return whole.cast("sitofp", F32) * _LN_2 + _log1p_near_zero((x * scale).rounded() * 0.25 + (scale * 0.25 - 1))
+    return whole.cast("sitofp", F32) * _LN_2 + _log1p_near_zero((x * scale).unfused() * 0.25 + (scale * 0.25 - 1))
 
 
 def _log1p_of_decay(distance: Value) -> Value:
     """log(1 + exp(-distance)). NaN gives any number."""
     whole, excess = _exponential(-distance.at_most(88))  # at 88 the power of two is 0
-    decay = ((excess + 1) * _power_of_two(whole)).rounded()
+    decay = ((excess + 1) * _power_of_two(whole)).unfused()
     low = decay < math.sqrt(2) - 1
     return _log1p_near_zero(low.select(decay, decay * 0.5 - 0.5)) + low.select(decay.like(0), _LN_2)
 
@@ -189,8 +189,8 @@ def _sine(size: Value, quarters: int) -> Value:
     quadrant = ((turn + (1 << 61)) >> 62).cast("trunc", I32)
     quadrant = small.select(quadrant.like(0), quadrant) + quarters
     r = small.select(size, (turn << 2).cast("sitofp", F32) * (math.pi / 2**65))
-    square = (r * r).rounded()
-    sine, cosine = (r * square).rounded() * polynomial(_SIN, square) + r, square * polynomial(_COS, square) + 1
+    square = (r * r).unfused()
+    sine, cosine = (r * square).unfused() * polynomial(_SIN, square) + r, square * polynomial(_COS, square) + 1
     value = _signed_as(_real(quadrant << 30), (quadrant & 1).equals(0).select(sine, cosine))
     return (size < math.inf).select(value, math.nan)
 

@@ -114,7 +114,7 @@ class Value:
     def clamp(self, low: Value | float, high: Value | float) -> Value:
         return self.at_least(low).at_most(high)
 
-    def rounded(self) -> Value:
+    def unfused(self) -> Value:
         """The same value, which a later addition will not fuse with."""
         return self._new(self.raw)
 

@@ -67,7 +67,7 @@ class CpuPlan(Plan):
     def __init__(self, choices: Choices) -> None:
         super().__init__(f"cpu:{choices.isa.name}", choices.operation.desc, choices.operation.attr, choices.layouts)
         self.choices = choices
-        self.names = tuple(name for name in self.args if name != SCRATCHPAD)  # which the native entry takes apart
+        self.names = tuple(name for name in self.args if name != SCRATCHPAD)  # whose address is passed separately
         self._measured = -1, -1, 0  # the latest T and N, and their scratchpad
 
     def scratchpad_size(self, extent: Extent) -> int:

@@ -48,7 +48,7 @@ class Area(Record):
     by_block: SizeWord
     by_plane: SizeWord
     width: int
-    plane: int  # on the tape, whose last block has no padding, these two stand for the strides
+    plane: int  # on the tape, strides are computed from this and the next, as the last block has no padding
     planes: int
 
 

@@ -32,7 +32,7 @@ class Quotient(Value):
         super().__init__(numerator.function, (numerator / denominator).raw)
         self._parts = numerator, denominator
 
-    def rounded(self) -> Value:
+    def unfused(self) -> Value:
         return self
 
     def times(self, other: Quotient) -> Value:
@@ -54,10 +54,10 @@ class VectorMath:
         return scale * polynomial(_POWER, fraction)
 
     def logistic(self, x: Value) -> Value:
-        return Quotient(x.like(_UNIT), self._exponential((x * -LOG2_E).rounded()) + _UNIT)
+        return Quotient(x.like(_UNIT), self._exponential((x * -LOG2_E).unfused()) + _UNIT)
 
     def tanh(self, x: Value) -> Value:
-        exponent = (x.at_most(10.0) * (2 * LOG2_E)).rounded()
+        exponent = (x.at_most(10.0) * (2 * LOG2_E)).unfused()
         if self._quantized:  # integers have no use for relative accuracy near 0
             power = self._exponential(exponent)
             return Quotient(power - _UNIT, power + _UNIT)

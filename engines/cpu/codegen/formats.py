@@ -13,7 +13,7 @@ _HIGH_HALF = -0x10000
 def rounded(x: Value, data_type: str) -> Value:
     """The nearest value of the type, ties to even, as f32. For an integer type ``x`` must be in range."""
     if data_type in RANGES:
-        return (x.rounded() + _WHOLE) - _WHOLE
+        return (x.unfused() + _WHOLE) - _WHOLE
     if data_type == "bf16":
         return (_bf16_bits(x) & _HIGH_HALF).cast("bitcast", F32)
     return widened(narrowed(x, data_type), data_type)
@@ -25,7 +25,7 @@ def size(data_type: str) -> int:
 
 def low_bits(x: Value, plus: int = 0) -> Value:
     """The nearest whole numbers, plus an even one, correct in their low 16 bits."""
-    return (x.rounded() + (_WHOLE + plus)).cast("bitcast", I32)
+    return (x.unfused() + (_WHOLE + plus)).cast("bitcast", I32)
 
 
 def narrowed(x: Value, data_type: str) -> Value:

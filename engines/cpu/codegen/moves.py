@@ -103,7 +103,7 @@ class _Move:
         value = _load(source, self._src_type, lanes)
         if self._src_side == "real":
             scale, shift, low, high = self._qparams(lanes)
-            return formats.rounded(((value * scale).rounded() + shift).clamp(low, high), "u8")
+            return formats.rounded(((value * scale).unfused() + shift).clamp(low, high), "u8")
         if self._dst_side == "pairs":
             halves = value, _load(source + (self._src_row >> 1), self._src_type, lanes)
             if self._src_type != "bf16":

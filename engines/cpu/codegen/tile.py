@@ -126,4 +126,4 @@ class Tile:
         centre = (self.record + offset_of(Tiles.centre)).load(I64).cast("trunc", I32).splat(self.lanes)
         scale, offset = ((self.record + offset_of(f)).load(F32).splat(self.lanes) for f in (Tiles.scale, Tiles.offset))
         scales *= scale
-        return Footer(column_sums * centre, scales, (column_sums.cast("sitofp", F32) * offset * scales).rounded())
+        return Footer(column_sums * centre, scales, (column_sums.cast("sitofp", F32) * offset * scales).unfused())

@@ -235,6 +235,7 @@ def enter(call: CallRecord, arguments: int) -> int:
             return status
     while call.next < call.launches.end:
         launch = _launch_at(call.next)
+        # ``run`` is ``enter`` of threads.py. For each task, that calls ``launch.task``: ``enter`` of forward.py, say.
         if launch.phases and call_c(_pool_at(call.pool).run, launch, resumes):
             return UNFINISHED
         call.next += _LAUNCH_BYTES

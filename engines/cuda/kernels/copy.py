@@ -80,7 +80,7 @@ def copy(k: GpuFunction) -> int:
                     number = _load(k, job.src, source + term * job.by_term)
                     value.value = (term > 0).select(value.value + number, number)
             with k.when(job.conversion.equals(QUANTIZE)):
-                value.value = (value.value * job.scale).rounded() + job.shift
+                value.value = (value.value * job.scale).unfused() + job.shift
             with k.when(job.conversion.equals(DEQUANTIZE)):
                 value.value = (value.value - job.shift) / job.scale
             target = _element(job.dst, outer, dst_row, column)

@@ -37,7 +37,7 @@ def real_sum(k: GpuFunction, raw: Value, how: Any, direction: Value, row: Value,
         return raw
     scale, total = (k.load(each[direction, column], F32, constant=True) for each in (how.weight_units, how.totals))
     centred: Value = raw.cast("sitofp", F32) - how.shift * total
-    return (centred * scale * k.load(how.row_units[direction, row], F32, constant=True)).rounded()
+    return (centred * scale * k.load(how.row_units[direction, row], F32, constant=True)).unfused()
 
 
 class ProductJob(NamedTuple):

@@ -153,7 +153,7 @@ class Unit:
             elif not op.writes_buffer:
                 unhandled(op, "the GPU's stage")
             elif self._form.kernel.ports[instruction.port].kind != "kept":  # that is the output's own buffer here
-                yield instruction, values[args[0]].rounded()
+                yield instruction, values[args[0]].unfused()
 
     def read(self, instruction: Instruction, fetch: Callable[[Value], Value] | None = None) -> Value:
         """``fetch`` gives the value of any unit, if that is not in the port's own buffer."""
