@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from rnnl.base.errors import mismatch
 from rnnl.base.lazy import lazy
@@ -16,10 +16,8 @@ from rnnl.descriptors import rules
 from rnnl.descriptors.enums import DataType, Direction, PropKind, checked_flags
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, dense, type_of
 from rnnl.descriptors.problem import Problem
-from rnnl.descriptors.rnn_desc import Flags, RnnDesc, problem_of
+from rnnl.descriptors.rnn_desc import Flags, RnnDesc, changed, problem_of
 from rnnl.descriptors.tensors import VALIDITY, Extent, Role, gradient_name, is_sequence, is_weight, parse_name
-
-_Desc = TypeVar("_Desc", bound=RnnDesc)
 
 
 class CellDesc(RnnDesc):
@@ -64,7 +62,7 @@ class CellDesc(RnnDesc):
 
     def changed(self, **attributes: object) -> Self:
         """A copy with these attributes replaced."""
-        return _changed(self, **attributes)
+        return changed(self, **attributes)
 
     @lazy
     def _problem(self) -> Problem:
@@ -100,13 +98,6 @@ class CellDesc(RnnDesc):
         return f"<{self.name}@{self.trace.digest.hex()}: {', '.join(words)}>"
 
 
-def _changed(desc: _Desc, **attributes: object) -> _Desc:
-    result = object.__new__(type(desc))
-    vars(result).update(vars(desc), **attributes)
-    vars(result).pop("_problem", None)
-    return result
-
-
 def with_captured(desc: RnnDesc) -> RnnDesc:
     """A descriptor that lists the arrays that the step captured among its tensors, and holds neither them nor the cell.
 
@@ -117,12 +108,12 @@ def with_captured(desc: RnnDesc) -> RnnDesc:
         return desc
     captured = {name: array.shape or (1,) for name, array in problem.trace.captured.items()}
     tensors = desc.tensors | hidden_layouts(problem.trace, problem.data_type, captured)
-    return _changed(desc, _tensors=tuple(tensors.items()), trace=replace(problem.trace, captured={}), origin=None)
+    return changed(desc, _tensors=tuple(tensors.items()), trace=replace(problem.trace, captured={}), origin=None)
 
 
 def without_preludes(desc: RnnDesc, trace: Trace, tensors: Mapping[str, MemoryDesc]) -> RnnDesc:
     """The descriptor of a traced cell's steps alone. ``tensors`` must include what the preludes make."""
-    return _changed(desc, _tensors=tuple(tensors.items()), trace=replace(trace, preludes=()))
+    return changed(desc, _tensors=tuple(tensors.items()), trace=replace(trace, preludes=()))
 
 
 def hidden_layouts(trace: Trace, data_type: DataType, dims: Mapping[str, tuple[int, ...]]) -> dict[str, MemoryDesc]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from rnnl.base.errors import InvalidArguments, instance
 from rnnl.base.lazy import lazy
@@ -101,6 +101,22 @@ class RnnDesc:
         words += [f"{name}={desc}" for name, desc in self._tensors]
         words += [f"{name}={value!r}" for name, value in options.items()]
         return f"{self.cell_kind}_{self.prop_kind.partition('_')[0]}_desc({', '.join(words)})"
+
+
+_Desc = TypeVar("_Desc", bound=RnnDesc)
+
+
+def changed(desc: _Desc, **attributes: object) -> _Desc:
+    """A copy of a descriptor with these attributes replaced, unchecked."""
+    result = object.__new__(type(desc))
+    vars(result).update(vars(desc), **attributes)
+    vars(result).pop("_problem", None)
+    return result
+
+
+def without(desc: _Desc, names: Collection[str]) -> _Desc:
+    """A descriptor that lacks these tensors. The engines let any gradient be left out, which users' rules do not."""
+    return changed(desc, _tensors=tuple(pair for pair in desc._tensors if pair[0] not in names))
 
 
 def problem_of(desc: RnnDesc) -> Problem:

@@ -22,6 +22,8 @@ from rnnl.descriptors.tensors import (
 
 Tensors = Mapping[str, MemoryDesc]
 
+_RESULTS = ("dst_layer", "dst_iter", "dst_iter_c")
+
 
 def tensor_names(cell: CellKind, backward: bool) -> list[str]:
     """The names of all the tensors that a descriptor of this kind may hold, in the order of the arguments."""
@@ -33,14 +35,28 @@ def check_presence(cell: CellKind, backward: bool, tensors: Tensors) -> None:
     for name in REQUIRED + CELLS[cell].required:
         if name not in tensors:
             raise mismatch(name, f"a MemoryDesc, as {cell} requires it", "none")
-    pairs = [("src_iter", "src_iter_c"), ("dst_iter", "dst_iter_c")] if "src_iter_c" in CELLS[cell].optional else []
+    if not any(name in tensors for name in _RESULTS):
+        raise mismatch("dst_layer", "a MemoryDesc, or else a final state: the pass has no output", "none")
     if backward:
-        pairs += [(name, gradient_name(name)) for name in TENSORS if name not in VALIDITY]
-    for first, second in pairs:
-        if (first in tensors) != (second in tensors):
-            given, missing = (first, second) if first in tensors else (second, first)
-            raise mismatch(missing, f"a MemoryDesc, as it goes together with {given}", "none")
+        _check_gradients(tensors)
     check_validity(tensors)
+
+
+def _check_gradients(tensors: Tensors) -> None:
+    """Each tensor has a gradient, but for the layer's input, its output, and all the weights together."""
+    weights = [name for name in TENSORS if name in tensors and kind_of(name).is_weight]
+    spared = ["src_layer", "dst_layer"]
+    if not any(gradient_name(name) in tensors for name in weights):
+        spared += weights
+    for name in TENSORS:
+        gradient = gradient_name(name)
+        if gradient in tensors and name not in tensors:
+            raise mismatch(name, f"a MemoryDesc, as it goes together with {gradient}", "none")
+        if name in tensors and gradient not in tensors and name not in (*spared, *VALIDITY):
+            others = " and the other weights' gradients" if name in weights else ""
+            raise mismatch(gradient, f"a MemoryDesc, as it goes together with {name}{others}", "none")
+    if not any(gradient_name(name) in tensors for name in TENSORS if name not in _RESULTS):
+        raise mismatch("diff_src_layer", "a MemoryDesc, or else another gradient: the pass has no output", "none")
 
 
 def check_validity(tensors: Tensors) -> None:

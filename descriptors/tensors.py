@@ -120,8 +120,8 @@ def is_weight(name: str) -> bool:
     return "batch" not in kind_of(name).axes
 
 
-REQUIRED = ("src_layer", "weights_layer", "weights_iter", "dst_layer")  # by every built-in cell
-OPTIONAL = ("src_iter", "bias", "bias_iter", "dst_iter", *VALIDITY)
+REQUIRED = ("src_layer", "weights_layer", "weights_iter")  # by every built-in cell
+OPTIONAL = ("src_iter", "bias", "bias_iter", "dst_layer", "dst_iter", *VALIDITY)
 
 
 class Extent(NamedTuple):

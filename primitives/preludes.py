@@ -52,7 +52,8 @@ def plan_with_preludes(
     assert trace, "only a traced cell has preludes"
     derived = hidden_layouts(trace, problem.data_type, trace.derived)
     if desc.prop_kind == "backward":
-        derived |= {gradient_name(name): dense(dims, DataType.f32) for name, dims in trace.derived.items()}
+        learned = _learned(desc, trace) & trace.derived.keys()
+        derived |= {gradient_name(name): dense(trace.derived[name], DataType.f32) for name in sorted(learned)}
 
     tensors = desc.tensors
     for name in {name for prelude in trace.preludes for name in _read_by(prelude)} & tensors.keys():
@@ -105,36 +106,35 @@ class _PlanWithPreludes(Plan):
 
     def _backward_parts(self, trace: Trace, main_part: _Part) -> list[_Part]:
         parts = []
+        learned = _learned(self.desc, trace)
         for number, prelude in enumerate(trace.preludes):
             parts.append(self._part(prelude, PropKind.forward_training, _sources_of(prelude), f"workspace.{number}"))
         if "diff_weights_overwrite" not in self.desc.flags:  # the main cell will add to the derived gradients
             for name, dims in trace.derived.items():
-                parts.append(self._inference_part(_sum(_as_rows(gradient_name(name), dims), terms=())))
+                if name in learned:
+                    parts.append(self._inference_part(_sum(_as_rows(gradient_name(name), dims), terms=())))
         parts.append(main_part)
         for number, prelude in reversed(list(enumerate(trace.preludes))):
-            parts += self._gradient_parts(number, prelude)
+            if own := learned.intersection(_read_by(prelude)).difference(prelude.graph.fixed):
+                parts += self._gradient_parts(number, prelude, own)
         return parts
 
-    def _gradient_parts(self, number: int, prelude: Prelude) -> list[_Part]:
-        """The parts that take the gradient of a prelude's output back to all that the prelude reads.
+    def _gradient_parts(self, number: int, prelude: Prelude, learned: set[str]) -> list[_Part]:
+        """The parts that take the gradient of a prelude's output back to those that it reads of ``learned``.
 
         The windows of its inputs may overlap. So each one's gradient goes to a spare tensor, and is added from there.
         """
-        graph = prelude.graph
-        spares = [Window.whole(f"spare.{number}.{index}", window.shape) for index, window in enumerate(prelude.inputs)]
-        self._hidden |= {spare.tensor: dense(spare.shape, DataType.f32) for spare in spares}
-
         sources = _sources_of(prelude)
-        sources |= {gradient_name(leaf.tensor): spare for leaf, spare in zip(graph.inputs, spares)}
         sources[gradient_name("dst_layer")] = _gradient_of(prelude.output)
-        learned = [gradient_name(name) for name in _weights_of(prelude) if name not in graph.fixed]
-        sources |= {name: name for name in learned}
-        parts = [self._part(prelude, PropKind.backward, sources, f"workspace.{number}")]
-        for window, spare in zip(prelude.inputs, spares):
-            if window.tensor not in graph.fixed:
-                total = _gradient_of(window)
-                parts.append(self._inference_part(_sum(total, terms=(total, spare))))
-        return parts
+        sources |= {gradient_name(name): gradient_name(name) for name in _weights_of(prelude) if name in learned}
+        sums = []
+        for index, (leaf, window) in enumerate(zip(prelude.graph.inputs, prelude.inputs)):
+            if window.tensor in learned:
+                spare = sources[gradient_name(leaf.tensor)] = Window.whole(f"spare.{number}.{index}", window.shape)
+                self._hidden[spare.tensor] = dense(spare.shape, DataType.f32)
+                sums.append(_sum(_gradient_of(window), terms=(_gradient_of(window), spare)))
+        backward = self._part(prelude, PropKind.backward, sources, f"workspace.{number}")
+        return [backward, *map(self._inference_part, sums)]
 
     def _inference_part(self, prelude: Prelude) -> _Part:
         return self._part(prelude, PropKind.forward_inference, _sources_of(prelude))
@@ -169,6 +169,16 @@ class _PlanWithPreludes(Plan):
             return Port([*self.args, *self._hidden].index(source))
         offset = source.offset(byte_strides(self._layout_of(source.tensor)))
         return self._port_of(source.tensor).shifted(offset)
+
+
+def _learned(desc: RnnDesc, trace: Trace) -> set[str]:
+    """The tensors whose gradients a backward pass computes: those that it is asked for, and what is derived of them."""
+    tensors = desc.tensors
+    learned = {name for name in tensors if gradient_name(name) in tensors}
+    for prelude in trace.preludes:
+        if not learned.isdisjoint(_read_by(prelude)):
+            learned.add(prelude.output.tensor)
+    return learned
 
 
 def _weights_of(prelude: Prelude) -> list[str]:

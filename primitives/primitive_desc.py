@@ -153,6 +153,12 @@ class PrimitiveDesc:
         if not _is_training_pass_of(hint.desc, self._desc):
             expected = f"the forward_training descriptor of {problem_string(self._desc)}"
             raise mismatch("hint", expected, problem_string(hint.desc))
+        tensors, of_hint = self._problem.tensors, hint._problem.tensors
+        for name in ("src_iter", "src_iter_c", "dst_layer"):
+            if name in tensors and name not in of_hint:
+                raise mismatch(name, "none, as the hint's forward pass leaves it out", tensors[name].layout)
+            if name in of_hint and name not in tensors and name != "dst_layer":
+                raise mismatch(name, "a MemoryDesc, as the hint's forward pass has one", "none")
         interval = hint._attr.checkpoint_interval
         if self._attr.checkpoint_interval not in (0, interval):
             raise mismatch("attr", f"the hint's checkpoint interval, {interval}", self._attr.checkpoint_interval)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import cast
 
 from rnnl.cells.compiler.variants import CUTS
-from rnnl.cells.graph import Builder, Channels, Graph, Node, Outer, State, Term, Total, total
+from rnnl.cells.graph import Builder, Channels, Graph, Node, Outer, State, Term, Total, ancestors, total
 from rnnl.cells.operations import Op, unhandled
 
 
@@ -24,12 +24,25 @@ def derivative(graph: Graph) -> tuple[Graph, Graph]:
     return forward, _on_tape_of(forward, backward)
 
 
-def derivative_ignoring(forward: Graph, ignored: Collection[str]) -> Graph:
-    """The derivative, on the same tape, when the named outputs and final states have no gradient.
+def derivative_without(forward: Graph, absent: Collection[str]) -> Graph:
+    """The derivative, on the same tape, when the named tensors have no gradient.
 
-    Zeros in their place would not do: an infinite slope on the way to one would make NaN of them.
+    That of a result is not read. Zeros in its place would not do: an infinite slope on the way would make NaN of them.
+    That of an input or a weight is not computed, and neither is that of a state, unless another one needs it.
     """
-    return _on_tape_of(forward, _differentiated(replace(forward, taped=()), ignored))
+    whole = _differentiated(replace(forward, taped=(), fixed=(*forward.fixed, *absent)), absent)
+    unwanted = {"", *map(_diff, absent)}
+    graph = replace(whole, outputs=tuple(output for output in whole.outputs if output.tensor not in unwanted))
+    alive = {state for state in graph.states if state.target not in unwanted}
+    while True:
+        states = [state if state in alive else state._replace(next=state.value) for state in graph.states]
+        pruned = replace(graph, states=tuple(states))
+        roots = replace(graph, states=tuple(alive)).roots()
+        needed = set(ancestors(graph.nodes, roots))
+        read = {state for state in graph.states if state.value in needed}
+        if read <= alive:
+            return _on_tape_of(forward, pruned.rewritten())
+        alive |= read
 
 
 def _on_tape_of(forward: Graph, backward: Graph) -> Graph:

@@ -69,7 +69,7 @@ def _program(storage: _Storage) -> Program:
     """The whole program. Buffers are made in the order of their claims, as later values may share earlier ones."""
     graph, live = storage.graph, storage.schedule.live
     read = set(live)
-    if graph.stacks:  # the layer below writes its output there, even if nothing reads it
+    if graph.stacks and not storage.is_backward:  # the layer below writes its output there, even if nothing reads it
         read.add(graph.inputs[0].value)
     inputs = [Link(tensor, start, storage.leaf(value)) for tensor, start, value in graph.inputs if value in read]
     previous = [
@@ -86,7 +86,8 @@ def _program(storage: _Storage) -> Program:
 
     stack = None
     if graph.stacks and storage.is_backward:
-        stack = Stack(inputs[-1].buffer, outputs[0].buffer, inputs[0].buffer, *previous)
+        buffers = {link.tensor: link.buffer for link in (*inputs, *outputs)}
+        stack = Stack(buffers.get("diff_dst_layer"), buffers.get("diff_src_layer"), buffers.get("src_layer"), *previous)
     elif graph.stacks:
         stack = Stack(inputs[0].buffer, outputs[0].buffer)
     return Program(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from rnnl.base.lazy import lazy
-from rnnl.cells.compiler.derivative import derivative, derivative_ignoring
+from rnnl.cells.compiler.derivative import derivative, derivative_without
 from rnnl.cells.compiler.idioms import without_overflows
 from rnnl.cells.compiler.lowering import Taped, backward_program, forward_program
 from rnnl.cells.compiler.pieces import in_pieces
@@ -21,9 +21,9 @@ class Passes:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
-    def ignoring(self, results: tuple[str, ...]) -> Passes:
-        """The passes for a loss that reaches none of these outputs and final states. The tape is the same."""
-        return _partial(self, results) if results else self
+    def without_gradients(self, absent: tuple[str, ...]) -> Passes:
+        """The passes for when the gradients of these tensors are not given, or not wanted. The tape is the same."""
+        return _partial(self, absent) if absent else self
 
     @lazy
     def differentiated(self) -> tuple[Graph, Graph]:
@@ -49,10 +49,10 @@ class Passes:
 
 
 class _Partial(Passes):
-    def __init__(self, whole: Passes, ignored: tuple[str, ...]) -> None:
+    def __init__(self, whole: Passes, absent: tuple[str, ...]) -> None:
         super().__init__(whole.graph)
         forward = whole.differentiated[0]
-        vars(self).update(differentiated=(forward, derivative_ignoring(forward, ignored)), _training=whole._training)
+        vars(self).update(differentiated=(forward, derivative_without(forward, absent)), _training=whole._training)
 
 
 _partial = functools.lru_cache(maxsize=256)(_Partial)

@@ -184,10 +184,11 @@ class Stack(NamedTuple):
 
     Backward, the engine fills two more buffers from what was kept. ``below`` is the forward input, which for the
     lowest layer is among the inputs. ``previous`` is the output of the step before, or else the initial state.
+    A backward program lacks those that it does not need, and that of a lone layer may lack ``input`` or ``output``.
     """
 
-    input: int
-    output: int
+    input: int | None
+    output: int | None
     below: int | None = None
     previous: Carry | None = None
 

@@ -28,7 +28,7 @@ BY_STEP, BY_BATCH = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 MIXERS = (0x3C6EF372FE94F82B, 0x510E527FADE682D1)
 _CAUSES = (  # of a difference in each word of the stamp
     "one that no forward pass has filled",
-    "one filled for another cell, direction, dims, flags or checkpoint interval",
+    "one filled for another cell, direction, dims, initial states, flags or checkpoint interval",
     "one filled by another implementation; give the forward descriptor as the hint",
     "one filled for other seq_lengths, another mask or other resets",
 )
@@ -82,7 +82,8 @@ def stamp_of(operation: Operation, tape_format: str, extent: Extent) -> bytes:
     """All the words of a stamp but the last, which digests the lengths or the mask, and the resets."""
     desc = operation.desc
     repeats = bool(operation.tensors.keys() & {"seq_lengths", "mask"}) and "masked_output_repeat" in desc.flags
-    problem = (operation.graph.digest, desc.direction, extent[2:], repeats, operation.interval)
+    initial = [state.source in operation.tensors for state in operation.graph.states]
+    problem = (operation.graph.digest, desc.direction, extent[2:], repeats, operation.interval, initial)
     number = int.from_bytes(_digest(repr(problem).encode()), "little")
     number += extent.steps * BY_STEP + extent.batch * BY_BATCH
     return _MAGIC + _word(number) + _digest(tape_format.encode())

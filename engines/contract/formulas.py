@@ -12,6 +12,9 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import NoReturn, TypeAlias, TypeVar, cast
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 ADD, SUBTRACT, MULTIPLY, DIVIDE, DIVIDE_DOWN, LEAST, MOST, LESS, CHOOSE = range(9)
 _MEANINGS: dict[int, Callable[..., float]] = {
     ADD: operator.add,
@@ -23,6 +26,14 @@ _MEANINGS: dict[int, Callable[..., float]] = {
     MOST: max,
     LESS: operator.lt,
     CHOOSE: lambda condition, a, b: a if condition else b,
+}
+_ON_ARRAYS: dict[int, Callable[..., ArrayLike]] = {
+    **_MEANINGS,
+    DIVIDE_DOWN: lambda a, b: np.trunc(a / b),
+    LEAST: np.minimum,
+    MOST: np.maximum,
+    LESS: lambda a, b: 1.0 * (a < b),
+    CHOOSE: np.where,
 }
 
 
@@ -159,9 +170,14 @@ class Code:
         self.registers = {size: register for register, size in enumerate(contents)}
         self.instructions = [(formula.op or 0, *[self.registers[arg] for arg in formula.args]) for formula in formulas]
 
-    def value(self, size: Size, steps: int, batch: int) -> int:
-        """The value of one of the wanted sizes, exactly as the native entry evaluates it."""
-        registers = [float(number) for number in (steps, batch, *self.constants)]
-        for op, *args in self.instructions:
-            registers.append(float(_MEANINGS[op](*[registers[arg] for arg in args])))
-        return int(registers[self.registers[size]])
+    def values(self, size: Size, steps: NDArray[np.float64], batch: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The values of one of the wanted sizes for arrays of T and N, exactly as the native entry evaluates them."""
+        registers: dict[int, ArrayLike] = dict(enumerate((steps, batch, *map(float, self.constants))))
+        last_reader = {arg: number for number, (_, *args) in enumerate(self.instructions) for arg in args}
+        first_result = len(registers)
+        for number, (op, *args) in enumerate(self.instructions):
+            registers[first_result + number] = _ON_ARRAYS[op](*[registers[arg] for arg in args])
+            for arg in set(args):
+                if last_reader[arg] == number and arg != self.registers[size]:
+                    del registers[arg]
+        return np.broadcast_to(registers[self.registers[size]], np.broadcast_shapes(steps.shape, batch.shape))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rnnl.cells.compiler.passes import passes_of
-from rnnl.cells.compiler.program import Carry, Program, Stage
+from rnnl.cells.compiler.program import Carry, Product, Program, Stage
 from rnnl.cells.compiler.variants import CUTS
 from rnnl.cells.graph import State
 from rnnl.cells.operations import Op
@@ -42,11 +42,9 @@ class Operation:
         self.interval = 0 if desc.prop_kind == "forward_inference" else attr.checkpoint_interval
         self.passes = passes_of(problem.graph, CUTS in self.tensors, str(self.data_type), *precision.data_qparams(attr))
         self.graph = self.passes.graph
-        if self.is_backward and not self.graph.stacks:
-            results = [output.tensor for output in self.graph.outputs] + [state.target for state in self.graph.states]
-            ignored = {name for name in results if name and gradient_name(name) not in self.tensors}
-            self.passes = self.passes.ignoring(tuple(sorted(ignored)))
         self.matrices = self.graph.windows(Op.products)  # as a forward pass reads them
+        if self.is_backward:
+            self.passes = self.passes.without_gradients(self._without_gradients())
 
     @property
     def tapes(self) -> bool:
@@ -108,10 +106,30 @@ class Operation:
                 stages.append(Stage(stage.units, products, None))
         return stages
 
+    def multiplies_by(self, matrix: str) -> bool:
+        """Whether the pass reads a matrix. A backward one need not, if it leaves the input's gradient out."""
+        programs = [self.backward, *[self.forward] * bool(self.interval)] if self.is_backward else [self.forward]
+        return any(product.weights.tensor == matrix for program in programs for product in program.products())
+
+    def lowest_layer(self, product: Product) -> int:
+        """The first layer that runs a product: 1 if layer 0 would make only an input's gradient that is left out."""
+        stack = self.backward.stack if self.is_backward and "diff_src_layer" not in self.tensors else None
+        return int(bool(stack and product.result == stack.output and product in self.backward.products()))
+
     def restarts(self, state: Carry | State) -> bool:
         """Whether a reset before the first valid step zeroes this state's initial value, or backward its gradient."""
         ends = [self.tensors[name] for name in (state.source, state.target) if name in self.tensors]
         return all(tensor.role is not Role.constants for tensor in ends)
+
+    def _without_gradients(self) -> tuple[str, ...]:
+        """The tensors whose gradients the backward program leaves out. Those between layers stay in."""
+        graph = self.graph
+        names = {*graph.windows(Op.vector, Op.products)}
+        names |= {name for state in graph.states for name in (state.source, state.target)}
+        names |= {channels.tensor for channels in (*graph.inputs, *graph.outputs)}
+        if self.problem.extent.layers > 1:
+            names -= {graph.inputs[0].tensor, graph.outputs[0].tensor}
+        return tuple(sorted(name for name in names - {"", CUTS} if gradient_name(name) not in self.tensors))
 
     def _can_be_packed(self, name: str) -> bool:
         """Whether products alone read a tensor, and read all of it, so that a packed layout loses nothing."""

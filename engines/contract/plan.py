@@ -44,7 +44,7 @@ class Plan(ABC):
 
     @abstractmethod
     def scratchpad_size(self, extent: Extent) -> int:
-        """The bytes of working memory that one call needs."""
+        """The bytes of working memory that serve a call of this T and N, or of any smaller ones at run time."""
 
     @abstractmethod
     def workspace_size(self, extent: Extent) -> int:

@@ -12,8 +12,8 @@ from rnnl.descriptors.memory_desc import packed, packing_of, type_of
 from rnnl.descriptors.rnn_desc import RnnDesc
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.contract import precision, strips
-from rnnl.engines.contract.formulas import Code, Size
 from rnnl.engines.contract.operation import Operation
+from rnnl.engines.contract.peaks import Peak
 from rnnl.engines.contract.plan import Entry, Implementation, Link, Plan, Wiring
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD, CpuEntry, EntryWithGivenScratchpad, Template
 from rnnl.engines.cpu.abi.chains import chained
@@ -68,21 +68,20 @@ class CpuPlan(Plan):
         super().__init__(f"cpu:{choices.isa.name}", choices.operation.desc, choices.operation.attr, choices.layouts)
         self.choices = choices
         self.names = tuple(name for name in self.args if name != SCRATCHPAD)  # whose address is passed separately
-        self._measured = -1, -1, 0  # the latest T and N, and their scratchpad
 
     def scratchpad_size(self, extent: Extent) -> int:
-        latest = self._measured
-        if latest[:2] != extent[:2]:
-            code, size = self._scratchpad
-            latest = self._measured = extent.steps, extent.batch, code.value(size, extent.steps, extent.batch)
-        return latest[2] + CACHE_LINE  # room to align it
+        return self._scratchpad.up_to(extent.steps, extent.batch) + CACHE_LINE  # room to align it
+
+    def scratchpad_needed(self, steps: int, batch: int) -> int:
+        """The bytes for just this T and N."""
+        return self._scratchpad.exactly(steps, batch) + CACHE_LINE
 
     def workspace_size(self, extent: Extent) -> int:
         return self.choices.workspace_size(extent)
 
     def entry(self, shares_scratchpads: bool = False) -> Entry:
         if SCRATCHPAD in self.args:
-            return EntryWithGivenScratchpad(self._compiled)
+            return EntryWithGivenScratchpad(self._compiled, self._scratchpad.up_to)
         return CpuEntry(self._compiled, shares_scratchpads)
 
     def joined(self, links: Sequence[Link], wiring: Wiring, shares_scratchpads: bool) -> Entry | None:
@@ -92,10 +91,10 @@ class CpuPlan(Plan):
         return CpuEntry(chained(links, [plan._compiled for plan in plans], wiring), shares_scratchpads)
 
     @lazy
-    def _scratchpad(self) -> tuple[Code, Size]:
-        """The size of the scratchpad and the code that evaluates it, found without compiling anything."""
+    def _scratchpad(self) -> Peak:
+        """The size of the scratchpad, found without compiling anything."""
         layout = self._laid_out(loads=False)
-        return Code(layout.formulas, [layout.scratch.size]), layout.scratch.size
+        return Peak(layout.formulas, layout.scratch.size)
 
     @lazy
     def _compiled(self) -> Template:

@@ -61,7 +61,7 @@ def _sequences(
             if tensor.is_result and operation.desc.direction == "bidirectional_concat":
                 views[name] = np.split(views[name], 2, -1)[direction]
     graph = operation.graph
-    for name in {output.tensor for output in graph.outputs} - views.keys():  # a backward pass may lack them
+    for name in {output.tensor for output in graph.outputs} - views.keys():  # which may be left out
         width = sum(graph.nodes[output.value].width for output in graph.outputs if output.tensor == name)
         views[name] = np.zeros((*valid.shape, width))
     return views
@@ -105,13 +105,16 @@ def _run_direction(
     for gradient in incoming.values():
         for step, rows in reversed(repeats):
             gradient[step - 1, rows] += gradient[step, rows]
-    outgoing = [gradient_name(leaf.tensor) for leaf in graph.inputs if leaf.tensor != CUTS]
+    shapes = {gradient_name(leaf.tensor): views[leaf.tensor].shape for leaf in graph.inputs if leaf.tensor != CUTS}
+    if graph.stacks:  # whose upper layers read zeros for a gradient that is left out
+        incoming.setdefault("diff_dst_layer", np.zeros(views["dst_layer"].shape))
     for layer, sequences in reversed(layers):
-        results = {name: np.zeros(views[name].shape) for name in outgoing}
+        results = {name: np.zeros(shape) for name, shape in shapes.items()}
         layer.backward(sequences | incoming | results)
-        incoming = {name: results[outgoing[0]] for name in incoming if graph.stacks}
-    for name, result in results.items():
-        views[name] += result
+        if graph.stacks:
+            incoming = {"diff_dst_layer": results["diff_src_layer"]}
+    for name in results.keys() & views.keys():
+        views[name] += results[name]
 
 
 class _ReferencePlan(Plan, Entry):

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rnnl.base.lazy import lazy
-from rnnl.descriptors.tensors import Extent
+from rnnl.descriptors.tensors import Extent, gradient_name
 from rnnl.engines.contract.formulas import Size, Whole
 from rnnl.engines.contract.plan import Link, Plan, Port, Wiring
 from rnnl.engines.contract.strips import round_up
 from rnnl.engines.memory.buffers import CACHE_LINE
-from rnnl.frontends.shared.stacks import Part, Stack, described, sequence, width_of
+from rnnl.frontends.shared.stacks import Gradients, Part, Stack, described, sequence, width_of
 from rnnl.primitives.chain import Chain
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 from rnnl.primitives.sums import adder
@@ -60,21 +60,39 @@ class Runner:
         self._pitches = [width_of(level) * self._itemsize for level in stack.levels]  # of each one's output
         self._widest = max(self.parts[0].dims[2] * self._itemsize, *self._pitches)
         self._state_count = max(part.state + len(part.state_widths) for part in self.parts)
-        self._described: dict[tuple[str, bool, bool], list[PrimitiveDesc]] = {}
-        self._backward: dict[tuple[bool, bool], Chain] = {}
+        self._described: dict[str, list[PrimitiveDesc]] = {}
+        self._backward: dict[Gradients, Chain] = {}
 
-    def descs(
-        self, prop_kind: str = "forward_inference", has_final: bool = True, adds: bool = False
-    ) -> list[PrimitiveDesc]:
-        """The primitive descriptor of each part. They say how format ``any`` is resolved, and compile nothing."""
-        key = prop_kind, has_final, adds
-        if key not in self._described:
-            hints = self.descs("forward_training") if prop_kind == "backward" else [None] * len(self.parts)
-            self._described[key] = [
-                described(self.stack, part, width_of(self.stack.levels[level]), *key, hint)
-                for (level, _, part), hint in zip(self._positions(), hints)
-            ]
-        return self._described[key]
+    def descs(self, prop_kind: str = "forward_inference") -> list[PrimitiveDesc]:
+        """The primitive descriptor of each part's forward pass. They resolve format ``any``, and compile nothing."""
+        if prop_kind not in self._described:
+            descs = []
+            for level, _, part in self._positions():
+                is_unread = not self.stack.has_output and level == len(self._pitches) - 1
+                absent = ["dst_layer"] if is_unread and prop_kind == "forward_inference" else []
+                descs.append(described(self.stack, part, width_of(self.stack.levels[level]), prop_kind, None, absent))
+            self._described[prop_kind] = descs
+        return self._described[prop_kind]
+
+    def backward_descs(self, gradients: Gradients) -> dict[int, PrimitiveDesc]:
+        """The primitive descriptor of each part whose backward pass has anything to compute, by the part's number."""
+        descs = {}
+        positions = itertools.count()  # of the weights
+        lowest = -1 if gradients.x else len(self._pitches)  # the lowest level that needs a gradient
+        for number, ((level, _, part), hint) in enumerate(zip(self._positions(), self.descs("forward_training"))):
+            wanted = {f"diff_{name}": next(positions) not in gradients.frozen for name, _ in part.weights}
+            wanted |= dict.fromkeys(("diff_src_iter", "diff_src_iter_c"), gradients.initial and self.stack.has_initial)
+            wanted["diff_src_layer"] = level > lowest
+            if not any(wanted.values()):
+                continue
+            lowest = min(lowest, level)
+            given = dict(zip(("diff_dst_iter", "diff_dst_iter_c"), gradients.final))
+            given["diff_dst_layer"] = gradients.y or level < len(self._pitches) - 1
+            absent = [name for name, is_present in (wanted | given).items() if not is_present]
+            absent += ["dst_layer", "dst_iter", "dst_iter_c"]  # which no kernel reads
+            pitch = width_of(self.stack.levels[level])
+            descs[number] = described(self.stack, part, pitch, "backward", hint, absent, gradients.adds)
+        return descs
 
     def spare_size(self, steps: int, batch: int, backward: bool = False) -> int:
         """The bytes that inference, or the backward pass, needs between its parts. 0 for one part."""
@@ -94,64 +112,59 @@ class Runner:
         slots = map(Port, itertools.count())
         tensors = self._tensors(slots)
         *validity, spare = itertools.islice(slots, len(self.stack.validity) + 1)
+        plans = [pd._plan for pd in self.descs()]
 
         def ports(steps: Size, batch: Size) -> list[list[Port]]:
             sequences = [tensors.x, *self._taking_turns(spare, steps, batch), tensors.y]
-            return self._arguments(tensors, sequences, validity, batch)
+            return list(map(_in_order, plans, self._arguments(tensors, sequences, validity, batch)))
 
-        return Chain([Link(pd._plan) for pd in self.descs()], Wiring(spare.slot + 1, ports))
+        return Chain([*map(Link, plans)], Wiring(spare.slot + 1, ports))
 
     @lazy
     def training(self) -> Chain:
         slots = map(Port, itertools.count())
         tensors = self._tensors(slots)
         *validity, reserve = itertools.islice(slots, len(self.stack.validity) + 1)
+        plans = [pd._plan for pd in self.descs("forward_training")]
 
         def ports(steps: Size, batch: Size) -> list[list[Port]]:
-            between, workspaces = self._within(reserve, steps, batch)
-            arguments = self._arguments(tensors, [tensors.x, *between, tensors.y], validity, batch)
-            return [[*own, workspace] for own, workspace in zip(arguments, workspaces)]
+            return list(map(_in_order, plans, self._in_training(tensors, validity, reserve, steps, batch)))
 
-        return Chain([Link(pd._plan) for pd in self.descs("forward_training")], Wiring(reserve.slot + 1, ports))
+        return Chain([*map(Link, plans)], Wiring(reserve.slot + 1, ports))
 
-    def backward(self, has_final: bool, adds: bool = False) -> Chain:
-        """It overwrites the gradients, but ``adds`` to those of the weights if told to.
+    def backward(self, gradients: Gradients) -> Chain:
+        """It must have something to compute. Any address will do for a gradient that is left out."""
+        return self._backward.get(gradients) or self._backward.setdefault(gradients, self._new_backward(gradients))
 
-        Without ``has_final`` it takes no gradients of the final states.
-        """
-        key = has_final, adds
-        return self._backward.get(key) or self._backward.setdefault(key, self._new_backward(has_final, adds))
-
-    def _new_backward(self, has_final: bool, adds: bool) -> Chain:
+    def _new_backward(self, which: Gradients) -> Chain:
         slots = map(Port, itertools.count())
-        given = self._tensors(slots, has_y=False, has_final=False)
+        tensors = self._tensors(slots, has_results=False)
         *validity, reserve, spare = itertools.islice(slots, len(self.stack.validity) + 2)
-        gradients = self._tensors(slots, has_final=has_final)
-        tensors = given._replace(y=gradients.y, final=gradients.final)  # no kernel reads those, but each is an argument
-        descs = self.descs("backward", has_final, adds)
-        positions = list(self._positions())
+        gradients = self._tensors(slots)
+        plans = {number: pd._plan for number, pd in reversed(self.backward_descs(which).items())}
 
         # The last part of a level writes its dx. Each other one writes a share of it, which is then added.
-        has_share = [position + 1 < len(self.stack.levels[level]) for level, position, _ in positions]
-        order = range(len(self.parts))[::-1]
+        is_last = [position + 1 == len(self.stack.levels[level]) for level, position, _ in self._positions()]
+        has_share = {number: "diff_src_layer" in plan.args and not is_last[number] for number, plan in plans.items()}
         links = []
-        for number in order:
-            links.append(Link(descs[number]._plan))
+        for number, plan in plans.items():
+            links.append(Link(plan))
             if has_share[number]:
                 links.append(Link(adder(sequence(self.stack, self.parts[number].dims[2]), self.stack.engine)))
 
         def ports(steps: Size, batch: Size) -> list[list[Port]]:
-            between, workspaces = self._within(reserve, steps, batch)
             inner = self._taking_turns(spare, steps, batch)
             share = spare.shifted(min(2, len(inner)) * self._room(steps, batch))
-            forward = self._arguments(tensors, [tensors.x, *between, tensors.y], validity, batch)
+            forward = self._in_training(tensors, validity, reserve, steps, batch)
             backward = self._arguments(gradients, [gradients.x, *inner, gradients.y], (), batch)
             wired = []
-            for number in order:
-                dx, *others = backward[number]
-                wired.append([*forward[number], share if has_share[number] else dx, *others, workspaces[number]])
+            for number, plan in plans.items():
+                arguments = forward[number] | {gradient_name(name): port for name, port in backward[number].items()}
                 if has_share[number]:
-                    wired.append([dx, share, dx])
+                    dx = arguments["diff_src_layer"]
+                    wired += [_in_order(plan, arguments | {"diff_src_layer": share}), [dx, share, dx]]
+                else:
+                    wired.append(_in_order(plan, arguments))
             return wired
 
         return Chain(links, Wiring(next(slots).slot, ports))
@@ -162,25 +175,37 @@ class Runner:
             for position, part in enumerate(parts):
                 yield level, position, part
 
-    def _tensors(self, slots: Iterator[Port], has_y: bool = True, has_final: bool = True) -> _Ports:
+    def _tensors(self, slots: Iterator[Port], has_results: bool = True) -> _Ports:
         """Gives the next slots to a call's tensors."""
         x = next(slots)
-        y = next(slots) if has_y else x
+        y = next(slots) if has_results else x
         initial = list(itertools.islice(slots, self._state_count if self.stack.has_initial else 0))
-        final = list(itertools.islice(slots, self._state_count if has_final else 0))
+        final = list(itertools.islice(slots, self._state_count if has_results else 0))
         return _Ports(x, y, initial, final, [list(itertools.islice(slots, len(part.weights))) for part in self.parts])
 
     def _arguments(
         self, tensors: _Ports, sequences: Sequence[Port], validity: Sequence[Port], batch: Size
-    ) -> list[list[Port]]:
-        """Those of each part, in a primitive's order. ``sequences`` has each level's input, and the last output."""
+    ) -> list[dict[str, Port]]:
+        """The arguments of each part, by name. ``sequences`` has each level's input, and the last output."""
         arguments = []
         for (level, position, part), weights in zip(self._positions(), tensors.weights):
             column = width_of(self.stack.levels[level][:position]) * self._itemsize
-            output = sequences[level + 1].shifted(column)
-            initial, final = (self._states_of(part, states, batch) for states in (tensors.initial, tensors.final))
-            arguments.append([sequences[level], *initial, *validity, *weights, output, *final])
+            own = {"src_layer": sequences[level], "dst_layer": sequences[level + 1].shifted(column)}
+            own.update(zip(("src_iter", "src_iter_c"), self._states_of(part, tensors.initial, batch)))
+            own.update(zip(("dst_iter", "dst_iter_c"), self._states_of(part, tensors.final, batch)))
+            own.update(zip(self.stack.validity, validity))
+            own.update(zip(dict(part.weights), weights))
+            arguments.append(own)
         return arguments
+
+    def _in_training(
+        self, tensors: _Ports, validity: Sequence[Port], reserve: Port, steps: Size, batch: Size
+    ) -> list[dict[str, Port]]:
+        """The arguments of each part's training pass. The reserve has the levels' outputs, and then the workspaces."""
+        ports = [reserve.shifted(offset) for offset in self._reserve(steps, batch)[:-1]]
+        between, workspaces = ports[: len(self._pitches) - 1], ports[len(self._pitches) - 1 :]
+        arguments = self._arguments(tensors, [tensors.x, *between, tensors.y], validity, batch)
+        return [own | {"workspace": workspace} for own, workspace in zip(arguments, workspaces)]
 
     def _states_of(self, part: Part, states: Sequence[Port], batch: Size) -> list[Port]:
         """A part's own rows of a call's states."""
@@ -210,7 +235,6 @@ class Runner:
         """Each with its layers and directions."""
         return [(pd._plan, part.dims[0], part.dims[1]) for pd, part in zip(self.descs("forward_training"), self.parts)]
 
-    def _within(self, reserve: Port, steps: Size, batch: Size) -> tuple[list[Port], list[Port]]:
-        """Where the sequences between the levels lie in the reserve, and where the workspaces do."""
-        ports = [reserve.shifted(offset) for offset in self._reserve(steps, batch)[:-1]]
-        return ports[: len(self._pitches) - 1], ports[len(self._pitches) - 1 :]
+
+def _in_order(plan: Plan, arguments: Mapping[str, Port]) -> list[Port]:
+    return [arguments[name] for name in plan.args]

@@ -95,11 +95,15 @@ class Scanner:
             found = self._new_pass(key, options, prop_kind, results, None)
         return found
 
-    def backward(self, options: Options, seeded: tuple[str, ...]) -> Pass:
-        """In place of the results, it takes the gradients of those in ``seeded`` and of all in ``learned``."""
-        key = options, seeded
+    def backward(self, options: Options, seeded: tuple[str, ...], wanted: tuple[str, ...] | None = None) -> Pass:
+        """In place of the results, it takes the gradients of those in ``seeded`` and of the arguments in ``wanted``.
+
+        By default those are all in ``learned``. Nothing is computed for the others.
+        """
+        wanted = self.learned if wanted is None else wanted
+        key = options, seeded, wanted
         if (found := self._passes.get(key)) is None:
-            gradients = {gradient_name(name): self.layouts[name] for name in (*self.learned, *seeded)}
+            gradients = {gradient_name(name): self.layouts[name] for name in (*wanted, *seeded)}
             options = options._replace(flags=(*options.flags, "diff_weights_overwrite"))
             found = self._new_pass(key, options, PropKind.backward, gradients, self.forward(key[0], True).pd)
         return found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from rnnl.cells.builtin import CELLS
@@ -10,7 +10,7 @@ from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.attr import Attributes, thawed
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, spaced
-from rnnl.descriptors.rnn_desc import RnnDesc
+from rnnl.descriptors.rnn_desc import RnnDesc, without
 from rnnl.descriptors.tensors import VALIDITY, kind_of
 from rnnl.engines.memory.engine import Engine
 from rnnl.primitives.primitive_desc import PrimitiveDesc
@@ -55,6 +55,18 @@ class Stack(NamedTuple):
     validity: tuple[str, ...] = ()  # of seq_lengths, mask and resets, in that order; the last two are (T, N)
     has_initial: bool = True
     on_reference: bool = False
+    has_output: bool = True  # if not, inference leaves y out
+
+
+class Gradients(NamedTuple):
+    """Which gradients a backward pass is given, and which it computes. No work is done for the others."""
+
+    y: bool = True
+    final: tuple[bool, bool] = (True, True)  # of h and of c
+    x: bool = True
+    initial: bool = True
+    frozen: frozenset[int] = frozenset()  # the weights that need none, counted through all the parts
+    adds: bool = False  # to those of the weights, in place of overwriting them
 
 
 def width_of(level: tuple[Part, ...]) -> int:
@@ -66,12 +78,21 @@ def sequence(stack: Stack, width: int) -> MemoryDesc:
 
 
 def described(
-    stack: Stack, part: Part, pitch: int, prop_kind: str, has_final: bool, adds: bool, hint: PrimitiveDesc | None
+    stack: Stack,
+    part: Part,
+    pitch: int,
+    prop_kind: str,
+    hint: PrimitiveDesc | None = None,
+    absent: Collection[str] = (),
+    adds: bool = False,
 ) -> PrimitiveDesc:
-    """The primitive descriptor of one pass of a part. ``pitch`` is the width of the output of the part's level."""
+    """The primitive descriptor of one pass of a part, without the tensors that are named in ``absent``.
+
+    ``pitch`` is the width of the output of the part's level. With ``adds``, the weights' gradients accumulate.
+    """
     layers, directions, inputs, *_ = part.dims
     tensors = {"src_layer": sequence(stack, inputs), "dst_layer": spaced(sequence(stack, part.output_width), pitch)}
-    for side in itertools.compress(("src", "dst"), (stack.has_initial, has_final)):
+    for side in ("src", "dst") if stack.has_initial else ("dst",):
         for suffix, width, data_type in zip(("", "_c"), part.state_widths, stack.state_types):
             tensors[f"{side}_iter{suffix}"] = MemoryDesc((layers, directions, RUNTIME_DIM, width), data_type, "ldnc")
     options = dict(part.options)
@@ -85,7 +106,7 @@ def described(
         axes, tag = kind_of(name)
         tensors[name] = MemoryDesc([RUNTIME_DIM] * len(axes), VALIDITY[name], tag)
     desc = RnnDesc(part.cell, prop_kind, part.direction, tensors | dict(part.weights) | options, flags)
-    pd = PrimitiveDesc(desc, stack.engine, thawed(part.attr), hint=hint)
+    pd = PrimitiveDesc(without(desc, absent), stack.engine, thawed(part.attr), hint=hint)
     while stack.on_reference and (following := pd.next_impl()):
         pd = following
     return pd

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rnnl.descriptors.tensors import Extent
 from rnnl.engines.cpu.abi import kernels
 from rnnl.engines.cpu.abi.calls import Template
 from rnnl.engines.cpu.abi.fields import offset_of
@@ -56,7 +55,7 @@ class Nodes:
         self._operator.call(records.GET_ALLOCATOR, ctypes.byref(allocator))
         # The first workplace is ours, as a scratchpad from here lies on huge pages.
         size = _WORKPLACE_BYTES + len(problems) * _BUFFER_BYTES
-        needed = max(problem.plan.scratchpad_size(Extent(CHUNK_SLOTS, 1, 1, 1)) for problem in problems)
+        needed = max(problem.plan.scratchpad_needed(CHUNK_SLOTS, 1) for problem in problems)
         first, scratchpad = buffers.allocate("a workplace", size), buffers.allocate("scratchpad", needed)
         Workplace.from_buffer(first.data).scratchpad = Buffer(address_of(scratchpad), needed)
         shared = new(Shared, workplaces=address_of(first), workplace_bytes=size, no_memory=b"rnnl: out of memory\0")

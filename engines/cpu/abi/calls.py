@@ -109,10 +109,14 @@ class CpuEntry(Entry):
 
 
 class EntryWithGivenScratchpad(Entry):
-    """An entry whose last address is that of the caller's scratchpad."""
+    """An entry whose last address is that of the caller's scratchpad, which has ``given(T, N)`` bytes once aligned.
 
-    def __init__(self, template: Template) -> None:
+    For a few T and N, that falls short (see ``Peak``). The library's memory then takes its place.
+    """
+
+    def __init__(self, template: Template, given: Callable[[int, int], int]) -> None:
         self._template = template
+        self._given = given
         self._idle: list[WorkingCopy] = []
 
     def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
@@ -129,7 +133,9 @@ class EntryWithGivenScratchpad(Entry):
     def _bound(
         self, call: WorkingCopy, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object
     ) -> Run:
-        scratchpad = Scratchpad.at(addresses[-1], call.needs(steps, batch))
+        needed = call.needs(steps, batch)
+        fits = needed <= self._given(steps, batch)
+        scratchpad = Scratchpad.at(addresses[-1], needed) if fits else Scratchpad(SCRATCHPAD, needed)
         return call.bound((steps, batch, stream._host), scratchpad, addresses[:-1], owners)
 
 

@@ -147,6 +147,7 @@ class ProductRecord(Record):
     fresh: int  # the result is [strips][rows][16] for one group of blocks
     adds: int
     late: int  # its operand is that of the step that ran before
+    lowest_layer: int  # that runs it, if it is outside the steps
 
 
 @record

@@ -47,7 +47,7 @@ def _read_back_stack(back: BackwardJob, chunk: Chunk, layer: int, task: int) -> 
     area = previous.source.buffer
     for step in range(*part_of(job, task, job.chunk)):
         slot, rows, _ = locate(job, chunk, step)
-        if layer > 0:
+        if layer > 0 and back.below.width:
             _read_back(back, chunk, layer - 1, step, rows, back.below, slot)
         if area.width and (step > 0 or (chunk.number > 0 and not job.tape.local)):
             _read_back(back, chunk, layer, step - 1, rows, area, slot)

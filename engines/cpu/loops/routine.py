@@ -103,6 +103,8 @@ def multiply_slots(job: Job, chunk: Chunk, stages: Span, layer: int, task: int) 
         stage = _stage_at(stage_address)
         for address in range(stage.products.first, stage.products.end, _PRODUCT_BYTES):
             product = _product_at(address)
+            if layer < product.lowest_layer:
+                continue
             matrix, result = product.matrix, product.result
             again = chunk.again
             top = 0

@@ -84,11 +84,11 @@ class BackwardLayout(ForwardLayout):
 
     def _lay_stack(self, stack: Stack) -> None:
         """Lays out how a layer reads back the outputs on the tape: those below it, and its own of the step before."""
-        assert stack.below is not None
         back, program, forward = self._back, self.program, self.operation.forward
         kept = next(number for number in program.tape if program.buffers[number].kind == "kept")
         back.kept = self._routine.area(Ref(kept))
-        back.below = self._routine.area(Ref(stack.below))
+        if stack.below is not None:
+            back.below = self._routine.area(Ref(stack.below))
         if stack.previous:
             back.previous = self._routine.carried(stack.previous)
             position = [state.source for state in forward.states].index(stack.previous.source)

@@ -69,7 +69,7 @@ class ForwardLayout(Frame):
         if not self.operation.is_backward:
             routine.lay_outputs()
         routine.lay_phases()
-        if program.stack:
+        if program.stack and program.stack.input is not None:
             self.job.stack = routine.area(Ref(program.stack.input))
         self.lay_checkpoints(routine.states)
 

@@ -73,7 +73,7 @@ class Frame:
         self.before: list[Copy] = []  # what is copied before the pass
         self.after: list[list[Copy]] = [[]]  # and after it: a launch for each list, whose copies must not overlap
         self._sections = {name: strips.strips_of(desc).views(desc.dims) for name, desc in choices.packed.items()}
-        self._weights = {name: self._packed(name) for name in choices.packed}
+        self._weights = {name: self._packed(name) for name in choices.packed if operation.multiplies_by(name)}
 
     def view(self, name: str) -> View:
         """The shape and the byte strides of a tensor. Those that depend on runtime dims are really formulas."""

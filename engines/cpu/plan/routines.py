@@ -69,7 +69,8 @@ class RoutineLayout:
 
     def lay_outputs(self) -> None:
         """Lays out the sequences that are written. The two directions never write the same bytes."""
-        frame, links = self._frame, self._program.outputs
+        frame = self._frame
+        links = [link for link in self._program.outputs if link.tensor in frame.choices.layouts]
         layer = 0 if self._backward else frame.extent.layers - 1
         sums = self._backward or frame.operation.desc.direction == "bidirectional_sum"
         outputs, reverse_outputs = [], []
@@ -174,6 +175,7 @@ class RoutineLayout:
             offset = frame.private.take(group * frame.partition.rows * (buffer.planes * BLOCK))
             self._areas[product.result] = new(Area, offset=offset, planes=buffer.planes)
         record.matrix = matrix
+        record.lowest_layer = frame.operation.lowest_layer(product)
         record.operand = self.area(product.operand)
         record.result = self.area(Ref(product.result))
         record.source = self._inputs.get(product.operand.buffer, 0)
@@ -231,6 +233,7 @@ class RoutineLayout:
         """Lays out one more buffer than there are layers, so that each layer reads one and writes the next."""
         stack, layers = self._program.stack, self._frame.extent.layers
         if stack and layers > 1:
+            assert stack.input is not None and stack.output is not None
             upper, lower = (stack.input, stack.output) if self._backward else (stack.output, stack.input)
             area = self._areas[lower] = self._new_area(upper, layers + 1, stacked=True)
             self._areas[upper] = changed(area, offset=area.offset + area.by_layer)

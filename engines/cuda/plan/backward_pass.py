@@ -85,9 +85,10 @@ class BackwardPass(ForwardPass):
     def _recall(self, stack: Stack, kept: Region) -> None:
         """Make the frame read each layer's input and previous output where the forward pass left them."""
         frame, forward, layers = self._frame, self.operation.forward, self.extent.layers
-        assert stack.below is not None and forward.stack
-        for layer in range(1, layers):
-            frame.aliases[stack.below, layer] = kept[layer - 1, :, kept.shape[2] - self.span :]
+        assert forward.stack
+        if stack.below is not None:
+            for layer in range(1, layers):
+                frame.aliases[stack.below, layer] = kept[layer - 1, :, kept.shape[2] - self.span :]
         if previous := stack.previous:
             carried = {(carry.source, carry.buffer) for carry in forward.states}
             if (previous.source, forward.stack.output) not in carried:

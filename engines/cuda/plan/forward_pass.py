@@ -99,14 +99,16 @@ class ForwardPass:
         # Two directions' integers are added before they become real numbers.
         merges = operation.scheme == "static" and self.desc.direction == "bidirectional_sum"
         self._merged = {
-            name: scratch.take(operation.data_type, *self.args[name].shape) for name in self._outputs if merges
+            name: scratch.take(operation.data_type, *self.args[name].shape)
+            for name in self._outputs
+            if merges and name in self.args
         }
         if operation.interval or not operation.is_backward:
             self.frame, self.phases = self.laid_out(program, self.tape, backward=False)
 
     def laid_out(self, program: Program, placed: Mapping[int, Region], backward: bool) -> tuple[GpuFrame, Phases]:
         segment = self.extent._replace(steps=self.span)
-        frame = GpuFrame(program, segment, self.operation.data_type, self.scratch, placed, self._cuts)
+        frame = GpuFrame(program, segment, self.operation.data_type, self.scratch, placed, self._cuts, backward)
         weights = {part.section: part for parts in self._packed.values() for part in parts}
         return frame, Phases(self.operation, frame, weights, self.tables, self.launches, self.scratch, backward)
 
@@ -164,7 +166,8 @@ class ForwardPass:
                 first_reversed=int(self.desc.direction != "right2left"),
             )
             self.launches.launch(Recipe(schedule.schedule), (1, 1, 1), job)
-        plain = [(part, args[name]) for name, parts in self._packed.items() if name in args for part in parts]
+        read = [name for name in self._packed if name in args and self.operation.multiplies_by(name)]
+        plain = [(part, args[name]) for name in read for part in self._packed[name]]
         return [
             *(job for part, source in plain for job in part.packed_from(source)),
             *map(move, self._carries.values()),

@@ -24,8 +24,9 @@ def tape_of(program: Program, segment: Extent, data_type: DataType, space: Space
     """What a forward program leaves for backward. Its ``kept`` buffer is the output's own."""
     regions = {}
     for number in program.tape:
-        kept = program.stack is not None and program.buffers[number].kind == "kept"
-        number = program.stack.output if program.stack and kept else number
+        kept = program.buffers[number].kind == "kept"
+        if kept:
+            number = program.outputs[0].buffer
         kind, width, planes, *_ = program.buffers[number]
         shape = (segment.layers, segment.directions, segment.steps + (kind == "history"), segment.batch, planes)
         regions[number] = (
@@ -45,16 +46,17 @@ class GpuFrame:
         space: Space,
         placed: Mapping[int, Region],
         cuts: Region,
+        is_backward: bool,
     ) -> None:
         self.program = program
         self.segment = segment
         self._data_type = data_type
         self._cuts = cuts
-        self.is_backward = bool(program.stack and program.stack.below is not None)
+        self.is_backward = is_backward
         self._operands = {product.operand.buffer for product in program.products()}
         self._operands |= {outer.gradient.buffer for outer in program.outers}
         if program.stack and not self.is_backward:
-            self._operands.add(program.stack.output)
+            self._operands.add(program.outputs[0].buffer)
         self._results = {product.result for product in program.products()}
         self._hoisted = {ref.buffer for stage in program.stages(program.before, program.after) for ref in stage.refs}
         self._per_layer = {carry.buffer for carry in program.states}
@@ -64,6 +66,7 @@ class GpuFrame:
         self.regions = [placed.get(number) or self._take(number, space) for number in range(len(program.buffers))]
         if stack := program.stack:
             for lower in range(segment.layers - 1):
+                assert stack.input is not None and stack.output is not None
                 source, layer = (lower + 1, lower) if self.is_backward else (lower, lower + 1)
                 self.aliases[stack.input, layer] = self.view(Ref(stack.output), source)
 

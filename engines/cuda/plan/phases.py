@@ -130,6 +130,8 @@ class Phases:
 
         for phase in phases:
             for product in self._program.products((phase,)):
+                if self._layer < self._operation.lowest_layer(product):
+                    continue
                 flush()
                 early: list[Command] = []
                 whole = self._frame.operand(product, self._layer)[:, :count].merged(1)[:, None]

@@ -20,7 +20,7 @@ from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine, Stream, device_of
 from rnnl.engines.memory.memory import Memory
 from rnnl.frontends.shared.runner import Runner, runner_of
-from rnnl.frontends.shared.stacks import Layouts, Part, Stack
+from rnnl.frontends.shared.stacks import Gradients, Layouts, Part, Stack
 from rnnl.frontends.shared.staging import Staging
 from rnnl.frontends.tf.support.arrays import DATA_TYPES, DType, empty, swap_unless
 from rnnl.primitives.dropout import dropout
@@ -123,10 +123,10 @@ class ArrayLayer:
         addresses = [*self._given(staging, src), *self._weights_and_validity(staging), staging.given(workspace), 0]
         dx, *initial = map(staging.result, diff_src)
         dy, *final = self._given(staging, diff_dst)
-        addresses += [dx, dy, *initial, *final]
+        addresses += [dx, dy, *initial, *(final or [0] * len(self._part.state_widths))]
         addresses += [staging.result(diff_weights[name], layout) for name, layout in layouts]
         runner = self._runner(self._part._replace(gradients=layouts))
-        runner.backward(bool(final)).run(staging.stream, *self._batch[:2], addresses)
+        runner.backward(Gradients(final=(bool(final), bool(final)))).run(staging.stream, *self._batch[:2], addresses)
         staging.finish()
         return diff_src
 

@@ -20,7 +20,7 @@ from rnnl.descriptors.enums import DataType, FpmathMode
 from rnnl.engines.contract.plan import Addresses
 from rnnl.engines.memory.buffers import CACHE_LINE
 from rnnl.frontends.shared.runner import Runner, runner_of
-from rnnl.frontends.shared.stacks import Part, Stack
+from rnnl.frontends.shared.stacks import Gradients, Part, Stack
 from rnnl.frontends.torch.modules.form import Form, Shape, live_levels
 from rnnl.frontends.torch.modules.tally import Tally
 from rnnl.frontends.torch.support import tensors
@@ -185,8 +185,14 @@ class Launcher:
         spare = workspace(self.runner.spare_size(steps, batch, True), like) if self._has_several_parts else None
         validity = () if lengths is None and resets is None else validity_addresses(lengths, resets)
         of_forward = *found[:count], *weights, *validity, tape[0], 0 if spare is None else spare.data_ptr()
-        of_gradients = new[0], found[count], *new[1:count], *found[count + 1 :], *of_weights
-        chain = self.runner.backward(has_final, bool(sums))
+        of_gradients = (
+            new[0],
+            found[count],
+            *new[1:count],
+            *(found[count + 1 :] or [0] * (len(written) - 1)),
+            *of_weights,
+        )
+        chain = self.runner.backward(Gradients(final=(has_final, has_final), adds=bool(sums)))
         chain.run(self._stream or stream_for(self.runner.stack.engine), steps, batch, of_forward + of_gradients)
 
         if tally and (sums or tally.is_awaited()):

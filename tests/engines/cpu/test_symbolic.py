@@ -2,6 +2,7 @@
 
 import operator
 
+import numpy as np
 import pytest
 from helpers.harness import Setup, primitive_desc
 from helpers.problems import make
@@ -23,7 +24,7 @@ def test_a_formula_has_the_value_that_numbers_give(steps, batch):
 
     table = FormulaTable()
     formula = size(table.steps, table.batch)
-    assert Code(table, [formula]).value(formula, steps, batch) == size(steps, batch)
+    assert Code(table, [formula]).values(formula, np.array(steps, float), np.array(batch, float)) == size(steps, batch)
 
 
 @pytest.mark.parametrize("prop", ["forward_inference", "backward"])

@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.checkpoint import checkpoint
 
 import rnnl
+from rnnl.frontends.shared.stacks import Gradients
 from rnnl.frontends.torch import GRU, LSTM, RNN, GRUCell, Scan, convert, quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:.*is deprecated")
@@ -63,7 +64,7 @@ def test_it_runs_on_tuned_kernels_with_the_threads_of_torch(x, executions):
             executions.clear()
             results(module, x)
             assert [name for name, _ in executions] == ["train", "backward"]
-            descs = [pd for _, runner in executions for pd in runner.descs("backward")]
+            descs = [pd for _, runner in executions for pd in runner.backward_descs(Gradients()).values()]
             assert all(pd.engine.threads == threads and "ref" not in pd.impl_info for pd in descs)
             assert torch.get_num_threads() == threads
     finally:

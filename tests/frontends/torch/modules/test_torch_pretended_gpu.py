@@ -10,6 +10,7 @@ from helpers.pytorch.twins import assert_close, call, passes, twins
 
 import rnnl
 from rnnl.engines.memory import driver
+from rnnl.frontends.shared.stacks import Gradients
 from rnnl.frontends.torch import GRU, GRUCell
 from rnnl.frontends.torch.modules import eager
 from rnnl.frontends.torch.modules.launcher import live_launcher, setting_of
@@ -76,7 +77,7 @@ def test_a_device_that_is_not_the_current_one(streams):
 def modes(module, x):
     form = module._form()
     runner = live_launcher(setting_of(form, x, 0, False, False)).runner
-    return [pd.attr.get_fpmath_mode() for pd in runner.descs("backward")]
+    return [pd.attr.get_fpmath_mode() for pd in runner.backward_descs(Gradients()).values()]
 
 
 def test_modules_follow_the_tf32_switch_of_cudnn_and_cells_that_of_matmul(streams, monkeypatch):
