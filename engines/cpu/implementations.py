@@ -55,7 +55,7 @@ def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | s
         return "the operating system refuses AMX"
     work = work_of(operation.backward if operation.is_backward else operation.forward)
     work = work._replace(interval=operation.interval, weight_size=dot.weave.stored.itemsize, speed=dot.speed)
-    work = work._replace(may_wave=not (operation.is_backward or operation.interval))
+    work = work._replace(may_wave=not operation.interval)
     host = Machine(engine.threads, isa.lanes, machine.caches())
     kept = operation.forward.state_floats() if operation.interval else operation.forward.tape_floats()
     return CpuPlan(Choices(operation, layouts, matrices, dots, dot, isa, host, work, kept))

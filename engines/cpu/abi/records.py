@@ -306,6 +306,7 @@ class BackwardJob(Record):
 
     forward: Job
     routine: Routine
+    incoming: Area  # the gradients of the layers' outputs
     kept: Area  # a stack's outputs on the tape
     below: Area  # where those of the layer below go, if it has a width
     previous: Carried  # and those of the step before

@@ -2,13 +2,13 @@
 
 Chunks run last to first, and within one the layers top to bottom. With checkpoints, a chunk begins by running
 forward again. A layer's routine has one phase before it, which fetches its inputs, and one after it, which sums the
-gradients of its weights and delivers the others.
+gradients of its weights and delivers the others. In a wavefront, a wave runs all of those in one phase.
 """
 
 import ctypes
 
 from rnnl.engines.contract.strips import WIDTH
-from rnnl.engines.cpu.abi.records import BLOCK, F32, Area, BackwardJob
+from rnnl.engines.cpu.abi.records import BLOCK, F32, Area, BackwardJob, Routine
 from rnnl.engines.cpu.abi.signatures import Strided
 from rnnl.engines.cpu.loops.chunks import Chunk, blocks_of, chunk_of, clear, copy, cursor_at, locate, part_of, row_in
 from rnnl.engines.cpu.loops.exchanges import (
@@ -22,7 +22,7 @@ from rnnl.engines.cpu.loops.exchanges import (
     restart,
     store_outputs,
 )
-from rnnl.engines.cpu.loops.forward import start_chunk
+from rnnl.engines.cpu.loops.forward import start_chunk, take_over
 from rnnl.engines.cpu.loops.intrinsics import record_at
 from rnnl.engines.cpu.loops.lowering import native
 from rnnl.engines.cpu.loops.routine import multiply_slots, run_phase
@@ -88,28 +88,18 @@ def _move_states(back: BackwardJob, chunk: Chunk, layer: int, task: int, how: in
 
 
 @native
-def enter(back: BackwardJob, team: int, phase: int, task: int, thread: int, again: int) -> int:
-    job, routine = back.forward, back.routine
-    replay_phases = 1 + job.layers * job.routine.phases if job.tape.local else 0
-    turn, phase = divmod(phase, replay_phases + job.layers * (routine.phases + 2))
-    round_number, remaining = divmod(turn, job.ranking.chunks)
-    chunk = chunk_of(job, team, round_number, job.ranking.chunks - 1 - remaining, thread, again, 0)
-    if phase == 0 and replay_phases:
-        start_chunk(job, chunk, task, 0, job.layers, True)
-        return 0
-    if phase < replay_phases:
-        routine = job.routine
-        layer, phase = divmod(phase - 1, routine.phases)
-    else:
-        layers_done, phase = divmod(phase - replay_phases, routine.phases + 2)
-        layer, phase = job.layers - 1 - layers_done, phase - 1
+def _run_layer(
+    back: BackwardJob, chunk: Chunk, routine: Routine, layer: int, phase: int, task: int, opening: bool
+) -> None:
+    """Runs one of a layer's phases, which are numbered from -1. ``opening`` marks the team's first chunk."""
+    job = back.forward
     if phase < 0:
         load_inputs(job, chunk, routine, layer, task)
         if back.kept.width:
             _read_back_stack(back, chunk, layer, task)
-        if remaining == 0:
+        if chunk.number == job.ranking.chunks - 1:
             _move_states(back, chunk, layer, task, LOAD)
-        if turn == 0:
+        if opening:
             _start_team(back, chunk, layer, task)
     elif phase < routine.phases:
         if routine.backward and phase == routine.before_phases + routine.step_phases:
@@ -117,9 +107,44 @@ def enter(back: BackwardJob, team: int, phase: int, task: int, thread: int, agai
             transpose_operands(back, chunk, task)
         run_phase(job, chunk, routine, layer, phase, task)
     else:
-        sum_weights(back, chunk, layer, task, turn == 0)
+        sum_weights(back, chunk, layer, task, opening)
         if layer == 0:
             store_outputs(job, chunk, routine, task)
         if chunk.number == 0:
             _move_states(back, chunk, layer, task, STORE)
+
+
+@native
+def enter(back: BackwardJob, team: int, phase: int, task: int, thread: int, again: int) -> int:
+    """Runs one task of a backward pass. ``again`` says that this thread's last task was of the same phase."""
+    job, waves = back.forward, back.forward.waves
+    by_layer = back.routine.phases + 2
+    replay_phases = 1 + job.layers * job.routine.phases if job.tape.local else 0
+    turn, phase = divmod(phase, 2 if waves > 1 else replay_phases + job.layers * by_layer)
+    round_number, done = divmod(turn, job.ranking.chunks + waves - 1)  # so many chunks
+    wave = 0
+    first, last = phase, phase + 1  # the task's phases, counted through all the layers from the top
+    if waves > 1:  # a task is a wave, which is one chunk behind the wave above
+        wave, task = task, 0
+        done -= wave
+        first, last = job.layers * wave // waves * by_layer, job.layers * (wave + 1) // waves * by_layer
+    if not 0 <= done < job.ranking.chunks:
+        return 0
+    chunk = chunk_of(job, team, round_number, job.ranking.chunks - 1 - done, thread, again * (waves == 1), wave)
+    if phase == 0 and waves > 1:
+        if wave:
+            take_over(job, chunk, back.incoming, job.layers - 1 - first // by_layer)
+        return 0
+    if phase == 0 and replay_phases:
+        start_chunk(job, chunk, task, 0, job.layers, True)
+        return 0
+    for position in range(first, last):
+        if position < replay_phases:
+            routine = job.routine
+            layer, phase = divmod(position - 1, routine.phases)
+        else:
+            routine = back.routine
+            layers_done, phase = divmod(position - replay_phases, by_layer)
+            layer, phase = job.layers - 1 - layers_done, phase - 1
+        _run_layer(back, chunk, routine, layer, phase, task, round_number == 0 and done == 0)
     return 0

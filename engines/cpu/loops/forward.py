@@ -7,7 +7,7 @@ one phase exchanges data with the caller's tensors. Then every layer runs the ch
             chunk 0                           chunk 1
 """
 
-from rnnl.engines.cpu.abi.records import F32, Job
+from rnnl.engines.cpu.abi.records import F32, Area, Job
 from rnnl.engines.cpu.abi.signatures import Strided
 from rnnl.engines.cpu.loops.chunks import Chunk, chunk_of, copy, length_of, locate, part_of, row_in
 from rnnl.engines.cpu.loops.exchanges import (
@@ -46,6 +46,14 @@ def start_chunk(job: Job, chunk: Chunk, task: int, lowest: int, end: int, restor
                     restart(job, chunk, state, row, here)
                 elif length_of(job, chunk, row) > chunk.first_step:
                     move_state(job, chunk, state.saved, checkpoint, layer, row, here, LOAD if restores else STORE)
+
+
+@native
+def take_over(job: Job, chunk: Chunk, inputs: Area, layer: int) -> None:
+    """Copies a layer's inputs from the memory of the wave before, which has just made them."""
+    own = row_in(chunk, inputs, layer, 0)
+    size = locate(job, chunk, job.chunk)[0] * inputs.by_row
+    copy(job.copy, Strided(own, 0, F32), Strided(own - job.by_wave, 0, F32), 1, size // F32)
 
 
 @native
@@ -97,8 +105,6 @@ def enter(job: Job, team: int, phase: int, task: int, thread: int, again: int) -
         _finish_chunk(job, chunk_of(job, team, round_number, number - 1, thread, again, wave), task, lowest, end)
     if exists:
         start_chunk(job, chunk, task, lowest, end, False)
-    if exists and wave:  # its inputs are in the memory of the wave before, which has just made them
-        inputs = row_in(chunk, job.stack, lowest, 0)
-        size = locate(job, chunk, job.chunk)[0] * job.stack.by_row
-        copy(job.copy, Strided(inputs, 0, F32), Strided(inputs - job.by_wave, 0, F32), 1, size // F32)
+    if exists and wave:
+        take_over(job, chunk, job.stack, lowest)
     return 0

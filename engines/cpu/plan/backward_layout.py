@@ -64,7 +64,8 @@ class BackwardLayout(ForwardLayout):
 
     def phases(self) -> tuple[Size, Size]:
         replay = super().phases()[0] if self.job.tape.local else 0
-        return replay + self.extent.layers * (self._back.routine.phases + 2), 0
+        waves = self.job.waves
+        return choose(waves > 1, 2, replay + self.extent.layers * (self._back.routine.phases + 2)), 2 * (waves - 1)
 
     def fill(self) -> None:
         """Lays out the backward routine, and with checkpoints the forward one too."""
@@ -87,6 +88,8 @@ class BackwardLayout(ForwardLayout):
         back, program, forward = self._back, self.program, self.operation.forward
         kept = next(number for number in program.tape if program.buffers[number].kind == "kept")
         back.kept = self._routine.area(Ref(kept))
+        if stack.input is not None:
+            back.incoming = self._routine.area(Ref(stack.input))
         if stack.below is not None:
             back.below = self._routine.area(Ref(stack.below))
         if stack.previous:
