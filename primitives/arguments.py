@@ -13,7 +13,7 @@ from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import problem_of
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.memory.engine import same_device
-from rnnl.engines.memory.memory import Memory, address_of, array_of, borrow, wrap
+from rnnl.engines.memory.memory import Memory, address_of, array_of, borrow, check_unmoved, snapshot, wrap
 from rnnl.primitives import overlap
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
@@ -109,8 +109,8 @@ class ArgumentCheck:
             return wrap(name, desc, self._engine, value)
         if value._engine is not self._engine and not same_device(value._engine, self._engine):
             raise mismatch(name, f"memory on {self._engine}", f"memory on {value.engine}; reorder it first")
-        if value._watch:  # check_unmoved, without the cost of a call
-            value._watch.check(name)
+        value = snapshot(value)
+        check_unmoved(name, value)
         have = value._desc
         if have is desc or have == desc:
             return value

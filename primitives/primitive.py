@@ -8,11 +8,12 @@ from functools import partial
 
 from rnnl.base.errors import instance, mismatch
 from rnnl.descriptors.rnn_desc import problem_of, problem_string
-from rnnl.engines.contract.plan import Entry
+from rnnl.engines.contract.plan import Entry, Run
 from rnnl.engines.memory.engine import Stream, same_device
-from rnnl.engines.memory.memory import address_of, loan_of
+from rnnl.engines.memory.memory import Memory, address_of, with_loan
 from rnnl.primitives import verbose
 from rnnl.primitives.arguments import ArgumentCheck
+from rnnl.primitives.binding import following
 from rnnl.primitives.own_memory import WithOwnMemory
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 from rnnl.primitives.quick_check import QuickCheck
@@ -53,23 +54,18 @@ class Primitive:
     def bind(self, stream: Stream, args: Mapping[str, object]) -> Callable[[], None]:
         """Check ``args`` once, and return a function that runs on those buffers and keeps them alive."""
         self._check_stream(stream)
+        checked, _ = self._full_check.checked(args)
+        memories = {}
+        for name, memory in checked.items():
+            given = args[name]
+            memories[name] = given if isinstance(given, Memory) else with_loan(memory, given)
+        return following(memories, partial(self._bound, stream))
+
+    def _bound(self, stream: Stream, args: Mapping[str, Memory]) -> Run:
         memories, extent = self._full_check.checked(args)
         addresses = [address_of(memory) for memory in memories.values()]
-        loans = {name: loan_of(args[name]) for name in memories}
-        run = self._entry.bind(stream, extent.steps, extent.batch, addresses, (memories, loans))
-        run = verbose.timed(run, self._pd._plan, stream, extent.steps, extent.batch)
-
-        # A loan pins borrowed bytes where it can. PyTorch may move a tensor's all the same, so those are watched.
-        watches = {name: loan.watch for name, loan in loans.items() if loan.watch}
-        if not watches:
-            return run
-
-        def check_and_run() -> None:
-            for name, watch in watches.items():
-                watch.check(name)
-            run()
-
-        return check_and_run
+        run = self._entry.bind(stream, extent.steps, extent.batch, addresses, args)
+        return verbose.timed(run, self._pd._plan, stream, extent.steps, extent.batch)
 
     def __deepcopy__(self, memo: object) -> Primitive:
         return self

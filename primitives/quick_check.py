@@ -104,12 +104,12 @@ class QuickCheck:
             if type(value) is not Memory:
                 arrays[name] = value if type(value) is np.ndarray else borrow(name, self._engine, value)
                 continue
-            if value._watch or value._engine.kind != "cpu":
+            if value._handle.watch or value._engine.kind != "cpu":
                 return None
             # The array of a packed Memory is flat bytes, which say nothing of their layout.
             if (value._desc._packing or name in self._packed) and value._desc != self._packed.get(name):
                 return None
-            arrays[name] = value._array
+            arrays[name] = value._handle.array
 
         extent = self._described
         if RUNTIME_DIM in extent:

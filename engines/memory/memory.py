@@ -14,6 +14,23 @@ from rnnl.engines.memory.engine import Engine, device_of
 from rnnl.engines.memory.loans import Loan
 
 
+class Handle:
+    """The bytes that a Memory points at. It never changes, so whoever holds it has an address that stays good."""
+
+    __slots__ = ("address", "array", "loan", "public_view", "watch")
+
+    def __init__(self, array: Array, loan: Loan | None = None) -> None:
+        self.array = array  # the logical view, or the flat bytes of packed memory
+        self.address = buffers.address_of(array)
+        self.loan = loan
+        self.watch = loan.watch if loan else None
+        self.public_view: Array | None = None  # made on first use
+
+
+# A new object after each ``set_data_handle`` anywhere. While it stays, a bound call need not look at its handles.
+HANDLES_VERSION = [object()]
+
+
 class Memory:
     """Zeroed bytes for ``desc``, or those of ``data``, wrapped without a copy.
 
@@ -21,7 +38,7 @@ class Memory:
     of at least ``desc.size`` bytes.
     """
 
-    __slots__ = ("__weakref__", "_address", "_array", "_desc", "_engine", "_loan", "_public_view", "_watch")
+    __slots__ = ("__weakref__", "_desc", "_engine", "_handle")
 
     def __init__(self, desc: MemoryDesc, engine: Engine, data: object = None) -> None:
         instance("desc", desc, MemoryDesc)
@@ -30,21 +47,20 @@ class Memory:
             raise mismatch("desc", "a resolved layout, such as pd.arg_desc(name)", desc)
         if (packing := packing_of(desc)) and packing.engine != engine.kind:
             raise mismatch("engine", f"a {packing.engine} engine for {desc}", engine)
-        self._adopt("data", desc, engine, device_of(engine).allocate("desc", desc.size) if data is None else data)
-        self._loan = None if data is None else loan_of(data)
-        self._watch = self._loan.watch if self._loan else None
-        self._public_view: Array | None = None
-
-    def _adopt(self, name: str, desc: MemoryDesc, engine: Engine, data: object) -> None:
-        device = engine._device
-        array = device.borrow(name, data)
-        if RUNTIME_DIM in desc.dims:
-            desc = _concrete(name, desc, array)
-        self._desc = desc
         self._engine = engine
-        array = array if _is_logical_view(desc, array) else _from_flat(name, desc, array)
-        self._array = device.aligned(name, array, desc)
-        self._address = buffers.address_of(self._array)
+        if data is None:
+            self._desc, array = _fitted("data", desc, engine, device_of(engine).allocate("desc", desc.size))
+            self._handle = Handle(array)
+        else:
+            self._desc, self._handle = _borrowed(desc, engine, data)
+
+    def set_data_handle(self, data: object) -> None:
+        """Point at the bytes of ``data``, with the constructor's checks. Calls that are bound to this object follow.
+
+        Views that were taken earlier, and calls that are running, keep the old bytes.
+        """
+        self._handle = _borrowed(self._desc, self._engine, data)[1]
+        HANDLES_VERSION[0] = object()
 
     @property
     def desc(self) -> MemoryDesc:
@@ -60,12 +76,14 @@ class Memory:
 
     def _plain(self) -> Array:
         """The logical view, fit to outlive this object."""
-        check_unmoved("data", self)
+        handle = self._handle
+        if handle.watch:
+            handle.watch.check("data")
         if self._desc.format_kind == "rnn_packed":
             raise InvalidArguments(f"{self._desc} is packed and has no array view: reorder it into a plain Memory")
-        if self._public_view is None:
-            self._public_view = self._loan.view(self._array) if self._loan else self._array
-        return self._public_view
+        if handle.public_view is None:
+            handle.public_view = handle.loan.view(handle.array) if handle.loan else handle.array
+        return handle.public_view
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(device_of(self._engine).to_numpy(self._plain(), may_copy=copy is not False), dtype, copy=copy)
@@ -81,7 +99,7 @@ class Memory:
         if not self._desc.strides:
             raise AttributeError("only plain memory has __cuda_array_interface__")
         check_unmoved("data", self)
-        return device_of(self._engine).cuda_array_interface(self._array)
+        return device_of(self._engine).cuda_array_interface(self._handle.array)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Memory cannot be pickled or copied: store memory.numpy(), or reorder it into a new one")
@@ -92,20 +110,41 @@ class Memory:
 
 def wrap(name: str, desc: MemoryDesc, engine: Engine, data: object) -> Memory:
     """``Memory(desc, engine, data)`` for one call, with errors that name the argument. It takes no loan."""
+    desc, array = _fitted(name, desc, engine, data)
+    return assembled(desc, engine, Handle(array))
+
+
+def assembled(desc: MemoryDesc, engine: Engine, handle: Handle) -> Memory:
+    """A Memory of these parts, unchecked."""
     memory = Memory.__new__(Memory)
-    memory._adopt(name, desc, engine, data)
-    memory._loan = memory._public_view = memory._watch = None
+    memory._desc = desc
+    memory._engine = engine
+    memory._handle = handle
     return memory
+
+
+def snapshot(memory: Memory) -> Memory:
+    """A Memory of the same bytes, which no ``set_data_handle`` reaches.
+
+    Whatever checks a user's Memory and then runs on its address must do both on a snapshot, and keep it meanwhile:
+    another thread may set a new handle, and so free the old bytes.
+    """
+    return assembled(memory._desc, memory._engine, memory._handle)
+
+
+def with_loan(memory: Memory, data: object) -> Memory:
+    """What ``wrap`` made of ``data``, fit to be kept from one call to the next."""
+    return assembled(memory._desc, memory._engine, Handle(array_of(memory), loan_of(data)))
 
 
 def loan_of(data: object) -> Loan:
     """What a user of these bytes must keep, and check, from one call to the next."""
-    return (data._loan or Loan()) if isinstance(data, Memory) else loans.loan_of(data)
+    return (data._handle.loan or Loan()) if isinstance(data, Memory) else loans.loan_of(data)
 
 
 def check_unmoved(name: str, memory: Memory) -> None:
-    if memory._watch:
-        memory._watch.check(name)
+    if watch := memory._handle.watch:
+        watch.check(name)
 
 
 def borrow(name: str, engine: Engine, data: object) -> Array:
@@ -114,11 +153,29 @@ def borrow(name: str, engine: Engine, data: object) -> Array:
 
 def array_of(memory: Memory) -> Array:
     """The logical view, or the flat bytes of packed memory. On a GPU it only describes them: reading it would crash."""
-    return memory._array
+    return memory._handle.array
 
 
 def address_of(memory: Memory) -> int:
-    return memory._address
+    return memory._handle.address
+
+
+def _borrowed(desc: MemoryDesc, engine: Engine, data: object) -> tuple[MemoryDesc, Handle]:
+    """The descriptor without runtime dims, and a handle on the bytes of ``data`` that may be kept."""
+    if isinstance(data, Memory):
+        data = snapshot(data)
+    desc, array = _fitted("data", desc, engine, data)
+    return desc, Handle(array, loan_of(data))
+
+
+def _fitted(name: str, desc: MemoryDesc, engine: Engine, data: object) -> tuple[MemoryDesc, Array]:
+    """The descriptor without runtime dims, and the bytes of ``data`` as it describes them."""
+    device = engine._device
+    array = device.borrow(name, data)
+    if RUNTIME_DIM in desc.dims:
+        desc = _concrete(name, desc, array)
+    array = array if _is_logical_view(desc, array) else _from_flat(name, desc, array)
+    return desc, device.aligned(name, array, desc)
 
 
 def _concrete(name: str, desc: MemoryDesc, array: Array) -> MemoryDesc:
