@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from rnnl.base.errors import InvalidArguments, integer, mismatch
 from rnnl.descriptors import pickling
@@ -42,6 +44,13 @@ class Packing(Hashable, Protocol):
     def size(self, dims: tuple[int, ...], data_type: DataType) -> int: ...
 
 
+class Parent(NamedTuple):
+    """A tensor that a window lies in, and the index of the window's first element there."""
+
+    layout: MemoryDesc
+    offsets: tuple[int, ...]
+
+
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class MemoryDesc:
     """Describes a tensor. ``dims`` are in logical order whatever the layout, and ``strides`` count elements.
@@ -55,6 +64,8 @@ class MemoryDesc:
     strides: tuple[int, ...] | None
     _tag: FormatTag | None
     _packing: Packing | None
+    _parents: tuple[Parent, ...]  # of a window, from the outermost in
+    _layout: Hashable  # all that a kernel sees
     _identity: Hashable
     _size: int | None
 
@@ -86,8 +97,11 @@ class MemoryDesc:
         strides: tuple[int, ...] | None = None,
         tag: FormatTag | None = None,
         packing: Packing | None = None,
+        parents: tuple[Parent, ...] = (),
     ) -> None:
         significant = strides and tuple(stride for dim, stride in zip(dims, strides) if dim != 1)
+        layout = (dims, data_type, significant, packing)
+        offset = sum(map(operator.mul, parents[0].offsets, strides or ())) if parents else 0
         vars(self).update(
             dims=dims,
             data_type=data_type,
@@ -95,7 +109,9 @@ class MemoryDesc:
             strides=strides,
             _tag=tag,
             _packing=packing,
-            _identity=(dims, data_type, significant, packing),
+            _parents=parents,
+            _layout=layout,
+            _identity=(*layout, offset),
             _size=_size(dims, data_type, strides, packing) if data_type else 0,
         )
 
@@ -105,6 +121,25 @@ class MemoryDesc:
         if self._size is None:
             raise InvalidArguments(f"{self} has no size: use pd.arg_desc(name, steps=T, batch=N) for the concrete one")
         return self._size
+
+    def submemory_desc(self, dims: Iterable[int], offsets: Iterable[int]) -> MemoryDesc:
+        """A window of this plain tensor: ``dims`` elements along the axes, from the index ``offsets`` on.
+
+        It has this tensor's strides. ``Memory(window, engine, parent)`` is a view of the parent's bytes.
+        """
+        if not self.strides or RUNTIME_DIM in self.dims:
+            raise mismatch("submemory_desc", "a parent with a format tag or strides, and no RUNTIME_DIM", self)
+        shape, start = _integers("dims", dims), _integers("offsets", offsets)
+        for name, values in (("dims", shape), ("offsets", start)):
+            if len(values) != len(self.dims) or RUNTIME_DIM in values:
+                raise mismatch(name, f"a number for each of the parent's dims {self.dims}", values)
+        if any(first + count > room for first, count, room in zip(start, shape, self.dims)):
+            raise mismatch("dims and offsets", f"a window within the parent's dims {self.dims}", f"{shape} at {start}")
+        outer = [Parent(layout, tuple(map(operator.add, earlier, start))) for layout, earlier in self._parents]
+        window = MemoryDesc()
+        parents = (*outer, Parent(detached(self), start))
+        window._set(shape, self.data_type, self.format_kind, self.strides, parents=parents)
+        return window
 
     def __bool__(self) -> bool:
         return bool(self.dims)
@@ -116,15 +151,22 @@ class MemoryDesc:
         return hash(self._identity)
 
     def __getstate__(self) -> pickling.State:
+        if self._parents:
+            return pickling.window_state(self._parents[0].layout.__getstate__(), _cuts(self))
         return pickling.memory_desc_state(self, self._tag, self._packing)
 
     def __setstate__(self, state: pickling.State) -> None:
-        arguments, packing = pickling.memory_desc_arguments(state)
+        arguments, packing, cuts = pickling.memory_desc_arguments(state)
         MemoryDesc.__init__(self, **arguments)
         if packing:
             self._set(self.dims, self.data_type, FormatKind.rnn_packed, packing=packing)
+        for dims, offsets in cuts:
+            vars(self).update(vars(self.submemory_desc(dims, offsets)))
 
     def __repr__(self) -> str:
+        if self._parents:
+            calls = [f".submemory_desc({dims}, {offsets})" for dims, offsets in _cuts(self)]
+            return repr(self._parents[0].layout) + "".join(calls)
         if not self:
             return "MemoryDesc()"
         if self.strides and not self._tag:
@@ -155,6 +197,21 @@ def byte_strides(desc: MemoryDesc) -> tuple[int, ...]:
 
 def layout_name(desc: MemoryDesc) -> str:
     return str(desc._tag or ("strided" if desc.strides else desc.format_kind))
+
+
+def same_layout(first: MemoryDesc, second: MemoryDesc) -> bool:
+    """Whether two descriptors are equal but for where a window begins, which the address of a Memory includes."""
+    return first._layout == second._layout
+
+
+def parents_of(desc: MemoryDesc) -> tuple[Parent, ...]:
+    """The tensors that a window lies in, from the outermost in; none for any other descriptor."""
+    return desc._parents
+
+
+def detached(desc: MemoryDesc) -> MemoryDesc:
+    """A window's dims and strides alone, as plans and kernels see it. Any other descriptor stays as it is."""
+    return MemoryDesc(desc.dims, desc.data_type, strides=desc.strides) if desc._parents else desc
 
 
 def packing_of(desc: MemoryDesc) -> Packing | None:
@@ -202,6 +259,15 @@ def pitch_of(desc: MemoryDesc) -> int:
     if not desc.strides or desc._tag not in ("tnc", "ntc"):
         return desc.dims[-1]
     return desc.strides[1 if desc._tag == "tnc" else 0]
+
+
+def _cuts(window: MemoryDesc) -> list[pickling.Cut]:
+    """The arguments of the calls of ``submemory_desc`` that lead from the outermost parent to a window."""
+    nest = [*window._parents, Parent(window, (0,) * len(window.dims))]
+    return [
+        (inner.layout.dims, tuple(map(operator.sub, outer.offsets, inner.offsets)))
+        for outer, inner in itertools.pairwise(nest)
+    ]
 
 
 def _integers(name: str, values: Any) -> tuple[int, ...]:

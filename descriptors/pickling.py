@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 State = Mapping[str, Any]
+Cut = tuple[tuple[int, ...], tuple[int, ...]]  # the dims and the offsets of a call of ``submemory_desc``
 
 
 class Codec(NamedTuple):
@@ -37,15 +38,20 @@ def memory_desc_state(desc: Any, tag: str | None, packing: Any) -> State:
     return state | ({"format_tag": tag} if tag else {"strides": desc.strides})
 
 
+def window_state(outermost: State, cuts: list[Cut]) -> State:
+    return {**outermost, "windows": cuts}
+
+
 def dump_packing(packing: Any) -> tuple[str, tuple[Any, ...]]:
     """The kind of engine that a packed layout is for, and the layout as plain values."""
     return packing.engine, PACKINGS[packing.engine].dump(packing)
 
 
-def memory_desc_arguments(state: State) -> tuple[State, Any]:
-    """The arguments of MemoryDesc's constructor, and the packed layout or None."""
+def memory_desc_arguments(state: State) -> tuple[State, Any, list[Cut]]:
+    """The arguments of MemoryDesc's constructor, the packed layout or None, and the windows to cut in turn."""
     arguments = dict(UPGRADES["MemoryDesc"](state))
+    cuts = arguments.pop("windows", [])
     if "packing" not in arguments:
-        return arguments, None
+        return arguments, None, cuts
     engine, values = arguments.pop("packing")
-    return arguments, PACKINGS[engine].load(*values)
+    return arguments, PACKINGS[engine].load(*values), cuts

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rnnl.cells.graph import Graph
 from rnnl.cells.tracing.trace import Trace
 from rnnl.descriptors.enums import DataType, PropKind
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, dense, type_of, with_dims
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, dense, detached, parents_of, type_of, with_dims
 from rnnl.descriptors.tensors import KINDS, Extent, Role, parse_name
 
 _RESULTS = (Role.dst_layer, Role.dst_iter, Role.dst_iter_c)
@@ -78,7 +78,8 @@ class Problem:
         self.extent = extent
         self.data_type = data_type  # that of the input, in which products multiply
         self.trace = trace  # of a user's cell; None for a built-in one
-        self.tensors = {name: Tensor(name, *parse_name(name), layout) for name, layout in layouts.items()}
+        self.tensors = {name: Tensor(name, *parse_name(name), detached(layout)) for name, layout in layouts.items()}
+        self.windows = {name: layout for name, layout in layouts.items() if parents_of(layout)}  # no plan reads these
         if prop_kind == "backward":
             written = [name for name, tensor in self.tensors.items() if tensor.is_gradient and not tensor.is_result]
         else:

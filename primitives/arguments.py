@@ -6,19 +6,30 @@ rules for T and N (``extent_from``) and for overlaps (``collisions``).
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from operator import itemgetter
 
 from rnnl.base.errors import InvalidArguments, mismatch
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, parents_of, same_layout
 from rnnl.descriptors.rnn_desc import problem_of
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.memory.engine import same_device
-from rnnl.engines.memory.memory import Memory, address_of, array_of, borrow, check_unmoved, snapshot, wrap
+from rnnl.engines.memory.memory import (
+    Memory,
+    address_of,
+    array_of,
+    borrow,
+    check_unmoved,
+    snapshot,
+    wrap,
+    wrap_argument,
+)
 from rnnl.primitives import overlap
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
-Span = tuple[int, int, str]  # the address of an argument's first byte, the address after its last, and its name
+Span = tuple[int, int, str]  # the address of an argument's first byte, the bytes from there to its end, and its name
 
+_START = itemgetter(0)
 _OPAQUE = ("workspace", "scratchpad")
 
 
@@ -35,12 +46,14 @@ class ArgumentCheck:
         self.names = frozenset(pd.args)
         self.has_passed = False  # once it has, the outputs' layouts are known not to overlap themselves
 
-        # In inference, a final state may replace the initial one that has its layout.
-        self._in_place: set[tuple[str, str]] = set()
-        if pd.desc.prop_kind == "forward_inference":
-            for state in problem.graph.states:
-                if pd._plan.layouts.get(state.source) == pd._plan.layouts.get(state.target):
-                    self._in_place |= {(state.source, state.target), (state.target, state.source)}
+        # In inference, a final state may replace the initial one, or a part of it that begins so many bytes later.
+        self._in_place: dict[tuple[str, str], range] = {}
+        layouts = pd._plan.layouts
+        for state in problem.graph.states if pd.desc.prop_kind == "forward_inference" else ():
+            if state.source in layouts and state.target in layouts:
+                distances = overlap.in_place_distances(layouts[state.source], layouts[state.target])
+                self._in_place[state.source, state.target] = distances
+                self._in_place[state.target, state.source] = distances[:1]  # at one address, either may sort first
 
     def checked(self, args: Mapping[str, object]) -> tuple[dict[str, Memory], Extent]:
         """The arguments as Memory objects, in the order of ``pd.args``, and the extent of this call."""
@@ -63,19 +76,23 @@ class ArgumentCheck:
             return None
         return Extent(dims[0], dims[1], layers, directions)
 
-    def collisions(self, spans: list[Span]) -> list[tuple[str, str]]:
+    def collisions(self, spans: Iterable[Span]) -> list[tuple[str, str]]:
         """The pairs of arguments whose spans meet although one is an output, apart from states updated in place."""
-        spans.sort()
+        ordered = sorted(spans, key=_START)
         pairs = []
         covered = 0  # the end of all the earlier spans
-        for position, (start, end, name) in enumerate(spans):
-            if start < covered:
-                for earlier_start, earlier_end, earlier in spans[:position]:
-                    clashes = start < earlier_end and (name in self._outputs or earlier in self._outputs)
-                    if clashes and not (start == earlier_start and (earlier, name) in self._in_place):
-                        pairs.append((earlier, name))
-            if end > covered:
-                covered = end
+        for start, size, name in ordered:
+            if start >= covered:
+                covered = start + size
+                continue
+            covered = max(covered, start + size)
+            for earlier_start, earlier_size, earlier in ordered:
+                if earlier == name:
+                    break
+                distance = start - earlier_start
+                clashes = distance < earlier_size and (name in self._outputs or earlier in self._outputs)
+                if clashes and distance not in self._in_place.get((earlier, name), ()):
+                    pairs.append((earlier, name))
         return pairs
 
     def _without_absent(self, args: Mapping[str, object]) -> Mapping[str, object]:
@@ -106,14 +123,16 @@ class ArgumentCheck:
     def _memory(self, name: str, desc: MemoryDesc, value: object) -> Memory:
         """One argument as a Memory of ``desc``, without a copy."""
         if not isinstance(value, Memory):
-            return wrap(name, desc, self._engine, value)
+            return wrap_argument(name, desc, self._engine, value)
         if value._engine is not self._engine and not same_device(value._engine, self._engine):
             raise mismatch(name, f"memory on {self._engine}", f"memory on {value.engine}; reorder it first")
         value = snapshot(value)
         check_unmoved(name, value)
         have = value._desc
-        if have is desc or have == desc:
+        if same_layout(have, desc):
             return value
+        if any(same_layout(have, parent.layout) for parent in parents_of(desc)):  # as oneDNN's programs do
+            return wrap_argument(name, desc, self._engine, array_of(value))
         if name in _OPAQUE and have.data_type == "u8" and len(have.dims) == 1:  # a larger one will do
             return wrap(name, desc, self._engine, array_of(value))
         if (have.dims, have.data_type) == (desc.dims, desc.data_type) and 0 in desc.dims:
@@ -122,7 +141,7 @@ class ArgumentCheck:
 
     def _check_apart(self, memories: dict[str, Memory]) -> None:
         """Refuse an output that shares a byte with another argument. Interleaved views of one buffer share none."""
-        spans = [(address_of(memory), address_of(memory) + memory.desc.size, name) for name, memory in memories.items()]
+        spans = [(address_of(memory), memory.desc.size, name) for name, memory in memories.items()]
         for first, second in self.collisions(spans):
             if overlap.share_a_byte(array_of(memories[first]), array_of(memories[second])):
                 output, other = (first, second) if first in self._outputs else (second, first)

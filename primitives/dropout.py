@@ -7,9 +7,10 @@ import time
 import numpy as np
 
 from rnnl.base.errors import finite, instance, integer, mismatch
+from rnnl.descriptors.memory_desc import same_layout
 from rnnl.engines.codegen.dropout import Draw
 from rnnl.engines.memory.engine import Stream, same_device
-from rnnl.engines.memory.memory import Memory, address_of, array_of, check_unmoved, wrap
+from rnnl.engines.memory.memory import Memory, address_of, array_of, check_unmoved, snapshot, wrap
 from rnnl.primitives import back_ends, overlap, verbose
 
 
@@ -25,24 +26,25 @@ def dropout(
     """
     start = time.perf_counter()
     draw = _draw(rate, seed, offset)
-    desc, engine = instance("dst", dst, Memory).desc, dst.engine
+    target = snapshot(instance("dst", dst, Memory))
+    desc, engine = dst.desc, dst.engine
     queue = Stream(engine) if stream is None else instance("stream", stream, Stream)
     if desc.data_type not in ("f32", "bf16", "f16") or not desc.strides:
         raise mismatch("dst", "plain memory of f32, bf16 or f16", desc)
-    source = src if isinstance(src, Memory) else wrap("src", desc, engine, src)
+    source = snapshot(src) if isinstance(src, Memory) else wrap("src", desc, engine, src)
     if (source.desc.dims, source.desc.data_type) != (desc.dims, desc.data_type) or not source.desc.strides:
         raise mismatch("src", f"plain memory with the dims and the type of dst, {desc}", source.desc)
     for name, other in (("src", source.engine), ("stream", queue.engine)):
         if not same_device(other, engine):
             raise mismatch(name, f"the device of dst, {engine}", other)
     check_unmoved("src", source)
-    check_unmoved("dst", dst)
-    overlap.check_writable("dst", array_of(dst))
-    in_place = address_of(source) == address_of(dst) and source.desc == desc
-    if not in_place and overlap.share_a_byte(array_of(source), array_of(dst)):
+    check_unmoved("dst", target)
+    overlap.check_writable("dst", array_of(target))
+    in_place = address_of(source) == address_of(target) and same_layout(source.desc, desc)
+    if not in_place and overlap.share_a_byte(array_of(source), array_of(target)):
         raise mismatch("dst", "src itself, or bytes of its own", "memory that overlaps src")
     if desc.size:
-        back_ends.dropout_of(engine).run(queue, source, dst, draw)
+        back_ends.dropout_of(engine).run(queue, source, target, draw)
     if stream is None:
         queue.wait()
     verbose.report_copy(f"{engine.kind}:dropout", desc, start)

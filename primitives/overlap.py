@@ -3,6 +3,7 @@
 import numpy as np
 
 from rnnl.base.errors import mismatch
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, type_of
 from rnnl.engines.memory.buffers import Array
 
 _MAX_WORK = 1_000_000  # the question is NP-hard, and no input may hang
@@ -14,6 +15,27 @@ def share_a_byte(first: Array, second: Array) -> bool:
         return np.shares_memory(first, second, _MAX_WORK)  # type: ignore[arg-type]
     except (np.exceptions.TooHardError, OverflowError):
         return True
+
+
+def in_place_distances(initial: MemoryDesc, final: MemoryDesc) -> range:
+    """How many bytes after the initial state a final one may begin, to be written in place.
+
+    Kernels read a whole row of the initial state before they write that row of the final one. So each final row must
+    lie within the same initial row, and within no other.
+    """
+    if initial == final:
+        return range(1)
+    if RUNTIME_DIM in initial.dims or not initial.strides or not final.strides:
+        return range(0)
+    strides = byte_strides(initial)
+    spare = initial.dims[-1] - final.dims[-1]
+    rows_agree = (initial.data_type, initial.dims[:-1]) == (final.data_type, final.dims[:-1]) and all(
+        dim == 1 or one == other for dim, one, other in zip(final.dims, strides, byte_strides(final))
+    )
+    if spare <= 0 or not rows_agree or not initial.size:
+        return range(0)
+    outline = np.lib.stride_tricks.as_strided(np.empty(1, f"V{type_of(initial).itemsize}"), initial.dims, strides)
+    return range(0) if _overlaps_itself(outline) else range(0, spare * strides[-1] + 1, strides[-1])
 
 
 def check_writable(name: str, array: Array, check_strides: bool = True) -> None:

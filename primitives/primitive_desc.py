@@ -181,6 +181,8 @@ class PrimitiveDesc:
 
     def _layout(self, name: str, extent: Extent) -> MemoryDesc:
         """The descriptor of an argument at this T and N, or the zero descriptor if there is no such argument."""
+        if name in self._problem.windows:
+            return self._problem.windows[name]
         if name in self._problem.tensors:
             return self._problem.tensors[name].layout_at(self._plan.layouts[name], extent)
         return MemoryDesc((self._opaque_size(name, extent),), "u8", "x") if name in self._args else MemoryDesc()

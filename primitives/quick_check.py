@@ -1,11 +1,13 @@
 """A quick check of the usual arguments on the host, which costs the same for any T and N.
 
 It only ever accepts. Whatever is not plainly right goes to the full check in ``arguments.py``.
+It remembers the last call that it accepted, and does again only the part whose grounds have changed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from rnnl.descriptors.rnn_desc import problem_of
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.memory import buffers
 from rnnl.engines.memory.buffers import Array
-from rnnl.engines.memory.memory import Memory, borrow
+from rnnl.engines.memory.memory import Form, Handle, Memory, borrow
 from rnnl.primitives.arguments import ArgumentCheck
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
@@ -25,9 +27,10 @@ class _Expected:
 
     def __init__(self, name: str, pd: PrimitiveDesc) -> None:
         layout = pd._plan.layouts.get(name)
-        self.name = name
         self.is_output = name in problem_of(pd.desc).outputs
         self.dtype = buffers.dtype_of(type_of(layout) if layout and layout.strides else DataType.u8)
+        # The end of a Memory's form. The array of a packed one is flat bytes, which say nothing of their layout.
+        self.owner = ("cpu", layout if layout and not layout.strides else None)
         self._plan = pd._plan
 
     def span(self, array: Array, extent: Extent) -> int:
@@ -84,50 +87,90 @@ def _expected(name: str, pd: PrimitiveDesc) -> _Expected:
     return _Varying(name, pd) if RUNTIME_DIM in layout.dims else _Fixed(name, pd)
 
 
+Key = tuple[Form, int]  # an argument's form and address
+Accepted = tuple[int, int, Sequence[int]]  # T, N and the addresses
+
+
 class QuickCheck:
+    """Accepts arguments of one primitive. Its memories are single tuples, which threads replace whole."""
+
     def __init__(self, pd: PrimitiveDesc, full_check: ArgumentCheck) -> None:
         self._full_check = full_check
         self._engine = pd.engine
         self._described = problem_of(pd.desc).extent
+        self._names = pd.args
+        self._in_order = itemgetter(*pd.args)  # gives a tuple, as there are an input and an output at least
         self._expected = [_expected(name, pd) for name in pd.args]
-        self._packed = {name: layout for name, layout in pd._plan.layouts.items() if not layout.strides}
         self._applies = pd.engine.kind == "cpu" and "scratchpad" not in pd.args
+        self._last_call: tuple[list[Key], Accepted | None] = ([], None)
+        self._last_forms: tuple[Sequence[Form], int, int, list[int]] = ((), 0, 0, [])  # with T, N and the spans
 
-    def accepted(self, args: Mapping[str, object]) -> tuple[int, int, list[int]] | None:
-        """T, N and the addresses, or None unless the arguments are plainly right."""
-        full_check = self._full_check
-        if not self._applies or not full_check.has_passed or type(args) is not dict or args.keys() != full_check.names:
+    def held(self, args: Mapping[str, object]) -> list[Handle | Array] | None:
+        """The handle or the array of each argument, to keep during the call; None unless the names are right."""
+        if not self._applies or type(args) is not dict or len(args) != len(self._names):
             return None
+        try:
+            values = self._in_order(args)
+        except KeyError:
+            return None
+        held: list[Handle | Array] = []
+        for value in values:
+            if type(value) is Memory:
+                handle = value._handle
+                if handle.watch:
+                    handle.watch.check(self._names[len(held)])
+                held.append(handle)
+            else:
+                held.append(value if type(value) is np.ndarray else borrow(self._names[len(held)], self._engine, value))
+        return held
 
-        arrays = {}
-        for name, value in args.items():
-            if type(value) is not Memory:
-                arrays[name] = value if type(value) is np.ndarray else borrow(name, self._engine, value)
-                continue
-            if value._handle.watch or value._engine.kind != "cpu":
-                return None
-            # The array of a packed Memory is flat bytes, which say nothing of their layout.
-            if (value._desc._packing or name in self._packed) and value._desc != self._packed.get(name):
-                return None
-            arrays[name] = value._handle.array
+    def accepted(self, held: Sequence[Handle | Array]) -> Accepted | None:
+        """T, N and the addresses, or None unless the arguments are plainly right."""
+        keys = [
+            each.key
+            if isinstance(each, Handle)
+            else ((each.shape, each.strides, each.dtype, each.flags.writeable, None), buffers.address_of(each))
+            for each in held
+        ]
+        last_keys, accepted = self._last_call
+        if keys == last_keys:
+            return accepted
 
+        forms, addresses = zip(*keys)
+        last_forms, steps, batch, spans = self._last_forms
+        if forms != last_forms:
+            measured = self._measured(held, forms)
+            if not measured:
+                return None
+            steps, batch, spans = measured
+            self._last_forms = (forms, steps, batch, spans)
+        if self._full_check.collisions(zip(addresses, spans, self._names)):
+            return None
+        accepted = (steps, batch, addresses)
+        self._last_call = (keys, accepted)
+        return accepted
+
+    def _measured(self, held: Sequence[Handle | Array], forms: Sequence[Form]) -> tuple[int, int, list[int]] | None:
+        """T, N and the bytes that each argument spans, or None unless all the forms are plainly right."""
+        if not self._applies or not self._full_check.has_passed:
+            return None
         extent = self._described
         if RUNTIME_DIM in extent:
-            given = full_check.extent_from(arrays[self._expected[0].name].shape)
+            given = self._full_check.extent_from(forms[0][0])
             if given is None:
                 return None
             extent = given
 
-        addresses = []
         spans = []
-        for expected in self._expected:
-            array = arrays[expected.name]
-            if array.dtype != expected.dtype or (expected.is_output and not array.flags.writeable):
+        for expected, each, (_, _, dtype, is_writable, owner) in zip(self._expected, held, forms):
+            if (
+                dtype != expected.dtype
+                or (expected.is_output and not is_writable)
+                or (owner and owner != expected.owner)
+            ):
                 return None
-            size = expected.span(array, extent)
+            size = expected.span(each.array if isinstance(each, Handle) else each, extent)
             if not size:
                 return None
-            address = buffers.address_of(array)
-            addresses.append(address)
-            spans.append((address, address + size, expected.name))
-        return None if full_check.collisions(spans) else (extent.steps, extent.batch, addresses)
+            spans.append(size)
+        return extent.steps, extent.batch, spans

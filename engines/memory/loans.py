@@ -9,14 +9,16 @@ import contextlib
 import ctypes
 import sys
 import weakref
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnnl.base.errors import InvalidArguments, mismatch
 
+_VIEWS = (np.ndarray, memoryview)
 _keepers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the address of their bytes
 
 
@@ -65,7 +67,8 @@ class StorageWatch:
         return keeper
 
 
-class Loan(NamedTuple):
+@dataclass(slots=True)
+class Loan:
     """What keeps borrowed bytes in place, or notices that they have moved."""
 
     pin: object = None  # while it lives, the owner refuses to move its bytes
@@ -80,7 +83,7 @@ class Loan(NamedTuple):
 
 def loan_of(data: Any) -> Loan:
     """The loan on the bytes of a borrowed array, from whatever object owns them."""
-    while isinstance(data, np.ndarray | memoryview):
+    while isinstance(data, _VIEWS):
         owner = data.base if isinstance(data, np.ndarray) else data.obj
         if owner is None:
             return Loan(weakref.ref(data))  # which NumPy heeds even in resize(refcheck=False)

@@ -7,21 +7,33 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rnnl.base.errors import InvalidArguments, instance, mismatch
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packing_of, type_of, with_dims
+from rnnl.descriptors.memory_desc import (
+    RUNTIME_DIM,
+    MemoryDesc,
+    byte_strides,
+    packing_of,
+    parents_of,
+    type_of,
+    with_dims,
+)
 from rnnl.engines.memory import buffers, loans
 from rnnl.engines.memory.buffers import Array
-from rnnl.engines.memory.engine import Engine, device_of
+from rnnl.engines.memory.engine import Engine, device_of, same_device
 from rnnl.engines.memory.loans import Loan
+
+# All that a check of an argument depends on, but its address: the shape, the strides, the dtype, whether it is
+# writable, and for a Memory the kind of engine and the descriptor if that is packed.
+Form = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any], bool, tuple[str, MemoryDesc | None] | None]
 
 
 class Handle:
     """The bytes that a Memory points at. It never changes, so whoever holds it has an address that stays good."""
 
-    __slots__ = ("address", "array", "loan", "public_view", "watch")
+    __slots__ = ("array", "key", "loan", "public_view", "watch")
 
-    def __init__(self, array: Array, loan: Loan | None = None) -> None:
+    def __init__(self, array: Array, form: Form, loan: Loan | None) -> None:
         self.array = array  # the logical view, or the flat bytes of packed memory
-        self.address = buffers.address_of(array)
+        self.key = (form, buffers.address_of(array))  # to remember a check by, which keeps no bytes alive
         self.loan = loan
         self.watch = loan.watch if loan else None
         self.public_view: Array | None = None  # made on first use
@@ -30,12 +42,14 @@ class Handle:
 # A new object after each ``set_data_handle`` anywhere. While it stays, a bound call need not look at its handles.
 HANDLES_VERSION = [object()]
 
+_PLAIN_ON_HOST = ("cpu", None)  # the end of a Form
+
 
 class Memory:
     """Zeroed bytes for ``desc``, or those of ``data``, wrapped without a copy.
 
     ``data`` is an array indexed by the logical dims, with the descriptor's type and strides, or a flat buffer
-    of at least ``desc.size`` bytes.
+    of at least ``desc.size`` bytes. For a window it is the parent: a Memory, or such an array or buffer for that.
     """
 
     __slots__ = ("__weakref__", "_desc", "_engine", "_handle")
@@ -50,16 +64,24 @@ class Memory:
         self._engine = engine
         if data is None:
             self._desc, array = _fitted("data", desc, engine, device_of(engine).allocate("desc", desc.size))
-            self._handle = Handle(array)
+            self._handle = _new_handle(self._desc, engine, array)
         else:
             self._desc, self._handle = _borrowed(desc, engine, data)
 
     def set_data_handle(self, data: object) -> None:
         """Point at the bytes of ``data``, with the constructor's checks. Calls that are bound to this object follow.
 
-        Views that were taken earlier, and calls that are running, keep the old bytes.
+        Views and windows that were made earlier, and calls that are running, keep the old bytes.
         """
-        self._handle = _borrowed(self._desc, self._engine, data)[1]
+        form = self._handle.key[0]
+        if (
+            type(data) is np.ndarray
+            and (data.shape, data.strides, data.dtype, data.flags.writeable, _PLAIN_ON_HOST) == form
+            and not self._desc._parents
+        ):  # just like the present array, which has passed the checks
+            self._handle = Handle(data.view(), form, loans.loan_of(data))
+        else:
+            self._handle = _borrowed(self._desc, self._engine, data)[1]
         HANDLES_VERSION[0] = object()
 
     @property
@@ -109,9 +131,21 @@ class Memory:
 
 
 def wrap(name: str, desc: MemoryDesc, engine: Engine, data: object) -> Memory:
-    """``Memory(desc, engine, data)`` for one call, with errors that name the argument. It takes no loan."""
+    """``Memory(desc, engine, data)`` for one call, with errors that name the argument. It takes no loan.
+
+    ``data`` begins at the first element, even for a window.
+    """
     desc, array = _fitted(name, desc, engine, data)
-    return assembled(desc, engine, Handle(array))
+    return assembled(desc, engine, _new_handle(desc, engine, array))
+
+
+def wrap_argument(name: str, desc: MemoryDesc, engine: Engine, data: object) -> Memory:
+    """``wrap`` for what a user passes to a primitive. For a window, that is a view of the window or else its parent."""
+    if parents_of(desc):
+        array = borrow(name, engine, data)
+        is_view = array.shape == desc.dims
+        data = array if is_view else _window_in(name, desc, array)
+    return wrap(name, desc, engine, data)
 
 
 def assembled(desc: MemoryDesc, engine: Engine, handle: Handle) -> Memory:
@@ -134,7 +168,8 @@ def snapshot(memory: Memory) -> Memory:
 
 def with_loan(memory: Memory, data: object) -> Memory:
     """What ``wrap`` made of ``data``, fit to be kept from one call to the next."""
-    return assembled(memory._desc, memory._engine, Handle(array_of(memory), loan_of(data)))
+    handle = memory._handle
+    return assembled(memory._desc, memory._engine, Handle(handle.array, handle.key[0], loan_of(data)))
 
 
 def loan_of(data: object) -> Loan:
@@ -157,15 +192,33 @@ def array_of(memory: Memory) -> Array:
 
 
 def address_of(memory: Memory) -> int:
-    return memory._handle.address
+    return memory._handle.key[1]
+
+
+def _new_handle(desc: MemoryDesc, engine: Engine, array: Array, loan: Loan | None = None) -> Handle:
+    owner = (engine.kind, desc if packing_of(desc) else None)
+    return Handle(array, (array.shape, array.strides, array.dtype, array.flags.writeable, owner), loan)
 
 
 def _borrowed(desc: MemoryDesc, engine: Engine, data: object) -> tuple[MemoryDesc, Handle]:
     """The descriptor without runtime dims, and a handle on the bytes of ``data`` that may be kept."""
-    if isinstance(data, Memory):
-        data = snapshot(data)
-    desc, array = _fitted("data", desc, engine, data)
-    return desc, Handle(array, loan_of(data))
+    lender = source = snapshot(data) if isinstance(data, Memory) else data
+    if isinstance(lender, Memory) and lender.desc.strides and same_device(lender.engine, engine):
+        check_unmoved("data", lender)
+        source = array_of(lender)  # an export through DLPack would wait for a GPU
+    if parents_of(desc):
+        source = _window_in("data", desc, borrow("data", engine, source))
+    desc, array = _fitted("data", desc, engine, source)
+    return desc, _new_handle(desc, engine, array, loan_of(lender))
+
+
+def _window_in(name: str, window: MemoryDesc, array: Array) -> Array:
+    """The view of a window in one of its parents. The shape tells which; a flat buffer holds the outermost."""
+    parents = parents_of(window)
+    layout, offsets = next((parent for parent in parents if parent.layout.dims == array.shape), parents[0])
+    if not _is_logical_view(layout, array):
+        array = _from_flat(f"{name} (the window's parent)", layout, array)
+    return array[tuple([slice(first, first + count) for first, count in zip(offsets, window.dims)])]
 
 
 def _fitted(name: str, desc: MemoryDesc, engine: Engine, data: object) -> tuple[MemoryDesc, Array]:
