@@ -160,8 +160,11 @@ class MemoryDesc:
         MemoryDesc.__init__(self, **arguments)
         if packing:
             self._set(self.dims, self.data_type, FormatKind.rnn_packed, packing=packing)
-        for dims, offsets in cuts:
-            vars(self).update(vars(self.submemory_desc(dims, offsets)))
+        if cuts:
+            window = MemoryDesc(**arguments)
+            for dims, offsets in cuts:
+                window = window.submemory_desc(dims, offsets)
+            vars(self).update(vars(window))
 
     def __repr__(self) -> str:
         if self._parents:

@@ -49,11 +49,14 @@ class ArgumentCheck:
         # In inference, a final state may replace the initial one, or a part of it that begins so many bytes later.
         self._in_place: dict[tuple[str, str], range] = {}
         layouts = pd._plan.layouts
-        for state in problem.graph.states if pd.desc.prop_kind == "forward_inference" else ():
-            if state.source in layouts and state.target in layouts:
-                distances = overlap.in_place_distances(layouts[state.source], layouts[state.target])
-                self._in_place[state.source, state.target] = distances
-                self._in_place[state.target, state.source] = distances[:1]  # at one address, either may sort first
+        pairs = {(state.source, state.target) for state in problem.graph.states}
+        if not problem.trace:  # with SIC != DIC, the graph has these as two states
+            pairs.add(("src_iter", "dst_iter"))
+        for source, target in pairs if pd.desc.prop_kind == "forward_inference" else ():
+            if source in layouts and target in layouts:
+                distances = overlap.in_place_distances(layouts[source], layouts[target])
+                self._in_place[source, target] = distances
+                self._in_place[target, source] = distances[:1]  # at one address, either may sort first
 
     def checked(self, args: Mapping[str, object]) -> tuple[dict[str, Memory], Extent]:
         """The arguments as Memory objects, in the order of ``pd.args``, and the extent of this call."""

@@ -1,13 +1,14 @@
 """A quick check of the usual arguments on the host, which costs the same for any T and N.
 
 It only ever accepts. Whatever is not plainly right goes to the full check in ``arguments.py``.
-It remembers the last call that it accepted, and does again only the part whose grounds have changed.
+It remembers the last forms that it accepted, and addresses at which they lay apart. That keeps no bytes alive.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,12 +88,21 @@ def _expected(name: str, pd: PrimitiveDesc) -> _Expected:
     return _Varying(name, pd) if RUNTIME_DIM in layout.dims else _Fixed(name, pd)
 
 
-Key = tuple[Form, int]  # an argument's form and address
-Accepted = tuple[int, int, Sequence[int]]  # T, N and the addresses
+_MAX_PLACEMENTS = 64  # programs tend to cycle through a few buffers
+
+
+class _Fit(NamedTuple):
+    """The forms of a call's arguments, which are plainly right, and what follows from them."""
+
+    forms: list[Form]
+    steps: int
+    batch: int
+    spans: list[int]  # in bytes
+    placements: set[tuple[int, ...]]  # addresses at which they are known not to collide
 
 
 class QuickCheck:
-    """Accepts arguments of one primitive. Its memories are single tuples, which threads replace whole."""
+    """Accepts the arguments of one primitive, for any number of threads."""
 
     def __init__(self, pd: PrimitiveDesc, full_check: ArgumentCheck) -> None:
         self._full_check = full_check
@@ -102,8 +112,7 @@ class QuickCheck:
         self._in_order = itemgetter(*pd.args)  # gives a tuple, as there are an input and an output at least
         self._expected = [_expected(name, pd) for name in pd.args]
         self._applies = pd.engine.kind == "cpu" and "scratchpad" not in pd.args
-        self._last_call: tuple[list[Key], Accepted | None] = ([], None)
-        self._last_forms: tuple[Sequence[Form], int, int, list[int]] = ((), 0, 0, [])  # with T, N and the spans
+        self._last = _Fit([], 0, 0, [], set())
 
     def held(self, args: Mapping[str, object]) -> list[Handle | Array] | None:
         """The handle or the array of each argument, to keep during the call; None unless the names are right."""
@@ -124,34 +133,35 @@ class QuickCheck:
                 held.append(value if type(value) is np.ndarray else borrow(self._names[len(held)], self._engine, value))
         return held
 
-    def accepted(self, held: Sequence[Handle | Array]) -> Accepted | None:
+    def accepted(self, held: Sequence[Handle | Array]) -> tuple[int, int, list[int]] | None:
         """T, N and the addresses, or None unless the arguments are plainly right."""
-        keys = [
-            each.key
-            if isinstance(each, Handle)
-            else ((each.shape, each.strides, each.dtype, each.flags.writeable, None), buffers.address_of(each))
-            for each in held
-        ]
-        last_keys, accepted = self._last_call
-        if keys == last_keys:
-            return accepted
+        forms = []
+        addresses = []
+        for each in held:
+            if isinstance(each, Handle):
+                forms.append(each.form)
+                addresses.append(each.address)
+            else:
+                forms.append((each.shape, each.strides, each.dtype, each.flags.writeable, None))
+                addresses.append(buffers.address_of(each))
 
-        forms, addresses = zip(*keys)
-        last_forms, steps, batch, spans = self._last_forms
-        if forms != last_forms:
-            measured = self._measured(held, forms)
-            if not measured:
+        fit = self._last
+        if forms != fit.forms:
+            new_fit = self._fit(held, forms)
+            if not new_fit:
                 return None
-            steps, batch, spans = measured
-            self._last_forms = (forms, steps, batch, spans)
-        if self._full_check.collisions(zip(addresses, spans, self._names)):
-            return None
-        accepted = (steps, batch, addresses)
-        self._last_call = (keys, accepted)
-        return accepted
+            self._last = fit = new_fit
+        placement = tuple(addresses)
+        if placement not in fit.placements:
+            if self._full_check.collisions(zip(addresses, fit.spans, self._names)):
+                return None
+            if len(fit.placements) >= _MAX_PLACEMENTS:
+                fit.placements.clear()
+            fit.placements.add(placement)
+        return fit.steps, fit.batch, addresses
 
-    def _measured(self, held: Sequence[Handle | Array], forms: Sequence[Form]) -> tuple[int, int, list[int]] | None:
-        """T, N and the bytes that each argument spans, or None unless all the forms are plainly right."""
+    def _fit(self, held: Sequence[Handle | Array], forms: list[Form]) -> _Fit | None:
+        """What follows from these forms, or None unless all are plainly right."""
         if not self._applies or not self._full_check.has_passed:
             return None
         extent = self._described
@@ -173,4 +183,4 @@ class QuickCheck:
             if not size:
                 return None
             spans.append(size)
-        return extent.steps, extent.batch, spans
+        return _Fit(forms, extent.steps, extent.batch, spans, set())

@@ -29,11 +29,12 @@ Form = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any], bool, tuple[str, M
 class Handle:
     """The bytes that a Memory points at. It never changes, so whoever holds it has an address that stays good."""
 
-    __slots__ = ("array", "key", "loan", "public_view", "watch")
+    __slots__ = ("address", "array", "form", "loan", "public_view", "watch")
 
     def __init__(self, array: Array, form: Form, loan: Loan | None) -> None:
         self.array = array  # the logical view, or the flat bytes of packed memory
-        self.key = (form, buffers.address_of(array))  # to remember a check by, which keeps no bytes alive
+        self.address = buffers.address_of(array)
+        self.form = form
         self.loan = loan
         self.watch = loan.watch if loan else None
         self.public_view: Array | None = None  # made on first use
@@ -73,7 +74,7 @@ class Memory:
 
         Views and windows that were made earlier, and calls that are running, keep the old bytes.
         """
-        form = self._handle.key[0]
+        form = self._handle.form
         if (
             type(data) is np.ndarray
             and (data.shape, data.strides, data.dtype, data.flags.writeable, _PLAIN_ON_HOST) == form
@@ -169,7 +170,7 @@ def snapshot(memory: Memory) -> Memory:
 def with_loan(memory: Memory, data: object) -> Memory:
     """What ``wrap`` made of ``data``, fit to be kept from one call to the next."""
     handle = memory._handle
-    return assembled(memory._desc, memory._engine, Handle(handle.array, handle.key[0], loan_of(data)))
+    return assembled(memory._desc, memory._engine, Handle(handle.array, handle.form, loan_of(data)))
 
 
 def loan_of(data: object) -> Loan:
@@ -192,7 +193,7 @@ def array_of(memory: Memory) -> Array:
 
 
 def address_of(memory: Memory) -> int:
-    return memory._handle.key[1]
+    return memory._handle.address
 
 
 def _new_handle(desc: MemoryDesc, engine: Engine, array: Array, loan: Loan | None = None) -> Handle:
