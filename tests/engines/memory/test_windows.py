@@ -187,3 +187,33 @@ def test_other_overlaps_are_refused():
     crowded = {"strides": (24, 24, 8, 1)}  # the initial rows overlap each other
     initial, final = MemoryDesc((2, 1, 3, 13), "f32", **crowded), MemoryDesc((2, 1, 3, 8), "f32", **crowded)
     refused(Decoder(CPU, src_iter=initial, dst_iter=final), 0)
+
+
+def test_training_on_windows_equals_that_on_dense_tensors(either_engine):
+    matrix, sequence = (1, 1, 4, 3, 4), (3, 2, 4)
+    dims = {"src_layer": sequence, "weights_layer": matrix, "weights_iter": matrix, "dst_layer": sequence}
+    gradients = {f"diff_{name}": each for name, each in dims.items()}
+
+    def results(margin):
+        def window(shape):
+            whole = MemoryDesc([dim + margin for dim in shape], "f32", "ldigo" if shape == matrix else "tnc")
+            return whole.submemory_desc(shape, [margin] * len(shape)), whole
+
+        rng, stream, args = np.random.default_rng(0), rnnl.Stream(either_engine), {}
+        for name, shape in (dims | gradients).items():
+            desc, whole = window(shape)
+            args[name] = rnnl.reorder(rng.normal(size=shape), Memory(desc, either_engine, Memory(whole, either_engine)))
+        descs = {name: memory.desc for name, memory in args.items()}
+        desc = rnnl.gru_forward_desc("forward_training", "left2right", **{name: descs[name] for name in dims})
+        forward = rnnl.PrimitiveDesc(desc, either_engine)
+        backward = rnnl.PrimitiveDesc(
+            rnnl.gru_backward_desc("backward", "left2right", **descs), either_engine, hint=forward
+        )
+        args["workspace"] = Memory(forward.arg_desc("workspace"), either_engine)
+        for pd in (forward, backward):
+            rnnl.Primitive(pd).execute(stream, {name: args[name] for name in pd.args})
+        stream.wait()
+        return [args[name].numpy() for name in descs]
+
+    for got, expected in zip(results(1), results(0)):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
