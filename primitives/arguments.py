@@ -22,7 +22,6 @@ from rnnl.engines.memory.memory import (
     check_unmoved,
     snapshot,
     wrap,
-    wrap_argument,
 )
 from rnnl.primitives import overlap
 from rnnl.primitives.primitive_desc import PrimitiveDesc
@@ -126,7 +125,7 @@ class ArgumentCheck:
     def _memory(self, name: str, desc: MemoryDesc, value: object) -> Memory:
         """One argument as a Memory of ``desc``, without a copy."""
         if not isinstance(value, Memory):
-            return wrap_argument(name, desc, self._engine, value)
+            return wrap(name, desc, self._engine, value)
         if value._engine is not self._engine and not same_device(value._engine, self._engine):
             raise mismatch(name, f"memory on {self._engine}", f"memory on {value.engine}; reorder it first")
         value = snapshot(value)
@@ -135,7 +134,7 @@ class ArgumentCheck:
         if same_layout(have, desc):
             return value
         if any(same_layout(have, parent.layout) for parent in parents_of(desc)):  # as oneDNN's programs do
-            return wrap_argument(name, desc, self._engine, array_of(value))
+            return wrap(name, desc, self._engine, array_of(value))
         if name in _OPAQUE and have.data_type == "u8" and len(have.dims) == 1:  # a larger one will do
             return wrap(name, desc, self._engine, array_of(value))
         if (have.dims, have.data_type) == (desc.dims, desc.data_type) and 0 in desc.dims:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.memory_desc import MemoryDesc, dense, packing_of, type_of
+from rnnl.descriptors.memory_desc import MemoryDesc, dense, detached, packing_of, type_of
 from rnnl.engines.contract import convert
 from rnnl.engines.cuda.kernels.copy import CopyJob
 from rnnl.engines.cuda.kernels.records import RANK
@@ -20,7 +20,7 @@ from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.device_buffers import download
 from rnnl.engines.memory.device_queue import Queue
 from rnnl.engines.memory.engine import Engine
-from rnnl.engines.memory.memory import Memory, address_of, array_of, wrap
+from rnnl.engines.memory.memory import Memory, address_of, array_of
 
 
 def copy(src: Memory, dst: Memory, queue: Queue) -> None:
@@ -64,7 +64,7 @@ def store(values: Array, memory: Memory, queue: Queue) -> None:
     target = memory if gapless else Memory(dense(desc.dims, type_of(desc)), memory.engine)
     if target.desc.size:
         image = np.empty(target.desc.size, np.uint8)
-        convert.store(values, wrap("dst", target.desc, Engine("cpu", threads=1), image))
+        convert.store(values, Memory(detached(target.desc), Engine("cpu", threads=1), image))
         queue.begin()
         queue.device.upload(address_of(target), image, queue.handle)
         queue.note(target)

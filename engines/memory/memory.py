@@ -134,19 +134,13 @@ class Memory:
 def wrap(name: str, desc: MemoryDesc, engine: Engine, data: object) -> Memory:
     """``Memory(desc, engine, data)`` for one call, with errors that name the argument. It takes no loan.
 
-    ``data`` begins at the first element, even for a window.
+    For a window, ``data`` may also be an array of the window itself.
     """
-    desc, array = _fitted(name, desc, engine, data)
-    return assembled(desc, engine, _new_handle(desc, engine, array))
-
-
-def wrap_argument(name: str, desc: MemoryDesc, engine: Engine, data: object) -> Memory:
-    """``wrap`` for what a user passes to a primitive. For a window, that is a view of the window or else its parent."""
     if parents_of(desc):
         array = borrow(name, engine, data)
-        is_view = array.shape == desc.dims
-        data = array if is_view else _window_in(name, desc, array)
-    return wrap(name, desc, engine, data)
+        data = array if array.shape == desc.dims else _window_in(name, desc, array)
+    desc, array = _fitted(name, desc, engine, data)
+    return assembled(desc, engine, _new_handle(desc, engine, array))
 
 
 def assembled(desc: MemoryDesc, engine: Engine, handle: Handle) -> Memory:
