@@ -7,21 +7,53 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rnnl.base.errors import InvalidArguments, instance, mismatch
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, byte_strides, packing_of, type_of, with_dims
+from rnnl.descriptors.memory_desc import (
+    RUNTIME_DIM,
+    MemoryDesc,
+    byte_strides,
+    packing_of,
+    parents_of,
+    type_of,
+    with_dims,
+)
 from rnnl.engines.memory import buffers, loans
 from rnnl.engines.memory.buffers import Array
-from rnnl.engines.memory.engine import Engine, device_of
+from rnnl.engines.memory.engine import Engine, device_of, same_device
 from rnnl.engines.memory.loans import Loan
+
+# All that a check of an argument depends on, but its address: the shape, the strides, the dtype, whether it is
+# writable, and for a Memory the kind of engine and the descriptor if that is packed.
+Form = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any], bool, tuple[str, MemoryDesc | None] | None]
+
+
+class Handle:
+    """The bytes that a Memory points at. It never changes, so whoever holds it has an address that stays good."""
+
+    __slots__ = ("address", "array", "form", "loan", "public_view", "watch")
+
+    def __init__(self, array: Array, form: Form, loan: Loan | None) -> None:
+        self.array = array  # the logical view, or the flat bytes of packed memory
+        self.address = buffers.address_of(array)
+        self.form = form
+        self.loan = loan
+        self.watch = loan.watch if loan else None
+        self.public_view: Array | None = None  # made on first use
+
+
+# A new object after each ``set_data_handle`` anywhere. While it stays, a bound call need not look at its handles.
+HANDLES_VERSION = [object()]
+
+_PLAIN_ON_HOST = ("cpu", None)  # the end of a Form
 
 
 class Memory:
     """Zeroed bytes for ``desc``, or those of ``data``, wrapped without a copy.
 
     ``data`` is an array indexed by the logical dims, with the descriptor's type and strides, or a flat buffer
-    of at least ``desc.size`` bytes.
+    of at least ``desc.size`` bytes. For a window it is the parent: a Memory, or such an array or buffer for that.
     """
 
-    __slots__ = ("__weakref__", "_address", "_array", "_desc", "_engine", "_loan", "_public_view", "_watch")
+    __slots__ = ("__weakref__", "_desc", "_engine", "_handle")
 
     def __init__(self, desc: MemoryDesc, engine: Engine, data: object = None) -> None:
         instance("desc", desc, MemoryDesc)
@@ -30,21 +62,28 @@ class Memory:
             raise mismatch("desc", "a resolved layout, such as pd.arg_desc(name)", desc)
         if (packing := packing_of(desc)) and packing.engine != engine.kind:
             raise mismatch("engine", f"a {packing.engine} engine for {desc}", engine)
-        self._adopt("data", desc, engine, device_of(engine).allocate("desc", desc.size) if data is None else data)
-        self._loan = None if data is None else loan_of(data)
-        self._watch = self._loan.watch if self._loan else None
-        self._public_view: Array | None = None
-
-    def _adopt(self, name: str, desc: MemoryDesc, engine: Engine, data: object) -> None:
-        device = engine._device
-        array = device.borrow(name, data)
-        if RUNTIME_DIM in desc.dims:
-            desc = _concrete(name, desc, array)
-        self._desc = desc
         self._engine = engine
-        array = array if _is_logical_view(desc, array) else _from_flat(name, desc, array)
-        self._array = device.aligned(name, array, desc)
-        self._address = buffers.address_of(self._array)
+        if data is None:
+            self._desc, array = _fitted("data", desc, engine, device_of(engine).allocate("desc", desc.size))
+            self._handle = _new_handle(self._desc, engine, array)
+        else:
+            self._desc, self._handle = _borrowed(desc, engine, data)
+
+    def set_data_handle(self, data: object) -> None:
+        """Point at the bytes of ``data``, with the constructor's checks. Calls that are bound to this object follow.
+
+        Views and windows that were made earlier, and calls that are running, keep the old bytes.
+        """
+        form = self._handle.form
+        if (
+            type(data) is np.ndarray
+            and (data.shape, data.strides, data.dtype, data.flags.writeable, _PLAIN_ON_HOST) == form
+            and not self._desc._parents
+        ):  # just like the present array, which has passed the checks
+            self._handle = Handle(data.view(), form, loans.loan_of(data))
+        else:
+            self._handle = _borrowed(self._desc, self._engine, data)[1]
+        HANDLES_VERSION[0] = object()
 
     @property
     def desc(self) -> MemoryDesc:
@@ -60,12 +99,14 @@ class Memory:
 
     def _plain(self) -> Array:
         """The logical view, fit to outlive this object."""
-        check_unmoved("data", self)
+        handle = self._handle
+        if handle.watch:
+            handle.watch.check("data")
         if self._desc.format_kind == "rnn_packed":
             raise InvalidArguments(f"{self._desc} is packed and has no array view: reorder it into a plain Memory")
-        if self._public_view is None:
-            self._public_view = self._loan.view(self._array) if self._loan else self._array
-        return self._public_view
+        if handle.public_view is None:
+            handle.public_view = handle.loan.view(handle.array) if handle.loan else handle.array
+        return handle.public_view
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(device_of(self._engine).to_numpy(self._plain(), may_copy=copy is not False), dtype, copy=copy)
@@ -81,7 +122,7 @@ class Memory:
         if not self._desc.strides:
             raise AttributeError("only plain memory has __cuda_array_interface__")
         check_unmoved("data", self)
-        return device_of(self._engine).cuda_array_interface(self._array)
+        return device_of(self._engine).cuda_array_interface(self._handle.array)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Memory cannot be pickled or copied: store memory.numpy(), or reorder it into a new one")
@@ -91,21 +132,49 @@ class Memory:
 
 
 def wrap(name: str, desc: MemoryDesc, engine: Engine, data: object) -> Memory:
-    """``Memory(desc, engine, data)`` for one call, with errors that name the argument. It takes no loan."""
+    """``Memory(desc, engine, data)`` for one call, with errors that name the argument. It takes no loan.
+
+    For a window, ``data`` may also be an array of the window itself.
+    """
+    if parents_of(desc):
+        array = borrow(name, engine, data)
+        data = array if array.shape == desc.dims else _window_in(name, desc, array)
+    desc, array = _fitted(name, desc, engine, data)
+    return assembled(desc, engine, _new_handle(desc, engine, array))
+
+
+def assembled(desc: MemoryDesc, engine: Engine, handle: Handle) -> Memory:
+    """A Memory of these parts, unchecked."""
     memory = Memory.__new__(Memory)
-    memory._adopt(name, desc, engine, data)
-    memory._loan = memory._public_view = memory._watch = None
+    memory._desc = desc
+    memory._engine = engine
+    memory._handle = handle
     return memory
+
+
+def snapshot(memory: Memory) -> Memory:
+    """A Memory of the same bytes, which no ``set_data_handle`` reaches.
+
+    Whatever checks a user's Memory and then runs on its address must do both on a snapshot, and keep it meanwhile:
+    another thread may set a new handle, and so free the old bytes.
+    """
+    return assembled(memory._desc, memory._engine, memory._handle)
+
+
+def with_loan(memory: Memory, data: object) -> Memory:
+    """What ``wrap`` made of ``data``, fit to be kept from one call to the next."""
+    handle = memory._handle
+    return assembled(memory._desc, memory._engine, Handle(handle.array, handle.form, loan_of(data)))
 
 
 def loan_of(data: object) -> Loan:
     """What a user of these bytes must keep, and check, from one call to the next."""
-    return (data._loan or Loan()) if isinstance(data, Memory) else loans.loan_of(data)
+    return (data._handle.loan or Loan()) if isinstance(data, Memory) else loans.loan_of(data)
 
 
 def check_unmoved(name: str, memory: Memory) -> None:
-    if memory._watch:
-        memory._watch.check(name)
+    if watch := memory._handle.watch:
+        watch.check(name)
 
 
 def borrow(name: str, engine: Engine, data: object) -> Array:
@@ -114,11 +183,47 @@ def borrow(name: str, engine: Engine, data: object) -> Array:
 
 def array_of(memory: Memory) -> Array:
     """The logical view, or the flat bytes of packed memory. On a GPU it only describes them: reading it would crash."""
-    return memory._array
+    return memory._handle.array
 
 
 def address_of(memory: Memory) -> int:
-    return memory._address
+    return memory._handle.address
+
+
+def _new_handle(desc: MemoryDesc, engine: Engine, array: Array, loan: Loan | None = None) -> Handle:
+    owner = (engine.kind, desc if packing_of(desc) else None)
+    return Handle(array, (array.shape, array.strides, array.dtype, array.flags.writeable, owner), loan)
+
+
+def _borrowed(desc: MemoryDesc, engine: Engine, data: object) -> tuple[MemoryDesc, Handle]:
+    """The descriptor without runtime dims, and a handle on the bytes of ``data`` that may be kept."""
+    lender = source = snapshot(data) if isinstance(data, Memory) else data
+    if isinstance(lender, Memory) and lender.desc.strides and same_device(lender.engine, engine):
+        check_unmoved("data", lender)
+        source = array_of(lender)  # an export through DLPack would wait for a GPU
+    if parents_of(desc):
+        source = _window_in("data", desc, borrow("data", engine, source))
+    desc, array = _fitted("data", desc, engine, source)
+    return desc, _new_handle(desc, engine, array, loan_of(lender))
+
+
+def _window_in(name: str, window: MemoryDesc, array: Array) -> Array:
+    """The view of a window in one of its parents. The shape tells which; a flat buffer holds the outermost."""
+    parents = parents_of(window)
+    layout, offsets = next((parent for parent in parents if parent.layout.dims == array.shape), parents[0])
+    if not _is_logical_view(layout, array):
+        array = _from_flat(f"{name} (the window's parent)", layout, array)
+    return array[tuple([slice(first, first + count) for first, count in zip(offsets, window.dims)])]
+
+
+def _fitted(name: str, desc: MemoryDesc, engine: Engine, data: object) -> tuple[MemoryDesc, Array]:
+    """The descriptor without runtime dims, and the bytes of ``data`` as it describes them."""
+    device = engine._device
+    array = device.borrow(name, data)
+    if RUNTIME_DIM in desc.dims:
+        desc = _concrete(name, desc, array)
+    array = array if _is_logical_view(desc, array) else _from_flat(name, desc, array)
+    return desc, device.aligned(name, array, desc)
 
 
 def _concrete(name: str, desc: MemoryDesc, array: Array) -> MemoryDesc:
