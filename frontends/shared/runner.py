@@ -81,17 +81,20 @@ class Runner:
         lowest = -1 if gradients.x else len(self._pitches)  # the lowest level that needs a gradient
         for number, ((level, _, part), hint) in enumerate(zip(self._positions(), self.descs("forward_training"))):
             wanted = {f"diff_{name}": next(positions) not in gradients.frozen for name, _ in part.weights}
-            wanted |= dict.fromkeys(("diff_src_iter", "diff_src_iter_c"), gradients.initial and self.stack.has_initial)
+            if self.stack.has_initial:
+                wanted.update(zip(("diff_src_iter", "diff_src_iter_c"), gradients.initial[: len(part.state_widths)]))
             wanted["diff_src_layer"] = level > lowest
             if not any(wanted.values()):
                 continue
             lowest = min(lowest, level)
             given = dict(zip(("diff_dst_iter", "diff_dst_iter_c"), gradients.final))
-            given["diff_dst_layer"] = gradients.y or level < len(self._pitches) - 1
+            is_top = level == len(self._pitches) - 1
+            given["diff_dst_layer"] = gradients.y or not is_top
             absent = [name for name, is_present in (wanted | given).items() if not is_present]
             absent += ["dst_layer", "dst_iter", "dst_iter_c"]  # which no kernel reads
             pitch = width_of(self.stack.levels[level])
-            descs[number] = described(self.stack, part, pitch, "backward", hint, absent, gradients.adds)
+            tag = gradients.y_tag if is_top else None
+            descs[number] = described(self.stack, part, pitch, "backward", hint, absent, gradients.adds, tag)
         return descs
 
     def spare_size(self, steps: int, batch: int, backward: bool = False) -> int:

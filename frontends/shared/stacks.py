@@ -64,9 +64,10 @@ class Gradients(NamedTuple):
     y: bool = True
     final: tuple[bool, bool] = (True, True)  # of h and of c
     x: bool = True
-    initial: bool = True
+    initial: tuple[bool, bool] = (True, True)
     frozen: frozenset[int] = frozenset()  # the weights that need none, counted through all the parts
     adds: bool = False  # to those of the weights, in place of overwriting them
+    y_tag: str | None = None  # the order of y's gradient, if it is not the stack's
 
 
 def width_of(level: tuple[Part, ...]) -> int:
@@ -85,10 +86,12 @@ def described(
     hint: PrimitiveDesc | None = None,
     absent: Collection[str] = (),
     adds: bool = False,
+    incoming_tag: str | None = None,
 ) -> PrimitiveDesc:
     """The primitive descriptor of one pass of a part, without the tensors that are named in ``absent``.
 
     ``pitch`` is the width of the output of the part's level. With ``adds``, the weights' gradients accumulate.
+    ``incoming_tag`` is the order of the output's gradient, if it is not the stack's.
     """
     layers, directions, inputs, *_ = part.dims
     tensors = {"src_layer": sequence(stack, inputs), "dst_layer": spaced(sequence(stack, part.output_width), pitch)}
@@ -100,6 +103,8 @@ def described(
     flags = [given_flags] if isinstance(given_flags, str) else list(given_flags)
     if prop_kind == "backward":
         tensors |= {f"diff_{name}": layout for name, layout in (*tensors.items(), *(part.gradients or part.weights))}
+        if incoming_tag:
+            tensors["diff_dst_layer"] = spaced(sequence(stack._replace(tag=incoming_tag), part.output_width), pitch)
         if not adds:
             flags.append("diff_weights_overwrite")
     for name in stack.validity:

@@ -11,11 +11,16 @@ from torch.compiler import is_dynamo_compiling
 
 from rnnl.frontends.torch.modules import stock
 from rnnl.frontends.torch.modules.form import Form
-from rnnl.frontends.torch.modules.launcher import ForwardCall, Incoming, Setting, setting_of, validity_addresses
+from rnnl.frontends.torch.modules.launcher import ForwardCall, Incoming, Setting, Wanted, setting_of, validity_addresses
 from rnnl.frontends.torch.modules.tally import Tally
 from rnnl.frontends.torch.modules.weights import LiveWeights, Weights
 from rnnl.frontends.torch.support import tensors, tools
-from rnnl.frontends.torch.support.internals import _has_storage, any_requires_grad
+from rnnl.frontends.torch.support.internals import (
+    _has_storage,
+    _is_checkpoint_valid,
+    _will_engine_execute_node,
+    any_requires_grad,
+)
 from rnnl.frontends.torch.support.tensors import addresses, workspace
 from rnnl.frontends.torch.support.versions import allows_tf32, uncompiled
 
@@ -123,31 +128,38 @@ class Recurrence(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        wanted = ctx.needs_input_grad[2:]
         if is_dynamo_compiling():  # compiled autograd
-            return tools.outside_the_graph(Recurrence.gradients, ctx, incoming, None)
-        return Recurrence.gradients(ctx, incoming, ctx.tally)
+            return tools.outside_the_graph(Recurrence.gradients, ctx, incoming, wanted, None)
+        if not _is_checkpoint_valid():  # the pass was told its inputs, which needs_input_grad does not reflect
+            wanted = tuple([_is_awaited(node) for node, _ in ctx.next_functions[-len(wanted) :]])
+        return Recurrence.gradients(ctx, incoming, wanted, ctx.tally)
 
     @staticmethod
     @uncompiled
-    def gradients(ctx: Any, incoming: Incoming, tally: Tally | None) -> Any:
+    def gradients(ctx: Any, incoming: Incoming, wanted: Wanted, tally: Tally | None) -> Any:
         call: ForwardCall = ctx.call
         reserve, *saved = ctx.saved_tensors
         setting = call.launcher.setting
-        if incoming[0] is not None or not stock.leaves_a_part_out(setting.form, call.sizes.given[0], incoming):
-            found = _by_kernels(call, ctx.weights, saved, reserve, incoming, tally)
-        elif incoming[-1] is None:
+        if not any(wanted) or (incoming[0] is None and all(seed is None for seed in incoming)):
             found = [None] * len(saved)
-        elif setting.form.projection:  # whose matrix must get None
+        elif incoming[0] is None and stock.leaves_a_part_out(setting.form, call.sizes.given[0], incoming):
             found = None
             for tensor in saved:
                 tensors.check_storage("a saved tensor", tensor)
-        else:  # the kernels multiply the unused gate by zeros, which is right unless that gives NaN
-            found = _by_kernels(call, ctx.weights, saved, reserve, incoming, None)
-            if found and any(gradient.isnan().any() for gradient in found):
-                found = None
+        else:
+            found = _by_kernels(call, ctx.weights, saved, reserve, incoming, wanted, tally)
         if found is None:
             found = stock.gradients(setting.form, saved, setting.state_count, call.lengths, call.resets, incoming)
         return None, None, *found
+
+
+def _is_awaited(node: Any) -> bool:
+    """Whether the backward pass that is running has a use for the gradient that goes to this node."""
+    try:
+        return node is not None and _will_engine_execute_node(node)
+    except RuntimeError:  # it refuses to answer for a leaf whose gradient ``autograd.grad`` returns
+        return True
 
 
 def _by_kernels(
@@ -156,6 +168,7 @@ def _by_kernels(
     saved: list[Tensor],
     reserve: Tensor,
     incoming: Incoming,
+    wanted: Wanted,
     tally: Tally | None,
 ) -> list[Any] | None:
     """The gradients of a Recurrence. None if they need PyTorch's operators."""
@@ -163,7 +176,7 @@ def _by_kernels(
         return None
     first_parameter = len(call.sizes.given)
     if weights and weights.watch.is_unmoved(saved[first_parameter:]):
-        found = call.launcher.backward(call, saved, reserve, incoming, tally)
+        found = call.launcher.backward(call, saved, reserve, incoming, wanted, tally)
         if found:
             return found
     if not all(tensors.has_bytes(seed) and _has_storage(seed) for seed in incoming if seed is not None):
@@ -172,7 +185,7 @@ def _by_kernels(
     for position, alias in enumerate(weights.watch.aliases if weights else (), first_parameter):
         if isinstance(saved[position], torch.nn.Parameter):  # whose .data may have been assigned to
             as_run[position] = alias
-    return call.launcher.checked_backward(call, as_run, reserve, incoming)
+    return call.launcher.checked_backward(call, as_run, reserve, incoming, wanted)
 
 
 _record = super(torch.autograd.Function, Recurrence).apply  # past the checks for torch.func

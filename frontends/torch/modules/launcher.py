@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from itertools import starmap
+from itertools import compress, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -22,13 +22,14 @@ from rnnl.engines.memory.buffers import CACHE_LINE
 from rnnl.frontends.shared.runner import Runner, runner_of
 from rnnl.frontends.shared.stacks import Gradients, Part, Stack
 from rnnl.frontends.torch.modules.form import Form, Shape, live_levels
-from rnnl.frontends.torch.modules.tally import Tally
+from rnnl.frontends.torch.modules.tally import Sums, Tally
 from rnnl.frontends.torch.support import tensors
 from rnnl.frontends.torch.support.internals import _current_graph_task_id, _empty_strided_cpu
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, addresses, stream_for, workspace
 from rnnl.frontends.torch.support.versions import allows_tf32
 
 Incoming = Sequence[Tensor | None]  # the gradients of a call's results
+Wanted = tuple[bool, ...]  # whether x, each initial state and each parameter needs its gradient
 
 _KEPT_SHAPES = 64
 _data_ptr = Tensor.data_ptr
@@ -105,6 +106,7 @@ class Launcher:
         self.on_cpu = engine.kind == "cpu"
         self.sizes = functools.lru_cache(_KEPT_SHAPES)(self._sizes)
         self.reserve_size = functools.lru_cache(_KEPT_SHAPES)(runner.reserve_size)
+        self._gradients = functools.lru_cache(_KEPT_SHAPES)(self._new_gradients)
         self._stream = stream_for(engine) if self.on_cpu else None  # a GPU's current stream may change
         self._first_state = 0 if form.is_cell else 1  # among the results
         self._has_several_parts = len(runner.parts) > 1
@@ -156,54 +158,67 @@ class Launcher:
         return results
 
     def backward(
-        self, call: ForwardCall, saved: Sequence[Tensor], reserve: Tensor, incoming: Incoming, tally: Tally | None
+        self,
+        call: ForwardCall,
+        saved: Sequence[Tensor],
+        reserve: Tensor,
+        incoming: Incoming,
+        wanted: Wanted,
+        tally: Tally | None,
     ) -> list[Any] | None:
-        """The gradients of ``saved``: x, the initial states and the parameters. None if a tensor needs a copy.
+        """The wanted gradients of ``saved``: x, the initial states and the parameters. None if a tensor needs a copy.
 
         The caller has checked the parameters. Their gradients may go to ``tally``, and are then None here.
+        At least one gradient must be incoming, and one wanted.
         """
         _, (steps, batch, given, written, _, _), weights, lengths, resets = call
         count = len(given)
-        if not self._first_state and len(incoming) == 2:  # an LSTMCell, whose h counts as y
-            incoming = incoming[0], None, incoming[1]
-        has_final = len(incoming) > 1 and (incoming[1] is not None or incoming[-1] is not None)
-        like = saved[-1]
-        seeds = [
-            like.new_zeros(*shape) if gradient is None else gradient
-            for gradient, shape in zip(incoming if has_final else incoming[:1], written)
-        ]
         dtype, device = self.setting.dtype, self.setting.device
-        found = addresses((*saved[:count], *seeds), given + written, dtype, device)
+        if not self._first_state:  # a cell, whose h counts as y
+            incoming = incoming[0], None, *incoming[1:]
+        is_batch_first = _is_batch_first(incoming[0])
+        if is_batch_first:
+            incoming = incoming[0].transpose(0, 1), *incoming[1:]  # type: ignore[union-attr]
+            written = (batch, steps, written[0][2]), *written[1:]
+        has = tuple([seed is not None for seed in incoming])
+        found = addresses((*saved[:count], *compress(incoming, has)), (*given, *compress(written, has)), dtype, device)
         tape = addresses((reserve,), (reserve.shape,), torch.uint8, device)
         if not found or not tape or tape[0] % CACHE_LINE:
             return None
 
         sums = tally.sums.get(_current_graph_task_id()) if tally else None
-        gradients = [*map(torch.empty_like, saved[:count] if sums else saved)]
-        new = [*map(_data_ptr, gradients)]
-        of_weights = sums[1] if sums else self.weights_among(new)
-        spare = workspace(self.runner.spare_size(steps, batch, True), like) if self._has_several_parts else None
+        if sums and sums.wanted != wanted[count:]:  # it has no room for these
+            tally = sums = None
+        owners = saved[:count] if sums else saved
+        gradients = [torch.empty_like(tensor) if is_wanted else None for tensor, is_wanted in zip(owners, wanted)]
+        new = [0 if gradient is None else gradient.data_ptr() for gradient in gradients]
+        of_weights = sums.addresses if sums else self.weights_among(new)
+        dy, *of_final = [found.pop(count) if is_given else 0 for is_given in has]
+
+        spare = workspace(self.runner.spare_size(steps, batch, True), saved[-1]) if self._has_several_parts else None
         validity = () if lengths is None and resets is None else validity_addresses(lengths, resets)
-        of_forward = *found[:count], *weights, *validity, tape[0], 0 if spare is None else spare.data_ptr()
-        of_gradients = (
-            new[0],
-            found[count],
-            *new[1:count],
-            *(found[count + 1 :] or [0] * (len(written) - 1)),
-            *of_weights,
-        )
-        chain = self.runner.backward(Gradients(final=(has_final, has_final), adds=bool(sums)))
+        of_forward = *found, *weights, *validity, tape[0], 0 if spare is None else spare.data_ptr()
+        of_gradients = new[0], dy, *new[1:count], *of_final, *of_weights
+        chain = self.runner.backward(self._gradients(has, wanted, bool(sums), is_batch_first))
         chain.run(self._stream or stream_for(self.runner.stack.engine), steps, batch, of_forward + of_gradients)
 
         if tally and (sums or tally.is_awaited()):
-            tally.sums[_current_graph_task_id()] = sums or (gradients[count:], of_weights)
+            if not sums:
+                tally.sums[_current_graph_task_id()] = Sums(gradients[count:], of_weights, wanted[count:])
             return gradients[:count] + [None] * (len(saved) - count)
         return gradients
 
+    def _new_gradients(self, has: tuple[bool, ...], wanted: Wanted, adds: bool, is_batch_first: bool) -> Gradients:
+        """What the runner is asked for. ``has`` says whether y and each final state has a gradient."""
+        y, h, c, *_ = *has, False
+        h_0, c_0, *_ = *wanted[1 : 1 + self.setting.state_count], False, False
+        frozen = frozenset(number for number, learns in enumerate(self.weights_among(wanted)) if not learns)
+        return Gradients(y, (h, c), wanted[0], (h_0, c_0), frozen, adds, "ntc" if is_batch_first else None)
+
     def checked_backward(
-        self, call: ForwardCall, saved: Sequence[Tensor], reserve: Tensor, incoming: Incoming
-    ) -> list[Tensor]:
-        """The gradients of ``saved``, after every check and copy: a hook may return a saved tensor in any layout."""
+        self, call: ForwardCall, saved: Sequence[Tensor], reserve: Tensor, incoming: Incoming, wanted: Wanted
+    ) -> list[Any]:
+        """The same as ``backward``, after every check and copy: a hook may return a saved tensor in any layout."""
         form = self.setting.form
         like = reserve.new_empty(0, dtype=self.setting.dtype)
         for tensor, shape in zip(saved, (*call.sizes.given, *form.parameter_shapes()), strict=True):
@@ -213,17 +228,30 @@ class Launcher:
                 tensors.check("a gradient", gradient, shape, like)
 
         *saved, reserve = [tensors.readable("a saved tensor", tensor) for tensor in (*saved, reserve)]
-        incoming = [None if gradient is None else tensors.readable("a gradient", gradient) for gradient in incoming]
+        dy, *of_final = incoming
+        if dy is not None and _is_batch_first(dy):
+            dy = tensors.readable("a gradient", dy.transpose(0, 1)).transpose(0, 1)
+        elif dy is not None:
+            dy = tensors.readable("a gradient", dy)
+        incoming = [dy, *(None if seed is None else tensors.readable("a gradient", seed) for seed in of_final)]
         if reserve.data_ptr() % CACHE_LINE:
             reserve = reserve.clone()
         call = call._replace(weights=self.weights_among([*map(_data_ptr, saved)]))
-        gradients = self.backward(call, saved, reserve, incoming, None)
+        gradients = self.backward(call, saved, reserve, incoming, wanted, None)
         assert gradients is not None
         return gradients
 
 
 def validity_addresses(lengths: Tensor | None, resets: Tensor | None) -> list[int]:
     return [tensor.data_ptr() for tensor in (lengths, resets) if tensor is not None]
+
+
+def _is_batch_first(dy: Tensor | None) -> bool:
+    """Whether the gradient of a (T, N, C) output lies as (N, T, C), as it does under ``batch_first``."""
+    if dy is None or dy.dim() != 3 or not tensors.has_bytes(dy) or dy.is_contiguous():
+        return False
+    steps, _, width = dy.shape
+    return dy.stride() == (width, steps * width, 1)
 
 
 def _dense_strides(shape: Shape) -> Shape:

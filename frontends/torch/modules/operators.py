@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -28,8 +29,19 @@ def _fake_recurrence(x: Tensor, initial: Any, _: Any, resets: Any, mode: str, si
     return [*map(x.new_empty, form.result_shapes(x.shape)), reserve]
 
 
-def _fake_gradients(x: Tensor, initial: list[Tensor], parameters: list[Tensor], *_: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in (x, *initial, *parameters)]
+def _fake_gradients(
+    x: Tensor,
+    initial: list[Tensor],
+    parameters: list[Tensor],
+    resets: Any,
+    mode: str,
+    sizes: Any,
+    reserve: Tensor,
+    incoming: Any,
+    wanted: list[bool] | None = None,
+) -> list[Tensor]:
+    given = [x, *initial, *parameters]
+    return [tensor.new_empty(tensor.shape) for tensor in (given if wanted is None else compress(given, wanted))]
 
 
 def _fake_packed_recurrence(x: Tensor, *others: Any) -> list[Tensor]:
@@ -65,21 +77,30 @@ def recurrence_backward(
     mode: str,
     sizes: list[int],
     reserve: Tensor,
-    incoming: list[Tensor],
+    incoming: list[Tensor | None],
+    wanted: list[bool] | None = None,
 ) -> list[Tensor]:
+    """Those gradients of x, the initial states and the parameters that are ``wanted``.
+
+    By default that is all, as in the graphs of earlier releases that PyTorch has cached.
+    """
     form = Form(mode, *sizes)
     x, initial, parameters, resets = _checked(form, x, initial, parameters, resets)
     if not reserve.numel():
         reserve = recurrence(x, initial, parameters, resets, mode, sizes, True)[-1]
     tensors.check("reserve", reserve, (_reserve_size(form, x, initial, resets),), x.new_empty(0, dtype=torch.uint8))
     count = len(form.result_shapes(x.shape))
-    if len(incoming) != count:
-        raise mismatch("incoming", f"{count} gradients", len(incoming))
+    if len(incoming) != count or all(seed is None for seed in incoming):
+        raise mismatch("incoming", f"{count} gradients, not all None", [type(seed).__name__ for seed in incoming])
+    given = [x, *initial, *parameters]
+    wanted = [True] * len(given) if wanted is None else wanted
+    if len(wanted) != len(given) or not any(wanted):
+        raise mismatch("wanted", f"{len(given)} truth values, not all false", wanted)
     launcher = _launcher(form, x, initial, resets)
     call_sizes = launcher.sizes(x.shape)
     assert call_sizes is not None
     call = ForwardCall(launcher, call_sizes, (), None, resets)
-    gradients = launcher.checked_backward(call, [x, *initial, *parameters], reserve, incoming)
+    gradients = compress(launcher.checked_backward(call, given, reserve, incoming, tuple(wanted)), wanted)
     return [gradient.view(-1).view(gradient.shape) for gradient in gradients]  # the fake's strides on axes of one, too
 
 
@@ -150,9 +171,11 @@ def _pull_back(ctx: Any, incoming: list[Tensor | None]) -> Any:
     if torch.is_grad_enabled() or stock.leaves_a_part_out(form, x.shape, incoming):
         found = stock.gradients(form, given, ctx.state_count, None, resets, incoming)
     else:
-        shapes = form.result_shapes(x.shape)
-        filled = [x.new_zeros(shape) if gradient is None else gradient for gradient, shape in zip(incoming, shapes)]
-        found = recurrence_backward(x, given[states], given[parameters], resets, ctx.mode, ctx.sizes, reserve, filled)
+        needs_x, needs_initial, needs_parameters, *_ = ctx.needs_input_grad
+        wanted = [needs_x, *(needs_initial or ()), *needs_parameters]
+        forward = x, given[states], given[parameters], resets, ctx.mode, ctx.sizes
+        gradients = iter(recurrence_backward(*forward, reserve, incoming, wanted))
+        found = [next(gradients) if is_wanted else None for is_wanted in wanted]
     return found[0], found[states], found[parameters], None, None, None, None
 
 

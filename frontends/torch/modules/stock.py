@@ -50,13 +50,13 @@ def run(
 
 
 def leaves_a_part_out(form: Form, x: Sequence[int], incoming: Sequence[Tensor | None]) -> bool:
-    """Whether no result has a gradient, or only the c of an LSTM's single step. ``x`` is the input's shape.
+    """Whether no result has a gradient, or only the c of a single step with a projection. ``x`` is the input's shape.
 
-    The kernels take zeros for a missing gradient. Here they may give zeros or NaN where ``torch.nn`` gives nothing.
+    The loss then does not reach the projection, where the kernels would give zeros or NaN and ``torch.nn`` nothing.
     """
     if any(gradient is not None for gradient in incoming[:-1]):
         return False
-    return incoming[-1] is None or (form.mode == "LSTM" and bool(form.is_cell or x[0] == 1))
+    return incoming[-1] is None or bool(form.projection and x[0] == 1)
 
 
 def gradients(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +16,16 @@ from torch import Tensor
 from rnnl.frontends.torch.support.internals import _current_graph_task_id, _will_engine_execute_node
 from rnnl.frontends.torch.support.versions import uncompiled
 
-Sums = tuple[list[Tensor], Any]  # the gradients, and their addresses by part
-
 _AT_ONCE = 2**63 - 1  # as a node's sequence number: of those that are ready, autograd runs the highest first
 _learns = operator.attrgetter("requires_grad")
+
+
+class Sums(NamedTuple):
+    """The parameters' gradients in one backward pass."""
+
+    gradients: list[Tensor | None]
+    addresses: Sequence[int]  # in the runner's order
+    wanted: tuple[bool, ...]  # which parameters have one
 
 
 class Tally:
@@ -62,4 +68,4 @@ class _Collect(torch.autograd.Function):
     def backward(ctx: Any, _: Tensor | None) -> Any:
         ctx.is_open.clear()
         found = ctx.sums.pop(_current_graph_task_id(), None) if ctx.sums else None
-        return None, None, *(found[0] if found else [None] * ctx.count)
+        return None, None, *(found.gradients if found else [None] * ctx.count)
