@@ -1,6 +1,7 @@
 """Every example, run as a user would: in a process of its own, outside the checkout."""
 
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -122,6 +123,60 @@ def test_layouts_reorders_only_the_weights(output):
 
 def test_streaming_matches_one_call(output):
     assert number(output("streaming.py"), "difference") < 1e-5
+
+
+def float64_scores(example, chosen, int8):
+    """The scores of translation.py's network, when its decoder reads the chosen words."""
+
+    def data(v):
+        return (np.clip(np.rint(v * 127 + 128), 0, 255) - 128) / 127 if int8 else v
+
+    def lstm(name, layer, direction, xs, h, c):
+        w, u, bias = (example[name][key] for key in ("weights_layer", "weights_iter", "bias"))
+        matrix = np.concatenate([w, u], axis=2)
+        scales = 127 / np.abs(matrix).max(axis=(0, 1, 2))
+        matrix = np.rint(matrix * scales) / scales if int8 else matrix
+        ys = []
+        for x in xs:
+            z = np.tensordot(data(np.hstack([x, h])), matrix[layer, direction], 1) + bias[layer, direction]
+            i, f, g, o = z.transpose(1, 0, 2)
+            c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+            ys.append(h := data(sigmoid(o) * np.tanh(c)))
+        return np.array(ys), (h, c)
+
+    def context(h):
+        shares = np.exp((encoded * (h @ example["QUERY"])).sum(axis=2, keepdims=True))
+        return (shares * encoded).sum(axis=0) / shares.sum(axis=0)
+
+    x = example["SOURCE_EMBEDDING"][example["SENTENCES"]].astype(np.float64)
+    half = np.zeros_like(x[0, :, ::2])
+    both = lstm("BOTH_WAYS", 0, 0, x, half, 0)[0], lstm("BOTH_WAYS", 0, 1, x[::-1], half, 0)[0][::-1]
+    encoded, states = np.concatenate(both, axis=2), []
+    for layer in range(example["LAYERS"]):
+        encoded, state = lstm("STACK", layer, 0, encoded, np.zeros_like(x[0]), 0)
+        states.append(state)
+
+    scores = []
+    for words in [np.full_like(chosen[0], example["START"]), *chosen[:-1]]:
+        y, attended = example["TARGET_EMBEDDING"][words][None], context(states[-1][0])
+        for layer, (h, c) in enumerate(states):
+            y, states[layer] = lstm("DECODER", layer, 0, y, np.hstack([h, attended]), c)
+        scores.append(np.hstack([y[0], context(y[0])]) @ example["READOUT"])
+    return np.array(scores)
+
+
+@pytest.mark.parametrize(("name", "data_type", "tolerance"), [("f32", "f32", 1e-5), ("int8", "u8", 0.02)])
+def test_translation_matches_float64(output, name, data_type, tolerance):
+    """In int8, a last bit of tanh can move a state by one step, which then spreads."""
+    example = runpy.run_path(str(EXAMPLES / "translation.py"))
+    translate = example["Translator"](data_type)
+    translate(example["SENTENCES"][::-1])  # which must leave nothing behind
+    scores = translate(example["SENTENCES"])
+    words = scores.argmax(axis=-1)
+    expected = float64_scores(example, words, name == "int8")
+    assert np.linalg.norm(scores - expected) < tolerance * np.linalg.norm(expected)
+    assert field(output("translation.py"), name).split() == [str(word) for word in words[:, 0]]
+    assert number(output("translation.py"), "int8 error") < 5
 
 
 @pytest.mark.parametrize("name", ["train.py", "own_cell.py"])

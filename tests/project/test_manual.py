@@ -38,7 +38,7 @@ def test_all_the_examples_of_a_page_run_in_turn(page):
     assert len(run(blocks(page, "python"))) > 2
 
 
-@pytest.mark.parametrize("page", ["api", "models", "own-cells", "precision", "programming-model", "training"])
+@pytest.mark.parametrize("page", ["api", "models", "onednn", "own-cells", "precision", "programming-model", "training"])
 def test_the_first_example_of_a_page_runs(page):
     first, *_ = blocks(f"{page}.md", "python")
     if "torch" in first:
