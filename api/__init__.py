@@ -52,7 +52,7 @@ from rnnl.primitives.cache import get_primitive_cache_capacity, set_primitive_ca
 from rnnl.primitives.dropout import dropout
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
-from rnnl.primitives.reorder import reorder
+from rnnl.primitives.reorder import Reorder, reorder
 
 if _typing.TYPE_CHECKING:
     from rnnl.frontends.importers.keras.importer import from_keras
@@ -102,6 +102,7 @@ __all__ = [
     "PrimitiveDesc",
     "PropKind",
     "Query",
+    "Reorder",
     "Report",
     "RnnDesc",
     "RnnFlags",

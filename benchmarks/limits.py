@@ -28,7 +28,7 @@ from rnnl.engines.system import machine
 _PINS = hasattr(os, "sched_setaffinity")  # only Linux does
 
 CHAINS = 12  # independent sums: more than the latency of an FMA times the units that run it
-WEIGHT_TYPES = {"int8": "s8", "dynamic": "s8", "bf16": "bf16"}
+WEIGHT_TYPES = {"int8": "s8", "int8-quantizing": "s8", "dynamic": "s8", "bf16": "bf16"}
 Probe = Callable[[int, int, int], None]
 
 

@@ -26,6 +26,10 @@ def transfer_of(engine: Engine) -> Any:
     return forks.imported(_BACK_ENDS[engine.kind].transfer)
 
 
+def cpu_reorders() -> Any:
+    return forks.imported("rnnl.engines.cpu.reorder")
+
+
 def guest_stream(engine: Engine, library: str) -> Stream:
     """A CPU stream that runs on another library's OpenMP team, whose idle threads would otherwise spin against ours."""
     stream = Stream(engine)

@@ -10,7 +10,7 @@ from rnnl.engines.contract.plan import Addresses, Entry, Run, one_each
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine, Stream
 from rnnl.engines.memory.memory import Memory, address_of
-from rnnl.primitives.reorder import reorder
+from rnnl.primitives.reorder import reorder_once
 
 
 class _WorkingState(NamedTuple):
@@ -70,7 +70,7 @@ class WithOwnMemory(Entry):
 
     def _fill(self, state: _WorkingState, stream: Stream) -> None:
         for source, memory in zip(self._sources, state.memories):
-            reorder(source, memory, stream=stream)
+            reorder_once(source, memory, stream=stream)
 
     def _with_own(self, state: _WorkingState, addresses: Addresses) -> Addresses:
         return [*addresses[: self._position], *map(address_of, state.memories), *addresses[self._position :]]

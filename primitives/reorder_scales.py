@@ -11,50 +11,54 @@ from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.memory_desc import MemoryDesc, packing_of
 from rnnl.descriptors.tensors import MATRICES, kind_of
 from rnnl.engines.contract import precision
+from rnnl.engines.contract.precision import Qparams
 from rnnl.engines.memory.buffers import Array
 
-_INTEGERS = {np.dtype(np.uint8): "u8", np.dtype(np.int8): "s8"}
+
+class Scaling(NamedTuple):
+    """What a reorder does to the values. It does both only between two packed layouts with other scales."""
+
+    dequantize: Qparams | None = None
+    quantize: Qparams | None = None
+
+    def applied(self, values: Array, dst: MemoryDesc) -> Array:
+        if self.dequantize:
+            values = precision.dequantize(values, *self.dequantize)
+        return precision.quantize(values, *self.quantize, str(dst.data_type)) if self.quantize else values
 
 
-class _Qparams(NamedTuple):
-    scale: Array
-    shift: float = 0.0
-
-    def equals(self, other: _Qparams) -> bool:
-        return self.shift == other.shift and bool(np.all(self.scale == other.scale))
-
-
-def rescaled(values: Array, src: MemoryDesc | None, dst: MemoryDesc, attr: Attributes, arg: str | None) -> Array:
-    """``values``, quantized or dequantized as the way from ``src`` (None for an array) to ``dst`` asks."""
+def scaling_of(
+    src_type: str | None, src: MemoryDesc | None, dst: MemoryDesc, attr: Attributes, arg: str | None
+) -> Scaling:
+    """The scaling on the way from ``src`` to ``dst``. An array has no ``src``, and may have no type of ours."""
+    if not dst:
+        return Scaling()
     if arg and (attr.has_static_qparams or attr.dynamic_qparams) and len(kind_of(arg).axes) != len(dst.dims):
         raise mismatch("arg", f"the name of a tensor of dims {dst.dims}", arg)
     have, want = _of_packing(src, attr, arg), _of_packing(dst, attr, arg)
-    from_integers, to_integers = values.dtype in _INTEGERS, dst.data_type in precision.RANGES
     if have and want and not have.equals(want):
-        values = precision.dequantize(values, *have)
-        from_integers = False
+        return Scaling(have, want)
+    from_integers, to_integers = src_type in precision.RANGES, dst.data_type in precision.RANGES
     if to_integers and not from_integers:
-        want = want or _of_attr(attr, arg, dst.dims, str(dst.data_type))
-        return precision.quantize(values, *want, str(dst.data_type)) if want else values
-    if values.dtype in _INTEGERS and not to_integers and dst.data_type != "s32":
-        have = have or _of_attr(attr, arg, dst.dims, _INTEGERS[values.dtype])
-        return precision.dequantize(values, *have) if have else values
-    return values
+        return Scaling(quantize=want or _of_attr(attr, arg, dst.dims, str(dst.data_type)))
+    if from_integers and not to_integers and dst.data_type != "s32":
+        return Scaling(dequantize=have or _of_attr(attr, arg, dst.dims, str(src_type)))
+    return Scaling()
 
 
-def _of_packing(desc: MemoryDesc | None, attr: Attributes, arg: str | None) -> _Qparams | None:
+def _of_packing(desc: MemoryDesc | None, attr: Attributes, arg: str | None) -> Qparams | None:
     """The scales that a packed layout carries, if any. Raises if ``attr`` has others for it."""
     packing = packing_of(desc) if desc else None
     if not desc or not packing or not packing.scales:
         return None
-    own = _Qparams(packing.scales.array)
+    own = Qparams(packing.scales.array)
     names = [name for name in _candidates(attr, arg, desc.dims, "s8") if name in MATRICES]
     if names and not any(own.equals(_of_tensor(attr, name, desc.dims)) for name in names):
         raise mismatch("attr", f"the scales that {desc} was made with", "others")
     return own
 
 
-def _of_attr(attr: Attributes, arg: str | None, dims: tuple[int, ...], data_type: str) -> _Qparams | None:
+def _of_attr(attr: Attributes, arg: str | None, dims: tuple[int, ...], data_type: str) -> Qparams | None:
     """The scales that ``attr`` has for a tensor, or None if it has none at all. Raises if they are ambiguous."""
     if not attr.has_static_qparams and not attr.dynamic_qparams:
         return None
@@ -74,8 +78,8 @@ def _candidates(attr: Attributes, arg: str | None, dims: tuple[int, ...], data_t
     return [name for name in names if arg in (None, name) and len(kind_of(name).axes) == len(dims)]
 
 
-def _of_tensor(attr: Attributes, name: str, dims: tuple[int, ...]) -> _Qparams:
+def _of_tensor(attr: Attributes, name: str, dims: tuple[int, ...]) -> Qparams:
     if name in MATRICES:
-        return _Qparams(precision.matrix_scales(attr, name, dims).array)
+        return Qparams(precision.matrix_scales(attr, name, dims).array)
     scale, shift = precision.data_qparams(attr)
-    return _Qparams(np.array(scale, np.float32), shift)
+    return Qparams(np.array(scale, np.float32), shift)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -140,6 +140,16 @@ def matrix_scales(attr: Attributes, name: str, dims: Sequence[int]) -> Scales:
     if len(values) != count:
         raise mismatch(f"the scales of {name}", f"a count of {count} for mask {mask}", len(values))
     return Scales((1, 1, 1, *channels) if mask else (1,) * len(dims), np.array(values, np.float32).tobytes())
+
+
+class Qparams(NamedTuple):
+    """The scales of a tensor, shaped to broadcast against it, and its shift."""
+
+    scale: Array
+    shift: float = 0.0
+
+    def equals(self, other: Qparams) -> bool:
+        return self.shift == other.shift and bool(np.all(self.scale == other.scale))
 
 
 def quantize(values: Array, scale: Array | float, shift: float, data_type: str) -> Array:

@@ -15,8 +15,10 @@ import numpy as np
 
 from rnnl.base.errors import Error, InvalidArguments
 from rnnl.cells.kinds import CellKind
-from rnnl.descriptors.enums import EngineKind
+from rnnl.descriptors.enums import DataType, EngineKind
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, dense
 from rnnl.descriptors.rnn_desc import problem_string
+from rnnl.descriptors.tensors import VALIDITY
 from rnnl.engines.memory.engine import Engine
 from rnnl.engines.system import forks
 from rnnl.engines.system.cache_files import cache_folder, draft_in
@@ -27,6 +29,7 @@ from rnnl.frontends.model.model import Model
 from rnnl.frontends.shared.packages import require
 from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
+from rnnl.primitives.reorder import Reorder
 
 _INTEGERS = ("u8", "s8", "int8")
 _ANY_SIZES = "l1t2mb2_slc16_sic16_dhc16_dic16"  # sizes compile nothing
@@ -128,8 +131,21 @@ def warm(options: Namespace) -> None:
                 subject._levels.prepare("tnc", *valid, *resets)
         else:
             for plain in (False, True):
-                Primitive(subject.describe(engine, plain=plain))
+                pd = subject.describe(engine, plain=plain)
+                Primitive(pd)
+                _compile_reorders(pd)
     print(f"cache: {_cache_summary()}")
+
+
+def _compile_reorders(pd: PrimitiveDesc) -> None:
+    """Compile the reorders by which a program that has f32 tensors fills and reads those of a primitive."""
+    for name, layout in pd.desc.tensors.items():
+        layout = pd.arg_desc(name, steps=1, batch=1) if RUNTIME_DIM in layout.dims else pd.arg_desc(name)
+        floats = dense(layout.dims, DataType.f32)
+        is_quantized = layout.data_type in ("u8", "s8") and name not in VALIDITY
+        attr = pd.attr if is_quantized else None
+        Reorder(floats, layout, pd.engine, attr, arg=name)
+        Reorder(layout, floats, pd.engine, attr, arg=name)
 
 
 def _table_of_problems(options: Namespace) -> list[str]:

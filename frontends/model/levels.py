@@ -18,7 +18,7 @@ from rnnl.frontends.model.state import StateLayout
 from rnnl.frontends.shared.packed_stack import PackedStack
 from rnnl.frontends.shared.runner import Runner
 from rnnl.frontends.shared.stacks import Part, Stack
-from rnnl.primitives.reorder import reorder
+from rnnl.primitives.reorder import reorder_once
 
 
 class Levels:
@@ -43,7 +43,7 @@ class Levels:
 
     def _pack(self, number: int, name: str, layout: MemoryDesc) -> Memory:
         stacked = np.stack([layer.weights[name] for layer in self._layers[number]])
-        return reorder(stacked, Memory(layout, self._stack.engine))
+        return reorder_once(stacked, Memory(layout, self._stack.engine))
 
 
 def _part(layers: Sequence[Layer], data_type: DataType, state: int, row: int) -> Part:

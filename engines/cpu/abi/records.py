@@ -343,6 +343,8 @@ class Transfer(Record):
     rows: Axis
     band: SizeWord  # rows that are moved at a time
     outer: Records  # of Axis, innermost first
+    scales: AddressWord  # of the columns, for a move that takes those in place of the quantizer's
+    keeps_denormals: int  # which a launch otherwise flushes
 
 
 @record

@@ -22,13 +22,13 @@ def emit(isa: Isa, dst: str = "f32", src: str = "f32") -> str:
     with f.either(f.given.adds > 0) as (adding, copying):
         with adding:
             if dst != "pairs":
-                _Move(f, isa, dst, src, adds=True).emit()
+                Move(f, isa, dst, src, adds=True).emit()
         with copying:
-            _Move(f, isa, dst, src, adds=False).emit()
+            Move(f, isa, dst, src, adds=False).emit()
     return f.source()
 
 
-class _Move:
+class Move:
     """Emits one copy or one addition: row by row if both sides are dense, in squares if it transposes, or singly."""
 
     def __init__(self, f: Function, isa: Isa, dst: str, src: str, adds: bool) -> None:

@@ -102,6 +102,7 @@ def _set_float_mode(builder: Any, mode: Any) -> Any:
 
 
 FLUSH_DENORMALS = 0x9FC0 if X86 else 1 << 24  # and round to nearest, with every exception masked
+KEEP_DENORMALS = 0x1F80 if X86 else 0  # and otherwise the same
 
 call_c = _operation(-1, _call)  # a C function at an address, on integers
 address_of = _operation(1, lambda builder, address: address)

@@ -4,7 +4,7 @@ import ctypes
 
 from rnnl.engines.cpu.abi.records import Axis, Transfer
 from rnnl.engines.cpu.abi.signatures import MoveCall, Strided
-from rnnl.engines.cpu.loops.intrinsics import address_of, call, record_at
+from rnnl.engines.cpu.loops.intrinsics import KEEP_DENORMALS, address_of, call, record_at, set_float_mode
 from rnnl.engines.cpu.loops.lowering import native
 
 _AXIS_BYTES = ctypes.sizeof(Axis)
@@ -22,6 +22,7 @@ def enter(address: int, team: int, phase: int, task: int, thread: int, again: in
         items = bands * (transfer.copies > 0)
         for axis_address in range(transfer.outer.first, transfer.outer.end, _AXIS_BYTES):
             items *= _axis_at(axis_address).count
+        mode = set_float_mode(KEEP_DENORMALS) if transfer.keeps_denormals else 0
         for item in range(items * task // transfer.tasks, items * (task + 1) // transfer.tasks):
             rest, band = divmod(item, bands)
             row = band * transfer.band
@@ -36,4 +37,6 @@ def enter(address: int, team: int, phase: int, task: int, thread: int, again: in
                 of = Strided(src + copy * transfer.by_copy, rows.by_src, columns.by_src)
                 count = min(transfer.band, rows.count - row)
                 call(transfer.move, MoveCall(to, of, count, columns.count, transfer.adds or copy, address_of(transfer)))
+        if transfer.keeps_denormals:
+            set_float_mode(mode)
     return 0

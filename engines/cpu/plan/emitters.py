@@ -13,6 +13,12 @@ def moves(isa: Isa, dst: str, src: str) -> str:
     return emit(isa, dst, src)
 
 
+def conversions(isa: Isa, dst: str, src: str, by_column: bool) -> str:
+    from rnnl.engines.cpu.codegen.conversions import emit
+
+    return emit(isa, dst, src, by_column)
+
+
 def integer_strips(weave: Weave) -> str:
     from rnnl.engines.cpu.codegen.integer_strips import emit
 

@@ -68,3 +68,13 @@ class KernelSet:
 
     def _emitted(self, isa: Isa, emitter: Callable[P, str], *arguments: P.args, **_: P.kwargs) -> Symbol:
         return kernels.emitted(isa, emitter, *arguments) if self._loads else _NOT_LOADED
+
+
+class ReorderKernels(KernelSet):
+    """The kernels of a reorder, whose moves must give NumPy's bits."""
+
+    def move(self, dst: str = "f32", src: str = "f32", by_column: bool = False) -> Symbol:
+        """The kernel that copies and converts strided rows. With ``by_column``, each column has a scale of its own."""
+        if dst == src:
+            return super().move(dst, src)
+        return self._emitted(self._vectors, emitters.conversions, self._vectors, str(dst), str(src), by_column)

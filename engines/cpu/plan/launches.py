@@ -33,6 +33,8 @@ class Copy(NamedTuple):
     by_copy: Size = 0
     quantizer: Quantizer | None = None
     keeps_order: bool = False  # the last two axes are the kernel's rows and columns, whatever their strides
+    keeps_denormals: bool = False
+    scales: bytes | None = None  # an f32 for each column
 
 
 class Arena:
@@ -85,6 +87,8 @@ def _transfer(copy: Copy, size: Size) -> Transfer:
         quantizer=copy.quantizer or new(Quantizer),
         dst=copy.dst.shifted(copy.dst_view.offset),
         src=copy.src.shifted(copy.src_view.offset) if isinstance(copy.src, Relocation) else copy.src,
+        scales=copy.scales or 0,
+        keeps_denormals=copy.keeps_denormals,
         adds=copy.adds,
         copies=choose(size, copy.copies, 0),
         by_copy=copy.by_copy,

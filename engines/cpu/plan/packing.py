@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc, type_of
 from rnnl.engines.contract import strips
 from rnnl.engines.contract.strips import WIDTH, View
@@ -13,11 +14,20 @@ from rnnl.engines.cpu.target.jit import Symbol
 
 
 def copies(
-    kernels: KernelSet, source: Relocation, strides: Sequence[int], packed: MemoryDesc, target: Relocation, zeros: Blank
+    kernels: KernelSet,
+    source: Relocation,
+    strides: Sequence[int],
+    packed: MemoryDesc,
+    target: Relocation,
+    zeros: Blank,
+    source_type: DataType | None = None,
 ) -> Iterator[Copy]:
-    """The copies that fill every byte of ``target`` that a tile reads, padding included. They do not overlap."""
+    """The copies that fill every byte of ``target`` that a tile reads, padding included. They do not overlap.
+
+    The source has the type of ``packed``, unless those are floats and ``source_type`` gives another.
+    """
     stored = strips.strips_of(packed).weave.stored
-    given = type_of(packed)
+    given = source_type or type_of(packed)
     if stored == "s8":
         yield from _integers(kernels, source, strides, packed, target)
         return

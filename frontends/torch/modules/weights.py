@@ -22,7 +22,7 @@ from rnnl.frontends.torch.modules.launcher import Launcher, Setting, live_launch
 from rnnl.frontends.torch.modules.tally import Tally
 from rnnl.frontends.torch.modules.watch import Watch
 from rnnl.frontends.torch.support import tensors
-from rnnl.primitives.reorder import reorder
+from rnnl.primitives.reorder import reorder_once
 
 Binding = tuple[Launcher, Addresses]  # a launcher, and the weights in the order and the layouts that it takes
 
@@ -98,7 +98,7 @@ class PackedWeights(Weights):
             # By address, as DLPack exports only from the current CUDA device.
             source = wrap(name, plain, engine, device_of(engine).bytes_at(stacked.data_ptr(), plain.size))
             stream = tensors.stream_for(engine)
-            copy = reorder(source, Memory(layout, engine), stream=stream)
+            copy = reorder_once(source, Memory(layout, engine), stream=stream)
             stream.wait()  # later calls may come on other streams
             return copy
 
