@@ -12,19 +12,15 @@ from torch.compiler import is_dynamo_compiling
 from rnnl.frontends.torch.modules import stock
 from rnnl.frontends.torch.modules.form import Form
 from rnnl.frontends.torch.modules.launcher import ForwardCall, Incoming, Setting, Wanted, setting_of, validity_addresses
-from rnnl.frontends.torch.modules.tally import Tally
+from rnnl.frontends.torch.modules.tally import Tally, awaited
 from rnnl.frontends.torch.modules.weights import LiveWeights, Weights
 from rnnl.frontends.torch.support import tensors, tools
-from rnnl.frontends.torch.support.internals import (
-    _has_storage,
-    _is_checkpoint_valid,
-    _will_engine_execute_node,
-    any_requires_grad,
-)
+from rnnl.frontends.torch.support.internals import _has_storage, _is_checkpoint_valid, any_requires_grad
 from rnnl.frontends.torch.support.tensors import addresses, workspace
 from rnnl.frontends.torch.support.versions import allows_tf32, uncompiled
 
 _CPU = torch.device("cpu")
+_WORTH_ASKING = 1 << 23  # multiplications by one matrix, which take about ten times as long as to ask about it
 
 
 def attempt(
@@ -132,7 +128,7 @@ class Recurrence(torch.autograd.Function):
         if is_dynamo_compiling():  # compiled autograd
             return tools.outside_the_graph(Recurrence.gradients, ctx, incoming, wanted, None)
         if not _is_checkpoint_valid():  # the pass was told its inputs, which needs_input_grad does not reflect
-            wanted = tuple([_is_awaited(node) for node, _ in ctx.next_functions[-len(wanted) :]])
+            wanted = _narrowed(ctx, wanted)
         return Recurrence.gradients(ctx, incoming, wanted, ctx.tally)
 
     @staticmethod
@@ -154,12 +150,13 @@ class Recurrence(torch.autograd.Function):
         return None, None, *found
 
 
-def _is_awaited(node: Any) -> bool:
-    """Whether the backward pass that is running has a use for the gradient that goes to this node."""
-    try:
-        return node is not None and _will_engine_execute_node(node)
-    except RuntimeError:  # it refuses to answer for a leaf whose gradient ``autograd.grad`` returns
-        return True
+def _narrowed(ctx: Any, wanted: Wanted) -> Wanted:
+    """Those gradients that the running pass has a use for. A small call computes them sooner than it could ask."""
+    launcher, sizes, _, _, _ = ctx.call
+    form = launcher.setting.form
+    if sizes.steps * sizes.batch * form.gates * form.hidden**2 >= _WORTH_ASKING:
+        return awaited(ctx.next_functions[-len(wanted) :])
+    return wanted[: len(sizes.given)] + ctx.tally.wanted() if ctx.tally else wanted
 
 
 def _by_kernels(

@@ -35,6 +35,7 @@ class Tally:
         self._parameters = parameters
         self._learning = [*map(_learns, parameters)]
         self.sums: dict[int, Sums] = {}  # by backward pass, as several may run at once
+        self._asked: tuple[int | None, tuple[bool, ...]] = None, ()  # the latest pass, and what it wants
         self._is_open = [True]  # the node empties it, and must not hold the tally, which holds the node
         self.link: Tensor = _Collect.apply(self.sums, self._is_open, *parameters)  # type: ignore[no-untyped-call]
         if node := self.link.grad_fn:
@@ -52,6 +53,25 @@ class Tally:
         """Whether the backward pass that is running will come to the shared node."""
         node = self.link.grad_fn
         return node is not None and _current_graph_task_id() >= 0 and _will_engine_execute_node(node)
+
+    def wanted(self) -> tuple[bool, ...]:
+        """Whether the running pass has a use for each parameter's gradient. It is asked once for the whole loop."""
+        asked, node = self._asked, self.link.grad_fn
+        if asked[0] != _current_graph_task_id():
+            wanted = awaited(node.next_functions) if node else (False,) * len(self._parameters)
+            asked = self._asked = _current_graph_task_id(), wanted
+        return asked[1]
+
+
+def awaited(edges: Sequence[tuple[Any, int]]) -> tuple[bool, ...]:
+    """Whether the running backward pass has a use for the gradient on each of a node's ``next_functions``."""
+    found = []
+    for node, _ in edges:
+        try:
+            found.append(node is not None and _will_engine_execute_node(node))
+        except RuntimeError:  # it refuses, in about 10 µs, for a leaf whose gradient ``autograd.grad`` returns
+            found.append(True)
+    return tuple(found)
 
 
 class _Collect(torch.autograd.Function):

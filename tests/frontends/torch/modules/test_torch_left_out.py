@@ -13,6 +13,7 @@ import rnnl
 from rnnl.frontends.shared.runner import Runner
 from rnnl.frontends.shared.stacks import Gradients
 from rnnl.frontends.torch import convert
+from rnnl.frontends.torch.modules import eager
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -38,6 +39,12 @@ def asked(monkeypatch):
     seen, backward = [], Runner.backward
     monkeypatch.setattr(Runner, "backward", lambda runner, which: seen.append(which) or backward(runner, which))
     return seen
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Only a large call asks which gradients ``autograd.grad`` or ``backward(inputs=...)`` wants."""
+    monkeypatch.setattr(eager, "_WORTH_ASKING", 0)
 
 
 def subset(rng, count):
@@ -88,7 +95,7 @@ def check_subsets(kind, seed, way, compiled=lambda function: function):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_random_subsets(kind, way, seed):
+def test_random_subsets(kind, way, seed, as_if_large):
     check_subsets(kind, seed, way)
 
 
@@ -131,7 +138,7 @@ def last_h(module, x, *states):
 
 
 @pytest.mark.parametrize("way", [*WAYS, "compiled"])
-def test_only_what_is_needed_is_asked_for(way, asked, request):
+def test_only_what_is_needed_is_asked_for(way, asked, request, as_if_large):
     module, _ = twins("projection")
     loss = request.getfixturevalue("compiled")(last_h) if way == "compiled" else last_h
     wanted = [False, False, True, False, True, True, True, False]  # c_0, weight_hh and the biases
@@ -148,7 +155,18 @@ def test_a_step_loop_sums_only_the_weights_that_learn(asked):
     assert [(it.x, it.frozen, it.adds) for it in asked] == [(False, {0}, adds) for adds in (False, True, True, False)]
 
 
-def test_a_pass_that_needs_nothing_runs_nothing(asked):
+def test_each_pass_over_a_step_loop_asks_for_its_own_weights(asked):
+    cell = convert(nn.GRUCell(5, 7))
+    state = torch.ones(3, 7, requires_grad=True).tanh()
+    for x in X:
+        state = cell(x, state)
+    loss = state.square().sum()
+    for parameter in (cell.weight_ih, cell.weight_hh):
+        torch.autograd.grad(loss, parameter, retain_graph=True)
+    assert [it.frozen for it in asked] == [{1, 2, 3}] * 4 + [{0, 2, 3}] * 4
+
+
+def test_a_pass_that_needs_nothing_runs_nothing(asked, as_if_large):
     y, _ = convert(nn.GRU(5, 7))(X)
     y.sum().backward(inputs=[y])
     assert y.grad.eq(1).all() and not asked
