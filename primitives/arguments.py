@@ -22,7 +22,6 @@ from rnnl.engines.memory.memory import (
     check_unmoved,
     snapshot,
     wrap,
-    wrap_argument,
 )
 from rnnl.primitives import overlap
 from rnnl.primitives.primitive_desc import PrimitiveDesc
@@ -49,11 +48,14 @@ class ArgumentCheck:
         # In inference, a final state may replace the initial one, or a part of it that begins so many bytes later.
         self._in_place: dict[tuple[str, str], range] = {}
         layouts = pd._plan.layouts
-        for state in problem.graph.states if pd.desc.prop_kind == "forward_inference" else ():
-            if state.source in layouts and state.target in layouts:
-                distances = overlap.in_place_distances(layouts[state.source], layouts[state.target])
-                self._in_place[state.source, state.target] = distances
-                self._in_place[state.target, state.source] = distances[:1]  # at one address, either may sort first
+        pairs = {(state.source, state.target) for state in problem.graph.states}
+        if not problem.trace:  # with SIC != DIC, the graph has these as two states
+            pairs.add(("src_iter", "dst_iter"))
+        for source, target in pairs if pd.desc.prop_kind == "forward_inference" else ():
+            if source in layouts and target in layouts:
+                distances = overlap.in_place_distances(layouts[source], layouts[target])
+                self._in_place[source, target] = distances
+                self._in_place[target, source] = distances[:1]  # at one address, either may sort first
 
     def checked(self, args: Mapping[str, object]) -> tuple[dict[str, Memory], Extent]:
         """The arguments as Memory objects, in the order of ``pd.args``, and the extent of this call."""
@@ -123,7 +125,7 @@ class ArgumentCheck:
     def _memory(self, name: str, desc: MemoryDesc, value: object) -> Memory:
         """One argument as a Memory of ``desc``, without a copy."""
         if not isinstance(value, Memory):
-            return wrap_argument(name, desc, self._engine, value)
+            return wrap(name, desc, self._engine, value)
         if value._engine is not self._engine and not same_device(value._engine, self._engine):
             raise mismatch(name, f"memory on {self._engine}", f"memory on {value.engine}; reorder it first")
         value = snapshot(value)
@@ -132,7 +134,7 @@ class ArgumentCheck:
         if same_layout(have, desc):
             return value
         if any(same_layout(have, parent.layout) for parent in parents_of(desc)):  # as oneDNN's programs do
-            return wrap_argument(name, desc, self._engine, array_of(value))
+            return wrap(name, desc, self._engine, array_of(value))
         if name in _OPAQUE and have.data_type == "u8" and len(have.dims) == 1:  # a larger one will do
             return wrap(name, desc, self._engine, array_of(value))
         if (have.dims, have.data_type) == (desc.dims, desc.data_type) and 0 in desc.dims:
