@@ -12,13 +12,13 @@ import numpy as np
 from rnnl.base.errors import instance, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.memory_desc import MAX_RANK, RUNTIME_DIM, MemoryDesc, packing_of, with_dims
+from rnnl.descriptors.memory_desc import MAX_RANK, RUNTIME_DIM, MemoryDesc, packing_of, same_layout, with_dims
 from rnnl.descriptors.tensors import TENSORS, is_public_name
 from rnnl.engines.contract.plan import Run
 from rnnl.engines.memory import buffers, loans
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine, Stream, device_of, engine_holding, same_device
-from rnnl.engines.memory.memory import Handle, Memory, assembled, borrow, snapshot, with_loan, wrap
+from rnnl.engines.memory.memory import Memory, borrow, snapshot, with_loan, wrap, wrap_argument
 from rnnl.primitives import verbose
 from rnnl.primitives.binding import following
 from rnnl.primitives.reorder_plan import ReorderPlan, check_bytes, plan_for, transfer
@@ -115,13 +115,13 @@ class Reorder:
         if not isinstance(value, Memory):
             if (packing := packing_of(desc)) and packing.engine != self._engine.kind:
                 raise mismatch(name, f"a Memory on a {packing.engine} engine", type(value).__name__)
-            memory = wrap(name, desc, self._engine, value)
+            memory = wrap_argument(name, desc, self._engine, value)
         else:
             memory = value
         have = memory._desc
         if RUNTIME_DIM in desc.dims and len(have.dims) == len(desc.dims):
             desc = with_dims(desc, [size if dim == RUNTIME_DIM else dim for dim, size in zip(desc.dims, have.dims)])
-        if have is not desc and have != desc:
+        if have is not desc and not same_layout(have, desc):
             raise mismatch(name, desc, have)
         return memory
 
@@ -224,7 +224,7 @@ def _numbers(src: object, engine: Engine) -> Memory | Array:
             raise mismatch("src", "an array", "lists of unequal lengths") from None
     array = buffers.borrow("src", src)
     if engine.kind == "cpu" and (layout := _layout(array.shape, array.strides, array.dtype)):
-        return assembled(layout, engine, Handle(array))
+        return wrap("src", layout, engine, array)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise mismatch("src", "real numbers", array.dtype)
     return array

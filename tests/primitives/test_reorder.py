@@ -97,6 +97,15 @@ def test_weights(src, dst):
             check(MemoryDesc(layout.dims, src, tag), into, attr, "weights_layer")
 
 
+@pytest.mark.parametrize("src", FLOATS)
+def test_f32_weights_that_are_stored_as_bf16(src):
+    attr = rnnl.PrimitiveAttr()
+    attr.set_fpmath_mode("bf16")
+    layout = packed("f32", 37, 41, attr)
+    for tag in ("ldigo", "ldgoi"):
+        check(MemoryDesc(layout.dims, src, tag), layout)
+
+
 def test_bytes_that_overlap_are_read_before_they_are_written():
     flat = np.arange(24, dtype=np.float32)
     ntc = MemoryDesc(TNC.dims, "f32", "ntc")
@@ -119,6 +128,14 @@ def test_a_bound_reorder_follows_new_handles_and_keeps_its_scales():
     dst.set_data_handle(bytes(24))
     with pytest.raises(InvalidArguments, match="dst: expected a writable"):
         run()
+
+
+def test_windows_of_one_parent():
+    parent = np.arange(24, dtype=np.float32).reshape(TNC.dims)
+    left, right = (TNC.submemory_desc((2, 3, 2), (0, 0, first)) for first in (0, 2))
+    want = np.concatenate([parent[..., 2:]] * 2, -1)
+    Reorder(right, left, CPU).execute(STREAM, {"src": Memory(right, CPU, parent), "dst": parent})
+    np.testing.assert_array_equal(parent, want)
 
 
 def test_runtime_dims_and_arrays():
