@@ -28,7 +28,7 @@ def random_lstm(layers: int, directions: int, inputs: int, state: int, units: in
     """Weights in the logical order of their dims. ``state`` is the width of ``src_iter``."""
     return {
         "weights_layer": rng.normal(0, 3 / inputs**0.5, (layers, directions, inputs, 4, units)),
-        "weights_iter": rng.normal(0, 2 / state**0.5, (layers, directions, state, 4, units)),
+        "weights_iter": rng.normal(0, 1 / state**0.5, (layers, directions, state, 4, units)),
         "bias": rng.normal(0, 0.1, (layers, directions, 4, units)),
     }
 
@@ -38,7 +38,7 @@ STACK = random_lstm(LAYERS, 1, H, H, H)
 DECODER = random_lstm(LAYERS, 1, H, 2 * H, H)
 SOURCE_EMBEDDING, TARGET_EMBEDDING = rng.uniform(-1, 1, (2, WORDS, H)).astype(np.float32)
 QUERY = rng.normal(0, 1 / H**0.5, (H, H)).astype(np.float32)
-READOUT = rng.normal(0, 1, (2 * H, WORDS)).astype(np.float32)
+READOUT = rng.normal(0, 1, (H, WORDS)).astype(np.float32)
 SENTENCES = rng.integers(WORDS, size=(S, N))
 
 
@@ -123,7 +123,7 @@ class Translator:
                 run()
             stream.wait()
             state[..., H:] = attend(top[:, :H], encoded)
-            scores.append(top @ READOUT)
+            scores.append(top[:, :H] @ READOUT)
             words[0] = scores[-1].argmax(axis=-1)
         return np.stack(scores)
 

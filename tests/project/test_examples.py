@@ -161,7 +161,7 @@ def float64_scores(example, chosen, int8):
         y, attended = example["TARGET_EMBEDDING"][words][None], context(states[-1][0])
         for layer, (h, c) in enumerate(states):
             y, states[layer] = lstm("DECODER", layer, 0, y, np.hstack([h, attended]), c)
-        scores.append(np.hstack([y[0], context(y[0])]) @ example["READOUT"])
+        scores.append(y[0] @ example["READOUT"])
     return np.array(scores)
 
 
