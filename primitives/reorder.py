@@ -12,13 +12,21 @@ import numpy as np
 from rnnl.base.errors import instance, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.memory_desc import MAX_RANK, RUNTIME_DIM, MemoryDesc, packing_of, same_layout, with_dims
+from rnnl.descriptors.memory_desc import (
+    MAX_RANK,
+    RUNTIME_DIM,
+    MemoryDesc,
+    packing_of,
+    parents_of,
+    same_layout,
+    with_dims,
+)
 from rnnl.descriptors.tensors import TENSORS, is_public_name
 from rnnl.engines.contract.plan import Run
 from rnnl.engines.memory import buffers, loans
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine, Stream, device_of, engine_holding, same_device
-from rnnl.engines.memory.memory import Memory, borrow, snapshot, with_loan, wrap, wrap_argument
+from rnnl.engines.memory.memory import Memory, array_of, borrow, check_unmoved, snapshot, with_loan, wrap, wrap_argument
 from rnnl.primitives import verbose
 from rnnl.primitives.binding import following
 from rnnl.primitives.reorder_plan import ReorderPlan, check_bytes, plan_for, transfer
@@ -69,22 +77,22 @@ class Reorder:
 
     def bind(self, stream: Stream, args: Mapping[str, object]) -> Callable[[], None]:
         """Check ``args`` once, and return a function that runs on those buffers and keeps them alive."""
+        memories = {}
+        for name, memory in zip(self._descs, self._memories(stream, args)):
+            given = args[name]
+            memories[name] = given if isinstance(given, Memory) else with_loan(memory, given)
+        return following(memories, functools.partial(self._bound, stream))
+
+    def _bound(self, stream: Stream, args: Mapping[str, Memory]) -> Run:
         src, dst = self._memories(stream, args)
-        plan = self._plan(src.desc, dst.desc)
+        run = self._plan(src.desc, dst.desc).bind(src, dst, stream)
 
-        def bound(memories: dict[str, Memory]) -> Run:
-            run = plan.bind(memories["src"], memories["dst"], stream)
+        def run_and_report() -> None:
+            start = time.perf_counter()
+            run()
+            _report(dst, start)
 
-            def run_and_report() -> None:
-                start = time.perf_counter()
-                run()
-                _report(dst, start)
-
-            return run_and_report if verbose.level() else run
-
-        given = {"src": src, "dst": dst}
-        kept = {name: each if each is args[name] else with_loan(each, args[name]) for name, each in given.items()}
-        return following(kept, bound)
+        return run_and_report if verbose.level() else run
 
     def __deepcopy__(self, memo: object) -> Reorder:
         return self
@@ -121,9 +129,13 @@ class Reorder:
         have = memory._desc
         if RUNTIME_DIM in desc.dims and len(have.dims) == len(desc.dims):
             desc = with_dims(desc, [size if dim == RUNTIME_DIM else dim for dim, size in zip(desc.dims, have.dims)])
-        if have is not desc and not same_layout(have, desc):
+        if same_layout(have, desc):
+            return memory
+        if not any(same_layout(have, parent.layout) for parent in parents_of(desc)):
             raise mismatch(name, desc, have)
-        return memory
+        parent = snapshot(memory)
+        check_unmoved(name, parent)
+        return wrap_argument(name, desc, parent.engine, array_of(parent))
 
 
 def reorder(

@@ -49,7 +49,7 @@ class ReorderPlan:
         """Check and copy Memory objects of this plan's layouts. Repeated on the host, it compiles."""
         source, target = src._handle, dst._handle  # read once, as another thread may set new ones
         if (entry := self._entry) and self._has_passed and src._engine.kind == dst._engine.kind == "cpu":
-            addresses = first, second = source.key[1], target.key[1]
+            addresses = first, second = source.address, target.address
             are_apart = first + self._sizes[0] <= second or second + self._sizes[1] <= first
             if are_apart and not source.watch and not target.watch and target.array.flags.writeable:
                 entry.run(stream or self._stream, 0, 0, addresses)

@@ -136,6 +136,11 @@ def test_windows_of_one_parent():
     want = np.concatenate([parent[..., 2:]] * 2, -1)
     Reorder(right, left, CPU).execute(STREAM, {"src": Memory(right, CPU, parent), "dst": parent})
     np.testing.assert_array_equal(parent, want)
+    whole = Memory(TNC, CPU)
+    run = Reorder(right, left, CPU).bind(STREAM, {"src": whole, "dst": whole})
+    whole.set_data_handle(other := np.arange(24, dtype=np.float32).reshape(TNC.dims))
+    run()
+    np.testing.assert_array_equal(other, want)
 
 
 def test_runtime_dims_and_arrays():
