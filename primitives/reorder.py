@@ -26,7 +26,7 @@ from rnnl.engines.contract.plan import Run
 from rnnl.engines.memory import buffers, loans
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine, Stream, device_of, engine_holding, same_device
-from rnnl.engines.memory.memory import Memory, array_of, borrow, check_unmoved, snapshot, with_loan, wrap, wrap_argument
+from rnnl.engines.memory.memory import Memory, array_of, borrow, check_unmoved, snapshot, with_loan, wrap
 from rnnl.primitives import verbose
 from rnnl.primitives.binding import following
 from rnnl.primitives.reorder_plan import ReorderPlan, check_bytes, plan_for, transfer
@@ -123,7 +123,7 @@ class Reorder:
         if not isinstance(value, Memory):
             if (packing := packing_of(desc)) and packing.engine != self._engine.kind:
                 raise mismatch(name, f"a Memory on a {packing.engine} engine", type(value).__name__)
-            memory = wrap_argument(name, desc, self._engine, value)
+            memory = wrap(name, desc, self._engine, value)
         else:
             memory = value
         have = memory._desc
@@ -135,7 +135,7 @@ class Reorder:
             raise mismatch(name, desc, have)
         parent = snapshot(memory)
         check_unmoved(name, parent)
-        return wrap_argument(name, desc, parent.engine, array_of(parent))
+        return wrap(name, desc, parent.engine, array_of(parent))
 
 
 def reorder(
