@@ -127,7 +127,8 @@ class Recurrence(torch.autograd.Function):
         wanted = ctx.needs_input_grad[2:]
         if is_dynamo_compiling():  # compiled autograd
             return tools.outside_the_graph(Recurrence.gradients, ctx, incoming, wanted, None)
-        if not _is_checkpoint_valid():  # the pass was told its inputs, which needs_input_grad does not reflect
+        # This is false if the pass was told its inputs, which needs_input_grad does not reflect.
+        if not _is_checkpoint_valid():  # type: ignore[no-untyped-call]
             wanted = _narrowed(ctx, wanted)
         return Recurrence.gradients(ctx, incoming, wanted, ctx.tally)
 
@@ -137,6 +138,7 @@ class Recurrence(torch.autograd.Function):
         call: ForwardCall = ctx.call
         reserve, *saved = ctx.saved_tensors
         setting = call.launcher.setting
+        found: list[Any] | None
         if not any(wanted) or (incoming[0] is None and all(seed is None for seed in incoming)):
             found = [None] * len(saved)
         elif incoming[0] is None and stock.leaves_a_part_out(setting.form, call.sizes.given[0], incoming):
