@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -16,7 +16,7 @@ from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.compiler.summary import summary
 from rnnl.cells.recording.lost_gradients import unknown_gradients
 from rnnl.cells.recording.programs import trace_of
-from rnnl.cells.recording.records import TraceCache, UserStep
+from rnnl.cells.recording.records import Match, TraceCache, UserStep
 from rnnl.cells.tracing.trace import Example, Leaf, Trace
 from rnnl.descriptors.cell_desc import CellDesc, checked_extent, with_inferred
 from rnnl.descriptors.constructors import checked_prop
@@ -62,7 +62,7 @@ class Cell:
     ) -> tuple[Nest, Nest]:
         """The outputs of all the steps of ``x``, which is (T, N, width), and the final state."""
         given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
-        match = self._traces.match(self._step_for(given))
+        match = self._traces.proven(given.signature) or self._recorded(given)
         return scanner_of(self._name, match.cached, given).scan(given, match.captured)
 
     def vjp(
@@ -80,9 +80,10 @@ class Cell:
     ) -> tuple[tuple[Nest, Nest], Pullback]:
         """What ``scan`` gives, and a function from the gradients of those two to the gradients of the arguments."""
         given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
-        step = self._step_for(given)
-        match = self._traces.match(step)
-        unknown = unknown_gradients(self._name, step, match, is_lent=False)
+        unknown: Collection[str] = ()
+        match = self._traces.proven(given.signature) or self._recorded(given)
+        if match.record.has_outside_values:
+            unknown = unknown_gradients(self._name, self._step_for(given), match, is_lent=False)
         return scanner_of(self._name, match.cached, given).vjp(given, match.captured, unknown)
 
     def forward_desc(
@@ -143,11 +144,13 @@ class Cell:
         )
         return name if found is self else (Cell, (self._step,))
 
+    def _recorded(self, given: Arguments) -> Match:
+        return self._traces.match_and_prove(self._step_for(given), given.signature)
+
     def _step_for(self, given: Arguments) -> UserStep:
-        weights = {name: given.arrays[name] for name in given.signature.weights}
-        return UserStep(
-            self._step, self._step, given.signature.example, lambda: given.signature.example, weights, given.extent[0]
-        )
+        example = given.signature.example
+        weights = {name: array for name, array in given.named().items() if name.startswith("weights")}
+        return UserStep(self._step, self._step, example, lambda: example, weights, given.extent[0])
 
     def _fixed_trace(self, example: Example) -> Trace:
         """For a descriptor. All numbers are compiled in, so that it does not depend on the cell's earlier calls."""

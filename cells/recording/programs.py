@@ -41,6 +41,15 @@ class Record:
         numbers = recorder.numbers
         self.values = struct.pack(f"{len(numbers)}d", *numbers) if numbers else b"", recorder.contents
 
+    @property
+    def has_outside_values(self) -> bool:
+        """Whether any operand was a number or an array, and not a stand-in."""
+        return bool(self.recorder.numbers or self.recorder.arrays)
+
+    @property
+    def has_outside_arrays(self) -> bool:
+        return bool(self.recorder.arrays)
+
     def arrays(self) -> list[Array]:
         """The arrays from outside, as they were when the step used them."""
         pairs = zip(self.recorder.arrays, self.recorder.contents)

@@ -6,9 +6,8 @@ is traced, so that what cannot be compiled is refused while the user's line is r
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from threading import get_ident
 from typing import Any
 
@@ -16,7 +15,6 @@ import numpy as np
 
 from rnnl.base import nests
 from rnnl.base.errors import Error, TooLarge, Unimplemented
-from rnnl.base.nests import Form
 from rnnl.cells.recording.notes import ArraySpec, Code, Note, NotedCall, Replay, spec_of
 from rnnl.cells.recording.stand_ins import NoteTaker, StandIn
 from rnnl.cells.tracing import functions
@@ -38,20 +36,10 @@ class Root:
         self.example = example
         arguments = traced_arguments(Tracer(functions), example.leaves)
         self.specs = {name: spec_of(slot, array) for slot, (name, array) in enumerate(arguments.items())}
-        self.builders = [_builder(form) for form in example.forms]
+        self.builders = [nests.builder(form, list(self.specs)) for form in example.forms]
         self.following: dict[NotedCall, Note] = {}
         states = [leaf for leaf in example.leaves if leaf.name.startswith("src_iter")]
         self.has_narrow_states = any(leaf.dtype.char not in "fd" for leaf in states)
-
-
-def _builder(form: Form | str | None) -> Callable[[Mapping[str, StandIn]], Any]:
-    """A function that makes a nest of this form from its leaves. The usual, flat forms take a quicker way."""
-    if isinstance(form, str):
-        return operator.itemgetter(form)
-    if form and form.kind in (tuple, dict) and len(form.parts) > 1 and all(type(part) is str for part in form.parts):
-        keys, parts = form.keys, operator.itemgetter(*form.parts)
-        return parts if form.kind is tuple else lambda leaves: dict(zip(keys, parts(leaves)))
-    return functools.partial(nests.rebuilt, form)
 
 
 class Recorder(NoteTaker):
@@ -75,8 +63,7 @@ class Recorder(NoteTaker):
 
     def arguments(self) -> list[Any]:
         """The arguments of the step: nests of new stand-ins."""
-        specs = self.root.specs
-        leaves = dict(zip(specs, self._stand_ins(specs.values())))
+        leaves = self._stand_ins(self.root.specs.values())
         return [build(leaves) for build in self.root.builders]
 
     def noted(self, call: NotedCall) -> Any:
@@ -100,6 +87,7 @@ class Recorder(NoteTaker):
         self._thread = None
         self._batch = _KEPT_BATCH
         self._replay = None
+        self._weights = {}  # a record may be kept for long
 
     def operand(self, value: Any) -> Code:
         kind = type(value)

@@ -1,4 +1,4 @@
-"""TraceCache: runs a user's step at every call, and finds the trace of what it did this time."""
+"""TraceCache: runs a user's step, unless it must do as before, and finds the trace of what it did this time."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from rnnl.base.errors import Unimplemented
 from rnnl.cells.recording.draws import NO_EFFECTS, UNSTEADY, EffectGuard, Effects, recurring_effects
 from rnnl.cells.recording.holders import Holdings
 from rnnl.cells.recording.programs import Array, CachedTrace, Record, trace_of
+from rnnl.cells.recording.purity import Proof, proof_of
 from rnnl.cells.recording.recorder import Recorder, Root
 from rnnl.cells.recording.stand_ins import StandIn
 from rnnl.cells.tracing.trace import Example
@@ -62,6 +63,7 @@ class _Known:
         self.roots: dict[Hashable, Root] = {}
         self.traces: dict[Hashable, CachedTrace] = {}  # by ending
         self.last: dict[Hashable, _Last] = {}
+        self.proven: dict[Hashable, tuple[Proof, Match] | None] = {}  # None for a step that has no proof
         self.notes = 0
 
 
@@ -73,6 +75,24 @@ class TraceCache:
 
     def traces(self) -> list[CachedTrace]:
         return list(self._known.traces.values())
+
+    def proven(self, key: Hashable) -> Match | None:
+        """What ``match_and_prove`` gave for this key, if the step cannot but do the same again."""
+        found = self._known.proven.get(key)
+        return found[1] if found and found[0].holds() else None
+
+    def match_and_prove(self, step: UserStep, key: Hashable) -> Match:
+        """As ``match``, for a step that is its own owner. ``key`` is equal only for equal examples."""
+        proof = proof_of(step.run, step.example().forms) if self._known.proven.get(key, True) else None
+        match = self.match(step)
+        proven = self._known.proven
+        if len(proven) >= _MAX_TRACES:
+            proven.clear()
+        if not proof:
+            proven[key] = None
+        elif proof.holds():  # or else another thread has changed what the step read
+            proven[key] = proof, match
+        return match
 
     def match(self, step: UserStep) -> Match:
         """The trace of what the step does now. The step runs at least once, and is traced if that is new."""

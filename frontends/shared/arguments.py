@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +11,20 @@ import numpy as np
 from rnnl.base.errors import InvalidArguments, instance, mismatch
 from rnnl.engines.memory import loans
 from rnnl.engines.memory.buffers import Array
-from rnnl.engines.memory.engine import Engine
+from rnnl.engines.memory.engine import Engine, _default_threads
 
 
 def checked_engine(engine: Engine | str | None) -> Engine:
-    if engine is None or isinstance(engine, str):
-        return Engine("cpu" if engine is None else engine)
-    return instance("engine", engine, Engine)
+    if type(engine) is Engine:
+        return engine
+    if engine is None:
+        return _cpu_engine(_default_threads())
+    return Engine(engine) if isinstance(engine, str) else instance("engine", engine, Engine)
+
+
+@functools.lru_cache(maxsize=16)
+def _cpu_engine(threads: int) -> Engine:
+    return Engine("cpu", threads=threads)
 
 
 def real_array(name: str, values: Any) -> Array:
@@ -79,11 +87,20 @@ def checked_validity(
     return checked
 
 
+def extremes(lengths: Array) -> tuple[int, int]:
+    """The least and the greatest of one or more integers. For a few, Python finds them sooner than NumPy."""
+    if len(lengths) > 64:
+        return int(lengths.min()), int(lengths.max())
+    ordered = sorted(lengths.tolist())
+    return ordered[0], ordered[-1]
+
+
 def _lengths(given: Any, steps: int, batch: int) -> Array:
     lengths = real_array("lengths", given)
     is_integer = lengths.dtype.kind in "iu" or not batch  # NumPy takes an empty list for floats
     check_validity("lengths", lengths.shape, lengths.dtype, "(N,)", (batch,), is_integer=is_integer)
-    if batch and lengths.astype(np.uint64).max() > steps:  # negative ones are huge as unsigned
+    shortest, longest = extremes(lengths) if batch else (0, 0)
+    if shortest < 0 or longest > steps:
         row = int(np.argmax((lengths < 0) | (lengths.astype(np.uint64) > steps)))
         raise mismatch("lengths", f"lengths from 0 to T = {steps}", f"{lengths[row]} in row {row}")
     return lengths.astype(np.int32)

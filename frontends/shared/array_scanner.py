@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import empty
 
 from rnnl.base import nests
 from rnnl.base.errors import mismatch
@@ -17,22 +19,28 @@ from rnnl.cells.tracing.integers import CHECKS, check_given, raise_failure
 from rnnl.cells.tracing.trace import Trace, target_of
 from rnnl.descriptors.cell_desc import matrices_of
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.tensors import is_sequence, is_weight
-from rnnl.engines.memory.buffers import Array, dtype_of
-from rnnl.engines.memory.engine import Engine, Stream
+from rnnl.descriptors.tensors import gradient_name, is_sequence, is_weight
+from rnnl.engines.memory.buffers import Array, addresses_of, dtype_of
+from rnnl.engines.memory.engine import Stream
 from rnnl.frontends.shared.arguments import checked_engine, checked_validity, real_array
-from rnnl.frontends.shared.scanner import Options, Scanner, Tensor, leading_dims
-from rnnl.frontends.shared.signatures import signature_of
-from rnnl.frontends.shared.staging import Staging
+from rnnl.frontends.shared.scanner import Options, Pass, Scanner, Tensor, leading_dims
+from rnnl.frontends.shared.signatures import Signature, signature_of
+from rnnl.frontends.shared.staging import Staging, host_stream
+from rnnl.primitives.verbose import ENVIRONMENT
 
 Pullback = Callable[..., tuple[Nest, ...]]
 
 _KEPT_SCANNERS = 16  # of each program
+_KEPT_EXTENTS = 64
+_HIGHEST_ISA = "RNNL_MAX_CPU_ISA"
+_HIGHEST_ISA_KEY = _HIGHEST_ISA if ENVIRONMENT is os.environ else os.environ.encodekey(_HIGHEST_ISA)
 _NARROW = {"float16": DataType.f16, "bfloat16": DataType.bf16}
 
 
 class Arguments:
-    """Those of one call, checked."""
+    """Those of one call, checked. Calls with equal keys differ only in T, N and the values."""
+
+    __slots__ = ("arrays", "engine", "extent", "key", "signature", "validity")
 
     def __init__(
         self,
@@ -50,153 +58,257 @@ class Arguments:
         checkpoint_interval: int = 0,
         keeps_wide_states: bool = False,
     ) -> None:
-        self.signature, arrays = signature_of(x, state, weights, constants)
-        self.forms, self.shapes, self.extent = self.signature.forms, self.signature.shapes, self.signature.extent
-        self.arrays = dict(zip(self.shapes, arrays))
-        self.validity = checked_validity(lengths, mask, resets, self.extent)
-        flags = ("masked_output_repeat",) if repeats else ()
-        highest_isa = os.environ.get("RNNL_MAX_CPU_ISA")
-        self.options = Options(
-            checked_engine(engine), bool(reverse), tuple(self.validity), flags, checkpoint_interval, highest_isa
+        self.signature, self.extent, self.arrays = signature_of(x, state, weights, constants)
+        self.validity: dict[str, Array] = {}
+        if lengths is not None or mask is not None or resets is not None:
+            self.validity = checked_validity(lengths, mask, resets, self.extent)
+        self.engine = engine = checked_engine(engine)
+        highest_isa = os.environ.get(_HIGHEST_ISA) if _HIGHEST_ISA_KEY in ENVIRONMENT else None
+        # Plain values, which are much quicker to make and to compare than Options. ``options`` reads them.
+        self.key: tuple[Any, ...] = (
+            self.signature,
+            engine.kind,
+            engine.index,
+            engine.threads,
+            bool(reverse),
+            repeats,
+            checkpoint_interval,
+            highest_isa,
+            keeps_wide_states,
+            tuple(self.validity),
         )
-        self.keeps_wide_states = keeps_wide_states
+
+    def options(self) -> tuple[Options, bool]:
+        """The Scanner's options, and whether a state that the step makes wider is returned so."""
+        reverse, repeats, checkpoint_interval, highest_isa, keeps_wide_states, validity = self.key[4:]
+        flags = ("masked_output_repeat",) if repeats else ()
+        return Options(self.engine, reverse, validity, flags, checkpoint_interval, highest_isa), keeps_wide_states
+
+    def named(self) -> dict[str, Array]:
+        """The arrays by their names."""
+        return {leaf.name: array for leaf, array in zip(self.signature.example.leaves, self.arrays)}
+
+
+class _Stored(NamedTuple):
+    """How the Scanner wants a tensor, and the type in which the caller gets it or its gradient."""
+
+    skipped: int  # how many of (T, N) it lacks
+    shape: tuple[int, ...]  # after those
+    dtype: np.dtype[Any]
+    order: Any  # "C" or "F"
+    returned: np.dtype[Any]
+
+
+class _Launch:
+    """A pass, for callers that list its addresses in the order of ``names``."""
+
+    def __init__(self, scan: Pass, names: Sequence[str]) -> None:
+        self.run = scan.chain.run
+        self.in_order = operator.itemgetter(*map(names.index, scan.args))
+        self.workspace_size = functools.lru_cache(_KEPT_EXTENTS)(scan.workspace_size)
 
 
 class ArrayScanner:
-    """Brings arrays into the types and layouts of a Scanner, and its results into those that the caller gets."""
+    """Brings arrays into the types and layouts of a Scanner, and its results into those that the caller gets.
+
+    It serves the calls that have one key, and works out beforehand all that follows from that. Its inputs are the
+    arguments, the captured tensors and the validity, in that order.
+    """
 
     def __init__(self, name: str, program: CachedTrace, given: Arguments) -> None:
         trace = self._trace = program.trace
-        self._forms = given.forms
-        self._targets = {name: target_of(name) for name in nests.names(given.forms[1])}
-        arrays = given.arrays | {name: trace.captured[name] for name in program.arrays}
+        self._forms = given.signature.example.forms
+        self._options, keeps_wide_states = given.options()
+        self._host_stream = host_stream(given.engine)
+        self._scanner, self._stored = _scanner_for(name, program, given.signature, keeps_wide_states)
+        names = [leaf.name for leaf in given.signature.example.leaves]
+        self._inputs = [*names, *trace.captured, *given.validity]
+
+        arrays = given.named() | {name: trace.captured[name] for name in program.arrays}
         self._integers = [name for name, array in arrays.items() if array.dtype.kind in "iu" and array.itemsize > 2]
+        self._converted = [  # the positions of the inputs that may not be as the Scanner wants them
+            position
+            for position, name in enumerate([*names, *trace.captured])
+            if name in trace.captured or not _fits(arrays[name], self._stored[name])
+        ]
 
-        # A state that the step makes wider is carried in that type.
-        own = {name: _data_type(array.dtype) for name, array in given.arrays.items()}
-        types = own | {
-            leaf.name: _data_type(leaf.dtype) for leaf in program.example.leaves if leaf.name in self._targets
-        }
-        data_type = _type_of_products(trace, types)
-        for output, dtype in trace.output_types.items():
-            types[output] = DataType.f32 if dtype.kind in "iu" or output == CHECKS else data_type
-        self._shapes = given.shapes | trace.output_shapes
-        transposed = {
-            name for name, array in given.arrays.items() if is_weight(name) and array.ndim == 2 and array.flags.fnc
-        }
-        tensors = {name: Tensor(shape, types[name], name in transposed) for name, shape in self._shapes.items()}
-        scanner = self._scanner = Scanner(name, trace, data_type, tensors)
-        self._shapes |= {target: given.shapes[name] for name, target in self._targets.items()}
+        results = self._scanner.results
+        self._results = [self._stored[name] for name in results]
+        self._casts_results = any(stored.returned != stored.dtype for stored in self._results)
+        self._outputs_from = nests.builder(trace.output_form, results)
+        states = {target_of(name): name for name in nests.names(self._forms[1])}
+        self._state_from = nests.builder(self._forms[1], [states.get(name, name) for name in results])
 
-        returned = types | own  # the types of the results, and of the gradients
-        for name, target in self._targets.items():
-            returned[target] = types[name] if given.keeps_wide_states else own[name]
-        self._returned_types = {name: dtype_of(data_type) for name, data_type in returned.items()}
-        self._stored = {
-            name: _Stored(2 - len(leading_dims(name, 1, 1)), dtype_of(data_type), name in transposed)
-            for name, data_type in scanner.types.items()
-        }
+        learned = self._scanner.learned
+        self._gradients = [self._stored[name] for name in learned]
+        self._gradients_from = [nests.builder(form, learned) for form in self._forms]
+        self._launches: dict[Hashable, _Launch] = {}  # by whether it is training, or by the seeds of a backward pass
 
     def scan(self, given: Arguments, captured: dict[str, Array]) -> tuple[Nest, Nest]:
         """``captured`` has this call's values of the trace's captured tensors."""
-        results, _, _ = self._forward(given, given.arrays | captured, False)
-        return results
+        inputs = self._prepared(given.arrays, captured, given.validity)
+        launch = self._launches.get(False) or self._new_forward(False)
+        steps, batch = extent = given.extent
+        results = _allocated(self._results, extent)
+        if self._host_stream:
+            launch.run(self._host_stream, steps, batch, launch.in_order(addresses_of(inputs + results)))
+        else:
+            staging = Staging(Stream(self._options.engine))
+            addresses = staging.all_given(inputs) + staging.all_results(results)
+            launch.run(staging.stream, steps, batch, launch.in_order(addresses))
+            staging.finish()
+        return self._nested(results)
 
     def vjp(
         self, given: Arguments, captured: dict[str, Array], unknown: Collection[str]
     ) -> tuple[tuple[Nest, Nest], Pullback]:
         """The pullback has copies of the arguments, and gives None for the weights that are named in ``unknown``."""
-        copies = {name: array.copy("K") for name, array in given.arrays.items()}
-        results, forward, kept = self._forward(given, copies | captured, True)
-        extent, options = given.extent, given.options
+        inputs = self._prepared(given.arrays, captured, given.validity)
+        for position, array in enumerate(given.arrays):
+            if inputs[position] is array:  # any other is a copy already
+                inputs[position] = array.copy("K")
+        launch = self._launches.get(True) or self._new_forward(True)
+        steps, batch = extent = given.extent
+        forward = Staging(self._host_stream or Stream(self._options.engine))
+        kept = [*forward.all_given(inputs), forward.spare(launch.workspace_size(steps, batch))]
+        results = _allocated(self._results, extent)
+        leaving = Staging(forward.stream)  # which a pullback must not keep
+        launch.run(forward.stream, steps, batch, launch.in_order(kept + leaving.all_results(results)))
+        leaving.finish()
 
         def pullback(d_outputs: Nest = None, d_state: Nest = None) -> tuple[Nest, ...]:
             """The gradients of x, the state, the weights and any constants. What has None contributes nothing."""
             seeds = self._seeds(d_outputs, d_state, extent)
+            launch = self._launches.get(tuple(seeds)) or self._new_backward(tuple(seeds))
             staging = Staging(forward.stream)  # the forward pass's still holds all that ``kept`` has the addresses of
-            addresses = kept | {f"diff_{name}": staging.given(seed) for name, seed in seeds.items()}
-            gradients = {name: self._empty(name, extent) for name in self._scanner.learned}
-            addresses |= {f"diff_{name}": staging.result(gradient) for name, gradient in gradients.items()}
-            self._scanner.backward(options, tuple(seeds)).run(staging.stream, *extent, addresses)
+            gradients = _allocated(self._gradients, extent)
+            addresses = kept + staging.all_given([*seeds.values()]) + staging.all_results(gradients)
+            launch.run(staging.stream, steps, batch, launch.in_order(addresses))
             staging.finish()
-            returned = self._returned(gradients) | dict.fromkeys(unknown)
-            return tuple(nests.rebuilt(form, returned) for form in self._forms)
+            returned: list[Any] = _returned(gradients, self._gradients)
+            for name in unknown:
+                returned[self._scanner.learned.index(name)] = None
+            return tuple([build(returned) for build in self._gradients_from])
 
-        return results, pullback
+        return self._nested(results), pullback
 
-    def _forward(
-        self, given: Arguments, inputs: dict[str, Array], is_training: bool
-    ) -> tuple[tuple[Nest, Nest], Staging, dict[str, int]]:
-        """The outputs and the final state; and what holds the arguments and the workspace, with their addresses."""
+    def _prepared(self, arrays: list[Array], captured: dict[str, Array], validity: dict[str, Array]) -> list[Array]:
+        """All the inputs, checked, and as the Scanner wants them."""
+        inputs = arrays.copy()
+        if captured:
+            inputs += [captured[name] for name in self._trace.captured]
         for name in self._integers:
-            array = inputs[name]
+            array = inputs[self._inputs.index(name)]
             check_given(name, array.dtype, int(array.min(initial=0)), int(array.max(initial=0)))
-        forward, extent = self._scanner.forward(given.options, is_training), given.extent
-        staging = Staging(_stream_of(given.options.engine))
-        with np.errstate(all="ignore"):
-            addresses = {name: staging.given(self._in_layout(name, array)) for name, array in inputs.items()}
-        addresses |= {name: staging.given(flags) for name, flags in given.validity.items()}
-        if is_training:
-            addresses["workspace"] = staging.spare(forward.workspace_size(*extent))
-        leaving = Staging(staging.stream)  # which a pullback must not keep
-        results = {name: self._empty(name, extent) for name in self._scanner.results}
-        forward.run(staging.stream, *extent, addresses | {name: leaving.result(it) for name, it in results.items()})
-        leaving.finish()
+        for position in self._converted:
+            inputs[position] = _in_layout(inputs[position], self._stored[self._inputs[position]])
+        if validity:
+            inputs += validity.values()
+        return inputs
+
+    def _nested(self, results: list[Array]) -> tuple[Nest, Nest]:
+        """The outputs and the final state."""
         if self._trace.range_checks:
-            raise_failure(self._trace.range_checks, results.pop(CHECKS).max(initial=0))
-        results = self._returned(results)
-        states = {name: results[target] for name, target in self._targets.items()}
-        return (
-            (nests.rebuilt(self._trace.output_form, results), nests.rebuilt(self._forms[1], states)),
-            staging,
-            addresses,
-        )
+            raise_failure(self._trace.range_checks, results[self._scanner.results.index(CHECKS)].max(initial=0))
+        if self._casts_results:
+            results = _returned(results, self._results)
+        return self._outputs_from(results), self._state_from(results)
 
     def _seeds(self, d_outputs: Nest, d_state: Nest, extent: tuple[int, int]) -> dict[str, Array]:
         """The gradients of the results that have one, checked."""
-        found = nests.matched("the outputs' gradient", self._trace.output_form, d_outputs)
-        of_states = nests.matched("the state's gradient", self._forms[1], d_state)
-        seeds = {}
-        for name, given in (found | {target_of(name): seed for name, seed in of_states.items()}).items():
-            seed, shape = real_array(f"the gradient of {name}", given), self._shape(name, extent)
+        seeds = nests.matched("the outputs' gradient", self._trace.output_form, d_outputs)
+        for name, given in nests.matched("the state's gradient", self._forms[1], d_state).items():
+            seeds[target_of(name)] = given
+        for name, given in seeds.items():
+            stored = self._stored[name]
+            seed, shape = real_array(f"the gradient of {name}", given), extent[stored.skipped :] + stored.shape
             if seed.shape != shape:
                 raise mismatch(f"the gradient of {name}", f"shape {shape}", seed.shape)
-            with np.errstate(all="ignore"):
-                seeds[name] = self._in_layout(name, seed)
+            seeds[name] = _in_layout(seed, stored)
         return seeds
 
-    def _in_layout(self, name: str, array: Array) -> Array:
-        stored = self._stored[name]
-        return np.asarray(array, stored.dtype, "F" if stored.is_transposed else "C")
+    def _new_forward(self, is_training: bool) -> _Launch:
+        names = [*self._inputs, *(["workspace"] if is_training else []), *self._scanner.results]
+        launch = self._launches[is_training] = _Launch(self._scanner.forward(self._options, is_training), names)
+        return launch
 
-    def _empty(self, name: str, extent: tuple[int, int]) -> Array:
-        stored = self._stored[name]
-        return np.empty(self._shape(name, extent), stored.dtype, "F" if stored.is_transposed else "C")
-
-    def _shape(self, name: str, extent: tuple[int, int]) -> tuple[int, ...]:
-        return extent[self._stored[name].skipped :] + self._shapes[name]
-
-    def _returned(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        return {name: array.astype(self._returned_types[name], copy=False) for name, array in arrays.items()}
-
-
-class _Stored(NamedTuple):
-    """How the Scanner wants a tensor."""
-
-    skipped: int  # how many of (T, N) it lacks
-    dtype: np.dtype[Any]
-    is_transposed: bool
+    def _new_backward(self, seeded: tuple[str, ...]) -> _Launch:
+        names = [*self._inputs, "workspace", *map(gradient_name, (*seeded, *self._scanner.learned))]
+        if len(self._launches) >= _KEPT_SCANNERS:
+            self._launches.clear()
+        launch = self._launches[seeded] = _Launch(self._scanner.backward(self._options, seeded), names)
+        return launch
 
 
 def scanner_of(name: str, program: CachedTrace, given: Arguments) -> ArrayScanner:
-    """A program has seen the nests and the shapes already, so only the arrays' types and layouts matter here."""
-    scanners: dict[object, ArrayScanner] = program.kept.setdefault(ArrayScanner, {})
-    key = given.signature.layouts, given.keeps_wide_states
-    if not (scanner := scanners.get(key)):
-        if len(scanners) >= _KEPT_SCANNERS:
+    """The scanner for the calls of a program that are like this one."""
+    scanners: dict[object, ArrayScanner] = program.kept.get(ArrayScanner) or program.kept.setdefault(ArrayScanner, {})
+    if not (scanner := scanners.get(given.key)):
+        if len(scanners) >= 4 * _KEPT_SCANNERS:
             scanners.clear()
-        scanner = scanners[key] = ArrayScanner(name, program, given)
+        scanner = scanners[given.key] = ArrayScanner(name, program, given)
     return scanner
+
+
+def _scanner_for(
+    name: str, program: CachedTrace, signature: Signature, keeps_wide_states: bool
+) -> tuple[Scanner, dict[str, _Stored]]:
+    """The Scanner for arrays of these types and layouts, and how it stores each tensor."""
+    trace = program.trace
+    shapes = {leaf.name: leaf.shape for leaf in signature.example.leaves}
+    storages = dict(zip(shapes, signature.storages))
+    targets = {name: target_of(name) for name in nests.names(signature.example.forms[1])}
+    transposed = {
+        name for name in shapes if is_weight(name) and len(shapes[name]) == 2 and storages[name].is_transposed
+    }
+
+    # A state that the step makes wider is carried in that type.
+    own = {name: _data_type(storage.dtype) for name, storage in storages.items()}
+    types = own | {leaf.name: _data_type(leaf.dtype) for leaf in program.example.leaves if leaf.name in targets}
+    data_type = _type_of_products(trace, types)
+    for output, dtype in trace.output_types.items():
+        types[output] = DataType.f32 if dtype.kind in "iu" or output == CHECKS else data_type
+    shapes |= trace.output_shapes
+    tensors = {name: Tensor(shape, types[name], name in transposed) for name, shape in shapes.items()}
+    scanners: dict[object, Scanner] = program.kept.setdefault(Scanner, {})
+    if len(scanners) >= _KEPT_SCANNERS:
+        scanners.clear()
+    key = tuple(tensors.items())
+    scanner = scanners.get(key) or scanners.setdefault(key, Scanner(name, trace, data_type, tensors))
+
+    returned = types | own  # the types of the results, and of the gradients
+    for state, target in targets.items():
+        shapes[target] = shapes[state]
+        returned[target] = types[state] if keeps_wide_states else own[state]
+    return scanner, {
+        name: _Stored(
+            2 - len(leading_dims(name, 1, 1)),
+            shapes.get(name, ()),
+            dtype_of(stored_type),
+            "F" if name in transposed else "C",
+            dtype_of(returned.get(name, stored_type)),
+        )
+        for name, stored_type in scanner.types.items()
+    }
+
+
+def _fits(array: Array, stored: _Stored) -> bool:
+    return array.dtype == stored.dtype and array.flags[stored.order]
+
+
+def _in_layout(array: Array, stored: _Stored) -> Array:
+    if type(array) is np.ndarray and _fits(array, stored):
+        return array
+    with np.errstate(all="ignore"):
+        return np.asarray(array, stored.dtype, stored.order)
+
+
+def _allocated(tensors: Sequence[_Stored], extent: tuple[int, int]) -> list[Array]:
+    return [empty(extent[skipped:] + shape, dtype, order) for skipped, shape, dtype, order, _ in tensors]
+
+
+def _returned(arrays: Sequence[Array], tensors: Sequence[_Stored]) -> list[Array]:
+    return [array if it.returned is it.dtype else array.astype(it.returned) for array, it in zip(arrays, tensors)]
 
 
 def _data_type(dtype: np.dtype[Any]) -> DataType:
@@ -208,11 +320,3 @@ def _type_of_products(trace: Trace, types: Mapping[str, DataType]) -> DataType:
     factors = matrices_of(trace) | {window.tensor for prelude in trace.preludes for window in prelude.inputs}
     found = {data_type for name, data_type in types.items() if name in factors or is_sequence(name)}
     return found.pop() if len(found) == 1 else DataType.f32
-
-
-def _stream_of(engine: Engine) -> Stream:
-    """A GPU's reports errors to whoever waits for it, so callers cannot share one."""
-    return _host_stream(engine) if engine.kind == "cpu" else Stream(engine)
-
-
-_host_stream = functools.lru_cache(maxsize=16)(Stream)

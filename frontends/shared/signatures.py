@@ -2,55 +2,69 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from rnnl.base import nests
 from rnnl.base.errors import InvalidArguments, mismatch
-from rnnl.base.nests import Form, Nest
+from rnnl.base.nests import Nest
 from rnnl.cells.tracing.trace import Example, Leaf
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.shared.arguments import real_array
 
-_KEPT_SIGNATURES = 256
+_KEPT_SIGNATURES = 1024
 # Each argument's name in a primitive, its name for the user, and how many of (T, N) it has.
 _ROLES = (("src_layer", "x", 2), ("src_iter", "state", 1), ("weights", "weights", 0), ("constants", "constants", 1))
 
 
-class Signature(NamedTuple):
-    forms: tuple[Form | str | None, ...]
-    shapes: dict[str, tuple[int, ...]]  # of all the leaves by name, without T and N
-    extent: tuple[int, int]  # T and N
-    weights: tuple[str, ...]  # their names
-    layouts: Hashable  # the types of the leaves, and whether they are transposed
+class Storage(NamedTuple):
+    """How an array lies in memory."""
+
+    dtype: np.dtype[Any]
+    is_dense: bool  # row by row
+    is_transposed: bool  # dense only column by column
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """It serves every T and N. Calls alike share one, so that its identity is a key that is quick to look up."""
+
     example: Example
+    storages: tuple[Storage, ...]  # of the example's leaves
 
 
-_signatures: dict[Hashable, Signature] = {}
+_shared_signature = functools.lru_cache(maxsize=_KEPT_SIGNATURES)(Signature)
+_known: dict[Hashable, tuple[Signature, tuple[int, int]]] = {}
 
 
-def signature_of(x: Nest, state: Nest, weights: Nest, constants: Nest) -> tuple[Signature, list[Array]]:
-    """The signature of these arguments, and their leaves as arrays."""
+def signature_of(
+    x: Nest, state: Nest, weights: Nest, constants: Nest
+) -> tuple[Signature, tuple[int, int], list[Array]]:
+    """The signature of these arguments, their T and N, and their leaves as arrays."""
     given = (x, state, weights) if constants is None else (x, state, weights, constants)
     leaves: list[Any] = []
     try:
-        outline = nests.outline(given, leaves)
+        facts = [nests.outline(given, leaves)]
     except InvalidArguments:
         return _checked(given)  # which names the argument
-    facts = [(leaf.shape, leaf.strides, leaf.dtype) for leaf in leaves if type(leaf) is np.ndarray]
-    if len(facts) < len(leaves):  # some have to be converted
-        return _checked(given)
-    key = outline, *facts
-    if not (signature := _signatures.get(key)):
-        if len(_signatures) >= _KEPT_SIGNATURES:
-            _signatures.clear()
-        signature = _signatures[key] = _checked(given)[0]
-    return signature, leaves
+    for leaf in leaves:
+        if type(leaf) is not ndarray:  # it has to be converted
+            return _checked(given)
+        facts += leaf.shape, leaf.strides, leaf.dtype
+    key = tuple(facts)
+    if not (found := _known.get(key)):
+        if len(_known) >= _KEPT_SIGNATURES:
+            _known.clear()
+        found = _known[key] = _checked(given)[:2]
+    return found[0], found[1], leaves
 
 
-def _checked(given: tuple[Nest, ...]) -> tuple[Signature, list[Array]]:
+def _checked(given: tuple[Nest, ...]) -> tuple[Signature, tuple[int, int], list[Array]]:
     forms, arrays, shapes = [], list[Array](), dict[str, tuple[int, ...]]()
     for nest, (role, spoken, skipped) in zip(given, _ROLES):
         form, leaves = nests.flattened(role, nest)
@@ -67,11 +81,8 @@ def _checked(given: tuple[Nest, ...]) -> tuple[Signature, list[Array]]:
                 known = f" with (T, N) = {extent}" if skipped and len(arrays) > 1 else ""
                 raise mismatch(spoken + name[len(role) :], axes + known, f"shape {array.shape}")
     seen = tuple([Leaf(name, shape, _seen_type(array)) for (name, shape), array in zip(shapes.items(), arrays)])
-    weights = tuple([name for name in shapes if name.startswith("weights")])
-    layouts = tuple([(array.dtype, array.flags.fnc) for array in arrays])
-    return Signature(
-        tuple(forms), shapes, (extent[0], extent[1]), weights, layouts, Example(tuple(forms), seen)
-    ), arrays
+    storages = tuple([Storage(array.dtype, array.flags.c_contiguous, array.flags.fnc) for array in arrays])
+    return _shared_signature(Example(tuple(forms), seen), storages), (extent[0], extent[1]), arrays
 
 
 def _seen_type(array: Array) -> np.dtype[Any]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.engines.memory import buffers
 from rnnl.engines.memory.buffers import CACHE_LINE, Array
-from rnnl.engines.memory.engine import Stream, device_of
+from rnnl.engines.memory.engine import Engine, Stream, device_of
 from rnnl.engines.memory.memory import Memory, address_of
 from rnnl.primitives.reorder import reorder
 
@@ -37,6 +40,15 @@ class Staging:
         self._results.append((array if layout else _bytes(array), self._memory(layout or array.nbytes)))
         return address_of(self._results[-1][1])
 
+    def all_given(self, arrays: Sequence[Array]) -> list[int]:
+        if self._in_place:
+            self._alive += arrays
+            return buffers.addresses_of(arrays)
+        return [*map(self.given, arrays)]
+
+    def all_results(self, arrays: Sequence[Array]) -> list[int]:
+        return self.all_given(arrays) if self._in_place else [*map(self.result, arrays)]
+
     def spare(self, size: int) -> int:
         if not self._in_place:
             return address_of(self._memory(size))
@@ -54,6 +66,12 @@ class Staging:
         )
         self._alive.append(memory)
         return memory
+
+
+@functools.lru_cache(maxsize=16)
+def host_stream(engine: Engine) -> Stream | None:
+    """A stream that all callers may share. A GPU has none, as it reports errors to whoever waits for it."""
+    return Stream(engine) if device_of(engine).is_host else None
 
 
 def _bytes(array: Array) -> Array:

@@ -142,6 +142,8 @@ def check_layer_keywords(cell: RNNCell, keywords: Mapping[str, Any]) -> None:
 
 
 def checked_cell(name: str, cell: Any) -> Any:
+    if isinstance(cell, RNNCell) and hasattr(cell, "state_size") and hasattr(cell, "output_size"):
+        return cell
     missing = [member for member in ("state_size", "output_size") if not hasattr(cell, member)]
     if not hasattr(cell, "zero_state") and not hasattr(cell, "get_initial_state"):
         missing.append("zero_state")

@@ -75,6 +75,10 @@ class BuiltinCell(SteppedCell):
     def _blocks(self, variables: Mapping[str, Array]) -> Blocks:
         raise NotImplementedError
 
+    def _copied_blocks(self, variables: Mapping[str, Array]) -> Blocks:
+        """The blocks that are copied one by one: all but an LSTM's kernel and bias, which are copied whole."""
+        return self._blocks(variables)
+
     def _split(self, state: Nest) -> list[Any]:
         """The arrays of a state: h, then perhaps c."""
         return nest.flatten(state)
@@ -88,8 +92,9 @@ class BuiltinCell(SteppedCell):
             self.weights = {name: self._initial(name, shape).astype(dtype) for name, shape in shapes.items()}
         if self.weights.keys() != shapes.keys():
             raise mismatch("weights", ", ".join(shapes), ", ".join(map(str, self.weights)) or "none")
-        variables = {name: tensor(name, self.weights[name], shape=shape) for name, shape in shapes.items()}
-        for name, variable in variables.items():
+        variables = {}
+        for name, shape in shapes.items():
+            variables[name] = variable = tensor(name, self.weights[name], None, shape)
             if not is_float(variable.dtype):
                 raise mismatch(name, "a float type", variable.dtype)
         return variables
@@ -227,11 +232,19 @@ class LSTMCell(BuiltinCell):
 
     def _shapes(self, rows: int) -> dict[str, tuple[int, ...]]:
         h = self._units
-        shapes = {"kernel": (rows, 4 * h), "bias": (4 * h,)} | dict.fromkeys(self._peepholes, (h,))
-        return shapes | ({"projection/kernel": (h, self._projection)} if self._projection else {})
+        shapes = {"kernel": (rows, 4 * h), "bias": (4 * h,)}
+        for name in self._peepholes:
+            shapes[name] = (h,)
+        if self._projection:
+            shapes["projection/kernel"] = h, self._projection
+        return shapes
 
     def _blocks(self, variables: Mapping[str, Array]) -> Blocks:
         blocks = {name: _gates(variables[name], self._units, *LSTM_ORDER) for name in ("kernel", "bias")}
+        return blocks | self._copied_blocks(variables)
+
+    def _copied_blocks(self, variables: Mapping[str, Array]) -> Blocks:
+        blocks = {}
         if self._peepholes:
             blocks["weights_peephole"] = [variables[name] for name in self._peepholes]
         if self._projection:
@@ -239,8 +252,8 @@ class LSTMCell(BuiltinCell):
         return blocks
 
     def _split(self, state: Nest) -> list[Any]:
-        widths = [self._units, self.output_size]
-        return (nest.flatten(state) if self._state_is_tuple else split_state(state, widths))[::-1]
+        parts = nest.flatten(state) if self._state_is_tuple else split_state(state, [self._units, self.output_size])
+        return parts[::-1]
 
     def _join(self, states: Sequence[Array]) -> Nest:
         return LSTMStateTuple(states[1], states[0]) if self._state_is_tuple else np.concatenate(states[::-1], axis=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -9,17 +10,21 @@ import numpy as np
 
 from rnnl.base.errors import mismatch
 from rnnl.base.nests import Nest, is_nested
-from rnnl.engines.memory.buffers import Array
+from rnnl.engines.memory.buffers import Array, allocate
 from rnnl.frontends.tf.stepping.loop import StepResult, no_pullback
 from rnnl.frontends.tf.support import nest
-from rnnl.frontends.tf.support.arrays import F32, DType, empty, tensor, working_type
-from rnnl.frontends.tf.support.layer import ArrayLayer, Batch, CellSpec
+from rnnl.frontends.tf.support.arrays import F32, DType, absent_like, empty, is_absent, tensor, working_type
+from rnnl.frontends.tf.support.layer import ArrayLayer, Batch, CellSpec, LayerCache, with_plain_strides
 
 # Views of a cell's variables, gate by gate in the primitive's order, under the name of its tensor.
 # "kernel" is weights_layer on top of weights_iter.
 Blocks = dict[str, list[Array]]
 
 LSTM_ORDER = (0, 2, 1, 3)  # TensorFlow has the candidate second; the exchange is its own inverse
+_LSTM_INDICES = np.array(LSTM_ORDER)
+_EXCHANGED = ("kernel", "bias")
+
+_layers = LayerCache()
 
 
 class FusableCell(Protocol):
@@ -32,6 +37,7 @@ class FusableCell(Protocol):
 
     def _variables(self, channels: int, dtype: DType) -> dict[str, Array]: ...
     def _blocks(self, variables: Mapping[str, Array]) -> Blocks: ...
+    def _copied_blocks(self, variables: Mapping[str, Array]) -> Blocks: ...
     def _split(self, state: Nest) -> list[Any]: ...
     def _join(self, states: Sequence[Array]) -> Nest: ...
 
@@ -44,37 +50,62 @@ def run_fused(
     count = len(cells)
     if is_nested(x) or x.ndim != 3 or not x.shape[2]:
         raise mismatch("inputs", f"one array of 3 axes for a {type(first).__name__}", nest.map_leaves(np.shape, x))
-    dtype = working_type("inputs", x.dtype)
+    own_type = x.dtype
+    dtype = working_type("inputs", own_type)
     channels = x.shape[2]
     width = first.output_size
-    src = [x, *_stacked_states(cells, states, batch.rows, x.dtype)]
-    variables = [cell._variables(channels, x.dtype) for cell in cells]
-    weights = _gathered(cells, variables, dtype)
+    src = [x, *_stacked_states(cells, states, batch.rows, own_type)]
+    variables = [cell._variables(channels, own_type) for cell in cells]
+    gathered = _gathered(cells, variables, dtype)
     if training:  # the pullback reads these again, when the caller may have changed its own
         src = [array.copy("K") for array in src]
-        weights = {name: _private(array, variables[0].values()) for name, array in weights.items()}
-    if first._cell.kind == "lstm":
-        weights["bias"][:, 1] += np.array([[cell._forget_bias] for cell in cells], F32)
-    layer = ArrayLayer(first._cell, direction, _tensors(weights, channels), batch)
-    dst = [batch.sequence(count * width, dtype), *(empty(state.shape, dtype) for state in src[1:])]
-    workspace = empty((layer.workspace_size(),), np.uint8) if training else None
-    layer.forward(src, dst, workspace)
+        gathered = {name: _private(array, variables[0].values()) for name, array in gathered.items()}
+    weights = [*gathered.values()]
+    layer = _layer_of(first._cell, direction, gathered, channels, batch)
+    dst = [batch.sequence(count * width, dtype)]
+    for state in src[1:]:
+        dst.append(empty(state.shape, dtype))
+    workspace = allocate("a workspace", layer.workspace_size(batch), transient=True) if training else None
+    layer.forward(batch, weights, src, dst, workspace)
 
-    def by_cell(arrays: Sequence[Array]) -> list[Nest]:
-        return [cell._join([array[d].astype(x.dtype, copy=False) for array in arrays]) for d, cell in enumerate(cells)]
+    y, *finals = dst if own_type is dtype else [array.astype(own_type, copy=False) for array in dst]
+    outputs = [y] if count == 1 else [y[..., :width], y[..., width:]]
+    if workspace is None:
+        return StepResult(outputs, _by_cell(cells, finals), no_pullback)
 
     def pullback(d_outputs: Nest, d_states: Nest) -> tuple[Nest, Nest, Nest]:
-        assert workspace is not None
-        dy = d_outputs[0] if count == 1 else np.concatenate(d_outputs, 2, batch.sequence(count * width, x.dtype))
-        sums = {name: empty(array.shape, array.dtype) for name, array in weights.items()}
-        diff_dst = [dy, *_stacked_states(cells, d_states, batch.rows, x.dtype)]
-        dx, *d_initial = layer.backward(src, workspace, diff_dst, _tensors(sums, channels))
+        dy = d_outputs[0]
+        if count == 2:
+            dy = batch.sequence(count * width, own_type)
+            dy = absent_like(dy) if all(map(is_absent, d_outputs)) else np.concatenate(d_outputs, 2, dy)
+        sums = {name: empty(array.shape, array.dtype) for name, array in gathered.items()}
+        diff_dst = [dy, *_stacked_states(cells, d_states, batch.rows, own_type)]
+        diff_src = layer.backward(batch, weights, src, workspace, diff_dst, [*sums.values()])
+        dx, *d_initial = (array.astype(own_type, copy=False) for array in diff_src)
         d_weights = [_scattered(cell, own, sums, d) for d, (cell, own) in enumerate(zip(cells, variables))]
-        return dx.astype(x.dtype, copy=False), by_cell(d_initial), d_weights
+        return dx, _by_cell(cells, d_initial), d_weights
 
-    y = dst[0].astype(x.dtype, copy=False)
-    outputs = [y[..., d * width : (d + 1) * width] for d in range(count)]
-    return StepResult(outputs, by_cell(dst[1:]), pullback if training else no_pullback)
+    return StepResult(outputs, _by_cell(cells, finals), pullback)
+
+
+def _layer_of(cell: CellSpec, direction: str, gathered: Mapping[str, Array], channels: int, batch: Batch) -> ArrayLayer:
+    facts: list[Any] = [cell, direction, channels, batch.key()]
+    for name, array in gathered.items():
+        facts += name, array.shape, array.strides, array.dtype
+    key = tuple(facts)
+    layer: ArrayLayer | None = _layers.get(key)
+    if not layer:
+        views = functools.partial(_tensors, tuple(gathered), channels)
+        _layers.add(key, layer := ArrayLayer(cell, direction, views, [*gathered.values()], batch))
+    return layer
+
+
+def _by_cell(cells: Sequence[FusableCell], stacked: Sequence[Array]) -> list[Nest]:
+    """The inverse of ``_stacked_states``."""
+    states = []
+    for d, cell in enumerate(cells):
+        states.append(cell._join([array[d] for array in stacked]))
+    return states
 
 
 def _private(array: Array, others: Iterable[Array]) -> Array:
@@ -86,30 +117,44 @@ def _stacked_states(cells: Sequence[FusableCell], states: Sequence[Nest], rows: 
     """The cells' states as h and perhaps c, each (D, N, size)."""
     first = cells[0]
     widths = [first.output_size, first._units] if first._cell.kind == "lstm" else [first.output_size]
-    parts = [cell._split(state) for cell, state in zip(cells, states)]
-    for part in parts:
-        if len(part) != len(widths):
-            raise mismatch("state", f"{len(widths)} arrays for a {type(first).__name__}", len(part))
-    checked = [[tensor("state", part[i], dtype, (rows, width)) for part in parts] for i, width in enumerate(widths)]
-    return [np.stack(arrays) if len(arrays) > 1 else arrays[0][None] for arrays in checked]
+    stacked: list[Array] = []
+    for d, cell in enumerate(cells):
+        parts = cell._split(states[d])
+        if len(parts) != len(widths):
+            raise mismatch("state", f"{len(widths)} arrays for a {type(first).__name__}", len(parts))
+        for i, width in enumerate(widths):
+            array = tensor("state", parts[i], dtype, (rows, width))[None]
+            if d:
+                both = np.concatenate([stacked[i], array])
+                stacked[i] = absent_like(both) if is_absent(stacked[i]) and is_absent(array) else both
+            else:
+                stacked.append(array)
+    return stacked
 
 
 def _gathered(cells: Sequence[FusableCell], variables: Sequence[Mapping[str, Array]], dtype: DType) -> dict[str, Array]:
     """The cells' matrices as (D, rows, G, H), and vectors as (D, G, H). A matrix that is one block is not copied."""
+    first = cells[0]
+    count = len(cells)
     result = {}
-    directions = [cell._blocks(own) for cell, own in zip(cells, variables)]
-    for name, (block, *others) in directions[0].items():
-        if block.ndim == 2 and not others and len(directions) == 1:
-            result[name] = block.astype(dtype, copy=False)[None, :, None]
+    if first._cell.kind == "lstm":
+        result["kernel"] = kernels = empty((count, len(variables[0]["kernel"]), 4, first._units), dtype)
+        result["bias"] = biases = np.empty((count, 4, first._units), F32)
+        for d, cell in enumerate(cells):
+            _exchange(variables[d]["kernel"], kernels[d])
+            _exchange(variables[d]["bias"], biases[d])
+            if cell._forget_bias:
+                forget = biases[d, 1]
+                forget += np.float32(cell._forget_bias)
+    for name, (block, *others) in first._copied_blocks(variables[0]).items():
+        if block.ndim == 2 and not others and count == 1:
+            result[name] = with_plain_strides(block.astype(dtype, copy=False))[None, :, None]
             continue
-        shape = (len(directions), *block.shape[:-1], 1 + len(others), block.shape[-1])
-        result[name] = empty(shape, dtype if block.ndim == 2 else F32)
-        for target, blocks, own in zip(result[name], directions, variables):
-            if name == "kernel" and cells[0]._cell.kind == "lstm":
-                _exchange(own[name], target)
-                continue
-            for gate, source in enumerate(blocks[name]):
-                target[..., gate, :] = source
+        shape = (count, *block.shape[:-1], 1 + len(others), block.shape[-1])
+        result[name] = target = empty(shape, dtype if block.ndim == 2 else F32)
+        for d, cell in enumerate(cells):
+            for gate, source in enumerate(cell._copied_blocks(variables[d])[name] if d else (block, *others)):
+                target[d, ..., gate, :] = source
     return result
 
 
@@ -120,25 +165,31 @@ def _scattered(
     if cell._cell.kind == "vanilla_rnn":
         return {name: sums[name][d, ..., 0, :].astype(like.dtype, copy=False) for name, like in variables.items()}
     gradients = {name: np.empty(like.shape, like.dtype) for name, like in variables.items()}
-    for name, blocks in cell._blocks(gradients).items():
-        if name == "kernel" and cell._cell.kind == "lstm":
-            _exchange(sums[name][d], gradients[name])
-            continue
+    for name in _EXCHANGED if cell._cell.kind == "lstm" else ():
+        _exchange(sums[name][d], gradients[name].reshape(sums[name][d].shape))
+    for name, blocks in cell._copied_blocks(gradients).items():
         for gate, target in enumerate(blocks):
             target[...] = sums[name][d, ..., gate, :]
     return gradients
 
 
-def _exchange(kernel: Array, into: Array) -> None:
-    """Copy an LSTM's kernel from TensorFlow's order of gates into the primitive's, or back."""
+def _exchange(source: Array, into: Array) -> None:
+    """Copy an LSTM's kernel or bias from TensorFlow's order of gates into the primitive's, or back.
+
+    The last two axes of ``into`` are (G, H).
+    """
     # One pass over the rows is quicker than one for each gate. With "clip", NumPy does not buffer the result.
-    shape = len(kernel), len(LSTM_ORDER), -1
-    np.take(kernel.astype(into.dtype, copy=False).reshape(shape), LSTM_ORDER, 1, into.reshape(shape), "clip")
+    source = source if source.dtype is into.dtype else source.astype(into.dtype)
+    source.reshape(into.shape).take(_LSTM_INDICES, -2, into, "clip")
 
 
-def _tensors(gathered: Mapping[str, Array], channels: int) -> dict[str, Array]:
-    tensors = {name: array[None] for name, array in gathered.items()}
-    kernel = tensors.pop("kernel")
-    if "weights_projection" in tensors:
-        tensors["weights_projection"] = tensors["weights_projection"][..., 0, :]
-    return tensors | {"weights_layer": kernel[:, :, :channels], "weights_iter": kernel[:, :, channels:]}
+def _tensors(names: Sequence[str], channels: int, gathered: Sequence[Array]) -> dict[str, tuple[int, Array]]:
+    """The ``Views`` of the arrays of ``_gathered``."""
+    tensors = {}
+    for position, (name, array) in enumerate(zip(names, gathered)):
+        if name == "kernel":
+            tensors["weights_layer"] = position, array[None, :, :channels]
+            tensors["weights_iter"] = position, array[None, :, channels:]
+        else:
+            tensors[name] = position, array[None, ..., 0, :] if name == "weights_projection" else array[None]
+    return tensors

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -222,14 +221,17 @@ class MaskRequest(NamedTuple):
 _MASK_SOURCE: ContextVar[Callable[[MaskRequest], Array]] = ContextVar("rnnl.frontends.tf.masks")
 
 
-@contextlib.contextmanager
-def masks_from(source: Callable[[MaskRequest], Array]) -> Iterator[None]:
-    """Take every mask from ``source`` meanwhile. A compiled step draws nothing: its masks are among its inputs."""
-    token = _MASK_SOURCE.set(source)
-    try:
-        yield
-    finally:
-        _MASK_SOURCE.reset(token)
+class MasksFrom:
+    """Takes every mask from ``source`` meanwhile. A compiled step draws nothing: its masks are among its inputs."""
+
+    def __init__(self, source: Callable[[MaskRequest], Array]) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        self._token = _MASK_SOURCE.set(self._source)
+
+    def __exit__(self, *_: object) -> None:
+        _MASK_SOURCE.reset(self._token)
 
 
 def masks_of_steps(draws: Sequence[MaskRequest], steps: int, rows: int) -> list[Array]:

@@ -22,6 +22,9 @@ _remembered: dict[Hashable, tuple[bool, ...]] = {}  # the last guess that could 
 
 def first_traceable(call: StepCall, training: bool) -> tuple[AdaptedStep, Match]:
     """The step under the first guess that can be traced, and its record. Failing all, the likeliest's error stands."""
+    if not call.constants:
+        adapted = AdaptedStep(call, (), training)
+        return adapted, _records.match(adapted.step)
     choices = [_choices(constant.shape, call.rows) for constant in call.constants]
     guesses = list(itertools.islice(itertools.product(*choices), _MAX_GUESSES))
     key = call.key(guesses[0]) if len(guesses) > 1 else None

@@ -7,12 +7,12 @@ from typing import Any
 
 from rnnl.base.nests import Nest
 from rnnl.engines.memory.buffers import Array
-from rnnl.frontends.shared.array_scanner import scanner_of
+from rnnl.frontends.shared.array_scanner import Arguments, scanner_of
 from rnnl.frontends.tf.cells.wrappers import masks_of_steps
 from rnnl.frontends.tf.compiled.traces import recorded
 from rnnl.frontends.tf.stepping.loop import StepResult, no_pullback
 from rnnl.frontends.tf.support import nest
-from rnnl.frontends.tf.support.arrays import DType
+from rnnl.frontends.tf.support.arrays import DType, is_absent
 from rnnl.frontends.tf.support.layer import Batch
 
 
@@ -30,16 +30,20 @@ def compiled_scan(
 ) -> StepResult:
     """All the steps' result. With ``constants``, the pullback ends in a pair: their gradient, and the weights'."""
     call, adapted, record, types, unknown = recorded(owner, x, state, constants, training)
-    masks = masks_of_steps(adapted.draws, batch.steps, batch.rows)
-    given = call.arguments(
-        [batch.mirrored(drawn) for drawn in masks] if backwards else masks,
-        adapted.has_rows,
-        types.widens,
-        lengths=batch.lengths,
-        mask=mask,
-        resets=batch.resets,
-        reverse=backwards,
-        engine=batch.engine,
+    masks = masks_of_steps(adapted.draws, batch.steps, batch.rows) if adapted.draws else []
+    if backwards:
+        masks = [batch.mirrored(drawn) for drawn in masks]
+    inputs, states, weights, by_row = call.for_scanner(masks, adapted.has_rows, types.widens)
+    given = Arguments(
+        inputs,
+        states,
+        weights,
+        by_row,
+        batch.lengths,
+        mask,
+        batch.resets,
+        backwards,
+        batch.engine,
         repeats=repeats,
         keeps_wide_states=True,
         checkpoint_interval=batch.checkpoint_interval,
@@ -53,7 +57,7 @@ def compiled_scan(
     finals = _cast(finals, types.states)
 
     def pullback(dy: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
-        dx, d_initial, d_shared, d_rows = back(nest.flatten(dy), nest.flatten(d_state))
+        dx, d_initial, d_shared, d_rows = back(*_seeds(nest.flatten(dy), nest.flatten(d_state)))
         shared, by_row = iter(d_shared[len(call.weights.arrays) :]), iter(d_rows)
         d_arrays = [next(by_row if own else shared) for own in adapted.has_rows]
         d_constants = call.with_constants(_like(d_arrays, call.constants), keeps_others=False)
@@ -64,8 +68,13 @@ def compiled_scan(
     return StepResult(nest.pack(adapted.output, y), nest.pack(state, finals), pullback if training else no_pullback)
 
 
+def _seeds(*gradients: list[Array]) -> list[list[Array | None]]:
+    """The gradients, with None for those that are absent."""
+    return [[None if is_absent(leaf) else leaf for leaf in leaves] for leaves in gradients]
+
+
 def _cast(arrays: Iterable[Array], types: Iterable[DType]) -> list[Array]:
-    return [array.astype(dtype, copy=False) for array, dtype in zip(arrays, types)]
+    return [array if array.dtype is dtype else array.astype(dtype, copy=False) for array, dtype in zip(arrays, types)]
 
 
 def _like(gradients: Iterable[Array | None], arrays: Iterable[Array]) -> list[Any]:

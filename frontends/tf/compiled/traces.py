@@ -12,10 +12,11 @@ from rnnl.cells.recording.lost_gradients import unknown_gradients
 from rnnl.cells.recording.records import Match, Unsteady
 from rnnl.cells.tracing.tracer import Oversized
 from rnnl.engines.system import forks
-from rnnl.frontends.tf.cells.wrappers import masks_from
+from rnnl.frontends.tf.cells.wrappers import MasksFrom
 from rnnl.frontends.tf.compiled.calls import AdaptedStep, ResultTypes, StepCall, StepWeights
 from rnnl.frontends.tf.compiled.guesses import first_traceable
 from rnnl.frontends.tf.support import nest
+from rnnl.frontends.tf.support.arrays import F32
 
 
 class Recorded(NamedTuple):
@@ -28,7 +29,7 @@ class Recorded(NamedTuple):
 
 def recorded(owner: Any, x: Nest, state: Nest, constants: tuple[Nest, ...] | None, training: bool) -> Recorded:
     with forks.lock:  # in training, the step holds stand-ins for its weights while it runs
-        call = StepCall(owner, x, state, constants)
+        call = StepCall(owner, x, state, constants, training)
         try:
             found = first_traceable(call, training)
         except (Unsteady, Oversized):
@@ -36,8 +37,10 @@ def recorded(owner: Any, x: Nest, state: Nest, constants: tuple[Nest, ...] | Non
         except Exception as error:
             _build_plainly(call, error)
             found = None
-        if not found or not call.weights.is_same(StepWeights(owner)):  # the step has built its weights
-            call.weights = StepWeights(owner)
+        # Weights that the step has just built would be arrays from outside in its record, or else have no gradient.
+        may_have_built = training or not found or found[1].record.has_outside_arrays
+        if not found or (may_have_built and not call.weights.is_same(StepWeights(owner))):
+            call.weights = StepWeights(owner, training)
             found = first_traceable(call, training)
             if training and not call.weights.is_same(StepWeights(owner)):
                 raise Unimplemented(
@@ -66,7 +69,8 @@ def _build_plainly(call: StepCall, error: Exception) -> None:
 def _result_types(call: StepCall) -> ResultTypes:
     """The types of the step's results, from one run on copies of the real arrays."""
     x = [leaf[0].copy() if call.steps else np.zeros(leaf.shape[1:], leaf.dtype) for leaf in call.x]
-    with masks_from(lambda draw: np.ones(draw.shape, bool)), np.errstate(all="ignore"):
+    with MasksFrom(lambda draw: np.ones(draw.shape, bool)), np.errstate(all="ignore"):
         output, new = call.step(x, *([leaf.copy() for leaf in part] for part in (call.states, call.constants)))
     outputs = [leaf.dtype for leaf in nest.flatten(nest.arrays("output", output))]
-    return ResultTypes(outputs, [leaf.dtype for leaf in nest.shaped_like("the new state", call.states, new)])
+    states = [leaf.dtype for leaf in nest.shaped_like("the new state", call.states, new)]
+    return ResultTypes(outputs, states, any(dtype.itemsize >= F32.itemsize for dtype in outputs))

@@ -76,33 +76,32 @@ class ParamLayout(NamedTuple):
                 result.biases.extend([*biases[0], *biases[1]])
         return result
 
-    def weights(self, params: Array, layer: int) -> dict[str, Array]:
-        """A layer's tensors for the primitive, as views of ``params``. A skipped input product is an identity."""
-        views = self._views(params, layer)
-        if not views.input.size:
-            views = views._replace(input=np.broadcast_to(np.eye(self.hidden, dtype=params.dtype), self._square()))
-        return self._tensors(views)
+    def holders(self, params: Array) -> list[Array]:
+        """The arrays that hold all the weights: ``params``, and an identity for an input product that is skipped."""
+        if not self.skips_input:
+            return [params]
+        return [params, np.broadcast_to(np.eye(self.hidden, dtype=params.dtype), self._square())]
 
-    def gradient_targets(self, gradient: Array, layer: int) -> dict[str, Array]:
-        """Where the primitive is to write a layer's gradients: views of the flat ``gradient``."""
-        views = self._views(gradient, layer)
-        if not views.input.size:  # the identity's gradient is thrown away
-            views = views._replace(input=empty(self._square(), gradient.dtype))
-        return self._tensors(views)
+    def gradient_holders(self, gradient: Array) -> list[Array]:
+        """Where the primitives are to write the gradients of ``holders``. The identity's is thrown away."""
+        return [gradient, empty(self._square(), gradient.dtype)] if self.skips_input else [gradient]
+
+    def tensors(self, layer: int, holders: Sequence[Array]) -> dict[str, tuple[int, Array]]:
+        """A layer's tensors for the primitive: the position of each one's holder, and a view of that."""
+        views = self._views(holders[0], layer)
+        holder, inputs = (0, views.input) if views.input.size else (1, holders[1])
+        tensors = {
+            "weights_layer": (holder, inputs.transpose(0, 3, 1, 2)[None]),
+            "weights_iter": (0, views.recurrent.transpose(0, 3, 1, 2)[None]),
+            "bias": (0, views.biases[None, :, 0]),
+            "bias_iter": (0, views.biases[None, :, 1]),
+        }
+        if self.projection:
+            tensors["weights_projection"] = 0, views.projection.transpose(0, 2, 1)[None]
+        return tensors
 
     def _square(self) -> tuple[int, ...]:
         return self.directions, self.gates, self.hidden, self.hidden
-
-    def _tensors(self, views: _LayerViews) -> dict[str, Array]:
-        tensors = {
-            "weights_layer": views.input.transpose(0, 3, 1, 2)[None],
-            "weights_iter": views.recurrent.transpose(0, 3, 1, 2)[None],
-            "bias": views.biases[None, :, 0],
-            "bias_iter": views.biases[None, :, 1],
-        }
-        if self.projection:
-            tensors["weights_projection"] = views.projection.transpose(0, 2, 1)[None]
-        return tensors
 
     def _inputs(self, layer: int) -> int:
         """The columns of a layer's input matrices."""
@@ -139,6 +138,8 @@ def direction_count(direction: str) -> int:
 
 
 def mode_of(rnn_mode: str) -> Mode:
+    if type(rnn_mode) is str and rnn_mode in _MODES:
+        return _MODES[rnn_mode]
     return _MODES[_choice("rnn_mode", rnn_mode, list(_MODES))]
 
 

@@ -15,16 +15,16 @@ from rnnl.engines.memory.engine import Engine
 from rnnl.frontends.shared.arguments import checked_engine
 from rnnl.frontends.tf.compiled.scan import compiled_scan
 from rnnl.frontends.tf.stepping.loop import (
+    OneLoop,
     StepResult,
     apply_step,
     in_order,
-    one_loop,
     scan,
     scan_for_training,
     sequences,
 )
 from rnnl.frontends.tf.support import nest
-from rnnl.frontends.tf.support.arrays import checked_flags, checked_lengths, swap_unless, tensor
+from rnnl.frontends.tf.support.arrays import absent_like, checked_flags, checked_lengths, is_absent, swap_unless, tensor
 from rnnl.frontends.tf.support.layer import Batch
 
 Result = tuple[Nest, Nest, tuple[Nest, ...]]
@@ -94,7 +94,7 @@ def run_rnn(
     valid, restarts = (None if array is None else array[order] for array in (flags, batch.restarts(go_backwards)))
     x = nest.map_leaves(lambda leaf: leaf[order], x)
     repeats = valid is not None and not zero_output_for_mask
-    with one_loop():
+    with OneLoop():
         if compile:
             batch = batch._replace(lengths=None, resets=restarts)
             outputs, finals, back = compiled_scan(
@@ -110,6 +110,8 @@ def run_rnn(
     result = last, in_order(time_major, nest.map_leaves(lambda leaf: leaf[kept], outputs)), finals
 
     def whole(output: Array, d_last: Array, d_kept: Array) -> Array:
+        if is_absent(d_last) and is_absent(d_kept):
+            return absent_like(output)
         total = np.zeros_like(output)
         total[kept] = swap_unless(time_major, d_kept)
         total[-1] += d_last

@@ -8,6 +8,7 @@ from typing import Any
 from rnnl.base.nests import Nest
 from rnnl.frontends.tf.loops.backend import rnn, run_rnn
 from rnnl.frontends.tf.loops.dynamic import bidirectional_dynamic_rnn, dynamic_rnn, run_dynamic
+from rnnl.frontends.tf.support.arrays import absent_like
 from rnnl.frontends.tf.support.nest import gradient_of, map_leaves
 
 _LOOPS: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -31,4 +32,6 @@ def vjp(loop: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Nest, C
     call.apply_defaults()
     result, gradients = _LOOPS[loop](True, **call.arguments)
     returned = map_leaves(lambda leaf: leaf[...], result)  # in nests of its own, which the caller may change
-    return returned, lambda d_result: gradients(gradient_of("the gradient of the result", result, d_result))
+    return returned, lambda d_result: gradients(
+        gradient_of("the gradient of the result", result, d_result, absent_like)
+    )

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.tf.stepping.snapshot import Snapshot
 from rnnl.frontends.tf.stepping.tensor_array import TensorArray, tensor_array_grad
 from rnnl.frontends.tf.support import nest
-from rnnl.frontends.tf.support.arrays import is_float, swap_unless, tensor
+from rnnl.frontends.tf.support.arrays import is_float, present, swap_unless, tensor
 
 # From the gradients of the output and the new state to those of the input, the state and the weights.
 Pullback = Callable[[Nest, Nest], tuple[Nest, Nest, Nest]]
@@ -25,14 +24,14 @@ Pullback = Callable[[Nest, Nest], tuple[Nest, Nest, Nest]]
 LOOP_MASKS: ContextVar[dict[object, Array]] = ContextVar("rnnl.frontends.tf.loop_masks")
 
 
-@contextlib.contextmanager
-def one_loop() -> Iterator[None]:
+class OneLoop:
     """The scope of one call of a loop, in which variational dropout keeps its masks."""
-    token = LOOP_MASKS.set({})
-    try:
-        yield
-    finally:
-        LOOP_MASKS.reset(token)
+
+    def __enter__(self) -> None:
+        self._token = LOOP_MASKS.set({})
+
+    def __exit__(self, *_: object) -> None:
+        LOOP_MASKS.reset(self._token)
 
 
 class StepResult(NamedTuple):
@@ -45,6 +44,9 @@ class StepResult(NamedTuple):
 
 def sequences(inputs: Nest, time_major: bool) -> tuple[Nest, int, int]:
     """The inputs as time-major arrays, with T and N."""
+    if type(inputs) is np.ndarray and inputs.ndim >= 3:  # the usual call, by a shorter way
+        x = swap_unless(time_major, tensor("inputs", inputs))
+        return x, len(x), x.shape[1]
     leaves = [tensor("inputs", leaf) for leaf in nest.flatten(inputs)]
     shapes = [leaf.shape for leaf in leaves]
     if not leaves or min(map(len, shapes)) < 3:
@@ -57,7 +59,7 @@ def sequences(inputs: Nest, time_major: bool) -> tuple[Nest, int, int]:
 
 def in_order(time_major: bool, arrays: Nest) -> Nest:
     """The arrays with T and N swapped, unless ``time_major``."""
-    return nest.map_leaves(lambda leaf: swap_unless(time_major, leaf), arrays)
+    return arrays if time_major else nest.map_leaves(lambda leaf: leaf.swapaxes(0, 1), arrays)
 
 
 def no_pullback(output: Nest, state: Nest) -> tuple[Nest, Nest, Nest]:
@@ -74,7 +76,7 @@ def apply_step(step: Any, inputs: Nest, state: Nest, training: bool) -> StepResu
 
 
 def _items(name: str, result: Any, count: int) -> Any:
-    if not isinstance(result, tuple | list) or len(result) != count:
+    if not isinstance(result, (tuple, list)) or len(result) != count:
         raise TypeError(f"{name} must return a tuple of {count}, not this {type(result).__name__}")
     return result
 
@@ -115,6 +117,7 @@ def scan(
     differentiations = itertools.count()
 
     def pullback(d_outputs: Nest, d_state: Nest) -> tuple[Nest, Nest, Nest]:
+        d_state = nest.map_leaves(present, d_state)
         name = f"gradients_{next(differentiations)}"
         d_sources = _accumulators(sources, name)
         d_results = _accumulators(results, name)

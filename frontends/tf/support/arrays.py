@@ -12,6 +12,7 @@ import numpy as np
 from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.cells.tracing.arrays import Symbolic
 from rnnl.engines.memory.buffers import Array, allocate
+from rnnl.frontends.shared.arguments import extremes
 
 DType = np.dtype[Any]
 P = ParamSpec("P")
@@ -19,6 +20,10 @@ R = TypeVar("R")
 
 F32 = np.dtype(np.float32)
 DATA_TYPES = {F32: "f32", np.dtype(np.float16): "f16", np.dtype(ml_dtypes.bfloat16): "bf16"}
+
+_SMALL = 4096  # elements. To align so few would cost more than it saves
+_ZERO = np.zeros(1, np.clongdouble)  # the bytes of every absent gradient
+_ZERO.flags.writeable = False
 
 
 def raw_op(function: Callable[P, R]) -> Callable[P, R]:
@@ -31,6 +36,11 @@ def raw_op(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def operation(*args: Any, **kwargs: Any) -> R:
+        for value in (*args, *kwargs.values()):
+            if value is None:
+                break
+        else:
+            return function(*args, **kwargs)
         ordered: Any = [defaults_by_position.get(i) if value is None else value for i, value in enumerate(args)]
         named: Any = {name: defaults.get(name) if value is None else value for name, value in kwargs.items()}
         return function(*ordered, **named)
@@ -54,13 +64,19 @@ def is_float(dtype: DType) -> bool:
 
 def working_type(name: str, dtype: DType) -> DType:
     """The type in which the primitives compute on data of type ``dtype``."""
-    if dtype not in DATA_TYPES and dtype != np.float64:
+    if dtype in DATA_TYPES:
+        return dtype
+    if dtype != np.float64:
         raise mismatch(name, "float32, float16, bfloat16 or float64", dtype)
-    return dtype if dtype in DATA_TYPES else F32
+    return F32
 
 
 def tensor(name: str, value: Any, dtype: DType | None = None, shape: tuple[int, ...] | None = None) -> Array:
     """``value`` as an array. As in TensorFlow, Python's numbers take ``dtype`` or float32, but arrays must have it."""
+    if type(value) is np.ndarray and (shape is None or value.shape == shape):  # the usual call, by a shorter way
+        own = value.dtype
+        if (own is dtype or dtype is None) and (own is F32 or own.kind in "biufc"):
+            return value
     try:
         array: Array = value if isinstance(value, Symbolic) else np.asarray(value)  # type: ignore[assignment]
     except (TypeError, ValueError, RuntimeError) as error:
@@ -84,8 +100,8 @@ def checked_lengths(name: str, value: Any, steps: int, rows: int, wrong_type: ty
     lengths = tensor(name, value, shape=(rows,))
     if rows and lengths.dtype.kind not in "iu":
         raise wrong_type(f"{name}: expected int32 or int64, got {lengths.dtype}")
-    shortest = lengths.min() if rows else steps
-    if shortest < 0 or (rows and lengths.max() > steps):
+    shortest, longest = extremes(lengths) if rows else (steps, steps)
+    if shortest < 0 or longest > steps:
         row = int(np.argmax((lengths < 0) | (lengths > steps)))
         raise mismatch(name, f"lengths from 0 to T = {steps}", f"{lengths[row]} in row {row}")
     return lengths.astype(np.int32) if shortest < steps else None
@@ -108,5 +124,22 @@ def swap_unless(time_major: bool, array: Array) -> Array:
 
 
 def empty(shape: Sequence[int], dtype: Any) -> Array:
-    """An uninitialized array that begins on a cache line, so that no vector of a kernel straddles two."""
-    return np.ndarray(shape, dtype, allocate("an array", math.prod(shape) * np.dtype(dtype).itemsize, transient=True))
+    """An uninitialized array. Unless small, it begins on a cache line, so that no vector of a kernel straddles two."""
+    count = math.prod(shape)
+    if count <= _SMALL:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, allocate("an array", count * np.dtype(dtype).itemsize, transient=True))
+
+
+def absent_like(array: Array) -> Array:
+    """A gradient that was given as None: zeros that take no memory, cannot be written, and are known in any view."""
+    return np.ndarray(array.shape, array.dtype, _ZERO, 0, (0,) * array.ndim)
+
+
+def is_absent(gradient: Array) -> bool:
+    return gradient.base is _ZERO
+
+
+def present(gradient: Array) -> Array:
+    """The gradient as an ordinary array, for a user's code."""
+    return np.zeros(gradient.shape, gradient.dtype) if is_absent(gradient) else gradient

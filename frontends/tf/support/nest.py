@@ -16,11 +16,13 @@ def children(nest: Nest) -> list[Nest]:
 
 
 def flatten(nest: Nest) -> list[Any]:
-    return nests.leaves(nest, sort_keys=True)
+    return [nest] if type(nest) is np.ndarray else nests.leaves(nest, True)
 
 
 def pack(like: Nest, leaves: Iterable[Any]) -> Nest:
-    return nests.with_leaves(like, leaves, sort_keys=True)
+    if type(like) is np.ndarray:
+        return next(iter(leaves))
+    return nests.with_leaves(like, leaves, True)
 
 
 def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
@@ -28,7 +30,7 @@ def map_leaves(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
 
 
 def arrays(name: str, nest: Nest) -> Nest:
-    return map_leaves(lambda leaf: tensor(name, leaf), nest)
+    return pack(nest, [tensor(name, leaf) for leaf in flatten(nest)])
 
 
 def shaped_like(name: str, like: Nest, given: Nest) -> Nest:
@@ -40,14 +42,14 @@ def shaped_like(name: str, like: Nest, given: Nest) -> Nest:
     return pack(like, [tensor(name, leaf, shape=want.shape) for leaf, want in zip(leaves, wanted)])
 
 
-def gradient_of(name: str, value: Nest, given: Nest) -> Nest:
+def gradient_of(name: str, value: Nest, given: Nest, zeros: Callable[[Any], Any] = np.zeros_like) -> Nest:
     """``given`` with the structure, shapes and types of ``value``. None stands for zeros, at any depth."""
     if given is None:
-        return map_leaves(np.zeros_like, value)
+        return map_leaves(zeros, value)
     if not is_nested(value):
         return tensor(name, given, shape=value.shape).astype(value.dtype, copy=False)
     keys = [set(nest) if isinstance(nest, Mapping) else None for nest in (value, given)]
     if not is_nested(given) or len(given) != len(value) or keys[0] != keys[1]:
         raise mismatch(name, f"the structure {map_leaves(np.shape, value)}", map_leaves(np.shape, given))
-    parts = [gradient_of(name, *pair) for pair in zip(children(value), children(given))]
+    parts = [gradient_of(name, own, part, zeros) for own, part in zip(children(value), children(given))]
     return nests.with_children(value, parts, sort_keys=True)

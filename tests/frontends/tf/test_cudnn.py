@@ -11,6 +11,7 @@ from helpers.tf.checks import assert_near, normal
 
 from rnnl.frontends import tf
 from rnnl.frontends.shared.runner import runner_of
+from rnnl.frontends.tf.cudnn import operations
 
 MODES = ("rnn_relu", "rnn_tanh", "lstm", "projection", "gru")
 DIRECTIONS = ("unidirectional", "bidirectional")
@@ -135,6 +136,7 @@ def test_wide_layers_in_both_directions():
 
 def test_kernels_are_tuned_and_serve_every_batch(monkeypatch, capfd):
     runner_of.cache_clear()
+    operations._forms.clear()
     monkeypatch.setenv("RNNL_VERBOSE", "1")
     for lengths in ((6, 2), (1, 2, 3)):
         case = Case("gru", depth=1, lengths=lengths)
