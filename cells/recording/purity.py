@@ -215,7 +215,7 @@ def _reads_of(code: CodeType) -> _Reads | None:
 @functools.cache
 def _known_functions() -> dict[int, object]:
     """The pure functions of the libraries, by id. One that someone has put in the place of such a one is left out."""
-    known = [value for value in vars(np).values() if type(value) is np.ufunc and value.__name__.isidentifier()]
+    known: list[object] = [it for it in vars(np).values() if type(it) is np.ufunc and it.__name__.isidentifier()]
     known += [value for value in vars(math).values() if type(value) is BuiltinFunctionType and value.__self__ is math]
     for module, names in ((np, _NUMPY_FUNCTIONS), (builtins, _BUILTINS), (ops, _OPS)):
         known += [value for name in names if _is_original(value := getattr(module, name), name, module)]

@@ -72,7 +72,7 @@ def _operator(ufunc: np.ufunc, *, is_reflected: bool = False) -> Callable[[Stand
 
 def _method(name: str) -> Callable[..., Any]:
     """An ndarray's method of this name. ``__getattr__`` would find it too, but more slowly."""
-    return lambda self, *args, **keywords: self._apply(do_member, name, self, *args, **keywords)
+    return lambda self, *args, **keywords: self._noted(do_member, name, (self, *args), keywords)
 
 
 class StandIn(Symbolic):
@@ -113,16 +113,20 @@ class StandIn(Symbolic):
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         if function is np.shape or function is np.ndim:
             return getattr(self, function.__name__)
-        return self._apply(do_function, function.__name__, *args, **keywords)
+        return self._noted(do_function, function.__name__, args, keywords)
 
     def _member(self, name: str) -> Any:
         bound = functools.partial(self._apply, do_member, name, self)
         return bound if callable(getattr(np.ndarray, name)) else bound()
 
     def _apply(self, do: Callable[..., Any], name: str, /, *args: Any, **keywords: Any) -> Any:
+        return self._noted(do, name, args, keywords)
+
+    def _noted(self, do: Callable[..., Any], name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         recorder = self.recorder
         if not (places := _OPERANDS.get(name)):
-            return recorder.noted((do, name, tuple(map(recorder.fixed, args)), _named(recorder.fixed, keywords)))
+            codes = tuple([recorder.fixed(arg) for arg in args])
+            return recorder.noted((do, name, codes, _named(recorder.fixed, keywords)))
         operand = recorder.operands if name in _JOINS else recorder.operand
 
         def code(place: int | str, value: Any) -> Code:

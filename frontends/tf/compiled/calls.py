@@ -20,7 +20,7 @@ from rnnl.frontends.shared.signatures import signature_of
 from rnnl.frontends.tf.cells.base import MultiRNNCell
 from rnnl.frontends.tf.cells.wrappers import MaskRequest, MasksFrom, Wrapper
 from rnnl.frontends.tf.compiled.substitution import ItemKey, substituted
-from rnnl.frontends.tf.stepping.loop import apply_step
+from rnnl.frontends.tf.stepping.loop import checked_items
 from rnnl.frontends.tf.support import nest
 from rnnl.frontends.tf.support.arrays import DATA_TYPES, F32, DType, is_float
 
@@ -35,7 +35,7 @@ class StepWeights:
         self._nest = _weights_of(owner)
         leaves: list[Any] = []
         nests.outline(self._nest, leaves)
-        self.arrays = [*filter(_is_float_array, leaves)]
+        self.arrays = [leaf for leaf in leaves if _is_float_array(leaf)]
         # Only gradients need the names, and the nest may have changed by the time of the pullback.
         self._form, self._leaves = nests.flattened("weights", self._nest) if is_named else (None, {})
         self._names = [name for name, leaf in self._leaves.items() if _is_float_array(leaf)] if is_named else []
@@ -78,7 +78,7 @@ class StepCall:
 
     def __init__(self, owner: Any, x: Nest, state: Nest, constants: tuple[Nest, ...] | None, training: bool) -> None:
         self.owner = owner
-        self.name = getattr(owner, "__name__", type(owner).__name__)
+        self.name = getattr(owner, "__name__", None) or type(owner).__name__
         self._x_nest = x
         self._state_nest = state
         self._constants_nest = constants
@@ -116,7 +116,7 @@ class StepCall:
         state = nest.pack(self._state_nest, states)
         if self._constants_nest is not None:
             state = state + self.with_constants(constants, keeps_others=True)
-        output, new_state, _ = apply_step(self.owner, nest.pack(self._x_nest, x), state, False)
+        output, new_state = checked_items("a step", self.owner(nest.pack(self._x_nest, x), state), 2)
         return output, nest.flatten(new_state)
 
     def for_scanner(self, masks: list[Array], has_rows: tuple[bool, ...], widens: bool) -> tuple[list[Array], ...]:

@@ -70,12 +70,15 @@ def apply_step(step: Any, inputs: Nest, state: Nest, training: bool) -> StepResu
     """One call of a cell or a step function, by way of its ``vjp`` in training."""
     if training and not callable(getattr(step, "vjp", None)):
         raise TypeError(f"{step!r} has no derivative: give it a vjp(inputs, state) -> ((output, new_state), pullback)")
-    result, pullback = _items("vjp", step.vjp(inputs, state), 2) if training else (step(inputs, state), no_pullback)
-    output, new_state = _items("a step", result, 2)
-    return StepResult(output, new_state, lambda dy, ds: _items("a step's pullback", pullback(dy, ds), 3))
+    result, pullback = (
+        checked_items("vjp", step.vjp(inputs, state), 2) if training else (step(inputs, state), no_pullback)
+    )
+    output, new_state = checked_items("a step", result, 2)
+    return StepResult(output, new_state, lambda dy, ds: checked_items("a step's pullback", pullback(dy, ds), 3))
 
 
-def _items(name: str, result: Any, count: int) -> Any:
+def checked_items(name: str, result: Any, count: int) -> Any:
+    """What a user's function has returned, which must be so many things."""
     if not isinstance(result, (tuple, list)) or len(result) != count:
         raise TypeError(f"{name} must return a tuple of {count}, not this {type(result).__name__}")
     return result
