@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from rnnl.descriptors import rules
 from rnnl.descriptors.enums import DataType, Direction, PropKind, checked_flags
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, dense, type_of
 from rnnl.descriptors.problem import Problem
-from rnnl.descriptors.rnn_desc import Flags, RnnDesc, changed, problem_of
+from rnnl.descriptors.rnn_desc import Flags, RnnDesc, changed, problem_of, without
 from rnnl.descriptors.tensors import VALIDITY, Extent, Role, gradient_name, is_sequence, is_weight, parse_name
 
 
@@ -96,6 +96,22 @@ class CellDesc(RnnDesc):
         if self.flags:
             words.append(f"flags={sorted(self.flags)}")
         return f"<{self.name}@{self.trace.digest.hex()}: {', '.join(words)}>"
+
+
+def leaving_out(desc: CellDesc, names: Collection[str]) -> CellDesc:
+    """The descriptor without some results or gradients. A name stands for all the paths under it."""
+    tensors = problem_of(desc).tensors
+    optional = [name for name, tensor in tensors.items() if tensor.is_result or tensor.is_gradient]
+    absent = set()
+    for name in [names] if isinstance(names, str) else names:
+        found = [path for path in optional if f"{path}.".startswith(f"{name}.")]
+        if not found:
+            raise mismatch("without", f"names among {', '.join(optional)}", repr(name))
+        absent |= {*found, *map(gradient_name, found)}
+    result = without(desc, absent)
+    if absent and problem_of(result).outputs.isdisjoint(result.tensors):
+        raise mismatch("without", "names that leave the pass an output", repr(names))
+    return result
 
 
 def with_captured(desc: RnnDesc) -> RnnDesc:

@@ -18,7 +18,7 @@ from rnnl.cells.recording.lost_gradients import unknown_gradients
 from rnnl.cells.recording.programs import trace_of
 from rnnl.cells.recording.records import Match, TraceCache, UserStep
 from rnnl.cells.tracing.trace import Example, Leaf, Trace
-from rnnl.descriptors.cell_desc import CellDesc, checked_extent, with_inferred
+from rnnl.descriptors.cell_desc import CellDesc, checked_extent, leaving_out, with_inferred
 from rnnl.descriptors.constructors import checked_prop
 from rnnl.descriptors.enums import Direction, PropKind
 from rnnl.descriptors.memory_desc import MemoryDesc, type_of
@@ -99,11 +99,12 @@ class Cell:
         mask: MemoryDesc | None = None,
         resets: MemoryDesc | None = None,
         flags: Flags = None,
+        without: Collection[str] = (),
     ) -> RnnDesc:
-        """Describe a forward pass by nests of MemoryDesc. Those of the outputs are inferred."""
+        """Describe a forward pass by nests of MemoryDesc. The outputs are inferred, but for any in ``without``."""
         given = {"src_layer": src_layer, "src_iter": src_iter, "weights": weights, "constants": constants}
         validity = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
-        return self._describe(checked_prop(prop_kind, "forward"), direction, given, validity, flags)
+        return self._describe(checked_prop(prop_kind, "forward"), direction, given, validity, flags, without)
 
     def backward_desc(
         self,
@@ -118,11 +119,12 @@ class Cell:
         mask: MemoryDesc | None = None,
         resets: MemoryDesc | None = None,
         flags: Flags = None,
+        without: Collection[str] = (),
     ) -> RnnDesc:
         """Describe the backward pass by the same arguments. Every ``diff_`` tensor is inferred too."""
         given = {"src_layer": src_layer, "src_iter": src_iter, "weights": weights, "constants": constants}
         validity = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
-        return self._describe(checked_prop(prop_kind, "backward"), direction, given, validity, flags)
+        return self._describe(checked_prop(prop_kind, "backward"), direction, given, validity, flags, without)
 
     def __repr__(self) -> str:
         return f"<Cell {self._name}>"
@@ -165,7 +167,13 @@ class Cell:
         return program.fixed_trace(run)
 
     def _describe(
-        self, prop: PropKind, direction: Any, given: Mapping[str, Nest], validity: Mapping[str, Any], flags: Flags
+        self,
+        prop: PropKind,
+        direction: Any,
+        given: Mapping[str, Nest],
+        validity: Mapping[str, Any],
+        flags: Flags,
+        without: Collection[str],
     ) -> CellDesc:
         if (direction := Direction(direction)).startswith("bidirectional"):
             raise mismatch("direction", "left2right or right2left", direction)
@@ -183,7 +191,8 @@ class Cell:
         ]
         trace = self._fixed_trace(Example(tuple(form for form, _ in parts), tuple(seen)))
         tensors, data_type = with_inferred(tensors, trace, extent, prop == "backward"), type_of(tensors[seen[0].name])
-        desc = CellDesc(self._name, trace, prop, direction, tensors, extent, data_type, flags)
+        desc = leaving_out(CellDesc(self._name, trace, prop, direction, tensors, extent, data_type, flags), without)
         method = self.backward_desc if prop == "backward" else self.forward_desc
         keywords = {name: nests.rebuilt(form, tensors) for name, (form, _) in zip(given, parts)}
-        return desc.changed(origin=functools.partial(method, prop, direction, **keywords, **validity, flags=desc.flags))
+        options = {**validity, "flags": desc.flags, "without": tuple(sorted(tensors.keys() - desc.tensors.keys()))}
+        return desc.changed(origin=functools.partial(method, prop, direction, **keywords, **options))

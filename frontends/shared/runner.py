@@ -66,12 +66,10 @@ class Runner:
     def descs(self, prop_kind: str = "forward_inference") -> list[PrimitiveDesc]:
         """The primitive descriptor of each part's forward pass. They resolve format ``any``, and compile nothing."""
         if prop_kind not in self._described:
-            descs = []
-            for level, _, part in self._positions():
-                is_unread = not self.stack.has_output and level == len(self._pitches) - 1
-                absent = ["dst_layer"] if is_unread and prop_kind == "forward_inference" else []
-                descs.append(described(self.stack, part, width_of(self.stack.levels[level]), prop_kind, None, absent))
-            self._described[prop_kind] = descs
+            self._described[prop_kind] = [
+                described(self.stack, part, width_of(self.stack.levels[level]), prop_kind)
+                for level, _, part in self._positions()
+            ]
         return self._described[prop_kind]
 
     def backward_descs(self, gradients: Gradients) -> dict[int, PrimitiveDesc]:

@@ -55,7 +55,6 @@ class Stack(NamedTuple):
     validity: tuple[str, ...] = ()  # of seq_lengths, mask and resets, in that order; the last two are (T, N)
     has_initial: bool = True
     on_reference: bool = False
-    has_output: bool = True  # if not, inference leaves y out
 
 
 class Gradients(NamedTuple):

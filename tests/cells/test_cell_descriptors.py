@@ -162,3 +162,32 @@ def test_bad_descriptors_are_named(change, message):
 def test_a_matrix_must_be_of_the_inputs_type(engine):
     with pytest.raises(rnnl.Unimplemented, match=r"weights\.kernel is s8"):
         rnnl.PrimitiveDesc(described("forward_inference", kernel=MemoryDesc((9, 10), "s8")), engine)
+
+
+@pytest.mark.parametrize("without", [["diff_weights"], ["diff_src_layer", "diff_weights.kernel", "dst_layer.1"]])
+def test_results_and_gradients_may_be_left_out(engine, without):
+    rng = np.random.default_rng(0)
+    hint = rnnl.PrimitiveDesc(described("forward_training", kernel=MemoryDesc((9, 10), "f32", "io")), engine)
+    args = {name: rnnl.Memory(hint.arg_desc(name), engine) for name in hint.args}
+    for name in hint.args[:-1]:
+        args[name].numpy()[...] = rng.normal(size=args[name].desc.dims) / 2
+    rnnl.Primitive(hint).execute(rnnl.Stream(engine), args)
+
+    def gradients(absent):
+        desc = pickle.loads(pickle.dumps(described("backward", kernel=hint.arg_desc("weights.kernel"), without=absent)))
+        pd = rnnl.PrimitiveDesc(desc, engine, hint=hint)
+        own = {name: args.get(name) or rnnl.Memory(pd.arg_desc(name), engine) for name in pd.args}
+        own["diff_dst_layer.0"].numpy()[...] = 1
+        rnnl.Primitive(pd).execute(rnnl.Stream(engine), own)
+        return {name: memory.numpy() for name, memory in own.items() if name.startswith("diff_")}
+
+    whole, rest = gradients([]), gradients(without)
+    assert rest.keys() == {name for name in whole if not name.startswith((*without, *(f"diff_{it}" for it in without)))}
+    for name, gradient in rest.items():
+        assert_near(gradient, whole[name])
+
+
+@pytest.mark.parametrize("without", [["src_layer"], ["dst_lay"], ["dst_layer", "dst_iter"]])
+def test_what_cannot_be_left_out(without):
+    with pytest.raises(rnnl.InvalidArguments, match=r"^without:"):
+        described("forward_inference", without=without)
