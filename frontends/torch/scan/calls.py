@@ -18,9 +18,11 @@ from rnnl.frontends.torch.scan import operators
 from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.steps import TensorSpec
-from rnnl.frontends.torch.scan.traces import Traces
+from rnnl.frontends.torch.scan.traces import Traces, remember
 from rnnl.frontends.torch.support.internals import _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, ShapeError, has_bytes
+
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 
 
 def scanned(
@@ -34,12 +36,12 @@ def scanned(
     """The outputs of all the steps, and the final state."""
     program, weights = traces.find(cell, setting, given)
     arguments = _arguments(program, given, weights)
-    if _len_torch_dispatch_stack() or not all(map(has_bytes, arguments)):  # as under make_fx
+    if _len_torch_dispatch_stack() or not _have_bytes(arguments):  # as under make_fx
         results = operators.run_in_graph(program, arguments, validity, reverse)
     else:
         results = operators.run(program, arguments, validity, reverse)
     if results and results[0].requires_grad:
-        has_gradient = program.have_gradients([argument.requires_grad for argument in arguments])
+        has_gradient = program.have_gradients(tuple([argument.requires_grad for argument in arguments]))
         results = [result if has else result.detach() for result, has in zip(results, has_gradient)]
     named = {}
     for (name, shape, dtype), result in zip(program.step_results, results):
@@ -49,8 +51,47 @@ def scanned(
     return nests.rebuilt(program.output_form, named), nests.rebuilt(setting.forms[1], named)
 
 
+def _have_bytes(arguments: list[Tensor]) -> bool:
+    """``has_bytes`` for all of some tensors that are known to be dense."""
+    return _PLAIN_TYPES.issuperset(map(type, arguments)) or all(map(has_bytes, arguments))
+
+
 def refuse(tool: str) -> NoReturn:
     raise Unimplemented(f"Scan does not run under {tool}; call its cell in a Python loop there")
+
+
+def recognized(settings: dict[object, StepSetting], x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
+    """What ``checked`` gives. It is only asked about a call that differs from earlier ones in more than T and N."""
+    given: list[Any] = []
+    try:
+        key: list[object] = [nests.outline(x, given)]
+        inputs = len(given)
+        if type(given[0]) not in _PLAIN_TYPES:  # a tracer's sizes are not compared
+            return checked(x, state)
+        key += nests.outline(state, given), _modes_for(given[0])
+        steps, batch, *_ = given[0].shape
+        for tensor in given[:inputs]:
+            own_steps, own_batch, *dims = tensor.shape
+            key += own_steps == steps, own_batch == batch, type(tensor), tensor.dtype, tensor.device, tensor.layout
+            key += dims
+        for tensor in given[inputs:]:
+            own_batch, *dims = tensor.shape
+            key += own_batch == batch, type(tensor), tensor.dtype, tensor.device, tensor.layout
+            key += dims
+        setting = settings.get(whole := tuple(key))
+    except Exception:  # no tensors, too few axes, or sizes that are symbols: the checks say which
+        return checked(x, state)
+    if setting is None:
+        setting, given = checked(x, state)
+        if _PLAIN_TYPES.issuperset(map(type, given)):
+            remember(settings, whole, setting)
+    return setting, given
+
+
+def _modes_for(first: Tensor) -> tuple[torch.dtype | None, bool, torch.dtype]:
+    kind = "cpu" if first.is_cpu else "cuda"
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    return autocast, torch.is_grad_enabled(), torch.get_default_dtype()
 
 
 def checked(x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
@@ -67,9 +108,7 @@ def checked(x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
         for name, tensor in found.items():
             _check(spoken + name[len(role) :], tensor, skipped, first)
             given.append(TensorSpec(name, tuple([operator.index(dim) for dim in tensor.shape[skipped:]]), tensor.dtype))
-    kind = "cpu" if first.is_cpu else "cuda"
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    modes = autocast, torch.is_grad_enabled(), torch.get_default_dtype()
+    modes = _modes_for(first)
     return StepSetting((x_form, state_form), tuple(given), first.device, *modes), [*inputs.values(), *states.values()]
 
 
@@ -95,21 +134,17 @@ def _check(name: str, tensor: Any, skipped: int, first: Tensor) -> None:
 
 def _arguments(program: Program, given: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
     """The tensors in the shapes and types that the program takes. It converts integers itself, to check them."""
-    device = given[0].device
-    arguments = []
-    for position, (tensor, name, is_learned) in enumerate(zip(given + weights, program.arguments, program.learned)):
-        if position < len(given):
-            skipped = 2 if name.startswith("src_layer") else 1
-            if tensor.dim() != skipped + 1:
-                tensor = tensor.reshape(*tensor.shape[:skipped], math.prod(tensor.shape[skipped:]))
-        elif not tensor.dim():
-            tensor = tensor[None]
-        if not is_learned:
-            tensor = tensor.detach()
-        dtype = program.types[name]
+    arguments = given + weights
+    for position, leading in program.reshaped:
+        tensor = arguments[position]
+        arguments[position] = tensor.reshape(*tensor.shape[:leading], math.prod(tensor.shape[leading:]))
+    for position in program.unlearned:
+        arguments[position] = arguments[position].detach()
+    device = program.device
+    for position, dtype in enumerate(program.argument_types):
+        tensor = arguments[position]
         if tensor.dtype is not dtype or tensor.device != device:
-            tensor = tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
-        arguments.append(tensor)
+            arguments[position] = tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
     return arguments
 
 

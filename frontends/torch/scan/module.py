@@ -17,7 +17,7 @@ from rnnl.frontends.torch.scan.calls import refuse
 from rnnl.frontends.torch.scan.traces import Traces
 from rnnl.frontends.torch.support.internals import _are_functorch_transforms_active, _is_tracing
 from rnnl.frontends.torch.support.tools import between_graphs
-from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting
+from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting, uncompiled
 
 
 class Scan(nn.Module):
@@ -45,17 +45,17 @@ class Scan(nn.Module):
             refuse("vmap and the other transforms of torch.func")
         if torch.compiler.is_dynamo_compiling():
             return dynamo.in_graph(self, x, state, lengths, mask, resets, reverse)  # type: ignore[no-any-return]
-        return self._run(x, state, lengths, mask, resets, reverse)  # type: ignore[no-any-return]
+        return self._run(x, state, lengths, mask, resets, reverse)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def _run(self, x: Nest, state: Nest, lengths: Any, mask: Any, resets: Any, reverse: bool) -> tuple[Nest, Nest]:
         if _is_tracing():
             refuse("torch.jit.trace")
         if forward_ad._current_level >= 0:
             refuse("forward-mode autograd")
-        setting, given = calls.checked(x, state)
+        setting, given = calls.recognized(self._traces.settings, x, state)
         validity = calls.validity_of(lengths, mask, resets, given[0])
-        return calls.scanned(self._traces, self.cell, setting, given, validity, bool(reverse))
+        return calls.scanned(self._traces, self._modules["cell"], setting, given, validity, bool(reverse))
 
     def extra_repr(self) -> str:
         lines = []

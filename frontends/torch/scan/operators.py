@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def run(program: Program, arguments: Sequence[Tensor], validity: Mapping[str, Te
     """The program's results, computed without the operator, whose dispatch takes longer than a short scan."""
     if torch.is_grad_enabled() and any_requires_grad(*arguments):
         return _ScanFunction.apply(program, validity, reverse, *arguments)  # type: ignore[no-untyped-call]
-    return program.forward(arguments, validity, reverse, 0)[:-1]
+    return program.forward(arguments, validity, reverse, 0)[0]
 
 
 def run_in_graph(program: Program, arguments: list[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
@@ -36,7 +37,7 @@ def run_in_graph(program: Program, arguments: list[Tensor], validity: Mapping[st
 class _ScanFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, validity: Mapping[str, Tensor], reverse: bool, *arguments: Tensor) -> Any:
-        *results, workspace = program.forward(arguments, validity, reverse, None)
+        results, workspace = program.forward(arguments, validity, reverse, None)
         ctx.set_materialize_grads(False)
         ctx.program = program
         ctx.validity = validity
@@ -50,8 +51,15 @@ class _ScanFunction(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         _check_backward(incoming)
         workspace, *arguments = ctx.saved_tensors
-        gradients = ctx.program.backward(arguments, ctx.validity, ctx.reverse, workspace, incoming)
-        return None, None, None, *ctx.program.where_reached(gradients, incoming, arguments[0].shape[0])
+        wanted = ctx.program.wanted(ctx.needs_input_grad[3:], incoming, arguments[0].shape[0])
+        pull = partial(ctx.program.backward, arguments, ctx.validity, ctx.reverse, workspace, incoming)
+        return None, None, None, *_gradients(pull, wanted)
+
+
+def _gradients(pull: Callable[[list[bool]], list[Tensor]], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """The gradient of each argument, or None. ``pull`` computes those that are wanted."""
+    found = iter(pull(list(wanted)) if any(wanted) else ())
+    return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 def _check_backward(incoming: Sequence[Tensor | None]) -> None:
@@ -77,13 +85,14 @@ def _fake_scan(key: str, arguments: list[Tensor], *rest: Any) -> list[Tensor]:
 
 
 def _fake_gradients(key: str, arguments: list[Tensor], *rest: Any) -> list[Tensor]:
-    return _program(key).empty_gradients(arguments)
+    return _program(key).empty_gradients(arguments[0], rest[-1])
 
 
 @custom_op("rnnl::scan", _fake_scan)
 def scan(key: str, arguments: list[Tensor], validity: list[Tensor | None], reverse: bool, room: int) -> list[Tensor]:
     """The results, and a workspace of ``room`` bytes. ``validity`` has the lengths, the mask and the resets."""
-    return _program(key).forward(arguments, _named(validity), reverse, room)
+    results, workspace = _program(key).forward(arguments, _named(validity), reverse, room)
+    return [*results, arguments[0].new_empty(0, dtype=torch.uint8) if workspace is None else workspace]
 
 
 @custom_op("rnnl::scan_backward", _fake_gradients)
@@ -94,23 +103,26 @@ def _scan_backward(
     reverse: bool,
     workspace: Tensor,
     dy: list[Tensor | None],
+    wanted: list[bool],
 ) -> list[Tensor]:
     if not workspace.numel():  # the graph was made without gradients
-        workspace = _program(key).forward(arguments, _named(validity), reverse, None)[-1]
-    return _program(key).backward(arguments, _named(validity), reverse, workspace, dy)
+        workspace = _program(key).forward(arguments, _named(validity), reverse, None)[1]  # type: ignore[assignment]
+    return _program(key).backward(arguments, _named(validity), reverse, workspace, dy, wanted)
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.set_materialize_grads(False)
     ctx.key, arguments, validity, ctx.reverse, _ = inputs
+    ctx.required = [argument.requires_grad for argument in arguments]
     ctx.save_for_backward(*validity, output[-1], *arguments)
 
 
 def _pull_back(ctx: Any, incoming: list[Tensor | None]) -> Any:
     _check_backward(incoming[:-1])
     lengths, mask, resets, workspace, *arguments = ctx.saved_tensors
-    gradients = _scan_backward(ctx.key, arguments, [lengths, mask, resets], ctx.reverse, workspace, incoming[:-1])
-    return None, _program(ctx.key).where_reached(gradients, incoming[:-1], arguments[0].shape[0]), None, None, None
+    wanted = _program(ctx.key).wanted(ctx.required, incoming[:-1], arguments[0].shape[0])
+    pull = partial(_scan_backward, ctx.key, arguments, [lengths, mask, resets], ctx.reverse, workspace, incoming[:-1])
+    return None, _gradients(pull, wanted), None, None, None
 
 
 scan.register_autograd(_pull_back, setup_context=_save)

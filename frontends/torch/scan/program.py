@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from rnnl.frontends.torch.scan.aten import numpy_type
 from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.steps import Step
 from rnnl.frontends.torch.support import tensors
+from rnnl.frontends.torch.support.internals import _empty_strided_cpu, _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, TORCH_TYPES
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
@@ -35,6 +37,7 @@ class _Layout(NamedTuple):
     first_axis: int
     dims: tuple[int, ...]
     dtype: torch.dtype
+    strides: tuple[int, ...] = ()  # of all the axes but T
 
 
 _VALIDITY_LAYOUTS = {
@@ -73,6 +76,17 @@ class Program:
         self.scanner = scanner.Scanner(self.name, trace, DATA_TYPES[_type_of_products(step, setting, trace)], described)
         self.types = {name: TORCH_TYPES[data_type] for name, data_type in self.scanner.types.items()}
         self.dims = self.scanner.dims
+        self.argument_types = tuple(self.types[name] for name in self.arguments)
+        self.unlearned = tuple(position for position, is_learned in enumerate(self.learned) if not is_learned)
+        # The positions of the arguments that need one axis of units, each with the count of the axes before that.
+        self.reshaped = tuple(
+            (position, len(scanner.leading_dims(name, 1, 1)))
+            for position, (name, shape, _) in enumerate(given)
+            if (len(shape) != 1 if position < len(setting.given) else not shape)
+        )
+        self._on_cpu = self.device.type == "cpu"
+        self.have_gradients = lru_cache(maxsize=64)(self._have_gradients)
+        self._wanted = lru_cache(maxsize=64)(self._find_wanted)
         self._captured = {
             name: torch.tensor(array, dtype=self.types[name], device=self.device).reshape(self.dims[name])
             for name, array in trace.captured.items()
@@ -81,21 +95,20 @@ class Program:
         self._layouts = dict(_VALIDITY_LAYOUTS)
         for name, dims in self.dims.items():
             first_axis = 2 - len(scanner.leading_dims(name, 1, 1))
-            self._layouts[name] = self._layouts[f"diff_{name}"] = _Layout(first_axis, dims, self.types[name])
+            strides = tuple(math.prod(dims[axis:]) for axis in range(first_axis == 2, len(dims) + 1))
+            self._layouts[name] = self._layouts[f"diff_{name}"] = _Layout(first_axis, dims, self.types[name], strides)
+        self._argument_shapes = [self._layouts[name][:2] for name in self.arguments]
+        self._only_type = self.argument_types[0] if len(set(self.argument_types)) == 1 else None
         contents = [array.tobytes() for array in trace.captured.values()]
         reach = [sorted(names) for names in step.reach.values()]
         identity = repr((trace.digest, self.types, self.dims, self.learned, self.device, contents, reach))
         self.key = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
 
     def empty_results(self, x: Tensor) -> list[Tensor]:
-        return [self._empty(name, x) for name in self.results]
+        return self._empty(self.results, x)
 
-    def empty_gradients(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        return [
-            tensor.new_empty(tensor.shape, dtype=self.types[name])
-            for tensor, name, is_learned in zip(arguments, self.arguments, self.learned)
-            if is_learned
-        ]
+    def empty_gradients(self, x: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
+        return self._empty(itertools.compress(self.arguments, wanted), x)
 
     def workspace_bound(self, validity: Sequence[str]) -> tuple[int, int]:
         options = scanner.Options(tensors.engine_for(self.device, 1), False, tuple(validity))
@@ -103,18 +116,20 @@ class Program:
 
     def forward(
         self, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], reverse: bool, workspace_size: int | None
-    ) -> list[Tensor]:
-        """The results, and then the workspace: of the size that it needs for None, and for 0 empty, with no tape."""
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """The results and the workspace. A size of None gives it what it needs, and 0 means inference, with none."""
         x = arguments[0]
-        forward = self.scanner.forward(self._options(validity, reverse), workspace_size != 0)
+        is_training = workspace_size != 0
+        forward = self.scanner.forward(self._options(validity, reverse), is_training)
         if workspace_size is None:
             workspace_size = forward.workspace_size(x.shape[0], x.shape[1])
-        results = {name: self._empty(name, x) for name in self.scanner.results}
-        workspace = tensors.workspace(workspace_size, x)
-        self._run(forward, self._in_types(arguments), validity, workspace, results)
+        results = self._empty(self.scanner.results, x)
+        workspace = tensors.workspace(workspace_size, x) if is_training else None
+        self._run(forward, arguments, validity, workspace, self.scanner.results, results)
+        named = dict(zip(self.scanner.results, results))
         if self.trace.range_checks and x.numel():
-            raise_failure(self.trace.range_checks, results[CHECKS].max().item())
-        return [*(results[name] for name in self.results), workspace]
+            raise_failure(self.trace.range_checks, named[CHECKS].max().item())
+        return [named[name] for name in self.results], workspace
 
     def backward(
         self,
@@ -123,17 +138,29 @@ class Program:
         reverse: bool,
         workspace: Tensor,
         incoming: Sequence[Tensor | None],
+        wanted: Sequence[bool],
     ) -> list[Tensor]:
-        """The gradients of the arguments that are learned. A result whose gradient is None contributes nothing."""
-        gradients = self.empty_gradients(arguments)
+        """The gradients of the arguments that are wanted. A result whose gradient is None contributes nothing."""
+        names = tuple(itertools.compress(self.arguments, wanted))
+        gradients = self._empty(names, arguments[0])
         seeds = {name: seed for name, seed in zip(self.results, incoming) if seed is not None}
-        backward = self.scanner.backward(self._options(validity, reverse), tuple(seeds))
-        given = self._in_types(arguments) | {f"diff_{name}": seed for name, seed in seeds.items()}
-        results = {f"diff_{name}": gradient for name, gradient in zip(self.scanner.learned, gradients)}
-        self._run(backward, given, validity, workspace, results)
+        backward = self.scanner.backward(self._options(validity, reverse), tuple(seeds), names)
+        others = {f"diff_{name}": seed for name, seed in seeds.items()} | dict(validity)
+        self._run(backward, arguments, others, workspace, [f"diff_{name}" for name in names], gradients)
         return gradients
 
-    def have_gradients(self, required: Sequence[bool]) -> list[bool]:
+    def wanted(self, required: Sequence[bool], incoming: Sequence[Tensor | None], steps: Any) -> tuple[bool, ...]:
+        """Whether each argument gets a gradient: it requires one, and a loop of so many steps would pass one to it."""
+        enough = len(self.step_results) + 1  # for the longest of the ways back through the states
+        are_seeded = tuple([seed is not None for seed in incoming])
+        return self._wanted(tuple(required), are_seeded, min(steps, enough) if isinstance(steps, int) else enough)
+
+    def _find_wanted(self, required: Sequence[bool], are_seeded: Sequence[bool], steps: int) -> tuple[bool, ...]:
+        seeded = [spec.name for spec in itertools.compress(self.step_results, are_seeded)]
+        reached = self._reached_from(seeded, steps - 1) if steps else frozenset(seeded)
+        return tuple(is_required and name in reached for name, is_required in zip(self.arguments, required))
+
+    def _have_gradients(self, required: tuple[bool, ...]) -> list[bool]:
         """Whether each result would require a gradient in a loop, given which of the arguments do."""
         wanted = set(itertools.compress(self.arguments, required))
         return [not wanted.isdisjoint(sources) for sources in self._sources]
@@ -145,64 +172,75 @@ class Program:
             reached = reached.union(*(self._reach.get(name, ()) for name in reached))
         return reached
 
-    def where_reached(
-        self, gradients: Sequence[Tensor], incoming: Sequence[Tensor | None], steps: Any
-    ) -> list[Tensor | None]:
-        """A gradient for each argument, which is None where a loop of so many steps would pass none to it."""
-        seeded = [spec.name for spec, seed in zip(self.step_results, incoming) if seed is not None]
-        longest = len(self.step_results)  # of the ways back through the states
-        reached = self._reached_from(seeded, min(steps - 1, longest) if isinstance(steps, int) else longest)
-        if isinstance(steps, int) and not steps:
-            reached = frozenset(seeded)
-        learned = [name for name, is_learned in zip(self.arguments, self.learned) if is_learned]
-        found = dict(zip(learned, gradients))
-        return [found[name] if name in reached else None for name in self.arguments]
-
-    def _in_types(self, arguments: Sequence[Tensor]) -> dict[str, Tensor]:
-        """The arguments by name, with integers and truth values as floats."""
-        named = dict(zip(self.arguments, arguments))
-        for name, tensor in named.items():
-            if not tensor.is_floating_point():
-                if tensor.itemsize > 2 and tensor.numel():
-                    smallest, largest = torch.aminmax(tensor if tensor.dtype.is_signed else tensor.double())
-                    check_given(name, tensor.dtype, int(smallest), int(largest))
-                named[name] = tensor.to(self.types[name])
-        return named
-
     def _options(self, validity: Mapping[str, Tensor], reverse: bool) -> scanner.Options:
-        return scanner.Options(_engine_for(self.device, torch.get_num_threads()), reverse, tuple(validity))
+        return _options_for(self.device, torch.get_num_threads(), reverse, tuple(validity))
 
-    def _empty(self, name: str, x: Tensor) -> Tensor:
-        first_axis, dims, dtype = self._layouts[name]
-        return x.new_empty(*(x.shape[0], x.shape[1])[first_axis:], *dims, dtype=dtype)
+    def _empty(self, names: Iterable[str], x: Tensor) -> list[Tensor]:
+        """New tensors for a call on ``x``."""
+        steps, batch, _ = x.shape
+        is_plain = self._on_cpu and type(x) is Tensor and not _len_torch_dispatch_stack()
+        made = []
+        for name in names:
+            first_axis, dims, dtype, strides = self._layouts[name]
+            shape = (steps, batch)[first_axis:] + dims
+            if is_plain and batch:  # this takes half the time of any other way to a new tensor
+                made.append(_empty_strided_cpu(shape, strides if first_axis else (batch * strides[0], *strides), dtype))
+            else:
+                made.append(x.new_empty(shape, dtype=dtype))
+        return made
 
     def _run(
         self,
         one_pass: scanner.Pass,
-        given: dict[str, Tensor],
-        validity: Mapping[str, Tensor],
-        workspace: Tensor,
-        results: Mapping[str, Tensor],
+        arguments: Sequence[Tensor],
+        others: Mapping[str, Tensor],
+        workspace: Tensor | None,
+        result_names: Sequence[str],
+        results: Sequence[Tensor],
     ) -> None:
         """Runs a pass. It checks all but the results, which are new: a graph or a hook may hand over any tensor."""
-        steps, batch, _ = given[self.arguments[0]].shape
-        given.update(validity)
+        steps, batch, _ = arguments[0].shape
+        device = self.device
         addresses = dict(self._captured_addresses)
-        for name, tensor in given.items():
-            first_axis, dims, dtype = self._layouts[name]
-            shape = (steps, batch)[first_axis:] + dims
-            found = tensors.addresses((tensor,), (shape,), dtype, self.device)
+        addresses.update(zip(result_names, map(Tensor.data_ptr, results)))
+        copies = []  # which must outlive the run
+
+        # Nearly always, the arguments have one type, and can all be read where they lie.
+        leading = (steps, batch), (batch,), ()
+        shapes = [leading[first_axis] + dims for first_axis, dims in self._argument_shapes]
+        found = self._only_type and tensors.addresses(arguments, shapes, self._only_type, device)
+        if found and len(found) == len(shapes):
+            addresses.update(zip(self.arguments, found))
+        else:
+            others = {**dict(zip(self.arguments, arguments)), **others}
+        for name, tensor in others.items():
+            first_axis, dims, dtype, _ = self._layouts[name]
+            shape = leading[first_axis] + dims
+            found = tensors.addresses((tensor,), (shape,), dtype, device)
             if found is None:
-                copy = given[name] = tensors.as_described(name, tensor, shape, dtype, self.device)
-                found = [copy.data_ptr()]
+                if name in self.arguments and not tensor.is_floating_point():
+                    tensor = _as_floats(name, tensor, dtype)
+                copies.append(tensors.as_described(name, tensor, shape, dtype, device))
+                found = [copies[-1].data_ptr()]
             addresses[name] = found[0]
-        if "workspace" in one_pass.args:
+        if workspace is not None:
             size = max(workspace.numel(), one_pass.workspace_size(steps, batch))
-            workspace = tensors.as_described("workspace", workspace, (size,), torch.uint8, self.device)
+            workspace = tensors.as_described("workspace", workspace, (size,), torch.uint8, device)
             addresses["workspace"] = workspace.data_ptr()
-        for name, tensor in results.items():
-            addresses[name] = tensor.data_ptr()
         one_pass.run(_stream_for(one_pass.pd.engine), steps, batch, addresses)
+
+
+def _as_floats(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Integers or truth values as floats. Raises unless those are exact."""
+    if tensor.itemsize > 2 and tensor.numel():
+        smallest, largest = torch.aminmax(tensor if tensor.dtype.is_signed else tensor.double())
+        check_given(name, tensor.dtype, int(smallest), int(largest))
+    return tensor.to(dtype)
+
+
+@lru_cache(maxsize=256)
+def _options_for(device: torch.device, threads: int, reverse: bool, validity: tuple[str, ...]) -> scanner.Options:
+    return scanner.Options(_engine_for(device, threads), reverse, validity)
 
 
 _engine_for = lru_cache(maxsize=64)(tensors.engine_for)

@@ -14,8 +14,11 @@ from rnnl.base.errors import Error
 from rnnl.cells.recording.draws import UNSTEADY, EffectGuard, Effects, recurring_effects
 from rnnl.frontends.torch.scan import places
 from rnnl.frontends.torch.scan.numbers import with_variables
+from rnnl.frontends.torch.scan.observing.builder import RecordBuilder
 from rnnl.frontends.torch.scan.observing.catalog import Catalog
-from rnnl.frontends.torch.scan.observing.observer import observed
+from rnnl.frontends.torch.scan.observing.observer import is_watched, observed
+from rnnl.frontends.torch.scan.observing.replay import replayed
+from rnnl.frontends.torch.scan.observing.script import Script
 from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import Record, StepSetting
 from rnnl.frontends.torch.scan.steps import Step
@@ -24,12 +27,15 @@ from rnnl.frontends.torch.support.internals import _disable_current_modes, _len_
 from rnnl.frontends.torch.support.tensors import has_bytes
 
 _KEPT = 32
+_NO_SCRIPT = None, None
 
 
 class Traces:
     def __init__(self) -> None:
         self._catalog: Catalog | None = None
         self._known: dict[object, _Variants] = {}  # by setting and signature
+        self._scripts: dict[StepSetting, tuple[Script, _Variants]] = {}  # a run takes its own out, as threads may meet
+        self.settings: dict[object, StepSetting] = {}  # of the calls that have passed the checks
         self.latest: dict[StepSetting, Program] = {}
 
     def find(
@@ -40,12 +46,13 @@ class Traces:
             with _disable_current_modes():
                 self._catalog = Catalog()
                 self._known = {}
+                self._scripts = {}
         catalog = self._catalog
         record, variants = self._record(cell, setting, given, catalog)
         if variants.changes_types:
             record, variants = self._record_of_later_steps(cell, setting, given, catalog, record, variants)
         program, numbers = variants.program(record)
-        _remember(self.latest, setting, program)
+        remember(self.latest, setting, program)
         return program, record.weights + numbers
 
     def _record_of_later_steps(
@@ -72,24 +79,29 @@ class Traces:
         self, cell: Callable[..., Any], setting: StepSetting, given: Sequence[Tensor], catalog: Catalog
     ) -> tuple[Record, _Variants]:
         """A record that stands for all the steps of the loop, and what has been made of such records."""
-        run = functools.partial(observed, cell, setting, catalog)
-        owners = list(cell.modules()) if isinstance(cell, nn.Module) else [cell]
+        owners = _modules_of(cell) if isinstance(cell, nn.Module) else [cell]
         first = EffectGuard(owners)
-        record = run(None if self._known else _row_of(given, setting, 0))
+        may_replay = not is_watched(setting)
+        script, variants = self._scripts.pop(setting, _NO_SCRIPT) if may_replay else _NO_SCRIPT
+        if script and script.catalog is catalog:
+            record = replayed(cell, script)
+        else:
+            builder = RecordBuilder(setting, catalog, None if self._known else _row_of(given, setting, 0))
+            script, variants = Script(builder) if may_replay and self._known else None, None
+            record = observed(cell, builder, script)
         effects = first.effects()
-        key = setting, record.signature()
-        variants = self._known.get(key)
-        if (
-            variants
-            and not (effects or record.is_novel or variants.counts)
-            and record.spelled_numbers() == variants.numbers
-        ):
+        if not (variants and script and script.is_usable):
+            variants = self._known.get((setting, record.signature()))
+        if variants and not (effects or record.is_novel or variants.counts) and variants.has_numbers_of(record):
+            if script and script.is_usable:
+                remember(self._scripts, setting, (script, variants))
             return record, variants
 
         def repeat() -> None:
             is_careful = not variants and not repeats
             with _disable_current_modes() if all(map(has_bytes, record.tensors)) else contextlib.nullcontext():
-                again = run(_row_of(given, setting, 1) if is_careful else None)
+                row = _row_of(given, setting, 1) if is_careful else None
+                again = observed(cell, RecordBuilder(setting, catalog, row))
             if not record.agrees_with(again):
                 raise places.refusal(places.place_of(cell), *UNSTEADY)
             repeats.append(again.places)
@@ -102,12 +114,24 @@ class Traces:
         record.places = repeats[0]
         if not variants:
             variants = _Variants(type(cell).__name__, places.place_of(cell), record, setting, catalog)
-            _remember(self._known, key, variants)
+            remember(self._known, (setting, record.signature()), variants)
         variants.counts = Effects.COUNTED in effects
         return record, variants
 
 
-def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
+def _modules_of(cell: nn.Module) -> list[Any]:
+    """What ``cell.modules()`` gives, in a third of the time."""
+    modules = [cell]
+    seen = {id(cell), id(None)}
+    for module in modules:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)  # type: ignore[arg-type]
+    return modules
+
+
+def remember(table: dict[Any, Any], key: Any, value: Any) -> None:
     table[key] = value
     if len(table) > _KEPT:
         table.pop(next(iter(list(table))), None)
@@ -172,9 +196,20 @@ class _Variants:
         self._varying: tuple[int, ...] = ()
         self._fixed: set[int] = set()  # these change, but decide what the operators are
         self._programs: dict[object, Program] = {}
+        self._latest: tuple[list[float] | None, Any] = None, None  # a record's numbers, and what program() gave
+
+    def has_numbers_of(self, record: Record) -> bool:
+        """Whether a record's numbers are those of the latest call. Replays of a script share one list of them."""
+        return record.numbers is self._latest[0] or record.spelled_numbers() == self.numbers
 
     def program(self, record: Record) -> tuple[Program, list[Tensor]]:
         """The program for a record, and the numbers that it takes at run time."""
+        latest = self._latest
+        if record.numbers is not latest[0]:
+            latest = self._latest = record.numbers, self._looked_up(record)
+        return latest[1]  # type: ignore[no-any-return]
+
+    def _looked_up(self, record: Record) -> tuple[Program, list[Tensor]]:
         numbers = record.spelled_numbers()
         if numbers != self.numbers:
             changed = {position for position, number in enumerate(numbers) if number != self.numbers[position]}
@@ -184,7 +219,7 @@ class _Variants:
         key = varying, *(number for position, number in enumerate(numbers) if position not in varying)
         program = self._programs.get(key) or self._compiled(record, varying)
         assert program, "these numbers were found to be variables"
-        _remember(self._programs, key, program)
+        remember(self._programs, key, program)
         return program, [torch.tensor(record.numbers[position]) for position in varying]
 
     def _vary(self, record: Record, changed: set[int]) -> None:

@@ -25,6 +25,7 @@ from torch._C import (
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
+    _storage_Use_Count,
     _will_engine_execute_node,
 )
 from torch._C._autograd import _saved_tensors_hooks_set_tracing

@@ -14,7 +14,7 @@ from rnnl.frontends.torch.scan.steps import BATCH
 
 UNKNOWN = object()  # the token of an argument whose type a record cannot hold
 
-_PLAIN = frozenset(
+PLAIN = frozenset(
     (type(None), type(...), type(torch.FloatTensor), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 )
 
@@ -45,7 +45,7 @@ class Arguments:
             elif isinstance(value, Tensor):
                 tokens.append(TENSOR)
                 self.tensors.append(value)
-            elif kind in _PLAIN or (kind is int and not integers_are_numbers):
+            elif kind in PLAIN or (kind is int and not integers_are_numbers):
                 tokens.append(value)
             elif kind is float or kind is int:
                 tokens.append(NUMBER)

@@ -45,7 +45,8 @@ class RecordBuilder:
         self.views: dict[int, tuple[Any, Arguments, list[Tensor]]] = {}  # of weights: each one's call and its results
         self.without_gradient: list[Tensor] = []  # made lately. Any may have become a Function's result since
         self._by_storage: dict[int, tuple[Tensor, object]] = {}  # each stand-in, with its storage
-        self._aliases: list[Tensor] = []
+        self.aliases: list[Tensor] = []
+        self.ready_made: list[Tensor] = []  # the next stand-ins, last first, if the step has had them already
 
     def refuse(self, what: str, instead: str, place: str = "") -> NoReturn:
         if what == places.WRITES[0] and isinstance(places.present_module(), nn.modules.batchnorm._BatchNorm):
@@ -73,7 +74,7 @@ class RecordBuilder:
     def release(self) -> list[weakref.ref[Any]]:
         """Weak references to the storages of the stand-ins, of which the builder lets go."""
         references = [weakref.ref(storage) for _, storage in self._by_storage.values()]
-        for holder in (self.stand_ins, self._by_storage, self._aliases, self.without_gradient, self.views):
+        for holder in (self.stand_ins, self._by_storage, self.aliases, self.without_gradient, self.views):
             holder.clear()
         return references
 
@@ -109,7 +110,7 @@ class RecordBuilder:
         if (tensor.shape, tensor.dtype) != (stand_in.shape, stand_in.dtype):
             self.refuse(*places.HIDDEN)
         self.define_as(tensor, Tensor.detach, stand_in)
-        self._aliases.append(tensor)
+        self.aliases.append(tensor)
         return True
 
     def define_as(self, tensor: Tensor, function: Any, source: Tensor) -> None:
@@ -168,17 +169,21 @@ class RecordBuilder:
             self._fail(refusal)
 
     def _stand_in(self, kind: TensorKind, values: Tensor | None) -> Tensor:
-        """A new row value. It is a leaf of autograd, so a Function's node names its inputs, and nothing is saved."""
-        tensor = torch.empty(kind.one_row, dtype=kind.dtype, device=kind.device)
-        if values is not None:
-            tensor.copy_(values)
-        if kind.requires_grad:
-            tensor.requires_grad_()
+        """A new row value."""
+        tensor = self.ready_made.pop() if self.ready_made else new_stand_in(kind, values)
         self.rows[id(tensor)] = len(self.stand_ins), kind
         self.stand_ins.append(tensor)
         storage = tensor.untyped_storage()
         self._by_storage[id(storage)] = tensor, storage
         return tensor
+
+
+def new_stand_in(kind: TensorKind, values: Tensor | None = None) -> Tensor:
+    """It is a leaf of autograd, so a Function's node names its inputs, and nothing is saved."""
+    tensor = torch.empty(kind.one_row, dtype=kind.dtype, device=kind.device)
+    if values is not None:
+        tensor.copy_(values)
+    return tensor.requires_grad_() if kind.requires_grad else tensor
 
 
 def _values_of(operation: Operation, arguments: Arguments) -> list[Tensor] | None:

@@ -11,7 +11,7 @@ import operator
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,10 +25,11 @@ from rnnl.base.errors import Error
 from rnnl.frontends.torch.scan import places
 from rnnl.frontends.torch.scan.observing.arguments import Arguments, with_lists
 from rnnl.frontends.torch.scan.observing.builder import RecordBuilder
-from rnnl.frontends.torch.scan.observing.catalog import Catalog, Role, role_of
+from rnnl.frontends.torch.scan.observing.catalog import Role, role_of
 from rnnl.frontends.torch.scan.observing.checker import OperatorChecker
 from rnnl.frontends.torch.scan.observing.functions import FunctionFinder
-from rnnl.frontends.torch.scan.observing.weights import WeightWork
+from rnnl.frontends.torch.scan.observing.script import Script
+from rnnl.frontends.torch.scan.observing.weights import WeightWork, tensors_in
 from rnnl.frontends.torch.scan.records import Record, StepSetting
 from rnnl.frontends.torch.support.internals import (
     DisableTorchFunction,
@@ -41,28 +42,29 @@ _MAY_BE_REFUSED = Role.READS, Role.READS_NODE, Role.CHANGES_AUTOGRAD
 _MOST_WAITS = 5000  # of a millisecond, as the collection under way may be this thread's own
 
 
-def observed(
-    step: Callable[..., Any], setting: StepSetting, catalog: Catalog, first_row: Sequence[Tensor] | None
-) -> Record:
-    """The record of one run. With the values of a row of x and the state, the run is careful."""
-    builder = RecordBuilder(setting, catalog, first_row)
-    observer = Observer(builder)
+def observed(step: Callable[..., Any], builder: RecordBuilder, script: Script | None = None) -> Record:
+    """The record of one run, which is also written into ``script``."""
+    observer = Observer(builder, script)
     try:
         observer.run(step)
     except Exception as error:
         if not builder.refusal:
-            _explain(error, step, setting)
+            explain(error, step, builder.setting)
             raise
-    if builder.refusal:
-        raise builder.refusal from None
-    if not catalog.symbols.are_free():
-        raise places.refusal(places.place_of(step), *places.BATCH_AS_NUMBER)
-    if _outlive(observer.release()):
+    return observer.checked_record(step)
+
+
+def is_watched(setting: StepSetting) -> bool:
+    """Whether a tracer or hooks on saved tensors are active, from which the work on rows must be hidden."""
+    return bool(_len_torch_dispatch_stack()) or (setting.follows_gradients and may_have_saved_tensor_hooks())
+
+
+def refuse_if_kept(stand_ins: list[weakref.ref[Any]], step: Any) -> None:
+    if _outlive(stand_ins):
         raise places.refusal(places.place_of(step), "a step that keeps a tensor, or changes the cell,", places.CARRY_IT)
-    return builder.record
 
 
-def _explain(error: Exception, step: Any, setting: StepSetting) -> None:
+def explain(error: Exception, step: Any, setting: StepSetting) -> None:
     """Raises an error of rnnl's for one of PyTorch's. One of the user's own goes through as it is."""
     if isinstance(error, Error):
         return
@@ -104,24 +106,24 @@ def _are_gone(references: list[weakref.ref[Any]]) -> bool:
 
 
 class Observer(TorchFunctionMode):
-    def __init__(self, builder: RecordBuilder) -> None:
-        self._builder = builder
+    def __init__(self, builder: RecordBuilder, script: Script | None = None) -> None:
+        self.builder = builder
+        self._script = script
         self._weights = WeightWork(builder)
         self._functions = FunctionFinder(builder, self._weights)
         self._checker: OperatorChecker | None = None  # over the whole of a careful run
 
     def run(self, step: Callable[..., Any]) -> None:
         """Completes the builder's record."""
-        builder = self._builder
-        is_traced = _len_torch_dispatch_stack()
-        has_hooks = builder.setting.follows_gradients and may_have_saved_tensor_hooks()
-        if not (is_traced or has_hooks or builder.is_careful):
+        builder = self.builder
+        if not (builder.is_careful or is_watched(builder.setting)):
             return self._run(step, builder.given())
         with contextlib.ExitStack() as contexts:
-            if is_traced:  # a tracer's graph has no place for rows, or for the batch's symbol
+            if _len_torch_dispatch_stack():  # a tracer's graph has no place for rows, or for the batch's symbol
                 self._weights.tracer = contexts.enter_context(disable_proxy_modes_tracing())
             given = builder.given()
-            if has_hooks:  # an activation checkpoint counts what is saved, which differs between its two passes
+            if builder.setting.follows_gradients and may_have_saved_tensor_hooks():
+                # An activation checkpoint counts what is saved, which differs between its two passes.
                 hooks = torch.autograd.graph.saved_tensors_hooks(_unobserved_detach, lambda saved: saved)
                 contexts.enter_context(hooks)
             if builder.is_careful:
@@ -130,11 +132,15 @@ class Observer(TorchFunctionMode):
             return self._run(step, given)
 
     def _run(self, step: Callable[..., Any], given: dict[str, Tensor]) -> None:
-        builder, record = self._builder, self._builder.record
-        x_form, state_form = builder.setting.forms
+        x_form, state_form = self.builder.setting.forms
         x, state = nests.rebuilt(x_form, given), nests.rebuilt(state_form, given)
         with self:
             result = step(x, state)
+        self.end(result)
+
+    def end(self, result: Any) -> None:
+        """Adds the step's result to the record."""
+        builder, record = self.builder, self.builder.record
         builder.function = None
         if self._checker:  # what follows is not the step's own work
             self._checker.is_paused = True
@@ -144,12 +150,28 @@ class Observer(TorchFunctionMode):
         record.result = tuple(
             [builder.operand(leaf)[0] if isinstance(leaf, Tensor) else type(leaf).__name__ for leaf in leaves]
         )
+        if script := self._script:
+            script.is_usable &= not (builder.aliases or self._functions.nodes or self._weights.has_checked)
+            script.end(builder, result)
 
-    def release(self) -> list[weakref.ref[Any]]:
-        """Weak references to the storages of the stand-ins, of which the observer lets go."""
+    def checked_record(self, step: Any) -> Record:
+        """The record of a run that has ended. Raises what the run has earned, even if the step swallowed it."""
+        builder = self.builder
+        if builder.refusal:
+            raise builder.refusal from None
+        if not builder.catalog.symbols.are_free():
+            raise places.refusal(places.place_of(step), *places.BATCH_AS_NUMBER)
         self._functions.nodes.clear()
         self._checker = None
-        return self._builder.release()
+        refuse_if_kept(builder.release(), step)
+        return builder.record
+
+    def note_weight_work(self, function: Any, args: Any, keywords: dict[str, Any], made: list[Tensor]) -> None:
+        """Takes note of a call without rows, which has run already, wrote nothing, and gave the tensors ``made``."""
+        role = role_of(function)
+        arguments = Arguments(args, keywords, role is Role.ARITHMETIC, self.builder.size_of)
+        self._weights.note_operands(arguments)
+        self._weights.note_results(function, role, arguments, made)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._checker is None:
@@ -164,9 +186,12 @@ class Observer(TorchFunctionMode):
             yield
 
     def _handle(self, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
-        builder = self._builder
+        builder = self.builder
         builder.function = function
         role = role_of(function)
+        given = args, keywords
+        if self._script:
+            self._script.begin_call()
         if role is Role.INDEXES and id(args[0]) in builder.rows:
             args = args[0], with_lists(args[1], builder.rows), *args[2:]
         arguments = Arguments(args, keywords, role is Role.ARITHMETIC, builder.size_of)
@@ -182,15 +207,20 @@ class Observer(TorchFunctionMode):
         if role in _MAY_BE_REFUSED:
             self._check_use(role, function, arguments, on_rows)
         if on_rows:
-            return builder.on_rows(function, arguments)
-        return self._weights.run(function, role, arguments, args, keywords)
+            result = builder.on_rows(function, arguments)
+        else:
+            result = self._weights.run(function, role, arguments, args, keywords)
+        if self._script:
+            made = result if on_rows else tensors_in(result)
+            self._script.add(builder, function, given, len(arguments.tensors), on_rows, made)
+        return result
 
     def _check_use(self, role: Role, function: Any, arguments: Arguments, on_rows: bool) -> None:
-        refuse = self._builder.refuse
+        refuse = self.builder.refuse
         if role is Role.READS and on_rows:
             refuse(*places.READS_A_VALUE)
         is_the_steps = on_rows or any(id(tensor) in self._weights.computed for tensor in arguments.tensors)
-        if role is Role.READS_NODE and is_the_steps and self._builder.setting.follows_gradients:
+        if role is Role.READS_NODE and is_the_steps and self.builder.setting.follows_gradients:
             module = places.present_module()
             what = f"a backward hook on {type(module).__name__}" if module else "a use of autograd's graph"
             refuse(what, "remove it, or put it on Scan's results or on a parameter")

@@ -22,6 +22,7 @@ class WeightWork:
         self.tracer: Any = None  # the mode of make_fx or torch.compile, which must see this work
         self.outside: dict[int, Tensor] = {}  # by id, the tensors that the step did not make
         self.computed: dict[int, Tensor] = {}  # by id, those that it made of weights alone
+        self.has_checked = False  # whether any call had its operators checked
 
     def read_only(self) -> list[Tensor]:
         """What the step may not write: all that it did not make, and the weights that rows have met already."""
@@ -40,17 +41,21 @@ class WeightWork:
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device) if id(tensor) in self._builder.rows else tensor
 
     def _run(self, function: Any, role: Role, arguments: Arguments, args: Any, keywords: dict[str, Any]) -> Any:
-        builder = self._builder
-        for tensor in arguments.tensors:
-            if id(tensor) not in self.computed and id(tensor) not in builder.rows:
-                self.outside[id(tensor)] = tensor
+        self.note_operands(arguments)
         if role in (Role.ASKS, Role.READS, Role.READS_NODE) or (role is Role.VIEWS and UNKNOWN not in arguments.tokens):
             result = function(*args, **keywords)
         else:
             result = self._run_checked(function, arguments, args, keywords)
+        self.note_results(function, role, arguments, tensors_in(result))
+        return result
 
-        parts = result if isinstance(result, tuple | list) else (result,)
-        made = [part for part in parts if isinstance(part, Tensor)]
+    def note_operands(self, arguments: Arguments) -> None:
+        for tensor in arguments.tensors:
+            if id(tensor) not in self.computed and id(tensor) not in self._builder.rows:
+                self.outside[id(tensor)] = tensor
+
+    def note_results(self, function: Any, role: Role, arguments: Arguments, made: list[Tensor]) -> None:
+        builder = self._builder
         has_gradient = torch.is_grad_enabled() or not builder.setting.follows_gradients
         if role in (Role.VIEWS, Role.INDEXES) and has_gradient and _is_plain_view(arguments, made):
             for view in made:
@@ -61,7 +66,6 @@ class WeightWork:
                 self.computed[id(tensor)] = tensor
                 if not has_gradient:
                     builder.without_gradient.append(tensor)
-        return result
 
     def _run_checked(self, function: Any, arguments: Arguments, args: Any, keywords: dict[str, Any]) -> Any:
         """The result of a call, whose operators are checked unless the same call has been seen to write nothing."""
@@ -73,6 +77,7 @@ class WeightWork:
         writes = builder.catalog.on_weights.get(key)
         if writes is False and UNKNOWN not in arguments.tokens:
             return function(*args, **keywords)
+        self.has_checked = True
         self._keep_values_of(arguments.tensors)
         with OperatorChecker(builder.refuse, self.read_only) as checker:
             result = function(*args, **keywords)
@@ -89,6 +94,11 @@ class WeightWork:
             listed[:] = [copies.get(id(tensor), tensor) for tensor in listed]
         for key in copies:
             del self._builder.weights[key]
+
+
+def tensors_in(result: Any) -> list[Tensor]:
+    parts = result if isinstance(result, (tuple, list)) else (result,)
+    return [part for part in parts if isinstance(part, Tensor)]
 
 
 def _is_plain_view(arguments: Arguments, results: Sequence[Tensor]) -> bool:

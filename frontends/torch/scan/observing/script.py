@@ -1,0 +1,160 @@
+"""Script: every call that one run of a step made, with what it got back, for a later run to be compared with.
+
+A *pattern* is a copy of some arguments or of a result. Its row values are the script's own stand-ins, which serve run
+after run. Any other tensor is a Slot, so a script keeps none of the cell's tensors alive.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rnnl.base import nests
+from rnnl.frontends.torch.scan.observing.arguments import PLAIN
+from rnnl.frontends.torch.scan.observing.builder import RecordBuilder, new_stand_in
+from rnnl.frontends.torch.scan.records import Record
+from rnnl.frontends.torch.support.internals import _storage_Use_Count
+
+_UNCHANGING = (*PLAIN, int, float, range, torch.Size, torch.SymInt, np.bool_, np.number)
+
+
+@dataclass(slots=True)
+class Slot:
+    """A tensor that is no row value. Slots are numbered in the order in which a run first meets them."""
+
+    number: int
+    kind: type
+    traits: tuple[Any, ...]
+
+
+def traits_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, tensor.layout
+
+
+class Call(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    is_on_rows: bool
+    result: Any  # of work on weights, only the list of the tensors in it
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested arguments, with the function's result for each leaf."""
+    kind = type(value)
+    if kind is slice:
+        return slice(*mapped(function, [value.start, value.stop, value.step]))
+    if kind is dict or kind is list or (isinstance(value, tuple) and kind is not torch.Size):
+        return nests.with_children(value, [mapped(function, part) for part in nests.children(value)])
+    return function(value)
+
+
+class Script:
+    """The observer writes it during a run. Only one later run at a time may use it."""
+
+    def __init__(self, builder: RecordBuilder) -> None:
+        self.setting = builder.setting
+        self.catalog = builder.catalog
+        self.device_type = builder.setting.device.type
+        self.names = [spec.name for spec in builder.setting.given]
+        self.is_usable = True  # false once the run has done what only the observer can follow
+        self.calls: list[Call] = []
+        self.result: Any = None
+        self.stand_ins: list[Tensor] = []
+        self.storages: dict[int, torch.UntypedStorage] = {}  # of the stand-ins, by id
+        self._slots: dict[int, Slot] = {}  # by the id of the tensor, which the observer keeps alive
+        self._tensors_met = 0
+
+    def begin_call(self) -> None:
+        """A replay stays in the modes of its setting."""
+        autocast = torch.get_autocast_dtype(self.device_type) if torch.is_autocast_enabled(self.device_type) else None
+        modes = torch.is_grad_enabled(), autocast
+        if modes != (self.setting.follows_gradients, self.setting.autocast):
+            self.is_usable = False
+
+    def add(self, builder: RecordBuilder, function: Any, given: Any, operands: int, on_rows: bool, result: Any) -> None:
+        """Adds a call. ``given`` has its positional and keyword arguments, of whose tensors some are ``operands``."""
+        if not self.is_usable:
+            return
+        rows_before = len(self.stand_ins)
+        self._follow(builder)
+        before = self._tensors_met
+        args, keywords = self._pattern(given, builder)
+        has_read_indices = self._tensors_met - before != operands
+        if has_read_indices or (on_rows and type(result) is list):  # a step could change that list
+            self.is_usable = False
+        if isinstance(result, Tensor) or not on_rows or len(self.stand_ins) > rows_before:
+            result = self._pattern(result, builder)
+        self.calls.append(Call(function, args, keywords, on_rows, result))
+
+    def end(self, builder: RecordBuilder, result: Any) -> None:
+        """Adds the step's result."""
+        if not self.is_usable:
+            return
+        self._follow(builder)
+        self.result = self._pattern([result], builder)
+        record = builder.record
+        if not all(id(tensor) in self._slots for tensor in record.tensors):
+            self.is_usable = False
+            return
+        self._tensors = [self._slots[id(tensor)].number for tensor in record.tensors]
+        self._weights = [self._slots[id(tensor)].number for tensor in record.weights]
+        self._record = replace(record, tensors=[], weights=[])
+        self._handles = [storage._cdata for storage in self.storages.values()]
+        self._idle = self._users()
+
+    def record(self, tensors: list[Tensor]) -> Record:
+        """The record of a run that kept to the script, given the tensors that it had in the slots."""
+        own = self._record
+        met = [tensors[number] for number in self._tensors]
+        weights = [tensors[number] for number in self._weights]
+        return Record(own.entries, own.numbers, met, weights, own.result_form, own.result)
+
+    def is_idle(self) -> bool:
+        """Whether no step holds a stand-in or its memory, or has set an attribute on one."""
+        return self._users() == self._idle and not any(map(vars, self.stand_ins))
+
+    def release(self) -> list[weakref.ref[Any]]:
+        """Weak references to the storages of the stand-ins, of which the script lets go for good."""
+        references: list[weakref.ref[Any]] = [*map(weakref.ref, self.storages.values())]
+        self.is_usable = False
+        self.result = None
+        for holder in (self.calls, self.stand_ins, self.storages):
+            holder.clear()
+        return references
+
+    def _users(self) -> list[int]:
+        return [
+            *map(sys.getrefcount, self.stand_ins),
+            *map(Tensor._use_count, self.stand_ins),
+            *map(_storage_Use_Count, self._handles),
+        ]
+
+    def _follow(self, builder: RecordBuilder) -> None:
+        """Makes a stand-in for each of the builder's new ones."""
+        for theirs in builder.stand_ins[len(self.stand_ins) :]:
+            self.stand_ins.append(new_stand_in(builder.rows[id(theirs)][1]))
+            storage = self.stand_ins[-1].untyped_storage()
+            self.storages[id(storage)] = storage
+
+    def _pattern(self, value: Any, builder: RecordBuilder) -> Any:
+        return mapped(lambda leaf: self._pattern_of_leaf(leaf, builder.rows), value)
+
+    def _pattern_of_leaf(self, leaf: Any, rows: Mapping[int, tuple[int, Any]]) -> Any:
+        if isinstance(leaf, Tensor):
+            self._tensors_met += 1
+            if id(leaf) in rows:
+                return self.stand_ins[rows[id(leaf)][0]]
+            if type(leaf) in (Tensor, nn.Parameter) and not leaf.is_nested:
+                return self._slots.setdefault(id(leaf), Slot(len(self._slots), type(leaf), traits_of(leaf)))
+        elif isinstance(leaf, _UNCHANGING):
+            return leaf
+        self.is_usable = False
+        return None
