@@ -6,14 +6,17 @@ dict in the order of its sorted keys, as ``tf.nest`` does, so that dicts with th
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rnnl.base.errors import InvalidArguments, mismatch
 
 Nest = Any
 _MAX_DEPTH = 32
+_KEPT_TYPES = 256
 
 
 class Form(NamedTuple):
@@ -24,15 +27,28 @@ class Form(NamedTuple):
     parts: tuple[Form | str | None, ...]
 
 
+class _Families(dict[type, type | None]):
+    """Which sort of nest each type is, if any: ``tuple`` or ``Mapping``. To look that up is quicker than to ask."""
+
+    def __missing__(self, kind: type) -> type | None:
+        family: type | None = None
+        if issubclass(kind, (tuple, list)):
+            family = tuple
+        elif hasattr(kind, "keys"):
+            if not issubclass(kind, Mapping):
+                return None  # for now: it may yet be registered as one
+            family = Mapping
+        if len(self) >= _KEPT_TYPES:
+            self.clear()
+        self[kind] = family
+        return family
+
+
+_families = _Families()
+
+
 def is_nested(value: Nest) -> bool:
-    return _family_of(type(value)) is not None
-
-
-def _family_of(kind: type) -> type | None:
-    """Which sort of nest a type is, if any."""
-    if issubclass(kind, (tuple, list)):
-        return tuple
-    return Mapping if kind is dict or (hasattr(kind, "keys") and issubclass(kind, Mapping)) else None
+    return _families[type(value)] is not None
 
 
 def children(nest: Nest, sort_keys: bool = False) -> list[Nest]:
@@ -52,18 +68,28 @@ def with_children(like: Nest, parts: list[Nest], sort_keys: bool = False) -> Nes
 
 def leaves(nest: Nest, sort_keys: bool = False) -> list[Any]:
     """Everything in a nest that is not itself a nest, in order."""
-    if _family_of(type(nest)) is None:
+    family = _families[type(nest)]
+    if family is None:
         return [nest]
-    return [leaf for child in children(nest, sort_keys) for leaf in leaves(child, sort_keys)]
+    found = []
+    for child in nest if family is tuple else children(nest, sort_keys):
+        if _families[type(child)] is None:
+            found.append(child)
+        else:
+            found += leaves(child, sort_keys)
+    return found
 
 
 def with_leaves(like: Nest, values: Iterable[Any], sort_keys: bool = False) -> Nest:
     """A nest like ``like`` that holds ``values``, which are in the order of ``leaves``."""
     remaining = iter(values)
-    if _family_of(type(like)) is None:
+    family = _families[type(like)]
+    if family is None:
         return next(remaining)
-    parts = [with_leaves(child, remaining, sort_keys) for child in children(like, sort_keys)]
-    return with_children(like, parts, sort_keys)
+    parts = []
+    for child in like if family is tuple else children(like, sort_keys):
+        parts.append(next(remaining) if _families[type(child)] is None else with_leaves(child, remaining, sort_keys))
+    return tuple(parts) if type(like) is tuple else with_children(like, parts, sort_keys)
 
 
 def map(function: Callable[..., Any], nest: Nest, *others: Nest, sort_keys: bool = False) -> Nest:
@@ -81,7 +107,7 @@ def flattened(name: str, nest: Nest) -> tuple[Form | str | None, dict[str, Any]]
 def _form_of(name: str, path: str, part: Nest, depth: int, leaves: dict[str, Any]) -> Form | str | None:
     """The form of a part of the nest ``name``. The part's leaves are added to ``leaves``."""
     kind: Any = type(part)
-    if family := _family_of(kind):
+    if family := _families[kind]:
         if depth == _MAX_DEPTH:
             raise mismatch(name, f"a nest at most {_MAX_DEPTH} deep", "a deeper one, or one that holds itself")
         keys = tuple(part if family is Mapping else range(len(part)))
@@ -96,19 +122,19 @@ def _form_of(name: str, path: str, part: Nest, depth: int, leaves: dict[str, Any
 
 def outline(nest: Nest, leaves: list[Any], depth: int = 0) -> Hashable:
     """A value that is equal only for nests of equal forms, and quicker to make. It adds their leaves, in order."""
-    kind: Any = type(nest)
-    family = _family_of(kind)
+    kind = type(nest)
+    family = _families[kind]
     if family is None:
         leaves.append(nest)
         return None
     if depth > _MAX_DEPTH:
         raise mismatch("arrays", f"a nest at most {_MAX_DEPTH} deep", "a deeper one, or one that holds itself")
-    entries: list[Hashable] = [kind, tuple(nest)] if family is Mapping else [kind]
-    for part in nest.values() if family is Mapping else nest:
-        if part is None:
-            entries.append(())
-        elif _family_of(type(part)):
+    entries: list[Hashable] = [kind] if family is tuple else [kind, *nest]
+    for part in nest if family is tuple else nest.values():
+        if _families[type(part)]:
             entries.append(outline(part, leaves, depth + 1))
+        elif part is None:
+            entries.append(())
         else:
             leaves.append(part)
             entries.append(None)
@@ -133,6 +159,25 @@ def rebuilt(form: Form | str | None, leaves: Mapping[str, Any]) -> Nest:
     if hasattr(kind, "_fields"):
         return kind(*parts)
     return parts if issubclass(kind, list) else tuple(parts)
+
+
+def builder(form: Form | str | None, order: Sequence[str]) -> Callable[[Sequence[Any]], Nest]:
+    """A function that does as ``rebuilt``, but sooner, on a list of leaves whose names are in ``order``."""
+    if isinstance(form, str):
+        return operator.itemgetter(order.index(form))
+    if form and form.kind in (tuple, list, dict) and all(type(part) is str for part in form.parts):
+        positions = [order.index(name) for name in names(form)]
+        keys = form.keys
+        if len(positions) > 1 and form.kind is not list:
+            parts = operator.itemgetter(*positions)
+            return parts if form.kind is tuple else lambda leaves: dict(zip(keys, parts(leaves)))
+        if form.kind is list:
+            return lambda leaves: [leaves[position] for position in positions]
+    return functools.partial(_rebuilt_from_list, form, order)
+
+
+def _rebuilt_from_list(form: Form | str | None, order: Sequence[str], leaves: Sequence[Any]) -> Nest:
+    return rebuilt(form, dict(zip(order, leaves)))
 
 
 def names(form: Form | str | None) -> Iterator[str]:

@@ -61,14 +61,14 @@ class EffectGuard:
         self._held: list[Any] = []
         for owner in owners:
             for namespace in _namespaces_of(owner):
-                copy = dict(namespace)
+                copy = namespace.copy()
                 self._namespaces.append(copy)
                 self._held += copy.values()
         self._contents = [] if deeper is None else [_contents(value, _DEPTH) for value in self._held]
+        values = [*self._held, *deeper] if deeper else self._held
         self._generators = []  # each with the function that reads its state
-        for value in [*self._held, *deeper] if deeper else self._held:
-            if read_state := _state_reader(type(value)):  # type: ignore[arg-type]
-                self._generators.append((read_state, value))
+        if _has_generators(frozenset(map(type, values))):
+            self._generators = [(read, value) for value in values if (read := _state_reader(type(value)))]  # type: ignore[arg-type]
         self._states = _states_of(self._generators)
 
     def effects(self) -> Effects:
@@ -178,17 +178,21 @@ def _only_adds(following: Sequence[dis.Instruction]) -> bool:
     return following[0].argval == "append" or (isinstance(following[0].argval, int) and following[1].argrepr == "+=")
 
 
-def _namespaces_of(step: Any) -> list[Mapping[Any, Any]]:
-    """What a callable holds itself, or names in its code."""
-    if type(step) is FunctionType:
+def _namespaces_of(step: Any) -> list[Any]:
+    """What a callable holds itself, or names in its code: dicts, and views of those of classes."""
+    kind: Any = type(step)
+    if (shared := _shared_by(kind)) is not None:
+        namespaces = [getattr(step, "__dict__", {}), *shared[0]]
+        for method in shared[1]:
+            namespaces.append(_named_by(method))
+        return namespaces
+    if kind is FunctionType:
         return [_named_by(step)]
-    if type(step) is dict:  # as of a module's buffers
+    if kind is dict:  # as of a module's buffers
         return [step]
-    if isinstance(step, functools.partial):
-        return [dict(enumerate(step.args)), step.keywords, *_namespaces_of(step.func)]
-    if isinstance(step, MethodType):
+    if kind is MethodType:
         return [{"self": step.__self__}, *_attributes(step.__self__), *_namespaces_of(step.__func__)]
-    return [*_attributes(step), *map(_named_by, _own_methods(type(step)))]  # type: ignore[arg-type]
+    return [dict(enumerate(step.args)), step.keywords, *_namespaces_of(step.func)]
 
 
 def _named_by(function: FunctionType) -> dict[Any, Any]:
@@ -216,15 +220,24 @@ def _attributes(owner: Any) -> list[Mapping[str, Any]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _own_methods(kind: type) -> tuple[FunctionType, ...]:
+def _shared_by(kind: type) -> tuple[list[Any], list[FunctionType]] | None:
+    """A class's own attributes, and its own methods that make a step. None for a callable of Python's, or a dict."""
+    if kind in (FunctionType, MethodType, dict) or issubclass(kind, functools.partial):
+        return None
     methods = [getattr(kind, name, None) for name in _STEP_METHODS]
-    return tuple(method for method in methods if type(method) is FunctionType and not _is_a_frameworks(method))
+    own = [method for method in methods if type(method) is FunctionType and not _is_a_frameworks(method)]
+    return [] if _is_a_frameworks(kind) else [vars(kind)], own
 
 
 @functools.lru_cache(maxsize=256)
 def _is_a_frameworks(definition: type | FunctionType) -> bool:
     """Whether a class or a function is known to keep no generator and no counter outside its objects."""
     return str(definition.__module__).partition(".")[0] in ("torch", "rnnl")
+
+
+@functools.lru_cache(maxsize=256)
+def _has_generators(kinds: frozenset[type]) -> bool:
+    return any(map(_state_reader, kinds))
 
 
 @functools.lru_cache(maxsize=1024)

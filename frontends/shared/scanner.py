@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from rnnl.base.lazy import lazy
 from rnnl.cells.tracing.trace import Trace, target_of
 from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.cell_desc import CellDesc, matrices_of, with_captured
@@ -48,15 +49,18 @@ class Pass:
         self.pd = pd
         self._plan: Plan = pd._plan
         self.args = self._plan.args
-        self._chain: Chain | None = None
+
+    @lazy
+    def chain(self) -> Chain:
+        """It takes the addresses of ``args``, in that order. Its first use compiles."""
+        return Chain.of(self._plan)
 
     def workspace_size(self, steps: int, batch: int) -> int:
         return self._plan.workspace_size(Extent(steps, batch))
 
     def run(self, stream: Stream, steps: int, batch: int, addresses: Mapping[str, int]) -> None:
         """``addresses`` has all of ``args``. The first run compiles."""
-        self._chain = self._chain or Chain.of(self._plan)
-        self._chain.run(stream, steps, batch, [addresses[name] for name in self.args])
+        self.chain.run(stream, steps, batch, [addresses[name] for name in self.args])
 
 
 class Scanner:

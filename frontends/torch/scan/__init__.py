@@ -2,5 +2,5 @@
 
 At each call, ``observing`` makes a Record of the functions that one step calls, by which ``traces`` looks up a program.
 For a new record, ``tracing`` and ``dispatch`` find the operators behind those functions, ``aten`` has their NumPy
-forms, and ``program`` runs what rnnl's tracer makes of those.
+forms, and ``program`` has the passes that rnnl's tracer makes of those, which ``launches`` runs.
 """

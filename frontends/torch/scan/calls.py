@@ -15,6 +15,7 @@ from rnnl.base.errors import Unimplemented, mismatch
 from rnnl.base.nests import Nest
 from rnnl.frontends.shared.arguments import check_not_both, check_validity, checked_validity
 from rnnl.frontends.torch.scan import operators
+from rnnl.frontends.torch.scan.guards import guard_of_rows
 from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.steps import TensorSpec
@@ -23,6 +24,7 @@ from rnnl.frontends.torch.support.internals import _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, ShapeError, has_bytes
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_UNKNOWN = None, ()
 
 
 def scanned(
@@ -35,7 +37,7 @@ def scanned(
 ) -> tuple[Nest, Nest]:
     """The outputs of all the steps, and the final state."""
     program, weights = traces.find(cell, setting, given)
-    arguments = _arguments(program, given, weights)
+    arguments = _arguments(program, setting, given + weights)
     if _len_torch_dispatch_stack() or not _have_bytes(arguments):  # as under make_fx
         results = operators.run_in_graph(program, arguments, validity, reverse)
     else:
@@ -43,12 +45,11 @@ def scanned(
     if results and results[0].requires_grad:
         has_gradient = program.have_gradients(tuple([argument.requires_grad for argument in arguments]))
         results = [result if has else result.detach() for result, has in zip(results, has_gradient)]
-    named = {}
-    for (name, shape, dtype), result in zip(program.step_results, results):
-        if len(shape) != 1:
-            result = result.reshape((*result.shape[:-1], *shape))
-        named[name] = result if result.dtype is dtype else result.to(dtype)
-    return nests.rebuilt(program.output_form, named), nests.rebuilt(setting.forms[1], named)
+    for position in program.restored:
+        _, shape, dtype = program.step_results[position]
+        result = results[position]
+        results[position] = (result if len(shape) == 1 else result.reshape((*result.shape[:-1], *shape))).to(dtype)
+    return program.output_of(results), program.state_of(results)
 
 
 def _have_bytes(arguments: list[Tensor]) -> bool:
@@ -60,32 +61,32 @@ def refuse(tool: str) -> NoReturn:
     raise Unimplemented(f"Scan does not run under {tool}; call its cell in a Python loop there")
 
 
-def recognized(settings: dict[object, StepSetting], x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
-    """What ``checked`` gives. It is only asked about a call that differs from earlier ones in more than T and N."""
+def recognized(known: dict[object, Any], x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
+    """What ``checked`` gives. That is only asked about a call that differs from an earlier one in more than T and N."""
     given: list[Any] = []
-    try:
-        key: list[object] = [nests.outline(x, given)]
-        inputs = len(given)
-        if type(given[0]) not in _PLAIN_TYPES:  # a tracer's sizes are not compared
-            return checked(x, state)
-        key += nests.outline(state, given), _modes_for(given[0])
-        steps, batch, *_ = given[0].shape
-        for tensor in given[:inputs]:
-            own_steps, own_batch, *dims = tensor.shape
-            key += own_steps == steps, own_batch == batch, type(tensor), tensor.dtype, tensor.device, tensor.layout
-            key += dims
-        for tensor in given[inputs:]:
-            own_batch, *dims = tensor.shape
-            key += own_batch == batch, type(tensor), tensor.dtype, tensor.device, tensor.layout
-            key += dims
-        setting = settings.get(whole := tuple(key))
-    except Exception:  # no tensors, too few axes, or sizes that are symbols: the checks say which
+    x_outline = nests.outline(x, given)
+    inputs = len(given)
+    if not inputs or type(given[0]) not in _PLAIN_TYPES:
         return checked(x, state)
-    if setting is None:
-        setting, given = checked(x, state)
-        if _PLAIN_TYPES.issuperset(map(type, given)):
-            remember(settings, whole, setting)
+    key = x_outline, nests.outline(state, given), _modes_for(given[0])
+    setting, guards = known.get(key, _UNKNOWN)
+    if setting and all(map(operator.call, guards, given)) and _have_one_extent(given, inputs):
+        return setting, given
+    setting, given = checked(x, state)
+    if _PLAIN_TYPES.issuperset(map(type, given)):
+        guards = [guard_of_rows(tensor, 2 if position < inputs else 1) for position, tensor in enumerate(given)]
+        remember(known, key, (setting, guards))
     return setting, given
+
+
+def _have_one_extent(given: list[Tensor], inputs: int) -> bool:
+    """Whether all agree on T and N. The first ``inputs`` are those of x."""
+    first = given[0].shape
+    for position in range(1, len(given)):
+        shape = given[position].shape
+        if (shape[0] != first[0] or shape[1] != first[1]) if position < inputs else shape[0] != first[1]:
+            return False
+    return True
 
 
 def _modes_for(first: Tensor) -> tuple[torch.dtype | None, bool, torch.dtype]:
@@ -132,17 +133,18 @@ def _check(name: str, tensor: Any, skipped: int, first: Tensor) -> None:
         raise Unimplemented(f"{name}: Scan has no kernels for {tensor.device}; use the CPU or CUDA")
 
 
-def _arguments(program: Program, given: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+def _arguments(program: Program, setting: StepSetting, arguments: list[Tensor]) -> list[Tensor]:
     """The tensors in the shapes and types that the program takes. It converts integers itself, to check them."""
-    arguments = given + weights
     for position, leading in program.reshaped:
         tensor = arguments[position]
         arguments[position] = tensor.reshape(*tensor.shape[:leading], math.prod(tensor.shape[leading:]))
     for position in program.unlearned:
         arguments[position] = arguments[position].detach()
     device = program.device
-    for position, dtype in enumerate(program.argument_types):
-        tensor = arguments[position]
+    for position in (
+        program.converted if setting is program.setting or setting == program.setting else range(len(arguments))
+    ):
+        tensor, dtype = arguments[position], program.argument_types[position]
         if tensor.dtype is not dtype or tensor.device != device:
             arguments[position] = tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
     return arguments

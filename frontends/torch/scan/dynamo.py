@@ -21,6 +21,7 @@ from rnnl.frontends.torch.scan import calls, places
 from rnnl.frontends.torch.scan.traces import Traces
 from rnnl.frontends.torch.scan.tracing import output_and_state
 from rnnl.frontends.torch.support import internals
+from rnnl.frontends.torch.support.tools import outside_the_graph
 
 # Dynamo's, of the batch size. The step's own demands on it are found again when it is recorded.
 _ASSERTIONS = (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
@@ -76,7 +77,7 @@ def _end(x: Tensor, outputs: list[Tensor], states: list[Tensor]) -> list[Tensor]
 
 def _scanning(step: Any) -> Callable[..., Any]:
     if not isinstance(step, fx.GraphModule):  # Dynamo could not read the cell, and has broken the graph here
-        return lambda scan, *arguments: scan._run(*arguments)
+        return lambda scan, *arguments: outside_the_graph(scan._run, *arguments)
     return functools.partial(_run_graph, step, step.meta.setdefault("rnnl", Traces()))
 
 

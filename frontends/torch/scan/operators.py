@@ -22,7 +22,7 @@ _PROGRAMS: dict[str, Program] = {}  # those that a graph may name. They hold non
 def run(program: Program, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
     """The program's results, computed without the operator, whose dispatch takes longer than a short scan."""
     if torch.is_grad_enabled() and any_requires_grad(*arguments):
-        return _ScanFunction.apply(program, validity, reverse, *arguments)  # type: ignore[no-untyped-call]
+        return [*_ScanFunction.apply(program, validity, reverse, *arguments)]  # type: ignore[no-untyped-call]
     return program.forward(arguments, validity, reverse, 0)[0]
 
 
@@ -31,7 +31,7 @@ def run_in_graph(program: Program, arguments: list[Tensor], validity: Mapping[st
     steps, batch, _ = arguments[0].shape
     fixed, each = program.workspace_bound(tuple(validity)) if needs_gradient(*arguments) else (0, 0)
     flags = [validity.get(name) for name in VALIDITY]
-    return scan(program.key, arguments, flags, reverse, fixed + each * steps * batch)[:-1]
+    return list(scan(program.key, arguments, flags, reverse, fixed + each * steps * batch)[:-1])
 
 
 class _ScanFunction(torch.autograd.Function):

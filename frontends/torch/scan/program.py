@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,34 +15,25 @@ from torch import Tensor
 
 from rnnl.base import nests
 from rnnl.cells.operations import Op
-from rnnl.cells.tracing.integers import CHECKS, check_given, raise_failure
+from rnnl.cells.tracing.integers import CHECKS, raise_failure
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
 from rnnl.descriptors.cell_desc import matrices_of
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.memory.engine import Engine, Stream
+from rnnl.descriptors.tensors import gradient_name
 from rnnl.frontends.shared import scanner
 from rnnl.frontends.torch.scan.aten import numpy_type
+from rnnl.frontends.torch.scan.launches import Launch, Layout
 from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.steps import Step
 from rnnl.frontends.torch.support import tensors
-from rnnl.frontends.torch.support.internals import _empty_strided_cpu, _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, TORCH_TYPES
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
-
-class _Layout(NamedTuple):
-    """A dense tensor whose shape is ``(T, N)[first_axis:] + dims``."""
-
-    first_axis: int
-    dims: tuple[int, ...]
-    dtype: torch.dtype
-    strides: tuple[int, ...] = ()  # of all the axes but T
-
-
+_KEPT = 64  # entries of each cache
 _VALIDITY_LAYOUTS = {
-    "seq_lengths": _Layout(1, (), torch.int32),
-    "mask": _Layout(0, (), torch.uint8),
-    "resets": _Layout(0, (), torch.uint8),
+    "seq_lengths": Layout(1, (), torch.int32),
+    "mask": Layout(0, (), torch.uint8),
+    "resets": Layout(0, (), torch.uint8),
 }
 
 
@@ -55,9 +45,12 @@ class Program:
 
     def __init__(self, name: str, step: Step, setting: StepSetting) -> None:
         self.name = name
+        self.setting = setting
         self.device = setting.device
-        self.output_form = step.output_form
         self.step_results = tuple(step.results)
+        order = [spec.name for spec in step.results]
+        self.output_of = nests.builder(step.output_form, order)  # of a list of the results
+        self.state_of = nests.builder(setting.forms[1], order)
         given = [*setting.given, *step.weights]
         self.arguments = tuple(spec.name for spec in given)
         self.results = tuple(target_of(spec.name) for spec in step.results)
@@ -84,31 +77,41 @@ class Program:
             for position, (name, shape, _) in enumerate(given)
             if (len(shape) != 1 if position < len(setting.given) else not shape)
         )
-        self._on_cpu = self.device.type == "cpu"
-        self.have_gradients = lru_cache(maxsize=64)(self._have_gradients)
-        self._wanted = lru_cache(maxsize=64)(self._find_wanted)
+        # Those that may have another type or device, in a call of this setting. A number's tensor has the default type.
+        self.converted = tuple(
+            position
+            for position, (name, shape, dtype) in enumerate(given)
+            if dtype is not self.types[name] or not shape or self.device.type != "cpu"
+        )
+        # The positions of the results that the cell gives in another shape or type.
+        self.restored = tuple(
+            position
+            for position, (spec, name) in enumerate(zip(step.results, self.results))
+            if len(spec.shape) != 1 or spec.dtype is not self.types[name]
+        )
+        self._launches: dict[object, Launch] = {}
+        self.have_gradients = lru_cache(maxsize=_KEPT)(self._have_gradients)
+        self._wanted = lru_cache(maxsize=_KEPT)(self._find_wanted)
         self._captured = {
             name: torch.tensor(array, dtype=self.types[name], device=self.device).reshape(self.dims[name])
             for name, array in trace.captured.items()
         }
-        self._captured_addresses = {name: tensor.data_ptr() for name, tensor in self._captured.items()}
         self._layouts = dict(_VALIDITY_LAYOUTS)
         for name, dims in self.dims.items():
             first_axis = 2 - len(scanner.leading_dims(name, 1, 1))
-            strides = tuple(math.prod(dims[axis:]) for axis in range(first_axis == 2, len(dims) + 1))
-            self._layouts[name] = self._layouts[f"diff_{name}"] = _Layout(first_axis, dims, self.types[name], strides)
-        self._argument_shapes = [self._layouts[name][:2] for name in self.arguments]
-        self._only_type = self.argument_types[0] if len(set(self.argument_types)) == 1 else None
+            self._layouts[name] = self._layouts[gradient_name(name)] = Layout(first_axis, dims, self.types[name])
+        # The scanner's results may have an order of their own, and the checks too.
+        self._positions = [self.scanner.results.index(name) for name in self.results]
         contents = [array.tobytes() for array in trace.captured.values()]
         reach = [sorted(names) for names in step.reach.values()]
         identity = repr((trace.digest, self.types, self.dims, self.learned, self.device, contents, reach))
         self.key = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
 
     def empty_results(self, x: Tensor) -> list[Tensor]:
-        return self._empty(self.results, x)
+        return [self._layouts[name].empty(x) for name in self.results]
 
     def empty_gradients(self, x: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
-        return self._empty(itertools.compress(self.arguments, wanted), x)
+        return [self._layouts[name].empty(x) for name in itertools.compress(self.arguments, wanted)]
 
     def workspace_bound(self, validity: Sequence[str]) -> tuple[int, int]:
         options = scanner.Options(tensors.engine_for(self.device, 1), False, tuple(validity))
@@ -120,16 +123,14 @@ class Program:
         """The results and the workspace. A size of None gives it what it needs, and 0 means inference, with none."""
         x = arguments[0]
         is_training = workspace_size != 0
-        forward = self.scanner.forward(self._options(validity, reverse), is_training)
+        launch = self._launch(reverse, tuple(validity), is_training)
         if workspace_size is None:
-            workspace_size = forward.workspace_size(x.shape[0], x.shape[1])
-        results = self._empty(self.scanner.results, x)
+            workspace_size = launch.one_pass.workspace_size(x.shape[0], x.shape[1])
         workspace = tensors.workspace(workspace_size, x) if is_training else None
-        self._run(forward, arguments, validity, workspace, self.scanner.results, results)
-        named = dict(zip(self.scanner.results, results))
+        results = launch.run([*arguments, *validity.values()], workspace)
         if self.trace.range_checks and x.numel():
-            raise_failure(self.trace.range_checks, named[CHECKS].max().item())
-        return [named[name] for name in self.results], workspace
+            raise_failure(self.trace.range_checks, results[self.scanner.results.index(CHECKS)].max().item())
+        return [results[position] for position in self._positions], workspace
 
     def backward(
         self,
@@ -141,13 +142,9 @@ class Program:
         wanted: Sequence[bool],
     ) -> list[Tensor]:
         """The gradients of the arguments that are wanted. A result whose gradient is None contributes nothing."""
-        names = tuple(itertools.compress(self.arguments, wanted))
-        gradients = self._empty(names, arguments[0])
         seeds = {name: seed for name, seed in zip(self.results, incoming) if seed is not None}
-        backward = self.scanner.backward(self._options(validity, reverse), tuple(seeds), names)
-        others = {f"diff_{name}": seed for name, seed in seeds.items()} | dict(validity)
-        self._run(backward, arguments, others, workspace, [f"diff_{name}" for name in names], gradients)
-        return gradients
+        launch = self._launch(reverse, tuple(validity), True, tuple(seeds), tuple(wanted))
+        return launch.run([*arguments, *validity.values(), *seeds.values()], workspace)
 
     def wanted(self, required: Sequence[bool], incoming: Sequence[Tensor | None], steps: Any) -> tuple[bool, ...]:
         """Whether each argument gets a gradient: it requires one, and a loop of so many steps would pass one to it."""
@@ -172,84 +169,38 @@ class Program:
             reached = reached.union(*(self._reach.get(name, ()) for name in reached))
         return reached
 
-    def _options(self, validity: Mapping[str, Tensor], reverse: bool) -> scanner.Options:
-        return _options_for(self.device, torch.get_num_threads(), reverse, tuple(validity))
+    def _launch(self, *request: Any) -> Launch:
+        """What ``_new_launch`` gives, on PyTorch's present number of threads."""
+        key = torch.get_num_threads(), *request
+        if (launch := self._launches.get(key)) is None:
+            if len(self._launches) >= _KEPT:
+                self._launches.clear()
+            launch = self._launches[key] = self._new_launch(*key)
+        return launch
 
-    def _empty(self, names: Iterable[str], x: Tensor) -> list[Tensor]:
-        """New tensors for a call on ``x``."""
-        steps, batch, _ = x.shape
-        is_plain = self._on_cpu and type(x) is Tensor and not _len_torch_dispatch_stack()
-        made = []
-        for name in names:
-            first_axis, dims, dtype, strides = self._layouts[name]
-            shape = (steps, batch)[first_axis:] + dims
-            if is_plain and batch:  # this takes half the time of any other way to a new tensor
-                made.append(_empty_strided_cpu(shape, strides if first_axis else (batch * strides[0], *strides), dtype))
-            else:
-                made.append(x.new_empty(shape, dtype=dtype))
-        return made
-
-    def _run(
+    def _new_launch(
         self,
-        one_pass: scanner.Pass,
-        arguments: Sequence[Tensor],
-        others: Mapping[str, Tensor],
-        workspace: Tensor | None,
-        result_names: Sequence[str],
-        results: Sequence[Tensor],
-    ) -> None:
-        """Runs a pass. It checks all but the results, which are new: a graph or a hook may hand over any tensor."""
-        steps, batch, _ = arguments[0].shape
-        device = self.device
-        addresses = dict(self._captured_addresses)
-        addresses.update(zip(result_names, map(Tensor.data_ptr, results)))
-        copies = []  # which must outlive the run
-
-        # Nearly always, the arguments have one type, and can all be read where they lie.
-        leading = (steps, batch), (batch,), ()
-        shapes = [leading[first_axis] + dims for first_axis, dims in self._argument_shapes]
-        found = self._only_type and tensors.addresses(arguments, shapes, self._only_type, device)
-        if found and len(found) == len(shapes):
-            addresses.update(zip(self.arguments, found))
+        threads: int,
+        reverse: bool,
+        validity: tuple[str, ...],
+        is_training: bool,
+        seeded: tuple[str, ...] = (),
+        wanted: tuple[bool, ...] = (),
+    ) -> Launch:
+        """The backward pass if any argument's gradient is wanted, and otherwise the forward one."""
+        options = scanner.Options(_engine_for(self.device, threads), reverse, validity)
+        if wanted:
+            learned = tuple(itertools.compress(self.arguments, wanted))
+            one_pass = self.scanner.backward(options, seeded, learned)
+            results = tuple(map(gradient_name, learned))
         else:
-            others = {**dict(zip(self.arguments, arguments)), **others}
-        for name, tensor in others.items():
-            first_axis, dims, dtype, _ = self._layouts[name]
-            shape = leading[first_axis] + dims
-            found = tensors.addresses((tensor,), (shape,), dtype, device)
-            if found is None:
-                if name in self.arguments and not tensor.is_floating_point():
-                    tensor = _as_floats(name, tensor, dtype)
-                copies.append(tensors.as_described(name, tensor, shape, dtype, device))
-                found = [copies[-1].data_ptr()]
-            addresses[name] = found[0]
-        if workspace is not None:
-            size = max(workspace.numel(), one_pass.workspace_size(steps, batch))
-            workspace = tensors.as_described("workspace", workspace, (size,), torch.uint8, device)
-            addresses["workspace"] = workspace.data_ptr()
-        one_pass.run(_stream_for(one_pass.pd.engine), steps, batch, addresses)
+            one_pass = self.scanner.forward(options, is_training)
+            results = self.scanner.results
+        read = {name: self._layouts[name] for name in (*self.arguments, *validity, *map(gradient_name, seeded))}
+        return Launch(one_pass, self._captured, read, {name: self._layouts[name] for name in results})
 
 
-def _as_floats(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Integers or truth values as floats. Raises unless those are exact."""
-    if tensor.itemsize > 2 and tensor.numel():
-        smallest, largest = torch.aminmax(tensor if tensor.dtype.is_signed else tensor.double())
-        check_given(name, tensor.dtype, int(smallest), int(largest))
-    return tensor.to(dtype)
-
-
-@lru_cache(maxsize=256)
-def _options_for(device: torch.device, threads: int, reverse: bool, validity: tuple[str, ...]) -> scanner.Options:
-    return scanner.Options(_engine_for(device, threads), reverse, validity)
-
-
-_engine_for = lru_cache(maxsize=64)(tensors.engine_for)
-_host_stream_for = lru_cache(maxsize=64)(tensors.stream_for)
-
-
-def _stream_for(engine: Engine) -> Stream:
-    """The stream of a call. Only the CPU's is kept, as PyTorch's current stream of a GPU may change."""
-    return _host_stream_for(engine) if engine.kind == "cpu" else tensors.stream_for(engine)
+_engine_for = lru_cache(maxsize=_KEPT)(tensors.engine_for)
 
 
 def _type_of_products(step: Step, setting: StepSetting, trace: Trace) -> torch.dtype:

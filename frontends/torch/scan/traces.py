@@ -35,7 +35,7 @@ class Traces:
         self._catalog: Catalog | None = None
         self._known: dict[object, _Variants] = {}  # by setting and signature
         self._scripts: dict[StepSetting, tuple[Script, _Variants]] = {}  # a run takes its own out, as threads may meet
-        self.settings: dict[object, StepSetting] = {}  # of the calls that have passed the checks
+        self.settings: dict[object, Any] = {}  # of calls that have passed the checks, each with its guards
         self.latest: dict[StepSetting, Program] = {}
 
     def find(
@@ -52,7 +52,8 @@ class Traces:
         if variants.changes_types:
             record, variants = self._record_of_later_steps(cell, setting, given, catalog, record, variants)
         program, numbers = variants.program(record)
-        remember(self.latest, setting, program)
+        if self.latest.get(setting) is not program:
+            remember(self.latest, setting, program)
         return program, record.weights + numbers
 
     def _record_of_later_steps(

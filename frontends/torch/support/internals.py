@@ -25,6 +25,8 @@ from torch._C import (
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
+    _pop_torch_function_stack,
+    _push_on_torch_function_stack,
     _storage_Use_Count,
     _will_engine_execute_node,
 )

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, get_autocast_dtype, is_autocast_enabled, is_grad_enabled
 from torch.overrides import TorchFunctionMode
 
-from rnnl.base import nests
 from rnnl.frontends.torch.scan.observing.builder import RecordBuilder
 from rnnl.frontends.torch.scan.observing.observer import Observer, explain, refuse_if_kept
-from rnnl.frontends.torch.scan.observing.script import Script, Slot, mapped, traits_of
+from rnnl.frontends.torch.scan.observing.script import Script, Slot, mapped
 from rnnl.frontends.torch.scan.observing.weights import tensors_in
 from rnnl.frontends.torch.scan.records import Record
+from rnnl.frontends.torch.support.internals import _pop_torch_function_stack, _push_on_torch_function_stack
 
 _COMPARED_BY_VALUE = (int, float, str, range, torch.device, np.number)
 
@@ -56,12 +56,13 @@ class Replay(TorchFunctionMode):
 
     def run(self, step: Callable[..., Any]) -> None:
         script = self._script
-        x_form, state_form = script.setting.forms
-        given = dict(zip(script.names, script.stand_ins))
-        x, state = nests.rebuilt(x_form, given), nests.rebuilt(state_form, given)
-        with self:
+        x, state = script.x_of(script.stand_ins), script.state_of(script.stand_ins)
+        _push_on_torch_function_stack(self)  # as "with self" does, by way of four more calls
+        try:
             result = step(x, state)
-        if self.observer or self._done < len(self._calls) or not self._match((result,), script.result):
+        finally:
+            _pop_torch_function_stack()
+        if self.observer or self._done < len(self._calls) or not self._match([result], script.result):
             (self.observer or self.hand_over()).end(result)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,7 +73,7 @@ class Replay(TorchFunctionMode):
                 (func is function or func == function)  # the getter of an attribute is a new object each time
                 and is_grad_enabled() is self._follows_gradients
                 and (get_autocast_dtype(device) if is_autocast_enabled(device) else None) is self._autocast
-                and self._match(args, their_args)
+                and ((len(args) == 1 == len(their_args) and args[0] is their_args[0]) or self._match(args, their_args))
                 and (not (kwargs or their_keywords) or self._match((kwargs,), (their_keywords,)))
             ):
                 if is_on_rows:
@@ -123,10 +124,14 @@ class Replay(TorchFunctionMode):
                 continue
             kind = type(pattern)
             if kind is Slot:
-                fits = self._fills(value, pattern)
+                if pattern.number < len(self.tensors):
+                    fits = value is self.tensors[pattern.number]
+                # On a stand-in's storage, it is a row value, perhaps under a new name.
+                elif fits := pattern.guard(value) and id(value.untyped_storage()) not in self._script.storages:
+                    self.tensors.append(value)
             elif kind is not type(value):
                 fits = False
-            elif isinstance(value, (tuple, list)):
+            elif kind is tuple or isinstance(value, (tuple, list)):
                 fits = self._match(value, pattern)
             elif kind is dict:
                 fits = [*value] == [*pattern] and self._match([*value.values()], [*pattern.values()])
@@ -137,18 +142,4 @@ class Replay(TorchFunctionMode):
                 fits = fits and (value != 0 or str(value) == str(pattern))
             if not fits:
                 return False
-        return True
-
-    def _fills(self, value: Any, slot: Slot) -> bool:
-        tensors = self.tensors
-        if slot.number < len(tensors):
-            return value is tensors[slot.number]
-        try:
-            if type(value) is not slot.kind or traits_of(value) != slot.traits:
-                return False
-            if id(value.untyped_storage()) in self._script.storages:  # a row value, perhaps under a new name
-                return False
-        except RuntimeError:  # it has no shape or no storage
-            return False
-        tensors.append(value)
         return True

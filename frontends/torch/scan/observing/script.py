@@ -17,12 +17,15 @@ import torch
 from torch import Tensor, nn
 
 from rnnl.base import nests
+from rnnl.frontends.torch.scan.guards import Guard, guard_of
 from rnnl.frontends.torch.scan.observing.arguments import PLAIN
 from rnnl.frontends.torch.scan.observing.builder import RecordBuilder, new_stand_in
 from rnnl.frontends.torch.scan.records import Record
-from rnnl.frontends.torch.support.internals import _storage_Use_Count
+from rnnl.frontends.torch.support.internals import _has_storage, _storage_Use_Count
+from rnnl.frontends.torch.support.tensors import has_bytes
 
 _UNCHANGING = (*PLAIN, int, float, range, torch.Size, torch.SymInt, np.bool_, np.number)
+_use_count = Tensor._use_count
 
 
 @dataclass(slots=True)
@@ -30,12 +33,7 @@ class Slot:
     """A tensor that is no row value. Slots are numbered in the order in which a run first meets them."""
 
     number: int
-    kind: type
-    traits: tuple[Any, ...]
-
-
-def traits_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, tensor.layout
+    guard: Guard
 
 
 class Call(NamedTuple):
@@ -51,7 +49,8 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     kind = type(value)
     if kind is slice:
         return slice(*mapped(function, [value.start, value.stop, value.step]))
-    if kind is dict or kind is list or (isinstance(value, tuple) and kind is not torch.Size):
+    is_named = isinstance(value, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_fields"))
+    if kind is tuple or kind is list or kind is dict or is_named:
         return nests.with_children(value, [mapped(function, part) for part in nests.children(value)])
     return function(value)
 
@@ -63,7 +62,6 @@ class Script:
         self.setting = builder.setting
         self.catalog = builder.catalog
         self.device_type = builder.setting.device.type
-        self.names = [spec.name for spec in builder.setting.given]
         self.is_usable = True  # false once the run has done what only the observer can follow
         self.calls: list[Call] = []
         self.result: Any = None
@@ -106,16 +104,21 @@ class Script:
             return
         self._tensors = [self._slots[id(tensor)].number for tensor in record.tensors]
         self._weights = [self._slots[id(tensor)].number for tensor in record.weights]
+        self._are_all_weights = self._weights == self._tensors == [*range(len(self._slots))]
         self._record = replace(record, tensors=[], weights=[])
+        names = [spec.name for spec in self.setting.given]
+        self.x_of, self.state_of = (nests.builder(form, names) for form in self.setting.forms)  # of the stand-ins
         self._handles = [storage._cdata for storage in self.storages.values()]
         self._idle = self._users()
 
     def record(self, tensors: list[Tensor]) -> Record:
         """The record of a run that kept to the script, given the tensors that it had in the slots."""
         own = self._record
-        met = [tensors[number] for number in self._tensors]
-        weights = [tensors[number] for number in self._weights]
-        return Record(own.entries, own.numbers, met, weights, own.result_form, own.result)
+        met = weights = tensors  # unless the step did work on weights
+        if not self._are_all_weights:
+            met = [tensors[number] for number in self._tensors]
+            weights = [tensors[number] for number in self._weights]
+        return Record(own.entries, own.numbers, met, weights, own.result_form, own.result, own.places)
 
     def is_idle(self) -> bool:
         """Whether no step holds a stand-in or its memory, or has set an attribute on one."""
@@ -133,7 +136,7 @@ class Script:
     def _users(self) -> list[int]:
         return [
             *map(sys.getrefcount, self.stand_ins),
-            *map(Tensor._use_count, self.stand_ins),
+            *map(_use_count, self.stand_ins),
             *map(_storage_Use_Count, self._handles),
         ]
 
@@ -152,8 +155,10 @@ class Script:
             self._tensors_met += 1
             if id(leaf) in rows:
                 return self.stand_ins[rows[id(leaf)][0]]
-            if type(leaf) in (Tensor, nn.Parameter) and not leaf.is_nested:
-                return self._slots.setdefault(id(leaf), Slot(len(self._slots), type(leaf), traits_of(leaf)))
+            if type(leaf) in (Tensor, nn.Parameter) and has_bytes(leaf) and _has_storage(leaf) and not leaf.is_nested:
+                if id(leaf) not in self._slots:
+                    self._slots[id(leaf)] = Slot(len(self._slots), guard_of([leaf]))
+                return self._slots[id(leaf)]
         elif isinstance(leaf, _UNCHANGING):
             return leaf
         self.is_usable = False
