@@ -129,7 +129,7 @@ def outline(nest: Nest, leaves: list[Any], depth: int = 0) -> Hashable:
         return None
     if depth > _MAX_DEPTH:
         raise mismatch("arrays", f"a nest at most {_MAX_DEPTH} deep", "a deeper one, or one that holds itself")
-    entries: list[Hashable] = [kind] if family is tuple else [kind, *nest]
+    entries: list[Any] = [kind] if family is tuple else [kind, *nest]
     for part in nest if family is tuple else nest.values():
         if _families[type(part)]:
             entries.append(outline(part, leaves, depth + 1))

@@ -220,7 +220,7 @@ def _attributes(owner: Any) -> list[Mapping[str, Any]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_by(kind: type) -> tuple[list[Any], list[FunctionType]] | None:
+def _shared_by(kind: Any) -> tuple[list[Any], list[FunctionType]] | None:
     """A class's own attributes, and its own methods that make a step. None for a callable of Python's, or a dict."""
     if kind in (FunctionType, MethodType, dict) or issubclass(kind, functools.partial):
         return None

@@ -112,7 +112,7 @@ class Launch:
 
 def _addresses(given: Iterable[Tensor], spans: Iterable[tuple[int, int]]) -> list[int] | None:
     """The addresses of some dense tensors. None if the storage of one has been freed or shrunk."""
-    found = []
+    found: list[Any] = []
     for tensor, (itemsize, size) in zip(given, spans):
         storage = tensor.untyped_storage()
         offset = tensor.storage_offset() * itemsize

@@ -55,7 +55,8 @@ class Scan(nn.Module):
             refuse("forward-mode autograd")
         setting, given = calls.recognized(self._traces.settings, x, state)
         validity = calls.validity_of(lengths, mask, resets, given[0])
-        return calls.scanned(self._traces, self._modules["cell"], setting, given, validity, bool(reverse))
+        cell: Any = self._modules["cell"]  # self.cell goes by way of a failed lookup
+        return calls.scanned(self._traces, cell, setting, given, validity, bool(reverse))
 
     def extra_repr(self) -> str:
         lines = []

@@ -171,7 +171,7 @@ class Program:
 
     def _launch(self, *request: Any) -> Launch:
         """What ``_new_launch`` gives, on PyTorch's present number of threads."""
-        key = torch.get_num_threads(), *request
+        key: tuple[Any, ...] = (torch.get_num_threads(), *request)
         if (launch := self._launches.get(key)) is None:
             if len(self._launches) >= _KEPT:
                 self._launches.clear()
@@ -187,7 +187,7 @@ class Program:
         seeded: tuple[str, ...] = (),
         wanted: tuple[bool, ...] = (),
     ) -> Launch:
-        """The backward pass if any argument's gradient is wanted, and otherwise the forward one."""
+        """The backward pass if ``wanted`` is given, and otherwise the forward one."""
         options = scanner.Options(_engine_for(self.device, threads), reverse, validity)
         if wanted:
             learned = tuple(itertools.compress(self.arguments, wanted))

@@ -13,7 +13,8 @@ INTERNALS = FOLDER / "support" / "internals.py"
 
 # Read where they are used, as they belong to an object, change, or depend on how PyTorch was built.
 ATTRIBUTES = """
-    Tensor._is_view Tensor._is_zerotensor Tensor._version UntypedStorage._cdata autograd.forward_ad._current_level
+    Tensor._use_count Tensor._is_view Tensor._is_zerotensor Tensor._version UntypedStorage._cdata
+    autograd.forward_ad._current_level
     autograd.function.BackwardCFunction._input_metadata autograd.function.BackwardCFunction._set_sequence_nr
     nn.Module._apply nn.Module._call_impl nn.Module._load_from_state_dict nn.RNNBase._update_flat_weights
     nn.modules.batchnorm._BatchNorm ops.aten._assert_scalar ops.aten.add.Tensor._schema

@@ -25,7 +25,7 @@ from rnnl.frontends.torch.support.internals import _has_storage, _storage_Use_Co
 from rnnl.frontends.torch.support.tensors import has_bytes
 
 _UNCHANGING = (*PLAIN, int, float, range, torch.Size, torch.SymInt, np.bool_, np.number)
-_use_count = Tensor._use_count
+_use_count = Tensor._use_count  # type: ignore[attr-defined]
 
 
 @dataclass(slots=True)

@@ -116,8 +116,9 @@ def test_a_step_that_begins_to_keep_a_tensor_is_refused(kept, either_mode):
 
 
 def test_an_alias_of_a_row_is_no_weight():
+    gain = torch.randn(1, H)
     with torch.no_grad():
-        scan, x, h = settled(Made(lambda self, x, h: h * self.pick(x), pick=lambda x, gain=torch.randn(1, H): gain))
+        scan, x, h = settled(Made(lambda self, x, h: h * self.pick(x), pick=lambda x: gain))
         scan.cell.pick = torch.autograd.Variable
         assert_as_a_loop(scan, x, h)
 
