@@ -16,7 +16,7 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,8 @@ class EffectGuard:
         self._held: list[Any] = []
         for owner in owners:
             for namespace in _namespaces_of(owner):
-                copy = namespace.copy()
+                # A class's namespace copies itself several times as fast as ``dict`` would.
+                copy = namespace.copy() if type(namespace) is MappingProxyType else dict(namespace)
                 self._namespaces.append(copy)
                 self._held += copy.values()
         self._contents = [] if deeper is None else [_contents(value, _DEPTH) for value in self._held]
