@@ -37,7 +37,9 @@ def scanned(
 ) -> tuple[Nest, Nest]:
     """The outputs of all the steps, and the final state."""
     program, weights = traces.find(cell, setting, given)
-    arguments = _arguments(program, setting, given + weights)
+    arguments = given + weights
+    if program.reshaped or program.unlearned or program.converted or setting is not program.setting:
+        _fit(program, setting, arguments)
     if _len_torch_dispatch_stack() or not _have_bytes(arguments):  # as under make_fx
         results = operators.run_in_graph(program, arguments, validity, reverse)
     else:
@@ -133,21 +135,18 @@ def _check(name: str, tensor: Any, skipped: int, first: Tensor) -> None:
         raise Unimplemented(f"{name}: Scan has no kernels for {tensor.device}; use the CPU or CUDA")
 
 
-def _arguments(program: Program, setting: StepSetting, arguments: list[Tensor]) -> list[Tensor]:
-    """The tensors in the shapes and types that the program takes. It converts integers itself, to check them."""
+def _fit(program: Program, setting: StepSetting, arguments: list[Tensor]) -> None:
+    """Gives the arguments the shapes and types that the program takes. It converts integers itself, to check them."""
     for position, leading in program.reshaped:
         tensor = arguments[position]
         arguments[position] = tensor.reshape(*tensor.shape[:leading], math.prod(tensor.shape[leading:]))
     for position in program.unlearned:
         arguments[position] = arguments[position].detach()
     device = program.device
-    for position in (
-        program.converted if setting is program.setting or setting == program.setting else range(len(arguments))
-    ):
+    for position in program.converted if setting == program.setting else range(len(arguments)):
         tensor, dtype = arguments[position], program.argument_types[position]
         if tensor.dtype is not dtype or tensor.device != device:
             arguments[position] = tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
-    return arguments
 
 
 def validity_of(lengths: Any, mask: Any, resets: Any, x: Tensor) -> dict[str, Tensor]:

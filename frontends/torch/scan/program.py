@@ -130,7 +130,7 @@ class Program:
         results = launch.run([*arguments, *validity.values()], workspace)
         if self.trace.range_checks and x.numel():
             raise_failure(self.trace.range_checks, results[self.scanner.results.index(CHECKS)].max().item())
-        return [results[position] for position in self._positions], workspace
+        return [*map(results.__getitem__, self._positions)], workspace
 
     def backward(
         self,

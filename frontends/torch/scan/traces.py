@@ -36,6 +36,7 @@ class Traces:
         self._known: dict[object, _Variants] = {}  # by setting and signature
         self._scripts: dict[StepSetting, tuple[Script, _Variants]] = {}  # a run takes its own out, as threads may meet
         self.settings: dict[object, Any] = {}  # of calls that have passed the checks, each with its guards
+        self._last_program: Program | None = None
         self.latest: dict[StepSetting, Program] = {}
 
     def find(
@@ -52,7 +53,8 @@ class Traces:
         if variants.changes_types:
             record, variants = self._record_of_later_steps(cell, setting, given, catalog, record, variants)
         program, numbers = variants.program(record)
-        if self.latest.get(setting) is not program:
+        if program is not self._last_program:
+            self._last_program = program
             remember(self.latest, setting, program)
         return program, record.weights + numbers
 

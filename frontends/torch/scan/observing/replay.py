@@ -67,13 +67,17 @@ class Replay(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._done < len(self._calls):
-            function, their_args, their_keywords, is_on_rows, their_result = self._calls[self._done]
+            function, their_args, their_keywords, is_on_rows, asked, their_result = self._calls[self._done]
+            is_same = func is function or func == function  # the getter of an attribute is a new object each time
+            if asked is not None and is_same and len(args) == 1 and args[0] is asked and not kwargs:
+                self._done += 1  # in any mode, as the answer is the same
+                return their_result
             device = self._device_type
             if (
-                (func is function or func == function)  # the getter of an attribute is a new object each time
+                is_same
                 and is_grad_enabled() is self._follows_gradients
                 and (get_autocast_dtype(device) if is_autocast_enabled(device) else None) is self._autocast
-                and ((len(args) == 1 == len(their_args) and args[0] is their_args[0]) or self._match(args, their_args))
+                and self._match(args, their_args)
                 and (not (kwargs or their_keywords) or self._match((kwargs,), (their_keywords,)))
             ):
                 if is_on_rows:

@@ -20,6 +20,7 @@ from rnnl.base import nests
 from rnnl.frontends.torch.scan.guards import Guard, guard_of
 from rnnl.frontends.torch.scan.observing.arguments import PLAIN
 from rnnl.frontends.torch.scan.observing.builder import RecordBuilder, new_stand_in
+from rnnl.frontends.torch.scan.observing.catalog import Role, role_of
 from rnnl.frontends.torch.scan.records import Record
 from rnnl.frontends.torch.support.internals import _has_storage, _storage_Use_Count
 from rnnl.frontends.torch.support.tensors import has_bytes
@@ -41,6 +42,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     keywords: dict[str, Any]
     is_on_rows: bool
+    asked: Tensor | None  # the row value, if the call only asks for its shape or the like
     result: Any  # of work on weights, only the list of the tensors in it
 
 
@@ -90,7 +92,8 @@ class Script:
             self.is_usable = False
         if isinstance(result, Tensor) or not on_rows or len(self.stand_ins) > rows_before:
             result = self._pattern(result, builder)
-        self.calls.append(Call(function, args, keywords, on_rows, result))
+        is_question = on_rows and role_of(function) is Role.ASKS and len(args) == 1 and not keywords
+        self.calls.append(Call(function, args, keywords, on_rows, args[0] if is_question else None, result))
 
     def end(self, builder: RecordBuilder, result: Any) -> None:
         """Adds the step's result."""
