@@ -27,17 +27,23 @@ class Form(NamedTuple):
     parts: tuple[Form | str | None, ...]
 
 
+def _family_of(kind: type) -> type | None:
+    """Which sort of nest a type is, if any: ``tuple`` or ``Mapping``."""
+    if issubclass(kind, (tuple, list)):
+        return tuple
+    return Mapping if kind is dict or (hasattr(kind, "keys") and issubclass(kind, Mapping)) else None
+
+
 class _Families(dict[type, type | None]):
-    """Which sort of nest each type is, if any: ``tuple`` or ``Mapping``. To look that up is quicker than to ask."""
+    """The family of each type, which is quicker to look up than to ask.
+
+    ``torch.compile`` refuses a write to it, so ``flattened`` and ``is_nested``, which it reads, must ask.
+    """
 
     def __missing__(self, kind: type) -> type | None:
-        family: type | None = None
-        if issubclass(kind, (tuple, list)):
-            family = tuple
-        elif hasattr(kind, "keys"):
-            if not issubclass(kind, Mapping):
-                return None  # for now: it may yet be registered as one
-            family = Mapping
+        family = _family_of(kind)
+        if family is None and hasattr(kind, "keys"):
+            return None  # for now: it may yet be registered as a Mapping
         if len(self) >= _KEPT_TYPES:
             self.clear()
         self[kind] = family
@@ -48,7 +54,7 @@ _families = _Families()
 
 
 def is_nested(value: Nest) -> bool:
-    return _families[type(value)] is not None
+    return _family_of(type(value)) is not None
 
 
 def children(nest: Nest, sort_keys: bool = False) -> list[Nest]:
@@ -107,7 +113,7 @@ def flattened(name: str, nest: Nest) -> tuple[Form | str | None, dict[str, Any]]
 def _form_of(name: str, path: str, part: Nest, depth: int, leaves: dict[str, Any]) -> Form | str | None:
     """The form of a part of the nest ``name``. The part's leaves are added to ``leaves``."""
     kind: Any = type(part)
-    if family := _families[kind]:
+    if family := _family_of(kind):
         if depth == _MAX_DEPTH:
             raise mismatch(name, f"a nest at most {_MAX_DEPTH} deep", "a deeper one, or one that holds itself")
         keys = tuple(part if family is Mapping else range(len(part)))
