@@ -15,12 +15,16 @@ from rnnl.base.errors import Unimplemented, mismatch
 from rnnl.base.nests import Nest
 from rnnl.frontends.shared.arguments import check_not_both, check_validity, checked_validity
 from rnnl.frontends.torch.scan import operators
+from rnnl.frontends.torch.scan.guards import guard_of_rows
 from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.steps import TensorSpec
-from rnnl.frontends.torch.scan.traces import Traces
+from rnnl.frontends.torch.scan.traces import Traces, remember
 from rnnl.frontends.torch.support.internals import _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, ShapeError, has_bytes
+
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_UNKNOWN = None, ()
 
 
 def scanned(
@@ -33,24 +37,64 @@ def scanned(
 ) -> tuple[Nest, Nest]:
     """The outputs of all the steps, and the final state."""
     program, weights = traces.find(cell, setting, given)
-    arguments = _arguments(program, given, weights)
-    if _len_torch_dispatch_stack() or not all(map(has_bytes, arguments)):  # as under make_fx
+    arguments = given + weights
+    if program.reshaped or program.unlearned or program.converted or setting is not program.setting:
+        _fit(program, setting, arguments)
+    if _len_torch_dispatch_stack() or not _have_bytes(arguments):  # as under make_fx
         results = operators.run_in_graph(program, arguments, validity, reverse)
     else:
         results = operators.run(program, arguments, validity, reverse)
     if results and results[0].requires_grad:
-        has_gradient = program.have_gradients([argument.requires_grad for argument in arguments])
+        has_gradient = program.have_gradients(tuple([argument.requires_grad for argument in arguments]))
         results = [result if has else result.detach() for result, has in zip(results, has_gradient)]
-    named = {}
-    for (name, shape, dtype), result in zip(program.step_results, results):
-        if len(shape) != 1:
-            result = result.reshape((*result.shape[:-1], *shape))
-        named[name] = result if result.dtype is dtype else result.to(dtype)
-    return nests.rebuilt(program.output_form, named), nests.rebuilt(setting.forms[1], named)
+    for position in program.restored:
+        _, shape, dtype = program.step_results[position]
+        result = results[position]
+        results[position] = (result if len(shape) == 1 else result.reshape((*result.shape[:-1], *shape))).to(dtype)
+    return program.output_of(results), program.state_of(results)
+
+
+def _have_bytes(arguments: list[Tensor]) -> bool:
+    """``has_bytes`` for all of some tensors that are known to be dense."""
+    return _PLAIN_TYPES.issuperset(map(type, arguments)) or all(map(has_bytes, arguments))
 
 
 def refuse(tool: str) -> NoReturn:
     raise Unimplemented(f"Scan does not run under {tool}; call its cell in a Python loop there")
+
+
+def recognized(known: dict[object, Any], x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
+    """What ``checked`` gives. That is only asked about a call that differs from an earlier one in more than T and N."""
+    given: list[Any] = []
+    x_outline = nests.outline(x, given)
+    inputs = len(given)
+    if not inputs or type(given[0]) not in _PLAIN_TYPES:
+        return checked(x, state)
+    key = x_outline, nests.outline(state, given), _modes_for(given[0])
+    setting, guards = known.get(key, _UNKNOWN)
+    if setting and all(map(operator.call, guards, given)) and _have_one_extent(given, inputs):
+        return setting, given
+    setting, given = checked(x, state)
+    if _PLAIN_TYPES.issuperset(map(type, given)):
+        guards = [guard_of_rows(tensor, 2 if position < inputs else 1) for position, tensor in enumerate(given)]
+        remember(known, key, (setting, guards))
+    return setting, given
+
+
+def _have_one_extent(given: list[Tensor], inputs: int) -> bool:
+    """Whether all agree on T and N. The first ``inputs`` are those of x."""
+    first = given[0].shape
+    for position in range(1, len(given)):
+        shape = given[position].shape
+        if (shape[0] != first[0] or shape[1] != first[1]) if position < inputs else shape[0] != first[1]:
+            return False
+    return True
+
+
+def _modes_for(first: Tensor) -> tuple[torch.dtype | None, bool, torch.dtype]:
+    kind = "cpu" if first.is_cpu else "cuda"
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    return autocast, torch.is_grad_enabled(), torch.get_default_dtype()
 
 
 def checked(x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
@@ -67,9 +111,7 @@ def checked(x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
         for name, tensor in found.items():
             _check(spoken + name[len(role) :], tensor, skipped, first)
             given.append(TensorSpec(name, tuple([operator.index(dim) for dim in tensor.shape[skipped:]]), tensor.dtype))
-    kind = "cpu" if first.is_cpu else "cuda"
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    modes = autocast, torch.is_grad_enabled(), torch.get_default_dtype()
+    modes = _modes_for(first)
     return StepSetting((x_form, state_form), tuple(given), first.device, *modes), [*inputs.values(), *states.values()]
 
 
@@ -93,24 +135,18 @@ def _check(name: str, tensor: Any, skipped: int, first: Tensor) -> None:
         raise Unimplemented(f"{name}: Scan has no kernels for {tensor.device}; use the CPU or CUDA")
 
 
-def _arguments(program: Program, given: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
-    """The tensors in the shapes and types that the program takes. It converts integers itself, to check them."""
-    device = given[0].device
-    arguments = []
-    for position, (tensor, name, is_learned) in enumerate(zip(given + weights, program.arguments, program.learned)):
-        if position < len(given):
-            skipped = 2 if name.startswith("src_layer") else 1
-            if tensor.dim() != skipped + 1:
-                tensor = tensor.reshape(*tensor.shape[:skipped], math.prod(tensor.shape[skipped:]))
-        elif not tensor.dim():
-            tensor = tensor[None]
-        if not is_learned:
-            tensor = tensor.detach()
-        dtype = program.types[name]
+def _fit(program: Program, setting: StepSetting, arguments: list[Tensor]) -> None:
+    """Gives the arguments the shapes and types that the program takes. It converts integers itself, to check them."""
+    for position, leading in program.reshaped:
+        tensor = arguments[position]
+        arguments[position] = tensor.reshape(*tensor.shape[:leading], math.prod(tensor.shape[leading:]))
+    for position in program.unlearned:
+        arguments[position] = arguments[position].detach()
+    device = program.device
+    for position in program.converted if setting == program.setting else range(len(arguments)):
+        tensor, dtype = arguments[position], program.argument_types[position]
         if tensor.dtype is not dtype or tensor.device != device:
-            tensor = tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
-        arguments.append(tensor)
-    return arguments
+            arguments[position] = tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
 
 
 def validity_of(lengths: Any, mask: Any, resets: Any, x: Tensor) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,32 +15,25 @@ from torch import Tensor
 
 from rnnl.base import nests
 from rnnl.cells.operations import Op
-from rnnl.cells.tracing.integers import CHECKS, check_given, raise_failure
+from rnnl.cells.tracing.integers import CHECKS, raise_failure
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
 from rnnl.descriptors.cell_desc import matrices_of
 from rnnl.descriptors.enums import DataType
-from rnnl.engines.memory.engine import Engine, Stream
+from rnnl.descriptors.tensors import gradient_name
 from rnnl.frontends.shared import scanner
 from rnnl.frontends.torch.scan.aten import numpy_type
+from rnnl.frontends.torch.scan.launches import Launch, Layout
 from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.steps import Step
 from rnnl.frontends.torch.support import tensors
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, TORCH_TYPES
 from rnnl.primitives.primitive_desc import PrimitiveDesc
 
-
-class _Layout(NamedTuple):
-    """A dense tensor whose shape is ``(T, N)[first_axis:] + dims``."""
-
-    first_axis: int
-    dims: tuple[int, ...]
-    dtype: torch.dtype
-
-
+_KEPT = 64  # entries of each cache
 _VALIDITY_LAYOUTS = {
-    "seq_lengths": _Layout(1, (), torch.int32),
-    "mask": _Layout(0, (), torch.uint8),
-    "resets": _Layout(0, (), torch.uint8),
+    "seq_lengths": Layout(1, (), torch.int32),
+    "mask": Layout(0, (), torch.uint8),
+    "resets": Layout(0, (), torch.uint8),
 }
 
 
@@ -52,9 +45,12 @@ class Program:
 
     def __init__(self, name: str, step: Step, setting: StepSetting) -> None:
         self.name = name
+        self.setting = setting
         self.device = setting.device
-        self.output_form = step.output_form
         self.step_results = tuple(step.results)
+        order = [spec.name for spec in step.results]
+        self.output_of = nests.builder(step.output_form, order)  # of a list of the results
+        self.state_of = nests.builder(setting.forms[1], order)
         given = [*setting.given, *step.weights]
         self.arguments = tuple(spec.name for spec in given)
         self.results = tuple(target_of(spec.name) for spec in step.results)
@@ -73,29 +69,49 @@ class Program:
         self.scanner = scanner.Scanner(self.name, trace, DATA_TYPES[_type_of_products(step, setting, trace)], described)
         self.types = {name: TORCH_TYPES[data_type] for name, data_type in self.scanner.types.items()}
         self.dims = self.scanner.dims
+        self.argument_types = tuple(self.types[name] for name in self.arguments)
+        self.unlearned = tuple(position for position, is_learned in enumerate(self.learned) if not is_learned)
+        # The positions of the arguments that need one axis of units, each with the count of the axes before that.
+        self.reshaped = tuple(
+            (position, len(scanner.leading_dims(name, 1, 1)))
+            for position, (name, shape, _) in enumerate(given)
+            if (len(shape) != 1 if position < len(setting.given) else not shape)
+        )
+        # Those that may have another type or device, in a call of this setting. A number's tensor has the default type.
+        self.converted = tuple(
+            position
+            for position, (name, shape, dtype) in enumerate(given)
+            if dtype is not self.types[name] or not shape or self.device.type != "cpu"
+        )
+        # The positions of the results that the cell gives in another shape or type.
+        self.restored = tuple(
+            position
+            for position, (spec, name) in enumerate(zip(step.results, self.results))
+            if len(spec.shape) != 1 or spec.dtype is not self.types[name]
+        )
+        self._launches: dict[object, Launch] = {}
+        self.have_gradients = lru_cache(maxsize=_KEPT)(self._have_gradients)
+        self._wanted = lru_cache(maxsize=_KEPT)(self._find_wanted)
         self._captured = {
             name: torch.tensor(array, dtype=self.types[name], device=self.device).reshape(self.dims[name])
             for name, array in trace.captured.items()
         }
-        self._captured_addresses = {name: tensor.data_ptr() for name, tensor in self._captured.items()}
         self._layouts = dict(_VALIDITY_LAYOUTS)
         for name, dims in self.dims.items():
             first_axis = 2 - len(scanner.leading_dims(name, 1, 1))
-            self._layouts[name] = self._layouts[f"diff_{name}"] = _Layout(first_axis, dims, self.types[name])
+            self._layouts[name] = self._layouts[gradient_name(name)] = Layout(first_axis, dims, self.types[name])
+        # The scanner's results may have an order of their own, and the checks too.
+        self._positions = [self.scanner.results.index(name) for name in self.results]
         contents = [array.tobytes() for array in trace.captured.values()]
         reach = [sorted(names) for names in step.reach.values()]
         identity = repr((trace.digest, self.types, self.dims, self.learned, self.device, contents, reach))
         self.key = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
 
     def empty_results(self, x: Tensor) -> list[Tensor]:
-        return [self._empty(name, x) for name in self.results]
+        return [self._layouts[name].empty(x) for name in self.results]
 
-    def empty_gradients(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        return [
-            tensor.new_empty(tensor.shape, dtype=self.types[name])
-            for tensor, name, is_learned in zip(arguments, self.arguments, self.learned)
-            if is_learned
-        ]
+    def empty_gradients(self, x: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
+        return [self._layouts[name].empty(x) for name in itertools.compress(self.arguments, wanted)]
 
     def workspace_bound(self, validity: Sequence[str]) -> tuple[int, int]:
         options = scanner.Options(tensors.engine_for(self.device, 1), False, tuple(validity))
@@ -103,18 +119,18 @@ class Program:
 
     def forward(
         self, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], reverse: bool, workspace_size: int | None
-    ) -> list[Tensor]:
-        """The results, and then the workspace: of the size that it needs for None, and for 0 empty, with no tape."""
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """The results and the workspace. A size of None gives it what it needs, and 0 means inference, with none."""
         x = arguments[0]
-        forward = self.scanner.forward(self._options(validity, reverse), workspace_size != 0)
+        is_training = workspace_size != 0
+        launch = self._launch(reverse, tuple(validity), is_training)
         if workspace_size is None:
-            workspace_size = forward.workspace_size(x.shape[0], x.shape[1])
-        results = {name: self._empty(name, x) for name in self.scanner.results}
-        workspace = tensors.workspace(workspace_size, x)
-        self._run(forward, self._in_types(arguments), validity, workspace, results)
+            workspace_size = launch.one_pass.workspace_size(x.shape[0], x.shape[1])
+        workspace = tensors.workspace(workspace_size, x) if is_training else None
+        results = launch.run([*arguments, *validity.values()], workspace)
         if self.trace.range_checks and x.numel():
-            raise_failure(self.trace.range_checks, results[CHECKS].max().item())
-        return [*(results[name] for name in self.results), workspace]
+            raise_failure(self.trace.range_checks, results[self.scanner.results.index(CHECKS)].max().item())
+        return [*map(results.__getitem__, self._positions)], workspace
 
     def backward(
         self,
@@ -123,17 +139,25 @@ class Program:
         reverse: bool,
         workspace: Tensor,
         incoming: Sequence[Tensor | None],
+        wanted: Sequence[bool],
     ) -> list[Tensor]:
-        """The gradients of the arguments that are learned. A result whose gradient is None contributes nothing."""
-        gradients = self.empty_gradients(arguments)
+        """The gradients of the arguments that are wanted. A result whose gradient is None contributes nothing."""
         seeds = {name: seed for name, seed in zip(self.results, incoming) if seed is not None}
-        backward = self.scanner.backward(self._options(validity, reverse), tuple(seeds))
-        given = self._in_types(arguments) | {f"diff_{name}": seed for name, seed in seeds.items()}
-        results = {f"diff_{name}": gradient for name, gradient in zip(self.scanner.learned, gradients)}
-        self._run(backward, given, validity, workspace, results)
-        return gradients
+        launch = self._launch(reverse, tuple(validity), True, tuple(seeds), tuple(wanted))
+        return launch.run([*arguments, *validity.values(), *seeds.values()], workspace)
 
-    def have_gradients(self, required: Sequence[bool]) -> list[bool]:
+    def wanted(self, required: Sequence[bool], incoming: Sequence[Tensor | None], steps: Any) -> tuple[bool, ...]:
+        """Whether each argument gets a gradient: it requires one, and a loop of so many steps would pass one to it."""
+        enough = len(self.step_results) + 1  # for the longest of the ways back through the states
+        are_seeded = tuple([seed is not None for seed in incoming])
+        return self._wanted(tuple(required), are_seeded, min(steps, enough) if isinstance(steps, int) else enough)
+
+    def _find_wanted(self, required: Sequence[bool], are_seeded: Sequence[bool], steps: int) -> tuple[bool, ...]:
+        seeded = [spec.name for spec in itertools.compress(self.step_results, are_seeded)]
+        reached = self._reached_from(seeded, steps - 1) if steps else frozenset(seeded)
+        return tuple(is_required and name in reached for name, is_required in zip(self.arguments, required))
+
+    def _have_gradients(self, required: tuple[bool, ...]) -> list[bool]:
         """Whether each result would require a gradient in a loop, given which of the arguments do."""
         wanted = set(itertools.compress(self.arguments, required))
         return [not wanted.isdisjoint(sources) for sources in self._sources]
@@ -145,73 +169,38 @@ class Program:
             reached = reached.union(*(self._reach.get(name, ()) for name in reached))
         return reached
 
-    def where_reached(
-        self, gradients: Sequence[Tensor], incoming: Sequence[Tensor | None], steps: Any
-    ) -> list[Tensor | None]:
-        """A gradient for each argument, which is None where a loop of so many steps would pass none to it."""
-        seeded = [spec.name for spec, seed in zip(self.step_results, incoming) if seed is not None]
-        longest = len(self.step_results)  # of the ways back through the states
-        reached = self._reached_from(seeded, min(steps - 1, longest) if isinstance(steps, int) else longest)
-        if isinstance(steps, int) and not steps:
-            reached = frozenset(seeded)
-        learned = [name for name, is_learned in zip(self.arguments, self.learned) if is_learned]
-        found = dict(zip(learned, gradients))
-        return [found[name] if name in reached else None for name in self.arguments]
+    def _launch(self, *request: Any) -> Launch:
+        """What ``_new_launch`` gives, on PyTorch's present number of threads."""
+        key: tuple[Any, ...] = (torch.get_num_threads(), *request)
+        if (launch := self._launches.get(key)) is None:
+            if len(self._launches) >= _KEPT:
+                self._launches.clear()
+            launch = self._launches[key] = self._new_launch(*key)
+        return launch
 
-    def _in_types(self, arguments: Sequence[Tensor]) -> dict[str, Tensor]:
-        """The arguments by name, with integers and truth values as floats."""
-        named = dict(zip(self.arguments, arguments))
-        for name, tensor in named.items():
-            if not tensor.is_floating_point():
-                if tensor.itemsize > 2 and tensor.numel():
-                    smallest, largest = torch.aminmax(tensor if tensor.dtype.is_signed else tensor.double())
-                    check_given(name, tensor.dtype, int(smallest), int(largest))
-                named[name] = tensor.to(self.types[name])
-        return named
-
-    def _options(self, validity: Mapping[str, Tensor], reverse: bool) -> scanner.Options:
-        return scanner.Options(_engine_for(self.device, torch.get_num_threads()), reverse, tuple(validity))
-
-    def _empty(self, name: str, x: Tensor) -> Tensor:
-        first_axis, dims, dtype = self._layouts[name]
-        return x.new_empty(*(x.shape[0], x.shape[1])[first_axis:], *dims, dtype=dtype)
-
-    def _run(
+    def _new_launch(
         self,
-        one_pass: scanner.Pass,
-        given: dict[str, Tensor],
-        validity: Mapping[str, Tensor],
-        workspace: Tensor,
-        results: Mapping[str, Tensor],
-    ) -> None:
-        """Runs a pass. It checks all but the results, which are new: a graph or a hook may hand over any tensor."""
-        steps, batch, _ = given[self.arguments[0]].shape
-        given.update(validity)
-        addresses = dict(self._captured_addresses)
-        for name, tensor in given.items():
-            first_axis, dims, dtype = self._layouts[name]
-            shape = (steps, batch)[first_axis:] + dims
-            found = tensors.addresses((tensor,), (shape,), dtype, self.device)
-            if found is None:
-                copy = given[name] = tensors.as_described(name, tensor, shape, dtype, self.device)
-                found = [copy.data_ptr()]
-            addresses[name] = found[0]
-        if "workspace" in one_pass.args:
-            size = max(workspace.numel(), one_pass.workspace_size(steps, batch))
-            workspace = tensors.as_described("workspace", workspace, (size,), torch.uint8, self.device)
-            addresses["workspace"] = workspace.data_ptr()
-        for name, tensor in results.items():
-            addresses[name] = tensor.data_ptr()
-        one_pass.run(_stream_for(one_pass.pd.engine), steps, batch, addresses)
+        threads: int,
+        reverse: bool,
+        validity: tuple[str, ...],
+        is_training: bool,
+        seeded: tuple[str, ...] = (),
+        wanted: tuple[bool, ...] = (),
+    ) -> Launch:
+        """The backward pass if ``wanted`` is given, and otherwise the forward one."""
+        options = scanner.Options(_engine_for(self.device, threads), reverse, validity)
+        if wanted:
+            learned = tuple(itertools.compress(self.arguments, wanted))
+            one_pass = self.scanner.backward(options, seeded, learned)
+            results = tuple(map(gradient_name, learned))
+        else:
+            one_pass = self.scanner.forward(options, is_training)
+            results = self.scanner.results
+        read = {name: self._layouts[name] for name in (*self.arguments, *validity, *map(gradient_name, seeded))}
+        return Launch(one_pass, self._captured, read, {name: self._layouts[name] for name in results})
 
 
-_engine_for = lru_cache(maxsize=64)(tensors.engine_for)
-_host_stream_for = lru_cache(maxsize=64)(tensors.stream_for)
-
-
-def _stream_for(engine: Engine) -> Stream:
-    """The stream of a call. Only the CPU's is kept, as PyTorch's current stream of a GPU may change."""
-    return _host_stream_for(engine) if engine.kind == "cpu" else tensors.stream_for(engine)
+_engine_for = lru_cache(maxsize=_KEPT)(tensors.engine_for)
 
 
 def _type_of_products(step: Step, setting: StepSetting, trace: Trace) -> torch.dtype:
