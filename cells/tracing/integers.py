@@ -69,7 +69,7 @@ def check_given(name: str, dtype: object, smallest: int, largest: int) -> None:
     """Refuses an argument whose integers f32 would round."""
     if max(-smallest, largest) > LARGEST:
         worst = smallest if -smallest > largest else largest
-        spoken = name.replace("src_layer", "x").replace("src_iter", Op.state)
+        spoken = name.replace("src_layer", "x").replace("src_iter", "state")
         raise Unimplemented(
             f"{spoken}: the integer {worst} of type {dtype} is past ±2**24, up to which rnnl computes exactly; "
             "subtract an offset or renumber it first, or make it a float if it may be rounded"
