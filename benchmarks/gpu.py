@@ -81,7 +81,7 @@ SCALARS: dict[str, Callable[[Value], Value]] = {
     "logistic": MATH.logistic,
     "tanh": MATH.tanh,
     "exchange": lambda x: intrinsics.exchange(x, 2) - intrinsics.exchange(x, 16),
-    "product": lambda x: (x * x).rounded() - 1,
+    "product": lambda x: (x * x).unfused() - 1,
     "fma": lambda x: x * x + x,
     "round to tf32": lambda x: intrinsics.to_tf32(x.cast("bitcast", I32)) & ~0x1FFF,
     **{f"round to {to}": lambda x, to=to: MATH.round_to(x * 32, to) for to in ("bf16", "f16", "s32", "s8", "u8")},

@@ -190,7 +190,7 @@ def load_inputs(job: Job, chunk: Chunk, routine: Routine, layer: int, task: int)
         tensor = exchange_at(address)
         if tensor.layer == layer:
             _move_slots(job, chunk, task, tensor, LOAD_WITH_GAPS if tensor.repeats else LOAD)
-    if routine.cuts.width and layer == (job.layers - 1) * routine.backward:
+    if routine.cuts.width:  # backward, at every layer, as each wave has a buffer of its own
         for step in range(*part_of(job, task, job.chunk)):
             slot, rows, _ = locate(job, chunk, step)
             for row in range(rows):

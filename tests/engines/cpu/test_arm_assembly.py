@@ -12,7 +12,16 @@ from rnnl import DataType
 from rnnl.cells.compiler.passes import passes_of
 from rnnl.descriptors.rnn_desc import graph_of
 from rnnl.engines.cpu import codegen, loops
-from rnnl.engines.cpu.codegen import dropout, integer_strips, moves, operands, plain_products, stages, tiles
+from rnnl.engines.cpu.codegen import (
+    conversions,
+    dropout,
+    integer_strips,
+    moves,
+    operands,
+    plain_products,
+    stages,
+    tiles,
+)
 from rnnl.engines.cpu.target import jit
 from rnnl.engines.cpu.target.dots import dot_for
 from rnnl.engines.cpu.target.isa import NEON, NEON_BF16, NEON_DOT, NEON_I8MM
@@ -87,6 +96,7 @@ OTHERS = {
     "stages of training": (NEON_BF16, "bfcvtn", lambda: stage(NEON_BF16, "bf16", "training", "bf16")),
     "stages of backward": (NEON, "fmla", lambda: stage(NEON, "f32", "backward", "f32")),
     "moves": (NEON, "fcvtn", lambda: moves.emit(NEON, "f16", "f32")),
+    "conversions": (NEON, "fcvtl", lambda: conversions.emit(NEON, "u8", "f16", False)),
     "operands of int8": (NEON_DOT, "smax", lambda: operands.emit(dot_for(NEON_DOT, DataType.s8))),
     "operands of bf16": (NEON_BF16, "bfcvtn", lambda: operands.emit(dot_for(NEON_BF16, DataType.bf16))),
     "integer_strips": (NEON, "str", lambda: integer_strips.emit(dot_for(NEON_I8MM, DataType.s8).weave)),

@@ -37,7 +37,7 @@ def test_a_new_shape_lays_nothing_out(best_isa, monkeypatch):
     ]
     wanted = [infer(shaped, best_isa) for shaped in shapes]
     monkeypatch.setattr(plan.CpuPlan, "_laid_out", None)
-    monkeypatch.setattr(formulas.Code, "value", None)
+    monkeypatch.setattr(formulas.Code, "values", None)
     for shaped, expected in zip(shapes, wanted):
         assert_identical(runner.prepare(shaped.data()).run(), expected)
 

@@ -83,7 +83,8 @@ def test_any_division_of_the_units_is_right(uncached, monkeypatch, variant, data
 def test_any_wavefront_is_right(uncached, monkeypatch, seed):
     variant, data_type = [("lstm", "f32"), ("gru", "f32"), ("projection", "bf16"), ("lbr_gru", "u8")][seed % 4]
     layers, waves = [(2, 2), (3, 2), (4, 3)][seed % 3]
-    problem = random_problem(seed, variant, layers=layers, steps=(3, 29, 50)[seed // 8], data_type=data_type)
+    steps, resets = (3, 29, 50)[seed // 8], seed % 5 < 2
+    problem = random_problem(seed, variant, layers=layers, steps=steps, resets=resets, data_type=data_type)
     isa, options = host_isas(data_type)[0], {"layout": ("any", "plain")[seed % 5 == 0], "runtime_dims": seed % 7 < 2}
     alone, usual = infer(problem, isa, threads=1, **options), model._options
 
