@@ -15,12 +15,13 @@ from typing import NamedTuple
 from rnnl.base.errors import TooLarge
 from rnnl.base.lazy import lazy
 from rnnl.cells.operations import Op
+from rnnl.cells.patterns import Pattern, single, unchanged
 from rnnl.cells.windows import Window
 
 MAX_NODES = 20_000
 
 Option = float | str | None  # the attr of an element-wise operation or a literal
-Attr = Option | int | Window | tuple[str, int] | tuple[str, float]
+Attr = Option | int | Window | Pattern | tuple[str, int] | tuple[str, float]
 
 
 class Node(NamedTuple):
@@ -33,8 +34,13 @@ class Node(NamedTuple):
 
     @property
     def window(self) -> Window:
-        """The weights of a vector or a product."""
+        """The weights of a vector, a lookup or a product."""
         assert isinstance(self.attr, Window)
+        return self.attr
+
+    @property
+    def pattern(self) -> Pattern:
+        assert isinstance(self.attr, Pattern)
         return self.attr
 
     @property
@@ -66,7 +72,7 @@ class Node(NamedTuple):
 
     @property
     def option(self) -> Option:
-        assert not isinstance(self.attr, Window | tuple)
+        assert not isinstance(self.attr, Window | Pattern | tuple)
         return self.attr
 
 
@@ -97,7 +103,7 @@ class State(NamedTuple):
 
 
 class Total(NamedTuple):
-    """The gradient of a vector: a value, summed over rows and steps."""
+    """The gradient of a vector: a value, summed over rows and steps. That of a table is a ``put``."""
 
     weights: Window
     value: int
@@ -127,6 +133,9 @@ class Graph:
     totals: tuple[Total, ...] = ()
     outers: tuple[Outer, ...] = ()
     provenance: bytes = b""  # a digest of how its derived weights are computed, for the workspace's stamp
+    # A state of one unit. Once it is nonzero in all rows, no state changes and all outputs are zeros. An engine may
+    # then stop, and leave those outputs unwritten.
+    stop: str = ""
 
     @lazy
     def digest(self) -> bytes:
@@ -139,15 +148,19 @@ class Graph:
     def __hash__(self) -> int:
         return hash(self.digest)
 
+    @lazy
+    def has_axes(self) -> bool:
+        return any(node.op.has_pattern for node in self.nodes)
+
     def roots(self) -> list[int]:
         """The values that leave the step."""
         gradients = [value for outer in self.outers for value in (outer.operand, *outer.gradients)]
         leaving = [output.value for output in self.outputs] + [summed.value for summed in self.totals]
         return [*(state.next for state in self.states), *leaving, *self.taped, *gradients]
 
-    def needing_state(self) -> set[int]:
-        """The states, and the values that are computed from any."""
-        found: set[int] = set()
+    def needing_state(self, others: Iterable[int] = ()) -> set[int]:
+        """The states, any other values that count as such, and the values that are computed from those."""
+        found = set(others)
         for number, node in enumerate(self.nodes):
             if node.op is Op.state or not found.isdisjoint(node.args):
                 found.add(number)
@@ -284,6 +297,25 @@ class Term:
     def reduced(self, op: Op) -> Term:
         """The sum or the maximum of each row's units."""
         return self if self.width == 1 else self.builder.add(op, [self], 1)
+
+    def viewed(self, pattern: Pattern) -> Term:
+        """The value that has this one's units at the pattern's places."""
+        op, _, _, attr = self.node
+        if pattern == unchanged(self.width):
+            return self
+        if op in (Op.literal, Op.number, Op.broadcast):
+            return self.builder.add(op, self.args, pattern.size, attr)
+        return (
+            self.widened(pattern.size) if self.width == 1 else self.builder.add(Op.view, [self], pattern.size, pattern)
+        )
+
+    def folded(self, op: Op, pattern: Pattern, width: int) -> Term:
+        """The sum or the maximum of the units at each of ``width`` places."""
+        if pattern == unchanged(width):
+            return self
+        if width == 1 and pattern == single(self.width):
+            return self.reduced(op)
+        return self.builder.add({Op.sum: Op.fold, Op.max: Op.fold_max}[op], [self], width, pattern)
 
     def where(self, then: Operand, otherwise: Operand) -> Term:
         return self.apply(Op.where, then, otherwise)

@@ -38,7 +38,8 @@ class Family(Enum):
     constant = auto()  # the same in every row and step
     elementwise = auto()  # unit i of the result needs only unit i of the arguments
     crossing = auto()  # a unit reads another unit of the argument
-    reduction = auto()  # all the units of the argument make one
+    reduction = auto()  # many units of the argument make one
+    lookup = auto()  # like elementwise, but an argument is a broadcast index into a table of weights
     product = auto()  # with a matrix of weights
     layout = auto()  # only regroups units, and is gone once a graph is in pieces
     load = auto()
@@ -125,6 +126,14 @@ class Op(StrEnum):
     sum = "sum", Traits(Family.reduction, taped=True)
     max = "max", Traits(Family.reduction, taped=True)
 
+    # These give values axes. Each has a Pattern, with a place for each unit of the view, or of what is folded.
+    view = "view", Traits(Family.crossing)  # each unit is the argument's unit at its place
+    fold = "fold", Traits(Family.reduction, taped=True)  # each unit is the sum of those that have their place there
+    fold_max = "fold_max", Traits(Family.reduction, taped=True)
+
+    take = "take", Traits(Family.lookup, size=20)  # a Window (rows, units), of which the argument picks a row
+    put = "put", Traits(Family.lookup)  # its first argument, which a Total adds to the row that the second picks
+
     # A graph is built with these three. The passes ``pieces`` and ``products`` replace them by shifts and the next two.
     slice = "slice", Traits(Family.layout)  # the first unit
     concatenate = "concatenate", Traits(Family.layout)
@@ -195,6 +204,8 @@ class Op(StrEnum):
         self.is_elementwise = traits.family is Family.elementwise
         self.is_crossing = traits.family is Family.crossing
         self.is_reduction = traits.family is Family.reduction
+        self.is_unitwise = traits.family in (Family.elementwise, Family.lookup)  # a kernel computes it on the way
+        self.has_pattern = name in ("view", "fold", "fold_max")
         self.reads_buffer = traits.family in (Family.load, Family.crossing)  # as an instruction
         self.writes_buffer = traits.family in (Family.store, Family.reduction)
 
@@ -205,6 +216,9 @@ class Op(StrEnum):
         return self.traits.meaning(*arguments)
 
     __repr__ = str.__repr__
+
+
+PLAIN_READERS = (Op.vector, Op.take)  # they read weights as they lie, where products may have them packed
 
 
 def unhandled(op: Op, where: str) -> NoReturn:

@@ -161,8 +161,8 @@ class Cell:
             program = trace_of(run, set(range(len(run.recorder.numbers))))
         if program.trace.range_checks:
             raise Unimplemented(
-                f"{program.trace.range_checks[0].partition(': an integer')[0]}: arithmetic on integers that may leave "
-                "their range cannot be compiled into a descriptor, which has no way to report it; use floats, or scan"
+                f"{program.trace.range_checks[0].place}: arithmetic on integers, or an index, that may leave "
+                "its range cannot be compiled into a descriptor, which has no way to report it; use floats, or scan"
             )
         return program.fixed_trace(run)
 

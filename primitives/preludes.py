@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from rnnl.base.errors import Unimplemented
 from rnnl.cells.graph import sum_of_inputs
-from rnnl.cells.operations import Op
+from rnnl.cells.operations import PLAIN_READERS, Op
 from rnnl.cells.tracing.trace import Trace
 from rnnl.cells.tracing.tracer import Prelude
 from rnnl.cells.windows import Window
@@ -183,7 +183,7 @@ def _learned(desc: RnnDesc, trace: Trace) -> set[str]:
 
 def _weights_of(prelude: Prelude) -> list[str]:
     """The tensors that a prelude reads whole, as a cell reads its weights."""
-    return list(prelude.graph.windows(Op.vector, Op.product))
+    return list(prelude.graph.windows(*PLAIN_READERS, Op.product))
 
 
 def _read_by(prelude: Prelude) -> list[str]:

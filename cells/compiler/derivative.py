@@ -86,6 +86,9 @@ class _Gradients:
             self._parts[node.args[0], node.integer] += self._parts[number]
         elif node.op is Op.vector and self._parts[number]:
             self.totals.append(Total(node.window, self.of(number, node.width).number))
+        elif node.op is Op.take and self._parts[number]:
+            args = [self.of(number, node.width), self.values[node.args[0]]]
+            self.totals.append(Total(node.window, self.builder.add(Op.put, args, node.width, node.window).number))
         elif node.args and self._parts[number]:
             self._through_arithmetic(number, node)
 
@@ -134,6 +137,9 @@ def _differentiated(graph: Graph, ignored: Collection[str]) -> Graph:
         State(_diff(state.target), _diff(state.source), state.start, leaf.number, gradient(state.value))
         for state, leaf in zip(graph.states, carried)
     ]
+    for state in _carried_constants(graph):
+        value = gradients.values[state.value].number
+        states.append(state._replace(value=value, next=value))
     outputs = [Channels(_diff(name), start, gradient(value)) for name, start, value in graph.inputs if name != CUTS]
     return Graph(
         tuple(builder.nodes),
@@ -151,6 +157,11 @@ def _diff(tensor: str) -> str:
     return f"diff_{tensor}" if tensor else ""
 
 
+def _carried_constants(graph: Graph) -> list[State]:
+    """The constants that the derivative has as constants too, after its other states. A memory is too large to tape."""
+    return [state for state in graph.states if graph.has_axes and not state.target and state.next == state.value]
+
+
 def _recalled(graph: Graph, builder: Builder) -> list[Term]:
     """Each forward value, as the derivative gets it. A sum of products or shifts is taped whole, not term by term."""
     kept: set[int] = set()
@@ -160,11 +171,14 @@ def _recalled(graph: Graph, builder: Builder) -> list[Term]:
             kept |= {state.value for state in graph.states if not state.target}
     values: list[Term] = []
     sums: set[int] = set()
+    constants = {state.value: position for position, state in enumerate(_carried_constants(graph), len(graph.states))}
     for number, node in enumerate(graph.nodes):
         op, args, width, attr = node
         if op in (Op.plane, Op.shift) or (op in (Op.add, Op.subtract) and not sums.isdisjoint(args)):
             sums.add(number)
-        if op is Op.state and graph.states[node.integer].next in kept:
+        if number in constants:
+            values.append(builder.add(op, (), width, constants[number]))
+        elif op is Op.state and graph.states[node.integer].next in kept:
             values.append(builder.add(Op.previous, (), width, graph.states[node.integer].source))
         elif op.traits.taped or number in sums:
             values.append(builder.add(Op.taped, (), width, number))
@@ -185,4 +199,8 @@ def _argument_gradients(node: Node, d: Term, result: Term, args: list[Term]) -> 
         return [d.widened(args[0].width)]
     if node.op is Op.shift:
         return [d.builder.add(Op.shift, [d], args[0].width, -node.integer)]
+    if node.op is Op.view:
+        return [d.folded(Op.sum, node.pattern, args[0].width)]
+    if node.op is Op.fold:
+        return [d.viewed(node.pattern)]
     unhandled(node.op, "the derivative")  # no gradient comes to a max: the tracer gives that a surrogate

@@ -6,6 +6,7 @@ from rnnl.base.errors import TooLarge
 from rnnl.cells.compiler.program import Kernel, Stage
 
 MAX_CODE = 25_000  # in instructions, over the distinct kernels of all three passes
+MAX_RUNS = 10_000  # the slices that one value is put together from
 _FOR_EACH_KERNEL = 100  # what an empty one takes to compile
 
 

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from rnnl.cells.compiler.heads import in_heads
 from rnnl.cells.compiler.limits import Budget
 from rnnl.cells.compiler.program import (
     Buffer,
@@ -30,11 +31,20 @@ from rnnl.cells.compiler.program import (
     Stage,
     Vector,
 )
-from rnnl.cells.compiler.schedule import Section, Time, Times, is_crossed_in_place, is_multiplied_in_place, schedule
+from rnnl.cells.compiler.schedule import (
+    Section,
+    Time,
+    Times,
+    is_crossed_in_place,
+    is_fold,
+    is_multiplied_in_place,
+    schedule,
+)
 from rnnl.cells.compiler.simplify import LateProducts, simplified, with_late_products
 from rnnl.cells.compiler.variants import is_narrow_leaf
-from rnnl.cells.graph import Graph, State
+from rnnl.cells.graph import Graph, Node, State
 from rnnl.cells.operations import Op, unhandled
+from rnnl.cells.patterns import Pattern
 from rnnl.cells.windows import Window
 
 Taped = dict[int, Ref]  # by position in ``Graph.taped``
@@ -48,6 +58,7 @@ class _Write(NamedTuple):
     target: Ref | int | Window
     op: Op = Op.store  # or a reduction
     state: int | None = None  # the one that it overwrites
+    pattern: Pattern | None = None  # of a fold
 
 
 def forward_program(graph: Graph, training: bool) -> tuple[Program, Taped]:
@@ -90,7 +101,7 @@ def _program(storage: _Storage) -> Program:
         stack = Stack(buffers.get("diff_dst_layer"), buffers.get("diff_src_layer"), buffers.get("src_layer"), *previous)
     elif graph.stacks:
         stack = Stack(inputs[0].buffer, outputs[0].buffer)
-    return Program(
+    program = Program(
         tuple(storage.buffers),
         tuple(inputs),
         tuple(states),
@@ -103,7 +114,10 @@ def _program(storage: _Storage) -> Program:
         totals=tuple(storage.totals),
         outers=tuple(outers),
         stack=stack,
+        tables=tuple(Vector(window, ref) for window, ref in storage.tables.items()),
+        stop=next((state.buffer for state in states if graph.stop and state.source == graph.stop), None),
     )
+    return in_heads(program) if graph.has_axes else program
 
 
 def _kind_for(*times: Time) -> Kind:
@@ -126,6 +140,7 @@ class _Storage:
         self.taped: Taped = {}
         self.vectors: list[Vector] = []
         self.totals: list[Vector] = []
+        self.tables: dict[Window, Ref] = {}
         self.places: dict[int, Ref] = {}  # of what no kernel computes: leaves, reductions and products
         self.spills: dict[int, Ref] = {}
         self.writes: dict[Time, list[_Write]] = defaultdict(list)
@@ -170,6 +185,8 @@ class _Storage:
         is_whole_product = op is Op.plane and self.nodes[args[0]].window.shape[2] == 1
         if is_whole_product and self.times.product_at[args[0]].section is not Section.step:  # the product writes it
             return self.places.setdefault(args[0], Ref(self.new("slots", width))).buffer
+        if is_fold(self.nodes[value]):
+            return self.places.setdefault(value, Ref(self.new("slots", width))).buffer
         if self.graph.stacks and self._is_training:
             self._write(value, Ref(self.new("kept", width)))
         return self._copy(value, "slots")
@@ -207,6 +224,11 @@ class _Storage:
             node = self.nodes[value]
             if node.op is Op.taped:
                 self.places[value] = self.taped[node.integer]
+            elif is_fold(node):
+                time = self.times.home[value]
+                if value not in self.places:
+                    self.places[value] = Ref(self.new(_kind_for(time, *self.times.uses.get(value, ())), node.width))
+                self.writes[time].append(_Write(node.args[0], self.places[value], node.op, pattern=node.pattern))
             elif node.op.is_reduction:
                 time = self.times.home[value]
                 self.places[value] = Ref(self.new(_kind_for(time), 1))
@@ -294,7 +316,7 @@ def _phases(storage: _Storage) -> dict[Section, list[Phase]]:
 def _arguments(times: Times, value: int, time: Time) -> tuple[int, ...]:
     """The values from which a kernel of that time computes this one. There are none if the kernel loads it."""
     op, args, _, _ = times.nodes[value]
-    return args if op.is_elementwise and not times.is_reloaded(value, time) else ()
+    return args if op.is_unitwise and not times.is_reloaded(value, time) else ()
 
 
 def _parts(times: Times, writes: Sequence[_Write], time: Time) -> list[int]:
@@ -380,6 +402,7 @@ class _StageWriter:
         self._accesses: dict[int, Ref] = {}  # by position in the code
         self._numbers: list[float] = []
         self._shifts: list[int] = []
+        self._patterns: list[Pattern] = []
         self._own: dict[tuple[Kind, int], int] = {}  # the stage's own buffers, by kind and width
 
     def stage(self, products: tuple[Product, ...]) -> Stage:
@@ -389,14 +412,17 @@ class _StageWriter:
             positions[value] = len(self._code)
             self._code.append(self._instruction(value, positions))
         for write in self._writes:
-            self._code.append(self._access(write.op, self._target(write), args=(positions[write.value],)))
+            more = [self._position_of(write.pattern)] if write.pattern else []
+            self._code.append(self._access(write.op, self._target(write), *more, args=(positions[write.value],)))
         refs = self._assign_ports()
         ports = []
         for ref in refs:
             buffer = self._storage.buffers[ref.buffer]
             ports.append(Port(buffer.kind, buffer.narrow, buffer.gradient, ref.previous, buffer.local))
         kernel = Kernel(self._time.by_rows, tuple(ports), tuple(self._code))
-        return Stage(self._units, products, kernel, refs, tuple(self._numbers), tuple(self._shifts))
+        return Stage(
+            self._units, products, kernel, refs, tuple(self._numbers), tuple(self._shifts), tuple(self._patterns)
+        )
 
     def _instruction(self, value: int, positions: dict[int, int]) -> Instruction:
         """The next instruction, which gives the value. Its arguments have their ``positions`` in the code already."""
@@ -412,11 +438,24 @@ class _StageWriter:
         if node.op.is_leaf or node.op.is_reduction or node.op in (Op.vector, Op.plane):
             return self._access(Op.load, self._place(value))
         if node.op is Op.broadcast:
-            return self._access(node.op, self._crossed(node.args[0]))
+            return self._access(node.op, self._crossed(node))
+        if node.op is Op.view:
+            return self._access(node.op, self._crossed(node), self._position_of(node.pattern))
+        if node.op is Op.take:
+            if node.window not in storage.tables:
+                storage.tables[node.window] = Ref(storage.new("table", node.width, node.window.shape[0]))
+            return self._access(node.op, storage.tables[node.window], args=(positions[node.args[0]],))
+        if node.op is Op.put:
+            return Instruction(node.op, tuple(positions[arg] for arg in node.args))
         if node.op is Op.shift:
             self._shifts.append(node.integer)
-            return self._access(node.op, self._crossed(node.args[0]), len(self._shifts) - 1)
+            return self._access(node.op, self._crossed(node), len(self._shifts) - 1)
         unhandled(node.op, "lowering")
+
+    def _position_of(self, pattern: Pattern) -> int:
+        """A new position for each use, as patterns that are equal only at some sizes must not change the kernel."""
+        self._patterns.append(pattern)
+        return len(self._patterns) - 1
 
     def _access(self, op: Op, ref: Ref, *more: int, args: tuple[int, ...] = ()) -> Instruction:
         """The next instruction, which reads or writes ``ref``. Its attr lacks the port and the plane as yet."""
@@ -442,8 +481,11 @@ class _StageWriter:
         if isinstance(write.target, Ref):
             return write.target
         if isinstance(write.target, Window):
-            ref = self._new_plane("total", self._units)
+            *rows, _ = write.target.shape  # a table has a plane for each
+            ref = Ref(self._storage.new("total", self._units, *rows)) if rows else self._new_plane("total", self._units)
             self._storage.totals.append(Vector(write.target, ref))
+        elif self._storage.graph.has_axes:
+            ref = self._storage.taped[write.target] = Ref(self._storage.new("kept", self._units))
         else:
             ref = self._storage.taped[write.target] = self._new_plane("tape", self._units)
         return ref
@@ -459,9 +501,11 @@ class _StageWriter:
             return storage.places[node.args[0]]._replace(plane=node.integer)
         return storage.places[value]
 
-    def _crossed(self, value: int) -> Ref:
-        """The place from which a broadcast or a shift reads the value. All of the row's units are there by now."""
-        return self._place(value) if is_crossed_in_place(self._storage.nodes[value]) else self._storage.spills[value]
+    def _crossed(self, crossing: Node) -> Ref:
+        """The place from which a crossing reads its argument. All of the row's units are there by now."""
+        (value,) = crossing.args
+        is_in_place = is_crossed_in_place(self._storage.nodes[value], crossing.op)
+        return self._place(value) if is_in_place else self._storage.spills[value]
 
     def _new_plane(self, kind: Kind, width: int) -> Ref:
         """One more plane in the stage's own buffer of that kind and width."""

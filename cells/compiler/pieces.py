@@ -2,6 +2,7 @@
 
 So the quarters of a product become four products, which ``products`` joins again, and a product of a concatenation
 becomes a sum of two. Where cuts would breed, as when a state is rotated by one unit, a shift moves the units instead.
+So it does where a cut would reach a view or a fold, whose pieces would have no pattern.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from itertools import accumulate, pairwise
 
 from rnnl.cells.graph import Builder, Channels, Graph, Node, State, Term, total
 from rnnl.cells.operations import Family, Op, unhandled
+from rnnl.cells.patterns import Pattern
 
 _MAX_PIECES = 512
 _MAX_SINGLE_UNITS = 16
@@ -29,6 +31,8 @@ class _Cuts:
         self._nodes = graph.nodes
         self._links: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._cuts: dict[int, set[int]] = defaultdict(set)
+        self._whole = {number for number, node in enumerate(graph.nodes) if node.op.has_pattern}
+        self._whole |= {node.args[0] for node in graph.nodes if node.op.has_pattern and node.op.is_reduction}
         for state in graph.states:
             self._link(state.value, state.next, 0)
         for number, node in enumerate(graph.nodes):
@@ -67,7 +71,8 @@ class _Cuts:
             is_new = 0 < cut < self._nodes[value].width and cut not in self._cuts[value]
             if not is_new or _needs_no_cuts(self._nodes[value]):
                 continue
-            if (value == number and (value, cut) not in seeds) or len(self._cuts[value]) == _MAX_PIECES:
+            breeds = (value == number and (value, cut) not in seeds) or len(self._cuts[value]) == _MAX_PIECES
+            if breeds or value in self._whole:
                 for value, cut in added:
                     self._cuts[value].remove(cut)
                 for end, count in before.items():
@@ -128,7 +133,15 @@ class _Pieces:
             for first, piece in pieces
             if first < start + width and start < first + piece.width
         ]
-        return total(terms)
+        return total(terms or [self.builder.literal(0, width)])
+
+    def _view(self, number: int, pattern: Pattern) -> Term:
+        """A view of the piece that has all its places, or else of their span."""
+        span = pattern.span
+        for first, piece in self.of(number):
+            if first <= span.start and span.stop <= first + piece.width:
+                return piece.viewed(pattern.moved(-first))
+        return self.part(number, span.start, len(span)).viewed(pattern.moved(-span.start))
 
     def _make(self, number: int, start: int, width: int) -> Term:
         """One piece of a value, from the pieces of its arguments."""
@@ -141,6 +154,14 @@ class _Pieces:
         if op is Op.product:
             columns = node.window.part(1, start, width)
             return total([piece @ columns.part(0, first, piece.width) for first, piece in self.of(args[0])])
+        if op is Op.take:
+            return add(op, [self.part(args[0], 0, width)], width, node.window.part(1, start, width))
+        if op is Op.shift:
+            return self._assembled(self.of(args[0]), start + node.integer, width)
+        if op is Op.view:
+            return self._view(args[0], node.pattern)
+        if op.has_pattern:
+            return add(op, [self.part(args[0], 0, node.pattern.size)], width, attr)
         if op.is_reduction:
             return _reduced(op, [piece for _, piece in self.of(args[0])])
         if op.is_elementwise:

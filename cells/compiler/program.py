@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 
 from rnnl.cells.graph import Option
 from rnnl.cells.operations import Op
+from rnnl.cells.patterns import Pattern
 from rnnl.cells.windows import Window
 
 Kind = Literal[
@@ -27,7 +28,8 @@ Kind = Literal[
     "vector",  # weights: the same for every row
     "total",  # sums over all steps and rows
     "tape",  # like slots, but written by forward training and read by backward
-    "kept",  # like tape: the output of a layer that stacks
+    "kept",  # like tape, but each row is dense: the output of a layer that stacks, or any value of a graph with axes
+    "table",  # weights that are looked up where they lie
 ]
 
 
@@ -87,6 +89,10 @@ class Instruction(NamedTuple):
     | shift | port, plane, a position | for unit i, unit i + ``Stage.shifts[position]``, or 0 if the buffer has none |
     | store | port, plane | stores it; to a total, adds it |
     | sum, max | port, plane | stores that over all the row's units, as a value of width 1; NaN is the largest |
+    | view | port, plane, a position | for each unit, the one at its place in ``Stage.patterns[position]`` |
+    | fold, fold_max | port, plane, a position | stores at each place of that pattern the sum or the largest |
+    | take | port, plane | the same unit of the table's row that its argument names, or of the nearest row |
+    | put | | its first argument, which a store adds to the plane that the second names |
     """
 
     op: Op
@@ -109,7 +115,7 @@ class Instruction(NamedTuple):
 
     @property
     def position(self) -> int:
-        """The position of a number or of a shift among those of the stage."""
+        """The position of a number, a shift or a pattern among those of the stage."""
         return self.attr if isinstance(self.attr, int) else self.access[2]
 
     @property
@@ -138,6 +144,8 @@ class Stage(NamedTuple):
     refs: tuple[Ref, ...] = ()  # one for each port
     numbers: tuple[float, ...] = ()
     shifts: tuple[int, ...] = ()
+    patterns: tuple[Pattern, ...] = ()  # with any, the stage is by rows
+    period: int = 0  # in a program with heads: each run of so many units has an equal part for each head
 
 
 class Phase(NamedTuple):
@@ -208,6 +216,9 @@ class Program(NamedTuple):
     totals: tuple[Vector, ...]
     outers: tuple[OuterProduct, ...]
     stack: Stack | None
+    tables: tuple[Vector, ...] = ()
+    stop: int | None = None  # the buffer of ``Graph.stop``
+    heads: int = 1  # so many parts of each row go through all the steps without reading each other
 
     def stages(self, *sections: tuple[Phase, ...]) -> list[Stage]:
         """The stages of these sections, or of all three."""

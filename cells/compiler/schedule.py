@@ -9,7 +9,9 @@
    In a backward pass, ``_with_closing_phase`` then delays each write of a state until nothing reads the old value.
 4. ``_spills``: a value that one kernel computes and a later one reads is *spilled* to a buffer in between.
 
-Values are the numbers of nodes throughout.
+Values are the numbers of nodes throughout. One is *spread* if it is a view, or is computed unit by unit from one. Such
+values may be far larger than what they are made of, so they are not stored if that can be helped. Only kernels by rows
+have them.
 """
 
 from __future__ import annotations
@@ -65,6 +67,7 @@ class Time(NamedTuple):
 
 
 _FIRST_IN_STEP = Time(Section.step).running()
+_CHEAPER_THAN_A_SPILL = 6  # multiply-adds
 
 
 class Spill(NamedTuple):
@@ -84,7 +87,9 @@ class Times(NamedTuple):
     fused: set[int]  # the products whose results go straight into a kernel
     uses: dict[int, set[Time]]
     crossings: dict[int, set[Time]]  # when its units are read by other units
+    copied: set[int]  # what crossings read from a spill, and not from where it lies anyway
     written_at: dict[int, Time]  # of each state that changes
+    recomputed: set[int]  # spread, and cheaper to compute again than to spill
     closing: Time | None = None  # a phase after all the others of a step, which only writes states
 
     def is_reloaded(self, value: int, time: Time) -> bool:
@@ -92,7 +97,7 @@ class Times(NamedTuple):
         if value in self.saved and (time.section is Section.after or time == self.closing):
             return True
         op, args, _, _ = self.nodes[value]
-        is_computed = op.is_elementwise or (op is Op.plane and args[0] in self.fused)
+        is_computed = (op.is_unitwise and value not in self.recomputed) or (op is Op.plane and args[0] in self.fused)
         return is_computed and value not in self.invariant and time > self.home.get(value, time)
 
     def is_read_after_write(self, state: State) -> bool:
@@ -122,11 +127,15 @@ def schedule(graph: Graph, late: Mapping[int, LateProducts], is_backward: bool) 
         if nodes[value].op is Op.plane:
             planes[nodes[value].args[0]].append(value)
 
-    sections = _sections(graph, live, late_products)
-    earliest = _earliest(nodes, sections, set(late), is_backward)
-    times = _Placer(graph, earliest, planes, late_products).times()
+    spread = _spread(nodes, live)
+    sections = _sections(graph, live, late_products, spread)
+    in_step = {nodes[value].op for value, section in sections.items() if section is Section.step}
+    # With axes and no product, a step is one phase by rows.
+    start = Time(Section.step, by_rows=graph.has_axes and Op.products not in in_step)
+    earliest = _earliest(nodes, sections, set(late), is_backward, spread, start)
+    times = _Placer(graph, earliest, planes, late_products, spread, start).times()
     if is_backward:  # a forward pass gives such states a history instead
-        times = _with_closing_phase(times, graph.states)
+        times = _with_closing_phase(times, graph.states, start)
     return Schedule(live, planes, times, _spills(times, live))
 
 
@@ -135,17 +144,41 @@ def is_multiplied_in_place(node: Node, section: Section, is_backward: bool) -> b
     return not is_backward and (node.op is Op.input or (node.op is Op.state and section is Section.step))
 
 
-def is_crossed_in_place(node: Node) -> bool:
-    """Whether a broadcast or a shift reads its argument from the buffer in which that lies anyway."""
+def is_crossed_in_place(node: Node, crossing: Op) -> bool:
+    """Whether a crossing reads its argument from the buffer in which that lies anyway."""
     if node.op in (Op.vector, Op.taped):
-        return node.width == 1
+        return node.width == 1 or crossing is Op.view
     return node.op.is_reduction or node.op in (Op.input, Op.state)
 
 
-def _sections(graph: Graph, live: Sequence[int], late_products: Sequence[int]) -> dict[int, Section]:
-    """The section of each live value, in order. No value's section is before that of an argument."""
-    stateful = graph.needing_state()
-    recurring = set(ancestors(graph.nodes, [*(state.next for state in graph.states), *late_products]))
+def is_fold(node: Node) -> bool:
+    return node.op.has_pattern and node.op.is_reduction
+
+
+def _spread(nodes: Sequence[Node], live: Sequence[int]) -> set[int]:
+    found: set[int] = set()
+    for value in live:
+        op, args, _, _ = nodes[value]
+        if op is Op.view or (op.is_unitwise and not found.isdisjoint(args)):
+            found.add(value)
+    return found
+
+
+def _sections(graph: Graph, live: Sequence[int], late_products: Sequence[int], spread: set[int]) -> dict[int, Section]:
+    """The section of each live value, in order. No value's section is before that of an argument.
+
+    Work on a matrix state, or on its tape, is neither hoisted nor sunk: it is done while the matrix is in the cache.
+    """
+    nodes = graph.nodes
+    widest = max((nodes[state.value].width for state in graph.states), default=0)
+    large = {value for value in live if graph.has_axes and 0 < widest < 2 * nodes[value].width}
+    stateful = graph.needing_state([value for value in large if nodes[value].op is Op.taped])
+    anchors = [value for value in graph.roots() if value in large and value in spread]
+    for value in live:
+        op, args, _, _ = nodes[value]
+        if op.is_reduction and args[0] in large and (op.has_pattern or args[0] in spread):
+            anchors.append(value)
+    recurring = set(ancestors(nodes, [*(state.next for state in graph.states), *late_products, *anchors]))
 
     def section(value: int) -> Section:
         if value not in stateful:
@@ -161,8 +194,18 @@ class _Earliest(NamedTuple):
     reduced_at: dict[int, Time]  # when each reduction runs, which is one depth before it is ready
 
 
-def _earliest(nodes: Sequence[Node], sections: Mapping[int, Section], late: set[int], is_backward: bool) -> _Earliest:
-    """The earliest times. No value is ready before its arguments. ``late`` has the states with late products."""
+def _earliest(
+    nodes: Sequence[Node],
+    sections: Mapping[int, Section],
+    late: set[int],
+    is_backward: bool,
+    spread: set[int],
+    start: Time,
+) -> _Earliest:
+    """The earliest times. No value is ready before its arguments. ``late`` has the states with late products.
+
+    The other states are ready at ``start``.
+    """
     ready, stored_at, reduced_at = earliest = _Earliest({}, {}, {})
 
     def of_products(args: Sequence[int], section: Section) -> Time:
@@ -172,31 +215,36 @@ def _earliest(nodes: Sequence[Node], sections: Mapping[int, Section], late: set[
             if not is_multiplied_in_place(nodes[arg], section, is_backward):
                 # The operands of one product lie together, so one that needs no state waits for the others.
                 waits = ready[arg].section < latest.section == Section.step
-                time = max(time, stored_at.setdefault(arg, (latest if waits else ready[arg]).running()))
+                stored = latest if waits else ready[arg]
+                time = max(time, stored_at.setdefault(arg, stored.in_rows() if arg in spread else stored.running()))
         return time.next_by_units()
 
-    def of_crossing(arg: int) -> Time:
-        if not is_crossed_in_place(nodes[arg]):
+    def of_crossing(op: Op, arg: int) -> Time:
+        if not is_crossed_in_place(nodes[arg], op):
             return stored_at.setdefault(arg, ready[arg].running()).next_by_rows()
         return ready[arg] if ready[arg].is_start else ready[arg].in_rows()
 
     for value, section in sections.items():
         op, args, _, _ = nodes[value]
         if op is Op.state:
-            ready[value] = _FIRST_IN_STEP if value in late else Time(Section.step)
+            ready[value] = _FIRST_IN_STEP if value in late else start
         elif op.is_leaf or op.is_constant:
             ready[value] = Time(Section.before)
-        elif op.is_elementwise or op is Op.plane:
+        elif op.is_unitwise or op is Op.plane:
             ready[value] = max(ready[arg] for arg in args)
+            if start.by_rows and section is Section.after:  # so that the step has only what its heads need
+                ready[value] = max(ready[value], Time(section))
         elif op is Op.products:
             ready[value] = of_products(args, section)
         elif op.is_crossing:
-            ready[value] = of_crossing(args[0])
+            ready[value] = of_crossing(op, args[0])
         elif op.is_reduction:
             reduced_at[value] = max(ready[args[0]], Time(section)).in_rows()
             ready[value] = reduced_at[value].next_by_rows()
         else:
             unhandled(op, "the schedule")
+        if value in spread:
+            ready[value] = ready[value].in_rows()
     return earliest
 
 
@@ -210,19 +258,39 @@ def _invariants(nodes: Sequence[Node], live: Sequence[int]) -> set[int]:
     return found
 
 
+def _recomputed(graph: Graph, spread: set[int]) -> set[int]:
+    """The spread values that take only a few operations. A new state is not one: the old one may be gone."""
+    new_states = {state.next for state in graph.states}
+    costs: dict[int, int] = {}
+    for value in sorted(spread - new_states):
+        op, args, _, _ = graph.nodes[value]
+        cost = op.traits.cost + sum(costs.get(arg, 0) for arg in args)
+        if op.is_elementwise and cost <= _CHEAPER_THAN_A_SPILL:
+            costs[value] = cost
+    return set(costs)
+
+
 def _read_after_steps(nodes: Sequence[Node], ready: Mapping[int, Time]) -> set[int]:
-    """The values of a step that a kernel after the steps takes as arguments."""
+    """The values of a step that a kernel after the steps takes as arguments. A fold is stored for that anyway."""
     sunk = [nodes[value] for value, time in ready.items() if time.section is Section.after]
-    args = [arg for node in sunk if node.op.is_elementwise or node.op.is_reduction for arg in node.args]
-    return {arg for arg in args if ready[arg].section is Section.step}
+    args = [arg for node in sunk if node.op.is_unitwise or node.op.is_reduction for arg in node.args]
+    return {arg for arg in args if ready[arg].section is Section.step and not is_fold(nodes[arg])}
 
 
 class _Placer:
     """Gives each value that is stored a time, and each other value the time of the first kernel that needs it."""
 
     def __init__(
-        self, graph: Graph, earliest: _Earliest, planes: Mapping[int, list[int]], late_products: Sequence[int]
+        self,
+        graph: Graph,
+        earliest: _Earliest,
+        planes: Mapping[int, list[int]],
+        late_products: Sequence[int],
+        spread: set[int],
+        start: Time,
     ) -> None:
+        self._spread = spread
+        self._first = start.running()
         self._graph = graph
         self._earliest = earliest
         self._planes = planes
@@ -237,7 +305,9 @@ class _Placer:
             fused=set(),
             uses={},
             crossings={},
+            copied=set(),
             written_at={},
+            recomputed=_recomputed(graph, spread),
         )
 
     def times(self) -> Times:
@@ -294,9 +364,10 @@ class _Placer:
             seen.add(value)
             if value in home and home[value].section is Section.step:
                 latest.append(home[value])
-            elif nodes[value].op.is_elementwise:
+            elif nodes[value].op.is_unitwise:
                 waiting += nodes[value].args
-        return max(latest, default=_FIRST_IN_STEP)
+        time = max(latest, default=self._first)
+        return time.in_rows() if root in self._spread else time
 
     def _place(self, root: int, time: Time) -> None:
         """Give the kernel of that time the value. It computes all the parts that no earlier kernel has."""
@@ -314,7 +385,9 @@ class _Placer:
             times.home.setdefault(value, self._place_product(args[0], time) if op is Op.plane else time)
             if op.is_crossing:
                 times.crossings.setdefault(args[0], set()).add(time)
-            elif op.is_elementwise:
+                if not is_crossed_in_place(times.nodes[args[0]], op):
+                    times.copied.add(args[0])
+            elif op.is_unitwise:
                 waiting += args
 
     def _place_product(self, product: int, needed: Time) -> Time:
@@ -332,12 +405,12 @@ class _Placer:
         return times.product_at[product]
 
 
-def _with_closing_phase(times: Times, states: Sequence[State]) -> Times:
+def _with_closing_phase(times: Times, states: Sequence[State], start: Time) -> Times:
     """Times in which no state is read after it is written: such a state's new value waits for the closing phase."""
     in_step = [time for uses in times.uses.values() for time in uses if time.section is Section.step]
     for state in states:
         if times.is_read_after_write(state):
-            closing = max(in_step).next_by_units()
+            closing = max(in_step).next_by_rows() if start.by_rows else max(in_step).next_by_units()
             times = times._replace(
                 closing=closing,
                 stored_at=times.stored_at | {state.next: times.written_at[state.value]},
@@ -358,7 +431,7 @@ def _spills(times: Times, live: Sequence[int]) -> dict[int, Spill]:
             # A saved value is stored when it is due, unless it is reloaded by then, as a reduction needed it earlier.
             is_due_later = value in times.saved and not times.is_reloaded(value, times.stored_at[value])
             writes.append(times.stored_at[value] if is_due_later else times.home[value])
-        if value in times.crossings and not is_crossed_in_place(times.nodes[value]):
+        if value in times.copied:
             reads += times.crossings[value]
             writes.append(times.stored_at[value])
         if reads:

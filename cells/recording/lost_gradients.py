@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rnnl.base.errors import Unimplemented
-from rnnl.cells.operations import Op
+from rnnl.cells.operations import PLAIN_READERS, Op
 from rnnl.cells.recording.holders import Holdings
 from rnnl.cells.recording.notes import slots_in
 from rnnl.cells.recording.programs import Array, CachedTrace
@@ -70,6 +70,6 @@ def _read_by(cached: CachedTrace) -> set[str]:
     if "read" not in cached.kept:
         trace = cached.trace
         graphs = trace.graph, *(prelude.graph for prelude in trace.preludes)
-        read = {name for graph in graphs for name in graph.windows(Op.vector, Op.product)}
+        read = {name for graph in graphs for name in graph.windows(*PLAIN_READERS, Op.product)}
         cached.kept["read"] = read | {window.tensor for prelude in trace.preludes for window in prelude.inputs}
     return set(cached.kept["read"])

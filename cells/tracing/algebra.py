@@ -8,15 +8,18 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from rnnl.cells.compiler.unrolling import assembled, concatenated
 from rnnl.cells.graph import Builder, Option, Term, total
 from rnnl.cells.operations import Integers, Op
+from rnnl.cells.patterns import Pattern, dense_strides, single
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.integers import range_check
-from rnnl.cells.tracing.rows import Rows, assembled, concatenated
+from rnnl.cells.tracing.rows import Rows, is_made_of_views
 from rnnl.cells.tracing.tracer import Tracer, place_in_step
 from rnnl.cells.tracing.weights import Scope, Weights
 
 ALL = slice(None)
+_MOST_PRODUCTS = 64  # of one matrix of weights with the lines of a value
 
 
 def lifted(tracer: Tracer, value: Any) -> Traced:
@@ -112,9 +115,23 @@ def _elementwise(
     if row_axis is None:
         parts = [operand.as_it_is() for operand in operands if isinstance(operand, Weights)]
         return Weights.computed(tracer, dims, dtype, op, parts, attr)
+    order = _common_order(operands)
+    if order != sorted(order):
+        moved = [operand.permuted(order) for operand in operands]
+        return _elementwise(tracer, op, moved, order.index(row_axis), attr, dtype).permuted(np.argsort(order).tolist())
     width = math.prod(dims)
     terms = [tracer.builder.literal(x.attr, width) if _is_literal(x) else flat(x) for x in operands]
     return Rows.of(tracer, _applied(op, terms, attr), dims, row_axis, dtype)
+
+
+def _common_order(operands: Sequence[Traced]) -> list[int]:
+    """The order of axes in which to compute: that of an operand which would otherwise have to be transposed."""
+    if sum(dim > 1 for dim in operands[0].dims) > 1:
+        stored = [x for x in operands if isinstance(x, Rows)]
+        for operand in sorted(stored, key=lambda x: is_made_of_views(x.storage.term)):
+            if order := operand.storage_order():
+                return order
+    return list(range(operands[0].ndim))
 
 
 def _applied(op: Op, terms: Sequence[Term], attr: Option) -> Term:
@@ -123,11 +140,14 @@ def _applied(op: Op, terms: Sequence[Term], attr: Option) -> Term:
     return terms[0].apply(op, *terms[1:], attr=attr)
 
 
-def _largest(term: Term) -> Term:
-    """The largest unit, whose gradient is divided among the units that attain it."""
-    peak = term.reduced(Op.max).with_gradient_of(0)
-    attains = term.apply(Op.equal, peak)
-    return peak.with_gradient_of(attains.where(term, 0).reduced(Op.sum) / attains.reduced(Op.sum))
+def _folded(term: Term, op: Op, pattern: Pattern, width: int) -> Term:
+    """The sum or the max at each place. The gradient of a max is divided among the units that attain it."""
+    if op is Op.sum:
+        return term.folded(op, pattern, width)
+    peak = term.folded(Op.max, pattern, width).with_gradient_of(0)
+    attains = term.apply(Op.equal, peak.viewed(pattern))
+    chosen, count = (part.folded(Op.sum, pattern, width) for part in (attains.where(term, 0), attains))
+    return peak.with_gradient_of(chosen / count)
 
 
 def reduced(value: Traced, op: Op, axis: int) -> Traced:
@@ -140,19 +160,28 @@ def reduced(value: Traced, op: Op, axis: int) -> Traced:
     if op is Op.sum and dtype.kind in "biu":
         dtype = np.dtype("u8" if dtype.kind == "u" else "i8")
         checked(reduced(_magnitudes(value), op, axis), True, dtype)
-    reduce: Callable[[Term], Term] = _largest if op is Op.max else lambda term: term.reduced(op)
+
+    def reduce(term: Term) -> Term:
+        return _folded(term, op, single(term.width), 1)
+
     last = [*(other for other in range(value.ndim) if other != axis), axis]
     if isinstance(value, Weights):
         target = tracer.derive(dims)
         value.permuted(last).written_to(target.with_axes(last), reduce)
         return Weights(tracer, target, dtype)
     assert isinstance(value, Rows) and value.row_axis is not None
+    order = value.storage_order() or list(range(value.ndim))
+    moved, kept = value.permuted(order), tuple(dims[other] for other in order)
+    pattern = Pattern.of(moved.dims, [stride * (other != axis) for other, stride in zip(order, dense_strides(kept))])
+    if value.dims[axis] == 1 or math.prod(dims) == 1 or tracer.takes(pattern):
+        term = moved.flat() if value.dims[axis] == 1 else _folded(moved.flat(), op, pattern, math.prod(dims))
+        return Rows.of(tracer, term, kept, order.index(value.row_axis), dtype).permuted(np.argsort(order).tolist())
     storage = [value.storage.term]
     lines = value.units.transpose(last).reshape(-1, value.dims[axis])
     if op is Op.sum and math.prod(dims[axis:]) > 1:  # of heads, say, whose units meet one by one
-        term = total([assembled(tracer, storage, units) for units in lines.T])
+        term = total([assembled(storage, units) for units in lines.T])
     else:
-        term = concatenated([reduce(assembled(tracer, storage, units)) for units in lines])
+        term = concatenated([reduce(assembled(storage, units)) for units in lines])
     return Rows.of(tracer, term, dims, value.row_axis, dtype)
 
 
@@ -177,13 +206,20 @@ def joined(tracer: Tracer, values: Sequence[Any], axis: int) -> Traced:
             part.written_to(target.part(axis, sum(lengths[:position]), lengths[position]))
         return Weights(tracer, target, dtype)
     tracer.check_width(math.prod(dims))
+    strides = dense_strides(dims)
+    places = [Pattern.of(part.dims, strides, sum(lengths[:n]) * strides[axis]) for n, part in enumerate(parts)]
+    if any([tracer.takes(pattern) for pattern in places]):
+        term = total([flat(part).folded(Op.sum, pattern, math.prod(dims)) for part, pattern in zip(parts, places)])
+        return Rows.of(tracer, term, dims, row_axis, dtype)
+    if not tracer.unrolls:  # they lie end to end
+        return Rows.of(tracer, concatenated([flat(part) for part in parts]), dims, row_axis, dtype)
     terms, units, first = [], [], 0
     for part in parts:
         assert isinstance(part, Rows)
         terms.append(part.storage.term)
         units.append(part.units + first)
         first += part.storage.term.width
-    return Rows.of(tracer, assembled(tracer, terms, np.concatenate(units, axis).ravel()), dims, row_axis, dtype)
+    return Rows.of(tracer, assembled(terms, np.concatenate(units, axis).ravel()), dims, row_axis, dtype)
 
 
 def arranged(value: Traced, labels: str, wanted: str) -> Traced:
@@ -209,6 +245,20 @@ def contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) 
     return result
 
 
+def _has_too_many_lines(a: Traced, a_labels: str, weights: Traced, labels: str, wanted: str) -> bool:
+    """Whether to multiply by weights as by any other value, and not by one product for each line of ``a``.
+
+    That is so for a vector, for very many lines, and for lines whose number may change from call to call.
+    """
+    tracer = a.tracer
+    lines = math.prod(dim for label, dim in zip(a_labels, a.dims) if label in wanted)
+    own = [label for label, dim in zip(labels, weights.dims) if label in wanted and dim > 1]
+    if tracer.unrolls or a.row_axis is None or lines == 1:
+        return False
+    is_vector, is_shared = set(own) <= set(a_labels), set(own).isdisjoint(a_labels)
+    return is_vector or (is_shared and (tracer.has_memory or lines > _MOST_PRODUCTS))
+
+
 def _contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) -> Traced:
     if isinstance(a, Weights) and isinstance(b, Rows):
         return _contracted(b, b_labels, a, a_labels, wanted)
@@ -222,8 +272,10 @@ def _contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str)
         if sizes.setdefault(label, dim) != dim and (label in summed or 1 not in (dim, sizes[label])):
             tracer.reject(f"a product of shapes {a.shape} and {b.shape}, whose lengths differ")
         sizes[label] = max(dim, sizes[label])
-    if isinstance(b, Rows) or not summed:
-        order = wanted + summed
+    if isinstance(b, Rows) or not summed or _has_too_many_lines(a, a_labels, b, b_labels, wanted):
+        # The lanes are to run along the rows of the right factor.
+        ends_alike = wanted[-1:] == b_labels[-1:] and not tracer.unrolls and sizes.get(wanted[-1:], 1) > 1
+        order = wanted[:-1] + summed + wanted[-1] if ends_alike else wanted + summed
         return arranged(
             elementwise(tracer, Op.multiply, arranged(a, a_labels, order), arranged(b, b_labels, order)),
             order,
@@ -244,6 +296,7 @@ def _contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str)
     b = arranged(b, b_labels, loops + summed + columns[0])
     a, b = (operand.expanded((*counts, *operand.dims[len(counts) :])) for operand in (a, b))
     assert isinstance(b, Weights)
+    tracer.most_heads = max(tracer.most_heads, math.prod(counts))
     dims = (*counts, a.dims[-2], b.dims[-1])
     dtype = result_type([a, b])
     tracer.check_width(1 if a.row_axis is None else math.prod(dims))

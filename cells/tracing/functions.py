@@ -17,6 +17,7 @@ from rnnl.cells.operations import Op
 from rnnl.cells.tracing import algebra
 from rnnl.cells.tracing.algebra import ALL, elementwise, lifted
 from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.lookups import looked_up
 from rnnl.cells.tracing.rows import Rows
 from rnnl.cells.tracing.tracer import Tracer
 from rnnl.cells.tracing.ufuncs import UFUNCS, truth
@@ -108,6 +109,8 @@ def method(value: Traced, name: str) -> Any:
 def getitem(value: Traced, key: Any) -> Traced:
     tracer = value.tracer
     entries = list(key) if isinstance(key, tuple) else [key]
+    if entries and isinstance(entries[0], Traced) and isinstance(value, Weights):
+        return getitem(looked_up(value, entries[0]), (*[ALL] * entries[0].ndim, *entries[1:]))
     for position, entry in enumerate(entries):
         if isinstance(entry, Traced | bool | np.bool_) or isinstance(entry, np.ndarray) and entry.ndim:  # noqa: RUF021
             tracer.refuse("indexing by an array", "use slices, a list of numbers, or np.where")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnl.base.errors import Unimplemented
+from rnnl.base.errors import Error, InvalidArguments, Unimplemented
 from rnnl.cells.graph import Term
 from rnnl.cells.operations import Op
 
@@ -24,13 +24,22 @@ Interval = tuple[float, float]
 
 _ANY: Interval = (-math.inf, math.inf)
 _COMPARISONS = (Op.less, Op.less_equal, Op.equal, Op.not_equal)
+_ARITHMETIC = (Op.add, Op.subtract, Op.multiply, Op.negative, Op.absolute, Op.trunc, Op.sum, Op.fold)
 # Each unit of their results is a unit of an argument.
-_CHOICES = (Op.maximum, Op.minimum, Op.clip, Op.concatenate, Op.slice, Op.broadcast, Op.max)
+_CHOICES = (Op.maximum, Op.minimum, Op.clip, Op.concatenate, Op.slice, Op.broadcast, Op.max, Op.view, Op.fold_max)
+
+
+class Failure(NamedTuple):
+    """What to raise if a test fails."""
+
+    error: type[Error]
+    place: str
+    cause: str
 
 
 class RangeCheck(NamedTuple):
     failed: Term  # nonzero where a value is out of range
-    message: str
+    failure: Failure
 
 
 def range_check(value: Term, dtype: np.dtype[Any], may_round: bool, place: str) -> RangeCheck | None:
@@ -42,15 +51,24 @@ def range_check(value: Term, dtype: np.dtype[Any], may_round: bool, place: str) 
     start, stop = limits.min, limits.max + 1  # f32 holds both, as they are powers of two
     if may_round:
         start, stop = max(start, 1 - LARGEST), min(stop, LARGEST)
+    cause = (
+        f"an integer of type {dtype} left the range from {start} to {stop - 1}, in which rnnl computes it "
+        "exactly; use a wider type, keep it smaller, or make it a float"
+    )
+    return _check(value, start, stop, Failure(Unimplemented, place, cause))
+
+
+def index_check(index: Term, start: int, stop: int, place: str) -> RangeCheck | None:
+    """The test that an index is from ``start`` on and below ``stop``. None if that is certain."""
+    cause = f"an index is out of bounds for an axis of length {stop}; it must be from {start} to {stop - 1}"
+    return _check(index, start, stop, Failure(InvalidArguments, place, cause))
+
+
+def _check(value: Term, start: int, stop: int, failure: Failure) -> RangeCheck | None:
     low, high = _interval(value, {})
     if start <= low and high < stop:
         return None
-    inside = value.like(start).apply(Op.less_equal, value) * (value < stop)
-    message = (
-        f"{place}: an integer of type {dtype} left the range from {start} to {stop - 1}, in which rnnl computes it "
-        "exactly; use a wider type, keep it smaller, or make it a float"
-    )
-    return RangeCheck(1 - inside, message)
+    return RangeCheck(1 - value.like(start).apply(Op.less_equal, value) * (value < stop), failure)
 
 
 def failures(checks: Sequence[RangeCheck]) -> Term:
@@ -59,10 +77,11 @@ def failures(checks: Sequence[RangeCheck]) -> Term:
     return functools.reduce(lambda a, b: a.apply(Op.maximum, b), numbers).with_gradient_of(0)
 
 
-def raise_failure(messages: Sequence[str], largest: float) -> None:
+def raise_failure(possible: Sequence[Failure], largest: float) -> None:
     """Raises the error that the largest element of ``CHECKS`` stands for, if any."""
     if largest:
-        raise Unimplemented(messages[max(len(messages) - int(largest), 0)])
+        error, place, cause = possible[max(len(possible) - int(largest), 0)]
+        raise error(f"{place}: {cause}")
 
 
 def check_given(name: str, dtype: object, smallest: int, largest: int) -> None:
@@ -90,7 +109,7 @@ def _bounds(term: Term, known: dict[int, Interval]) -> Interval:
         return _ANY if math.isnan(number) else (number, number)
     if op in _COMPARISONS:
         return 0, 1
-    if op not in (*_CHOICES, Op.where, Op.add, Op.subtract, Op.multiply, Op.negative, Op.absolute, Op.trunc, Op.sum):
+    if op not in (*_CHOICES, *_ARITHMETIC, Op.where):
         return _ANY
     parts = [_interval(arg, known) for arg in (term.args[1:] if op is Op.where else term.args)]
     if not all(math.isfinite(bound) for part in parts for bound in part):
@@ -111,6 +130,8 @@ def _bounds(term: Term, known: dict[int, Interval]) -> Interval:
             corners = [math.trunc(low), math.trunc(high)]
         case Op.sum:
             corners = [low * term.args[0].width, high * term.args[0].width]
+        case Op.fold:  # a place may get no unit
+            corners = [0, low * term.args[0].width, high * term.args[0].width]
         case _:
             corners = [bound for part in parts for bound in part]
     return min(corners), max(corners)

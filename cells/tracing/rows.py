@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from rnnl.cells.compiler.unrolling import assembled
 from rnnl.cells.graph import Term
 from rnnl.cells.operations import Op
+from rnnl.cells.patterns import Pattern, Units
 from rnnl.cells.tracing.arrays import Key, Traced
 from rnnl.cells.tracing.strided import strided
 from rnnl.cells.tracing.tracer import Tracer
-
-Units = np.ndarray[Any, np.dtype[np.intp]]
 
 
 @dataclass(eq=False)
@@ -49,6 +49,15 @@ class Rows(Traced):
         """A row's elements, in order."""
         return gathered(self.tracer, self.storage.term, self.units.ravel())
 
+    def storage_order(self) -> list[int] | None:
+        """The axes from the slowest to the fastest, as the units lie. None if some are broadcast, or are unrolled."""
+        long = [axis for axis, dim in enumerate(self.dims) if dim > 1]
+        strides = {axis: abs(int(np.ptp(np.moveaxis(self.units, axis, -1).flat[:2]))) for axis in long}
+        if self.tracer.unrolls or not all(strides.values()):
+            return None
+        ordered = iter(sorted(long, key=strides.__getitem__, reverse=True))
+        return [next(ordered) if axis in strides else axis for axis in range(self.ndim)]
+
     def picked(self, key: Key) -> Rows:
         positions = [position for position, entry in enumerate(key) if entry is not None]
         own = positions[self._axis]
@@ -75,9 +84,14 @@ class Rows(Traced):
         if self.storage.is_constant:
             self.tracer.refuse("changing a constant in place", "carry it in the state")
         old = self.storage.term
+        pattern = Pattern.matching(self.units)
+        if self.tracer.takes(pattern) and all(pattern.strides):
+            is_new = values.like(1).folded(Op.sum, pattern, old.width)
+            self.storage.term = is_new.where(values.folded(Op.sum, pattern, old.width), old)
+            return
         sources = np.arange(old.width)
         sources[self.units.ravel()] = old.width + np.arange(values.width)
-        self.storage.term = assembled(self.tracer, [old, values], sources)
+        self.storage.term = assembled([old, values], sources)
 
     def _view(self, units: Units, row_axis: int) -> Rows:
         copied = not np.may_share_memory(units, self.units)
@@ -86,37 +100,34 @@ class Rows(Traced):
 
 
 def gathered(tracer: Tracer, term: Term, units: Units) -> Term:
-    if len(units) > 2 and units[1] > units[0] + 1:
-        spaced = range(units[0], units[-1] + 1, units[1] - units[0])
-        if np.array_equal(units, spaced) and (found := strided(term, spaced)):
+    """These units of a term."""
+    pattern = Pattern.matching(units)
+    if pattern and len(units) > 2 and len(pattern.shape) == 1 and pattern.strides[0] > 1:
+        span = pattern.span
+        if found := strided(term, range(span.start, span.stop, pattern.strides[0])):
             return found
-    return assembled(tracer, [term], units)
+    if not tracer.takes(pattern):
+        return assembled([term], units)
+    if len(units) <= term.width and is_made_of_views(term) and (found := _viewed_anew(term, units)):
+        return found
+    return term.viewed(pattern)
 
 
-def assembled(tracer: Tracer, terms: Sequence[Term], units: Units) -> Term:
-    """Units of the terms, counted as if those lay end to end, by runs that go up by one or stay."""
-    builder = terms[0].builder
-    ends = np.cumsum([term.width for term in terms])
-    parts = []
-    owners = np.searchsorted(ends, units, "right")
-    moves = np.append(np.where(np.diff(owners) == 0, np.diff(units), -1), -1)
-    # The first of several equal units begins a run, and does not end one.
-    moves[:-1][(moves[:-1] == 1) & (moves[1:] == 0)] = -1
-    changes = np.flatnonzero(np.diff(moves)) + 1
-    start = 0
-    while start < len(units):
-        tracer.count()
-        move, term = moves[start], terms[owners[start]]
-        stop = changes[np.searchsorted(changes, start, "right")] + 1 if move in (0, 1) else start + 1
-        first = int(units[start] - ends[owners[start]] + term.width)
-        width = int(stop - start) if move else 1
-        part = term if width == term.width else builder.add(Op.slice, [term], width, first)
-        parts.append(part.widened(int(stop - start)))
-        start = stop
-    return concatenated(parts)
+def is_made_of_views(term: Term, depth: int = 4) -> bool:
+    """Whether a term is a little arithmetic on views, as an outer product is. Its units then have no order to keep."""
+    op = term.node.op
+    if op.is_elementwise:
+        return depth > 0 and all(is_made_of_views(arg, depth - 1) for arg in term.args)
+    return op in (Op.view, Op.broadcast, Op.literal, Op.number)
 
 
-def concatenated(parts: Sequence[Term]) -> Term:
-    return (
-        parts[0] if len(parts) == 1 else parts[0].builder.add(Op.concatenate, parts, sum(part.width for part in parts))
-    )
+def _viewed_anew(term: Term, units: Units) -> Term | None:
+    """Some units of a term that is made of views, by other views. So it need not be stored, and then transposed."""
+    op, _, _, attr = node = term.node
+    if op is Op.view:
+        pattern = Pattern.matching(node.pattern.places()[units])
+        return term.args[0].viewed(pattern) if pattern and len(units) > 1 else None
+    if not op.is_elementwise:
+        return term.builder.add(op, term.args, len(units), attr)
+    args = [found for arg in term.args if (found := _viewed_anew(arg, units))]
+    return term.builder.add(op, args, len(units), attr) if len(args) == len(term.args) else None

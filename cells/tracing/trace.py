@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,14 +18,16 @@ from rnnl.base.nests import Form
 from rnnl.cells.compiler.limits import Budget
 from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.graph import Channels, Graph, State
-from rnnl.cells.operations import Op
+from rnnl.cells.operations import PLAIN_READERS, Op
 from rnnl.cells.tracing import functions
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.arrays import Traced
-from rnnl.cells.tracing.integers import CHECKS, failures
+from rnnl.cells.tracing.integers import CHECKS, Failure, failures
 from rnnl.cells.tracing.rows import Rows
 from rnnl.cells.tracing.tracer import CAPTURED, Oversized, Prelude, Tracer, whole
 from rnnl.cells.tracing.weights import Weights
+
+_FEW_RUNS = 8
 
 
 class Leaf(NamedTuple):
@@ -49,7 +52,7 @@ class Trace:
     derived: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the dims of what the preludes make
     captured: dict[str, np.ndarray[Any, Any]] = field(default_factory=dict)
     output_types: dict[str, np.dtype[Any]] = field(default_factory=dict)  # as NumPy would give them
-    range_checks: tuple[str, ...] = ()  # their messages. With any, the step has the output ``integers.CHECKS``
+    range_checks: tuple[Failure, ...] = ()  # with any, the step has the output ``integers.CHECKS``
 
     @lazy
     def digest(self) -> bytes:
@@ -61,18 +64,36 @@ def target_of(state: str) -> str:
 
 
 def traced(step: Callable[..., Any], example: Example) -> Trace:
-    """The trace of a step, which must do the same at every call. It names the user's lines in ``Tracer.place``."""
+    """The trace of a step, which must do the same at every call. It names the user's lines in ``Tracer.place``.
+
+    A step whose values have only a few lines, or one for each head of its products, is traced again with those
+    unrolled. Each head's work then fuses with its own product.
+    """
     tracer = Tracer(functions)
-    try:
+    with _refusing_too_large(tracer, step):
         trace = _trace_once(tracer, step, example)
-        budget = Budget()
-        for passes in map(passes_of, (trace.graph, *(prelude.graph for prelude in trace.preludes))):
-            for stage in (*passes.inference.stages(), *passes.training.stages(), *passes.backward.stages()):
-                budget.spend(stage)
+    if 1 < tracer.most_runs <= max(_FEW_RUNS, tracer.most_heads) and not tracer.has_memory:
+        with suppress(TooLarge, Oversized, RecursionError):
+            return _within_budget(_trace_once(Tracer(functions, unrolls=True), step, example))
+    with _refusing_too_large(tracer, step):
+        return _within_budget(trace)
+
+
+def _within_budget(trace: Trace) -> Trace:
+    budget = Budget()
+    for passes in map(passes_of, (trace.graph, *(prelude.graph for prelude in trace.preludes))):
+        for stage in (*passes.inference.stages(), *passes.training.stages(), *passes.backward.stages()):
+            budget.spend(stage)
+    return trace
+
+
+@contextmanager
+def _refusing_too_large(tracer: Tracer, step: Callable[..., Any]) -> Iterator[None]:
+    try:
+        yield
     except (TooLarge, RecursionError) as error:
         busiest = max(filter(None, tracer.operations_at), key=tracer.operations_at.__getitem__, default="")
         raise too_large(busiest or repr(step), error) from None
-    return trace
 
 
 def too_large(place: str, error: TooLarge | RecursionError) -> Oversized:
@@ -96,6 +117,7 @@ def traced_arguments(tracer: Tracer, leaves: Iterable[Leaf]) -> dict[str, Traced
             states += 1
         arrays[name] = rows = Rows.of(tracer, term, (1, *shape), 0, dtype)
         rows.storage.is_constant = name.startswith("constants")
+        tracer.has_memory |= rows.storage.is_constant and len(shape) > 1
     return arrays
 
 
@@ -137,11 +159,14 @@ def _finished(tracer: Tracer, example: Example, values: Mapping[str, int], resul
     inputs = tuple(Channels(name, 0, value) for name, value in values.items() if name.startswith("src_layer"))
     graph = Graph(tuple(tracer.builder.nodes), inputs, tuple(states), leaving).rewritten()
 
-    needed = set(graph.windows(Op.vector, Op.product))
+    needed = set(graph.windows(*PLAIN_READERS, Op.product))
     preludes = []
     for prelude in reversed(tracer.preludes):
         if prelude.output.tensor in needed:
-            needed |= {*prelude.graph.windows(Op.vector, Op.product), *(window.tensor for window in prelude.inputs)}
+            needed |= {
+                *prelude.graph.windows(*PLAIN_READERS, Op.product),
+                *(window.tensor for window in prelude.inputs),
+            }
             preludes.append(prelude)
     fixed = tuple(sorted(name for name in needed if name.startswith(CAPTURED)))
     work = repr([(prelude.graph.digest, *prelude[1:]) for prelude in preludes]).encode()
@@ -153,7 +178,7 @@ def _finished(tracer: Tracer, example: Example, values: Mapping[str, int], resul
         {name: dims for name, dims in tracer.derived.items() if name in needed},
         {name: tracer.captured[name] for name in fixed},
         {name: rows.dtype for name, rows in outputs.items()},
-        tuple(check.message for check in tracer.range_checks),
+        tuple(check.failure for check in tracer.range_checks),
     )
 
 

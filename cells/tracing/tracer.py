@@ -10,12 +10,13 @@ import sysconfig
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeGuard
 
 import numpy as np
 
 from rnnl.base.errors import Error, InvalidArguments, Unimplemented
 from rnnl.cells.graph import Builder, Graph
+from rnnl.cells.patterns import Pattern
 from rnnl.cells.tracing.integers import RangeCheck
 from rnnl.cells.windows import Window
 
@@ -136,8 +137,13 @@ class NumPyFunctions(Protocol):
 class Tracer(StepCall):
     """One call of a step on traced arrays: its graph so far, and the work on weights that goes before it."""
 
-    def __init__(self, functions: NumPyFunctions) -> None:
+    def __init__(self, functions: NumPyFunctions, unrolls: bool = False) -> None:
+        """With ``unrolls`` it makes no view and no fold, but slices for each line of a value that has axes."""
         self.functions = functions
+        self.unrolls = unrolls
+        self.most_runs = 1  # of any view or fold
+        self.most_heads = 1  # of any product with weights
+        self.has_memory = False  # a constant has several axes, and the length of one may differ in the next call
         self.builder = Builder()
         self.captured: dict[str, np.ndarray[Any, Any]] = {}
         self.derived: dict[str, tuple[int, ...]] = {}
@@ -167,6 +173,13 @@ class Tracer(StepCall):
     def check_width(self, units: int) -> None:
         if units > MAX_WIDTH:
             self.refuse_size(f"an array of more than {MAX_WIDTH} units a row", "divide it")
+
+    def takes(self, pattern: Pattern | None) -> TypeGuard[Pattern]:
+        """Whether to make a view or a fold by this pattern, and not slices."""
+        if self.unrolls or pattern is None or pattern.runs == 1:
+            return False
+        self.most_runs = max(self.most_runs, pattern.runs)
+        return True
 
     def capture(self, array: np.ndarray[Any, Any]) -> Window:
         """The window on an array from outside the step, which becomes a tensor without a gradient."""

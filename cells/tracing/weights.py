@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from rnnl.cells.compiler.unrolling import concatenated
 from rnnl.cells.graph import Builder, Channels, Graph, Term
 from rnnl.cells.operations import Op
+from rnnl.cells.patterns import Pattern, Units, dense_strides
 from rnnl.cells.tracing.arrays import Key, Traced
-from rnnl.cells.tracing.rows import Units, concatenated, gathered
+from rnnl.cells.tracing.rows import gathered
 from rnnl.cells.tracing.tracer import MAX_WIDTH, Prelude, Tracer
 from rnnl.cells.windows import Window, apart
 
@@ -96,8 +98,8 @@ class Weights(Traced):
         if _refined(self.window, dims):
             return self._viewed(lambda window: _refined(window, dims) or window)
         self.is_temporary = False
-        result = self.tracer.derive(dims)  # which is dense, so that its last axis reaches every element
-        flat = Window(result.tensor, result.origin, (math.prod(dims),), ((*result.origin[1:], 1),))
+        result = self.tracer.derive(dims)
+        flat = _end_to_end(result)
         self.written_to(_refined(flat, self.dims) or flat)
         return Weights(self.tracer, result, self.dtype)
 
@@ -107,6 +109,9 @@ class Weights(Traced):
         *outer, _ = dims = tuple(dim for dim in self.dims if dim > 1) or (1,)
         squeezed = self.reshaped(dims)
         scope = Scope(self.tracer.builder)
+        if outer and not self.tracer.unrolls:
+            self.tracer.most_runs = max(self.tracer.most_runs, math.prod(outer))
+            return squeezed._spread(scope)
         return concatenated([scope.term(squeezed.picked((*at, slice(None)))) for at in self.tracer.indices(outer)])
 
     def as_matrix(self) -> Window:
@@ -130,6 +135,24 @@ class Weights(Traced):
             scope = Scope(Builder())
             scope.finish(self.tracer, change(scope.term(values.picked((*at, slice(None), slice(None))))), rows[at])
         return target
+
+    def _spread(self, scope: Scope) -> Term:
+        """All the elements, as a view of the distinct ones. If those have several axes, a prelude makes them dense."""
+        varying = self._varying_axes({})
+        dims = [dim if axis in varying else 1 for axis, dim in enumerate(self.dims)]
+        distinct = self.picked(tuple(slice(None) if axis in varying else 0 for axis in range(self.ndim)))
+        if distinct.ndim > 1:
+            dense = distinct.written_to(self.tracer.derive(distinct.dims))
+            distinct = Weights(self.tracer, _end_to_end(dense), self.dtype)
+        strides = [stride * (axis in varying) for axis, stride in enumerate(dense_strides(dims))]
+        return scope.term(distinct if varying else distinct.picked((None,))).viewed(Pattern.of(self.dims, strides))
+
+    def _varying_axes(self, known: dict[int, set[int]]) -> set[int]:
+        """The axes along which it is not just broadcast."""
+        if id(self) not in known:
+            own = set() if self.op else {axis for axis, step in enumerate(self.window.steps) if any(step)}
+            known[id(self)] = own.union(*[part._varying_axes(known) for part in self.parts])
+        return known[id(self)]
 
     def _gathered(self, axis: int, units: Units) -> Weights:
         """These indices of an axis, copied by a prelude: a window's steps can only go forward, and evenly."""
@@ -167,6 +190,11 @@ def _check_size(tracer: Tracer, dims: tuple[int, ...]) -> None:
     given = tracer.given_elements
     if max(dims, default=1) > max(MAX_WIDTH, given) or math.prod(dims) > max(_MAX_ELEMENTS, 4 * given):
         tracer.refuse_size(f"an array of shape {dims}", "divide it")
+
+
+def _end_to_end(derived: Window) -> Window:
+    """All of a derived tensor on one axis. It is dense, so its last axis reaches every element."""
+    return Window(derived.tensor, derived.origin, (math.prod(derived.shape),), ((*derived.origin[1:], 1),))
 
 
 def _refined(window: Window, dims: Sequence[int]) -> Window | None:

@@ -7,16 +7,27 @@ from typing import NamedTuple
 
 from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.compiler.program import Carry, Product, Program, Stage
+from rnnl.cells.compiler.unrolling import unrolled
 from rnnl.cells.compiler.variants import CUTS
-from rnnl.cells.graph import State
-from rnnl.cells.operations import Op
+from rnnl.cells.graph import Graph, State
+from rnnl.cells.operations import PLAIN_READERS, Op
 from rnnl.cells.windows import Window, apart, cover_once
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.memory_desc import MemoryDesc, Packing, packed, packing_of
 from rnnl.descriptors.rnn_desc import RnnDesc, problem_of
-from rnnl.descriptors.tensors import Role, gradient_name
+from rnnl.descriptors.tensors import VALIDITY, Role, gradient_name
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.plan import repack_advice
+
+_MATRIX_INTERVAL = 16  # steps
+_SMALLEST_MATRIX = 1024  # units
+
+
+def _usual_interval(graph: Graph) -> int:
+    """The steps between checkpoints if nobody asks for any: 0, unless the states dwarf the sequences."""
+    states = sum(graph.nodes[state.value].width for state in graph.states if state.target)
+    sequences = sum(graph.nodes[channels.value].width for channels in (*graph.inputs, *graph.outputs))
+    return _MATRIX_INTERVAL if graph.has_axes and states >= max(_SMALLEST_MATRIX, 2 * sequences) else 0
 
 
 class WeightGradient(NamedTuple):
@@ -30,7 +41,8 @@ class WeightGradient(NamedTuple):
 class Operation:
     """The programs that run a problem. Its types must be ones that ``precision.objection`` lets through."""
 
-    def __init__(self, desc: RnnDesc, attr: Attributes) -> None:
+    def __init__(self, desc: RnnDesc, attr: Attributes, unrolls: bool = False) -> None:
+        """``unrolls`` is for an engine that has no views or folds. It raises TooLarge if that takes too many nodes."""
         self.desc = desc
         self.attr = attr
         self.problem = problem = problem_of(desc)
@@ -39,9 +51,12 @@ class Operation:
         self.scheme = precision.scheme_of(desc, attr)
         self.is_backward = desc.prop_kind == "backward"
         self.accumulates = "diff_weights_overwrite" not in desc.flags  # into the gradients of the weights
-        self.interval = 0 if desc.prop_kind == "forward_inference" else attr.checkpoint_interval
-        self.passes = passes_of(problem.graph, CUTS in self.tensors, str(self.data_type), *precision.data_qparams(attr))
+        graph = unrolled(problem.graph) if unrolls else problem.graph
+        self.passes = passes_of(graph, CUTS in self.tensors, str(self.data_type), *precision.data_qparams(attr))
         self.graph = self.passes.graph
+        is_inference = desc.prop_kind == "forward_inference"
+        self.interval = 0 if is_inference else attr.checkpoint_interval or _usual_interval(self.graph)
+        self.stops = is_inference and bool(graph.stop) and self.tensors.keys().isdisjoint(VALIDITY)
         self.matrices = self.graph.windows(Op.products)  # as a forward pass reads them
         if self.is_backward:
             self.passes = self.passes.without_gradients(self._without_gradients())
@@ -124,7 +139,7 @@ class Operation:
     def _without_gradients(self) -> tuple[str, ...]:
         """The tensors whose gradients the backward program leaves out. Those between layers stay in."""
         graph = self.graph
-        names = {*graph.windows(Op.vector, Op.products)}
+        names = {*graph.windows(*PLAIN_READERS, Op.products)}
         names |= {name for state in graph.states for name in (state.source, state.target)}
         names |= {channels.tensor for channels in (*graph.inputs, *graph.outputs)}
         if self.problem.extent.layers > 1:
@@ -134,4 +149,4 @@ class Operation:
     def _can_be_packed(self, name: str) -> bool:
         """Whether products alone read a tensor, and read all of it, so that a packed layout loses nothing."""
         covered = cover_once(self.matrices.get(name, ()), self.tensors[name].layout.dims)
-        return covered and name not in self.graph.windows(Op.vector)
+        return covered and name not in self.graph.windows(*PLAIN_READERS)

@@ -21,7 +21,7 @@ from rnnl.engines.cpu.plan.backward_layout import BackwardLayout
 from rnnl.engines.cpu.plan.choices import TAPE_FORMAT, Choices
 from rnnl.engines.cpu.plan.forward_layout import ForwardLayout
 from rnnl.engines.cpu.plan.kernel_set import KernelSet
-from rnnl.engines.cpu.plan.partition import Machine, work_of
+from rnnl.engines.cpu.plan.partition import Machine, with_replay, work_of
 from rnnl.engines.cpu.target import isa as instruction_sets
 from rnnl.engines.cpu.target.dots import dot_for
 from rnnl.engines.cpu.target.isa import Isa
@@ -55,7 +55,9 @@ def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | s
         return "the operating system refuses AMX"
     work = work_of(operation.backward if operation.is_backward else operation.forward)
     work = work._replace(interval=operation.interval, weight_size=dot.weave.stored.itemsize, speed=dot.speed)
-    work = work._replace(may_wave=not operation.interval)
+    work = work._replace(may_wave=not operation.interval, stops=operation.stops)
+    if operation.is_backward and operation.interval:
+        work = with_replay(work, operation.forward)
     host = Machine(engine.threads, isa.lanes, machine.caches())
     kept = operation.forward.state_floats() if operation.interval else operation.forward.tape_floats()
     return CpuPlan(Choices(operation, layouts, matrices, dots, dot, isa, host, work, kept))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache, partial
 
+from rnnl.base.errors import TooLarge
+from rnnl.cells.operations import Op
 from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.memory_desc import RUNTIME_DIM
 from rnnl.descriptors.rnn_desc import RnnDesc
@@ -39,7 +41,12 @@ def plan_for(persistent: bool, desc: RnnDesc, attr: Attributes, processors: int,
     """The plan for a device with so many multiprocessors, or the reason for declining."""
     if objection := precision.objection(desc, attr):
         return objection
-    operation = Operation(desc, attr)
+    try:
+        operation = Operation(desc, attr, unrolls=True)
+    except TooLarge:
+        return "the GPU engine has no kernels for large values with several axes, such as matrix states and attention"
+    if operation.graph.windows(Op.take):
+        return "the GPU engine has no kernel for a lookup in a table"
     if persistent:
         if operation.scheme != "float":
             return "it is for floats only"

@@ -18,6 +18,11 @@ from rnnl.engines.memory.buffers import Array
 Tensors = Mapping[str, Array]
 
 
+def _rows(index: Array, lookup: Node) -> Any:
+    """The rows of a table that a broadcast index names, or else the nearest."""
+    return np.nan_to_num(index[:, 0]).clip(0, lookup.window.shape[0] - 1).astype(np.intp)
+
+
 class Layer:
     """``tensors`` has this layer's states, weights and their gradients, with real values; some may be missing.
 
@@ -55,7 +60,11 @@ class Layer:
             values = self._step(graph, step, sequences, states, recalled)
             for window, value in graph.totals:
                 if (gradient := gradient_name(window.tensor)) in tensors:
-                    seen_through(tensors[gradient], window)[...] += values[value].sum(0)
+                    node, target = graph.nodes[value], seen_through(tensors[gradient], window)
+                    if node.op is Op.put:
+                        np.add.at(target, _rows(values[node.args[1]], node), values[value])
+                    else:
+                        target += values[value].sum(0)
             for window, operand, planes in graph.outers:
                 for plane, value in enumerate(planes):
                     target = seen_through(tensors[gradient_name(window.tensor)], window[0, :, plane])
@@ -123,11 +132,20 @@ class Layer:
         if op is Op.shift:
             units = np.arange(width) + node.integer
             return np.where((units >= 0) & (units < args[0].shape[1]), args[0].take(units, 1, mode="clip"), 0)
+        if op is Op.take:
+            return seen_through(self._tensors[node.window.tensor], node.window)[_rows(args[0], node)]
+        if op is Op.view:
+            return args[0][:, node.pattern.places()]
+        if op.has_pattern:
+            combine, neutral = (np.add, -0.0) if op is Op.fold else (np.maximum, -np.inf)
+            folded = np.full((len(args[0]), width), neutral)
+            combine.at(folded.T, node.pattern.places(), args[0].T)
+            return folded
         if op.is_reduction:
             return getattr(args[0], op)(1, keepdims=True)
         if op is Op.plane:
             return args[0][:, node.integer]
-        return args[0] if op is Op.broadcast else unhandled(op, "the reference engine")
+        return args[0] if op in (Op.broadcast, Op.put) else unhandled(op, "the reference engine")
 
     def _as_multiplied(self, rows: Array, matrix: str) -> Any:
         attr = self._operation.attr

@@ -37,6 +37,7 @@ class Area(Record):
 
     ``offset`` counts from the team's part of the scratchpad. For a product's result that only its stage reads, it
     counts from the thread's own part, and for a buffer on the tape from the step's tape. For totals it is an address.
+    So it is for a table, whose planes are its rows, and whose ``by_row`` is the stride of its units.
     """
 
     offset: AddressWord
@@ -158,7 +159,7 @@ class StageRecord(Record):
     kernel: SymbolWord
     ports: AddressWord  # an array of Area
     numbers: AddressWord  # of f32
-    shifts: AddressWord
+    shifts: AddressWord  # or the sizes of a nest
     units: int
     group: SizeWord  # how many blocks of units go through the products before the kernel takes them
     awaited: Area  # what it writes that other threads will multiply by, if that has a width
@@ -187,6 +188,8 @@ class Routine(Record):
     after: Records
     opening: Records  # of stages, whose products the first phase of the first step begins with
     backward: int
+    heads: int  # above 1, tasks divide these in the steps, and not the rows
+    heads_at_once: SizeWord  # that go through a chunk's steps together
     before_phases: int
     step_phases: SizeWord  # of all a chunk's steps
     phases: SizeWord  # in all, for one layer
@@ -235,6 +238,9 @@ class Job(Record):
     tasks: SizeWord  # of each phase
     waves: SizeWord  # above 1, each task has some layers to itself, and runs them a chunk behind the task before
     stack: Area  # the layers' inputs
+    divides_columns: int  # of what is exchanged, so that a task moves what its own heads use
+    stop: AddressWord  # the Carried of ``Graph.stop``, or 0
+    stopped: SizeWord  # where a word in the team's memory says that all its rows have ended
 
     routine: Routine
     tape: Tape
@@ -364,6 +370,7 @@ class Launch(Record):
     threads: SizeWord
     long: SizeWord  # it is worth waking threads for
     tasks_between_clocks: SizeWord
+    stops: int  # a task that returns 1 has found that its team has nothing left to do
     finishes: SizeWord
     finish: SymbolWord  # what each thread calls as it leaves, if the launch finishes
     progress: AddressWord  # SHARE_BYTES for each share of each team, in which threads count its tasks

@@ -10,7 +10,18 @@ import ctypes
 from rnnl.engines.contract.strips import WIDTH
 from rnnl.engines.cpu.abi.records import BLOCK, F32, Area, BackwardJob, Routine
 from rnnl.engines.cpu.abi.signatures import Strided
-from rnnl.engines.cpu.loops.chunks import Chunk, blocks_of, chunk_of, clear, copy, cursor_at, locate, part_of, row_in
+from rnnl.engines.cpu.loops.chunks import (
+    Chunk,
+    blocks_of,
+    chunk_of,
+    clear,
+    copy,
+    cursor_at,
+    exchanged_rows,
+    locate,
+    part_of,
+    row_in,
+)
 from rnnl.engines.cpu.loops.exchanges import (
     CARRIED_BYTES,
     LOAD,
@@ -80,7 +91,7 @@ def _move_states(back: BackwardJob, chunk: Chunk, layer: int, task: int, how: in
     job, states = back.forward, back.routine.states
     for address in range(states.first, states.end, CARRIED_BYTES):
         state = carried_at(address)
-        for row in range(*part_of(job, task, chunk.rows)):
+        for row in range(*exchanged_rows(job, task, chunk.rows)):
             here = row_in(chunk, state.source.buffer, layer, row)
             if how == STORE:
                 restart(job, chunk, state, row, here)
@@ -130,7 +141,7 @@ def enter(back: BackwardJob, team: int, phase: int, task: int, thread: int, agai
         first, last = job.layers * wave // waves * by_layer, job.layers * (wave + 1) // waves * by_layer
     if not 0 <= done < job.ranking.chunks:
         return 0
-    chunk = chunk_of(job, team, round_number, job.ranking.chunks - 1 - done, thread, again * (waves == 1), wave)
+    chunk = chunk_of(job, team, round_number, job.ranking.chunks - 1 - done, thread, again * (waves == 1), wave, task)
     if phase == 0 and waves > 1:
         if wave:
             take_over(job, chunk, back.incoming, job.layers - 1 - first // by_layer)

@@ -28,10 +28,13 @@ class Chunk(NamedTuple):
     first_step: int
     thread: int
     again: int  # this thread's last task was of the same phase
+    task: int
 
 
 @native
-def chunk_of(job: Job, team: int, round_number: int, number: int, thread: int, again: int, wave: int) -> Chunk:
+def chunk_of(
+    job: Job, team: int, round_number: int, number: int, thread: int, again: int, wave: int, task: int
+) -> Chunk:
     teams = job.teams_per_direction
     direction, position = (1, team - teams) if team >= teams else (0, team)
     first = round_number * teams * job.rows
@@ -43,13 +46,28 @@ def chunk_of(job: Job, team: int, round_number: int, number: int, thread: int, a
         rows = job.batch - first
     scratch = job.scratch + team * job.by_team + wave * job.by_wave
     rows = max(0, min(rows, job.rows))
-    return Chunk(direction, team, position, scratch, first, step, rows, number, number * job.chunk, thread, again)
+    return Chunk(direction, team, position, scratch, first, step, rows, number, number * job.chunk, thread, again, task)
 
 
 @native
 def part_of(job: Job, task: int, count: int) -> tuple[int, int]:
     """A task's range among ``count`` things. A single one goes to the caller's thread, which has the data at hand."""
     return (count * task + job.tasks - 1) // job.tasks, (count * (task + 1) + job.tasks - 1) // job.tasks
+
+
+@native
+def exchanged_rows(job: Job, task: int, count: int) -> tuple[int, int]:
+    """The range of so many rows or slots that a task exchanges with the caller's tensors."""
+    return (0, count) if job.divides_columns else part_of(job, task, count)
+
+
+@native
+def exchanged_columns(job: Job, task: int, width: int) -> tuple[int, int]:
+    """The first of the columns of those that it exchanges, and their number."""
+    if not job.divides_columns:
+        return 0, width
+    first, last = part_of(job, task, (width + WIDTH - 1) // WIDTH)
+    return first * WIDTH, max(0, min(last * WIDTH, width) - first * WIDTH)
 
 
 @native

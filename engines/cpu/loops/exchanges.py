@@ -8,7 +8,17 @@ import ctypes
 from rnnl.engines.contract.strips import WIDTH
 from rnnl.engines.cpu.abi.records import BLOCK, F32, Carried, Exchange, Job, Routine
 from rnnl.engines.cpu.abi.signatures import MoveCall, Strided
-from rnnl.engines.cpu.loops.chunks import Chunk, blocks_of, copy, length_of, locate, part_of, row_in
+from rnnl.engines.cpu.loops.chunks import (
+    Chunk,
+    blocks_of,
+    copy,
+    exchanged_columns,
+    exchanged_rows,
+    length_of,
+    locate,
+    part_of,
+    row_in,
+)
 from rnnl.engines.cpu.loops.intrinsics import (
     address_of,
     call,
@@ -85,11 +95,15 @@ def _is_cut(job: Job, chunk: Chunk, row: int, step: int) -> bool:
 
 
 @native
-def _move(tensor: Exchange, there: int, by_there: int, here: int, by_here: int, rows: int, how: int) -> None:
+def _move(
+    job: Job, chunk: Chunk, tensor: Exchange, there: int, by_there: int, here: int, by_here: int, rows: int, how: int
+) -> None:
     """Copies rows of the tensor to or from rows of the buffer. Loading gaps adds them up."""
-    theirs, ours = Strided(there, by_there, tensor.by_channel), Strided(here, by_here, tensor.element_size)
+    first, count = exchanged_columns(job, chunk.task, tensor.buffer.width)
+    theirs = Strided(there + first * tensor.by_channel, by_there, tensor.by_channel)
+    ours = Strided(here + first * tensor.element_size, by_here, tensor.element_size)
     dst, src = (theirs, ours) if how >= STORE else (ours, theirs)
-    call(tensor.move, MoveCall(dst, src, rows, tensor.buffer.width, how == LOAD_WITH_GAPS, address_of(tensor)))
+    call(tensor.move, MoveCall(dst, src, rows, count, how == LOAD_WITH_GAPS, address_of(tensor)))
 
 
 @native
@@ -97,20 +111,21 @@ def move_state(
     job: Job, chunk: Chunk, tensor: Exchange, offset: int, layer: int, row: int, here: int, how: int
 ) -> None:
     if tensor.address:
-        _move(tensor, row_address(job, chunk, tensor, layer, row) + offset, 0, here, 0, 1, how)
+        _move(job, chunk, tensor, row_address(job, chunk, tensor, layer, row) + offset, 0, here, 0, 1, how)
 
 
 @native
-def copy_state(state: Carried, to: int, of: int) -> None:
+def copy_state(job: Job, chunk: Chunk, state: Carried, to: int, of: int) -> None:
     size = state.source.element_size
-    copy(state.copy, Strided(to, 0, size), Strided(of, 0, size), 1, state.source.buffer.width)
+    first, count = exchanged_columns(job, chunk.task, state.source.buffer.width)
+    copy(state.copy, Strided(to + first * size, 0, size), Strided(of + first * size, 0, size), 1, count)
 
 
 @native
 def restart(job: Job, chunk: Chunk, state: Carried, row: int, here: int) -> None:
     """Zero an initial state, or its gradient, if a reset precedes the row's first step."""
     if job.ranking.resets and state.restarts and _is_cut(job, chunk, row, -1):
-        copy_state(state, here, state.source.blank)
+        copy_state(job, chunk, state, here, state.source.blank)
 
 
 @native
@@ -143,7 +158,7 @@ def _move_slots(job: Job, chunk: Chunk, task: int, tensor: Exchange, how: int) -
     copies, as far as a reset; LOAD_WITH_GAPS is the transpose of that, and adds them up.
     """
     slots = locate(job, chunk, job.chunk)[0]
-    first, last = part_of(job, task, slots)
+    first, last = exchanged_rows(job, task, slots)
     origin, by_position = (job.steps - 1, -tensor.by_outer) if job.reversed + chunk.direction else (0, tensor.by_outer)
     buffer, pitch = row_in(chunk, tensor.buffer, tensor.layer, 0), tensor.buffer.by_row
     plainly = how & STORE  # LOAD or STORE, without regard to gaps
@@ -155,13 +170,13 @@ def _move_slots(job: Job, chunk: Chunk, task: int, tensor: Exchange, how: int) -
             there = row_address(job, chunk, tensor, origin, row) + (chunk.first_step + step) * by_position
             if first + count < last:
                 _expect(there + by_position, count * by_slot, how)
-            _move(tensor, there, by_slot, buffer + first * pitch, pitch, count, plainly)
+            _move(job, chunk, tensor, there, by_slot, buffer + first * pitch, pitch, count, plainly)
             first += count
         return
     if plainly and chunk.number == 0:
-        for row in range(task, chunk.rows, job.tasks):
+        for row in range(*exchanged_rows(job, task, chunk.rows)):
             there = row_address(job, chunk, tensor, origin, row)
-            _move(tensor, there, by_position, tensor.blank, 0, _position(job, chunk, row, 0), STORE)
+            _move(job, chunk, tensor, there, by_position, tensor.blank, 0, _position(job, chunk, row, 0), STORE)
     slot = 0
     running = chunk.rows
     step = chunk.first_step
@@ -174,12 +189,14 @@ def _move_slots(job: Job, chunk: Chunk, task: int, tensor: Exchange, how: int) -
             here = buffer + (slot + row) * pitch
             there = row_address(job, chunk, tensor, origin, row) + position * by_position
             _expect(there + by_position, tensor.buffer.width * tensor.by_channel, how)
-            _move(tensor, there, 0, here, 0, 1, plainly)
+            _move(job, chunk, tensor, there, 0, here, 0, 1, plainly)
             if gap:
                 copies = _next_reset(job, chunk, row, position, position + gap) - position - 1 if how != plainly else 0
-                _move(tensor, there + by_position, by_position, here, 0, copies, how)
+                _move(job, chunk, tensor, there + by_position, by_position, here, 0, copies, how)
                 blanks = gap - copies if plainly == STORE else 0
-                _move(tensor, there + (1 + copies) * by_position, by_position, tensor.blank, 0, blanks, STORE)
+                _move(
+                    job, chunk, tensor, there + (1 + copies) * by_position, by_position, tensor.blank, 0, blanks, STORE
+                )
         slot += running
         step += 1
 

@@ -143,7 +143,9 @@ def _run_over_steps(job: Job, chunk: Chunk, phase: PhaseRecord, layer: int, task
 
 
 @native
-def _run_step(job: Job, chunk: Chunk, routine: Routine, layer: int, turn: int, first: int, end: int, task: int) -> None:
+def _run_step(
+    job: Job, chunk: Chunk, routine: Routine, layer: int, turn: int, first: int, end: int, task: int, heads: Blocks
+) -> None:
     """Runs the phases whose records lie from ``first`` to ``end``, for the step whose turn it is."""
     step, onward = (job.chunk - 1 - turn, -1) if routine.backward else (turn, 1)
     at = cursor_at(job, chunk, layer, step)
@@ -152,7 +154,9 @@ def _run_step(job: Job, chunk: Chunk, routine: Routine, layer: int, turn: int, f
         phase = _phase_at(phase_address)
         for address in range(phase.stages.first, phase.stages.end, _STAGE_BYTES):
             stage = _stage_at(address)
-            if phase.by_rows:
+            if routine.heads > 1:
+                _run_kernel(job, chunk, stage, task, at, 0, at.rows, heads, onward)
+            elif phase.by_rows:
                 top, bottom = part_of(job, task, at.rows)
                 _run_kernel(job, chunk, stage, task, at, top, bottom, Blocks(0, stage.group, 0, 0), onward)
             else:  # only weights are worth walking backwards
@@ -167,15 +171,18 @@ def run_phase(job: Job, chunk: Chunk, routine: Routine, layer: int, phase: int, 
     if 0 <= step_phase < routine.step_phases:
         if step_phase == 0:
             multiply_slots(job, chunk, routine.opening, layer, task)
-        turn, end_turn = 0, job.chunk
+        first_turn, end_turn = 0, job.chunk
         first, end = routine.step.first, routine.step.end
         if routine.by_step:  # just one phase of one step
-            turn, position = divmod(step_phase, routine.by_step)
-            end_turn = turn + 1
+            first_turn, position = divmod(step_phase, routine.by_step)
+            end_turn = first_turn + 1
             first, end = first + position * _PHASE_BYTES, first + (position + 1) * _PHASE_BYTES
-        while turn < end_turn:
-            _run_step(job, chunk, routine, layer, turn, first, end, task)
-            turn += 1
+        head, end_head = part_of(job, task, routine.heads) if routine.heads > 1 else (0, 1)
+        while head < end_head:
+            heads = Blocks(head, min(head + routine.heads_at_once, end_head), 0, 0)
+            for turn in range(first_turn, end_turn):
+                _run_step(job, chunk, routine, layer, turn, first, end, task, heads)
+            head = heads.last
         return
     span, position = (routine.before, phase) if step_phase < 0 else (routine.after, step_phase - routine.step_phases)
     if span.first + position * _PHASE_BYTES < span.end:

@@ -69,6 +69,13 @@ def _now(pool: Pool) -> int:
 
 
 @native
+def _skip_the_rest(launch: Launch, progress: int) -> None:
+    """Marks all of a team's tasks as done. Every task of this phase does the same, so none undoes it."""
+    for share in range(progress, progress + launch.shares * SHARE_BYTES, SHARE_BYTES):
+        publish(share + _DONE, launch.phases * launch.parts)
+
+
+@native
 def _serve_team(launch: Launch, team: int, thread: int) -> bool:
     """Run phases until the team is finished. False if the deadline came first."""
     pool = _pool_at(launch.pool)
@@ -83,6 +90,8 @@ def _serve_team(launch: Launch, team: int, thread: int) -> bool:
     for phase in range(max(0, observe(progress + own * SHARE_BYTES + _DONE) - 1) // parts, launch.phases):
         end = (phase + 1) * parts  # a share's count of tasks after this phase
         again = 0
+        if launch.stops and observe(progress + own * SHARE_BYTES + _DONE) == launch.phases * parts:
+            break
         if not observe(attended):
             publish(attended, 1)
         for distance in range(shares + 1):  # the own share comes first, and last in case a thief has part of it
@@ -103,7 +112,9 @@ def _serve_team(launch: Launch, team: int, thread: int) -> bool:
                     if stealing and ticket == end - parts:
                         publish(share + _ATTENDED, 0)  # its thread is not running: do not wait for it again
                     task = index * parts + ticket - (end - parts)
-                    call(launch.task, TaskCall(launch.job, team, phase, task, thread, again))
+                    if call(launch.task, TaskCall(launch.job, team, phase, task, thread, again)) and launch.stops:
+                        _skip_the_rest(launch, progress)
+                        return True
                     again = 1
                     if parts == 1:
                         publish(share + _DONE, end)  # a plain store does not wait for the task's own to land

@@ -140,7 +140,7 @@ class BackwardLayout(ForwardLayout):
                 area = self._routine.area(ref)
                 by_task = not is_same(area.by_owner, 0)
                 copies, by_copy = (teams * self.tasks, area.by_owner) if by_task else (teams, area.by_team)
-                strides = (area.by_layer, teams * area.by_team, F32)
+                strides = (area.by_layer, teams * area.by_team, *(area.by_plane, F32)[-len(window.shape) :])
                 self._sum_at_end(window, cast(Relocation, area.offset), strides, self._adds[name], copies, by_copy)
 
     def _lay_outers(self) -> None:

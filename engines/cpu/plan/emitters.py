@@ -3,6 +3,7 @@
 from rnnl.cells.compiler.program import Kernel
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.contract.strips import Weave
+from rnnl.engines.cpu.abi.nests import Nest
 from rnnl.engines.cpu.target.dots import Dot
 from rnnl.engines.cpu.target.isa import Isa
 
@@ -25,10 +26,16 @@ def integer_strips(weave: Weave) -> str:
     return emit(weave)
 
 
-def stages(isa: Isa, kernel: Kernel, narrow_type: str) -> str:
-    from rnnl.engines.cpu.codegen.stages import emit
+def stages(isa: Isa, kernel: Kernel, narrow_type: str, table_types: tuple[str, ...]) -> str:
+    from rnnl.engines.cpu.codegen.stages.plain import emit
 
-    return emit(isa, kernel, narrow_type)
+    return emit(isa, kernel, narrow_type, table_types)
+
+
+def nests(isa: Isa, nest: Nest, table_types: tuple[str, ...]) -> str:
+    from rnnl.engines.cpu.codegen.stages.nests import emit
+
+    return emit(isa, nest, table_types)
 
 
 def plain_products(isa: Isa, dense_rows: bool) -> str:

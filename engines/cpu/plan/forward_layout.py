@@ -71,6 +71,9 @@ class ForwardLayout(Frame):
         routine.lay_phases()
         if program.stack and program.stack.input is not None:
             self.job.stack = routine.area(Ref(program.stack.input))
+        if self.choices.work.stops:
+            (self.job.stop,) = (it for it, state in zip(routine.states, program.states) if state.buffer == program.stop)
+            self.job.stopped = self.team.take(F32)
         self.lay_checkpoints(routine.states)
 
     def lay_checkpoints(self, states: Sequence[Carried], offset: int = 0) -> None:
@@ -113,6 +116,7 @@ class ForwardLayout(Frame):
         choices = self.choices
         task = self.kernels.loop("backward" if self.operation.is_backward else "forward")
         main = launch(task, self._root, self.partition.spread, 2 * choices.machine.threads)
+        main.stops = choices.work.stops
         if choices.isa.amx:
             main.finish = self.kernels.amx_release()
             main.finishes = self.slots >= choices.dot.fewest_amx_rows
@@ -131,6 +135,7 @@ class ForwardLayout(Frame):
         job.parts = partition.spread.parts
         job.waves = partition.spread.waves
         job.tasks = self.tasks
+        job.divides_columns = self.program.heads > 1
         job.copy = self.kernels.move()
         job.zeros = self.zeros
         job.ranking.chunks = most(1, divide_up(self.extent.steps * (self.extent.batch > 0), partition.chunk))

@@ -57,7 +57,7 @@ class Frame:
         self.tasks = self.partition.spread.shares * self.partition.spread.parts  # of one phase of one team
         self.scratch, self.team, self.private = Arena(), Arena(), Arena()
 
-        self.widest = max(node.width for node in operation.graph.nodes)
+        self.widest = max((buffer.width for buffer in (*self.program.buffers, *operation.forward.buffers)), default=1)
         weights = [tensor.layout for tensor in operation.tensors.values() if tensor.is_weight]
         longest = max([self.widest, *(dim for layout in weights for dim in layout.dims)])
         self.zeros: Blank = Blank(pitch(longest))

@@ -9,6 +9,7 @@ from typing import ParamSpec
 from rnnl.cells.compiler.program import Kernel
 from rnnl.engines.contract.strips import Weave
 from rnnl.engines.cpu.abi import kernels
+from rnnl.engines.cpu.abi.nests import Nest
 from rnnl.engines.cpu.abi.records import TABLE_LINE
 from rnnl.engines.cpu.plan import emitters
 from rnnl.engines.cpu.target.dots import Dot
@@ -40,9 +41,12 @@ class KernelSet:
         """The kernel that packs a strip of s8, and sums its columns."""
         return self._emitted(self._vectors, emitters.integer_strips, weave)
 
-    def stage(self, kernel: Kernel, narrow_type: str) -> Symbol:
+    def stage(self, kernel: Kernel, narrow_type: str, table_types: tuple[str, ...] = ()) -> Symbol:
         isa = self._isa if self._isa.converts_bf16 and narrow_type == "bf16" else self._vectors
-        return self._emitted(isa, emitters.stages, isa, kernel, narrow_type)
+        return self._emitted(isa, emitters.stages, isa, kernel, narrow_type, table_types)
+
+    def nest(self, nest: Nest, table_types: tuple[str, ...]) -> Symbol:
+        return self._emitted(self._vectors, emitters.nests, self._vectors, nest, table_types)
 
     def plain_product(self, dense_rows: bool) -> Symbol:
         """The kernel that multiplies by a matrix that is not packed, whose rows or else whose columns are dense."""

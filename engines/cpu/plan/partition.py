@@ -31,6 +31,9 @@ _LONGEST_TASK = 40e6  # so that Python soon sees a signal
 _WORTH_WAKING = 100e3  # a launch that sleeping threads are woken for
 _BETWEEN_CLOCKS = 20e3  # from one look at the deadline to the next
 
+_LARGE_CHUNK = 32 << 20  # bytes: the most for the buffers of a team whose products want many rows
+_STEPS_BETWEEN_STOPS = 2  # not 1, as odd steps find the last weights still in the cache
+
 _MOST_WAVE_SLOTS = 24  # in a chunk
 _FEWEST_WAVE_CHUNKS = 4  # for each wave
 
@@ -72,6 +75,11 @@ class Work(NamedTuple):
     weight_size: int = F32
     speed: int = 1  # of its products, against f32's
     may_wave: bool = False  # the layers may be divided among threads
+    stops: bool = False  # a team ends once all its rows have
+    heads: int = 1
+    # With axes, the bytes of the buffers for each row and for each slot. Without, they are too small to matter.
+    row_bytes: int = 0
+    slot_bytes: int = 0
 
 
 def work_of(program: Program) -> Work:
@@ -92,6 +100,8 @@ def work_of(program: Program) -> Work:
         for instruction in stage.kernel.code
     )
     recurrent = program.products(program.step)
+    meets = bool(recurrent or reads_other_units or len(program.step) > 1 or any(p.by_rows for p in program.step))
+    has_axes = any(stage.patterns for stage in program.stages())
     return Work(
         recurrent=factors(recurrent),
         hoisted=factors(program.products(program.before, program.after)),
@@ -99,8 +109,32 @@ def work_of(program: Program) -> Work:
         by_unit=tuple((units, cost(kernel)) for units, kernel in kernels if not kernel.by_rows),
         by_row=sum(blocks(units) * WIDTH * cost(kernel) for units, kernel in kernels if kernel.by_rows),
         phases=len(program.step),
-        meets=bool(recurrent or reads_other_units or len(program.step) > 1 or any(p.by_rows for p in program.step)),
+        meets=meets and program.heads == 1,
+        heads=program.heads,
+        row_bytes=_bytes_of(program, "rows", "history") * has_axes,
+        slot_bytes=_bytes_of(program, "slots", "history") * has_axes,
     )
+
+
+def with_replay(work: Work, forward: Program) -> Work:
+    """The costs of a backward pass that runs each chunk forward again, onto a tape of its own."""
+    replay = work_of(forward)
+    slot_bytes = work.slot_bytes + replay.slot_bytes + _bytes_of(forward, "kept") * bool(replay.slot_bytes)
+    return work._replace(meets=work.meets or replay.meets, slot_bytes=slot_bytes)
+
+
+def heads_at_once(program: Program, rows: Size, machine: Machine) -> Size:
+    """How many heads to take through a chunk's steps together: as many as stay in L1."""
+    return most(1, _head_rows(_bytes_of(program, "rows", "history"), program.heads, machine) // rows)
+
+
+def _head_rows(row_bytes: int, heads: int, machine: Machine) -> int:
+    """How many rows of one head stay in L1, beside the inputs that stream through it."""
+    return machine.caches.l1 * 3 // 4 * heads // max(row_bytes, 1)
+
+
+def _bytes_of(program: Program, *kinds: str) -> int:
+    return sum(buffer.planes * buffer.width * F32 for buffer in program.buffers if buffer.kind in kinds)
 
 
 class Spread(NamedTuple):
@@ -171,7 +205,7 @@ def spread_transfer(size: Size, threads: int) -> Spread:
 def _options(work: Work, extent: SymbolicExtent, machine: Machine) -> Iterator[_Option]:
     """The divisions worth estimating. None has more threads than the machine, or more teams than there are rows."""
     batch = most(extent.batch, 1)
-    for shares in _thread_counts(min(machine.threads, _most_blocks(work))):
+    for shares in _thread_counts(min(machine.threads, max(_most_blocks(work), work.heads))):
         barrier = _BARRIER * math.log2(shares)
         counts = _thread_counts(machine.threads // shares)
         for teams in dict.fromkeys(least(count, extent.directions * batch) if count > 1 else 1 for count in counts):
@@ -223,7 +257,10 @@ class _ShareCosts:
             by_row += self._foreign / shares * (results * F32 / _NEIGHBOUR_BYTES)
         by_byte = choose(self._chunk > 1, self._warm_byte, self._cold_byte)
         by_units = self._product(self._rows, self._recurrent, by_byte) + self._rows * by_row
-        by_rows = divide_up(self._rows, shares) * (work.by_row / self._fmas)
+        own_rows: Real = divide_up(self._rows, shares)
+        if work.heads > 1:
+            own_rows = self._rows * divide_up(work.heads, shares) / work.heads
+        by_rows = own_rows * (work.by_row / self._fmas)
         return by_units + (by_rows + work.phases * (_PHASE + self._option.barrier * work.meets))
 
     def outside_steps(self) -> Real:
@@ -234,6 +271,7 @@ class _ShareCosts:
             if not is_same(weights, 0):
                 time += self._product(slots, weights, self._cold_byte)
         time += slots * self._fetching(work.hoisted + work.outers)
+        time += (work.heads > 1) * 3 * self._option.barrier  # they meet only around the steps
         reloading = self._recurrent * work.weight_size * (self._cold_byte - self._warm_byte)
         return time + (self._option.waves > 1) * (2 * _BARRIER + reloading)
 
@@ -262,9 +300,22 @@ class _ShareCosts:
         return self._foreign * (sum([factor.depth for factor in factors]) * self._work.weight_size / _NEIGHBOUR_BYTES)
 
 
-def _chunk_steps(work: Work, steps: Size, rows: Size, waves: Size) -> Size:
+def _most_rows(work: Work, machine: Machine) -> int:
+    """The rows that a team takes at a time. Without a product in the step, only so many as stay in the cache."""
+    if not work.row_bytes:
+        return CHUNK_SLOTS
+    held = work.row_bytes + max(1, work.interval) * work.slot_bytes
+    cached = min(machine.caches.l2 // 2 // held, _head_rows(work.row_bytes, work.heads, machine))
+    return max(1, min(CHUNK_SLOTS, _LARGE_CHUNK // held if work.recurrent else cached))
+
+
+def _chunk_steps(work: Work, machine: Machine, steps: Size, rows: Size, waves: Size) -> Size:
     """The steps of a chunk: from checkpoint to checkpoint, or else an even part of T with up to CHUNK_SLOTS slots."""
-    usual = least(work.interval, steps) if work.interval else divide_up(steps, divide_up(steps, CHUNK_SLOTS // rows))
+    if work.interval or work.stops:
+        return least(work.interval or _STEPS_BETWEEN_STOPS, steps)
+    room = _LARGE_CHUNK if work.recurrent or work.hoisted else machine.caches.l2 // 2
+    slots = min(CHUNK_SLOTS, room // max(work.slot_bytes, 1))
+    usual = divide_up(steps, divide_up(steps, most(1, slots // rows)))
     return choose(waves > 1, most(1, least(steps // (_FEWEST_WAVE_CHUNKS * waves), _MOST_WAVE_SLOTS // rows)), usual)
 
 
@@ -281,9 +332,9 @@ def _estimate(work: Work, extent: SymbolicExtent, machine: Machine, option: _Opt
     teams_per_direction, shares, running_teams, _, waves = option
     steps = most(extent.steps, 1)
     own_rows = divide_up(most(extent.batch, 1), teams_per_direction)
-    rounds = divide_up(own_rows, CHUNK_SLOTS)
+    rounds = 1 if work.stops else divide_up(own_rows, _most_rows(work, machine))
     rows = divide_up(own_rows, rounds)
-    chunk = _chunk_steps(work, steps, rows, waves)
+    chunk = _chunk_steps(work, machine, steps, rows, waves)
     layers = divide_up(extent.layers, waves)
     teams = extent.directions * teams_per_direction
     threads = shares * running_teams * waves

@@ -31,6 +31,8 @@ from rnnl.engines.cpu.abi.records import (
 )
 from rnnl.engines.cpu.plan import areas
 from rnnl.engines.cpu.plan.frame import Frame
+from rnnl.engines.cpu.plan.nests import nest_of
+from rnnl.engines.cpu.plan.partition import heads_at_once
 
 
 class RoutineLayout:
@@ -48,6 +50,7 @@ class RoutineLayout:
         self._used_by_rows = {ref.buffer for stage in stages_by_rows for ref in stage.refs}
         self._lay_tape(tape_rows)
         self._lay_stack()
+        self._lay_tables()
         for number, buffer in enumerate(program.buffers):
             if number not in self._areas and buffer.kind != "fresh":
                 self._areas[number] = self._new_area(number, frame.extent.layers)
@@ -95,6 +98,8 @@ class RoutineLayout:
         routine.after = self._phases(program.after, slots)
         routine.step = self._phases(program.step, partition.rows)
         routine.backward = self._backward
+        routine.heads = program.heads
+        routine.heads_at_once = heads_at_once(program, partition.rows, self._frame.choices.machine)
         routine.by_step = choose(partition.fused, 0, len(program.step))
         routine.before_phases = len(before)
         routine.step_phases = choose(partition.fused, 1, partition.chunk * len(program.step))
@@ -104,6 +109,8 @@ class RoutineLayout:
     def area(self, ref: Ref) -> Area:
         """A new Area for a buffer from one of its planes on, which the caller may change."""
         whole = self._areas[ref.buffer]
+        if ref in self._table_types:
+            return whole
         offset = whole.offset + ref.plane * whole.by_plane
         area = changed(whole, offset=offset, plane=ref.plane, index=BY_PREVIOUS_SLOT if ref.previous else whole.index)
         if self._program.buffers[ref.buffer].kind == "total":
@@ -157,10 +164,15 @@ class RoutineLayout:
         group = least(record.group, blocks(stage.units))
         record.products = [self._product(product, matrix, group) for product, matrix in zip(stage.products, matrices)]
         if stage.kernel:
-            record.kernel = frame.kernels.stage(stage.kernel, frame.choices.narrow_type)
+            tables = tuple(self._table_types[ref] for ref in stage.refs if ref in self._table_types)
+            if stage.patterns or stage.period:
+                nest, record.shifts = nest_of(stage, self._program)
+                record.kernel, record.group = frame.kernels.nest(nest, tables), 1
+            else:
+                record.kernel = frame.kernels.stage(stage.kernel, frame.choices.narrow_type, tables)
+                record.shifts = struct.pack(f"{len(stage.shifts)}q", *stage.shifts)
             record.ports = [self.area(ref) for ref in stage.refs]
             record.numbers = struct.pack(f"{len(stage.numbers)}f", *stage.numbers)
-            record.shifts = struct.pack(f"{len(stage.shifts)}q", *stage.shifts)
             for instruction in () if self._backward else stage.kernel.code:
                 if instruction.op is Op.store and stage.refs[instruction.port].buffer in self._step_operands:
                     record.awaited = self.area(stage.refs[instruction.port])
@@ -228,6 +240,15 @@ class RoutineLayout:
             area.by_block = rows * (buffer.planes * BLOCK)
             self._areas[number] = area
             floats += buffer.planes * buffer.width
+
+    def _lay_tables(self) -> None:
+        """Points the area of each table at the caller's tensor. Its planes are the rows that are looked up."""
+        self._table_types = {ref: self._frame.side(window.tensor) for window, ref in self._program.tables}
+        for window, ref in self._program.tables:
+            strides = self._frame.strides(window.tensor)
+            area = new(Area, offset=Relocation(window.tensor, window.offset(strides)), planes=window.shape[0])
+            area.by_plane, area.by_row = window.strides(strides)
+            self._areas[ref.buffer] = area
 
     def _lay_stack(self) -> None:
         """Lays out one more buffer than there are layers, so that each layer reads one and writes the next."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rnnl.base import nests
-from rnnl.cells.operations import Op
+from rnnl.cells.operations import PLAIN_READERS
 from rnnl.cells.tracing.integers import CHECKS, raise_failure
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
 from rnnl.descriptors.cell_desc import matrices_of
@@ -209,9 +209,9 @@ def _type_of_products(step: Step, setting: StepSetting, trace: Trace) -> torch.d
     if len(types) != 1 or not types <= DATA_TYPES.keys():
         return torch.float32
     (dtype,) = types
-    read_plainly = set(trace.graph.windows(Op.vector))
+    read_plainly = set(trace.graph.windows(*PLAIN_READERS))
     for prelude in trace.preludes:
-        read_plainly |= {*prelude.graph.windows(Op.vector), *(window.tensor for window in prelude.inputs)}
+        read_plainly |= {*prelude.graph.windows(*PLAIN_READERS), *(window.tensor for window in prelude.inputs)}
     wider = {spec.name for spec in step.weights if spec.dtype != dtype}
     return torch.float32 if wider & read_plainly & matrices_of(trace) else dtype
 

@@ -10,6 +10,9 @@ from helpers.processes import assert_passes_alone
 
 from rnnl import DataType
 from rnnl.cells.compiler.passes import passes_of
+from rnnl.cells.graph import Builder, Channels, Graph
+from rnnl.cells.operations import Op
+from rnnl.cells.patterns import Pattern
 from rnnl.descriptors.rnn_desc import graph_of
 from rnnl.engines.cpu import codegen, loops
 from rnnl.engines.cpu.codegen import (
@@ -19,9 +22,10 @@ from rnnl.engines.cpu.codegen import (
     moves,
     operands,
     plain_products,
-    stages,
     tiles,
 )
+from rnnl.engines.cpu.codegen.stages import nests, plain
+from rnnl.engines.cpu.plan.nests import nest_of
 from rnnl.engines.cpu.target import jit
 from rnnl.engines.cpu.target.dots import dot_for
 from rnnl.engines.cpu.target.isa import NEON, NEON_BF16, NEON_DOT, NEON_I8MM
@@ -88,13 +92,24 @@ def test_tiles_use_their_instruction_without_spills(record, data_type, multiply,
 
 def stage(record, data_type, step, held):
     passes = passes_of(graph_of(harness.describe(problems.make("peephole", data_type=data_type))), False, data_type)
-    return stages.emit(record, getattr(passes, step).step[0].stages[0].kernel, held)
+    return plain.emit(record, getattr(passes, step).step[0].stages[0].kernel, held)
+
+
+def nest():
+    """That of a product of a matrix with a vector."""
+    builder = Builder()
+    matrix, vector = (builder.add(Op.input, (), width, (f"src_layer.{width}", 0)) for width in (6, 3))
+    product = (matrix * vector.viewed(Pattern.of((2, 3), (0, 1)))).folded(Op.sum, Pattern.of((2, 3), (1, 0)), 2)
+    inputs = tuple(Channels(term.node.tensor, 0, term.number) for term in (matrix, vector))
+    program = passes_of(Graph(tuple(builder.nodes), inputs, (), (Channels("dst_layer", 0, product.number),))).inference
+    return nests.emit(NEON, nest_of(program.stages()[0], program)[0])
 
 
 OTHERS = {
-    "stages of inference": (NEON, "fdiv", lambda: stage(NEON, "u8", "inference", "u8-128")),
-    "stages of training": (NEON_BF16, "bfcvtn", lambda: stage(NEON_BF16, "bf16", "training", "bf16")),
-    "stages of backward": (NEON, "fmla", lambda: stage(NEON, "f32", "backward", "f32")),
+    "nests": (NEON, "fmla", nest),
+    "plain stages of inference": (NEON, "fdiv", lambda: stage(NEON, "u8", "inference", "u8-128")),
+    "plain stages of training": (NEON_BF16, "bfcvtn", lambda: stage(NEON_BF16, "bf16", "training", "bf16")),
+    "plain stages of backward": (NEON, "fmla", lambda: stage(NEON, "f32", "backward", "f32")),
     "moves": (NEON, "fcvtn", lambda: moves.emit(NEON, "f16", "f32")),
     "conversions": (NEON, "fcvtl", lambda: conversions.emit(NEON, "u8", "f16", False)),
     "operands of int8": (NEON_DOT, "smax", lambda: operands.emit(dot_for(NEON_DOT, DataType.s8))),
@@ -116,7 +131,7 @@ def test_other_kernels_compile_for_macos_without_masks(kind):
 
 def test_no_kind_of_kernel_is_left_out():
     modules = [
-        importlib.import_module(it.name) for it in pkgutil.iter_modules(codegen.__path__, f"{codegen.__name__}.")
+        importlib.import_module(it.name) for it in pkgutil.walk_packages(codegen.__path__, f"{codegen.__name__}.")
     ]
     emitters = {m.__name__.split(".")[-1] for m in modules if any(re.fullmatch("emit(_.*)?", name) for name in vars(m))}
     assert emitters == {kind.split()[0] for kind in OTHERS} | {"tiles", "amx_tile"}

@@ -10,7 +10,8 @@ from llvmlite import binding
 from rnnl import DataType
 from rnnl.cells.compiler.passes import passes_of
 from rnnl.descriptors.rnn_desc import graph_of
-from rnnl.engines.cpu.codegen import moves, stages, tiles
+from rnnl.engines.cpu.codegen import moves, tiles
+from rnnl.engines.cpu.codegen.stages import plain
 from rnnl.engines.cpu.target import isa as sets
 from rnnl.engines.cpu.target import jit
 from rnnl.engines.cpu.target.dots import dot_for
@@ -65,8 +66,8 @@ def test_a_set_uses_nothing_of_a_later_one(record, forbidden):
     sources = [
         tiles.emit(dot_for(record, DataType.f32)),
         moves.emit(record),
-        stages.emit(record, TRAINING),
-        stages.emit(record, BACKWARD),
+        plain.emit(record, TRAINING),
+        plain.emit(record, BACKWARD),
     ]
     for source in sources:
         text = jit.assembly(source, record.features, X86)
@@ -75,14 +76,14 @@ def test_a_set_uses_nothing_of_a_later_one(record, forbidden):
 
 
 def test_avx512_cells_use_whole_registers():
-    text = jit.assembly(stages.emit(sets.AVX512, INFERENCE), sets.AVX512.features, X86)
+    text = jit.assembly(plain.emit(sets.AVX512, INFERENCE), sets.AVX512.features, X86)
     assert len(re.findall(r"vdivps\t.*zmm", text)) == 3
 
 
 def test_the_generic_record_compiles_for_arm():
     neon = dataclasses.replace(sets.GENERIC, accumulators=24)
     assert "fmla\tv" in jit.assembly(tiles.emit(dot_for(neon, DataType.f32)), (), "aarch64-unknown-linux-gnu")
-    assert "fdiv\tv" in jit.assembly(stages.emit(neon, BACKWARD), (), "aarch64-unknown-linux-gnu")
+    assert "fdiv\tv" in jit.assembly(plain.emit(neon, BACKWARD), (), "aarch64-unknown-linux-gnu")
 
 
 @pytest.mark.parametrize(

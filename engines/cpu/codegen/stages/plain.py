@@ -6,36 +6,39 @@ registers. Where they divide the rows, it takes a row across all the blocks, and
 
 from __future__ import annotations
 
-import ctypes
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 
-from rnnl.cells.compiler.program import Instruction, Kernel, Port
+from rnnl.cells.compiler.program import Instruction, Kernel
 from rnnl.cells.operations import Op, unhandled
 from rnnl.engines.codegen import arithmetic
 from rnnl.engines.contract.strips import WIDTH
-from rnnl.engines.cpu.abi import records
-from rnnl.engines.cpu.abi.fields import offset_of
-from rnnl.engines.cpu.abi.records import BLOCK, Area, StageRecord
+from rnnl.engines.cpu.abi.records import BLOCK, StageRecord
 from rnnl.engines.cpu.abi.signatures import StageCall
 from rnnl.engines.cpu.codegen import formats, tails
 from rnnl.engines.cpu.codegen.activations import Quotient, VectorMath
-from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, Function, Type, Value, Variable, vector
+from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, Function, Value, Variable
+from rnnl.engines.cpu.codegen.stages.ports import (
+    REDUCTIONS,
+    VECTOR,
+    constants_of,
+    first_lanes,
+    of_all_lanes,
+    ports_of,
+    stage_field,
+)
 from rnnl.engines.cpu.target.isa import Isa
 
-_BLOCK = vector(F32, WIDTH)
 _BATCH = 32  # blocks that go through the first half of a long kernel before the second
 _ACTIVATION_COST = 8  # an operation that costs so much counts as an activation
 _MOST_SPILLED = 4  # values that the first half of a long kernel may leave on the stack for the second
-_REDUCTIONS = {Op.sum: (Op.add, 0.0), Op.max: (Op.maximum, -math.inf)}
 
 
-def emit(isa: Isa, kernel: Kernel, narrow_type: str = "f32") -> str:
+def emit(isa: Isa, kernel: Kernel, narrow_type: str = "f32", table_types: Sequence[str] = ()) -> str:
     """The IR of a stage's kernel. ``narrow_type`` is the type of the narrow buffers."""
     f = Function(StageCall, isa=isa)
-    body = _StageEmitter(f, kernel, narrow_type, VectorMath(isa, quantized=narrow_type not in ("f32", "bf16")))
+    body = _StageEmitter(f, kernel, narrow_type, table_types)
     if kernel.by_rows:
         body.by_rows()
     else:
@@ -69,85 +72,18 @@ def _first_half(code: Sequence[Instruction]) -> tuple[set[int], list[int]]:
     return (early, spilled) if len(spilled) <= _MOST_SPILLED else (set(), [])
 
 
-class _PortAddresses:
-    """Where a kernel finds one of its buffers. Strides that its kind fixes are constants; the rest are in its Area."""
-
-    def __init__(self, f: Function, port: Port, record: Value, narrow_type: str) -> None:
-        given, at = f.given, f.given.at
-        self.port = port
-        self.on_tape = port.kind in ("tape", "kept")
-        self.type = narrow_type if port.narrow else "f32"
-        self._record = record
-        zero = at.rows.like(0)
-        offset = self.field(Area.offset)
-        layer = at.layer * self.field(Area.by_layer)
-        self.by_row = self.field(Area.by_row)
-        self.by_block = zero + WIDTH * formats.size(self.type)
-        self.by_plane = zero + BLOCK
-        if port.kind == "fresh":
-            self.by_row = zero + BLOCK
-            self.by_plane = at.rows * BLOCK
-            self.by_block = self.by_plane * self.field(Area.planes)
-            first_plane = offset + self.by_plane * self.field(Area.plane)
-            self.base = given.private + (first_plane - given.first_block * self.by_block)
-        elif self.on_tape:
-            self.base = at.tape + offset
-            if port.kind == "tape":
-                self.by_block = self.field(Area.by_block)
-        elif port.kind in ("vector", "total"):
-            self.by_row = zero
-            self.by_plane = self.field(Area.by_plane)
-            own = given.team * self.field(Area.by_team) + given.owner * self.field(Area.by_owner)
-            start = given.scratch + offset if port.kind == "vector" else self.field(Area.offset, PTR) + own
-            self.base = start + layer
-        else:
-            first = zero if port.kind == "rows" else at.previous if port.previous else at.slot
-            self.base = given.scratch + (offset + layer + first * self.by_row)
-            if port.gradient:
-                self.by_plane = self.field(Area.by_plane)
-            elif port.kind != "history" and not port.narrow:  # it may have the planes of a product
-                self.by_block = self.field(Area.by_block)
-            if port.local:
-                self.by_block, self.by_plane = self.field(Area.by_block), self.field(Area.by_plane)
-                self.base += given.owner * self.field(Area.by_owner)
-        self._tape_row, self._tape_spacing = at.tape_row, at.tape_spacing
-        self._plane, self._planes = self.field(Area.plane), self.field(Area.planes)
-
-    def field(self, field: object, kind: Type = I64) -> Value:
-        return (self._record + offset_of(field)).load(kind)
-
-    def at(self, row: Value, block: Value | int, plane: int, lanes: Value | int = WIDTH) -> Value:
-        """The address of a block. ``lanes`` are the units that it really has, as the tape has no padding."""
-        if self.on_tape:
-            row = self._tape_row + row * self._tape_spacing
-        first: Value = self.base + self.by_block * block
-        if self.port.kind == "tape":
-            return first + (row * self._planes + self._plane + plane) * lanes * records.F32
-        within: Value = self.by_row * row + self.by_plane * plane
-        return first + within
-
-    def read(self, address: Value) -> Value:
-        """The block at an address, as f32."""
-        return formats.widened(address.load(vector(formats.ELEMENTS[self.type], WIDTH)), self.type)
-
-
 class _StageEmitter:
     """Emits the loops of one kernel. An instruction is known by its position in the code."""
 
-    def __init__(self, f: Function, kernel: Kernel, narrow_type: str, math: VectorMath) -> None:
+    def __init__(self, f: Function, kernel: Kernel, narrow_type: str, table_types: Sequence[str]) -> None:
         self._f = f
         self._given = f.given
         self._code = kernel.code
         self._narrow_type = narrow_type
-        self._math = math
-        areas = self._field(StageRecord.ports, PTR)
-        self._ports = [
-            _PortAddresses(f, port, areas + number * ctypes.sizeof(Area), narrow_type)
-            for number, port in enumerate(kernel.ports)
-        ]
-        self._units = self._field(StageRecord.units)
-        self._lane_numbers = f.constant(vector(I32, WIDTH), range(WIDTH))
-        self._values: dict[int, Value] = {}
+        self._math = VectorMath(f.isa, quantized=narrow_type not in ("f32", "bf16"))
+        self._ports = ports_of(f, kernel, narrow_type, table_types)
+        self._units = stage_field(f, StageRecord.units)
+        self._values = constants_of(f, kernel)
         self._sums: dict[int, Variable] = {}  # totals or reductions, by instruction
         self._uses = Counter(arg for _, args, _ in kernel.code for arg in args)
         self._loaded = {access.port for access in kernel.code if access.op.reads_buffer}
@@ -157,12 +93,6 @@ class _StageEmitter:
             op, args, _ = instruction
             if op.writes_buffer:  # at once, which frees a register, unless the old value may still be read
                 self._writes[len(kernel.code) - 1 if instruction.port in self._loaded else args[0]].append(position)
-            elif op is Op.literal:
-                self._values[position] = f.constant(_BLOCK, instruction.literal)
-            elif op is Op.number:
-                self._values[position] = (
-                    (self._field(StageRecord.numbers, PTR) + instruction.position * 4).load(F32).splat(WIDTH)
-                )
         # A block of the tape that is not whole goes by way of the stack, as masked loads and stores are slow.
         moves = [(move.op, move.port, move.plane) for move in kernel.code if move.op in (Op.load, Op.store)]
         taped = [(op, port, plane) for op, port, plane in moves if self._ports[port].on_tape]
@@ -214,13 +144,13 @@ class _StageEmitter:
             with self._f.loop(top, bottom) as row:
                 for position in spilled:
                     assert spill
-                    self._values[position] = spill.value.load(_BLOCK)
+                    self._values[position] = spill.value.load(VECTOR)
                     spill.value += BLOCK
                 self._run(row, block, needed)
             for position in totals:
                 port, plane = self._code[position].access
                 target = self._ports[port].at(top, block, plane)
-                target.store(target.load(_BLOCK) + self._sums[position].value)
+                target.store(target.load(VECTOR) + self._sums[position].value)
 
     def _prepare(self, row: Value, block: Value, needed: Set[int]) -> None:
         for position in self._row_invariants() & needed:  # so that LLVM computes them once for all the rows
@@ -229,38 +159,31 @@ class _StageEmitter:
     def by_rows(self) -> None:
         """Emits the loops for threads that divide the rows. A reduction is kept by lanes until the row ends."""
         with self._f.loop(self._given.first_row, self._given.last_row) as row:
-            reductions = self._start_sums(*_REDUCTIONS)
+            reductions = self._start_sums(*REDUCTIONS)
             for position, instruction in enumerate(self._code):
                 if instruction.op is Op.broadcast:
                     self._values[position] = self._value(position, row, self._given.first_block)
             with self._blocks(self._given.first_block, self._given.last_block) as block:
                 self._run(row, block, set(self._writes))
             for position in reductions:
-                op = self._code[position].op
+                combine, _ = REDUCTIONS[self._code[position].op]
                 port, plane = self._code[position].access
-                lanes = self._sums[position].value
-                for distance in (8, 4, 2, 1):
-                    others = lanes.shuffle([lane ^ distance for lane in range(WIDTH)])
-                    lanes = arithmetic.apply(self._math, _REDUCTIONS[op][0], None, lanes, others)
-                self._ports[port].at(row, 0, plane).store(lanes)
-
-    def _field(self, field: object, kind: Type = I64) -> Value:
-        stage: Value = self._given.stage
-        return (stage + offset_of(field)).load(kind)
+                self._ports[port].at(row, 0, plane).store(of_all_lanes(self._math, combine, self._sums[position].value))
 
     @contextmanager
     def _blocks(self, first: Value, last: Value) -> Iterator[Value]:
         """Emits a loop over blocks. Within it, ``_lanes`` counts the block's units and ``_real`` masks them."""
         with self._f.loop(first, last) as block:
             self._lanes = (self._units - block * WIDTH).at_most(WIDTH)
-            self._real = self._lane_numbers < self._lanes.cast("trunc", I32).splat(WIDTH)
+            self._real = first_lanes(self._lanes)
             yield block
 
     def _start_sums(self, *ops: Op) -> list[int]:
         for position, instruction in enumerate(self._code):
             op = instruction.op
-            if op in ops and (op is not Op.store or self._ports[instruction.port].port.kind == "total"):
-                self._sums[position] = Variable(self._f.constant(_BLOCK, _REDUCTIONS.get(op, (op, 0.0))[1]))
+            is_total = op is Op.store and self._ports[instruction.port].port.kind == "total"
+            if op in ops and (op is not Op.store or (is_total and self._code[instruction.args[0]].op is not Op.put)):
+                self._sums[position] = Variable(self._f.constant(VECTOR, REDUCTIONS.get(op, (op, 0.0))[1]))
         return list(self._sums)
 
     def _row_invariants(self) -> set[int]:
@@ -326,18 +249,18 @@ class _StageEmitter:
                 return first.times(second)
         if op.is_elementwise:
             return arithmetic.apply(self._math, op, attr, *[self._values[arg] for arg in args])
-        buffer: _PortAddresses = self._ports[instruction.port]
+        if op is Op.put:
+            return self._values[args[0]]
+        buffer = self._ports[instruction.port]
         plane = instruction.plane
         if op is Op.broadcast:
             address = buffer.at(row, 0, plane, 1)
             return address.load(F32).splat(WIDTH) if buffer.type == "f32" else buffer.read(address).shuffle([0] * WIDTH)
         if op is Op.shift:
-            width = buffer.field(Area.width)
-            shift = (self._field(StageRecord.shifts, PTR) + instruction.position * 8).load(I64)
-            first = (block * WIDTH + shift).clamp(-WIDTH, width)
-            units, end = (number.cast("trunc", I32).splat(WIDTH) for number in (first, width))
-            inside = (units + self._lane_numbers >= 0) & (units + self._lane_numbers < end)
-            return inside.select(buffer.read(buffer.at(row, 0, plane) + first * formats.size(buffer.type)), 0)
+            shift = (stage_field(self._f, StageRecord.shifts, PTR) + instruction.position * 8).load(I64)
+            return buffer.shifted(buffer.at(row, 0, plane), block * WIDTH + shift)
+        if op is Op.take:
+            return buffer.looked_up(self._values[args[0]], block * WIDTH, self._lanes)
         if op is not Op.load:
             unhandled(op, "the CPU's stage")
         if buffer.on_tape:
@@ -353,8 +276,8 @@ class _StageEmitter:
         op, (arg,), _ = self._code[position]
         port, plane = self._code[position].access
         buffer, value = self._ports[port], self._values[arg]
-        if op in _REDUCTIONS:
-            combine, neutral = _REDUCTIONS[op]
+        if op in REDUCTIONS:
+            combine, neutral = REDUCTIONS[op]
             total = self._sums[position]
             total.value = arithmetic.apply(self._math, combine, None, total.value, self._real.select(value, neutral))
         elif position in self._sums:
@@ -363,8 +286,10 @@ class _StageEmitter:
             (self._tape[Op.store, port] + plane * BLOCK).store(value)
         else:
             target = buffer.at(row, block, plane)
+            if self._code[arg].op is Op.put:
+                target += buffer.plane_at(self._values[self._code[arg].args[1]])
             if buffer.port.kind == "total":
-                value += target.load(_BLOCK)
+                value += target.load(VECTOR)
             elif buffer.port.gradient:
                 value = self._real.select(value, 0)
                 (target + self._given.blocks_ahead * BLOCK).prefetch(2)
