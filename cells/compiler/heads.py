@@ -20,7 +20,8 @@ from rnnl.cells.operations import Op
 from rnnl.cells.patterns import Pattern, single, unchanged
 
 _MOST_HEADS = 32  # any more are taken several at a time
-_PANELS = (64, 16)  # the units of a head on the last axis: whole vectors, and at best several
+_VECTOR = 16
+_PANEL = 64  # the fewest units of a head on the last axis: a kernel needs several vectors side by side
 _SHARED = 0  # in place of a period: all heads have the same places
 
 
@@ -64,8 +65,7 @@ def _shared(division: _Division) -> list[int]:
 
 def _instructions(stage: Stage) -> list[Instruction]:
     """Those that read or write a buffer."""
-    assert stage.kernel
-    return [it for it in stage.kernel.code if it.op.reads_buffer or it.op.writes_buffer]
+    return [it for it in stage.code if it.op.reads_buffer or it.op.writes_buffer]
 
 
 class _Search:
@@ -92,7 +92,8 @@ class _Search:
         for period in periods:
             heads = period
             if period == periods[-1]:
-                heads = next((period // units for units in _PANELS if period % units == 0 and period > units), 1)
+                widths = range(_PANEL, period, _VECTOR)
+                heads = next((period // width for width in widths if period % width == 0), 1)
             division = self._with(_Division(heads, {}, {}), widest, period)
             while division and len(division.stages) < len(self._stages):
                 division = self._extended(division)

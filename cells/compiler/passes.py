@@ -6,6 +6,7 @@ import functools
 
 from rnnl.base.lazy import lazy
 from rnnl.cells.compiler.derivative import derivative, derivative_without
+from rnnl.cells.compiler.factors import with_factors_outside
 from rnnl.cells.compiler.idioms import without_overflows
 from rnnl.cells.compiler.lowering import Taped, backward_program, forward_program
 from rnnl.cells.compiler.pieces import in_pieces
@@ -64,5 +65,5 @@ def passes_of(graph: Graph, resets: bool = False, data_type: str = "f32", scale:
 
 @functools.lru_cache(maxsize=256)
 def _remembered(graph: Graph, resets: bool, data_type: str, scale: float, shift: float) -> Passes:
-    pieces = without_overflows(in_pieces(with_resets(graph) if resets else graph))
+    pieces = with_factors_outside(without_overflows(in_pieces(with_resets(graph) if resets else graph)))
     return Passes(in_type(fused_products(pieces), data_type, scale, shift))

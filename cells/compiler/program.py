@@ -147,6 +147,10 @@ class Stage(NamedTuple):
     patterns: tuple[Pattern, ...] = ()  # with any, the stage is by rows
     period: int = 0  # in a program with heads: each run of so many units has an equal part for each head
 
+    @property
+    def code(self) -> tuple[Instruction, ...]:
+        return self.kernel.code if self.kernel else ()
+
 
 class Phase(NamedTuple):
     """What runs between two meetings of threads, which divide the units or else the rows."""

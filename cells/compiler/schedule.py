@@ -277,6 +277,17 @@ def _read_after_steps(nodes: Sequence[Node], ready: Mapping[int, Time]) -> set[i
     return {arg for arg in args if ready[arg].section is Section.step and not is_fold(nodes[arg])}
 
 
+def _worth_hoisting(nodes: Sequence[Node], ready: Mapping[int, Time], spread: set[int]) -> set[int]:
+    """The dear values that need no state. In a step each head would compute its own, in a few lanes of a vector."""
+    return {
+        value
+        for value, time in ready.items()
+        if time.section is Section.before
+        and value not in spread
+        and nodes[value].op.traits.cost > _CHEAPER_THAN_A_SPILL
+    }
+
+
 class _Placer:
     """Gives each value that is stored a time, and each other value the time of the first kernel that needs it."""
 
@@ -290,15 +301,16 @@ class _Placer:
         start: Time,
     ) -> None:
         self._spread = spread
-        self._first = start.running()
+        self._start = start
         self._graph = graph
         self._earliest = earliest
         self._planes = planes
         saved = _read_after_steps(graph.nodes, earliest.ready)
+        hoisted = _worth_hoisting(graph.nodes, earliest.ready, spread) if start.by_rows else set()
         self._times = Times(
             graph.nodes,
             invariant=_invariants(graph.nodes, list(earliest.ready)),
-            stored_at={value: earliest.ready[value].running() for value in saved} | earliest.stored_at,
+            stored_at={value: earliest.ready[value].running() for value in saved | hoisted} | earliest.stored_at,
             saved=saved,
             home=dict(earliest.reduced_at),
             product_at=dict.fromkeys(late_products, _FIRST_IN_STEP),
@@ -316,7 +328,7 @@ class _Placer:
         changing = [state for state in graph.states if state.next != state.value]
         roots = [*(state.next for state in changing), *self._stored_results()]
         for root in roots:
-            if ready[root] > Time(Section.step):
+            if ready[root] > self._start:
                 stored_at.setdefault(root, ready[root].running())
         fixed = [(time, value) for value, time in stored_at.items()]
         fixed += [(time, graph.nodes[value].args[0]) for value, time in self._earliest.reduced_at.items()]
@@ -366,7 +378,7 @@ class _Placer:
                 latest.append(home[value])
             elif nodes[value].op.is_unitwise:
                 waiting += nodes[value].args
-        time = max(latest, default=self._first)
+        time = max(latest, default=self._start.running())
         return time.in_rows() if root in self._spread else time
 
     def _place(self, root: int, time: Time) -> None:

@@ -12,6 +12,7 @@ from rnnl.engines.codegen.values import Value
 class Math(Protocol):
     """What a back end does in its own way."""
 
+    def exp(self, x: Value) -> Value: ...
     def logistic(self, x: Value) -> Value: ...
     def tanh(self, x: Value) -> Value: ...
     def round_to(self, x: Value, data_type: str) -> Value:
@@ -33,7 +34,6 @@ _FUNCTIONS: dict[Op, Callable[..., Value]] = {
     Op.divide: operator.truediv,
     Op.absolute: elementary.absolute,
     Op.sqrt: lambda x: x.function.intrinsic("sqrt", x),
-    Op.exp: elementary.exp,
     Op.expm1: elementary.expm1,
     Op.log: elementary.log,
     Op.log1p: elementary.log1p,
@@ -55,6 +55,7 @@ _FUNCTIONS: dict[Op, Callable[..., Value]] = {
 }
 # Each back end has its own way to these.
 _NATIVE: dict[Op, Callable[..., Value]] = {
+    Op.exp: lambda math, x: math.exp(x),
     Op.logistic: lambda math, x: math.logistic(x),
     Op.tanh: lambda math, x: math.tanh(x),
     Op.round: lambda math, x, data_type: math.round_to(x, data_type),

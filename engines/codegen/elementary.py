@@ -5,7 +5,7 @@ at ±inf and for NaN. A denormal argument counts as 0 in a logarithm or a power.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rnnl.engines.codegen.values import F32, I32, I64, Value
 
@@ -56,9 +56,11 @@ def maximum(a: Value, b: Value) -> Value:
     return b.differs(b).select(b, a.at_least(b))
 
 
-def exp(x: Value) -> Value:
-    whole, excess = _exponential(x.clamp(-104, 89))
-    return _scaled(excess + 1, whole)
+def exp(x: Value, scale: Callable[[Value, Value], Value] | None = None) -> Value:
+    """``scale`` multiplies by 2 to a whole f32, where one instruction does that."""
+    x = x.clamp(-104, 89)
+    whole, excess = _exponential(x)
+    return scale(excess + 1, _nearest(x * LOG2_E)[0]) if scale else _scaled(excess + 1, whole)
 
 
 def expm1(x: Value) -> Value:

@@ -3,7 +3,8 @@
 The last axis is the *lanes* of the vectors, and the one before it the *lines*. A loop over heads is outermost.
 ``StageRecord.shifts`` points at these words, of which the strides count bytes:
 
-    the length of each axis
+    the length of each axis; the first line of the band that is taken first, and the move to the next
+    the lines and the lanes that each head adds to those, where a head has too little for a loop of its own
     for the stage's own units, and then for each access: its offset, and its strides by head and along each axis
     for each fold: the bytes of its result, of a period of that, and of a head's part of a period
     the tables of the indexed accesses
@@ -17,6 +18,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from rnnl.cells.compiler.program import Kernel
+from rnnl.engines.contract.strips import WIDTH
 
 
 class Mode(StrEnum):
@@ -35,9 +37,17 @@ class Mode(StrEnum):
     __repr__ = str.__repr__
 
 
+def band_height(nest: Nest) -> int:
+    """The lines that a kernel takes at a time: a vector of them if it sums along each, and otherwise more."""
+    accesses = [op for op, _, _ in nest.kernel.code if op.reads_buffer or op.writes_buffer]
+    sums_lines = any(op.is_reduction and mode in (Mode.by_line, Mode.splat) for op, mode in zip(accesses, nest.modes))
+    return WIDTH if sums_lines else 2 * WIDTH
+
+
 class Nest(NamedTuple):
     """All that the compiled code depends on. It has no length, so a longer memory to attend to compiles nothing."""
 
     kernel: Kernel
     axes: int  # at least two
     modes: tuple[Mode, ...]  # of each access
+    outside: tuple[int, ...]  # the ports that may lie in the caller's tensors

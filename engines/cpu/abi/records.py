@@ -32,6 +32,16 @@ BY_ROW, BY_SLOT, BY_PREVIOUS_SLOT = range(3)
 
 
 @record
+class Outside(Record):
+    """Where a nest finds the values of a buffer in the caller's own tensor."""
+
+    address: AddressWord  # of the step that comes first
+    by_step: SizeWord
+    by_row: SizeWord
+    ahead: SizeWord  # the bytes to the step that runs next
+
+
+@record
 class Area(Record):
     """Where a buffer lies, from one of its planes on. ``plan/areas.py`` has a picture of each layout.
 
@@ -51,6 +61,9 @@ class Area(Record):
     width: int
     plane: int  # on the tape, strides are computed from this and the next, as the last block has no padding
     planes: int
+    is_outside: SizeWord  # then nothing is exchanged, and the next two say where its values are read and written
+    source: Outside
+    target: Outside
 
 
 @record

@@ -76,6 +76,8 @@ class Cursor(NamedTuple):
     tape: Address
     tape_row: int  # the tape has the team's row r at tape_row + r * tape_spacing
     tape_spacing: int
+    step: int  # among all of its rows' steps
+    first_rank: int
 
 
 class StageCall(NamedTuple):

@@ -6,6 +6,7 @@ compete for the same units, while AMD's cores have others for additions, so the 
 
 from __future__ import annotations
 
+from rnnl.engines.codegen import elementary
 from rnnl.engines.codegen.elementary import LOG2_E, ROUNDER, polynomial
 from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.emit import F32, I32, Value, emitter_of
@@ -52,6 +53,9 @@ class VectorMath:
             return power
         scale, fraction = _split(exponent.clamp(-126, 127))
         return scale * polynomial(_POWER, fraction)
+
+    def exp(self, x: Value) -> Value:
+        return elementary.exp(x, self._emitter.scale if self._scales else None)
 
     def logistic(self, x: Value) -> Value:
         return Quotient(x.like(_UNIT), self._exponential((x * -LOG2_E).unfused()) + _UNIT)

@@ -98,9 +98,21 @@ def cursor_at(job: Job, chunk: Chunk, layer: int, step: int) -> Cursor:
     tape, previous = job.tape, slot - rows_before if step else -job.rows
     address = tape.address + layer * tape.by_layer + step * tape.by_step
     if tape.local:
-        return Cursor(layer, rows, slot, previous, address + chunk.scratch, 0, 1)
+        return Cursor(
+            layer, rows, slot, previous, address + chunk.scratch, 0, 1, chunk.first_step + step, chunk.first_rank
+        )
     address += chunk.direction * tape.by_direction + chunk.first_step * tape.by_step
-    return Cursor(layer, rows, slot, previous, address, chunk.first_rank, chunk.rank_step)
+    return Cursor(
+        layer,
+        rows,
+        slot,
+        previous,
+        address,
+        chunk.first_rank,
+        chunk.rank_step,
+        chunk.first_step + step,
+        chunk.first_rank,
+    )
 
 
 @native

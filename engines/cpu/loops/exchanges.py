@@ -110,7 +110,7 @@ def _move(
 def move_state(
     job: Job, chunk: Chunk, tensor: Exchange, offset: int, layer: int, row: int, here: int, how: int
 ) -> None:
-    if tensor.address:
+    if tensor.address and not tensor.buffer.is_outside:
         _move(job, chunk, tensor, row_address(job, chunk, tensor, layer, row) + offset, 0, here, 0, 1, how)
 
 
@@ -205,7 +205,7 @@ def _move_slots(job: Job, chunk: Chunk, task: int, tensor: Exchange, how: int) -
 def load_inputs(job: Job, chunk: Chunk, routine: Routine, layer: int, task: int) -> None:
     for address in range(routine.inputs.first, routine.inputs.end, EXCHANGE_BYTES):
         tensor = exchange_at(address)
-        if tensor.layer == layer:
+        if tensor.layer == layer and not tensor.buffer.is_outside:
             _move_slots(job, chunk, task, tensor, LOAD_WITH_GAPS if tensor.repeats else LOAD)
     if routine.cuts.width:  # backward, at every layer, as each wave has a buffer of its own
         for step in range(*part_of(job, task, job.chunk)):
@@ -221,4 +221,5 @@ def store_outputs(job: Job, chunk: Chunk, routine: Routine, task: int) -> None:
     outputs = routine.reverse_outputs if chunk.direction else routine.outputs
     for address in range(outputs.first, outputs.end, EXCHANGE_BYTES):
         tensor = exchange_at(address)
-        _move_slots(job, chunk, task, tensor, STORE_INTO_GAPS if tensor.repeats else STORE)
+        if not tensor.buffer.is_outside:
+            _move_slots(job, chunk, task, tensor, STORE_INTO_GAPS if tensor.repeats else STORE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from rnnl.cells.compiler.program import Program, Stage
 from rnnl.cells.operations import Op
 from rnnl.cells.patterns import Pattern, Units, unchanged
 from rnnl.engines.contract.strips import WIDTH
-from rnnl.engines.cpu.abi.nests import Mode, Nest
+from rnnl.engines.cpu.abi.nests import Mode, Nest, band_height
 from rnnl.engines.cpu.abi.records import F32
 
 _WORD = 8
@@ -31,21 +31,36 @@ class _Access(NamedTuple):
     table: Units | None = None
 
 
-def nest_of(stage: Stage, program: Program) -> tuple[Nest, bytes]:
-    """The nest of a stage, and the words that its kernel reads."""
+def is_nest(stage: Stage) -> bool:
+    return bool(stage.patterns or stage.period)
+
+
+def nest_of(stage: Stage, program: Program, outside: Collection[int] = ()) -> tuple[Nest, bytes]:
+    """The nest of a stage, and the words that its kernel reads. ``outside`` has the buffers that may lie there.
+
+    Passes over a matrix take its lines forwards and backwards in turn, and so begin with those still in L1.
+    """
+    passes = [other for other in program.stages(program.step) if other.units == stage.units and is_nest(other)]
+    goes_back = any(other is stage for other in passes[1::2])
     buffers = [program.buffers[ref.buffer] for ref in stage.refs]
     interleaved = [
         buffer.planes if buffer.kind in ("rows", "slots") and not buffer.gradient else 1 for buffer in buffers
     ]
     widths = tuple(buffer.width for buffer in buffers)
-    return _nest_of(stage, program.heads if stage.period else 1, tuple(interleaved), widths)
+    nest, words = _nest_of(stage, program.heads if stage.period else 1, tuple(interleaved), widths, goes_back)
+    return nest._replace(outside=tuple(port for port, ref in enumerate(stage.refs) if ref.buffer in outside)), words
 
 
 @functools.lru_cache(maxsize=256)
-def _nest_of(stage: Stage, heads: int, interleaved: tuple[int, ...], widths: tuple[int, ...]) -> tuple[Nest, bytes]:
+def _nest_of(
+    stage: Stage, heads: int, interleaved: tuple[int, ...], widths: tuple[int, ...], goes_back: bool
+) -> tuple[Nest, bytes]:
     """For each port, ``interleaved`` has the number of planes whose blocks take turns, and ``widths`` its units."""
     assert stage.kernel
     loops, borders = _loops(stage, heads)
+    joined = _joined_with_heads(stage, loops, interleaved)
+    if joined:
+        loops[joined] = _Loop(heads * loops[joined].length, loops[0].inner // loops[joined].length)
     own = _access(unchanged(stage.units), 1, loops, borders)
     accesses, folds = [own], []
     for instruction in stage.kernel.code:
@@ -60,16 +75,19 @@ def _nest_of(stage: Stage, heads: int, interleaved: tuple[int, ...], widths: tup
                 part = pattern.stride_at(loops[0].inner) if heads > 1 else width
                 folds += [width * F32, heads * part * F32, part * F32]
 
-    lengths = [loop.length for loop in loops[1:]]
-    words, tables = lengths.copy(), list[Units]()
-    end = len(lengths) + len(accesses) * len(own.words) + len(folds)
+    nest = Nest(stage.kernel, len(loops) - 1, tuple(access.mode for access in accesses[1:]), ())
+    height = band_height(nest)
+    words = [loop.length * (position != joined) for position, loop in enumerate(loops) if position]
+    words += [(words[-2] - 1) & -height, -height] if goes_back and not joined else [0, height]
+    words += [loops[position].length // heads * (position == joined) for position in (len(loops) - 2, len(loops) - 1)]
+    tables: list[Units] = []
+    end = len(words) + len(accesses) * len(own.words) + len(folds)
     for access in accesses:
         if access.table is None:
             words += access.words
         else:
             words += [(end + sum(map(len, tables))) * _WORD, *access.words[1:]]
             tables.append(access.table)
-    nest = Nest(stage.kernel, len(lengths), tuple(access.mode for access in accesses[1:]))
     return nest, np.concatenate([words + folds, *tables]).astype(np.int64).tobytes()
 
 
@@ -90,6 +108,16 @@ def _loops(stage: Stage, heads: int) -> tuple[list[_Loop], set[int]]:
     if not loops or loops[-1].inner > 1:  # each head has a single lane
         loops.append(_Loop(1, 1))
     return [of_heads, *[_Loop(1, 1)] * (2 - len(loops)), *loops], borders
+
+
+def _joined_with_heads(stage: Stage, loops: Sequence[_Loop], interleaved: Sequence[int]) -> int:
+    """The loop that also runs over the heads, if each has a single line: 2 for the lanes, 1 for the lines, else 0."""
+    heads, *_, lanes = loops
+    if heads.length == 1 or heads.length * lanes.length < stage.units:
+        return 0
+    strides = [(it.stride_at(heads.inner), it.stride_at(1)) for it in stage.patterns]
+    run_on = lanes.length == 1 or all(by_head == lanes.length * by_lane for by_head, by_lane in strides)
+    return 2 if run_on and max(interleaved) == 1 else 1
 
 
 def _borders(pattern: Pattern) -> set[int]:

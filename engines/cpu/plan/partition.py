@@ -125,12 +125,13 @@ def with_replay(work: Work, forward: Program) -> Work:
 
 def heads_at_once(program: Program, rows: Size, machine: Machine) -> Size:
     """How many heads to take through a chunk's steps together: as many as stay in L1."""
-    return most(1, _head_rows(_bytes_of(program, "rows", "history"), program.heads, machine) // rows)
+    by_head = rows * _bytes_of(program, "rows", "history") + _bytes_of(program, "vector", "total")
+    return most(1, _room_in_l1(machine) * program.heads // most(by_head, 1))
 
 
-def _head_rows(row_bytes: int, heads: int, machine: Machine) -> int:
-    """How many rows of one head stay in L1, beside the inputs that stream through it."""
-    return machine.caches.l1 * 3 // 4 * heads // max(row_bytes, 1)
+def _room_in_l1(machine: Machine) -> int:
+    """The bytes that stay in L1, beside the inputs that stream through it."""
+    return machine.caches.l1 * 3 // 4
 
 
 def _bytes_of(program: Program, *kinds: str) -> int:
@@ -305,7 +306,9 @@ def _most_rows(work: Work, machine: Machine) -> int:
     if not work.row_bytes:
         return CHUNK_SLOTS
     held = work.row_bytes + max(1, work.interval) * work.slot_bytes
-    cached = min(machine.caches.l2 // 2 // held, _head_rows(work.row_bytes, work.heads, machine))
+    cached = min(
+        machine.caches.l2 // 2 // held, _room_in_l1(machine) * (work.heads if work.hoisted else 1) // work.row_bytes
+    )
     return max(1, min(CHUNK_SLOTS, _LARGE_CHUNK // held if work.recurrent else cached))
 
 

@@ -31,7 +31,8 @@ from rnnl.engines.cpu.abi.records import (
 )
 from rnnl.engines.cpu.plan import areas
 from rnnl.engines.cpu.plan.frame import Frame
-from rnnl.engines.cpu.plan.nests import nest_of
+from rnnl.engines.cpu.plan.nests import is_nest, nest_of
+from rnnl.engines.cpu.plan.outside import placements
 from rnnl.engines.cpu.plan.partition import heads_at_once
 
 
@@ -48,6 +49,7 @@ class RoutineLayout:
         self._step_operands = {product.operand.buffer for product in program.products(program.step)}
         stages_by_rows = [stage for stage in program.stages() if stage.kernel and stage.kernel.by_rows]
         self._used_by_rows = {ref.buffer for stage in stages_by_rows for ref in stage.refs}
+        self._outside = placements(frame, program, backward)
         self._lay_tape(tape_rows)
         self._lay_stack()
         self._lay_tables()
@@ -165,8 +167,8 @@ class RoutineLayout:
         record.products = [self._product(product, matrix, group) for product, matrix in zip(stage.products, matrices)]
         if stage.kernel:
             tables = tuple(self._table_types[ref] for ref in stage.refs if ref in self._table_types)
-            if stage.patterns or stage.period:
-                nest, record.shifts = nest_of(stage, self._program)
+            if is_nest(stage):
+                nest, record.shifts = nest_of(stage, self._program, self._outside)
                 record.kernel, record.group = frame.kernels.nest(nest, tables), 1
             else:
                 record.kernel = frame.kernels.stage(stage.kernel, frame.choices.narrow_type, tables)
@@ -266,6 +268,8 @@ class RoutineLayout:
         size, *strides = self._layout(buffer)
         area = new(Area, width=buffer.width, planes=buffer.planes, index=BY_ROW if buffer.kind == "rows" else BY_SLOT)
         area.by_row, area.by_block, area.by_plane, area.by_owner = strides
+        if number in self._outside:
+            area.is_outside, area.source, area.target = self._outside[number]
         is_state = any(state.buffer == number for state in self._program.states)
         if stacked or is_state or buffer.kind in ("vector", "total"):
             area.by_layer = size

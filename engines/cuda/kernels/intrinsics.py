@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rnnl.engines.codegen.elementary import LOG2_E, polynomial
+from rnnl.engines.codegen.elementary import LOG2_E, exp, polynomial
 from rnnl.engines.codegen.values import F32, I8, I16, I32, Value
 from rnnl.engines.contract.precision import RANGES
 from rnnl.engines.cuda.kernels.trace import function_of
@@ -64,6 +64,8 @@ def store_number(address: Value, data_type: str, value: Value) -> None:
 
 class ScalarMath:
     """Within a few units in the last place, in every data type: ``tanh.approx`` has only 11 bits."""
+
+    exp = staticmethod(exp)
 
     def logistic(self, x: Value) -> Value:
         return _unary("rcp.approx.ftz.f32", F32, 1 + _unary("ex2.approx.ftz.f32", F32, x * -LOG2_E))

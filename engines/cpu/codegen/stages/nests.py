@@ -1,12 +1,13 @@
 """The kernel of a stage whose values have axes, over some rows and heads. ``abi/nests.py`` has its words.
 
-It takes the lines 16 at a time, as a *band*, and a band a few vectors wide at a time, as a *panel*. What is the same
+It takes 16 or 32 lines at a time, as a *band*, and a band a few vectors wide at a time, as a *panel*. What is the same
 in all lines, or is summed over them, stays in registers for a panel. A sum along a line waits on the stack as a vector,
 until one transposition finishes all 16.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -16,7 +17,7 @@ from rnnl.cells.operations import Op, unhandled
 from rnnl.engines.codegen import arithmetic
 from rnnl.engines.contract.strips import WIDTH
 from rnnl.engines.cpu.abi import records
-from rnnl.engines.cpu.abi.nests import Mode, Nest
+from rnnl.engines.cpu.abi.nests import Mode, Nest, band_height
 from rnnl.engines.cpu.abi.records import BLOCK, StageRecord
 from rnnl.engines.cpu.abi.signatures import StageCall
 from rnnl.engines.cpu.codegen import tails
@@ -34,7 +35,8 @@ from rnnl.engines.cpu.codegen.stages.ports import (
 )
 from rnnl.engines.cpu.target.isa import Isa
 
-_LONG_KERNEL = 120  # instructions, which keep a core busy without several vectors side by side
+_LONG_KERNEL = 100  # instructions, which keep a core busy without several vectors side by side
+_IN_FLIGHT = 20  # operations that a core runs while one addition takes its time
 _SAME_IN_ALL_LINES = (Mode.column, Mode.fixed)
 _SAME_IN_ALL_LANES = (Mode.by_line, Mode.splat, Mode.fixed)
 _LANE_BY_LANE = (Mode.strided, Mode.indexed)
@@ -93,6 +95,7 @@ class _NestEmitter:
     def __init__(self, f: Function, nest: Nest, table_types: Sequence[str]) -> None:
         self._f = f
         self._code = code = nest.kernel.code
+        self._cost = max(1, sum(op.traits.size or op.traits.cost for op, _, _ in code if op.is_unitwise))
         self._math = VectorMath(f.isa, quantized=False)
         self._ports = ports_of(f, nest.kernel, "f32", table_types)
         self._constants = constants_of(f, nest.kernel)
@@ -103,6 +106,14 @@ class _NestEmitter:
             return [address.load(I64) for address in itertools.islice(addresses, count)]
 
         *self._outer, self._lines, self._lanes = words(nest.axes)
+        self._first_band, self._by_band = words(2)
+        self._height = band_height(nest)
+        first_head, self._end_head = f.given.first_block, f.given.last_block
+        more_lines, more_lanes = (count * (self._end_head - first_head) for count in words(2))
+        self._lines += more_lines
+        self._lanes += more_lanes
+        self._end_head = (more_lines + more_lanes > 0).select(first_head + 1, self._end_head)
+        self._outside = nest.outside
         self._own = _Access(Mode.flat, words(nest.axes + 2))
         positions = [n for n, (op, _, _) in enumerate(code) if op.reads_buffer or op.writes_buffer]
         given = {position: _Access(mode, words(nest.axes + 2)) for position, mode in zip(positions, nest.modes)}
@@ -114,17 +125,43 @@ class _NestEmitter:
     def emit(self) -> None:
         f, given = self._f, self._f.given
         with f.loop(given.first_row, given.last_row) as row, ExitStack() as loops:
-            self._starts = {n: self._ports[self._code[n].port].at(row, 0, self._code[n].plane) for n in self._accesses}
+            self._begin_row(row)
             self._prepare_targets()
-            indices = [loops.enter_context(f.loop(given.first_block, given.last_block))]
+            indices = [loops.enter_context(f.loop(given.first_block, self._end_head))]
             indices += [loops.enter_context(f.loop(0, length)) for length in self._outer]
             for access in dict.fromkeys([self._own, *self._accesses.values()]):
                 access.enter(indices)
-            with f.loop(0, self._lines, WIDTH) as top:
-                self._band(top, (top + WIDTH).at_most(self._lines))
+            with f.loop(0, (self._lines + (self._height - 1)) // self._height) as band:
+                top = self._first_band + band * self._by_band
+                self._band(top, (top + self._height).at_most(self._lines))
+
+    def _begin_row(self, row: Value) -> None:
+        """Finds where each access has its row, and for those outside how far on the next step's is."""
+        self._starts: dict[int, Value] = {}
+        self._ahead: dict[int, Value] = {}
+        for position in self._accesses:
+            instruction = self._code[position]
+            port = self._ports[instruction.port]
+            if instruction.port in self._outside:
+                self._starts[position], self._ahead[position] = port.outside(row, instruction.op.writes_buffer)
+            else:
+                self._starts[position] = port.at(row, 0, instruction.plane)
+
+    def _expect(self, position: int, address: Value) -> None:
+        """Asks for what the next step has here. A head's part of a sequence is too short for the hardware to follow."""
+        if position in self._ahead and self._ports[self._code[position].port].port.kind == "slots":
+            (address + self._ahead[position]).prefetch(3)
+
+    def _load(self, position: int, address: Value, tail: tails.Tail | None) -> Value:
+        """A vector. Buffers have padding, but the tape and the caller's tensors may end right after a line."""
+        is_padded = position not in self._ahead and not self._ports[self._code[position].port].on_tape
+        return tail.load(address) if tail and not is_padded else address.load(VECTOR)
 
     def _folds_in(self, *modes: Mode) -> list[int]:
         return [position for position in self._folds if self._accesses[position].mode in modes]
+
+    def _reads_in(self, *modes: Mode) -> list[int]:
+        return [n for n, access in self._accesses.items() if access.mode in modes and self._code[n].op.reads_buffer]
 
     def _neutral(self, fold: int) -> Value:
         return self._f.constant(VECTOR, REDUCTIONS[self._code[fold].op][1])
@@ -138,16 +175,19 @@ class _NestEmitter:
         for position, (size, period, part) in self._folds.items():
             with f.loop(0, size, period) as run:
                 start = self._starts[position] + (run + given.first_block * part)
-                self._fill(start, ((given.last_block - given.first_block) * part) >> 2, self._neutral(position))
+                self._fill(
+                    position, start, ((given.last_block - given.first_block) * part) >> 2, self._neutral(position)
+                )
         units = stage_field(f, StageRecord.units)
         for position, start in self._starts.items():
             if self._code[position].op is Op.store and self._ports[self._code[position].port].port.gradient:
-                self._fill(start + units * records.F32, -units & (WIDTH - 1), f.constant(VECTOR, 0))
+                self._fill(position, start + units * records.F32, -units & (WIDTH - 1), f.constant(VECTOR, 0))
 
-    def _fill(self, start: Value, count: Value, value: Value) -> None:
+    def _fill(self, position: int, start: Value, count: Value, value: Value) -> None:
         whole = count & -WIDTH
         with self._f.loop(0, whole, WIDTH) as unit:
             (start + unit * records.F32).store(value)
+            self._expect(position, start + unit * records.F32)
             self._f.forget_memory()  # or LLVM would call the C library
         with self._f.when(whole < count):
             _tail(self._f, count - whole).store(start + whole * records.F32, value)
@@ -159,8 +199,12 @@ class _NestEmitter:
                 (sums + line * BLOCK).store(self._neutral(position))
         self._band_sums = {position: Variable(self._neutral(position)) for position in self._folds_in(Mode.fixed)}
 
-        is_long = sum(op.traits.size or op.traits.cost for op, _, _ in self._code) > _LONG_KERNEL
-        is_slow = is_long or any(access.mode in _LANE_BY_LANE for access in self._accesses.values())
+        for position, access in self._accesses.items():
+            if access.mode is Mode.by_line:
+                for line in range(0, self._height, WIDTH):
+                    self._expect(position, self._starts[position] + access.at(top + line, 0))
+
+        is_slow = self._cost > _LONG_KERNEL or any(access.mode in _LANE_BY_LANE for access in self._accesses.values())
         done = lanes.like(0)
         for vectors in [count for count in (4, 2, 1) if count <= (1 if is_slow else f.isa.lanes // 4)]:
             end = lanes & -(vectors * WIDTH)
@@ -177,23 +221,30 @@ class _NestEmitter:
             self._finish_lines(position, top, bottom - top)
 
     def _panel(self, top: Value, bottom: Value, vectors: Sequence[_Lanes]) -> None:
-        code = self._code
-        kept = [n for n, it in self._accesses.items() if it.mode in _SAME_IN_ALL_LINES and code[n].op.reads_buffer]
+        kept = self._reads_in(*_SAME_IN_ALL_LINES)
         known = [self._constants | {n: self._read(n, top, lanes) for n in kept} for lanes in vectors]
-        sums = [{n: Variable(self._neutral(n)) for n in self._folds_in(*_SAME_IN_ALL_LINES)} for _ in vectors]
+        folds = self._folds_in(*_SAME_IN_ALL_LINES)
+        # Lines take turns among several sums, or each would wait for the addition of the one before.
+        turns = max(1, min(self._f.isa.lanes // 2, _IN_FLIGHT // self._cost) // len(vectors))
+        sums = [{n: [Variable(self._neutral(n)) for _ in range(turns)] for n in folds} for _ in vectors]
         with self._f.loop(top, bottom) as line:
             places = {n: stack + (line - top) * BLOCK for n, stack in self._line_sums.items()}
             of_line = {n: Variable(place.load(VECTOR)) for n, place in places.items()}
+            shared = {n: self._read(n, line, vectors[0]) for n in self._reads_in(Mode.by_line, Mode.splat)}
             for lanes, values, of_columns in zip(vectors, known, sums):
-                self._run(line, lanes, dict(values), of_columns | of_line)
+                self._run(line, lanes, values | shared, {n: ring[0] for n, ring in of_columns.items()} | of_line)
+                for ring in of_columns.values():
+                    for variable, value in zip(ring, [variable.value for variable in (*ring[1:], ring[0])]):
+                        variable.value = value
             for position, place in places.items():
                 place.store(of_line[position].value)
         for lanes, of_columns in zip(vectors, sums):
-            for position, column in of_columns.items():
+            for position, ring in of_columns.items():
+                column = functools.reduce(functools.partial(self._combined, position), [it.value for it in ring])
                 if total := self._band_sums.get(position):
-                    total.value = self._combined(position, total.value, column.value)
+                    total.value = self._combined(position, total.value, column)
                 else:
-                    self._fold_in_memory(position, column.value, top, lanes)
+                    self._fold_in_memory(position, column, top, lanes)
 
     def _run(self, line: Value, lanes: _Lanes, values: dict[int, Value], sums: dict[int, Variable]) -> None:
         """Emits the code for one vector of one line. The folds that have ``sums`` go there."""
@@ -227,7 +278,6 @@ class _NestEmitter:
         return lambda lane: start + access.at(line, first + lane)
 
     def _read(self, position: int, line: Value, lanes: _Lanes) -> Value:
-        """A vector of a buffer. Only the tape may end right after it: the others have padding."""
         instruction, access = self._code[position], self._accesses[position]
         if not instruction.op.reads_buffer:
             unhandled(instruction.op, "the CPU's nest")
@@ -239,7 +289,8 @@ class _NestEmitter:
         address = self._starts[position] + offset
         if access.mode in _SAME_IN_ALL_LANES:
             return address.load(F32).splat(WIDTH)
-        return lanes.tail.load(address) if lanes.tail and port.on_tape else address.load(VECTOR)
+        self._expect(position, address)
+        return self._load(position, address, lanes.tail)
 
     def _write(self, position: int, values: dict[int, Value], line: Value, lanes: _Lanes) -> None:
         (arg,) = self._code[position].args
@@ -247,6 +298,7 @@ class _NestEmitter:
         address = self._starts[position] + self._own.at(line, lanes.first)
         if self._code[arg].op is Op.put:
             address += port.plane_at(values[self._code[arg].args[1]])
+        self._expect(position, address)
         _store(address, value + address.load(VECTOR) if port.port.kind == "total" else value, lanes.tail)
 
     def _fold_in_memory(self, position: int, value: Value, line: Value, lanes: _Lanes) -> None:
@@ -255,7 +307,7 @@ class _NestEmitter:
             self._fold_singly(position, value, lanes.size, address_of)
         else:
             address = address_of(line.like(0))
-            _store(address, self._combined(position, address.load(VECTOR), value), lanes.tail)
+            _store(address, self._combined(position, self._load(position, address, lanes.tail), value), lanes.tail)
 
     def _fold_singly(self, position: int, value: Value, count: Value, address_of: Callable[[Value], Value]) -> None:
         """Emits the fold of a vector's first lanes, each at its own address. Several may have the same."""
@@ -279,9 +331,9 @@ class _NestEmitter:
             self._fold_singly(position, vectors[0], count, lambda line: start + access.at(top + line, 0))
             return
         address = start + access.at(top, 0)
-        value = self._combined(position, address.load(VECTOR), vectors[0])
         with self._f.either(count < WIDTH) as (partial, whole):
             with partial:
-                _tail(self._f, count).store(address, value)
+                tail = _tail(self._f, count)
+                tail.store(address, self._combined(position, self._load(position, address, tail), vectors[0]))
             with whole:
-                address.store(value)
+                address.store(self._combined(position, address.load(VECTOR), vectors[0]))

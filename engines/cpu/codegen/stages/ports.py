@@ -12,7 +12,7 @@ from rnnl.engines.codegen import arithmetic
 from rnnl.engines.contract.strips import WIDTH
 from rnnl.engines.cpu.abi import records
 from rnnl.engines.cpu.abi.fields import offset_of
-from rnnl.engines.cpu.abi.records import BLOCK, Area, StageRecord
+from rnnl.engines.cpu.abi.records import BLOCK, Area, Outside, StageRecord
 from rnnl.engines.cpu.codegen import formats
 from rnnl.engines.cpu.codegen.emit import F32, I32, I64, PTR, Function, Type, Value, Variable, vector
 
@@ -133,6 +133,15 @@ class PortAddresses:
             return first + (row * self._planes + self._plane + plane) * lanes * records.F32
         within: Value = self.by_row * row + self.by_plane * plane
         return first + within
+
+    def outside(self, row: Value, is_written: bool) -> tuple[Value, Value]:
+        """The start of a row that may lie in the caller's tensor, and the bytes from there to the next step's."""
+        at, record = self._f.given.at, self._record + offset_of(Area.target if is_written else Area.source)
+        by_step, by_row, ahead = (
+            (record + offset_of(field)).load(I64) for field in (Outside.by_step, Outside.by_row, Outside.ahead)
+        )
+        there = (record + offset_of(Outside.address)).load(PTR) + (at.step * by_step + (at.first_rank + row) * by_row)
+        return self.field(Area.is_outside).differs(0).select(there, self.at(row, 0, 0)), ahead
 
     def read(self, address: Value) -> Value:
         """The block at an address, as f32."""
