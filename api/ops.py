@@ -1,6 +1,7 @@
 """Functions for the step of a ``Cell`` that NumPy lacks. They also run on plain arrays."""
 
 from rnnl.cells.recording.ops import (
+    categorical,
     gelu,
     layer_norm,
     log_sigmoid,
@@ -15,6 +16,7 @@ from rnnl.cells.recording.ops import (
 from rnnl.frontends.migrations import names as _pickles
 
 __all__ = [
+    "categorical",
     "gelu",
     "layer_norm",
     "log_sigmoid",

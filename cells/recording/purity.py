@@ -45,18 +45,18 @@ _LOCAL_OPCODES = _words("""
 """)
 # Of arrays, lists and dicts. None of these leads to a module, a frame, a file or an address.
 _ATTRIBUTES = _words("""
-    T all any append astype clip copy cumsum dot dtype extend flatten get items keys max mean min ndim prod ravel
-    reshape shape size squeeze std sum swapaxes transpose values var
+    T all any append argmax argmin astype clip copy cumsum dot dtype extend flatten get items keys mT max mean min
+    ndim prod ravel repeat reshape shape size squeeze std sum swapaxes take transpose values var
 """)
 _NUMPY_FUNCTIONS = _words("""
-    all any arange array array_split asarray bool_ broadcast_to clip concatenate copy cumsum diag dot einsum
-    expand_dims eye flip float16 float32 float64 full full_like hsplit hstack int32 int64 linspace max mean min
-    moveaxis ndim ones ones_like outer prod repeat reshape roll round shape split squeeze stack std sum swapaxes take
-    tile transpose tril triu var where zeros zeros_like
+    all any arange argmax argmin array array_split asarray bool_ broadcast_to clip concatenate copy count_nonzero
+    cumsum diag dot einsum expand_dims eye flip float16 float32 float64 full full_like hsplit hstack int32 int64
+    linspace matrix_transpose max mean min moveaxis ndim ones ones_like outer prod repeat reshape roll round shape
+    split squeeze stack std sum swapaxes take take_along_axis tile transpose tril triu var where zeros zeros_like
 """)
 _BUILTINS = _words("abs all any bool dict divmod enumerate float int len list map max min pow range reversed round")
 _BUILTINS |= _words("slice sorted sum tuple zip")
-_OPS = _words("gelu layer_norm log_sigmoid relu rms_norm sigmoid silu softmax softplus stop_gradient")
+_OPS = _words("categorical gelu layer_norm log_sigmoid relu rms_norm sigmoid silu softmax softplus stop_gradient")
 _CONSTANT_TYPES = frozenset((type(None), type(...), bool, int, float, complex, str, bytes, range))
 _CONSTANT_TYPES |= {np.dtype(code).type for code in "?bhilqBHILQefd"}
 _NAMED_TUPLE_MEMBERS = {*vars(collections.namedtuple("Empty", "")), "__annotations__", "__orig_bases__"}

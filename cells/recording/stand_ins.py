@@ -23,6 +23,8 @@ _OPERANDS: dict[str, Sequence[int | str]] = {
     "dot": (0, 1, "a", "b"),
     "einsum": range(1, 64),
     "full_like": (1, "fill_value"),
+    "outer": (0, 1, "a", "b"),
+    "take_along_axis": (0, 1, "arr", "indices"),
     "where": (0, 1, 2),
     **dict.fromkeys(_JOINS, (0, "arrays", "tup")),
 }

@@ -53,8 +53,11 @@ def _is_literal(value: Traced) -> TypeGuard[Weights]:
     return isinstance(value, Weights) and value.op is Op.literal
 
 
-def _is_inexact_integer(value: Weights) -> bool:
-    return value.op is Op.literal and value.dtype.kind == "i" and float(np.float32(value.attr)) != value.attr
+def refuse_inexact(operands: Sequence[Traced]) -> None:
+    """Refuse integer arithmetic on a number that f32 would round."""
+    for it in operands:
+        if _is_literal(it) and it.dtype.kind == "i" and float(np.float32(it.attr)) != it.attr:
+            it.tracer.refuse(f"the integer {it.attr:.0f}, which f32 does not hold exactly,", "use one up to 2**24")
 
 
 def checked(value: Traced, may_round: bool, dtype: np.dtype[Any] | None = None) -> Traced:
@@ -71,6 +74,20 @@ def checked(value: Traced, may_round: bool, dtype: np.dtype[Any] | None = None) 
 def _magnitudes(value: Traced) -> Traced:
     """Floats whose sums bound every partial sum of the value's elements."""
     return elementwise(value.tracer, Op.absolute, value, dtype="f4")
+
+
+def checked_type_of_sum(value: Traced, axis: int) -> np.dtype[Any]:
+    """The type of a sum along an axis. For integers, it adds the test that every partial sum is exact."""
+    if value.dtype.kind not in "biu":
+        return value.dtype
+    dtype = np.dtype("u8" if value.dtype.kind == "u" else "i8")
+    checked(reduced(_magnitudes(value), Op.sum, axis), True, dtype)
+    return dtype
+
+
+def retyped(value: Traced, dtype: Any) -> Traced:
+    """A copy in another type, which the caller knows to hold its values."""
+    return elementwise(value.tracer, Op.multiply, value, 1, dtype=dtype)
 
 
 def aligned(tracer: Tracer, operands: Sequence[Traced]) -> tuple[list[Traced], int | None]:
@@ -99,9 +116,8 @@ def elementwise(tracer: Tracer, op: Op, *values: Any, attr: Option = None, dtype
     wanted = np.dtype(dtype or result_type(operands))
     if wanted.kind in "iu" and op.traits.integers is Integers.floats:
         wanted = np.dtype("f4")
-    for operand in operands if wanted.kind in "iu" else ():
-        if isinstance(operand, Weights) and _is_inexact_integer(operand):
-            tracer.refuse(f"the integer {operand.attr:.0f}, which f32 does not hold exactly,", "use one up to 2**24")
+    if wanted.kind in "iu":
+        refuse_inexact(operands)
     result = _elementwise(tracer, op, operands, row_axis, attr, wanted)
     if dtype is None and op.traits.integers in (Integers.may_wrap, Integers.may_round):
         return checked(result, may_round=op.traits.integers is Integers.may_round)
@@ -156,10 +172,7 @@ def reduced(value: Traced, op: Op, axis: int) -> Traced:
     dims = (*value.dims[:axis], 1, *value.dims[axis + 1 :])
     if axis == value.row_axis:
         tracer.mixes_rows("a reduction over the batch's axis")
-    dtype = value.dtype
-    if op is Op.sum and dtype.kind in "biu":
-        dtype = np.dtype("u8" if dtype.kind == "u" else "i8")
-        checked(reduced(_magnitudes(value), op, axis), True, dtype)
+    dtype = checked_type_of_sum(value, axis) if op is Op.sum else value.dtype
 
     def reduce(term: Term) -> Term:
         return _folded(term, op, single(term.width), 1)

@@ -67,6 +67,9 @@ class Symbolic(NDArrayOperatorsMixin):
         self._call.refuse("branching on a value", "use np.where")
 
     def _refuse_value(self, *_: object, **__: object) -> NoReturn:
+        if self.dtype.kind in "iu" and self.row_axis is not None:  # as NumPy does to index a plain array, unseen by us
+            instead = "use NumPy's functions and rnnl.ops; to look rows up, take the table from the step's weights"
+            self._call.refuse("turning a value into a number or a plain array, or indexing a plain array,", instead)
         self._call.refuse("turning a value into a number or a plain array", "use NumPy's functions and rnnl.ops")
 
     __array__ = __float__ = __int__ = __index__ = __complex__ = __dlpack__ = _refuse_value

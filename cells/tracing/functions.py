@@ -17,7 +17,8 @@ from rnnl.cells.operations import Op
 from rnnl.cells.tracing import algebra
 from rnnl.cells.tracing.algebra import ALL, elementwise, lifted
 from rnnl.cells.tracing.arrays import Traced
-from rnnl.cells.tracing.lookups import looked_up
+from rnnl.cells.tracing.lookups import LOOKUPS, looked_up
+from rnnl.cells.tracing.reductions import REDUCTIONS
 from rnnl.cells.tracing.rows import Rows
 from rnnl.cells.tracing.tracer import Tracer
 from rnnl.cells.tracing.ufuncs import UFUNCS, truth
@@ -26,11 +27,10 @@ from rnnl.cells.tracing.weights import Weights
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ADVICE = "write it with the operations in the manual's table, or compute it outside and pass it in with x"
-_FUNCTIONS: dict[str, Callable[..., Any]] = {}  # of the tracer, and then the arguments
-_METHODS = "astype clip copy dot flatten max mean min ravel repeat squeeze std sum swapaxes var".split()  # noqa: SIM905
-_REDUCTIONS = ("sum", "mean", "max", "amax", "min", "amin", "var", "std", "norm")
-_DEFAULTS = {"dtype": None, "out": None, "order": "C", "where": True}  # of NumPy's keywords
-_REDUCERS = {"add": "sum", "maximum": "max", "minimum": "min"}
+_FUNCTIONS: dict[str, Callable[..., Any]] = REDUCTIONS | LOOKUPS  # of the tracer, and then the arguments
+_METHODS = (*REDUCTIONS, "astype", "clip", "copy", "dot", "flatten", "ravel", "repeat", "squeeze", "swapaxes", "take")
+_DEFAULTS = {"dtype": None, "out": None, "order": "C", "where": True, "mode": "raise"}  # of NumPy's keywords
+_REDUCERS = {"add": "sum", "maximum": "max", "minimum": "min", "logical_or": "any", "logical_and": "all"}
 _signature = cache(inspect.signature)
 
 
@@ -46,7 +46,7 @@ def call(tracer: Tracer, name: str, args: Sequence[Any], keywords: Mapping[str, 
     if name not in _FUNCTIONS:
         tracer.refuse(f"np.{name}", _ADVICE)
     keywords = _without_defaults(keywords)
-    if name in (*_REDUCTIONS, "concatenate", "einsum") and (dtype := _real_type(keywords)):
+    if name in (*REDUCTIONS, "concatenate", "einsum") and (dtype := _real_type(keywords)):
         return _astype(tracer, call(tracer, name, args, keywords), dtype)
     try:
         _signature(_FUNCTIONS[name]).bind(tracer, *args, **keywords)
@@ -54,7 +54,7 @@ def call(tracer: Tracer, name: str, args: Sequence[Any], keywords: Mapping[str, 
         tracer.refuse(f"np.{name} with these arguments ({error})", "give the operands, and an axis if it takes one")
     if args and isinstance(args[0], Traced) and name not in ("shape", "ndim"):
         lifted(tracer, args[0])  # which refuses one that is empty or stale
-    if name in (*_REDUCTIONS, "dot"):
+    if name in (*REDUCTIONS, *LOOKUPS, "dot"):
         return _unaliased(partial(_FUNCTIONS[name], tracer, **keywords), args)
     return _FUNCTIONS[name](tracer, *args, **keywords)
 
@@ -111,9 +111,14 @@ def getitem(value: Traced, key: Any) -> Traced:
     entries = list(key) if isinstance(key, tuple) else [key]
     if entries and isinstance(entries[0], Traced) and isinstance(value, Weights):
         return getitem(looked_up(value, entries[0]), (*[ALL] * entries[0].ndim, *entries[1:]))
+    if isinstance(value, Weights) and entries[1:] and isinstance(entries[-1], Traced):
+        if all(entry is ... for entry in entries[:-1]):  # as in table[..., index]
+            return np.take(value, entries[-1], -1)
+        if all(isinstance(entry, slice) for entry in entries[:-1]):
+            return np.take(getitem(value, tuple(entries[:-1])), entries[-1], len(entries) - 1)
     for position, entry in enumerate(entries):
         if isinstance(entry, Traced | bool | np.bool_) or isinstance(entry, np.ndarray) and entry.ndim:  # noqa: RUF021
-            tracer.refuse("indexing by an array", "use slices, a list of numbers, or np.where")
+            tracer.refuse("indexing by an array", "use slices, a list of numbers, np.where or np.take_along_axis")
         if isinstance(entry, slice):
             bounds = (entry.start, entry.stop, entry.step)
             entries[position] = slice(*[None if bound is None else operator.index(bound) for bound in bounds])
@@ -244,6 +249,25 @@ def _swapaxes(tracer: Tracer, a: Traced, axis1: int, axis2: int) -> Traced:
     return a.permuted(axes)
 
 
+@_implements("moveaxis")
+def _moveaxis(tracer: Tracer, a: Traced, source: Any, destination: Any) -> Traced:
+    marked = np.broadcast_to(0, range(a.ndim))  # each axis has its own number as its length
+    return a.permuted(np.moveaxis(marked, source, destination).shape)
+
+
+_FUNCTIONS["matrix_transpose"] = lambda tracer, x: _swapaxes(tracer, x, -1, -2)
+
+
+def _triangle(is_lower: bool, tracer: Tracer, m: Traced, k: int = 0) -> Traced:
+    if m.ndim < 2 or m.row_axis in (m.ndim - 2, m.ndim - 1):
+        tracer.refuse(f"a triangle of an array of shape {m.shape}", "give it two axes after the batch's")
+    lower = np.tri(*m.dims[-2:], operator.index(k) - (not is_lower), dtype=bool)
+    return elementwise(tracer, Op.where, lower if is_lower else ~lower, m, 0, dtype=m.dtype)
+
+
+_FUNCTIONS["tril"], _FUNCTIONS["triu"] = partial(_triangle, True), partial(_triangle, False)
+
+
 @_implements("expand_dims")
 def _expand_dims(tracer: Tracer, a: Any, axis: int) -> Traced:
     a = lifted(tracer, a)
@@ -330,60 +354,6 @@ def _repeat(tracer: Tracer, a: Traced, repeats: int, axis: int) -> Traced:
     return _copy(tracer, spread.reshaped((*a.dims[:axis], a.dims[axis] * repeats, *a.dims[axis + 1 :]), a.row_axis))
 
 
-def _axes(a: Traced, axis: Any) -> tuple[int, ...]:
-    return normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
-
-
-def _reduce(op: Op, tracer: Tracer, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
-    axes = _axes(a, axis)
-    if a.row_axis in axes:
-        name = tracer.operation.removeprefix("ops.") or "reduction"
-        tracer.refuse(f"a {name} over the batch's axis, which mixes rows,", "work along the last axes, as axis=-1 does")
-    are_last = sorted(axes) == list(range(a.ndim - len(axes), a.ndim))
-    if len(axes) > 1 and (op is Op.max or (are_last and isinstance(a, Rows))):  # at once, so that ties count evenly
-        order = [*(number for number in range(a.ndim) if number not in axes), *sorted(axes)]
-        moved, kept = a.permuted(order), a.ndim - len(axes)
-        dims = (*moved.dims[:kept], *[1] * (len(axes) - 1), math.prod(moved.dims[kept:]))
-        a = algebra.reduced(moved.reshaped(dims, moved.row_axis), op, a.ndim - 1).permuted(np.argsort(order).tolist())
-    else:
-        for number in axes:
-            a = algebra.reduced(a, op, number)
-    return a if keepdims else a.picked(tuple(0 if number in axes else ALL for number in range(a.ndim)))
-
-
-_FUNCTIONS["sum"] = partial(_reduce, Op.sum)
-_FUNCTIONS["max"] = _FUNCTIONS["amax"] = partial(_reduce, Op.max)
-
-
-@_implements("min", "amin")
-def _min(tracer: Tracer, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Any:
-    largest = _reduce(Op.max, tracer, elementwise(tracer, Op.negative, a, dtype="f4"), axis, keepdims=keepdims)
-    return elementwise(tracer, Op.negative, largest, dtype=a.dtype)
-
-
-@_implements("mean")
-def _mean(tracer: Tracer, a: Traced, axis: Any = None, *, keepdims: bool = False, ddof: float = 0) -> Any:
-    count = math.prod(a.dims[number] for number in _axes(a, axis))
-    a = _astype(tracer, a, "f4") if a.dtype.kind in "biu" else a
-    return _reduce(Op.sum, tracer, a, axis, keepdims=keepdims) * (1 / (count - ddof) if count > ddof else math.inf)
-
-
-@_implements("var")
-def _var(tracer: Tracer, a: Traced, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-    centred = a - _mean(tracer, a, axis, keepdims=True)
-    return _mean(tracer, centred * centred, axis, keepdims=keepdims, ddof=ddof)
-
-
-@_implements("std")
-def _std(tracer: Tracer, a: Traced, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-    return np.sqrt(_var(tracer, a, axis, ddof=ddof, keepdims=keepdims))
-
-
-@_implements("norm")
-def _norm(tracer: Tracer, x: Traced, *, axis: int, keepdims: bool = False) -> Any:
-    return np.sqrt(_reduce(Op.sum, tracer, x * x, operator.index(axis), keepdims=keepdims))
-
-
 def _matmul(tracer: Tracer, left: Any, right: Any) -> Traced:
     a, b = lifted(tracer, left), lifted(tracer, right)
     if not a.ndim or not b.ndim:
@@ -394,6 +364,9 @@ def _matmul(tracer: Tracer, left: Any, right: Any) -> Traced:
     return algebra.contracted(
         a, f"{heads}{rows}k"[-a.ndim :], b, f"{heads}k{columns}"[-b.ndim :], heads + rows + columns
     )
+
+
+_FUNCTIONS["outer"] = lambda tracer, a, b: np.ravel(lifted(tracer, a))[:, None] * np.ravel(lifted(tracer, b))
 
 
 @_implements("dot")

@@ -19,6 +19,7 @@ from rnnl.cells.operations import Op
 
 CHECKS = "dst_layer.<range checks>"
 LARGEST = 2**24
+POSITIONS = "captured.<positions>"  # how the names of the tensors begin that hold 0, 1, 2 and so on
 
 Interval = tuple[float, float]
 
@@ -104,12 +105,16 @@ def _interval(term: Term, known: dict[int, Interval]) -> Interval:
 
 def _bounds(term: Term, known: dict[int, Interval]) -> Interval:
     op = term.node.op
-    if op is Op.literal:
+    if op in (Op.literal, Op.number):
         number = term.node.real
         return _ANY if math.isnan(number) else (number, number)
     if op in _COMPARISONS:
         return 0, 1
-    if op not in (*_CHOICES, *_ARITHMETIC, Op.where):
+    if op is Op.vector and term.node.window.tensor.startswith(POSITIONS):
+        return 0, term.node.window.origin[0] + (term.width - 1) * term.node.window.steps[0][0]
+    if op is Op.surrogate:
+        return _interval(term.args[0], known)
+    if op not in (*_CHOICES, *_ARITHMETIC, Op.where, Op.shift):
         return _ANY
     parts = [_interval(arg, known) for arg in (term.args[1:] if op is Op.where else term.args)]
     if not all(math.isfinite(bound) for part in parts for bound in part):
@@ -128,6 +133,8 @@ def _bounds(term: Term, known: dict[int, Interval]) -> Interval:
             corners = [0, abs(low), abs(high)]
         case Op.trunc:
             corners = [math.trunc(low), math.trunc(high)]
+        case Op.shift:
+            corners = [0, low, high]
         case Op.sum:
             corners = [low * term.args[0].width, high * term.args[0].width]
         case Op.fold:  # a place may get no unit

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from rnnl.base.lazy import lazy
 from rnnl.base.nests import Form
 from rnnl.cells.compiler.limits import Budget
 from rnnl.cells.compiler.passes import passes_of
-from rnnl.cells.graph import Channels, Graph, State
+from rnnl.cells.graph import Builder, Channels, Graph, Node, State, Term
 from rnnl.cells.operations import PLAIN_READERS, Op
 from rnnl.cells.tracing import functions
 from rnnl.cells.tracing.algebra import lifted
@@ -117,6 +117,7 @@ def traced_arguments(tracer: Tracer, leaves: Iterable[Leaf]) -> dict[str, Traced
             states += 1
         arrays[name] = rows = Rows.of(tracer, term, (1, *shape), 0, dtype)
         rows.storage.is_constant = name.startswith("constants")
+        tracer.has_constants |= rows.storage.is_constant
         tracer.has_memory |= rows.storage.is_constant and len(shape) > 1
     return arrays
 
@@ -137,10 +138,14 @@ def _trace_once(tracer: Tracer, step: Callable[..., Any], example: Example) -> T
     raise tracer.refusal from None
 
 
-def _finished(tracer: Tracer, example: Example, values: Mapping[str, int], result: Any) -> Trace:
+def checked_pair(result: Any) -> Sequence[Any]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise mismatch("the step's result", "a pair: the output, and the new state", type(result).__name__)
-    form, outputs = nests.flattened("dst_layer", result[0])
+    return result
+
+
+def _finished(tracer: Tracer, example: Example, values: Mapping[str, int], result: Any) -> Trace:
+    form, outputs = nests.flattened("dst_layer", checked_pair(result)[0])
     new = nests.matched("the step's new state", example.forms[1], result[1])
     shapes = {leaf.name: leaf.shape for leaf in example.leaves}
     states = []
@@ -157,7 +162,8 @@ def _finished(tracer: Tracer, example: Example, values: Mapping[str, int], resul
         outputs[CHECKS] = Rows.of(tracer, failures(tracer.range_checks), (1, 1), 0, "f4")
     leaving = tuple(Channels(name, 0, rows.flat().number) for name, rows in outputs.items())
     inputs = tuple(Channels(name, 0, value) for name, value in values.items() if name.startswith("src_layer"))
-    graph = Graph(tuple(tracer.builder.nodes), inputs, tuple(states), leaving).rewritten()
+    graph = Graph(tuple(tracer.builder.nodes), inputs, tuple(states), leaving)
+    graph = graph.rewritten(_as_number if tracer.has_constants else None)
 
     needed = set(graph.windows(*PLAIN_READERS, Op.product))
     preludes = []
@@ -180,6 +186,13 @@ def _finished(tracer: Tracer, example: Example, values: Mapping[str, int], resul
         {name: rows.dtype for name, rows in outputs.items()},
         tuple(check.failure for check in tracer.range_checks),
     )
+
+
+def _as_number(node: Node, args: list[Term], builder: Builder) -> Term | None:
+    """A literal as a number that kernels read. It may come from the length of a memory, as that of a mean does."""
+    if node.op is Op.literal and math.isfinite(node.real) and abs(node.real) not in (0, 1):
+        return builder.add(Op.number, (), node.width, ("literal", node.real))
+    return None
 
 
 def _as_rows(what: str, value: Any, tracer: Tracer) -> Rows:

@@ -144,6 +144,7 @@ class Tracer(StepCall):
         self.most_runs = 1  # of any view or fold
         self.most_heads = 1  # of any product with weights
         self.has_memory = False  # a constant has several axes, and the length of one may differ in the next call
+        self.has_constants = False  # so any size may be that length
         self.builder = Builder()
         self.captured: dict[str, np.ndarray[Any, Any]] = {}
         self.derived: dict[str, tuple[int, ...]] = {}
@@ -152,6 +153,7 @@ class Tracer(StepCall):
         self.copies: dict[object, Window] = {}  # of expressions that have been computed already
         self.operations_at = Counter[str]()  # by place
         self.ranges: dict[int, np.ndarray[Any, Any]] = {}  # np.arange by length, which all values share
+        self.positions: dict[int, Window] = {}  # the same, as captured tensors
         self.given_elements = 0  # of the weights and the captured arrays
         self._operations = 0
 
@@ -181,11 +183,11 @@ class Tracer(StepCall):
         self.most_runs = max(self.most_runs, pattern.runs)
         return True
 
-    def capture(self, array: np.ndarray[Any, Any]) -> Window:
+    def capture(self, array: np.ndarray[Any, Any], prefix: str = CAPTURED) -> Window:
         """The window on an array from outside the step, which becomes a tensor without a gradient."""
         name = next((name for name, known in self.captured.items() if known is array), None)
         if name is None:
-            name = f"{CAPTURED}.{len(self.captured)}"
+            name = f"{prefix}.{len(self.captured)}"
             self.captured[name] = array
             # An axis that is only broadcast holds one element.
             self.given_elements += math.prod(dim for dim, stride in zip(array.shape, array.strides) if stride)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rnnl.cells.operations import Op
-from rnnl.cells.tracing.algebra import elementwise, lifted, result_type
+from rnnl.cells.tracing.algebra import elementwise, lifted, refuse_inexact, result_type, retyped
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.powers import raised
 from rnnl.cells.tracing.tracer import Tracer
@@ -88,21 +88,37 @@ def _ceil(tracer: Tracer, x: Any) -> Any:
     return np.trunc(x) + (np.trunc(x) < x)
 
 
-def _floor_divide(tracer: Tracer, a: Any, b: Any) -> Any:
-    """The floor of the exact quotient: 1.0 // 0.1 is 9, though 1.0 / 0.1 rounds to 10."""
-    operands = [lifted(tracer, value) for value in (a, b)]
-    dividend, divisor = (elementwise(tracer, Op.surrogate, value, 0, dtype="f4") for value in operands)
-    quotient = dividend / divisor
-    whole = _floor(tracer, quotient)
+def _divmod(tracer: Tracer, a: Any, b: Any) -> tuple[Any, Any]:
+    """The floor of the exact quotient, and what is left, as floats: 1.0 // 0.1 is 9, though 1.0 / 0.1 rounds to 10."""
+    dividend, divisor = (elementwise(tracer, Op.surrogate, value, 0, dtype="f4") for value in (a, b))
+    whole = np.trunc(dividend / divisor)
     rest: Any = dividend  # less whole * divisor. Each product is exact, and each difference too, as they nearly cancel.
     factors, others = _bytes_of(tracer, whole), _bytes_of(tracer, divisor)
     for first, second in sorted(itertools.product(range(3), repeat=2), key=sum):
         rest = rest - factors[first] * others[second]
     rest = np.where(whole == 0, dividend, rest)  # also for an infinite divisor
-    floor = whole - ((quotient == whole) & (rest * _sign(tracer, divisor) < 0))
-    floor = np.where((abs(dividend) == math.inf) & (divisor != 0), math.nan, floor)
-    dtype = result_type(operands)
-    return floor.astype(dtype) if dtype.kind in "iu" else elementwise(tracer, Op.multiply, floor, 1, dtype=dtype)
+    is_over = rest * _sign(tracer, divisor) < 0
+    floor = np.where((abs(dividend) == math.inf) & (divisor != 0), math.nan, whole - is_over)
+    return floor, np.where(is_over, rest + divisor, rest)
+
+
+def _floor_divide(tracer: Tracer, a: Any, b: Any) -> Any:
+    dtype = result_type([lifted(tracer, a), lifted(tracer, b)])
+    floor, _ = _divmod(tracer, a, b)
+    return floor.astype(dtype) if dtype.kind in "iu" else retyped(floor, dtype)
+
+
+def _remainder(tracer: Tracer, a: Any, b: Any) -> Any:
+    a, b = lifted(tracer, a), lifted(tracer, b)
+    dtype = result_type([a, b])
+    floor, rest = _divmod(tracer, a, b)
+    if dtype.kind in "iu":
+        refuse_inexact([a, b])
+        return elementwise(tracer, Op.where, b == 0, 0, rest, dtype=dtype)
+    # A quotient past 2**24 is rounded, which leaves whole divisors in the rest. Past 2**48, so does the second one.
+    _, rest = _divmod(tracer, rest, b)
+    rest = np.where(abs(floor) < 2.0**47, rest, math.nan)
+    return elementwise(tracer, Op.surrogate, rest, a - floor * b, dtype=dtype)
 
 
 def _bytes_of(tracer: Tracer, x: Any) -> list[Any]:
@@ -136,6 +152,8 @@ UFUNCS: dict[str, Function] = {
     "floor": _floor,
     "ceil": _ceil,
     "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "divmod": lambda tracer, a, b: (a // b, a % b),
     "positive": lambda tracer, x: x * 1,
     "square": lambda tracer, x: x * x,
     "reciprocal": lambda tracer, x: 1 / x,

@@ -74,7 +74,8 @@ class Scanner:
         states = [state.source for state in trace.graph.states if state.target]
         self.results = (*trace.output_shapes, *map(target_of, states))
         self.arguments = tuple(name for name in tensors if name not in self.results)
-        everything = dict(tensors) | {target_of(name): tensors[name] for name in states}
+        own = Tensor((), DataType.f32)  # a state that ``stopping`` has added, which starts from zeros
+        everything = dict(tensors) | {target_of(name): tensors.get(name, own) for name in states}
         everything |= {name: Tensor(array.shape, DataType.f32) for name, array in trace.captured.items()}
 
         # Only the operands of products are ever made narrower than the caller has them.

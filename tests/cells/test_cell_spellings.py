@@ -60,6 +60,14 @@ np.stack([a, b], 1).mean(1); np.roll(a, 2, axis=-1); np.repeat(a[:, :3], 4, -1) 
 a.reshape(a.shape[0], 3, 4).sum(-1); a.reshape(*a.shape[:-1], -1, 4).max(-1); np.reshape(a, (-1, 3, 4)).sum(1)
 ops.layer_norm(a.reshape((a.shape[0], 3, -1), order="C")).reshape(b.shape); a.reshape(-1, 3, 4) * v.reshape(3, 4)
 ops.softmax(a.reshape(-1, 3, 4)) * v[:3, None]; a.reshape(-1, 3, 4).var((1, 2)); a[:, :3, None] * b[:, None, :4]
+np.cumsum(a, -1); a.reshape(-1, 3, 4).cumsum(1); a.reshape(-1, 2, 3, 2).cumsum(axis=-2); a[:, :1].cumsum(1)
+(a > 0).cumsum(1) * b; a * v.cumsum(); a % 0.3; np.remainder(a * 5, -b - 1.5); 2 % (a + 1.5); divmod(a, 0.3)[1]
+(a > 0.9).any(-1, keepdims=True) * b; np.all(a.reshape(-1, 3, 4) > -0.5, 1) * b[:, :4]; np.count_nonzero(a > 0, 1) * 0.5
+a.argmax(-1)[:, None] * b; np.argmin(a.reshape(-1, 3, 4), 1) * b[:, :4]; a * u.argmax(); a * np.argmin(u, axis=0)
+np.take_along_axis(a, b.argmax(1, keepdims=True), 1); np.take_along_axis(a, (b * 11).astype(int)[:, :5], axis=-1)
+np.take_along_axis(a.reshape(-1, 3, 4), b.reshape(-1, 3, 4).argmin(1, keepdims=True), 1); np.take(a, [2, 0], 1)
+np.take_along_axis(a, np.array([[3, -1]]), 1); np.take_along_axis(row, a.argmax(1)[:, None], 1); a.take(3, axis=1)
+np.moveaxis(a.reshape(-1, 2, 3, 2), 1, -1); np.tril(a.reshape(-1, 3, 4)); a @ np.triu(u, 1); a @ np.outer(v, GAINS)
 """
 STATEMENTS = [
     "r = a * 1; r += b; r *= r; r /= 2; r -= v",
@@ -68,6 +76,14 @@ STATEMENTS = [
     "m = u * MASK; n = m + 1; m *= 0.5; m /= 2 + abs(m).sum(0) + m.max(); r = a @ (m * n)",
     "r = a * 1; s = copy.copy(r); s += 1; r = r * s",
     "g = np.zeros(12); r = a + g; g[:5] = 2; r = r * g; g[:] = 7",
+]
+LOOKUPS = [
+    "r = u[a.argmax(-1)] * np.take(u, b.argmin(-1) - 12, 0)",
+    "r = np.take(deep, a.reshape(-1, 2, 6).argmax(-1), axis=0)",
+    "r = u[:, a.argmax(-1)].T * u.take(b.argmax(-1), 1).T * u[..., a.argmin(1)].T",
+    "r = np.take(v, a.argmax(-1, keepdims=True)) * b",
+    "r = np.take_along_axis(MASK, a.argmax(-1, keepdims=True), 0) * b",
+    "r = u[ops.categorical(a * 3, ops.sigmoid(b[:, 0]))]",
 ]
 THROUGH_VIEWS = [
     "r = a * 1; r[:, :4] += b[:, 8:]; r[:, 5] = 0; r[:, 6:] = v[:6]",
@@ -86,7 +102,7 @@ def evaluated(source, a, b, weights):
     return names["r"]
 
 
-@pytest.mark.parametrize("source", EITHER + THROUGH_VIEWS)
+@pytest.mark.parametrize("source", EITHER + LOOKUPS + THROUGH_VIEWS)
 def test_on_rows(source):
     def step(x, h, w):
         return evaluated(source, x, h, w), np.tanh(x + h)
@@ -102,7 +118,7 @@ def test_on_weights_alone(source):
     check_step(step, *drawn((2, 3, 5), (3, 1), WEIGHTS | {"a": (5, 12), "b": (5, 12)}))
 
 
-@pytest.mark.parametrize("name", [name for name in ops.__all__ if name != "stop_gradient"])
+@pytest.mark.parametrize("name", [name for name in ops.__all__ if name not in ("stop_gradient", "categorical")])
 def test_ops_on_plain_arrays_equal_pytorchs_and_keep_the_type(name):
     from helpers.random_cells import TORCH, torch
 
