@@ -1,7 +1,8 @@
 """Proves from its bytecode that a step reads nothing but its arguments, constants, NumPy and ``rnnl.ops``.
 
 Such a step does the same on the same stand-ins, so one record serves as long as every name that it reads is bound to
-the same object. All that it can reach from outside is immutable, so it may change only what it has made itself.
+the same object. All that it can reach from outside is immutable, or an object whose attributes it can only read. So it
+may change only what it has made itself.
 Everything here is a list of what is allowed: where the proof fails, the step is recorded, which is only slower.
 """
 
@@ -14,7 +15,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +61,10 @@ _OPS = _words("categorical gelu layer_norm log_sigmoid relu rms_norm sigmoid sil
 _CONSTANT_TYPES = frozenset((type(None), type(...), bool, int, float, complex, str, bytes, range))
 _CONSTANT_TYPES |= {np.dtype(code).type for code in "?bhilqBHILQefd"}
 _NAMED_TUPLE_MEMBERS = {*vars(collections.namedtuple("Empty", "")), "__annotations__", "__orig_bases__"}
+_HARMLESS_MEMBERS = _words("""
+    __annotate_func__ __annotations__ __annotations_cache__ __dict__ __doc__ __firstlineno__ __init__ __module__
+    __static_attributes__ __weakref__
+""")
 _MAX_BINDINGS = 256  # more would take as long to check as the step takes to record
 
 
@@ -83,6 +88,7 @@ def proof_of(step: Any, forms: Iterable[Form | str | None]) -> Proof | None:
     prover = _Prover()
     try:
         is_pure = type(step) is FunctionType and all(map(prover.is_plain, forms)) and prover.is_pure(step)
+        is_pure = is_pure and prover.reads_only_pure_attributes()
     except (AttributeError, ValueError, RecursionError):  # a name is not bound, or tuples are nested very deeply
         return None
     return Proof(prover.readers, prover.values) if is_pure and len(prover.readers) <= _MAX_BINDINGS else None
@@ -102,8 +108,23 @@ class _Prover:
         self.readers: list[Callable[[], object]] = []
         self.values: list[object] = []
         self._bound: dict[tuple[int, str], Any] = {}
-        self._attributes = set(_ATTRIBUTES)
-        self._entered: set[FunctionType] = set()
+        self._attributes = set(_ATTRIBUTES)  # that are allowed
+        self._read: set[str] = set()  # the attributes that any of the code reads, of whatever object
+        self._functions: dict[int, Any] = {}  # by id, as are the next
+        self._holders: dict[int, Any] = {}
+
+    def reads_only_pure_attributes(self) -> bool:
+        """Whether each attribute that is read is allowed, or is a holder's, and is pure in all holders that have it.
+
+        Nothing follows a holder through the code, so any name may be read of any of them.
+        """
+        judged: set[tuple[int, str]] = set()
+        while waiting := {(key, name) for key in self._holders for name in self._read} - judged:
+            judged |= waiting
+            if not all(self._is_pure_attribute(self._holders[key], name) for key, name in waiting):
+                return False
+        kept = {name for function in self._functions.values() for name in getattr(function, "__dict__", ())}
+        return self._read <= self._attributes and self._read.isdisjoint(kept)  # nobody keeps a value on a function
 
     def is_plain(self, form: Form | str | None) -> bool:
         """Whether a nest has no code of the user's. The fields of a named tuple become attributes that are allowed."""
@@ -129,12 +150,36 @@ class _Prover:
             return value.type in _CONSTANT_TYPES
         if kind is type and self._is_named_tuple(value):
             return True
-        is_known = id(value) in _known_functions()
-        if not is_known and kind is not FunctionType:
+        if id(value) in self._functions or id(value) in self._holders:
+            return True
+        if id(value) in _known_functions() or kind in (FunctionType, functools.partial):
+            if kind is not type:
+                self._functions[id(value)] = value
+            return id(value) in _known_functions() or self._is_pure_function(value)
+        self._holders[id(value)] = value
+        return self._is_holder(value)
+
+    def _is_holder(self, value: object) -> bool:
+        """Whether an object only holds attributes: its class has no base, and takes part in no operation."""
+        kind = type(value)
+        if kind is SimpleNamespace:  # all its attributes count, as == compares them
+            self._watch(functools.partial(len, vars(value)))
+            return all(self.is_pure(self._attribute(value, name)) for name in vars(value))
+        special = {name for name in vars(kind) if name.startswith("__")}
+        if type(kind) is not type or kind.__bases__ != (object,) or not {"__dict__"} <= special <= _HARMLESS_MEMBERS:
             return False
-        if kind is not type and not self._attributes.isdisjoint(getattr(value, "__dict__", ())):
-            return False  # someone keeps a value on the function
-        return is_known or value in self._entered or self._is_pure_function(value)
+        self._watch(functools.partial(len, vars(kind)))  # one may be added
+        self._watch(functools.partial(type, value))
+        return True
+
+    def _is_pure_attribute(self, holder: object, name: str) -> bool:
+        """A method or a property is not followed, so it fails the proof."""
+        if name.startswith("_") or name in vars(type(holder)):
+            return False
+        value = self._binding(holder, name, functools.partial(getattr, holder, name, ABSENT))
+        if value is not ABSENT:
+            self._attributes.add(name)
+        return value is ABSENT or self.is_pure(value)
 
     def _is_named_tuple(self, kind: type) -> bool:
         """Whether a class is a named tuple with nothing added, and no defaults that can change."""
@@ -148,11 +193,16 @@ class _Prover:
         has_fields = all(type(self._attribute(kind, field)) is type(vars(Form)["kind"]) for field in fields)
         return is_generated and has_fields and self.is_pure(self._attribute(new, "__defaults__"))
 
-    def _is_pure_function(self, function: FunctionType) -> bool:
-        self._entered.add(function)
+    def _is_pure_function(self, function: Any) -> bool:
+        if type(function) is functools.partial:
+            keywords = self._attribute(function, "keywords")
+            self._watch(functools.partial(len, keywords))
+            given = [self._attribute(function, "func"), self._attribute(function, "args")]
+            return all(map(self.is_pure, [*given, *(self._item(keywords, name) for name in keywords)]))
         reads = _reads_of(self._attribute(function, "__code__"))
-        if reads is None or not reads.attributes <= self._attributes:
+        if reads is None:
             return False
+        self._read |= reads.attributes
         held = [self._attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
         held.append(self._attribute(function, "__defaults__"))
         if by_keyword := self._attribute(function, "__kwdefaults__"):
@@ -167,7 +217,8 @@ class _Prover:
         rest = list(attributes)
         while rest and type(value) is ModuleType and rest[0] in vars(value):
             value = self._attribute(value, rest.pop(0))
-        return self.is_pure(value) and self._attributes.issuperset(rest)
+        self._read.update(rest)
+        return self.is_pure(value)
 
     def _attribute(self, holder: object, name: str) -> Any:
         return self._binding(holder, name, functools.partial(getattr, holder, name))

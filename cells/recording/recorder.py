@@ -111,14 +111,16 @@ class Recorder(NoteTaker):
             return value.slot if value.recorder is self else self._refuse_stranger()
         if kind is int:
             return "fixed", int, value
+        if value is None or value is ...:
+            return "fixed", kind, value
+        if kind is slice:
+            return slice, self.fixed(value.start), self.fixed(value.stop), self.fixed(value.step)
         if kind is float and value != value:
             return "fixed", float, np.nan  # which equals itself only as the same object
         if kind is BatchSize:
             return ("batch",)
         if isinstance(value, _PLAIN):
             return "fixed", kind, value
-        if kind is slice:
-            return slice, self.fixed(value.start), self.fixed(value.stop), self.fixed(value.step)
         if isinstance(value, tuple | list):
             return tuple if isinstance(value, tuple) else list, *map(self.fixed, value)
         if kind is np.ndarray and value.size <= _MAX_INDICES and not value.dtype.hasobject:

@@ -1,6 +1,7 @@
 """A step that provably reads only its arguments is recorded once. One that only looks so is recorded at every call."""
 
 import collections
+import functools
 import gc
 import math
 import types
@@ -56,10 +57,31 @@ def test_a_pure_step_is_recorded_once_for_any_extent(runs):
     assert not runs
 
 
+def test_objects_that_only_hold_functions_and_numbers_are_pure(runs):
+    class Settings:
+        def __init__(self):
+            self.gain, self.unread = 0.5, X
+
+    def squashed(library, z):
+        return library.tanh(library.times(z, z))
+
+    settings, library = Settings(), types.SimpleNamespace(tanh=np.tanh, times=functools.partial(np.einsum, "nc,nc->nc"))
+
+    def step(x, h, w):
+        return h, squashed(library, h @ w + x) * settings.gain
+
+    cell = rnnl.Cell(step)
+    cell.scan(X, H, W)
+    runs.clear()
+    assert_near(cell.scan(X, H, W), loop(step, X, H, W))
+    assert not runs
+
+
 SCALED = "def step(x, h, w): h = np.tanh(h @ w + x) * {}; return h, h\n"
 CLOSED = (
     "def make():\n g = {}\n def change():\n  nonlocal g\n  g = 2.0\n {}\n return step, change\nstep, change = make()"
 )
+HELD = "class G: pass\ng = G(); g.gain = 1.0\n"
 CHANGES = {
     "a global": ("g = 1.0\n" + SCALED.format("g"), "g = 2.0"),
     "the sign of a zero": ("g = 0.0\n" + SCALED.format("math.copysign(1, g)"), "g = -0.0"),
@@ -81,6 +103,24 @@ CHANGES = {
     "an array": ("g = np.ones(6)\n" + SCALED.format("g"), "g[2] = 2.0"),
     "a record of an array": ("a = np.ones(1, 'f4,f4'); g = a[0]\n" + SCALED.format("g[0]"), "a[0] = 2, 2"),
     "an object": ("g = types.SimpleNamespace(T=1.0)\n" + SCALED.format("g.T"), "g.T = 2.0"),
+    "an object that is passed on": (HELD + "def f(it): return it.gain\n" + SCALED.format("f(g)"), "g.gain = 2.0"),
+    "an object's new attributes": (HELD + SCALED.format("g.gain"), "g.__dict__ = {'gain': 2.0}"),
+    "an object's new property": (HELD + SCALED.format("g.gain"), "G.gain = property(lambda _: 2.0)"),
+    "an object's new class": (
+        HELD + SCALED.format("g.gain"),
+        "class K: gain = property(lambda _: 2.0)\ng.__class__ = K",
+    ),
+    "an object's new truth": (HELD + SCALED.format("(1.0 if g else 2.0)"), "G.__len__ = lambda _: 0"),
+    "an object's list": (HELD + "g.gain = [1.0]\n" + SCALED.format("g.gain[0]"), "g.gain[0] = 2.0"),
+    "an object's object": (HELD + "g.inner = G(); g.inner.k = 1.0\n" + SCALED.format("g.inner.k"), "g.inner.k = 2.0"),
+    "namespaces that are compared": (
+        "a, b = (types.SimpleNamespace(k=1) for _ in 'ab')\n" + SCALED.format("(1.0 if a == b else 2.0)"),
+        "a.other = 1",
+    ),
+    "a partial's keyword": (
+        "import functools\nf = functools.partial(lambda g=1.0: g)\n" + SCALED.format("f()"),
+        "f.keywords['g'] = 2.0",
+    ),
     "a class": ("class G: T = 1.0\n" + SCALED.format("G.T"), "G.T = 2.0"),
     "a bound method": ("g = {0: 1.0}; f = g.get\n" + SCALED.format("f(0)"), "g[0] = 2.0"),
     "a ufunc of Python's": ("g = [1.0]; f = np.frompyfunc(lambda i: g[i], 1, 1)\n" + SCALED.format("f(0)"), "g[0] = 2"),
