@@ -35,7 +35,7 @@ def placements(frame: Frame, program: Program, backward: bool) -> dict[int, Plac
         return {}
     is_replay = operation.is_backward and not backward
     links = [*program.inputs, *(() if is_replay else program.outputs)]
-    tensors = Counter(link.buffer for link in (*links, *program.states))
+    tensors = Counter([link.buffer for link in links] + [state.buffer for state in program.states])
     free = {buffer for buffer in _of_nests_alone(program) if tensors[buffer] == 1}
 
     def is_dense(name: str) -> bool:
@@ -66,7 +66,8 @@ def _of_nests_alone(program: Program) -> set[int]:
 
 def _sequence(frame: Frame, name: str, start: int, backward: bool) -> Outside:
     by_time, by_row, _ = frame.view(name).strides
-    first, by_step = start * F32, by_time
+    first: Size = start * F32
+    by_step = by_time
     if frame.operation.desc.direction == "right2left":
         first, by_step = first + most(0, frame.extent.steps - 1) * by_time, 0 - by_time
     ahead = 0 - by_step if backward else by_step
