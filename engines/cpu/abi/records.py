@@ -33,7 +33,7 @@ BY_ROW, BY_SLOT, BY_PREVIOUS_SLOT = range(3)
 
 @record
 class Outside(Record):
-    """Where a nest finds the values of a buffer in the caller's own tensor."""
+    """Where a grid finds the values of a buffer in the caller's own tensor."""
 
     address: AddressWord  # of the step that comes first
     by_step: SizeWord
@@ -172,7 +172,7 @@ class StageRecord(Record):
     kernel: SymbolWord
     ports: AddressWord  # an array of Area
     numbers: AddressWord  # of f32
-    shifts: AddressWord  # or the sizes of a nest
+    shifts: AddressWord  # or the sizes of a grid
     units: int
     group: SizeWord  # how many blocks of units go through the products before the kernel takes them
     awaited: Area  # what it writes that other threads will multiply by, if that has a width

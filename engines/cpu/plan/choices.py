@@ -37,7 +37,7 @@ class Choices(NamedTuple):
         if dot.static:  # the instruction takes bytes of one signedness, whichever the data has
             return {("s8", "u8"): "s8+128", ("u8", "s8"): "u8-128"}.get((data_type, dot.operand), dot.operand)
         narrow = data_type == dot.operand == "bf16" and not self.operation.is_backward  # which transposes f32
-        return "bf16" if narrow and not self.operation.graph.has_axes else "f32"  # as nests take only f32
+        return "bf16" if narrow and not self.operation.graph.has_axes else "f32"  # as grids take only f32
 
     @property
     def narrow_size(self) -> int:

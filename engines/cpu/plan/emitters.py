@@ -3,7 +3,7 @@
 from rnnl.cells.compiler.program import Kernel
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.contract.strips import Weave
-from rnnl.engines.cpu.abi.nests import Nest
+from rnnl.engines.cpu.abi.grids import Grid
 from rnnl.engines.cpu.target.dots import Dot
 from rnnl.engines.cpu.target.isa import Isa
 
@@ -32,10 +32,10 @@ def stages(isa: Isa, kernel: Kernel, narrow_type: str, table_types: tuple[str, .
     return emit(isa, kernel, narrow_type, table_types)
 
 
-def nests(isa: Isa, nest: Nest, table_types: tuple[str, ...]) -> str:
-    from rnnl.engines.cpu.codegen.stages.nests import emit
+def grids(isa: Isa, grid: Grid, table_types: tuple[str, ...]) -> str:
+    from rnnl.engines.cpu.codegen.stages.grids import emit
 
-    return emit(isa, nest, table_types)
+    return emit(isa, grid, table_types)
 
 
 def plain_products(isa: Isa, dense_rows: bool) -> str:

@@ -9,7 +9,7 @@ from typing import ParamSpec
 from rnnl.cells.compiler.program import Kernel
 from rnnl.engines.contract.strips import Weave
 from rnnl.engines.cpu.abi import kernels
-from rnnl.engines.cpu.abi.nests import Nest
+from rnnl.engines.cpu.abi.grids import Grid
 from rnnl.engines.cpu.abi.records import TABLE_LINE
 from rnnl.engines.cpu.plan import emitters
 from rnnl.engines.cpu.target.dots import Dot
@@ -45,8 +45,8 @@ class KernelSet:
         isa = self._isa if self._isa.converts_bf16 and narrow_type == "bf16" else self._vectors
         return self._emitted(isa, emitters.stages, isa, kernel, narrow_type, table_types)
 
-    def nest(self, nest: Nest, table_types: tuple[str, ...]) -> Symbol:
-        return self._emitted(self._vectors, emitters.nests, self._vectors, nest, table_types)
+    def grid(self, grid: Grid, table_types: tuple[str, ...]) -> Symbol:
+        return self._emitted(self._vectors, emitters.grids, self._vectors, grid, table_types)
 
     def plain_product(self, dense_rows: bool) -> Symbol:
         """The kernel that multiplies by a matrix that is not packed, whose rows or else whose columns are dense."""

@@ -1,4 +1,4 @@
-"""Finds the buffers that nests read and write in the caller's own tensors, so that nothing is copied for them.
+"""Finds the buffers that grids read and write in the caller's own tensors, so that nothing is copied for them.
 
 A sequence then streams from memory while the steps compute. The state of a single step passes through the cache once.
 With more steps a state is better off in a buffer, whose vectors do not straddle cache lines.
@@ -17,7 +17,7 @@ from rnnl.engines.cpu.abi.fields import Relocation
 from rnnl.engines.cpu.abi.images import new
 from rnnl.engines.cpu.abi.records import F32, Outside
 from rnnl.engines.cpu.plan.frame import Frame
-from rnnl.engines.cpu.plan.nests import is_nest
+from rnnl.engines.cpu.plan.grids import is_grid
 
 
 class Placement(NamedTuple):
@@ -36,7 +36,7 @@ def placements(frame: Frame, program: Program, backward: bool) -> dict[int, Plac
     is_replay = operation.is_backward and not backward
     links = [*program.inputs, *(() if is_replay else program.outputs)]
     tensors = Counter([link.buffer for link in links] + [state.buffer for state in program.states])
-    free = {buffer for buffer in _of_nests_alone(program) if tensors[buffer] == 1}
+    free = {buffer for buffer in _of_grids_alone(program) if tensors[buffer] == 1}
 
     def is_dense(name: str) -> bool:
         return name in layouts and frame.side(name) == "f32" and is_same(frame.view(name).strides[-1], F32)
@@ -54,13 +54,13 @@ def placements(frame: Frame, program: Program, backward: bool) -> dict[int, Plac
     return found
 
 
-def _of_nests_alone(program: Program) -> set[int]:
-    """The buffers that only nests touch. Other kernels take whole blocks, and so need padding."""
+def _of_grids_alone(program: Program) -> set[int]:
+    """The buffers that only grids touch. Other kernels take whole blocks, and so need padding."""
     others = {product.operand.buffer for product in program.products()}
     others |= {product.result for product in program.products()} | {outer.operand for outer in program.outers}
     for stage in program.stages():
         others |= {stage.refs[it.port].buffer for it in stage.code if it.op is Op.shift}
-        others |= set() if is_nest(stage) else {ref.buffer for ref in stage.refs}
+        others |= set() if is_grid(stage) else {ref.buffer for ref in stage.refs}
     return {number for number, it in enumerate(program.buffers) if it.kind in ("rows", "slots")} - others
 
 

@@ -31,7 +31,7 @@ from rnnl.engines.cpu.abi.records import (
 )
 from rnnl.engines.cpu.plan import areas
 from rnnl.engines.cpu.plan.frame import Frame
-from rnnl.engines.cpu.plan.nests import is_nest, nest_of
+from rnnl.engines.cpu.plan.grids import grid_of, is_grid
 from rnnl.engines.cpu.plan.outside import placements
 from rnnl.engines.cpu.plan.partition import heads_at_once
 
@@ -167,9 +167,9 @@ class RoutineLayout:
         record.products = [self._product(product, matrix, group) for product, matrix in zip(stage.products, matrices)]
         if stage.kernel:
             tables = tuple(self._table_types[ref] for ref in stage.refs if ref in self._table_types)
-            if is_nest(stage):
-                nest, record.shifts = nest_of(stage, self._program, self._outside)
-                record.kernel, record.group = frame.kernels.nest(nest, tables), 1
+            if is_grid(stage):
+                grid, record.shifts = grid_of(stage, self._program, self._outside)
+                record.kernel, record.group = frame.kernels.grid(grid, tables), 1
             else:
                 record.kernel = frame.kernels.stage(stage.kernel, frame.choices.narrow_type, tables)
                 record.shifts = struct.pack(f"{len(stage.shifts)}q", *stage.shifts)

@@ -24,8 +24,8 @@ from rnnl.engines.cpu.codegen import (
     plain_products,
     tiles,
 )
-from rnnl.engines.cpu.codegen.stages import nests, plain
-from rnnl.engines.cpu.plan.nests import nest_of
+from rnnl.engines.cpu.codegen.stages import grids, plain
+from rnnl.engines.cpu.plan.grids import grid_of
 from rnnl.engines.cpu.target import jit
 from rnnl.engines.cpu.target.dots import dot_for
 from rnnl.engines.cpu.target.isa import NEON, NEON_BF16, NEON_DOT, NEON_I8MM
@@ -95,18 +95,18 @@ def stage(record, data_type, step, held):
     return plain.emit(record, getattr(passes, step).step[0].stages[0].kernel, held)
 
 
-def nest():
+def grid():
     """That of a product of a matrix with a vector."""
     builder = Builder()
     matrix, vector = (builder.add(Op.input, (), width, (f"src_layer.{width}", 0)) for width in (6, 3))
     product = (matrix * vector.viewed(Pattern.of((2, 3), (0, 1)))).folded(Op.sum, Pattern.of((2, 3), (1, 0)), 2)
     inputs = tuple(Channels(term.node.tensor, 0, term.number) for term in (matrix, vector))
     program = passes_of(Graph(tuple(builder.nodes), inputs, (), (Channels("dst_layer", 0, product.number),))).inference
-    return nests.emit(NEON, nest_of(program.stages()[0], program)[0])
+    return grids.emit(NEON, grid_of(program.stages()[0], program)[0])
 
 
 OTHERS = {
-    "nests": (NEON, "fmla", nest),
+    "grids": (NEON, "fmla", grid),
     "plain stages of inference": (NEON, "fdiv", lambda: stage(NEON, "u8", "inference", "u8-128")),
     "plain stages of training": (NEON_BF16, "bfcvtn", lambda: stage(NEON_BF16, "bf16", "training", "bf16")),
     "plain stages of backward": (NEON, "fmla", lambda: stage(NEON, "f32", "backward", "f32")),

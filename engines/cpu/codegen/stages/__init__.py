@@ -1,1 +1,1 @@
-"""The kernels of stages: ``plain`` for flat values, and ``nests`` for values with axes."""
+"""The kernels of stages: ``plain`` for flat values, and ``grids`` for values with axes."""

@@ -1,4 +1,4 @@
-"""The kernel of a stage whose values have axes, over some rows and heads. ``abi/nests.py`` has its words.
+"""The kernel of a stage whose values have axes, over some rows and heads. ``abi/grids.py`` has its words.
 
 It takes 16 or 32 lines at a time, as a *band*, and a band a few vectors wide at a time, as a *panel*. What is the same
 in all lines, or is summed over them, stays in registers for a panel. A sum along a line waits on the stack as a vector,
@@ -17,7 +17,7 @@ from rnnl.cells.operations import Op, unhandled
 from rnnl.engines.codegen import arithmetic
 from rnnl.engines.contract.strips import WIDTH
 from rnnl.engines.cpu.abi import records
-from rnnl.engines.cpu.abi.nests import Mode, Nest, band_height
+from rnnl.engines.cpu.abi.grids import Grid, Mode, band_height
 from rnnl.engines.cpu.abi.records import BLOCK, StageRecord
 from rnnl.engines.cpu.abi.signatures import StageCall
 from rnnl.engines.cpu.codegen import tails
@@ -42,9 +42,9 @@ _SAME_IN_ALL_LANES = (Mode.by_line, Mode.splat, Mode.fixed)
 _LANE_BY_LANE = (Mode.strided, Mode.indexed)
 
 
-def emit(isa: Isa, nest: Nest, table_types: Sequence[str] = ()) -> str:
+def emit(isa: Isa, grid: Grid, table_types: Sequence[str] = ()) -> str:
     f = Function(StageCall, isa=isa)
-    _NestEmitter(f, nest, table_types).emit()
+    _GridEmitter(f, grid, table_types).emit()
     return f.source()
 
 
@@ -89,34 +89,34 @@ def _store(address: Value, value: Value, tail: tails.Tail | None) -> None:
         address.store(value)
 
 
-class _NestEmitter:
-    """Emits the loops of one nest. An instruction is known by its position in the code."""
+class _GridEmitter:
+    """Emits the loops of one grid. An instruction is known by its position in the code."""
 
-    def __init__(self, f: Function, nest: Nest, table_types: Sequence[str]) -> None:
+    def __init__(self, f: Function, grid: Grid, table_types: Sequence[str]) -> None:
         self._f = f
-        self._code = code = nest.kernel.code
+        self._code = code = grid.kernel.code
         self._cost = max(1, sum(op.traits.size or op.traits.cost for op, _, _ in code if op.is_unitwise))
         self._math = VectorMath(f.isa, quantized=False)
-        self._ports = ports_of(f, nest.kernel, "f32", table_types)
-        self._constants = constants_of(f, nest.kernel)
+        self._ports = ports_of(f, grid.kernel, "f32", table_types)
+        self._constants = constants_of(f, grid.kernel)
         self._words = stage_field(f, StageRecord.shifts, PTR)
         addresses = (self._words + 8 * number for number in itertools.count())
 
         def words(count: int) -> list[Value]:
             return [address.load(I64) for address in itertools.islice(addresses, count)]
 
-        *self._outer, self._lines, self._lanes = words(nest.axes)
+        *self._outer, self._lines, self._lanes = words(grid.axes)
         self._first_band, self._by_band = words(2)
-        self._height = band_height(nest)
+        self._height = band_height(grid)
         first_head, self._end_head = f.given.first_block, f.given.last_block
         more_lines, more_lanes = (count * (self._end_head - first_head) for count in words(2))
         self._lines += more_lines
         self._lanes += more_lanes
         self._end_head = (more_lines + more_lanes > 0).select(first_head + 1, self._end_head)
-        self._outside = nest.outside
-        self._own = _Access(Mode.flat, words(nest.axes + 2))
+        self._outside = grid.outside
+        self._own = _Access(Mode.flat, words(grid.axes + 2))
         positions = [n for n, (op, _, _) in enumerate(code) if op.reads_buffer or op.writes_buffer]
-        given = {position: _Access(mode, words(nest.axes + 2)) for position, mode in zip(positions, nest.modes)}
+        given = {position: _Access(mode, words(grid.axes + 2)) for position, mode in zip(positions, grid.modes)}
         self._shifts = {n: access.offset for n, access in given.items() if code[n].op is Op.shift}
         self._accesses = {n: self._own if access.mode is Mode.flat else access for n, access in given.items()}
         self._folds = {position: words(3) for position in positions if code[position].op.is_reduction}
@@ -280,7 +280,7 @@ class _NestEmitter:
     def _read(self, position: int, line: Value, lanes: _Lanes) -> Value:
         instruction, access = self._code[position], self._accesses[position]
         if not instruction.op.reads_buffer:
-            unhandled(instruction.op, "the CPU's nest")
+            unhandled(instruction.op, "the CPU's grid")
         port, offset = self._ports[instruction.port], access.at(line, lanes.first)
         if instruction.op is Op.shift:
             return port.shifted(self._starts[position], (offset >> 2) + self._shifts[position])

@@ -1,4 +1,4 @@
-"""Chooses the loops of a stage whose values have axes, and how each access moves in them. See ``abi/nests.py``."""
+"""Chooses the loops of a stage whose values have axes, and how each access moves in them. See ``abi/grids.py``."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from rnnl.cells.compiler.program import Program, Stage
 from rnnl.cells.operations import Op
 from rnnl.cells.patterns import Pattern, Units, unchanged
 from rnnl.engines.contract.strips import WIDTH
-from rnnl.engines.cpu.abi.nests import Mode, Nest, band_height
+from rnnl.engines.cpu.abi.grids import Grid, Mode, band_height
 from rnnl.engines.cpu.abi.records import F32
 
 _WORD = 8
@@ -31,30 +31,30 @@ class _Access(NamedTuple):
     table: Units | None = None
 
 
-def is_nest(stage: Stage) -> bool:
+def is_grid(stage: Stage) -> bool:
     return bool(stage.patterns or stage.period)
 
 
-def nest_of(stage: Stage, program: Program, outside: Collection[int] = ()) -> tuple[Nest, bytes]:
-    """The nest of a stage, and the words that its kernel reads. ``outside`` has the buffers that may lie there.
+def grid_of(stage: Stage, program: Program, outside: Collection[int] = ()) -> tuple[Grid, bytes]:
+    """The grid of a stage, and the words that its kernel reads. ``outside`` has the buffers that may lie there.
 
     Passes over a matrix take its lines forwards and backwards in turn, and so begin with those still in L1.
     """
-    passes = [other for other in program.stages(program.step) if other.units == stage.units and is_nest(other)]
+    passes = [other for other in program.stages(program.step) if other.units == stage.units and is_grid(other)]
     goes_back = any(other is stage for other in passes[1::2])
     buffers = [program.buffers[ref.buffer] for ref in stage.refs]
     interleaved = [
         buffer.planes if buffer.kind in ("rows", "slots") and not buffer.gradient else 1 for buffer in buffers
     ]
     widths = tuple(buffer.width for buffer in buffers)
-    nest, words = _nest_of(stage, program.heads if stage.period else 1, tuple(interleaved), widths, goes_back)
-    return nest._replace(outside=tuple(port for port, ref in enumerate(stage.refs) if ref.buffer in outside)), words
+    grid, words = _grid_of(stage, program.heads if stage.period else 1, tuple(interleaved), widths, goes_back)
+    return grid._replace(outside=tuple(port for port, ref in enumerate(stage.refs) if ref.buffer in outside)), words
 
 
 @functools.lru_cache(maxsize=256)
-def _nest_of(
+def _grid_of(
     stage: Stage, heads: int, interleaved: tuple[int, ...], widths: tuple[int, ...], goes_back: bool
-) -> tuple[Nest, bytes]:
+) -> tuple[Grid, bytes]:
     """For each port, ``interleaved`` has the number of planes whose blocks take turns, and ``widths`` its units."""
     assert stage.kernel
     loops, borders = _loops(stage, heads)
@@ -75,8 +75,8 @@ def _nest_of(
                 part = pattern.stride_at(loops[0].inner) if heads > 1 else width
                 folds += [width * F32, heads * part * F32, part * F32]
 
-    nest = Nest(stage.kernel, len(loops) - 1, tuple(access.mode for access in accesses[1:]), ())
-    height = band_height(nest)
+    grid = Grid(stage.kernel, len(loops) - 1, tuple(access.mode for access in accesses[1:]), ())
+    height = band_height(grid)
     words = [loop.length * (position != joined) for position, loop in enumerate(loops) if position]
     words += [(words[-2] - 1) & -height, -height] if goes_back and not joined else [0, height]
     words += [loops[position].length // heads * (position == joined) for position in (len(loops) - 2, len(loops) - 1)]
@@ -88,7 +88,7 @@ def _nest_of(
         else:
             words += [(end + sum(map(len, tables))) * _WORD, *access.words[1:]]
             tables.append(access.table)
-    return nest, np.concatenate([words + folds, *tables]).astype(np.int64).tobytes()
+    return grid, np.concatenate([words + folds, *tables]).astype(np.int64).tobytes()
 
 
 def _loops(stage: Stage, heads: int) -> tuple[list[_Loop], set[int]]:

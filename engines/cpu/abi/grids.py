@@ -1,4 +1,4 @@
-"""Nest: the loops of a stage whose values have axes. The plan chooses them, and the kernel reads their sizes.
+"""Grid: the loops of a stage whose values have axes. The plan chooses them, and the kernel reads their sizes.
 
 The last axis is the *lanes* of the vectors, and the one before it the *lines*. A loop over heads is outermost.
 ``StageRecord.shifts`` points at these words, of which the strides count bytes:
@@ -37,14 +37,14 @@ class Mode(StrEnum):
     __repr__ = str.__repr__
 
 
-def band_height(nest: Nest) -> int:
+def band_height(grid: Grid) -> int:
     """The lines that a kernel takes at a time: a vector of them if it sums along each, and otherwise more."""
-    accesses = [op for op, _, _ in nest.kernel.code if op.reads_buffer or op.writes_buffer]
-    sums_lines = any(op.is_reduction and mode in (Mode.by_line, Mode.splat) for op, mode in zip(accesses, nest.modes))
+    accesses = [op for op, _, _ in grid.kernel.code if op.reads_buffer or op.writes_buffer]
+    sums_lines = any(op.is_reduction and mode in (Mode.by_line, Mode.splat) for op, mode in zip(accesses, grid.modes))
     return WIDTH if sums_lines else 2 * WIDTH
 
 
-class Nest(NamedTuple):
+class Grid(NamedTuple):
     """All that the compiled code depends on. It has no length, so a longer memory to attend to compiles nothing."""
 
     kernel: Kernel
