@@ -32,6 +32,16 @@ BY_ROW, BY_SLOT, BY_PREVIOUS_SLOT = range(3)
 
 
 @record
+class Outside(Record):
+    """Where a grid finds the values of a buffer in the caller's own tensor."""
+
+    address: AddressWord  # of the step that comes first
+    by_step: SizeWord
+    by_row: SizeWord
+    ahead: SizeWord  # the bytes to the step that runs next
+
+
+@record
 class Area(Record):
     """Where a buffer lies, from one of its planes on. ``plan/areas.py`` has a picture of each layout.
 
@@ -51,6 +61,9 @@ class Area(Record):
     width: int
     plane: int  # on the tape, strides are computed from this and the next, as the last block has no padding
     planes: int
+    is_outside: SizeWord  # then nothing is exchanged, and the next two say where its values are read and written
+    source: Outside
+    target: Outside
 
 
 @record
@@ -159,7 +172,7 @@ class StageRecord(Record):
     kernel: SymbolWord
     ports: AddressWord  # an array of Area
     numbers: AddressWord  # of f32
-    shifts: AddressWord  # or the sizes of a nest
+    shifts: AddressWord  # or the sizes of a grid
     units: int
     group: SizeWord  # how many blocks of units go through the products before the kernel takes them
     awaited: Area  # what it writes that other threads will multiply by, if that has a width
