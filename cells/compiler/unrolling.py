@@ -23,9 +23,24 @@ def unrolled(graph: Graph) -> Graph:
             return None
         if node.pattern.runs > MAX_RUNS:
             raise TooLarge(f"a value has more than {MAX_RUNS} lines")
-        return assembled(args, node.pattern.places()) if node.op is Op.view else _folded(node, args[0])
+        if node.op is Op.view:
+            return assembled(_single_units(args[0]) or args, node.pattern.places())
+        return _folded(node, args[0])
 
     return graph.rewritten(rule) if graph.has_axes else graph
+
+
+def _single_units(term: Term, depth: int = 4) -> list[Term] | None:
+    """Each unit on its own, of a little arithmetic on the sums of lines. Slices of that would cut all that it meets."""
+    op, _, width, attr = term.node
+    if op is Op.concatenate and len(term.args) == width:
+        return term.args
+    if op in (Op.literal, Op.number):
+        return [term.builder.add(op, (), 1, attr)] * width
+    if not op.is_elementwise or not depth:
+        return None
+    parts = [units for arg in term.args if (units := _single_units(arg, depth - 1))]
+    return [term.builder.add(op, args, 1, attr) for args in zip(*parts)] if len(parts) == len(term.args) else None
 
 
 def _folded(node: Node, term: Term) -> Term:

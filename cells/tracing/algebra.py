@@ -132,12 +132,11 @@ def _elementwise(
         parts = [operand.as_it_is() for operand in operands if isinstance(operand, Weights)]
         return Weights.computed(tracer, dims, dtype, op, parts, attr)
     order = _common_order(operands)
-    if order != sorted(order):
-        moved = [operand.permuted(order) for operand in operands]
-        return _elementwise(tracer, op, moved, order.index(row_axis), attr, dtype).permuted(np.argsort(order).tolist())
-    width = math.prod(dims)
-    terms = [tracer.builder.literal(x.attr, width) if _is_literal(x) else flat(x) for x in operands]
-    return Rows.of(tracer, _applied(op, terms, attr), dims, row_axis, dtype)
+    is_moved = order != sorted(order)
+    moved = [operand.permuted(order) for operand in operands] if is_moved else operands
+    terms = [tracer.builder.literal(x.attr, math.prod(dims)) if _is_literal(x) else flat(x) for x in moved]
+    result = Rows.of(tracer, _applied(op, terms, attr), moved[0].dims, order.index(row_axis), dtype)
+    return result.put_back(order) if is_moved else result
 
 
 def _common_order(operands: Sequence[Traced]) -> list[int]:
@@ -188,7 +187,7 @@ def reduced(value: Traced, op: Op, axis: int) -> Traced:
     pattern = Pattern.of(moved.dims, [stride * (other != axis) for other, stride in zip(order, dense_strides(kept))])
     if value.dims[axis] == 1 or math.prod(dims) == 1 or tracer.takes(pattern):
         term = moved.flat() if value.dims[axis] == 1 else _folded(moved.flat(), op, pattern, math.prod(dims))
-        return Rows.of(tracer, term, kept, order.index(value.row_axis), dtype).permuted(np.argsort(order).tolist())
+        return Rows.of(tracer, term, kept, order.index(value.row_axis), dtype).put_back(order)
     storage = [value.storage.term]
     lines = value.units.transpose(last).reshape(-1, value.dims[axis])
     if op is Op.sum and math.prod(dims[axis:]) > 1:  # of heads, say, whose units meet one by one
@@ -269,6 +268,7 @@ def _has_too_many_lines(a: Traced, a_labels: str, weights: Traced, labels: str, 
     if tracer.unrolls or a.row_axis is None or lines == 1:
         return False
     is_vector, is_shared = set(own) <= set(a_labels), set(own).isdisjoint(a_labels)
+    tracer.has_many_lines |= is_shared and not is_vector and lines > _MOST_PRODUCTS
     return is_vector or (is_shared and (tracer.has_memory or lines > _MOST_PRODUCTS))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,12 +27,18 @@ class SharedValue:
 
 
 class Rows(Traced):
-    def __init__(self, tracer: Tracer, storage: SharedValue, units: Units, row_axis: int, dtype: Any) -> None:
-        """``units`` says where in the storage each element of a row is."""
+    def __init__(
+        self, tracer: Tracer, storage: SharedValue, units: Units, row_axis: int, dtype: Any, memory: Units | None = None
+    ) -> None:
+        """``units`` says where in the storage each element of a row is.
+
+        ``memory`` says where NumPy would have it, if that differs. It decides whether a reshape is a view or a copy.
+        """
         tracer.count()
         self.tracer = tracer
         self.storage = storage
         self.units = units
+        self._memory = units if memory is None else memory
         self.dtype = np.dtype(dtype)
         self.dims = units.shape
         self.row_axis = self._axis = row_axis
@@ -44,6 +50,12 @@ class Rows(Traced):
         if width not in tracer.ranges:
             tracer.ranges[width] = np.arange(width)
         return cls(tracer, SharedValue(term), tracer.ranges[width].reshape(dims), row_axis, dtype)
+
+    def put_back(self, order: Sequence[int]) -> Rows:
+        """A new array that was computed with its axes in this order, with those back in their places."""
+        back = np.argsort(order).tolist()
+        units = self.units.transpose(back)
+        return Rows(self.tracer, self.storage, units, back.index(self._axis), self.dtype, self.units.reshape(units.shape))
 
     def flat(self) -> Term:
         """A row's elements, in order."""
@@ -66,19 +78,19 @@ class Rows(Traced):
         for dim, position in zip(self.dims, positions):
             if isinstance(key[position], list):
                 self.tracer.check_width(self.units.size // max(dim, 1) * len(key[position]))
-        return self._view(self.units[key], sum(not isinstance(entry, int) for entry in key[:own]))
+        return self._view(lambda units: units[key], sum(not isinstance(entry, int) for entry in key[:own]))
 
     def permuted(self, axes: Sequence[int]) -> Rows:
-        return self._view(self.units.transpose(axes), list(axes).index(self._axis))
+        return self._view(lambda units: units.transpose(axes), list(axes).index(self._axis))
 
     def reshaped(self, dims: tuple[int, ...], row_axis: int | None) -> Rows:
         if row_axis is None or math.prod(dims[:row_axis]) != math.prod(self.dims[: self._axis]):
             self.tracer.mixes_rows(f"a reshape of {self.shape} that does not keep shape[0]")
-        return self._view(self.units.reshape(dims), row_axis)
+        return self._view(lambda units: units.reshape(dims), row_axis)
 
     def expanded(self, dims: tuple[int, ...]) -> Rows:
         self.tracer.check_width(math.prod(dims))
-        return self._view(np.broadcast_to(self.units, dims), self._axis + len(dims) - self.ndim)
+        return self._view(lambda units: np.broadcast_to(units, dims), self._axis + len(dims) - self.ndim)
 
     def overwrite(self, values: Term) -> None:
         if self.storage.is_constant:
@@ -93,10 +105,12 @@ class Rows(Traced):
         sources[self.units.ravel()] = old.width + np.arange(values.width)
         self.storage.term = assembled([old, values], sources)
 
-    def _view(self, units: Units, row_axis: int) -> Rows:
-        copied = not np.may_share_memory(units, self.units)
+    def _view(self, change: Callable[[Units], Units], row_axis: int) -> Rows:
+        units = change(self.units)
+        memory = units if self._memory is self.units else change(self._memory)
+        copied = not np.may_share_memory(memory, self._memory)
         storage = SharedValue(self.storage.term) if copied else self.storage
-        return Rows(self.tracer, storage, units, row_axis, self.dtype)
+        return Rows(self.tracer, storage, units, row_axis, self.dtype, memory)
 
 
 def gathered(tracer: Tracer, term: Term, units: Units) -> Term:
