@@ -50,6 +50,33 @@ def in_heads(program: Program) -> Program:
     return _divided(program, best)
 
 
+def follows_by_head(forward: Program, backward: Program) -> bool:
+    """Whether each head can go through a chunk's steps forward and then backward, before the next head begins."""
+    if forward.heads == 1 or backward.heads != forward.heads or _on_tape(forward, forward.after):
+        return False
+    written = _on_tape(forward, forward.step)
+    read = _on_tape(backward, backward.step)
+    agree = all(len(written[place] | read.get(place, set())) == 1 for place in written)
+    return agree and written.keys().isdisjoint(_on_tape(backward, backward.before))
+
+
+def passing_tape(forward: Program, backward: Program) -> set[int]:
+    """The positions on the tape that only the steps write and read. There, one head can use the place of another."""
+    return _on_tape(forward, forward.step).keys() - _on_tape(backward, backward.after).keys()
+
+
+def _on_tape(program: Program, phases: tuple[Phase, ...]) -> dict[int, set[int | None]]:
+    """The positions on the tape that some phases touch, each with the periods by which they do."""
+    found: dict[int, set[int | None]] = {}
+    for stage in program.stages(phases) if phases else ():
+        for instruction in _instructions(stage):
+            buffer, pattern = stage.refs[instruction.port].buffer, pattern_of(stage, instruction)
+            if buffer in program.tape:
+                period = _period_of_places(pattern, stage.period) if pattern and stage.period else None
+                found.setdefault(program.tape.index(buffer), set()).add(period)
+    return found
+
+
 def pattern_of(stage: Stage, instruction: Instruction) -> Pattern | None:
     """The places in its buffer that an instruction reads or writes. A shift's are no pattern."""
     if instruction.op.has_pattern:

@@ -67,9 +67,12 @@ def forward_program(graph: Graph, training: bool) -> tuple[Program, Taped]:
     return _program(storage), storage.taped
 
 
-def backward_program(graph: Graph, forward: Program, taped: Taped) -> Program:
-    """The program of a derivative. Its first buffers are the tape that the program ``forward`` writes."""
-    storage = _Storage(*with_late_products(simplified(graph)), is_backward=True)
+def backward_program(graph: Graph, forward: Program, taped: Taped, tape_is_late: bool = False) -> Program:
+    """The program of a derivative. Its first buffers are the tape that the program ``forward`` writes.
+
+    With ``tape_is_late``, nothing before the steps reads that.
+    """
+    storage = _Storage(*with_late_products(simplified(graph)), is_backward=True, tape_is_late=tape_is_late)
     storage.buffers += [forward.buffers[number] for number in forward.tape]
     numbers = {buffer: number for number, buffer in enumerate(forward.tape)}
     storage.taped |= {position: ref._replace(buffer=numbers[ref.buffer]) for position, ref in taped.items()}
@@ -129,11 +132,17 @@ class _Storage:
     """The buffers of a program. Whatever claims a buffer for a value also lists the write or product that fills it."""
 
     def __init__(
-        self, graph: Graph, late: dict[int, LateProducts], *, is_training: bool = False, is_backward: bool = False
+        self,
+        graph: Graph,
+        late: dict[int, LateProducts],
+        *,
+        is_training: bool = False,
+        is_backward: bool = False,
+        tape_is_late: bool = False,
     ) -> None:
         self.graph = graph
         self.nodes = graph.nodes
-        self.schedule = schedule(graph, late, is_backward)
+        self.schedule = schedule(graph, late, is_backward, tape_is_late)
         self.times = self.schedule.times
         self.is_backward = is_backward
         self.buffers: list[Buffer] = []

@@ -7,6 +7,7 @@ import functools
 from rnnl.base.lazy import lazy
 from rnnl.cells.compiler.derivative import derivative, derivative_without
 from rnnl.cells.compiler.factors import with_factors_outside
+from rnnl.cells.compiler.heads import follows_by_head
 from rnnl.cells.compiler.idioms import without_overflows
 from rnnl.cells.compiler.lowering import Taped, backward_program, forward_program
 from rnnl.cells.compiler.pieces import in_pieces
@@ -43,6 +44,14 @@ class Passes:
     @lazy
     def backward(self) -> Program:
         return backward_program(self.differentiated[1], *self._training)
+
+    @lazy
+    def backward_by_head(self) -> Program | None:
+        """A backward program whose heads can each follow their own replay, while its tape is in the cache; if any."""
+        if self.training.heads == 1:
+            return None
+        program = backward_program(self.differentiated[1], *self._training, tape_is_late=True)
+        return program if follows_by_head(self.training, program) else None
 
     @lazy
     def _training(self) -> tuple[Program, Taped]:

@@ -117,7 +117,7 @@ class Schedule(NamedTuple):
     spills: dict[int, Spill]
 
 
-def schedule(graph: Graph, late: Mapping[int, LateProducts], is_backward: bool) -> Schedule:
+def schedule(graph: Graph, late: Mapping[int, LateProducts], is_backward: bool, tape_is_late: bool = False) -> Schedule:
     """The schedule of a simplified graph. ``late`` has its late products, by state."""
     nodes = graph.nodes
     late_products = [product for products, _ in late.values() for product in products]
@@ -128,11 +128,12 @@ def schedule(graph: Graph, late: Mapping[int, LateProducts], is_backward: bool) 
             planes[nodes[value].args[0]].append(value)
 
     spread = _spread(nodes, live)
-    sections = _sections(graph, live, late_products, spread)
+    sections = _sections(graph, live, late_products, spread, tape_is_late)
     in_step = {nodes[value].op for value, section in sections.items() if section is Section.step}
     # With axes and no product, a step is one phase by rows.
     start = Time(Section.step, by_rows=graph.has_axes and Op.products not in in_step)
-    earliest = _earliest(nodes, sections, set(late), is_backward, spread, start)
+    earliest = _earliest(nodes, sections, set(late), is_backward, spread, start, tape_is_late)
+    earliest = _with_idle_folds_delayed(graph, earliest)
     times = _Placer(graph, earliest, planes, late_products, spread, start).times()
     if is_backward:  # a forward pass gives such states a history instead
         times = _with_closing_phase(times, graph.states, start)
@@ -164,7 +165,9 @@ def _spread(nodes: Sequence[Node], live: Sequence[int]) -> set[int]:
     return found
 
 
-def _sections(graph: Graph, live: Sequence[int], late_products: Sequence[int], spread: set[int]) -> dict[int, Section]:
+def _sections(
+    graph: Graph, live: Sequence[int], late_products: Sequence[int], spread: set[int], tape_is_late: bool
+) -> dict[int, Section]:
     """The section of each live value, in order. No value's section is before that of an argument.
 
     Work on a matrix state, or on its tape, is neither hoisted nor sunk: it is done while the matrix is in the cache.
@@ -172,7 +175,9 @@ def _sections(graph: Graph, live: Sequence[int], late_products: Sequence[int], s
     nodes = graph.nodes
     widest = max((nodes[state.value].width for state in graph.states), default=0)
     large = {value for value in live if graph.has_axes and 0 < widest < 2 * nodes[value].width}
-    stateful = graph.needing_state([value for value in large if nodes[value].op is Op.taped])
+    stateful = graph.needing_state(
+        [value for value in (live if tape_is_late else large) if nodes[value].op is Op.taped]
+    )
     anchors = [value for value in graph.roots() if value in large and value in spread]
     for value in live:
         op, args, _, _ = nodes[value]
@@ -201,6 +206,7 @@ def _earliest(
     is_backward: bool,
     spread: set[int],
     start: Time,
+    tape_is_late: bool,
 ) -> _Earliest:
     """The earliest times. No value is ready before its arguments. ``late`` has the states with late products.
 
@@ -229,7 +235,7 @@ def _earliest(
         if op is Op.state:
             ready[value] = _FIRST_IN_STEP if value in late else start
         elif op.is_leaf or op.is_constant:
-            ready[value] = Time(Section.before)
+            ready[value] = start if op is Op.taped and tape_is_late else Time(Section.before)
         elif op.is_unitwise or op is Op.plane:
             ready[value] = max(ready[arg] for arg in args)
             if start.by_rows and section is Section.after:  # so that the step has only what its heads need
@@ -246,6 +252,26 @@ def _earliest(
         if value in spread:
             ready[value] = ready[value].in_rows()
     return earliest
+
+
+def _with_idle_folds_delayed(graph: Graph, earliest: _Earliest) -> _Earliest:
+    """The times, in which a fold that its step does not need waits for a pass that goes over such a matrix anyway."""
+    nodes, ready, reduced_at = graph.nodes, earliest.ready, earliest.reduced_at
+    needed = {arg for value, time in ready.items() if time.section is Section.step for arg in nodes[value].args}
+    needed |= {*earliest.stored_at, *graph.taped, *(state.next for state in graph.states)}
+    needed |= {
+        *(total.value for total in graph.totals),
+        *(v for it in graph.outers for v in (it.operand, *it.gradients)),
+    }
+    passes = [(nodes[state.next].width, ready[state.next]) for state in graph.states]
+    passes += [(nodes[nodes[value].args[0]].width, time) for value, time in reduced_at.items() if value in needed]
+    delayed = {}
+    for value, time in reduced_at.items():
+        if is_fold(nodes[value]) and value not in needed and time.section is Section.step:
+            later = [it for width, it in passes if width == nodes[value].pattern.size and it >= time and it.by_rows]
+            delayed[value] = min((it for it in later if it.section is Section.step), default=time)
+    ready = ready | {value: time.next_by_rows() for value, time in delayed.items()}
+    return earliest._replace(ready=ready, reduced_at=reduced_at | delayed)
 
 
 def _invariants(nodes: Sequence[Node], live: Sequence[int]) -> set[int]:
@@ -271,10 +297,11 @@ def _recomputed(graph: Graph, spread: set[int]) -> set[int]:
 
 
 def _read_after_steps(nodes: Sequence[Node], ready: Mapping[int, Time]) -> set[int]:
-    """The values of a step that a kernel after the steps takes as arguments. A fold is stored for that anyway."""
+    """The values of a step that a kernel after the steps takes as arguments. Folds and the tape last anyway."""
     sunk = [nodes[value] for value, time in ready.items() if time.section is Section.after]
     args = [arg for node in sunk if node.op.is_unitwise or node.op.is_reduction for arg in node.args]
-    return {arg for arg in args if ready[arg].section is Section.step and not is_fold(nodes[arg])}
+    in_step = {arg for arg in args if ready[arg].section is Section.step}
+    return {arg for arg in in_step if not is_fold(nodes[arg]) and nodes[arg].op is not Op.taped}
 
 
 def _worth_hoisting(nodes: Sequence[Node], ready: Mapping[int, Time], spread: set[int]) -> set[int]:

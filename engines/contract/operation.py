@@ -20,6 +20,7 @@ from rnnl.engines.contract import precision
 from rnnl.engines.contract.plan import repack_advice
 
 _MATRIX_INTERVAL = 16  # steps
+_CACHED_TAPE = 2**17  # floats
 _SMALLEST_MATRIX = 1024  # units
 
 
@@ -72,7 +73,13 @@ class Operation:
 
     @property
     def backward(self) -> Program:
-        return self.passes.backward
+        return self.backward_by_head or self.passes.backward
+
+    @property
+    def backward_by_head(self) -> Program | None:
+        """The backward program, if a chunk's tape overflows the cache and each head can follow its own replay."""
+        is_large = self.is_backward and self.interval and self.interval * self.forward.tape_floats() > _CACHED_TAPE
+        return self.passes.backward_by_head if is_large else None
 
     def sections(self, matrix: str) -> list[tuple[Window, bool]]:
         """The parts of a matrix that this pass multiplies by, each with whether it is read transposed."""

@@ -61,6 +61,7 @@ class Area(Record):
     width: int
     plane: int  # on the tape, strides are computed from this and the next, as the last block has no padding
     planes: int
+    is_passing: int  # on the tape: the heads that a task takes in turn all use the place of its first
     is_outside: SizeWord  # then nothing is exchanged, and the next two say where its values are read and written
     source: Outside
     target: Outside
@@ -258,6 +259,7 @@ class Job(Record):
     routine: Routine
     tape: Tape
     by_checkpoint: SizeWord
+    replays_by_head: SizeWord  # a backward pass runs the forward steps of each head just before its own
     zeros: AddressWord
     copy: SymbolWord  # the kernel that copies between buffers of f32
 

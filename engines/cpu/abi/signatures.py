@@ -91,7 +91,7 @@ class StageCall(NamedTuple):
     last_row: int  # the one after
     first_block: int
     last_block: int
-    blocks_ahead: int  # the next call begins so many blocks further on,
+    blocks_ahead: int  # the next call begins so many blocks further on (a grid: its task began so many heads before),
     tape_ahead: int  # and so far on in the tape, which is worth prefetching
 
 

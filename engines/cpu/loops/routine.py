@@ -177,9 +177,15 @@ def run_phase(job: Job, chunk: Chunk, routine: Routine, layer: int, phase: int, 
             first_turn, position = divmod(step_phase, routine.by_step)
             end_turn = first_turn + 1
             first, end = first + position * _PHASE_BYTES, first + (position + 1) * _PHASE_BYTES
-        head, end_head = part_of(job, task, routine.heads) if routine.heads > 1 else (0, 1)
+        first_head, end_head = part_of(job, task, routine.heads) if routine.heads > 1 else (0, 1)
+        head = end_head if job.replays_by_head and not routine.backward else first_head
         while head < end_head:
-            heads = Blocks(head, min(head + routine.heads_at_once, end_head), 0, 0)
+            earlier = (head - first_head) * job.replays_by_head
+            heads = Blocks(head, min(head + routine.heads_at_once, end_head), 0, earlier)
+            for turn in range(end_turn * job.replays_by_head):
+                _run_step(
+                    job, chunk, job.routine, layer, turn, job.routine.step.first, job.routine.step.end, task, heads
+                )
             for turn in range(first_turn, end_turn):
                 _run_step(job, chunk, routine, layer, turn, first, end, task, heads)
             head = heads.last

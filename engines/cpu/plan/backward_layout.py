@@ -71,6 +71,7 @@ class BackwardLayout(ForwardLayout):
         """Lays out the backward routine, and with checkpoints the forward one too."""
         back, program = self._back, self.program
         if self.job.tape.local:
+            self.job.replays_by_head = self.partition.fused * bool(self.operation.backward_by_head)
             super().fill()
         routine = self._routine = RoutineLayout(self, program, back.routine, True, self.job.tape.rows)
         routine.lay_inputs()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
+from rnnl.cells.compiler.heads import passing_tape
 from rnnl.cells.compiler.program import Buffer, Carry, Link, Phase, Product, Program, Ref, Stage
 from rnnl.cells.compiler.variants import CUTS
 from rnnl.cells.operations import Op
@@ -235,9 +236,12 @@ class RoutineLayout:
     def _lay_tape(self, rows: Size) -> None:
         """Lays out one step's tape: buffer after buffer, without padding, in the same order in both passes."""
         floats = 0
-        for number in self._program.tape:
+        by_head = self._frame.operation.backward_by_head
+        passing = passing_tape(self._frame.operation.forward, by_head) if by_head else set()
+        for position, number in enumerate(self._program.tape):
             buffer = self._program.buffers[number]
             area = new(Area, offset=rows * (floats * F32), width=buffer.width, planes=buffer.planes)
+            area.is_passing = position in passing
             area.by_row = buffer.width * F32
             area.by_block = rows * (buffer.planes * BLOCK)
             self._areas[number] = area

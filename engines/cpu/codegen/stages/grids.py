@@ -18,7 +18,7 @@ from rnnl.engines.codegen import arithmetic
 from rnnl.engines.contract.strips import WIDTH
 from rnnl.engines.cpu.abi import records
 from rnnl.engines.cpu.abi.grids import Grid, Mode, band_height
-from rnnl.engines.cpu.abi.records import BLOCK, StageRecord
+from rnnl.engines.cpu.abi.records import BLOCK, Area, StageRecord
 from rnnl.engines.cpu.abi.signatures import StageCall
 from rnnl.engines.cpu.codegen import tails
 from rnnl.engines.cpu.codegen.activations import VectorMath
@@ -54,6 +54,7 @@ class _Access:
     def __init__(self, mode: Mode, words: Sequence[Value]) -> None:
         self.mode = mode
         self.offset, *self._outer, self.by_line, self.by_lane = words
+        self.by_head = self._outer[0]
         if mode is Mode.by_line:
             self.by_line = self.offset.like(records.F32)
         if mode in _SAME_IN_ALL_LINES:
@@ -146,6 +147,9 @@ class _GridEmitter:
                 self._starts[position], self._ahead[position] = port.outside(row, instruction.op.writes_buffer)
             else:
                 self._starts[position] = port.at(row, 0, instruction.plane)
+            if port.on_tape:
+                earlier = port.field(Area.is_passing) * self._f.given.blocks_ahead
+                self._starts[position] += -earlier * self._accesses[position].by_head
 
     def _expect(self, position: int, address: Value) -> None:
         """Asks for what the next step has here. A head's part of a sequence is too short for the hardware to follow."""
