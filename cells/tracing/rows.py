@@ -55,7 +55,9 @@ class Rows(Traced):
         """A new array that was computed with its axes in this order, with those back in their places."""
         back = np.argsort(order).tolist()
         units = self.units.transpose(back)
-        return Rows(self.tracer, self.storage, units, back.index(self._axis), self.dtype, self.units.reshape(units.shape))
+        return Rows(
+            self.tracer, self.storage, units, back.index(self._axis), self.dtype, self.units.reshape(units.shape)
+        )
 
     def flat(self) -> Term:
         """A row's elements, in order."""

@@ -274,7 +274,10 @@ class CellWithAxes:
 def expected(step, arguments, keywords, seeds_of):
     """The results of ``step(TORCH, ...)`` in a loop, the seeds that ``seeds_of`` draws for them, and the gradients."""
     x, state, weights, constants = (
-        [torch.tensor(a) if a.dtype.kind == "i" else torch.tensor(a.astype("f8"), requires_grad=True) for a in leaves(part)]
+        [
+            torch.tensor(a) if a.dtype.kind == "i" else torch.tensor(a.astype("f8"), requires_grad=True)
+            for a in leaves(part)
+        ]
         for part in arguments
     )
     shapes = []
@@ -288,9 +291,10 @@ def expected(step, arguments, keywords, seeds_of):
 
     flat = [a.reshape(*a.shape[:2], -1) for a in x], [a.reshape(len(a), -1) for a in state]
     outputs, last = torch_loop(flat_step, *flat, **keywords)
-    results = [a.reshape(-1, *shape) for a, shape in zip(outputs, shapes)], [
-        a.reshape(first.shape) for a, first in zip(last, state)
-    ]
+    results = (
+        [a.reshape(-1, *shape) for a, shape in zip(outputs, shapes)],
+        [a.reshape(first.shape) for a, first in zip(last, state)],
+    )
     seeds = seeds_of(results)
     real = [a for a in (*x, *state, *weights, *constants) if a.requires_grad]
     pairs = [(result, seed) for result, seed in zip(leaves(results), leaves(seeds)) if seed is not None]
