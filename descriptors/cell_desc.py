@@ -11,13 +11,16 @@ from rnnl.base.errors import mismatch
 from rnnl.base.lazy import lazy
 from rnnl.cells.operations import Op
 from rnnl.cells.options import CellOptions
+from rnnl.cells.patterns import Pattern
 from rnnl.cells.tracing.trace import Trace
 from rnnl.descriptors import rules
 from rnnl.descriptors.enums import DataType, Direction, PropKind, checked_flags
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, dense, type_of
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, dense, layout_name, type_of
 from rnnl.descriptors.problem import Problem
 from rnnl.descriptors.rnn_desc import Flags, RnnDesc, changed, problem_of, without
 from rnnl.descriptors.tensors import VALIDITY, Extent, Role, gradient_name, is_sequence, is_weight, parse_name
+
+_LONGEST_TAG = 5  # a layout with runtime dims needs a tag
 
 
 class CellDesc(RnnDesc):
@@ -117,14 +120,46 @@ def leaving_out(desc: CellDesc, names: Collection[str]) -> CellDesc:
 def with_captured(desc: RnnDesc) -> RnnDesc:
     """A descriptor that lists the arrays that the step captured among its tensors, and holds neither them nor the cell.
 
-    That of a built-in cell is returned as it is.
+    It is what plans get, so the axes after N are taken as one. That of a built-in cell is returned as it is.
     """
     problem = problem_of(desc)
     if problem.trace is None:
         return desc
     captured = {name: array.shape or (1,) for name, array in problem.trace.captured.items()}
-    tensors = desc.tensors | hidden_layouts(problem.trace, problem.data_type, captured)
+    tensors = {name: _flattened(name, layout) for name, layout in desc.tensors.items()}
+    tensors |= hidden_layouts(problem.trace, problem.data_type, captured)
     return changed(desc, _tensors=tuple(tensors.items()), trace=replace(problem.trace, captured={}), origin=None)
+
+
+def row_shape(name: str, layout: MemoryDesc) -> tuple[int, ...]:
+    """A tensor's dims after those of T and N that it has."""
+    return layout.dims[0 if is_weight(name) else 1 + is_sequence(name) :]
+
+
+def has_axes(name: str, layout: MemoryDesc) -> bool:
+    """Whether a tensor of a traced cell has a value for each row, with more or fewer axes than one."""
+    return name not in VALIDITY and not is_weight(name) and len(row_shape(name, layout)) != 1
+
+
+def _flattened(name: str, layout: MemoryDesc) -> MemoryDesc:
+    """The same elements, with one axis after N. Raises if no stride can step through them in order."""
+    if not has_axes(name, layout):
+        return layout
+    shape = row_shape(name, layout)
+    leading = len(layout.dims) - len(shape)
+    dims = (*layout.dims[:leading], math.prod(shape))
+    if RUNTIME_DIM in dims and len(layout.dims) > _LONGEST_TAG:
+        raise mismatch(name, f"at most {_LONGEST_TAG} dims, where T or N is {RUNTIME_DIM!r}", layout.dims)
+    if not layout.strides:
+        return MemoryDesc(dims, layout.data_type)
+    stride, *others = Pattern.of(shape, layout.strides[leading:]).strides
+    if others or stride == RUNTIME_DIM:
+        expected = "a layout in which the axes after N lie in order and evenly, so that they can be taken as one"
+        raise mismatch(name, expected, f"{layout}; reorder it first")
+    if RUNTIME_DIM in dims:
+        of_sequence = "ntc" if layout_name(layout) == "nt" else "tnc"
+        return MemoryDesc(dims, layout.data_type, of_sequence if is_sequence(name) else "nc")
+    return MemoryDesc(dims, layout.data_type, strides=(*layout.strides[:leading], stride))
 
 
 def without_preludes(desc: RnnDesc, trace: Trace, tensors: Mapping[str, MemoryDesc]) -> RnnDesc:
@@ -156,12 +191,13 @@ def checked_extent(tensors: Mapping[str, MemoryDesc]) -> Extent:
                 raise mismatch(name, "positive dims; a single number has dims (1,)", tensor.dims)
             continue
         expected = {"T": steps, "N": batch} if is_sequence(name) else {"N": batch}
-        if name not in VALIDITY:
-            expected["width"] = max((*tensor.dims[-1:], 1))
-        if tensor.dims != tuple(expected.values()):
+        shape = () if name in VALIDITY else row_shape(name, tensor)
+        if tensor.dims != (*expected.values(), *[max(dim, 1) for dim in shape]):
+            axes = ", ".join([*expected, *["..."] * (name not in VALIDITY)])
             shown = "" if name == leading else f" with {leading} {tensors[leading].dims}"
-            rule = f"dims ({', '.join(expected)}){shown}, of which only T and N may be 0 or {RUNTIME_DIM!r}"
+            rule = f"dims ({axes}){shown}, of which only T and N may be 0 or {RUNTIME_DIM!r}"
             raise mismatch(name, rule, tensor.dims)
+        _flattened(name, tensor)
     rules.check_validity(tensors)
     return Extent(steps, batch)
 
@@ -169,11 +205,15 @@ def checked_extent(tensors: Mapping[str, MemoryDesc]) -> Extent:
 def with_inferred(
     given: Mapping[str, MemoryDesc], trace: Trace, extent: Extent, backward: bool
 ) -> dict[str, MemoryDesc]:
-    """All the tensors of a pass. The outputs have the type of the first input, and each gradient that of its tensor."""
+    """All the tensors of a pass. The outputs have the type of the first input, and each gradient that of its tensor.
+
+    Where every given tensor has one axis after N, so has every output.
+    """
+    keeps_axes = any(has_axes(name, layout) for name, layout in given.items())
     tensors = dict(given)
     data_type = type_of(next(iter(given.values())))
     for name, shape in trace.output_shapes.items():
-        tensors[name] = MemoryDesc((extent.steps, extent.batch, math.prod(shape)), data_type)
+        tensors[name] = MemoryDesc((*extent[:2], *(shape if keeps_axes else [math.prod(shape)])), data_type)
     for state in trace.graph.states:
         if state.target:  # laid out like its source, so that it may be the same buffer, unless that repeats a row
             source = given[state.source]

@@ -15,6 +15,7 @@ from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, dense, detache
 from rnnl.descriptors.tensors import KINDS, Extent, Role, parse_name
 
 _RESULTS = (Role.dst_layer, Role.dst_iter, Role.dst_iter_c)
+_LONG_TAGS = ("tnc", "ldnc", "ldigo")  # row-major layouts, which unlike strides allow runtime dims
 
 
 class Tensor(NamedTuple):
@@ -56,7 +57,7 @@ class Tensor(NamedTuple):
         layout = self.layout
         if layout.format_kind != "any":
             return layout
-        for tag in (KINDS[self.role].plain_tag, "nc", "x"):
+        for tag in (KINDS[self.role].plain_tag, "nc", "x", *(_LONG_TAGS if RUNTIME_DIM in layout.dims else ())):
             if len(tag) == len(layout.dims):
                 return MemoryDesc(layout.dims, layout.data_type, tag)
         return dense(layout.dims, type_of(layout))

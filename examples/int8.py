@@ -7,11 +7,43 @@ import pronounce  # before NumPy, whose thread count it sets
 
 # isort: split
 import numpy as np
-from pronounce import Array, Precision, Pronouncer
+from pronounce import F32, MAX_PHONEMES, START, STOP, Array, Gru, Precision, Pronouncer
 
 import rnnl
 
 PER_CHANNEL = (1 << 3) | (1 << 4)  # the gate and unit axes of ldigo
+
+
+class Stepwise(Pronouncer):
+    """A Cell has no int8, so this one decodes with a built-in GRU, a phoneme a call."""
+
+    def __init__(self, checkpoint: Mapping[str, Array], encoder: Precision = F32, decoder: Precision = F32) -> None:
+        super().__init__(checkpoint, encoder)
+        weights = pronounce.gru_weights(checkpoint, "dec")
+        self.decoder = Gru(self.stream.engine, checkpoint["dec_emb"], weights, 1, decoder)
+
+    @property
+    def impl_info(self) -> str:
+        return " and ".join(dict.fromkeys([self.encoder.pd.impl_info, self.decoder.pd.impl_info]))
+
+    def decode(self, state: Array) -> list[list[str]]:
+        batch = state.shape[2]
+        inputs = self.decoder.zeros("src_layer", 1, batch)
+        lengths = np.ones(batch, np.int32)  # a finished word gets length 0, and the kernel skips it
+        step = self.decoder.primitive.bind(self.stream, self.decoder.args(inputs, lengths, state))
+
+        tokens = np.full((MAX_PHONEMES, batch), STOP)
+        inputs[0] = self.decoder.table[START]
+        for latest in tokens:
+            step()
+            self.stream.wait()
+            live = np.flatnonzero(lengths)
+            latest[live] = (state[0, 0, live] @ self.weights["head"] + self.weights["head_bias"]).argmax(axis=1)
+            lengths[:] = latest != STOP
+            if not lengths.any():
+                break
+            inputs[0] = self.decoder.table[latest]
+        return [pronounce.spelled(word) for word in tokens.T.tolist()]
 
 
 def peaks(matrix: Array) -> Array:
@@ -38,12 +70,12 @@ def static(weights: Mapping[str, Array], low: float, high: float) -> Precision:
     return Precision(inputs="u8", weights="s8", attr=attr)
 
 
-def calibrate(model: Pronouncer, words: Sequence[str]) -> list[tuple[float, float]]:
+def calibrate(model: Stepwise, words: Sequence[str]) -> list[tuple[float, float]]:
     """The range of the inputs and states that the encoder and the decoder see on ``words``."""
     state = model.encode(words)
     encoded = [model.encoder.table[pronounce.tokenize(words)[0]], state.copy()]
     spoken = {pronounce.PHONEMES.index(sound) for sounds in model.decode(state) for sound in sounds}
-    decoded = [model.decoder.table[[pronounce.START, *spoken]], state]
+    decoded = [model.decoder.table[[START, *spoken]], state]
     return [(min(float(a.min()) for a in seen), max(float(a.max()) for a in seen)) for seen in (encoded, decoded)]
 
 
@@ -54,12 +86,12 @@ def main() -> None:
     others = sorted(set(pronounce.sample_words(dictionary, 200, seed=1)) - set(words))
     grus = [pronounce.gru_weights(checkpoint, prefix) for prefix in ("enc", "dec")]
 
-    exact_model = Pronouncer(checkpoint)
+    exact_model = Stepwise(checkpoint)
     ranges = calibrate(exact_model, others)
     models = {
         "f32": exact_model,
-        "dynamic int8": Pronouncer(checkpoint, *map(dynamic, grus)),
-        "static int8": Pronouncer(checkpoint, *(static(gru, *limits) for gru, limits in zip(grus, ranges))),
+        "dynamic int8": Stepwise(checkpoint, *map(dynamic, grus)),
+        "static int8": Stepwise(checkpoint, *(static(gru, *limits) for gru, limits in zip(grus, ranges))),
     }
     baseline = exact_model(words)
     print(f"{'':13} {'exact':>6} {'as f32':>7} {'weights':>9} {'words/s':>8}  impl_info")

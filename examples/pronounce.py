@@ -1,7 +1,7 @@
-"""Pronounce English words with the two pretrained GRUs of g2p-en, through the descriptor API.
+"""Pronounce English words with the two pretrained GRUs of g2p-en.
 
-A ragged encoder reads a batch of words. Its final state starts a one-step decoder, which gives a phoneme a call,
-20 at most. With no words, 1,000 of CMUdict are pronounced, scored and timed.
+A ragged encoder reads a batch of words, through the descriptor API. Its final state starts the decoder, a Cell whose
+whole loop is one call. With no words, 1,000 of CMUdict are pronounced, scored and timed.
 """
 
 import os
@@ -146,17 +146,38 @@ class Gru:
         )
 
 
+@rnnl.Cell
+def decoder(_: None, state: tuple[Array, Array], w: Mapping[str, Array]) -> tuple[Array, tuple[Array, Array]]:
+    """One step of PyTorch's GRU on the last phoneme, and the likeliest next one."""
+    token, h = state
+    reset, update, new = np.split(w["inputs"][token], 3, -1)
+    h_reset, h_update, h_new = np.split(h @ w["recurrent"] + w["bias"], 3, -1)
+    new = np.tanh(new + rnnl.ops.sigmoid(reset + h_reset) * h_new)
+    h = new + rnnl.ops.sigmoid(update + h_update) * (h - new)
+    token = np.argmax(h @ w["head"] + w["head_bias"], -1)
+    return token, (token, h)
+
+
+def decoder_weights(checkpoint: Mapping[str, Array]) -> dict[str, Array]:
+    return {
+        "inputs": checkpoint["dec_emb"] @ checkpoint["dec_w_ih"].T + checkpoint["dec_b_ih"],  # x @ W, for each token
+        "recurrent": checkpoint["dec_w_hh"].T.copy(),
+        "bias": checkpoint["dec_b_hh"],
+        "head": checkpoint["fc_w"].T.copy(),
+        "head_bias": checkpoint["fc_b"],
+    }
+
+
 class Pronouncer:
-    def __init__(self, checkpoint: Mapping[str, Array], encoder: Precision = F32, decoder: Precision = F32) -> None:
+    def __init__(self, checkpoint: Mapping[str, Array], encoder: Precision = F32) -> None:
         engine = rnnl.Engine("cpu")
         self.stream = rnnl.Stream(engine)
         self.encoder = Gru(engine, checkpoint["enc_emb"], gru_weights(checkpoint, "enc"), rnnl.RUNTIME_DIM, encoder)
-        self.decoder = Gru(engine, checkpoint["dec_emb"], gru_weights(checkpoint, "dec"), 1, decoder)
-        self.head, self.head_bias = checkpoint["fc_w"].T.copy(), checkpoint["fc_b"]
+        self.weights = decoder_weights(checkpoint)
 
     @property
     def impl_info(self) -> str:
-        return " and ".join(dict.fromkeys([self.encoder.pd.impl_info, self.decoder.pd.impl_info]))
+        return self.encoder.pd.impl_info
 
     def __call__(self, words: Sequence[str]) -> list[list[str]]:
         """The phonemes of each word, which is in plain letters."""
@@ -176,23 +197,15 @@ class Pronouncer:
         return state
 
     def decode(self, state: Array) -> list[list[str]]:
-        batch = state.shape[2]
-        inputs = self.decoder.zeros("src_layer", 1, batch)
-        lengths = np.ones(batch, np.int32)  # a finished word gets length 0, and the kernel skips it
-        step = self.decoder.primitive.bind(self.stream, self.decoder.args(inputs, lengths, state))
+        first = np.full(state.shape[2], START), state[0, 0]
+        tokens, _, lengths = decoder.generate(
+            None, first, self.weights, steps=MAX_PHONEMES, until=lambda token, _: token == STOP
+        )
+        return [spelled(word[:length]) for word, length in zip(tokens.T.tolist(), lengths)]
 
-        tokens = np.full((MAX_PHONEMES, batch), STOP)
-        inputs[0] = self.decoder.table[START]
-        for latest in tokens:
-            step()
-            self.stream.wait()
-            live = np.flatnonzero(lengths)
-            latest[live] = (state[0, 0, live] @ self.head + self.head_bias).argmax(axis=1)
-            lengths[:] = latest != STOP
-            if not lengths.any():
-                break
-            inputs[0] = self.decoder.table[latest]
-        return [[PHONEMES[token] for token in word if token != STOP] for word in tokens.T.tolist()]
+
+def spelled(tokens: Sequence[int]) -> list[str]:
+    return [PHONEMES[token] for token in tokens if token != STOP]
 
 
 def timed(model: Pronouncer, words: Sequence[str]) -> tuple[list[list[str]], float]:

@@ -7,32 +7,37 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from rnnl.base import nests
-from rnnl.base.errors import Unimplemented, instance, mismatch
+from rnnl.base.errors import Unimplemented, instance, integer, mismatch
 from rnnl.base.nests import Nest
 from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.compiler.summary import summary
 from rnnl.cells.recording.lost_gradients import unknown_gradients
 from rnnl.cells.recording.programs import trace_of
+from rnnl.cells.recording.purity import likeness_of
 from rnnl.cells.recording.records import Match, TraceCache, UserStep
+from rnnl.cells.tracing.stopping import with_until
 from rnnl.cells.tracing.trace import Example, Leaf, Trace
-from rnnl.descriptors.cell_desc import CellDesc, checked_extent, leaving_out, with_inferred
+from rnnl.descriptors.cell_desc import CellDesc, checked_extent, leaving_out, row_shape, with_inferred
 from rnnl.descriptors.constructors import checked_prop
 from rnnl.descriptors.enums import Direction, PropKind
 from rnnl.descriptors.memory_desc import MemoryDesc, type_of
 from rnnl.descriptors.rnn_desc import Flags, RnnDesc
-from rnnl.descriptors.tensors import VALIDITY, is_weight
-from rnnl.engines.memory.buffers import dtype_of
+from rnnl.descriptors.tensors import VALIDITY
+from rnnl.engines.memory.buffers import Array, dtype_of
 from rnnl.engines.memory.engine import Engine
 from rnnl.frontends.shared.array_scanner import Arguments, Pullback, scanner_of
+
+_MOST_STEPS = 2**31 - 1  # the engines count them in 32 bits
 
 
 class Cell:
     """Wraps ``step(x, state, weights)``, or ``step(x, state, weights, constants)``, which gives (output, new state).
 
-    Each argument and result is an array, or a nest of tuples, lists and dicts of them. All but weights are (N, width).
+    Each argument and result is an array, or a nest of tuples, lists and dicts of them. All but weights begin with N.
     """
 
     def __init__(self, step: Callable[..., Any]) -> None:
@@ -60,7 +65,7 @@ class Cell:
         reverse: bool = False,
         engine: Engine | str | None = None,
     ) -> tuple[Nest, Nest]:
-        """The outputs of all the steps of ``x``, which is (T, N, width), and the final state."""
+        """The outputs of all the steps of ``x``, which is (T, N, ...), and the final state."""
         given = Arguments(x, state, weights, constants, lengths, mask, resets, reverse, engine)
         match = self._traces.proven(given.signature) or self._recorded(given)
         return scanner_of(self._name, match.cached, given).scan(given, match.captured)
@@ -85,6 +90,36 @@ class Cell:
         if match.record.has_outside_values:
             unknown = unknown_gradients(self._name, self._step_for(given), match, is_lent=False)
         return scanner_of(self._name, match.cached, given).vjp(given, match.captured, unknown)
+
+    def generate(
+        self,
+        x: Nest,
+        state: Nest,
+        weights: Nest,
+        *,
+        steps: int | None = None,
+        constants: Nest = None,
+        until: Callable[[Nest, Nest], Any] | None = None,
+        engine: Engine | str | None = None,
+    ) -> tuple[Nest, Nest, Array]:
+        """What ``scan`` gives, and each row's length. ``x`` may be None, and then ``steps`` gives T.
+
+        A row ends with the step at which ``until(output, new state)`` is true. Its later outputs are zeros.
+        """
+        if steps is not None:
+            steps = integer("steps", steps, 0, _MOST_STEPS)
+        given = Arguments(x, state, weights, constants, None, None, None, False, engine, steps=steps)
+        if until is None:
+            match = self._traces.proven(given.signature) or self._recorded(given)
+            y, state = scanner_of(self._name, match.cached, given).scan(given, match.captured)
+            return y, state, np.full(given.extent[1], given.extent[0], np.int64)
+        if not callable(until):
+            raise mismatch("until", "a function of (output, state)", type(until).__name__)
+        key = given.signature, likeness_of(until)
+        if not (found := self._traces.proven(key)):
+            step = self._step_for(given)._replace(run=with_until(self._step, until), until=(until,))
+            found = self._traces.match_and_prove(step, key)
+        return scanner_of(self._name, found.cached.stopping, given).generate(given, found.captured)
 
     def forward_desc(
         self,
@@ -185,7 +220,7 @@ class Cell:
         tensors = {name: instance(name, desc, MemoryDesc) for name, desc in leaves.items()}
         extent = checked_extent(tensors)
         seen = [
-            Leaf(name, desc.dims if is_weight(name) else desc.dims[-1:], dtype_of(type_of(desc)))
+            Leaf(name, row_shape(name, desc), dtype_of(type_of(desc)))
             for name, desc in tensors.items()
             if name not in VALIDITY
         ]

@@ -74,7 +74,7 @@ class ArgumentCheck:
     def extent_from(self, dims: tuple[int, ...]) -> Extent | None:
         """The extent of a call whose first input has these dims, or None if they contradict the descriptor."""
         steps, batch, layers, directions = self._described
-        if len(dims) != 3 or steps not in (RUNTIME_DIM, dims[0]) or batch not in (RUNTIME_DIM, dims[1]):
+        if len(dims) < 2 or steps not in (RUNTIME_DIM, dims[0]) or batch not in (RUNTIME_DIM, dims[1]):
             return None
         return Extent(dims[0], dims[1], layers, directions)
 
@@ -118,7 +118,7 @@ class ArgumentCheck:
         value = args[name]
         dims = value.desc.dims if isinstance(value, Memory) else borrow(name, self._engine, value).shape
         extent = self.extent_from(dims)
-        if not extent or dims[2] != expected[2]:
+        if not extent or dims[2:] != expected[2:]:
             raise mismatch(name, f"dims {expected}, which give this call's T and N", dims)
         return extent
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from rnnl.base.errors import Unimplemented, instance, integer, mismatch
 from rnnl.descriptors.attr import Attributes, PrimitiveAttr, frozen, thawed
-from rnnl.descriptors.cell_desc import with_captured
+from rnnl.descriptors.cell_desc import has_axes, with_captured
 from rnnl.descriptors.enums import Query
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
 from rnnl.descriptors.rnn_desc import RnnDesc, problem_of, problem_string
@@ -45,6 +45,7 @@ class PrimitiveDesc:
     """
 
     _plan: Plan
+    _layouts: dict[str, MemoryDesc]  # of the tensors, as the caller passes them
     _later: Sequence[Implementation]  # the candidates after the plan's, for ``next_impl``
     _entry: Entry | None  # the first Primitive makes it, and later ones share it and its scratchpads
 
@@ -135,6 +136,7 @@ class PrimitiveDesc:
                 plan = "it cannot read the workspace of the hint's implementation"
             if isinstance(plan, Plan):
                 self._plan = plan
+                self._layouts = plan.layouts | self._layouts_with_axes()
                 self._later = candidates[position + 1 :]
                 self._entry = None
                 if verbosity:
@@ -145,6 +147,11 @@ class PrimitiveDesc:
             if verbosity > 1:
                 verbose.report("decline", candidate.name, problem_string(self._desc), plan)
         return False
+
+    def _layouts_with_axes(self) -> dict[str, MemoryDesc]:
+        """The layouts of the tensors whose axes after N the plan takes as one."""
+        tensors = self._problem.tensors.values() if self._problem.trace else ()
+        return {tensor.name: tensor.plain_layout() for tensor in tensors if has_axes(tensor.name, tensor.layout)}
 
     def _follow(self, hint: PrimitiveDesc) -> None:
         """Take the checkpoint interval and the format of the workspace from the forward pass, which must be ours."""
@@ -184,7 +191,7 @@ class PrimitiveDesc:
         if name in self._problem.windows:
             return self._problem.windows[name]
         if name in self._problem.tensors:
-            return self._problem.tensors[name].layout_at(self._plan.layouts[name], extent)
+            return self._problem.tensors[name].layout_at(self._layouts[name], extent)
         return MemoryDesc((self._opaque_size(name, extent),), "u8", "x") if name in self._args else MemoryDesc()
 
     def _opaque_size(self, name: str, extent: Extent) -> int:

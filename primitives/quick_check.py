@@ -27,7 +27,7 @@ class _Expected:
     """The array that is expected for one argument. This base class expects the workspace."""
 
     def __init__(self, name: str, pd: PrimitiveDesc) -> None:
-        layout = pd._plan.layouts.get(name)
+        layout = pd._layouts.get(name)
         self.is_output = name in problem_of(pd.desc).outputs
         self.dtype = buffers.dtype_of(type_of(layout) if layout and layout.strides else DataType.u8)
         # The end of a Memory's form. The array of a packed one is flat bytes, which say nothing of their layout.
@@ -45,7 +45,7 @@ class _Fixed(_Expected):
 
     def __init__(self, name: str, pd: PrimitiveDesc) -> None:
         super().__init__(name, pd)
-        layout = pd._plan.layouts[name]
+        layout = pd._layouts[name]
         self._size = layout.size
         self._shape = layout.dims if layout.strides else (layout.size,)
         self._strides = byte_strides(layout) if layout.strides else (1,)
@@ -66,7 +66,7 @@ class _Varying(_Expected):
 
     def __init__(self, name: str, pd: PrimitiveDesc) -> None:
         super().__init__(name, pd)
-        layout = pd._plan.layouts[name]
+        layout = pd._layouts[name]
         self._is_dense = pitch_of(layout) == layout.dims[-1]
         self._is_batch_major = layout_name(layout) in ("ntc", "nt")
         # For each axis, the field of the extent that gives its size; None where the size is fixed.
@@ -82,7 +82,7 @@ class _Varying(_Expected):
 
 
 def _expected(name: str, pd: PrimitiveDesc) -> _Expected:
-    layout = pd._plan.layouts.get(name)
+    layout = pd._layouts.get(name)
     if layout is None:
         return _Expected(name, pd)
     return _Varying(name, pd) if RUNTIME_DIM in layout.dims else _Fixed(name, pd)

@@ -55,14 +55,14 @@ class _Partial(Passes):
         vars(self).update(differentiated=(forward, derivative_without(forward, absent)), _training=whole._training)
 
 
-_partial = functools.lru_cache(maxsize=256)(_Partial)
+_partial = functools.lru_cache(maxsize=512)(_Partial)
 
 
 def passes_of(graph: Graph, resets: bool = False, data_type: str = "f32", scale: float = 1, shift: float = 0) -> Passes:
     return _remembered(graph, resets, data_type, scale, shift)  # under one key, whichever arguments were given
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=512)
 def _remembered(graph: Graph, resets: bool, data_type: str, scale: float, shift: float) -> Passes:
     pieces = without_overflows(in_pieces(with_resets(graph) if resets else graph))
     return Passes(in_type(fused_products(pieces), data_type, scale, shift))

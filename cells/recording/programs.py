@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from rnnl.base import nests
+from rnnl.base.lazy import lazy
 from rnnl.base.nests import Form
 from rnnl.cells.recording.notes import Replay, do_input
 from rnnl.cells.recording.recorder import Recorder
 from rnnl.cells.recording.stand_ins import StandIn
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.stopping import stopping
 from rnnl.cells.tracing.trace import Example, Trace, traced
 from rnnl.cells.tracing.tracer import Tracer
 from rnnl.cells.tracing.weights import Number
@@ -69,6 +71,11 @@ class CachedTrace:
     numbers: dict[str, int]  # the index of each captured tensor that is a number
     arrays: dict[str, int]  # and of each that is an array from outside
     kept: dict[object, Any] = field(default_factory=dict)  # for front ends: what they have made of it
+
+    @lazy
+    def stopping(self) -> CachedTrace:
+        """The same with rows that end, for a step that was recorded ``with_until``."""
+        return replace(self, trace=stopping(self.trace), kept={})
 
     def changed_literals(self, record: Record) -> set[int]:
         return {index for index, bits in self.literals.items() if _bits(record.recorder.numbers[index]) != bits}

@@ -13,7 +13,7 @@ import dis
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -78,14 +78,33 @@ class Proof:
             return False
 
 
-def proof_of(step: Any, forms: Iterable[Form | str | None]) -> Proof | None:
-    """The proof that ``step`` is pure on nests of these forms, or None if there is none."""
+def proof_of(functions: Sequence[Any], forms: Iterable[Form | str | None]) -> Proof | None:
+    """The proof that a step and any condition are pure on nests of these forms, or None if there is none."""
     prover = _Prover()
+    if any(type(function) is not FunctionType for function in functions):
+        return None
     try:
-        is_pure = type(step) is FunctionType and all(map(prover.is_plain, forms)) and prover.is_pure(step)
+        is_pure = all(map(prover.is_plain, forms)) and all(map(prover.is_pure, functions))
     except (AttributeError, ValueError, RecursionError):  # a name is not bound, or tuples are nested very deeply
         return None
     return Proof(prover.readers, prover.values) if is_pure and len(prover.readers) <= _MAX_BINDINGS else None
+
+
+def likeness_of(function: Any) -> Hashable:
+    """A key that a new lambda shares with an earlier one if it has the same code, and holds the same objects.
+
+    The proof of the earlier one then serves both. It keeps those objects alive, so no other can have their ids.
+    """
+    if type(function) is not FunctionType:
+        return None
+    try:
+        held = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # a variable is not bound yet
+        return None
+    held += function.__defaults__ or ()
+    for name, value in (function.__kwdefaults__ or {}).items():
+        held += name, value
+    return id(function.__code__), id(function.__globals__), *map(id, held)
 
 
 class _Reads(NamedTuple):

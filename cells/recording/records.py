@@ -19,9 +19,9 @@ from rnnl.cells.recording.recorder import Recorder, Root
 from rnnl.cells.recording.stand_ins import StandIn
 from rnnl.cells.tracing.trace import Example
 
-_MAX_TRACES = 64
+_MAX_TRACES = 256  # a decoder has one for each length of its memory
 _MAX_NOTES = 100_000
-_MAX_OWNERS = 32
+_MAX_OWNERS = 256
 
 
 class Unsteady(Unimplemented):
@@ -37,6 +37,7 @@ class UserStep(NamedTuple):
     example: Callable[[], Example]
     weights: dict[str, Array]  # by their names in the example
     length: int  # the steps of the loop
+    until: tuple[Any, ...] = ()  # the user's condition of a generation, if ``run`` calls that too
 
 
 class Match(NamedTuple):
@@ -83,7 +84,7 @@ class TraceCache:
 
     def match_and_prove(self, step: UserStep, key: Hashable) -> Match:
         """As ``match``, for a step that is its own owner. ``key`` is equal only for equal examples."""
-        proof = proof_of(step.run, step.example().forms) if self._known.proven.get(key, True) else None
+        proof = proof_of((step.owner, *step.until), step.example().forms) if self._known.proven.get(key, True) else None
         match = self.match(step)
         proven = self._known.proven
         if len(proven) >= _MAX_TRACES:
@@ -153,7 +154,8 @@ def _cached_trace(known: _Known, record: Record) -> CachedTrace:
 
 def _steady_record(known: _Known, root: Root, step: UserStep) -> tuple[Record, _Last | None]:
     """A record that stands for all the steps of a loop, and the owner's last call if that did the same."""
-    first = EffectGuard([step.owner])
+    owners = [step.owner, *step.until]
+    first = EffectGuard(owners)
     record = _recorded(known, root, step)
     effects = first.effects()
     owner = _identity_of(step.owner)
@@ -164,7 +166,7 @@ def _steady_record(known: _Known, root: Root, step: UserStep) -> tuple[Record, _
     held: list[Any] = []
     weights: list[Array] = []
     if record.ending not in known.traces:  # a new trace is worth a closer look
-        held = Holdings(step.owner).values
+        held = [value for owner in owners for value in Holdings(owner).values]
         weights = list(step.weights.values())
     contents = [np.asarray(weight).tobytes() for weight in weights]
 
@@ -173,7 +175,7 @@ def _steady_record(known: _Known, root: Root, step: UserStep) -> tuple[Record, _
         if not repeats or contents != [np.asarray(weight).tobytes() for weight in weights]:
             raise Unsteady(_unsteady(step))
 
-    effects = recurring_effects(repeat, lambda: EffectGuard([step.owner], held), effects, step.length)
+    effects = recurring_effects(repeat, lambda: EffectGuard(owners, held), effects, step.length)
     if Effects.DREW in effects:
         raise Unsteady(_unsteady(step))
     record.counts = Effects.COUNTED in effects

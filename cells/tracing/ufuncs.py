@@ -103,9 +103,13 @@ def _divmod(tracer: Tracer, a: Any, b: Any) -> tuple[Any, Any]:
 
 
 def _floor_divide(tracer: Tracer, a: Any, b: Any) -> Any:
-    dtype = result_type([lifted(tracer, a), lifted(tracer, b)])
+    a, b = lifted(tracer, a), lifted(tracer, b)
+    dtype = result_type([a, b])
     floor, _ = _divmod(tracer, a, b)
-    return floor.astype(dtype) if dtype.kind in "iu" else retyped(floor, dtype)
+    if dtype.kind in "iu":
+        refuse_inexact([a, b])
+        return floor.astype(dtype)
+    return retyped(floor, dtype)
 
 
 def _remainder(tracer: Tracer, a: Any, b: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,13 @@ def checked_validity(
             check_validity(name, flags.shape, flags.dtype, "(N, T)" if batch_first else "(T, N)", shape)
             checked[name] = np.not_equal(flags.T if batch_first else flags, 0, order="C").view(np.uint8)
     return checked
+
+
+def valid_steps(validity: Mapping[str, Array], steps: int, batch: int) -> Array:
+    """The (T, N) truths that the lengths or the mask among a primitive's arguments stand for."""
+    if "mask" in validity:
+        return validity["mask"].view(bool)
+    return np.less.outer(np.arange(steps), validity.get("seq_lengths", np.full(batch, steps)))
 
 
 def extremes(lengths: Array) -> tuple[int, int]:

@@ -12,17 +12,18 @@ import numpy as np
 from numpy import empty
 
 from rnnl.base import nests
-from rnnl.base.errors import mismatch
+from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.base.nests import Nest
 from rnnl.cells.recording.programs import CachedTrace
-from rnnl.cells.tracing.integers import CHECKS, check_given, raise_failure
+from rnnl.cells.tracing.integers import CHECKS, LARGEST, check_given, failure_of
+from rnnl.cells.tracing.stopping import LENGTHS, check_counted
 from rnnl.cells.tracing.trace import Trace, target_of
 from rnnl.descriptors.cell_desc import matrices_of
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.tensors import gradient_name, is_sequence, is_weight
 from rnnl.engines.memory.buffers import Array, addresses_of, dtype_of
 from rnnl.engines.memory.engine import Stream
-from rnnl.frontends.shared.arguments import checked_engine, checked_validity, real_array
+from rnnl.frontends.shared.arguments import checked_engine, checked_validity, extremes, real_array, valid_steps
 from rnnl.frontends.shared.scanner import Options, Pass, Scanner, Tensor, leading_dims
 from rnnl.frontends.shared.signatures import Signature, signature_of
 from rnnl.frontends.shared.staging import Staging, host_stream
@@ -57,8 +58,9 @@ class Arguments:
         repeats: bool = False,
         checkpoint_interval: int = 0,
         keeps_wide_states: bool = False,
+        steps: int | None = None,
     ) -> None:
-        self.signature, self.extent, self.arrays = signature_of(x, state, weights, constants)
+        self.signature, self.extent, self.arrays = signature_of(x, state, weights, constants, steps)
         self.validity: dict[str, Array] = {}
         if lengths is not None or mask is not None or resets is not None:
             self.validity = checked_validity(lengths, mask, resets, self.extent)
@@ -125,7 +127,11 @@ class ArrayScanner:
         self._inputs = [*names, *trace.captured, *given.validity]
 
         arrays = given.named() | {name: trace.captured[name] for name in program.arrays}
-        self._integers = [name for name, array in arrays.items() if array.dtype.kind in "iu" and array.itemsize > 2]
+        self._wide_integers = {  # by their positions among the inputs
+            self._inputs.index(name): name
+            for name, array in arrays.items()
+            if array.dtype.kind in "iu" and array.itemsize > 2
+        }
         self._converted = [  # the positions of the inputs that may not be as the Scanner wants them
             position
             for position, name in enumerate([*names, *trace.captured])
@@ -139,25 +145,35 @@ class ArrayScanner:
         states = {target_of(name): name for name in nests.names(self._forms[1])}
         self._state_from = nests.builder(self._forms[1], [states.get(name, name) for name in results])
 
-        learned = self._scanner.learned
+        learned = self._learned = tuple(name for name in self._scanner.learned if not _is_whole(arrays[name].dtype))
         self._gradients = [self._stored[name] for name in learned]
-        self._gradients_from = [nests.builder(form, learned) for form in self._forms]
+        # None follows the gradients, for each argument that has none.
+        order = [*learned, *(name for name in names if name not in learned)]
+        self._nones = [None] * (len(order) - len(learned))
+        self._gradients_from = [nests.builder(form, order) for form in self._forms]
         self._launches: dict[Hashable, _Launch] = {}  # by whether it is training, or by the seeds of a backward pass
 
     def scan(self, given: Arguments, captured: dict[str, Array]) -> tuple[Nest, Nest]:
         """``captured`` has this call's values of the trace's captured tensors."""
-        inputs = self._prepared(given.arrays, captured, given.validity)
-        launch = self._launches.get(False) or self._new_forward(False)
-        steps, batch = extent = given.extent
-        results = _allocated(self._results, extent)
-        if self._host_stream:
-            launch.run(self._host_stream, steps, batch, launch.in_order(addresses_of(inputs + results)))
-        else:
-            staging = Staging(Stream(self._options.engine))
-            addresses = staging.all_given(inputs) + staging.all_results(results)
-            launch.run(staging.stream, steps, batch, launch.in_order(addresses))
-            staging.finish()
-        return self._nested(results)
+        results = _allocated(self._results, given.extent)
+        self._infer(given, captured, results)
+        return self._nested(given, captured, results)
+
+    def generate(self, given: Arguments, captured: dict[str, Array]) -> tuple[Nest, Nest, Array]:
+        """For a trace that is ``stopping``. Nothing is touched past the longest row, so a large T takes no time."""
+        steps, batch = given.extent
+        results = _allocated(self._results, given.extent, np.zeros)
+        self._infer(given, captured, results)
+        lengths = results[self._scanner.results.index(LENGTHS)].astype(np.int64)
+        longest = extremes(lengths)[1] if batch else 0
+        check_counted(longest, steps)
+        self._check(given, captured, results, {"seq_lengths": lengths}, longest)
+        for position, (skipped, _, dtype, _, returned) in enumerate(self._results):
+            if returned != dtype:
+                made, written = results[position], slice(batch if skipped else longest)
+                results[position] = np.zeros(made.shape, returned)
+                results[position][written] = made[written]
+        return self._outputs_from(results), self._state_from(results), lengths
 
     def vjp(
         self, given: Arguments, captured: dict[str, Array], unknown: Collection[str]
@@ -179,40 +195,70 @@ class ArrayScanner:
         def pullback(d_outputs: Nest = None, d_state: Nest = None) -> tuple[Nest, ...]:
             """The gradients of x, the state, the weights and any constants. What has None contributes nothing."""
             seeds = self._seeds(d_outputs, d_state, extent)
-            launch = self._launches.get(tuple(seeds)) or self._new_backward(tuple(seeds))
-            staging = Staging(forward.stream)  # the forward pass's still holds all that ``kept`` has the addresses of
             gradients = _allocated(self._gradients, extent)
-            addresses = kept + staging.all_given([*seeds.values()]) + staging.all_results(gradients)
-            launch.run(staging.stream, steps, batch, launch.in_order(addresses))
-            staging.finish()
-            returned: list[Any] = _returned(gradients, self._gradients)
+            if gradients:
+                launch = self._launches.get(tuple(seeds)) or self._new_backward(tuple(seeds))
+                staging = Staging(forward.stream)  # the forward pass's still holds all that ``kept`` points to
+                addresses = kept + staging.all_given([*seeds.values()]) + staging.all_results(gradients)
+                launch.run(staging.stream, steps, batch, launch.in_order(addresses))
+                staging.finish()
+            returned: list[Any] = [*_returned(gradients, self._gradients), *self._nones]
             for name in unknown:
-                returned[self._scanner.learned.index(name)] = None
+                if name in self._learned:
+                    returned[self._learned.index(name)] = None
             return tuple([build(returned) for build in self._gradients_from])
 
-        return self._nested(results), pullback
+        return self._nested(given, captured, results), pullback
+
+    def _infer(self, given: Arguments, captured: dict[str, Array], results: list[Array]) -> None:
+        inputs = self._prepared(given.arrays, captured, given.validity)
+        launch = self._launches.get(False) or self._new_forward(False)
+        steps, batch = given.extent
+        if self._host_stream:
+            launch.run(self._host_stream, steps, batch, launch.in_order(addresses_of(inputs + results)))
+        else:
+            staging = Staging(Stream(self._options.engine))
+            addresses = staging.all_given(inputs) + staging.all_results(results)
+            launch.run(staging.stream, steps, batch, launch.in_order(addresses))
+            staging.finish()
 
     def _prepared(self, arrays: list[Array], captured: dict[str, Array], validity: dict[str, Array]) -> list[Array]:
-        """All the inputs, checked, and as the Scanner wants them."""
+        """All the inputs, as the Scanner wants them."""
         inputs = arrays.copy()
         if captured:
             inputs += [captured[name] for name in self._trace.captured]
-        for name in self._integers:
-            array = inputs[self._inputs.index(name)]
-            check_given(name, array.dtype, int(array.min(initial=0)), int(array.max(initial=0)))
         for position in self._converted:
             inputs[position] = _in_layout(inputs[position], self._stored[self._inputs[position]])
         if validity:
             inputs += validity.values()
         return inputs
 
-    def _nested(self, results: list[Array]) -> tuple[Nest, Nest]:
-        """The outputs and the final state."""
-        if self._trace.range_checks:
-            raise_failure(self._trace.range_checks, results[self._scanner.results.index(CHECKS)].max(initial=0))
+    def _nested(self, given: Arguments, captured: dict[str, Array], results: list[Array]) -> tuple[Nest, Nest]:
+        """The outputs and the final state, checked."""
+        if self._trace.range_checks or self._wide_integers:
+            self._check(given, captured, results, given.validity, given.extent[0])
         if self._casts_results:
             results = _returned(results, self._results)
         return self._outputs_from(results), self._state_from(results)
+
+    def _check(
+        self, given: Arguments, captured: dict[str, Array], results: list[Array], validity: dict[str, Array], steps: int
+    ) -> None:
+        """Raises if an index or an integer was out of range, at any of the first ``steps`` steps that is valid."""
+        possible, failure = self._trace.range_checks, None
+        if possible and np.count_nonzero(failed := results[self._scanner.results.index(CHECKS)][:steps]):
+            failure = failure_of(possible, failed.max())
+        if isinstance(failure, InvalidArguments):  # an index is out of bounds, however it was rounded
+            raise failure
+        for position, name in self._wide_integers.items():
+            array = captured[name] if name in captured else given.arrays[position]
+            array = array[:steps] if is_sequence(name) else array
+            smallest, largest = extremes(array.ravel()) if array.size else (0, 0)
+            if max(-smallest, largest) > LARGEST:
+                used = array[valid_steps(validity, steps, given.extent[1])] if is_sequence(name) else array
+                check_given(name, array.dtype, int(used.min(initial=0)), int(used.max(initial=0)))
+        if failure:  # only now, as it may just follow from an argument that is too large
+            raise failure
 
     def _seeds(self, d_outputs: Nest, d_state: Nest, extent: tuple[int, int]) -> dict[str, Array]:
         """The gradients of the results that have one, checked."""
@@ -225,7 +271,7 @@ class ArrayScanner:
             if seed.shape != shape:
                 raise mismatch(f"the gradient of {name}", f"shape {shape}", seed.shape)
             seeds[name] = _in_layout(seed, stored)
-        return seeds
+        return {name: seed for name, seed in seeds.items() if not _is_whole(self._stored[name].returned)}
 
     def _new_forward(self, is_training: bool) -> _Launch:
         names = [*self._inputs, *(["workspace"] if is_training else []), *self._scanner.results]
@@ -233,10 +279,10 @@ class ArrayScanner:
         return launch
 
     def _new_backward(self, seeded: tuple[str, ...]) -> _Launch:
-        names = [*self._inputs, "workspace", *map(gradient_name, (*seeded, *self._scanner.learned))]
+        names = [*self._inputs, "workspace", *map(gradient_name, (*seeded, *self._learned))]
         if len(self._launches) >= _KEPT_SCANNERS:
             self._launches.clear()
-        launch = self._launches[seeded] = _Launch(self._scanner.backward(self._options, seeded), names)
+        launch = self._launches[seeded] = _Launch(self._scanner.backward(self._options, seeded, self._learned), names)
         return launch
 
 
@@ -267,7 +313,7 @@ def _scanner_for(
     types = own | {leaf.name: _data_type(leaf.dtype) for leaf in program.example.leaves if leaf.name in targets}
     data_type = _type_of_products(trace, types)
     for output, dtype in trace.output_types.items():
-        types[output] = DataType.f32 if dtype.kind in "iu" or output == CHECKS else data_type
+        types[output] = DataType.f32 if _is_whole(dtype) or output == CHECKS else data_type
     shapes |= trace.output_shapes
     tensors = {name: Tensor(shape, types[name], name in transposed) for name, shape in shapes.items()}
     scanners: dict[object, Scanner] = program.kept.setdefault(Scanner, {})
@@ -276,20 +322,28 @@ def _scanner_for(
     key = tuple(tensors.items())
     scanner = scanners.get(key) or scanners.setdefault(key, Scanner(name, trace, data_type, tensors))
 
-    returned = types | own  # the types of the results, and of the gradients
+    # The types of the results, and of the gradients. Integers and truth values get theirs back.
+    returned = {name: dtype_of(kind) for name, kind in (types | own).items()}
+    returned |= {output: dtype for output, dtype in trace.output_types.items() if _is_whole(dtype)}
+    carried = {leaf.name: leaf.dtype for leaf in program.example.leaves}
     for state, target in targets.items():
         shapes[target] = shapes[state]
-        returned[target] = types[state] if keeps_wide_states else own[state]
+        real = dtype_of(types[state] if keeps_wide_states else own[state])
+        returned[target] = carried[state] if _is_whole(carried[state]) else real
     return scanner, {
         name: _Stored(
             2 - len(leading_dims(name, 1, 1)),
             shapes.get(name, ()),
             dtype_of(stored_type),
             "F" if name in transposed else "C",
-            dtype_of(returned.get(name, stored_type)),
+            returned.get(name, dtype_of(stored_type)),
         )
         for name, stored_type in scanner.types.items()
     }
+
+
+def _is_whole(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biu"
 
 
 def _fits(array: Array, stored: _Stored) -> bool:
@@ -299,12 +353,14 @@ def _fits(array: Array, stored: _Stored) -> bool:
 def _in_layout(array: Array, stored: _Stored) -> Array:
     if type(array) is np.ndarray and _fits(array, stored):
         return array
+    if array.dtype.kind != "f" and stored.dtype.char == "f":  # which cannot overflow
+        return np.asarray(array, stored.dtype, stored.order)
     with np.errstate(all="ignore"):
         return np.asarray(array, stored.dtype, stored.order)
 
 
-def _allocated(tensors: Sequence[_Stored], extent: tuple[int, int]) -> list[Array]:
-    return [empty(extent[skipped:] + shape, dtype, order) for skipped, shape, dtype, order, _ in tensors]
+def _allocated(tensors: Sequence[_Stored], extent: tuple[int, int], new: Callable[..., Array] = empty) -> list[Array]:
+    return [new(extent[skipped:] + shape, dtype, order) for skipped, shape, dtype, order, _ in tensors]
 
 
 def _returned(arrays: Sequence[Array], tensors: Sequence[_Stored]) -> list[Array]:

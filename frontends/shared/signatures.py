@@ -18,6 +18,7 @@ from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.shared.arguments import real_array
 
 _KEPT_SIGNATURES = 1024
+_NO_STEPS = -1  # T, where x has no array
 # Each argument's name in a primitive, its name for the user, and how many of (T, N) it has.
 _ROLES = (("src_layer", "x", 2), ("src_iter", "state", 1), ("weights", "weights", 0), ("constants", "constants", 1))
 
@@ -43,10 +44,21 @@ _known: dict[Hashable, tuple[Signature, tuple[int, int]]] = {}
 
 
 def signature_of(
-    x: Nest, state: Nest, weights: Nest, constants: Nest
+    x: Nest, state: Nest, weights: Nest, constants: Nest, steps: int | None = None
 ) -> tuple[Signature, tuple[int, int], list[Array]]:
-    """The signature of these arguments, their T and N, and their leaves as arrays."""
-    given = (x, state, weights) if constants is None else (x, state, weights, constants)
+    """The signature of these arguments, their T and N, and their leaves as arrays. With ``steps``, x may be None."""
+    found = _looked_up((x, state, weights) if constants is None else (x, state, weights, constants))
+    signature, (length, batch), arrays = found
+    if length != _NO_STEPS:
+        if steps not in (None, length):
+            raise mismatch("steps", f"None, or {length} as x has", steps)
+        return found
+    if steps is None:
+        raise mismatch("x", "at least one array, which gives T and N; generate takes steps= in its place", "none")
+    return signature, (steps, batch), arrays
+
+
+def _looked_up(given: tuple[Nest, ...]) -> tuple[Signature, tuple[int, int], list[Array]]:
     leaves: list[Any] = []
     try:
         facts = [nests.outline(given, leaves)]
@@ -66,20 +78,23 @@ def signature_of(
 
 def _checked(given: tuple[Nest, ...]) -> tuple[Signature, tuple[int, int], list[Array]]:
     forms, arrays, shapes = [], list[Array](), dict[str, tuple[int, ...]]()
+    extent: tuple[int, ...] = ()
     for nest, (role, spoken, skipped) in zip(given, _ROLES):
         form, leaves = nests.flattened(role, nest)
         forms.append(form)
-        if role == "src_layer" and not leaves:
-            raise mismatch("x", "at least one array, which gives T and N", "none")
         for name, leaf in leaves.items():
             array = real_array(spoken + name[len(role) :], leaf)
             arrays.append(array)
-            extent = arrays[0].shape[:2]
             shapes[name] = array.shape[skipped:]
-            if len(extent) < 2 or array.shape[:skipped] != extent[2 - skipped :] or 0 in shapes[name]:
+            known = extent if skipped else ()
+            if skipped and not extent and array.ndim >= skipped:
+                extent = (_NO_STEPS, *array.shape[:skipped])[-2:]
+            if array.ndim < skipped or array.shape[:skipped] != extent[2 - skipped :] or 0 in shapes[name]:
                 axes = ("at least one element", "shape (N, width)", "shape (T, N, width)")[skipped]
-                known = f" with (T, N) = {extent}" if skipped and len(arrays) > 1 else ""
-                raise mismatch(spoken + name[len(role) :], axes + known, f"shape {array.shape}")
+                sizes = f" with N = {known[1]}" if _NO_STEPS in known else f" with (T, N) = {known}" if known else ""
+                raise mismatch(spoken + name[len(role) :], axes + sizes, f"shape {array.shape}")
+    if not extent:
+        raise mismatch("x", "at least one array there, in the state or in the constants, which gives N", "none")
     seen = tuple([Leaf(name, shape, _seen_type(array)) for (name, shape), array in zip(shapes.items(), arrays)])
     storages = tuple([Storage(array.dtype, array.flags.c_contiguous, array.flags.fnc) for array in arrays])
     return _shared_signature(Example(tuple(forms), seen), storages), (extent[0], extent[1]), arrays

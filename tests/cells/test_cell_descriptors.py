@@ -191,3 +191,49 @@ def test_results_and_gradients_may_be_left_out(engine, without):
 def test_what_cannot_be_left_out(without):
     with pytest.raises(rnnl.InvalidArguments, match=r"^without:"):
         described("forward_inference", without=without)
+
+
+@rnnl.Cell
+def outer(x, state, w):
+    key, decay = x
+    state = decay[:, None, None, None] * state + key[..., None] * w
+    return state.sum(2), state
+
+
+def with_axes(prop, steps=T, batch=N, state=None):
+    x = MemoryDesc((steps, batch, 2, 3), "f32"), MemoryDesc((steps, batch), "f32", "nt")
+    state = state or MemoryDesc((batch, 2, 3, 5), "f32")
+    describe = outer.backward_desc if prop == "backward" else outer.forward_desc
+    return describe(prop, "left2right", src_layer=x, src_iter=state, weights=MemoryDesc((5,), "f32"))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"steps": rnnl.RUNTIME_DIM, "batch": rnnl.RUNTIME_DIM},
+        {"state": MemoryDesc((N, 2, 3, 5), "f32", strides=(100, 30, 10, 2))},
+        {"state": MemoryDesc((N, 4, 3, 5), "f32", "ldnc").submemory_desc((N, 2, 3, 5), (0, 1, 0, 0))},
+    ],
+    ids=["dense", "runtime", "strided", "window"],
+)
+def test_tensors_with_axes(keywords):
+    x, state, w, dy = drawn([(T, N, 2, 3), (T, N)], (N, 2, 3, 5), (5,), (T, N, 2, 5))
+    check_step(outer, x, state, w)
+    (y, final), pullback = outer.vjp(x, state, w)
+    dx, d_state, dw = pullback(dy)
+    forward = rnnl.PrimitiveDesc(with_axes("forward_training", **keywords), rnnl.Engine("cpu"))
+    backward = rnnl.PrimitiveDesc(with_axes("backward", **keywords), forward.engine, hint=forward)
+    given = {"src_layer.0": x[0], "src_layer.1": x[1], "src_iter": state, "weights": w, "diff_dst_layer": dy}
+    args, primitive = memories(forward, given), rnnl.Primitive(forward)
+    for _ in range(2):  # the second call takes the quick check
+        primitive.execute(rnnl.Stream(forward.engine), args)
+    assert_holds(args, {"dst_layer": y, "dst_iter": final})
+    args = run(backward, memories(backward, given) | {"workspace": args["workspace"]})
+    assert_holds(args, {"diff_src_layer.0": dx[0], "diff_src_layer.1": dx[1], "diff_src_iter": d_state})
+    assert_holds(args, {"diff_weights": dw})
+
+
+def test_axes_that_cannot_be_taken_as_one_are_refused():
+    with pytest.raises(rnnl.InvalidArguments, match=r"src_iter: .* taken as one"):
+        with_axes("forward_inference", state=MemoryDesc((N, 2, 3, 5), "f32", "ldoi"))

@@ -48,6 +48,55 @@ def test_a_descriptor_takes_only_integers_that_stay_in_range():
         unbounded.forward_desc("forward_inference", "left2right", **tensors, weights=None)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4", "i8"])
+def test_integers_and_truths_keep_their_types_and_have_no_gradient(dtype):
+    def step(x, state, w, kept):
+        count, seen, h = state
+        h = np.where(kept, h * w["gain"] + x[:, None], w["floor"])
+        return (x, x > 3, h), (count + x, seen | (x == 2), h)
+
+    x, w = np.arange(T * N, dtype=dtype).reshape(T, N), {"gain": np.full(H, 0.5, "f4"), "floor": np.arange(H)}
+    state, kept = (np.ones(N, dtype), np.zeros(N, bool), np.ones((N, H), "f4")), np.arange(N * H).reshape(N, H) > 2
+    (y, final), pullback = rnnl.Cell(step).vjp(x, state, w, constants=kept)
+    wanted = x, x > 3, (1 + x.sum(0)).astype(dtype), (x == 2).any(0)
+    for got, right in zip((*y[:2], *final[:2]), wanted):
+        np.testing.assert_array_equal(got, right, strict=True)
+    for seed in (None, x):
+        dx, (d_count, d_seen, dh), dw, d_kept = pullback((seed, None, None), (None, None, np.ones((N, H))))
+        assert dx is d_count is d_seen is dw["floor"] is d_kept is None
+        assert_near(dh, kept * 0.5**T)
+    assert rnnl.Cell(lambda x, h, w: (x * 0.5, h)).vjp(x, state[0], None)[1](x) == (None, None, None)
+
+
+def test_a_state_takes_the_type_that_the_step_widens_it_to():
+    state = np.zeros(N, "i1"), np.zeros(N, int)
+    _, final = rnnl.Cell(lambda x, s, w: (None, (x.argmax(-1), s[1] + 0.5))).scan(np.eye(200)[None, -N:], state, None)
+    np.testing.assert_array_equal(final[0], np.arange(200 - N, 200), strict=True)
+    np.testing.assert_array_equal(final[1], np.full(N, 0.5, "f4"), strict=True)
+
+
+def test_extremes_go_to_the_first_tie_and_to_nan():
+    x = np.random.default_rng(0).choice([0, 1, 2, np.inf, -np.inf, np.nan], (9, 20, 3, 5)).astype("f4")
+
+    def step(x, h, w):
+        return (x.argmax(-1), x.argmin(1, keepdims=True), (x > 1).argmax(1), x.all(1), (x > 1).any((1, 2))), h
+
+    for got, wanted in zip(rnnl.Cell(step).scan(x, (), None)[0], zip(*[step(frame, (), None)[0] for frame in x])):
+        np.testing.assert_array_equal(got, np.stack(wanted), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4"])
+def test_the_remainder_is_numpys(dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.uniform(-1, 1, (2, 1, 5000)) * 2 ** rng.uniform(0, 24, (2, 1, 5000))).astype(dtype)
+    if dtype == "f4":
+        b /= 1000
+        a[0, :5], b[0, :5] = [-1, 1, np.inf, 3, 1], [np.inf, np.inf, 2, 0, 0.1]
+    y, _ = rnnl.Cell(lambda x, h, w: (x[0] % x[1], h)).scan((a, b), (), None)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(y, a % b, strict=True)
+
+
 def test_floor_division_is_numpys():
     a, b = (np.random.default_rng(0).integers(1, 99, (2, 1, 4000, 1)) / [[[[-10]]], [[[100]]]]).astype("f4")
     y, _ = rnnl.Cell(lambda x, h, w: ((x[0] // x[1], -x[0] // x[1]), h)).scan((a, b), (), None)
