@@ -88,41 +88,44 @@ def _ceil(tracer: Tracer, x: Any) -> Any:
     return np.trunc(x) + (np.trunc(x) < x)
 
 
-def _divmod(tracer: Tracer, a: Any, b: Any) -> tuple[Any, Any]:
-    """The floor of the exact quotient, and what is left, as floats: 1.0 // 0.1 is 9, though 1.0 / 0.1 rounds to 10."""
-    dividend, divisor = (elementwise(tracer, Op.surrogate, value, 0, dtype="f4") for value in (a, b))
+def _truncated(tracer: Tracer, dividend: Any, divisor: Any) -> tuple[Any, Any]:
+    """The rounded quotient without its fraction, and exactly what that leaves of the dividend."""
     whole = np.trunc(dividend / divisor)
-    rest: Any = dividend  # less whole * divisor. Each product is exact, and each difference too, as they nearly cancel.
+    rest = dividend  # less whole * divisor. Each product is exact, and each difference too, as they nearly cancel.
     factors, others = _bytes_of(tracer, whole), _bytes_of(tracer, divisor)
     for first, second in sorted(itertools.product(range(3), repeat=2), key=sum):
         rest = rest - factors[first] * others[second]
-    rest = np.where(whole == 0, dividend, rest)  # also for an infinite divisor
-    is_over = rest * _sign(tracer, divisor) < 0
-    floor = np.where((abs(dividend) == math.inf) & (divisor != 0), math.nan, whole - is_over)
-    return floor, np.where(is_over, rest + divisor, rest)
+    return whole, np.where(whole == 0, dividend, rest)  # also for an infinite divisor
+
+
+def _divmod(tracer: Tracer, a: Any, b: Any) -> tuple[Any, Any, np.dtype[Any]]:
+    """The floor of the exact quotient and the remainder, as floats without a gradient, and the type that they have.
+
+    So 1.0 // 0.1 is 9, though 1.0 / 0.1 rounds to 10.
+    """
+    operands = [lifted(tracer, value) for value in (a, b)]
+    dtype = result_type(operands)
+    dividend, divisor = (elementwise(tracer, Op.surrogate, value, 0, dtype="f4") for value in operands)
+    sign = _sign(tracer, divisor)
+    whole, rest = _truncated(tracer, dividend, divisor)
+    floor = np.where((abs(dividend) == math.inf) & (divisor != 0), math.nan, whole - (rest * sign < 0))
+    if dtype.kind in "iu":
+        refuse_inexact(operands)
+    else:  # A quotient past 2**24 is rounded, which leaves whole divisors in the rest. Twice serves up to 2**47.
+        rest = np.where(abs(whole) < 2.0**47, _truncated(tracer, rest, divisor)[1], math.nan)
+    return floor, np.where(rest * sign < 0, rest + divisor, rest), dtype
 
 
 def _floor_divide(tracer: Tracer, a: Any, b: Any) -> Any:
-    a, b = lifted(tracer, a), lifted(tracer, b)
-    dtype = result_type([a, b])
-    floor, _ = _divmod(tracer, a, b)
-    if dtype.kind in "iu":
-        refuse_inexact([a, b])
-        return floor.astype(dtype)
-    return retyped(floor, dtype)
+    floor, _, dtype = _divmod(tracer, a, b)
+    return floor.astype(dtype) if dtype.kind in "iu" else retyped(floor, dtype)
 
 
 def _remainder(tracer: Tracer, a: Any, b: Any) -> Any:
-    a, b = lifted(tracer, a), lifted(tracer, b)
-    dtype = result_type([a, b])
-    floor, rest = _divmod(tracer, a, b)
+    floor, rest, dtype = _divmod(tracer, a, b)
     if dtype.kind in "iu":
-        refuse_inexact([a, b])
-        return elementwise(tracer, Op.where, b == 0, 0, rest, dtype=dtype)
-    # A quotient past 2**24 is rounded, which leaves whole divisors in the rest. Past 2**48, so does the second one.
-    _, rest = _divmod(tracer, rest, b)
-    rest = np.where(abs(floor) < 2.0**47, rest, math.nan)
-    return elementwise(tracer, Op.surrogate, rest, a - floor * b, dtype=dtype)
+        return elementwise(tracer, Op.where, lifted(tracer, b) == 0, 0, rest, dtype=dtype)
+    return elementwise(tracer, Op.surrogate, rest, lifted(tracer, a) - floor * b, dtype=dtype)
 
 
 def _bytes_of(tracer: Tracer, x: Any) -> list[Any]:
