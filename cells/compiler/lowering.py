@@ -346,7 +346,12 @@ class _DisjointSets:
         self._parents[self.leader(first)] = self.leader(second)
 
 
-def _connected(times: Times, time: Time, writes: Sequence[_Write]) -> _DisjointSets:
+def _has_memory(graph: Graph) -> bool:
+    """Whether a length may vary between calls. The kernels must not change when it happens to equal another width."""
+    return graph.has_axes and any(not state.target and state.next == state.value for state in graph.states)
+
+
+def _connected(times: Times, time: Time, writes: Sequence[_Write], joins_copies: bool) -> _DisjointSets:
     """The values, products and writes of one time, in sets that share no value but invariant ones."""
     nodes, groups = times.nodes, _DisjointSets()
     for value in _parts(times, writes, time):
@@ -368,14 +373,14 @@ def _connected(times: Times, time: Time, writes: Sequence[_Write]) -> _DisjointS
             working[nodes[write.value].width].add(groups.leader(write))
     for write in writes:
         leaders = working[nodes[write.value].width]
-        if len(leaders) == 1:
+        if len(leaders) == 1 and joins_copies:
             groups.join(write, *leaders)
     return groups
 
 
 def _stages(storage: _Storage, time: Time, writes: Sequence[_Write]) -> Iterator[Stage]:
     """The stages of one time. Work that shares no value is a stage apart, so that a cell's heads share one kernel."""
-    groups = _connected(storage.times, time, writes)
+    groups = _connected(storage.times, time, writes, joins_copies=not _has_memory(storage.graph))
     products_of: dict[Hashable, list[Product]] = defaultdict(list)
     writes_of: dict[Hashable, list[_Write]] = defaultdict(list)
     for value, product in sorted(storage.products[time], key=lambda pair: pair[1].adds):
@@ -408,7 +413,10 @@ class _StageWriter:
     def stage(self, products: tuple[Product, ...]) -> Stage:
         """The stage, in whose kernel every load comes before the first store."""
         positions: dict[int, int] = {}
-        for value in _parts(self._storage.times, self._writes, self._time):
+        parts, nodes = _parts(self._storage.times, self._writes, self._time), self._storage.nodes
+        if _has_memory(self._storage.graph):  # all values of one width share a literal, so its number says nothing
+            parts.sort(key=lambda value: (0, str(nodes[value].attr)) if nodes[value].op is Op.literal else (1, ""))
+        for value in parts:
             positions[value] = len(self._code)
             self._code.append(self._instruction(value, positions))
         for write in self._writes:

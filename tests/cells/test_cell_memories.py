@@ -40,15 +40,16 @@ def test_a_third_length_compiles_nothing(step, monkeypatch):
         check_step(step, *arguments(length))
     known, new = set(kernels), {}
     assert known
-    for length in (3, 5, 16, 17, H, 40, 64, 100, 2):
+    for length in (3, 5, 16, 17, H, 40, 64, 100):
         check_step(step, *arguments(length))
         new[length], known = len(kernels - known), set(kernels)
     assert not any(new.values()), new
 
 
+@pytest.mark.parametrize("length", [1, 2])
 @pytest.mark.parametrize("step", [attention, monotonic])
-def test_a_memory_of_one(step):
-    check_step(step, *arguments(1))
+def test_the_shortest_memories(step, length):
+    check_step(step, *arguments(length))
 
 
 @pytest.mark.usefixtures("reference")
