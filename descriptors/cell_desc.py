@@ -213,7 +213,8 @@ def with_inferred(
     tensors = dict(given)
     data_type = type_of(next(iter(given.values())))
     for name, shape in trace.output_shapes.items():
-        tensors[name] = MemoryDesc((*extent[:2], *(shape if keeps_axes else [math.prod(shape)])), data_type)
+        own_type = DataType.f32 if trace.output_types[name].kind in "iu" else data_type  # which would round integers
+        tensors[name] = MemoryDesc((*extent[:2], *(shape if keeps_axes else [math.prod(shape)])), own_type)
     for state in trace.graph.states:
         if state.target:  # laid out like its source, so that it may be the same buffer, unless that repeats a row
             source = given[state.source]

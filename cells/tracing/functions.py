@@ -17,7 +17,7 @@ from rnnl.cells.operations import Op
 from rnnl.cells.tracing import algebra
 from rnnl.cells.tracing.algebra import ALL, elementwise, lifted
 from rnnl.cells.tracing.arrays import Traced
-from rnnl.cells.tracing.lookups import LOOKUPS, looked_up
+from rnnl.cells.tracing.lookups import LOOKUPS, looked_up, taken
 from rnnl.cells.tracing.reductions import REDUCTIONS
 from rnnl.cells.tracing.rows import Rows
 from rnnl.cells.tracing.tracer import Tracer
@@ -110,12 +110,14 @@ def getitem(value: Traced, key: Any) -> Traced:
     tracer = value.tracer
     entries = list(key) if isinstance(key, tuple) else [key]
     if entries and isinstance(entries[0], Traced) and isinstance(value, Weights):
+        if any(isinstance(entry, list) for entry in entries):  # which NumPy would pair with the index
+            tracer.refuse("this advanced indexing", "index in two steps")
         return getitem(looked_up(value, entries[0]), (*[ALL] * entries[0].ndim, *entries[1:]))
     if isinstance(value, Weights) and entries[1:] and isinstance(entries[-1], Traced):
         if all(entry is ... for entry in entries[:-1]):  # as in table[..., index]
-            return np.take(value, entries[-1], -1)
+            return taken(tracer, value, entries[-1], -1)
         if all(isinstance(entry, slice) for entry in entries[:-1]):
-            return np.take(getitem(value, tuple(entries[:-1])), entries[-1], len(entries) - 1)
+            return taken(tracer, getitem(value, tuple(entries[:-1])), entries[-1], len(entries) - 1)
     for position, entry in enumerate(entries):
         if isinstance(entry, Traced | bool | np.bool_) or isinstance(entry, np.ndarray) and entry.ndim:  # noqa: RUF021
             tracer.refuse("indexing by an array", "use slices, a list of numbers, np.where or np.take_along_axis")
@@ -261,7 +263,7 @@ _FUNCTIONS["matrix_transpose"] = lambda tracer, x: _swapaxes(tracer, x, -1, -2)
 def _triangle(is_lower: bool, tracer: Tracer, m: Traced, k: int = 0) -> Traced:
     if m.ndim < 2 or m.row_axis in (m.ndim - 2, m.ndim - 1):
         tracer.refuse(f"a triangle of an array of shape {m.shape}", "give it two axes after the batch's")
-    lower = np.tri(*m.dims[-2:], operator.index(k) - (not is_lower), dtype=bool)
+    lower = np.tri(m.dims[-2], m.dims[-1], operator.index(k) - (not is_lower), dtype=bool)
     return elementwise(tracer, Op.where, lower if is_lower else ~lower, m, 0, dtype=m.dtype)
 
 

@@ -59,14 +59,16 @@ def looked_up(table: Traced, index: Traced, counts_from_end: bool = True) -> Row
     return Rows.of(tracer, concatenated(rows), (*index.dims, *table.dims[1:]), index.row_axis, table.dtype)
 
 
-def _take(tracer: Tracer, a: Traced, indices: Any, axis: int | None = None) -> Any:
+def taken(tracer: Tracer, a: Any, indices: Any, axis: int | None = None) -> Traced:
+    """``np.take``."""
     if axis is None:
         a, axis = np.ravel(a), 0
     axis = normalize_axis_index(axis, a.ndim)
     if not isinstance(indices, Traced):
-        return np.copy(a[(*[ALL] * axis, np.asarray(indices).tolist())])
+        return retyped(a[(*[ALL] * axis, np.asarray(indices).tolist())], a.dtype)
     rows = looked_up(np.moveaxis(a, axis, 0), indices)
-    return np.moveaxis(rows, range(indices.ndim), range(axis, axis + indices.ndim))
+    own, others = range(indices.ndim), range(indices.ndim, rows.ndim)
+    return rows.permuted([*others[:axis], *own, *others[axis:]])
 
 
 def along_axis(tracer: Tracer, arr: Any, indices: Any, axis: int = -1, *, counts_from_end: bool = True) -> Traced:
@@ -88,4 +90,4 @@ def along_axis(tracer: Tracer, arr: Any, indices: Any, axis: int = -1, *, counts
     return retyped(reduced(chosen, Op.sum, axis + 1)[(*before, ALL, 0)], array.dtype)
 
 
-LOOKUPS: dict[str, Callable[..., Any]] = {"take": _take, "take_along_axis": along_axis}
+LOOKUPS: dict[str, Callable[..., Any]] = {"take": taken, "take_along_axis": along_axis}

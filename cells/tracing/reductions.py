@@ -103,7 +103,7 @@ def _argmax(tracer: Tracer, a: Traced, axis: Any = None, *, keepdims: bool = Fal
     attains = (a == algebra.reduced(a, Op.max, axis)) | (a != a)
     last = last_position(tracer, a.dims[axis])
     distances = last - positions(tracer, a.dims[axis])[(ALL, *[None] * (a.ndim - axis - 1))]
-    return last - _reduce(Op.max, tracer, np.where(attains, distances, 0), axis, keepdims=keepdims)
+    return last - np.where(attains, distances, 0).max(axis, keepdims=keepdims)
 
 
 def _argmin(tracer: Tracer, a: Traced, axis: Any = None, *, keepdims: bool = False) -> Any:

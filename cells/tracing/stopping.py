@@ -5,6 +5,7 @@ The step is traced with ``with_until``, which gives it one more output. ``stoppi
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,7 @@ def with_until(step: Callable[..., Any], until: Callable[[Any, Any], Any]) -> Ca
         output, state = checked_pair(step(*arguments))
         truths = until(output, state)
         if getattr(truths, "row_axis", None) != 0:
-            raise _bad_truths(f"a {type(truths).__name__} that does not depend on the rows")
+            raise _bad_truths(f"{reprlib.repr(truths)}, which does not depend on the rows")
         return (output, truths), state
 
     return run

@@ -60,7 +60,7 @@ class Arguments:
         keeps_wide_states: bool = False,
         steps: int | None = None,
     ) -> None:
-        self.signature, self.extent, self.arrays = signature_of(x, state, weights, constants, steps)
+        self.signature, self.extent, self.arrays = signature_of(x, state, weights, constants, steps=steps)
         self.validity: dict[str, Array] = {}
         if lengths is not None or mask is not None or resets is not None:
             self.validity = checked_validity(lengths, mask, resets, self.extent)
@@ -372,7 +372,8 @@ def _data_type(dtype: np.dtype[Any]) -> DataType:
 
 
 def _type_of_products(trace: Trace, types: Mapping[str, DataType]) -> DataType:
-    """As in NumPy, a product is narrow only if both its factors are."""
+    """As in NumPy, a product is narrow only if both its factors are. Without any x, the states stand for the rows."""
     factors = matrices_of(trace) | {window.tensor for prelude in trace.preludes for window in prelude.inputs}
-    found = {data_type for name, data_type in types.items() if name in factors or is_sequence(name)}
+    of_rows = [*filter(is_sequence, types)] or [name for name in types if not is_weight(name)]
+    found = {data_type for name, data_type in types.items() if name in factors or name in of_rows}
     return found.pop() if len(found) == 1 else DataType.f32

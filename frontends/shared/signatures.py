@@ -44,7 +44,7 @@ _known: dict[Hashable, tuple[Signature, tuple[int, int]]] = {}
 
 
 def signature_of(
-    x: Nest, state: Nest, weights: Nest, constants: Nest, steps: int | None = None
+    x: Nest, state: Nest, weights: Nest, constants: Nest, *, steps: int | None = None
 ) -> tuple[Signature, tuple[int, int], list[Array]]:
     """The signature of these arguments, their T and N, and their leaves as arrays. With ``steps``, x may be None."""
     found = _looked_up((x, state, weights) if constants is None else (x, state, weights, constants))

@@ -237,3 +237,13 @@ def test_tensors_with_axes(keywords):
 def test_axes_that_cannot_be_taken_as_one_are_refused():
     with pytest.raises(rnnl.InvalidArguments, match=r"src_iter: .* taken as one"):
         with_axes("forward_inference", state=MemoryDesc((N, 2, 3, 5), "f32", "ldoi"))
+
+
+def test_a_narrow_descriptor_does_not_round_an_index():
+    cell, x = rnnl.Cell(lambda x, h, w: (x.argmax(-1), h)), np.eye(2100, dtype="f2")[None, -N:]
+    desc = cell.forward_desc(
+        "forward_inference", "left2right", src_layer=MemoryDesc(x.shape, "f16"), src_iter=None, weights=None
+    )
+    y = np.empty((1, N, 1), "f4")
+    run(rnnl.PrimitiveDesc(desc, rnnl.Engine("cpu")), {"src_layer": x, "dst_layer": y})
+    assert y.ravel().tolist() == list(range(2100 - N, 2100))

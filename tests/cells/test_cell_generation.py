@@ -61,6 +61,21 @@ def test_without_until_every_row_takes_every_step():
     assert_same(got, looped(counter, None, state, W["u"], lambda *_: [False], 6))
 
 
+def test_narrow_weights_do_not_make_the_states_narrow():
+    state, w = (np.array([4, 9]), *drawn((2, H))), W["u"].astype("f2")
+    assert_near(
+        rnnl.Cell(lambda _, h, w: (None, np.tanh(h @ w))).generate(None, state[1], w, steps=1)[1], np.tanh(state[1] @ w)
+    )
+
+
+def test_the_gpu_engine_generates_and_declines_lookups(gpu_engine):
+    state, options = (np.array([2, 9]), *drawn((2, H))), {"steps": 4, "until": lambda _, state: state[0] == 0}
+    got = rnnl.Cell(counter).generate(None, state, W["u"], engine=gpu_engine, **options)
+    assert_same(got, looped(counter, None, state, W["u"], **options))
+    with pytest.raises(rnnl.Unimplemented, match=r"look"):
+        rnnl.Cell(sampler).generate(np.zeros((4, 2)), state, W, engine=gpu_engine)
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize(("steps", "rows", "units"), [(1, 3, 8), (30, 1000, 8), (700, 2, 300), (90, 33, 130)])
 def test_rows_end_on_any_threads(threads, steps, rows, units):
@@ -124,7 +139,7 @@ def test_a_new_lambda_is_not_recorded_again_unless_it_holds_something_else(monke
         ({"state": ()}, "which gives N"),
         ({"state": (np.ones(2, int), np.ones((3, H)))}, "state.1: .* with N = 2"),
         ({"until": 3}, "until: expected a function"),
-        ({"until": lambda y, _: False}, "result of until.* a bool"),
+        ({"until": lambda y, _: False}, "result of until.* False"),
         ({"until": lambda y, _: y[0]}, "result of until.* int64"),
         ({"until": lambda _, state: state[1] > 0}, rf"result of until.*\(N, {H}\)"),
     ],

@@ -30,6 +30,7 @@ REFUSED = [
     (lambda x, w: np.take(OUTSIDE, x.argmax(-1), 0), "take the table from the step's weights"),
     (lambda x, w: np.take(w, x.argmax(-1), 0, mode="clip"), "np.take with these arguments"),
     (lambda x, w: x[:, x.argmax(-1)], "take_along_axis"),
+    (lambda x, w: w[x.argmax(-1), [0, 1, 2, 3]], "advanced indexing"),
     (lambda x, w: x.argmax(), "mixes rows"),
     (lambda x, w: x.cumsum(0), "mixes rows"),
     (lambda x, w: (x > 0).any(), "mixes rows"),
