@@ -34,6 +34,7 @@ class Root:
 
     def __init__(self, example: Example) -> None:
         self.example = example
+        self.variants = 0  # the traces that have been made for it
         arguments = traced_arguments(Tracer(functions), example.leaves)
         self.specs = {name: spec_of(slot, array) for slot, (name, array) in enumerate(arguments.items())}
         self.builders = [nests.builder(form, list(self.specs)) for form in example.forms]

@@ -20,6 +20,7 @@ from rnnl.cells.recording.stand_ins import StandIn
 from rnnl.cells.tracing.trace import Example
 
 _MAX_TRACES = 256  # a decoder has one for each length of its memory
+_MAX_VARIANTS = 64  # traces for the same arguments
 _MAX_NOTES = 100_000
 _MAX_OWNERS = 256
 
@@ -66,6 +67,10 @@ class _Known:
         self.last: dict[Hashable, _Last] = {}
         self.proven: dict[Hashable, tuple[Proof, Match] | None] = {}  # None for a step that has no proof
         self.notes = 0
+        self.most_variants = 0
+
+    def is_full(self) -> bool:
+        return len(self.traces) >= _MAX_TRACES or self.most_variants >= _MAX_VARIANTS or self.notes >= _MAX_NOTES
 
 
 class TraceCache:
@@ -98,7 +103,7 @@ class TraceCache:
     def match(self, step: UserStep) -> Match:
         """The trace of what the step does now. The step runs at least once, and is traced if that is new."""
         known = self._known
-        if len(known.traces) >= _MAX_TRACES or known.notes >= _MAX_NOTES:
+        if known.is_full():
             known = self._known = _Known()
         root = known.roots.get(step.key) or _root(known, step.key, step.example)
         record, last = _steady_record(known, root, step)
@@ -147,6 +152,8 @@ def _cached_trace(known: _Known, record: Record) -> CachedTrace:
     cached = known.traces.get(record.ending)
     if cached is None:
         cached = known.traces.setdefault(record.ending, trace_of(record, set(range(len(record.recorder.numbers)))))
+        record.recorder.root.variants += 1
+        known.most_variants = max(known.most_variants, record.recorder.root.variants)
     if changed := cached.changed_literals(record):
         cached = known.traces[record.ending] = trace_of(record, cached.literals.keys() - changed)
     return cached
