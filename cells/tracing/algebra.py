@@ -15,7 +15,7 @@ from rnnl.cells.patterns import Pattern, dense_strides, single
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.integers import range_check
 from rnnl.cells.tracing.rows import Rows, is_made_of_views
-from rnnl.cells.tracing.tracer import Tracer, place_in_step
+from rnnl.cells.tracing.tracer import MAX_WIDTH, Tracer, place_in_step
 from rnnl.cells.tracing.weights import Scope, Weights
 
 ALL = slice(None)
@@ -260,7 +260,8 @@ def contracted(a: Traced, a_labels: str, b: Traced, b_labels: str, wanted: str) 
 def _has_too_many_lines(a: Traced, a_labels: str, weights: Traced, labels: str, wanted: str) -> bool:
     """Whether to multiply by weights as by any other value, and not by one product for each line of ``a``.
 
-    That is so for a vector, for very many lines, and for lines whose number may change from call to call.
+    That is so for a vector, for very many lines, and for lines whose number may change from call to call, unless
+    the terms of the sums would be too many for a row.
     """
     tracer = a.tracer
     lines = math.prod(dim for label, dim in zip(a_labels, a.dims) if label in wanted)
@@ -268,7 +269,9 @@ def _has_too_many_lines(a: Traced, a_labels: str, weights: Traced, labels: str, 
     if tracer.unrolls or a.row_axis is None or lines == 1:
         return False
     is_vector, is_shared = set(own) <= set(a_labels), set(own).isdisjoint(a_labels)
-    tracer.has_many_lines |= is_shared and not is_vector and lines > _MOST_PRODUCTS
+    if lines * math.prod(weights.dims) > MAX_WIDTH and not is_vector:
+        return False
+    tracer.spreads_a_matrix |= is_shared and not is_vector and lines > _MOST_PRODUCTS
     return is_vector or (is_shared and (tracer.has_memory or lines > _MOST_PRODUCTS))
 
 

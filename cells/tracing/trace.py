@@ -67,26 +67,18 @@ def traced(step: Callable[..., Any], example: Example) -> Trace:
     """The trace of a step, which must do the same at every call. It names the user's lines in ``Tracer.place``.
 
     A step whose values have only a few lines, or one for each head of its products, is traced again with those
-    unrolled. Each head's work then fuses with its own product. So is a step that would otherwise be too large, or
-    multiply by a matrix of weights without the kernels of products.
+    unrolled. Each head's work then fuses with its own product. So is a step that would otherwise multiply by a matrix
+    of weights without the kernels of products.
     """
     tracer = Tracer(functions)
-    try:
-        with _refusing_too_large(tracer, step):
-            trace = _trace_once(tracer, step, example)
-            gains = tracer.has_many_lines or 1 < tracer.most_runs <= max(_FEW_RUNS, tracer.most_heads)
-            return (gains and not tracer.has_memory and _unrolled(step, example)) or _within_budget(trace)
-    except Oversized:
-        if (tracer.has_many_lines or tracer.most_runs > 1) and (found := _unrolled(step, example)):
-            return found
-        raise
-
-
-def _unrolled(step: Callable[..., Any], example: Example) -> Trace | None:
-    """The trace without views and folds, unless that is too large."""
-    with suppress(TooLarge, Oversized, RecursionError):
-        return _within_budget(_trace_once(Tracer(functions, unrolls=True), step, example))
-    return None
+    with _refusing_too_large(tracer, step):
+        trace = _trace_once(tracer, step, example)
+    has_few_lines = 1 < tracer.most_runs <= max(_FEW_RUNS, tracer.most_heads)
+    if (has_few_lines or tracer.spreads_a_matrix) and not tracer.has_memory:
+        with suppress(TooLarge, Oversized, RecursionError):
+            return _within_budget(_trace_once(Tracer(functions, unrolls=True), step, example))
+    with _refusing_too_large(tracer, step):
+        return _within_budget(trace)
 
 
 def _within_budget(trace: Trace) -> Trace:

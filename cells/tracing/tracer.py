@@ -143,7 +143,7 @@ class Tracer(StepCall):
         self.unrolls = unrolls
         self.most_runs = 1  # of any view or fold
         self.most_heads = 1  # of any product with weights
-        self.has_many_lines = False  # a matrix of weights multiplies so many that it was taken as any other value
+        self.spreads_a_matrix = False  # a matrix of weights multiplies so many that it was taken as any other value
         self.has_memory = False  # a constant has several axes, and the length of one may differ in the next call
         self.has_constants = False  # so any size may be that length
         self.builder = Builder()

@@ -43,7 +43,8 @@ def plan_for(persistent: bool, desc: RnnDesc, attr: Attributes, processors: int,
         return objection
     try:
         operation = Operation(desc, attr, unrolls=True)
-        _ = operation.forward, operation.is_backward and operation.backward  # which may be too large, too
+        for backward in _passes_run_by(operation):  # their kernels may be too large, too
+            _ = operation.backward if backward else operation.forward
     except TooLarge:
         return "the GPU engine has no kernels for large values with several axes, such as matrix states and attention"
     if operation.graph.windows(Op.take):

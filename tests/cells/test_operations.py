@@ -38,7 +38,13 @@ def every_kind(x, h, w):
     results = [called(h.recorder, op, TRACED[op], x[: op.traits.arity], {}) for op in ELEMENTWISE]
     z = h @ w["u"] + w["b"] + x[0]
     rotated = np.concatenate([h[:, 1:], h[:, :1]], -1)
+    results[0] += (z[:, :, None] * h[:, None]).reshape(-1, 12, 3).max(-1)[:, :WIDTH]  # too many lines to unroll
     return results, np.tanh(z - z.max(-1, keepdims=True) + 0.1 * z.sum(-1, keepdims=True) + rotated)
+
+
+def looking_up(x, h, w):
+    """The kinds that the GPU declines. ``axes/test_lookups.py`` runs them on the CPU."""
+    return w["u"][np.argmax(x[0], -1)], h
 
 
 def arguments():
@@ -103,15 +109,14 @@ def test_each_rule_is_the_slope_of_its_meaning(op):
 def test_the_cells_of_these_tests_have_every_kind_of_node():
     """Only built-in cells have numbers and previous outputs. Their own tests run those on each engine."""
     x, h, weights = arguments()
-    desc = rnnl.Cell(every_kind).forward_desc(
-        "forward_training",
-        "left2right",
-        src_layer=[rnnl.MemoryDesc(part.shape, "f32") for part in x],
-        src_iter=rnnl.MemoryDesc(h.shape, "f32"),
-        weights={name: rnnl.MemoryDesc(array.shape, "f32") for name, array in weights.items()},
-    )
+    given = {
+        "src_layer": [rnnl.MemoryDesc(part.shape, "f32") for part in x],
+        "src_iter": rnnl.MemoryDesc(h.shape, "f32"),
+        "weights": {name: rnnl.MemoryDesc(array.shape, "f32") for name, array in weights.items()},
+    }
+    descs = [rnnl.Cell(it).forward_desc("forward_training", "left2right", **given) for it in (every_kind, looking_up)]
     found = set()
-    for graph in map(graph_of, (desc, describe(make("lstm", clip=3.0), "forward_training"))):
+    for graph in map(graph_of, (*descs, describe(make("lstm", clip=3.0), "forward_training"))):
         passes = passes_of(graph)
         found |= {node.op for each in (graph, *passes.differentiated) for node in each.nodes}
         kernels = [stage.kernel for stage in (*passes.training.stages(), *passes.backward.stages()) if stage.kernel]

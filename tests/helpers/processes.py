@@ -1,7 +1,9 @@
 """Runs a test's function in a fresh interpreter, where a hang or a crash fails that test alone."""
 
 import contextlib
+import ctypes
 import inspect
+import mmap
 import os
 import signal
 import subprocess
@@ -9,6 +11,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 HANG = 180  # seconds
@@ -72,6 +75,14 @@ def fork(function):
 def assert_children_succeed(children):
     statuses = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
     assert statuses == [0] * len(children), f"exit statuses {statuses}, where {-signal.SIGALRM} is a hang"
+
+
+def between_forbidden_pages(count):
+    """So many pages of bytes. A read just outside them ends the process."""
+    pages = np.frombuffer(mmap.mmap(-1, 3 * count * mmap.PAGESIZE), np.uint8).reshape(3, -1)
+    for page in pages[::2]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), ctypes.c_size_t(page.size), 0) == 0
+    return pages[1]
 
 
 def resident_bytes():

@@ -1,9 +1,7 @@
 """Layouts, alignment, runtime dims, and buffers whose contents change."""
 
 import contextlib
-import ctypes
 import io
-import mmap
 import os
 from dataclasses import replace
 
@@ -22,7 +20,7 @@ from helpers.harness import (
 )
 from helpers.layouts import LAYOUTS
 from helpers.problems import PARAMETERS, VARIANTS, make
-from helpers.processes import assert_passes_alone, needs_posix, needs_proc, resident_bytes
+from helpers.processes import assert_passes_alone, between_forbidden_pages, needs_posix, needs_proc, resident_bytes
 
 import rnnl
 
@@ -61,15 +59,13 @@ def test_inputs_whose_rows_are_evenly_spaced(best_isa, steps, batch, direction, 
 
 
 def read_inputs_between_forbidden_pages(data_type):
-    pages = np.frombuffer(mmap.mmap(-1, 6 * mmap.PAGESIZE), np.uint8).reshape(3, -1)
-    for page in pages[::2]:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), ctypes.c_size_t(page.size), 0) == 0
+    pages = between_forbidden_pages(2)
     for isa in host_isas(data_type):
         for steps, batch, channels in [(7, 1, 20), (1, 7, 21), (3, 5, 22), (1, 1, 23), (5, 1, 64), (1, 19, 64)]:
             problem = make("lstm", steps=steps, batch=batch, input=channels, data_type=data_type)
             call = inference_call(problem, isa)
             expected, x = call.run(), call.buffers["src_layer"]
-            for place in (pages[1, : x.bytes.size], pages[1, -x.bytes.size :]):
+            for place in (pages[: x.bytes.size], pages[-x.bytes.size :]):
                 place[:] = x.bytes
                 call.args["src_layer"] = rnnl.Memory(x.memory.desc, call.owner.pd.engine, place)
                 assert_identical(call.run(), expected)

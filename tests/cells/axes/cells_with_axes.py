@@ -13,6 +13,8 @@ from helpers import random_cells
 from helpers.random_cells import BINARY, UNARY, assert_agree, leaves, random_keywords, torch_loop
 
 import rnnl
+from rnnl.cells.compiler.passes import passes_of
+from rnnl.descriptors.rnn_desc import graph_of
 
 NUMPY = SimpleNamespace(
     **vars(random_cells.NUMPY),
@@ -271,6 +273,34 @@ class CellWithAxes:
         return self._add(function)
 
 
+def drawn(inputs, states, weights, steps=3, batch=2):
+    """Arguments of these shapes, with no constants."""
+    rng = np.random.default_rng(0)
+
+    def draw(*shape):
+        return rng.uniform(-1, 1, shape).astype("f4")
+
+    x, state = [draw(steps, batch, *shape) for shape in inputs], tuple(draw(batch, *shape) for shape in states)
+    return x, state, {name: draw(*shape) for name, shape in weights.items()}, ()
+
+
+def descs_of(step, arguments):
+    """The descriptors of training forward, and of backward."""
+    x, state, weights = ([rnnl.MemoryDesc(array.shape, "f32") for array in leaves(part)] for part in arguments[:3])
+    cell, given = (
+        rnnl.Cell(step),
+        {"src_layer": x, "src_iter": tuple(state), "weights": dict(zip(arguments[2], weights))},
+    )
+    return cell.forward_desc("forward_training", "left2right", **given), cell.backward_desc(
+        "backward", "left2right", **given
+    )
+
+
+def programs_of(step, arguments):
+    passes = passes_of(graph_of(descs_of(step, arguments)[0]))
+    return passes.inference, passes.training, passes.backward
+
+
 def expected(step, arguments, keywords, seeds_of):
     """The results of ``step(TORCH, ...)`` in a loop, the seeds that ``seeds_of`` draws for them, and the gradients."""
     x, state, weights, constants = (
@@ -326,8 +356,8 @@ def check_step(step, arguments, engines=(None,), tolerance=2e-5, seed=0, **keywo
 
 
 def check_cell(seed, sizes, engines=(None,), operations=6, steps=None, batch=None, lookups=True, dtype="f4"):
-    drawn, rng = CellWithAxes(seed, sizes, operations, lookups), np.random.default_rng([7, seed])
+    cell, rng = CellWithAxes(seed, sizes, operations, lookups), np.random.default_rng([7, seed])
     steps, batch = steps or int(rng.choice([1, 2, 5, 19, 35])), batch or int(rng.choice([1, 1, 2, 3, 7]))
     keywords = random_keywords(rng, steps, batch)
-    arguments, tolerance = drawn.arguments(steps, batch, dtype), 2e-5 if dtype == "f4" else 2e-2
-    return check_step(drawn.step, arguments, engines, tolerance, seed, **keywords)
+    arguments, tolerance = cell.arguments(steps, batch, dtype), 2e-5 if dtype == "f4" else 2e-2
+    return check_step(cell.step, arguments, engines, tolerance, seed, **keywords)
