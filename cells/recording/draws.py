@@ -179,6 +179,11 @@ def _only_adds(following: Sequence[dis.Instruction]) -> bool:
     return following[0].argval == "append" or (isinstance(following[0].argval, int) and following[1].argrepr == "+=")
 
 
+def held_by(step: Any) -> list[Any]:
+    """The values that a callable holds itself, or names in its code."""
+    return [value for namespace in _namespaces_of(step) for value in namespace.values()]
+
+
 def _namespaces_of(step: Any) -> list[Any]:
     """What a callable holds itself, or names in its code: dicts, and views of those of classes."""
     kind: Any = type(step)

@@ -1,4 +1,4 @@
-"""``Scan``: a user's own ``nn.Module`` as the cell of a primitive.
+"""``Scan``: a user's own PyTorch step as the cell of a primitive.
 
 At each call, ``observing`` makes a Record of the functions that one step calls, by which ``traces`` looks up a program.
 For a new record, ``tracing`` and ``dispatch`` find the operators behind those functions, ``aten`` has their NumPy

@@ -25,6 +25,8 @@ from rnnl.frontends.torch.support.tensors import DATA_TYPES, ShapeError, has_byt
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _UNKNOWN = None, ()
+# The primitive's name, the user's, and the count of axes for T and N.
+_ROLES = ("src_layer", "x", 2), ("src_iter", "state", 1), ("constants", "constants", 1)
 
 
 def scanned(
@@ -38,6 +40,8 @@ def scanned(
     """The outputs of all the steps, and the final state."""
     program, weights = traces.find(cell, setting, given)
     arguments = given + weights
+    if program.draws:
+        arguments += [draw.made(given[0]) for draw in program.draws]
     if program.reshaped or program.unlearned or program.converted or setting is not program.setting:
         _fit(program, setting, arguments)
     if _len_torch_dispatch_stack() or not _have_bytes(arguments):  # as under make_fx
@@ -63,22 +67,29 @@ def refuse(tool: str) -> NoReturn:
     raise Unimplemented(f"Scan does not run under {tool}; call its cell in a Python loop there")
 
 
-def recognized(known: dict[object, Any], x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
+def recognized(known: dict[object, Any], x: Nest, state: Nest, constants: Nest) -> tuple[StepSetting, list[Tensor]]:
     """What ``checked`` gives. That is only asked about a call that differs from an earlier one in more than T and N."""
     given: list[Any] = []
     x_outline = nests.outline(x, given)
     inputs = len(given)
     if not inputs or type(given[0]) not in _PLAIN_TYPES:
-        return checked(x, state)
-    key = x_outline, nests.outline(state, given), _modes_for(given[0])
+        return checked(x, state, constants)
+    key: tuple[Any, ...] = x_outline, nests.outline(state, given), _modes_for(given[0])
+    if constants is not None:  # whose sizes often differ from call to call, as a memory's length does
+        first = len(given)
+        key += nests.outline(constants, given), *[tensor.shape[1:] for tensor in given[first:] if _is_plain(tensor)]
     setting, guards = known.get(key, _UNKNOWN)
     if setting and all(map(operator.call, guards, given)) and _have_one_extent(given, inputs):
         return setting, given
-    setting, given = checked(x, state)
+    setting, given = checked(x, state, constants)
     if _PLAIN_TYPES.issuperset(map(type, given)):
         guards = [guard_of_rows(tensor, 2 if position < inputs else 1) for position, tensor in enumerate(given)]
         remember(known, key, (setting, guards))
     return setting, given
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in _PLAIN_TYPES and not value.is_nested
 
 
 def _have_one_extent(given: list[Tensor], inputs: int) -> bool:
@@ -97,8 +108,8 @@ def _modes_for(first: Tensor) -> tuple[torch.dtype | None, bool, torch.dtype]:
     return autocast, torch.is_grad_enabled(), torch.get_default_dtype()
 
 
-def checked(x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
-    """The setting of a call, and its tensors: those of x, and then those of the state."""
+def checked(x: Nest, state: Nest, constants: Nest) -> tuple[StepSetting, list[Tensor]]:
+    """The setting of a call, and its tensors: those of x, of the state, and of any constants."""
     if state is None:
         raise mismatch("state", "the initial state, such as zeros of shape (N, width)", None)
     x_form, inputs = nests.flattened("src_layer", x)
@@ -106,17 +117,28 @@ def checked(x: Nest, state: Nest) -> tuple[StepSetting, list[Tensor]]:
     if not inputs:
         raise mismatch("x", "at least one tensor, which gives T and N", "none")
     first = next(iter(inputs.values()))
+    constants_form, others = nests.flattened("constants", constants)
     given = []
-    for role, spoken, skipped, found in (("src_layer", "x", 2, inputs), ("src_iter", "state", 1, states)):
+    for (role, spoken, skipped), found in zip(_ROLES, (inputs, states, others)):
         for name, tensor in found.items():
             _check(spoken + name[len(role) :], tensor, skipped, first)
             given.append(TensorSpec(name, tuple([operator.index(dim) for dim in tensor.shape[skipped:]]), tensor.dtype))
-    modes = _modes_for(first)
-    return StepSetting((x_form, state_form), tuple(given), first.device, *modes), [*inputs.values(), *states.values()]
+    forms = (x_form, state_form) if constants is None else (x_form, state_form, constants_form)
+    tensors = [*inputs.values(), *states.values(), *others.values()]
+    return StepSetting(forms, tuple(given), first.device, *_modes_for(first)), tensors
+
+
+def with_axes_swapped(nest: Nest) -> Nest:
+    """Sequences that are (N, T, ...) as (T, N, ...), or the other way. What is no sequence is left for the checks."""
+    form, named = nests.flattened("x", nest)
+    for name, tensor in named.items():
+        if isinstance(tensor, Tensor) and tensor.dim() >= 2 and not tensor.is_nested:
+            named[name] = tensor.transpose(0, 1)
+    return nests.rebuilt(form, named)
 
 
 def _check(name: str, tensor: Any, skipped: int, first: Tensor) -> None:
-    """Raises unless a tensor of x or of the state fits the first of x. ``skipped`` counts its axes for T and N."""
+    """Raises unless a tensor of a call fits the first of x. ``skipped`` counts its axes for T and N."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
         if isinstance(tensor, torch.fx.Proxy):
             refuse("torch.fx.symbolic_trace, unless it is a leaf module")
@@ -149,24 +171,25 @@ def _fit(program: Program, setting: StepSetting, arguments: list[Tensor]) -> Non
             arguments[position] = tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
 
 
-def validity_of(lengths: Any, mask: Any, resets: Any, x: Tensor) -> dict[str, Tensor]:
+def validity_of(lengths: Any, mask: Any, resets: Any, x: Tensor, batch_first: bool) -> dict[str, Tensor]:
     """The lengths, mask and resets by the primitive's names, as new tensors: the caller may change theirs later."""
     if lengths is None and mask is None and resets is None:
         return {}
     check_not_both(lengths, mask)
+    axes, shape = ("(N, T)", (x.shape[1], x.shape[0])) if batch_first else ("(T, N)", (x.shape[0], x.shape[1]))
     found = {}
     for name, given in (("lengths", lengths), ("mask", mask), ("resets", resets)):
         if given is None:
             continue
         if not isinstance(given, Tensor) and not torch.compiler.is_dynamo_compiling():
             named: Any = {"lengths": None, "mask": None, "resets": None, name: given}
-            (given,) = checked_validity(**named, shape=tuple(x.shape[:2])).values()
+            (given,) = checked_validity(**named, shape=tuple(x.shape[:2]) if name == "lengths" else shape).values()
         tensor = torch.as_tensor(given)
         if name == "lengths":  # the primitive checks their range
             is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
             check_validity(name, tensor.shape, tensor.dtype, "(N,)", x.shape[1:2], ShapeError, is_integer)
             found["seq_lengths"] = tensor.long().clamp(-(2**31), 2**31 - 1).to(x.device, torch.int32)
         else:
-            check_validity(name, tensor.shape, tensor.dtype, "(T, N)", x.shape[:2], ShapeError)
-            found[name] = (tensor != 0).to(x.device, torch.uint8)
+            check_validity(name, tensor.shape, tensor.dtype, axes, shape, ShapeError)
+            found[name] = ((tensor.T if batch_first else tensor) != 0).to(x.device, torch.uint8)
     return found

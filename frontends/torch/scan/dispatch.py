@@ -18,10 +18,13 @@ import torch
 from torch import Tensor
 
 from rnnl.cells.tracing.tracer import MAX_OPERATIONS, MAX_WIDTH
-from rnnl.frontends.torch.scan import aten, places
+from rnnl.frontends.torch.scan import draws, places
+from rnnl.frontends.torch.scan.aten.products import PRODUCTS
+from rnnl.frontends.torch.scan.aten.shapes import VIEWS
+from rnnl.frontends.torch.scan.aten.table import OPERATORS, WITH_BY_PRODUCTS
 from rnnl.frontends.torch.scan.records import TensorKind
-from rnnl.frontends.torch.scan.steps import BATCH, Constant, OperatorCall, Step, ValueRef
-from rnnl.frontends.torch.scan.symbols import Symbols
+from rnnl.frontends.torch.scan.steps import Constant, OperatorCall, Step, ValueRef
+from rnnl.frontends.torch.scan.symbols import Batch, Symbols, has_batch, with_batch
 from rnnl.frontends.torch.support.internals import (
     DisableTorchFunction,
     FakeTensor,
@@ -71,13 +74,13 @@ class Recorder(TorchDispatchMode):
 
     def operand(self, name: str, kind: TensorKind, is_given: bool) -> Tensor:
         """A new fake tensor. One that is given to the step may not be written."""
-        shape: list[Any] = [self.symbols.batch if size is BATCH else size for size in kind.shape]
+        shape: list[Any] = [with_batch(size, self.symbols.batch) for size in kind.shape]
         with self.symbols.fake_mode:
             leaf = torch.empty(shape, dtype=kind.dtype, device=kind.device, requires_grad=kind.requires_grad)
             tensor = leaf.clone()  # no leaf, or autograd would refuse a change in place before we name it
         if kind.requires_grad:
             self.leaves[id(leaf)] = name
-        self._known[id(tensor)] = _TensorInfo(tensor, ValueRef(name), _Storage(BATCH in kind.shape, is_given))
+        self._known[id(tensor)] = _TensorInfo(tensor, ValueRef(name), _Storage(has_batch(kind.shape), is_given))
         return tensor
 
     def emit(self, name: str, *args: Any) -> ValueRef:
@@ -135,7 +138,7 @@ class Recorder(TorchDispatchMode):
         if self._is_paused or is_by_product:  # which autograd saves
             return self._faked(func, args, keywords)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            self.refuse(*places.DRAWS)
+            return self._drawn(func, name, args, keywords)
         if self.is_constant(args, keywords) or (name in _FILLS and not _has_symbol(args)):
             return self._computed(func, name, args, keywords)
         if name in ("_local_scalar_dense", "is_nonzero", "equal", "allclose"):
@@ -164,6 +167,27 @@ class Recorder(TorchDispatchMode):
         else:
             self._record(name, (args[0], list(result.shape)) if name in _SHAPED else args, needed, result)
         return result
+
+    def _drawn(self, func: Any, name: str, args: Any, keywords: Any) -> Any:
+        """The result of an operator that may draw random numbers."""
+        keywords = {key: value for key, value in keywords.items() if value is not None}
+        if name not in draws.FILLS or any(isinstance(parameter, Tensor) for parameter in args[1:]):
+            with self:
+                result = draws.DECOMPOSITIONS.get(name, _decomposition_of(func))(*args, **keywords)
+            return self.refuse(*places.DRAWS) if result is NotImplemented else result
+        target, *parameters = args
+        shape = [self.argument(size) for size in target.shape]
+        axes = sorted(range(len(shape)), key=lambda axis: not isinstance(shape[axis], Batch))  # the batch's first
+        if not has_batch(shape) or _has_symbol(parameters) or keywords:
+            self.refuse(*places.DRAWS)
+        if self._lookup(target).storage.is_given:
+            self.refuse(*places.WRITES)
+        width = math.prod(with_batch(size, 1) for size in shape)
+        draw = draws.Draw(f"src_layer.<draw {len(self.step.draws)}>", width, target.dtype, name, tuple(parameters))
+        self.step.draws.append(draw)
+        values = self.emit("view", ValueRef(draw.name), [shape[axis] for axis in axes])
+        self._write("copy", (target, self.emit("permute", values, np.argsort(axes).tolist())), {})
+        return target
 
     def _faked(self, func: Any, args: Any, keywords: Any) -> Any:
         with self.symbols.fake_mode:
@@ -194,7 +218,7 @@ class Recorder(TorchDispatchMode):
 
     def _decomposed(self, func: Any, args: Any, keywords: Any) -> Any:
         with self:
-            result = _decompositions().get(func, func.decompose)(*args, **keywords)
+            result = _decomposition_of(func)(*args, **keywords)
         if result is NotImplemented:
             has_tensors = any(isinstance(leaf, Tensor) for leaf in tree_leaves(args))
             self.refuse(*(places.UNKNOWN if has_tensors else places.BATCH_AS_NUMBER))
@@ -219,13 +243,13 @@ class Recorder(TorchDispatchMode):
         passes = torch.is_grad_enabled() and name != "detach"
         for tensor in results:
             shape = [self.argument(size) for size in tensor.shape]
-            if BATCH in shape and math.prod(size for size in shape if size is not BATCH) > MAX_WIDTH:
+            if has_batch(shape) and math.prod(with_batch(size, 1) for size in shape) > MAX_WIDTH:
                 self.refuse(f"a tensor of more than {MAX_WIDTH} units a row, which is too large,", "divide it")
             if tensor.dtype.is_complex or (tensor.dtype == torch.float64 and tensor.dim()):
                 self.refuse(f"a result in {tensor.dtype}", "use float32, bfloat16 or float16")
         if name in _COMPARISONS and _wraps(*args):
             self.refuse(f"a comparison of {args[0].dtype} with {args[1]}, which wraps around,", "use a wider type")
-        if name in aten.PRODUCTS:
+        if name in PRODUCTS:
             self.step.product_types.add(results[0].dtype)
             types = {value.dtype for value in tree_leaves(args) if isinstance(value, Tensor)}
             if len(types) > 1 and not torch.is_autocast_enabled(results[0].device.type):  # fake tensors let it pass
@@ -237,8 +261,8 @@ class Recorder(TorchDispatchMode):
     def _record(self, name: str, args: Any, keywords: Any, result: Any) -> None:
         results = tree_leaves(result)
         values = self._call(name, args, keywords, results)
-        for tensor, value in zip(results[: 1 if name in aten.WITH_BY_PRODUCTS else None], values):
-            if name in aten.VIEWS:
+        for tensor, value in zip(results[: 1 if name in WITH_BY_PRODUCTS else None], values):
+            if name in VIEWS:
                 base = self._lookup(args[0])
                 is_cut = args[0].requires_grad and (name == "detach" or not torch.is_grad_enabled())
                 sees_all = base.writes is None and base.storage.has_rows and not (is_cut and self.follows_gradients)
@@ -279,10 +303,14 @@ _signature = cache(inspect.signature)
 
 def _fits(name: str, args: Any, keywords: Any) -> bool:
     try:
-        _signature(aten.OPERATORS[name]).bind(*args, **keywords)
+        _signature(OPERATORS[name]).bind(*args, **keywords)
     except (KeyError, TypeError):
         return False
     return True
+
+
+def _decomposition_of(func: Any) -> Callable[..., Any]:
+    return _decompositions().get(func, func.decompose)
 
 
 @cache

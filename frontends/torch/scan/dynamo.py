@@ -31,10 +31,11 @@ def in_graph(scan: Any, x: Nest, state: Nest, *options: Any) -> Any:
     return internals.dynamo_bypassing_wrapper(_scanning, _one_step, scan, x, state, *options)
 
 
-def _one_step(scan: Any, x: Nest, state: Nest, lengths: Any, mask: Any, resets: Any, reverse: bool) -> Any:
+def _one_step(scan: Any, x: Nest, state: Nest, constants: Nest, *options: Any) -> Any:
     """Fake results of a scan, from one step between the two marks. Only Dynamo reads this."""
-    setting, given = calls.checked(x, state)
-    validity = calls.validity_of(lengths, mask, resets, given[0])
+    lengths, mask, resets, reverse, batch_first = options
+    setting, given = calls.checked(x, state, constants)
+    validity = calls.validity_of(lengths, mask, resets, given[0], batch_first)
     names = [spec.name for spec in setting.given]
     inputs = len(list(nests.names(setting.forms[0])))
     types: list[torch.dtype] = []
@@ -44,9 +45,7 @@ def _one_step(scan: Any, x: Nest, state: Nest, lengths: Any, mask: Any, resets: 
         rows = _begin(given, inputs, types, list(validity), list(validity.values()), bool(reverse))
         result = scan.cell(*[nests.rebuilt(form, dict(zip(names, rows))) for form in setting.forms])
         output, new = output_and_state(setting.forms[1], result, "the cell's")
-        wider = types[:inputs] + [
-            torch.promote_types(old, value.dtype) for old, value in zip(types[inputs:], new.values())
-        ]
+        wider = [torch.promote_types(old, new[name].dtype) if name in new else old for name, old in zip(names, types)]
     form, outputs = nests.flattened("dst_layer", output)
     results = dict(zip((*outputs, *new), _end(given[0], list(outputs.values()), list(new.values()))))
     return nests.rebuilt(form, results), nests.rebuilt(setting.forms[1], results)
@@ -91,13 +90,14 @@ def _run_graph(module: fx.GraphModule, traces: Traces, *arguments: Any) -> Any:
 
     given, inputs, _, names, flags, reverse = fx.map_arg(begin.args, known.__getitem__)
 
-    def cell(x: Sequence[Tensor], state: Sequence[Tensor]) -> Any:
-        values = known | {begin: [*x, *state]}
+    def cell(x: Sequence[Tensor], state: Sequence[Tensor], constants: Sequence[Tensor]) -> Any:
+        values = known | {begin: [*x, *state, *constants]}
         _interpret(module, nodes[start + 1 : stop], values, ())
         _, outputs, states = fx.map_arg(end.args, values.__getitem__)
         return [{"outputs": list(outputs)}, list(states)]
 
-    setting, given = calls.checked(list(given[:inputs]), list(given[inputs:]))
+    carried = inputs + len(end.args[2])  # type: ignore[arg-type]
+    setting, given = calls.checked(list(given[:inputs]), list(given[inputs:carried]), list(given[carried:]))
     outputs, states = calls.scanned(traces, cell, setting, given, dict(zip(names, flags)), reverse)
     known[end] = [*outputs["outputs"], *states]
     _interpret(module, nodes[stop + 1 : -1], known, ())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -20,42 +21,71 @@ from rnnl.frontends.torch.support.tools import between_graphs
 from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting, uncompiled
 
 
+def _refuse_transforms() -> None:
+    if is_exporting():
+        refuse("torch.export")
+    if _are_functorch_transforms_active():
+        refuse("vmap and the other transforms of torch.func")
+
+
 class Scan(nn.Module):
     """Runs ``cell(x_t, state)`` over a sequence on rnnl's kernels, forward and backward.
 
-    The cell gives its new state, whose first tensor is then the output, or else ``(output, state)``.
+    The cell is any callable that gives its new state, whose first tensor is then the output, or ``(output, state)``.
     """
 
-    def __init__(self, cell: nn.Module) -> None:
+    def __init__(self, cell: Callable[..., Any]) -> None:
         super().__init__()
-        if not isinstance(cell, nn.Module):
-            raise mismatch("cell", "a torch.nn.Module", type(cell).__name__)
+        if not callable(cell) or isinstance(cell, type):
+            raise mismatch("cell", "a module, a method or a function", repr(cell))
         self.cell = cell
         self._traces = Traces()
 
     def forward(
-        self, x: Nest, state: Nest, *, lengths: Any = None, mask: Any = None, resets: Any = None, reverse: bool = False
+        self,
+        x: Nest,
+        state: Nest,
+        *,
+        constants: Nest = None,
+        lengths: Any = None,
+        mask: Any = None,
+        resets: Any = None,
+        reverse: bool = False,
+        batch_first: bool = False,
     ) -> tuple[Nest, Nest]:
-        """The outputs of all the steps of ``x``, which is (T, N, ...), and the final state."""
-        if not JOINS_GRAPHS and torch.compiler.is_dynamo_compiling():
-            return between_graphs(self._run, x, state, lengths, mask, resets, reverse)  # type: ignore[no-any-return]
-        if is_exporting():
-            refuse("torch.export")
-        if _are_functorch_transforms_active():
-            refuse("vmap and the other transforms of torch.func")
-        if torch.compiler.is_dynamo_compiling():
-            return dynamo.in_graph(self, x, state, lengths, mask, resets, reverse)  # type: ignore[no-any-return]
-        return self._run(x, state, lengths, mask, resets, reverse)
+        """The outputs of all the steps of ``x``, which is (T, N, ...), and the final state.
+
+        ``constants`` are (N, ...), and the cell's third argument. With ``batch_first``, N comes before T everywhere.
+        """
+        x = calls.with_axes_swapped(x) if batch_first else x
+        arguments = x, state, constants, lengths, mask, resets, reverse, batch_first
+        is_compiling = torch.compiler.is_dynamo_compiling()
+        if is_compiling and not JOINS_GRAPHS:
+            y, state = between_graphs(self._run, *arguments)
+        else:
+            _refuse_transforms()
+            y, state = dynamo.in_graph(self, *arguments) if is_compiling else self._run(*arguments)
+        return calls.with_axes_swapped(y) if batch_first else y, state
 
     @uncompiled
-    def _run(self, x: Nest, state: Nest, lengths: Any, mask: Any, resets: Any, reverse: bool) -> tuple[Nest, Nest]:
+    def _run(
+        self,
+        x: Nest,
+        state: Nest,
+        constants: Nest,
+        lengths: Any,
+        mask: Any,
+        resets: Any,
+        reverse: bool,
+        batch_first: bool,
+    ) -> tuple[Nest, Nest]:
         if _is_tracing():
             refuse("torch.jit.trace")
         if forward_ad._current_level >= 0:
             refuse("forward-mode autograd")
-        setting, given = calls.recognized(self._traces.settings, x, state)
-        validity = calls.validity_of(lengths, mask, resets, given[0])
-        cell: Any = self._modules["cell"]  # self.cell goes by way of a failed lookup
+        setting, given = calls.recognized(self._traces.settings, x, state, constants)
+        validity = calls.validity_of(lengths, mask, resets, given[0], batch_first)
+        cell: Any = self._modules["cell"] if self._modules else self.cell  # which is slow to find a module
         return calls.scanned(self._traces, cell, setting, given, validity, bool(reverse))
 
     def extra_repr(self) -> str:

@@ -30,7 +30,7 @@ def with_variables(
         first_numbers[position] = 3 + count if is_whole else (64 + count) / 256
         second_numbers[position] = 40 + count if is_whole else (65 + count) / 512
     first, second = trace(first_numbers), trace(second_numbers)
-    if len(first.calls) != len(second.calls) or first.results != second.results:
+    if len(first.calls) != len(second.calls) or first.results != second.results or first.draws != second.draws:
         return None
 
     weights = list(first.weights)

@@ -17,14 +17,14 @@ _SPOKEN = {"__getitem__": "indexing", "__setitem__": "assignment"}
 
 # Each is what cannot be compiled, and what to write instead.
 BATCH_AS_NUMBER = "the batch size as a number", "give x.shape[0] only to view, expand or zeros, and do not use len(x)"
-FROM_THE_BATCH = "a number or a shape computed from the batch size", "keep the batch as an axis of its own"
+FROM_THE_BATCH = "a number or a shape computed from the batch size", "give it, or a multiple, only to shapes"
 READS_A_VALUE = "branching on a value, or taking it out of its tensor,", "use torch.where, and keep values in tensors"
 DRAWS = (
-    "a random draw, as by dropout in training,",
-    "draw such values outside and pass them in with x, or use eval() for dropout",
+    "a random draw of this kind, or one that all rows share, as by dropout of weights,",
+    "use dropout, rand_like or randn_like on a value of the rows, or rnnl.ops.categorical with such a draw",
 )
 CARRY_IT = "carry what changes in the state, and return what you want to keep as an output"
-WRITES = "a write into a parameter, a buffer, x or the state, or with out=,", CARRY_IT
+WRITES = "a write into a parameter, a buffer, x, the state or a constant, or with out=,", CARRY_IT
 MIXES_IN_TRAINING = "batch normalization in training, which mixes rows,", "use LayerNorm, or eval()"
 LAZY = "a lazy module", "call the cell once first"
 HIDDEN = "TorchScript, or other code that bypasses PyTorch's Python functions,", "use the original Python code"
@@ -40,6 +40,10 @@ def refusal(place: str, what: str, instead: str) -> Unimplemented:
 
 def is_library(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
+def is_of_library(function: Any) -> bool:
+    return str(getattr(getattr(function, "func", function), "__module__", None)).partition(".")[0] in _LIBRARIES
 
 
 def name_of(function: Any) -> str:

@@ -21,10 +21,10 @@ from rnnl.descriptors.cell_desc import matrices_of
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.tensors import gradient_name
 from rnnl.frontends.shared import scanner
-from rnnl.frontends.torch.scan.aten import numpy_type
+from rnnl.frontends.torch.scan.aten.types import numpy_type
 from rnnl.frontends.torch.scan.launches import Launch, Layout
 from rnnl.frontends.torch.scan.records import StepSetting
-from rnnl.frontends.torch.scan.steps import Step
+from rnnl.frontends.torch.scan.steps import Step, TensorSpec
 from rnnl.frontends.torch.support import tensors
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, TORCH_TYPES
 from rnnl.primitives.primitive_desc import PrimitiveDesc
@@ -38,7 +38,7 @@ _VALIDITY_LAYOUTS = {
 
 
 class Program:
-    """Takes x, the state and the weights as its arguments, and gives the outputs and the final state as results.
+    """Its arguments are x, the state, the constants, the weights and the draws; its results, outputs and final state.
 
     Each is dense, has its type in ``types``, and, unless it is a weight, one axis of units.
     """
@@ -51,7 +51,8 @@ class Program:
         order = [spec.name for spec in step.results]
         self.output_of = nests.builder(step.output_form, order)  # of a list of the results
         self.state_of = nests.builder(setting.forms[1], order)
-        given = [*setting.given, *step.weights]
+        self.draws = tuple(step.draws)
+        given = [*setting.given, *step.weights, *(TensorSpec(it.name, (it.width,), it.dtype) for it in step.draws)]
         self.arguments = tuple(spec.name for spec in given)
         self.results = tuple(target_of(spec.name) for spec in step.results)
         self._reach = step.reach
@@ -223,15 +224,14 @@ def workspace_bound(pd: PrimitiveDesc) -> tuple[int, int]:
 
 
 def _trace_of(step: Step, setting: StepSetting, given: Sequence[Any], learned: Sequence[bool]) -> Trace:
-    def replay(*arguments: Any) -> Any:
-        found = (nests.flattened(*pair)[1] for pair in zip(("src_layer", "src_iter", "weights"), arguments))
-        return step.replay(setting.forms[1], {name: array for arrays in found for name, array in arrays.items()})
-
+    state_form = setting.forms[1]
+    names = tuple(spec.name for spec in given)
     leaves = tuple(
         Leaf(name, shape, np.dtype("f4") if dtype.is_floating_point else numpy_type(dtype))
         for name, shape, dtype in given
     )
-    trace = traced(replay, Example((*setting.forms, nests.flattened("weights", [0] * len(step.weights))[0]), leaves))
+    example = Example((nests.Form(dict, names, names), state_form), leaves)  # the step takes all the arrays by name
+    trace = traced(lambda arrays, _: step.replay(state_form, arrays), example)
     fixed = (*trace.graph.fixed, *(leaf.name for leaf, is_learned in zip(leaves, learned) if not is_learned))
     preludes = tuple(prelude._replace(graph=replace(prelude.graph, fixed=fixed)) for prelude in trace.preludes)
     return replace(trace, graph=replace(trace.graph, fixed=fixed), preludes=preludes)

@@ -1,7 +1,7 @@
 """Record: the functions of PyTorch's that one run of a step called, with their wiring, shapes and types.
 
-Tensors are referred to by number. A *row value* depends on x or the state, and counts up from 0. A *weight* is any
-other tensor that meets one, or a view of such a tensor, and counts down from -1.
+Tensors are referred to by number. A *row value* depends on the step's arguments, and counts up from 0. A *weight* is
+any other tensor that meets one, or a view of such a tensor, and counts down from -1.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from rnnl.base.nests import Form
-from rnnl.frontends.torch.scan.steps import BATCH, TensorSpec
+from rnnl.frontends.torch.scan.steps import TensorSpec
+from rnnl.frontends.torch.scan.symbols import Batch, with_batch
 from rnnl.frontends.torch.support.internals import _disable_current_modes
 from rnnl.frontends.torch.support.tensors import has_bytes
 
@@ -25,7 +26,7 @@ TENSOR, NUMBER = object(), object()
 class StepSetting(NamedTuple):
     """What a step is given, and PyTorch's modes when it starts."""
 
-    forms: tuple[Form | str | None, Form | str | None]  # of x and the state
+    forms: tuple[Form | str | None, ...]  # of x, the state, and any constants
     given: tuple[TensorSpec, ...]
     device: torch.device
     autocast: torch.dtype | None
@@ -37,7 +38,7 @@ class StepSetting(NamedTuple):
 class TensorKind:
     """All of a tensor but its values. Equal kinds are one object, so that they compare quickly."""
 
-    shape: tuple[int | str, ...]  # with BATCH for the batch size
+    shape: tuple[int | Batch, ...]
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
@@ -58,6 +59,7 @@ class Operation:
     container: Callable[[list[Tensor]], Any] | None = None  # makes the result of the tensors, unless it is one alone
     answer: Any = None  # the result, if it is no tensor
     writes: bool = False  # into its first tensor
+    draws: bool = False
 
     def arguments(self, tensors: Sequence[Any], numbers: Iterator[Any], batch: Any) -> tuple[Any, dict[str, Any]]:
         """The positional and keyword arguments, with these in the places of the tensors, numbers and batch size."""
@@ -68,7 +70,7 @@ class Operation:
             if token is TENSOR or token is NUMBER:
                 return next(remaining if token is TENSOR else numbers)
             if not isinstance(token, tuple):
-                return batch if token is BATCH else token
+                return with_batch(token, batch)
             container, size = token
             if container is bool:
                 return size

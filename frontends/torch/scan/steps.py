@@ -15,14 +15,18 @@ from rnnl.cells.recording.ops import stop_gradient
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.functions import assign
 from rnnl.cells.tracing.weights import Number
-from rnnl.frontends.torch.scan import aten
+from rnnl.frontends.torch.scan.aten import folds
+from rnnl.frontends.torch.scan.aten.pointwise import with_gradient_of
+from rnnl.frontends.torch.scan.aten.shapes import VIEWS
+from rnnl.frontends.torch.scan.aten.table import OPERATORS
+from rnnl.frontends.torch.scan.aten.types import cast, in_type
+from rnnl.frontends.torch.scan.draws import Draw
+from rnnl.frontends.torch.scan.symbols import BATCH, Batch
 from rnnl.frontends.torch.support.internals import tree_leaves, tree_map
-
-BATCH = "<N>"  # stands for the batch size among arguments
 
 
 class TensorSpec(NamedTuple):
-    """A tensor of x or of the state, an output or a new state. The shape has neither T nor N."""
+    """A tensor of x, the state or the constants, an output or a new state. The shape has neither T nor N."""
 
     name: str
     shape: tuple[int, ...]
@@ -55,12 +59,18 @@ class OperatorCall(NamedTuple):
     place: str
 
 
-_OPERATORS: dict[str, Callable[..., Any]] = aten.OPERATORS | {
+_OPERATORS: dict[str, Callable[..., Any]] = OPERATORS | {
     "stop_gradient": stop_gradient,
-    "with_gradient_of": aten.with_gradient_of,
+    "with_gradient_of": with_gradient_of,
     "assign": assign,
-    "broadcast": lambda x, shape, dtype: aten.cast(np.broadcast_to(x, shape), dtype),
+    "broadcast": lambda x, shape, dtype: cast(np.broadcast_to(x, shape), dtype),
 }
+
+
+def _in_type(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, folds.Folded):
+        return folds.Folded(in_type(value.array, dtype), value.outer)
+    return in_type(value, dtype)
 
 
 @dataclass
@@ -68,6 +78,7 @@ class Step:
     calls: list[OperatorCall] = field(default_factory=list)
     weights: list[TensorSpec] = field(default_factory=list)  # each with its whole shape
     numbers: tuple[str, ...] = ()  # the names of the weights that are Python's numbers, read at each call
+    draws: list[Draw] = field(default_factory=list)
     product_types: set[torch.dtype] = field(default_factory=set)
     output_form: Form | str | None = None
     results: dict[TensorSpec, ValueRef] = field(default_factory=dict)  # the outputs, then the new states
@@ -76,25 +87,30 @@ class Step:
     def replay(self, state_form: Form | str | None, arrays: Mapping[str, Any]) -> tuple[Nest, Nest]:
         """The output and the new state, of traced arrays by name."""
         tracer = next(iter(arrays.values())).tracer
-        values: dict[Any, Any] = {ValueRef(name): array for name, array in arrays.items()} | {BATCH: tracer.batch}
+        values: dict[Any, Any] = {ValueRef(name): array for name, array in arrays.items()}
         for name in self.numbers:
             values[ValueRef(name)] = Number(tracer, arrays[name].window, arrays[name].dtype)
 
         def resolved(operand: Any) -> Any:
             if isinstance(operand, Constant) and operand not in values:
                 values[operand] = lifted(tracer, operand.array() if operand.shape else operand.array().item())
-            return values[operand] if isinstance(operand, ValueRef | Constant) or operand is BATCH else operand
+            if isinstance(operand, Batch) and operand == BATCH:
+                return tracer.batch
+            return values[operand] if isinstance(operand, ValueRef | Constant) else operand
 
         operands = tree_leaves([(call.args, call.keywords) for call in self.calls])
         used = {*self.results.values(), *(operand for operand in operands if isinstance(operand, ValueRef))}
         for call in self.calls:
             tracer.place = call.place
             args, keywords = tree_map(resolved, (call.args, call.keywords))
-            made = _OPERATORS[call.name](*args, **keywords)
+            if folds.has_folds((args, keywords)):
+                made = folds.mapped(tracer, call.name, _OPERATORS[call.name], args, keywords)
+            else:
+                made = _OPERATORS[call.name](*args, **keywords)
             parts = made if isinstance(made, list | tuple) else [made]
             for value, dtype, array in zip(call.results, call.types, parts):
                 values[value] = array
-                if dtype and call.name not in aten.VIEWS and value in used:
-                    values[value] = aten.in_type(array, dtype)
+                if dtype and call.name not in VIEWS and value in used:
+                    values[value] = _in_type(array, dtype)
         results = {spec.name: values[value] for spec, value in self.results.items()}
         return nests.rebuilt(self.output_form, results), nests.rebuilt(state_form, results)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from rnnl.frontends.torch.scan.aten import VIEWS
+from rnnl.frontends.torch.scan.aten.shapes import VIEWS
 from rnnl.frontends.torch.scan.dispatch import Recorder
 from rnnl.frontends.torch.scan.records import Surrogate
 from rnnl.frontends.torch.scan.steps import Constant, OperatorCall, ValueRef

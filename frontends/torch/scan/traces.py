@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rnnl.base.errors import Error
-from rnnl.cells.recording.draws import UNSTEADY, EffectGuard, Effects, recurring_effects
+from rnnl.cells.recording.draws import UNSTEADY, EffectGuard, Effects, held_by, recurring_effects
 from rnnl.frontends.torch.scan import places
 from rnnl.frontends.torch.scan.numbers import with_variables
 from rnnl.frontends.torch.scan.observing.builder import RecordBuilder
@@ -26,8 +27,9 @@ from rnnl.frontends.torch.scan.tracing import step_of
 from rnnl.frontends.torch.support.internals import _disable_current_modes, _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import has_bytes
 
-_KEPT = 32
+_KEPT = 256  # each length of an attention's memory is a setting of its own
 _NO_SCRIPT = None, None
+_FUNCTIONS = FunctionType, MethodType, functools.partial
 
 
 class Traces:
@@ -82,7 +84,7 @@ class Traces:
         self, cell: Callable[..., Any], setting: StepSetting, given: Sequence[Tensor], catalog: Catalog
     ) -> tuple[Record, _Variants]:
         """A record that stands for all the steps of the loop, and what has been made of such records."""
-        owners = _modules_of(cell) if isinstance(cell, nn.Module) else [cell]
+        owners = _modules_of(cell) if isinstance(cell, nn.Module) else _parts_of(cell)
         first = EffectGuard(owners)
         may_replay = not is_watched(setting)
         script, variants = self._scripts.pop(setting, _NO_SCRIPT) if may_replay else _NO_SCRIPT
@@ -116,7 +118,9 @@ class Traces:
             raise places.refusal(places.place_of(cell), *UNSTEADY)
         record.places = repeats[0]
         if not variants:
-            variants = _Variants(type(cell).__name__, places.place_of(cell), record, setting, catalog)
+            variants = _Variants(
+                getattr(cell, "__name__", type(cell).__name__), places.place_of(cell), record, setting, catalog
+            )
             remember(self._known, (setting, record.signature()), variants)
         variants.counts = Effects.COUNTED in effects
         return record, variants
@@ -132,6 +136,18 @@ def _modules_of(cell: nn.Module) -> list[Any]:
                 seen.add(id(child))
                 modules.append(child)  # type: ignore[arg-type]
     return modules
+
+
+def _parts_of(cell: Callable[..., Any]) -> list[Any]:
+    """A cell that is no module, and the modules and the user's functions that it names: any may count its calls."""
+    parts, modules = [cell], {}
+    for part in parts:
+        for value in held_by(part):
+            if isinstance(value, nn.Module):
+                modules.update({id(module): module for module in _modules_of(value)})
+            elif isinstance(value, _FUNCTIONS) and not places.is_of_library(value) and value not in parts:
+                parts.append(value)
+    return [*parts, *modules.values()]
 
 
 def remember(table: dict[Any, Any], key: Any, value: Any) -> None:

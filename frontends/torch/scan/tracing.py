@@ -20,8 +20,8 @@ from rnnl.engines.system import forks
 from rnnl.frontends.torch.scan import places, surrogates
 from rnnl.frontends.torch.scan.dispatch import Recorder
 from rnnl.frontends.torch.scan.records import Operation, Record, StepSetting, Surrogate, TensorKind
-from rnnl.frontends.torch.scan.steps import BATCH, Step, TensorSpec, ValueRef
-from rnnl.frontends.torch.scan.symbols import Symbols
+from rnnl.frontends.torch.scan.steps import Step, TensorSpec, ValueRef
+from rnnl.frontends.torch.scan.symbols import BATCH, Symbols, has_batch
 from rnnl.frontends.torch.support.internals import (
     _VF,
     FakeTensorMode,
@@ -116,11 +116,11 @@ def _finish(recorder: Recorder, setting: StepSetting, result: Any, whose: str) -
     shapes = {spec.name: spec.shape for spec in setting.given}
     for name, tensor in (outputs | new).items():
         shape: Any = tuple(map(recorder.argument, tensor.shape)) if isinstance(tensor, Tensor) else ()
-        if shape[:1] != (BATCH,) or BATCH in shape[1:] or shape[1:] != shapes.get(name, shape[1:]):
+        if shape[:1] != (BATCH,) or has_batch(shape[1:]) or shape[1:] != shapes.get(name, shape[1:]):
             what = name.replace("dst_layer", "output").replace("src_iter", "new state")
             wanted = f"of shape {(BATCH, *shapes[name])}" if name in new else "whose first axis alone is the batch"
             got = shape if isinstance(tensor, Tensor) else tensor
-            raise ShapeError(f"{whose} {what}: expected a tensor {wanted}, got {got}".replace(repr(BATCH), "N"))
+            raise ShapeError(f"{whose} {what}: expected a tensor {wanted}, got {got}")
         value = recorder.argument(tensor)
         assert isinstance(value, ValueRef)
         step.results[TensorSpec(name, shape[1:], tensor.dtype)] = value

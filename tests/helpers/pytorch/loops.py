@@ -1,5 +1,7 @@
 """The oracle for Scan: the cell itself, in a Python loop."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_structure
@@ -38,7 +40,7 @@ class Spike(torch.autograd.Function):
         return gradient / (ctx.slope * v.abs() + 1) ** 2, None
 
 
-def loop(cell, x, state, *, lengths=None, mask=None, resets=None, reverse=False):
+def loop(cell, x, state, *, constants=None, lengths=None, mask=None, resets=None, reverse=False):
     steps, batch = tree_leaves(x)[0].shape[:2]
     if lengths is not None:
         mask = torch.arange(steps)[:, None] < torch.as_tensor(lengths)
@@ -51,7 +53,7 @@ def loop(cell, x, state, *, lengths=None, mask=None, resets=None, reverse=False)
     for t in range(steps)[:: -1 if reverse else 1]:
         if resets is not None and t + reverse < steps:
             state = tree_map(lambda it, t=t: pick(~resets[t + reverse], it, 0), state)
-        result = cell(tree_map(lambda it, t=t: it[t], x), state)
+        result = cell(tree_map(lambda it, t=t: it[t], x), state, *([] if constants is None else [constants]))
         y, new = (tree_leaves(result)[0], result) if tree_structure(result) == tree_structure(state) else result
         if mask is not None:
             y = tree_map(lambda it, t=t: pick(mask[t], it, 0), y)
@@ -78,3 +80,26 @@ def check(scan, x=None, state=None, *, run=None, others=(), tolerance=2e-5, **op
         scale = max(1, theirs.abs().max().item())
         torch.testing.assert_close(ours, theirs, atol=tolerance * scale, rtol=0)
     return scan
+
+
+def check_in_float64(step, x, state, weights, constants=None, *, run=Scan, tolerance=5e-5, **options):
+    """Outputs, and every gradient, against a float64 loop. ``step`` takes the weights first."""
+    found = []
+    for dtype in (torch.float32, torch.float64):
+
+        def fresh(it, dtype=dtype):
+            return it.detach().to(dtype).requires_grad_() if it is not None and it.is_floating_point() else it
+
+        given = own_x, own_state, own_weights, own_constants = tree_map(fresh, (x, state, weights, constants))
+        cell = partial(step, own_weights)
+        scan = run(cell) if dtype is torch.float32 else partial(loop, cell)
+        results = scan(own_x, own_state, constants=own_constants, **options)
+        seeded = torch.Generator().manual_seed(1)
+        loss = sum((it * torch.randn(it.shape, generator=seeded)).sum() for it in tree_leaves(results))
+        leaves = [it for it in tree_leaves(given) if it is not None and it.requires_grad]
+        found.append((results, torch.autograd.grad(loss, leaves, materialize_grads=True) if loss.requires_grad else ()))
+    assert tree_structure(found[0]) == tree_structure(found[1])
+    for ours, theirs in zip(*map(tree_leaves, found)):
+        theirs = theirs.float() if theirs.is_floating_point() else theirs
+        atol = tolerance * max(1, theirs.abs().max().item()) if theirs.is_floating_point() else 0
+        torch.testing.assert_close(ours, theirs, atol=atol, rtol=0)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rnnl.frontends.torch.scan.records import NUMBER, TENSOR
-from rnnl.frontends.torch.scan.steps import BATCH
+from rnnl.frontends.torch.scan.symbols import Batch
 
 UNKNOWN = object()  # the token of an argument whose type a record cannot hold
 
@@ -27,7 +27,7 @@ class Arguments:
     def __init__(
         self, args: Any, keywords: dict[str, Any], integers_are_numbers: bool, size_of: Callable[[Any], Any]
     ) -> None:
-        """``size_of`` gives BATCH or a Python number for a symbolic size."""
+        """``size_of`` gives a Batch or a Python number for a symbolic size."""
         self.tokens: list[Any] = []
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
@@ -57,15 +57,15 @@ class Arguments:
                 self._add((value.start, value.stop, value.step), False, size_of)
             else:
                 plain = _plain(value, size_of)
-                if plain is BATCH or plain is UNKNOWN:
+                if isinstance(plain, Batch) or plain is UNKNOWN:
                     tokens.append(plain)
-                    self.has_batch |= plain is BATCH
+                    self.has_batch |= plain is not UNKNOWN
                 else:
                     self._add((plain,), integers_are_numbers, size_of)
 
 
 def _plain(value: Any, size_of: Callable[[Any], Any]) -> Any:
-    """A value of one of Python's own types that means the same, BATCH, or UNKNOWN."""
+    """A value of one of Python's own types that means the same, a Batch, or UNKNOWN."""
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return size_of(value)
     if isinstance(value, np.bool_ | np.integer | np.floating):

@@ -60,12 +60,12 @@ class RecordBuilder:
         raise error
 
     def size_of(self, symbol: Any) -> Any:
-        """BATCH or a Python number, for a symbolic size."""
+        """A Batch or a Python number, for a symbolic size."""
         size = self.catalog.symbols.plain(symbol)
         return self.refuse(*places.FROM_THE_BATCH) if size is None else size
 
     def given(self) -> dict[str, Tensor]:
-        """Stand-ins for x and the state, by name."""
+        """Stand-ins for x, the state and the constants, by name."""
         stand_ins = {}
         for position, (spec, kind) in enumerate(zip(self.setting.given, self.catalog.given(self.setting))):
             stand_ins[spec.name] = self._stand_in(kind, self._first_row[position] if self._first_row else None)
@@ -190,6 +190,15 @@ def _values_of(operation: Operation, arguments: Arguments) -> list[Tensor] | Non
     """What an operation gives on the real row, so that all that a step may leave behind is what it computed."""
     if not (operation.results or operation.writes):
         return None
+    if operation.draws:  # it would move the generator in a first call alone, so a seeded run would not repeat
+        return _zeros_for(operation)
     operands = [tensor.detach() for tensor in arguments.tensors]
     args, keywords = operation.arguments(operands, iter(arguments.numbers), 1)
-    return [leaf for leaf in tree_leaves(operation.function(*args, **keywords)) if isinstance(leaf, Tensor)]
+    try:
+        return [leaf for leaf in tree_leaves(operation.function(*args, **keywords)) if isinstance(leaf, Tensor)]
+    except (IndexError, RuntimeError):  # as for a bad index, which the kernels report if its step is valid
+        return _zeros_for(operation)
+
+
+def _zeros_for(operation: Operation) -> list[Tensor]:
+    return [torch.zeros((), dtype=kind.dtype) for kind in operation.results]

@@ -13,8 +13,7 @@ from torch import Tensor
 from rnnl.frontends.torch.scan import places
 from rnnl.frontends.torch.scan.dispatch import Recorder
 from rnnl.frontends.torch.scan.records import TENSOR, Operation, StepSetting, TensorKind
-from rnnl.frontends.torch.scan.steps import BATCH
-from rnnl.frontends.torch.scan.symbols import Symbols
+from rnnl.frontends.torch.scan.symbols import BATCH, Symbols, with_batch
 from rnnl.frontends.torch.scan.tracing import faking, replayed
 from rnnl.frontends.torch.support.internals import FakeTensor, FunctionalTensor, _disabled_torch_function_impl
 from rnnl.frontends.torch.support.tensors import has_bytes
@@ -85,7 +84,7 @@ class Catalog:
         return len(self.on_rows) > _MOST_OPERATIONS or not self.symbols.are_free()
 
     def given(self, setting: StepSetting) -> list[TensorKind]:
-        """The kinds of the tensors of x and the state."""
+        """The kinds of the tensors of x, the state and the constants."""
         kinds = self._given.get(setting)
         if kinds is None:
             kinds = self._given[setting] = [
@@ -112,8 +111,9 @@ class Catalog:
             tensors = [recorder.operand(f"{position}", kind, kind.is_weight) for position, kind in enumerate(operands)]
             result = replayed(recorder, operation, tensors, iter(numbers), setting)
             operation.writes = recorder.has_written
+            operation.draws = bool(recorder.step.draws)
             results = [result] if isinstance(result, Tensor) else result if isinstance(result, tuple | list) else []
-            if operation.writes and (result is None or result is tensors[0]):
+            if operation.writes and tensors and (result is None or result is tensors[0]):
                 operation.answer = None if result is None else TENSOR
             elif results and all(isinstance(tensor, Tensor) for tensor in results):
                 operation.results = tuple(
@@ -141,7 +141,7 @@ class Catalog:
         return self._kind(shape, dtype, device, setting.follows_gradients and dtype.is_floating_point, False)
 
     def _kind(self, shape: tuple[Any, ...], *traits: Any) -> TensorKind:
-        one_row = tuple(1 if size is BATCH else size for size in shape)
+        one_row = tuple(with_batch(size, 1) for size in shape)
         dtype, device, requires_grad, is_weight = traits
         return self._kinds.setdefault(
             (shape, *traits), TensorKind(shape, dtype, device, requires_grad, is_weight, one_row)

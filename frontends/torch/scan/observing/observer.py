@@ -132,10 +132,9 @@ class Observer(TorchFunctionMode):
             return self._run(step, given)
 
     def _run(self, step: Callable[..., Any], given: dict[str, Tensor]) -> None:
-        x_form, state_form = self.builder.setting.forms
-        x, state = nests.rebuilt(x_form, given), nests.rebuilt(state_form, given)
+        arguments = [nests.rebuilt(form, given) for form in self.builder.setting.forms]
         with self:
-            result = step(x, state)
+            result = step(*arguments)
         self.end(result)
 
     def end(self, result: Any) -> None:

@@ -56,10 +56,10 @@ class Replay(TorchFunctionMode):
 
     def run(self, step: Callable[..., Any]) -> None:
         script = self._script
-        x, state = script.x_of(script.stand_ins), script.state_of(script.stand_ins)
+        arguments = [build(script.stand_ins) for build in script.builders]
         _push_on_torch_function_stack(self)  # as "with self" does, by way of four more calls
         try:
-            result = step(x, state)
+            result = step(*arguments)
         finally:
             _pop_torch_function_stack()
         if self.observer or self._done < len(self._calls) or not self._match([result], script.result):
@@ -141,6 +141,8 @@ class Replay(TorchFunctionMode):
                 fits = [*value] == [*pattern] and self._match([*value.values()], [*pattern.values()])
             elif kind is slice:
                 fits = self._match((value.start, value.stop, value.step), (pattern.start, pattern.stop, pattern.step))
+            elif kind is torch.SymInt:  # as N * heads
+                fits = value.node.shape_env is pattern.node.shape_env and value.node.expr == pattern.node.expr
             else:  # as text, -0.0 is not 0.0
                 fits = isinstance(value, _COMPARED_BY_VALUE) and value == pattern
                 fits = fits and (value != 0 or str(value) == str(pattern))

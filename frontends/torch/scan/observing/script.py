@@ -110,7 +110,7 @@ class Script:
         self._are_all_weights = self._weights == self._tensors == [*range(len(self._slots))]
         self._record = replace(record, tensors=[], weights=[])
         names = [spec.name for spec in self.setting.given]
-        self.x_of, self.state_of = (nests.builder(form, names) for form in self.setting.forms)  # of the stand-ins
+        self.builders = [nests.builder(form, names) for form in self.setting.forms]  # of the step's arguments
         self._handles = [storage._cdata for storage in self.storages.values()]
         self._idle = self._users()
 

@@ -1,0 +1,51 @@
+"""Random draws in a step. Each becomes one more input, which a call draws for all the steps and rows at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# The methods that fill a tensor with independent draws, whose distribution only plain numbers decide.
+FILLS = ("bernoulli_", "uniform_", "normal_", "exponential_", "random_", "log_normal_", "cauchy_", "geometric_")
+
+
+class Draw(NamedTuple):
+    name: str  # of the input
+    width: int
+    dtype: torch.dtype
+    method: str  # one of FILLS
+    parameters: tuple[Any, ...]
+
+    def made(self, x: Tensor) -> Tensor:
+        """Its values for a call on ``x``, from PyTorch's generator."""
+        values = x.new_empty((x.shape[0], x.shape[1], self.width), dtype=self.dtype)
+        return getattr(values, self.method)(*self.parameters)  # type: ignore[no-any-return]
+
+
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    kept = torch.ones_like(x) if train is False else torch.empty_like(x).bernoulli_(1 - p)
+    return x * (kept if train is False or p == 1 else kept / (1 - p)), kept.bool()
+
+
+def _bernoulli(x: Tensor, p: Any = None) -> Tensor:
+    chance = x if p is None else p
+    if not isinstance(chance, Tensor):
+        return torch.empty_like(x).bernoulli_(chance)
+    return (torch.rand_like(x, dtype=torch.float32) < chance).to(x.dtype)
+
+
+# The other draws, in terms of those.
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "rand": lambda size, **options: torch.empty(size, **options).uniform_(),
+    "randn": lambda size, **options: torch.empty(size, **options).normal_(),
+    "randint": lambda *args, **options: torch.empty(args[-1], **{"dtype": torch.int64} | options).random_(*args[:-1]),
+    "rand_like": lambda x, **options: torch.empty_like(x, **options).uniform_(),
+    "randn_like": lambda x, **options: torch.empty_like(x, **options).normal_(),
+    "randint_like": lambda x, *bounds, **options: torch.empty_like(x, **options).random_(*bounds),
+    "bernoulli": _bernoulli,
+    "bernoulli_": lambda x, p: x.copy_(_bernoulli(x, p)),
+    "native_dropout": _dropout,
+}
