@@ -31,7 +31,7 @@ def last_position(tracer: Tracer, count: int) -> Traced:
     return Weights.computed(tracer, (), "i8", Op.number, (), ("last position", count - 1.0))
 
 
-def _from_start(index: Traced, count: int, counts_from_end: bool = True) -> Traced:
+def from_start(index: Traced, count: int, counts_from_end: bool = True) -> Traced:
     """An index into ``count`` places, counted from the first. It adds the test that the index is in bounds."""
     tracer = index.tracer
     if index.dtype.kind == "b":
@@ -49,7 +49,7 @@ def looked_up(table: Traced, index: Traced, counts_from_end: bool = True) -> Row
     if not isinstance(table, Weights) or not isinstance(index, Rows) or not table.ndim:
         tracer.refuse("indexing by an array", "index weights by a value of the rows, or use np.take_along_axis")
     count, width = table.dims[0], math.prod(table.dims[1:])
-    indices = flat(_from_start(index, count, counts_from_end))
+    indices = flat(from_start(index, count, counts_from_end))
     window = table.as_it_is().reshaped((count, width)).as_matrix()
     rows = []
     for (position,) in tracer.indices([indices.width]):
@@ -83,7 +83,7 @@ def along_axis(tracer: Tracer, arr: Any, indices: Any, axis: int = -1, *, counts
         return looked_up(array, index.reshaped((1,), 0), counts_from_end)
     count, before = array.dims[axis], [ALL] * axis
     places = positions(tracer, count)[(ALL, *[None] * (array.ndim - axis - 1))]
-    matches = _from_start(index, count, counts_from_end)[(*before, ALL, None)] == places
+    matches = from_start(index, count, counts_from_end)[(*before, ALL, None)] == places
     chosen = elementwise(tracer, Op.where, matches, array[(*before, None)], 0, dtype="f4")
     return retyped(reduced(chosen, Op.sum, axis + 1)[(*before, ALL, 0)], array.dtype)
 

@@ -28,7 +28,7 @@ def with_until(step: Callable[..., Any], until: Callable[[Any, Any], Any]) -> Ca
         output, state = checked_pair(step(*arguments))
         truths = until(output, state)
         if getattr(truths, "row_axis", None) != 0:
-            raise _bad_truths(f"a {type(truths).__name__} that does not depend on the rows")
+            raise bad_truths(f"a {type(truths).__name__} that does not depend on the rows")
         return (output, truths), state
 
     return run
@@ -43,11 +43,11 @@ def stopping(trace: Trace) -> Trace:
     assert isinstance(trace.output_form, Form)
     form, name = trace.output_form.parts
     if not isinstance(name, str):
-        raise _bad_truths("no single array")
+        raise bad_truths("no single array")
     shapes, types = dict(trace.output_shapes), dict(trace.output_types)
     shape, dtype = shapes.pop(name), types.pop(name)
     if shape or dtype.kind != "b":
-        raise _bad_truths(f"{dtype} of shape ({', '.join(map(str, ('N', *shape)))})")
+        raise bad_truths(f"{dtype} of shape ({', '.join(map(str, ('N', *shape)))})")
 
     graph = trace.graph
     builder = Builder.extending(graph)
@@ -78,5 +78,5 @@ def check_counted(longest: int, steps: int) -> None:
         raise Unimplemented("generate: a row has not ended after 2**24 steps, past which its length is not counted")
 
 
-def _bad_truths(got: str) -> Exception:
+def bad_truths(got: str) -> Exception:
     return mismatch("the result of until", "truth values of shape (N,), as token == STOP gives", got)

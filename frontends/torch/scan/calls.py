@@ -38,6 +38,19 @@ def scanned(
     reverse: bool,
 ) -> tuple[Nest, Nest]:
     """The outputs of all the steps, and the final state."""
+    program, results = results_of(traces, cell, setting, given, validity, reverse)
+    return program.output_of(results), program.state_of(results)
+
+
+def results_of(
+    traces: Traces,
+    cell: Callable[..., Any],
+    setting: StepSetting,
+    given: list[Tensor],
+    validity: Mapping[str, Tensor],
+    reverse: bool,
+) -> tuple[Program, list[Tensor]]:
+    """The program of what the cell does now, and its results in the cell's shapes and types."""
     program, weights = traces.find(cell, setting, given)
     arguments = given + weights
     if program.draws:
@@ -55,7 +68,7 @@ def scanned(
         _, shape, dtype = program.step_results[position]
         result = results[position]
         results[position] = (result if len(shape) == 1 else result.reshape((*result.shape[:-1], *shape))).to(dtype)
-    return program.output_of(results), program.state_of(results)
+    return program, results
 
 
 def _have_bytes(arguments: list[Tensor]) -> bool:

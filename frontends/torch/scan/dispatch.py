@@ -153,11 +153,10 @@ class Recorder(TorchDispatchMode):
             self.refuse(*places.WRITES)
         if func.namespace != "aten" or not (name in _FILLS or _fits(plain, args, needed)):
             return self._decomposed(func, args, keywords)
-        if name == "index":  # by one list of numbers; a mask would give a shape that depends on values
-            args = args[0], [index if index is None else self._indices(index) for index in args[1]]
+        indices = [index if index is None else self._indices(index) for index in args[1]] if name == "index" else None
         result = self._faked(func, args, keywords)
-        if name == "index":
-            args = args[0], [index if index is None else index.tolist() for index in args[1]]
+        if indices:
+            args = args[0], indices
         if name in _FILLS:
             fill = args[-1] if name.endswith("full") else float(name.endswith("ones"))
             number = Constant(np.float32(fill).tobytes(), (), np.dtype("f4")) if not _has_symbol(fill) else fill
@@ -197,10 +196,13 @@ class Recorder(TorchDispatchMode):
             self.refuse("an operation that fits only some batch sizes", advice)
         return result
 
-    def _indices(self, tensor: Tensor) -> Tensor:
-        if self._lookup(tensor).value or tensor.dtype != torch.int64 or tensor.dim() != 1:
-            self.refuse("indexing by a tensor", "use slices, a list of numbers, or torch.where")
-        return tensor
+    def _indices(self, tensor: Tensor) -> Tensor | list[int]:
+        """An index that differs by row, or else a list of numbers. A mask would give a shape that depends on values."""
+        has_rows = _has_symbol(list(tensor.shape))
+        is_list = self._lookup(tensor).value is None and tensor.dim() == 1
+        if tensor.dtype not in (torch.int32, torch.int64) or not (has_rows or is_list):
+            self.refuse("this indexing by a tensor", "use slices, a list of numbers, gather, or torch.where")
+        return tensor if has_rows else tensor.tolist()
 
     def is_constant(self, *arguments: Any) -> bool:
         tensors = [value for value in tree_leaves(arguments) if isinstance(value, Tensor)]
@@ -249,6 +251,8 @@ class Recorder(TorchDispatchMode):
                 self.refuse(f"a result in {tensor.dtype}", "use float32, bfloat16 or float16")
         if name in _COMPARISONS and _wraps(*args):
             self.refuse(f"a comparison of {args[0].dtype} with {args[1]}, which wraps around,", "use a wider type")
+        if name == "embedding" and any(args[3:]) and results[0].requires_grad:
+            self.refuse("an embedding with a sparse or a scaled gradient", "leave out sparse and scale_grad_by_freq")
         if name in PRODUCTS:
             self.step.product_types.add(results[0].dtype)
             types = {value.dtype for value in tree_leaves(args) if isinstance(value, Tensor)}

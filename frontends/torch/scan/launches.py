@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,13 +27,21 @@ class Layout(NamedTuple):
     first_axis: int
     dims: tuple[int, ...]
     dtype: torch.dtype
+    is_cleared: bool = False  # a new one is zeros, as the pass may end before it has written it all
 
     def shape(self, steps: int, batch: int) -> tuple[int, ...]:
         return (steps, batch)[self.first_axis :] + self.dims
 
     def empty(self, x: Tensor) -> Tensor:
         """A new tensor for a call on ``x``, which may be a tracer's."""
-        return x.new_empty(self.shape(x.shape[0], x.shape[1]), dtype=self.dtype)
+        shape = self.shape(x.shape[0], x.shape[1])
+        if self.is_cleared and x.is_cpu and math.prod(shape):  # NumPy's zeros take no time until they are touched
+            return (
+                torch.from_numpy(np.zeros(math.prod(shape) * self.dtype.itemsize, np.uint8))
+                .view(self.dtype)
+                .view(shape)
+            )
+        return (x.new_zeros if self.is_cleared else x.new_empty)(shape, dtype=self.dtype)
 
 
 class _Repeated(NamedTuple):
@@ -71,7 +81,7 @@ class Launch:
             steps, batch, _ = given[0].shape
             addresses, copies = self._checked(given, steps, batch)
             results = [layout.empty(given[0]) for layout in self._written]
-            if not copies:
+            if not copies and not any(layout.is_cleared for layout in self._written):
                 self._learn(given, results, (steps, batch))
         addresses = [*self._captured, *addresses, *map(_data_ptr, results)]
         if workspace is not None:
@@ -86,7 +96,7 @@ class Launch:
         """The tensors' addresses, and the copies that some are of, which must outlive the run."""
         addresses, copies = [], []
         leading = (steps, batch), (batch,), ()
-        for (name, (first_axis, dims, dtype)), tensor in zip(self._read.items(), given, strict=True):
+        for (name, (first_axis, dims, dtype, _)), tensor in zip(self._read.items(), given, strict=True):
             shape = leading[first_axis] + dims
             found = tensors.addresses((tensor,), (shape,), dtype, self._device)
             if found is None:

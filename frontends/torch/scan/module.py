@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from rnnl.base.errors import mismatch
 from rnnl.base.nests import Nest
 from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.compiler.summary import summary
-from rnnl.frontends.torch.scan import calls, dynamo
+from rnnl.frontends.torch.scan import calls, dynamo, generation
 from rnnl.frontends.torch.scan.calls import refuse
 from rnnl.frontends.torch.scan.traces import Traces
 from rnnl.frontends.torch.support.internals import _are_functorch_transforms_active, _is_tracing
@@ -26,6 +26,13 @@ def _refuse_transforms() -> None:
         refuse("torch.export")
     if _are_functorch_transforms_active():
         refuse("vmap and the other transforms of torch.func")
+
+
+def _refuse_tracers() -> None:
+    if _is_tracing():
+        refuse("torch.jit.trace")
+    if forward_ad._current_level >= 0:
+        refuse("forward-mode autograd")
 
 
 class Scan(nn.Module):
@@ -79,14 +86,30 @@ class Scan(nn.Module):
         reverse: bool,
         batch_first: bool,
     ) -> tuple[Nest, Nest]:
-        if _is_tracing():
-            refuse("torch.jit.trace")
-        if forward_ad._current_level >= 0:
-            refuse("forward-mode autograd")
+        _refuse_tracers()
         setting, given = calls.recognized(self._traces.settings, x, state, constants)
         validity = calls.validity_of(lengths, mask, resets, given[0], batch_first)
         cell: Any = self._modules["cell"] if self._modules else self.cell  # which is slow to find a module
         return calls.scanned(self._traces, cell, setting, given, validity, bool(reverse))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def generate(
+        self,
+        x: Nest,
+        state: Nest,
+        *,
+        steps: int | None = None,
+        constants: Nest = None,
+        until: Callable[[Nest, Nest], Any] | None = None,
+    ) -> tuple[Nest, Nest, Tensor]:
+        """What a call gives, without gradients, and each row's length. ``x`` may be None, and then ``steps`` gives T.
+
+        A row ends with the step at which ``until(output, new state)`` is true. Its later outputs are zeros.
+        """
+        _refuse_transforms()
+        _refuse_tracers()
+        with torch.no_grad():
+            return generation.generated(self._traces, self.cell, x, state, steps, constants, until)
 
     def extra_repr(self) -> str:
         lines = []

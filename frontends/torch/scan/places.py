@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import inspect
 import sys
 from types import FrameType
 from typing import Any
@@ -86,5 +87,6 @@ def present_module() -> nn.Module | None:
 
 def place_of(step: Any) -> str:
     """The first line of a step, or of its ``forward``."""
+    step = inspect.unwrap(step)
     code = getattr(getattr(step, "forward", step), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else type(step).__name__

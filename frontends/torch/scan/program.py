@@ -16,6 +16,7 @@ from torch import Tensor
 from rnnl.base import nests
 from rnnl.cells.operations import PLAIN_READERS
 from rnnl.cells.tracing.integers import CHECKS, raise_failure
+from rnnl.cells.tracing.stopping import LENGTHS, stopping
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
 from rnnl.descriptors.cell_desc import matrices_of
 from rnnl.descriptors.enums import DataType
@@ -47,14 +48,17 @@ class Program:
         self.name = name
         self.setting = setting
         self.device = setting.device
-        self.step_results = tuple(step.results)
-        order = [spec.name for spec in step.results]
-        self.output_of = nests.builder(step.output_form, order)  # of a list of the results
+        # Where rows stop, the last output is the condition, which becomes the rows' lengths: a last result.
+        output_form = step.output_form.parts[0] if setting.stops else step.output_form  # type: ignore[union-attr]
+        kept = {*nests.names(output_form), *nests.names(setting.forms[1])}
+        self.step_results = tuple(spec for spec in step.results if spec.name in kept)
+        order = [spec.name for spec in self.step_results]
+        self.output_of = nests.builder(output_form, order)  # of a list of the results
         self.state_of = nests.builder(setting.forms[1], order)
         self.draws = tuple(step.draws)
         given = [*setting.given, *step.weights, *(TensorSpec(it.name, (it.width,), it.dtype) for it in step.draws)]
         self.arguments = tuple(spec.name for spec in given)
-        self.results = tuple(target_of(spec.name) for spec in step.results)
+        self.results = tuple(target_of(spec.name) for spec in self.step_results) + (LENGTHS,) * setting.stops
         self._reach = step.reach
         # A final state is the initial one if no step is valid.
         self._sources = [self._reached_from([name], len(step.results)) | {name} for name in step.reach]
@@ -63,7 +67,7 @@ class Program:
         self.trace = trace = _trace_of(step, setting, given, self.learned)
 
         described = {name: scanner.Tensor(shape, DATA_TYPES.get(dtype, DataType.f32)) for name, shape, dtype in given}
-        for name, shape, dtype in step.results:
+        for name, shape, dtype in self.step_results:
             described.setdefault(name, scanner.Tensor(shape, DATA_TYPES.get(dtype, DataType.f32)))
         if trace.range_checks:
             described[CHECKS] = scanner.Tensor((1,), DataType.f32)
@@ -87,7 +91,7 @@ class Program:
         # The positions of the results that the cell gives in another shape or type.
         self.restored = tuple(
             position
-            for position, (spec, name) in enumerate(zip(step.results, self.results))
+            for position, (spec, name) in enumerate(zip(self.step_results, self.results))
             if len(spec.shape) != 1 or spec.dtype is not self.types[name]
         )
         self._launches: dict[object, Launch] = {}
@@ -100,7 +104,9 @@ class Program:
         self._layouts = dict(_VALIDITY_LAYOUTS)
         for name, dims in self.dims.items():
             first_axis = 2 - len(scanner.leading_dims(name, 1, 1))
-            self._layouts[name] = self._layouts[gradient_name(name)] = Layout(first_axis, dims, self.types[name])
+            self._layouts[name] = self._layouts[gradient_name(name)] = Layout(
+                first_axis, dims, self.types[name], setting.stops
+            )
         # The scanner's results may have an order of their own, and the checks too.
         self._positions = [self.scanner.results.index(name) for name in self.results]
         contents = [array.tobytes() for array in trace.captured.values()]
@@ -232,6 +238,7 @@ def _trace_of(step: Step, setting: StepSetting, given: Sequence[Any], learned: S
     )
     example = Example((nests.Form(dict, names, names), state_form), leaves)  # the step takes all the arrays by name
     trace = traced(lambda arrays, _: step.replay(state_form, arrays), example)
+    trace = stopping(trace) if setting.stops else trace
     fixed = (*trace.graph.fixed, *(leaf.name for leaf, is_learned in zip(leaves, learned) if not is_learned))
     preludes = tuple(prelude._replace(graph=replace(prelude.graph, fixed=fixed)) for prelude in trace.preludes)
     return replace(trace, graph=replace(trace.graph, fixed=fixed), preludes=preludes)

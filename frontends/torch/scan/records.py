@@ -32,6 +32,7 @@ class StepSetting(NamedTuple):
     autocast: torch.dtype | None
     follows_gradients: bool
     default_type: torch.dtype
+    stops: bool = False  # its output is a pair: the cell's, and whether each row has ended
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
 from typing import Any
@@ -118,9 +119,9 @@ class Traces:
             raise places.refusal(places.place_of(cell), *UNSTEADY)
         record.places = repeats[0]
         if not variants:
-            variants = _Variants(
-                getattr(cell, "__name__", type(cell).__name__), places.place_of(cell), record, setting, catalog
-            )
+            own = inspect.unwrap(cell)
+            name = getattr(own, "__name__", type(own).__name__)
+            variants = _Variants(name, places.place_of(cell), record, setting, catalog)
             remember(self._known, (setting, record.signature()), variants)
         variants.counts = Effects.COUNTED in effects
         return record, variants

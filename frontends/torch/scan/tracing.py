@@ -172,6 +172,10 @@ class _WholeProducts(TorchFunctionMode):
             recorder.refuse(*places.MIXES_IN_TRAINING)
         if func in _PRODUCTS:
             return recorder.whole(_PRODUCTS[func], func, args, keywords)
+        if func is functional.one_hot:  # whose operators would not check the index
+            if (args[1] if args[1:] else keywords.get("num_classes", -1)) < 0:
+                recorder.refuse("a number of classes that depends on values", "give num_classes")
+            return recorder.whole("one_hot", func, args, keywords)
         if func is torch.einsum and isinstance(args[0], str):  # which would have opt_einsum plan by the batch size
             operands = args[1] if isinstance(args[1], list | tuple) else args[1:]
             return recorder.whole("einsum", _VF.einsum, (args[0], operands), {})  # type: ignore[attr-defined]

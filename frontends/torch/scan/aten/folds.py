@@ -26,7 +26,7 @@ from rnnl.frontends.torch.scan.symbols import Batch
 from rnnl.frontends.torch.support.internals import tree_leaves, tree_map, tree_map_only
 
 _BROADCASTING = {*POINTWISE, *PRODUCTS, "alias", "detach", "assign", "stop_gradient", "with_gradient_of"}
-_FROM_THE_END = ("constant_pad_nd", "native_layer_norm", "embedding", "one_hot")
+_FROM_THE_END = ("constant_pad_nd", "native_layer_norm", "embedding", "one_hot", "tril", "triu")
 _AXES = ("dim", "dim0", "dim1", "dims")  # the parameters that name some
 
 
@@ -128,7 +128,7 @@ def _along_later_axes(tracer: Tracer, name: str, function: Function, args: Any, 
     bound = inspect.signature(function).bind(*args, **keywords)
     bound.apply_defaults()
     named = [parameter for parameter in _AXES if parameter in bound.arguments]
-    if not named:
+    if not named or name == "index_select":
         tracer.refuse("this operation, on a batch that is folded with another axis,", "give the batch its own axis")
     for parameter in named:
         axes = tree_map_only(int, lambda axis: axis + (axis >= 0), bound.arguments[parameter])

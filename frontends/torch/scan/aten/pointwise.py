@@ -106,6 +106,7 @@ POINTWISE: dict[str, Function] = {
     "rsub": lambda a, b, alpha=1: b - scaled(a, alpha),
     "div": _divide,
     "floor_divide": lambda a, b: a // b,
+    "remainder": lambda a, b: a % b,
     "neg": lambda x: -x,
     **dict.fromkeys(("sign", "sgn"), lambda x: np.where(x != x, 0, np.sign(x))),
     "xlogy": _xlogy,

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rnnl.cells.recording import ops
+from rnnl.cells.tracing.lookups import positions
 from rnnl.frontends.torch.scan.aten.pointwise import with_gradient_of
 from rnnl.frontends.torch.scan.aten.types import Function, cast
 from rnnl.frontends.torch.scan.places import MIXES_IN_TRAINING
@@ -47,9 +48,10 @@ def _extreme(function: Function, x: Any, dim: Any = None, keepdim: bool = False)
     if not isinstance(dim, int):
         return _reduce(function, x) if dim is None else (np.maximum if function is np.max else np.minimum)(x, dim)
     peak = ops.stop_gradient(function(x, dim, keepdims=True))
-    units = np.arange(x.dims[dim], dtype="f4").reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
-    first = np.min(np.where(x == peak, units, math.inf), dim, keepdims=True)
-    results = with_gradient_of(peak, np.where(first == units, x, 0).sum(dim, keepdims=True)), first
+    first = (np.argmax if function is np.max else np.argmin)(x, dim, keepdims=True)
+    units = positions(x.tracer, x.dims[dim]).reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+    chosen = np.where(first == units, x, 0.0).sum(dim, keepdims=True)
+    results = with_gradient_of(peak, chosen), first
     return results if keepdim else [np.squeeze(result, dim) for result in results]
 
 
@@ -100,7 +102,10 @@ def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
 
 
 REDUCTIONS: dict[str, Function] = {
-    **{name: partial(_reduce, getattr(np, name)) for name in ("sum", "mean", "amax", "amin")},
+    **{name: partial(_reduce, getattr(np, name)) for name in ("sum", "mean", "amax", "amin", "any", "all")},
+    "argmax": lambda x, dim=None, keepdim=False: np.argmax(x, dim, keepdims=keepdim),
+    "argmin": lambda x, dim=None, keepdim=False: np.argmin(x, dim, keepdims=keepdim),
+    "cumsum": lambda x, dim, dtype=None: np.cumsum(x if dtype is None else cast(x, dtype), dim),
     "max": partial(_extreme, np.max),
     "min": partial(_extreme, np.min),
     "var": partial(_spread, np.var),

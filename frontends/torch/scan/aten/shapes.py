@@ -1,4 +1,4 @@
-"""Operators that only move elements: views, joins, pads and indexing."""
+"""Operators that only move elements: views, joins and pads."""
 
 from __future__ import annotations
 
@@ -51,10 +51,6 @@ def _repeat(x: Any, repeats: Sequence[Any]) -> Any:
             x.tracer.count(count)  # which refuses a huge one before it is worked through
             x = np.concatenate([x] * count, axis)
     return x.copy()
-
-
-def _index(x: Any, indices: Sequence[Any]) -> Any:
-    return x[tuple(slice(None) if index is None else index for index in indices)]
 
 
 def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
@@ -116,6 +112,7 @@ COPIES: dict[str, Function] = {
     "roll": _roll,
     "flip": _flip,
     "constant_pad_nd": pad_with,
-    "index": _index,
+    "tril": lambda x, diagonal=0: np.tril(x, diagonal),
+    "triu": lambda x, diagonal=0: np.triu(x, diagonal),
     "index_put": _index_put,
 }

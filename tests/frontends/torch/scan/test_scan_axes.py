@@ -26,7 +26,7 @@ def by_bmm(w, q, k, v, s):
 def folded_along_axes(w, q, k, v, s):
     z = s.flatten(0, 1).permute(0, 2, 1).softmax(1) * w[:V, :K] + q.flatten(0, 1)[:, None]
     z = torch.cat([z[:, 1:], F.layer_norm(z[:, :1], (K,))], 1).transpose(1, 2).roll(1, 2)
-    y = F.linear(z.max(1).values, w[:, :V]) + torch.einsum("bkv,bk", z, k.flatten(0, 1)).sum(1, keepdim=True)
+    y = F.linear(z.max(1).values, w[:, :V]) + torch.einsum("bkv,bk->bv", z, k.flatten(0, 1)).sum(1, keepdim=True)
     return y.unflatten(0, (-1, HEADS)), z.reshape(s.shape).tanh()
 
 

@@ -1,0 +1,71 @@
+"""``Scan.generate``: a scan that may have no input, and whose rows end when a condition of the user's is true."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnnl.base import nests
+from rnnl.base.errors import integer, mismatch
+from rnnl.base.nests import Form, Nest
+from rnnl.cells.tracing.integers import LARGEST
+from rnnl.cells.tracing.stopping import bad_truths, check_counted
+from rnnl.frontends.torch.scan import calls, places
+from rnnl.frontends.torch.scan.traces import Traces
+from rnnl.frontends.torch.scan.tracing import output_and_state
+from rnnl.frontends.torch.support.internals import _len_torch_dispatch_stack
+
+_MOST_STEPS = 2**31 - 1  # the engines count them in 32 bits
+
+
+def generated(
+    traces: Traces, cell: Callable[..., Any], x: Nest, state: Nest, steps: Any, constants: Nest, until: Any
+) -> tuple[Nest, Nest, Tensor]:
+    """The outputs, the final state, and each row's length."""
+    if until is not None and not callable(until):
+        raise mismatch("until", "a function of (output, state)", type(until).__name__)
+    steps = steps if steps is None else integer("steps", steps, 0, _MOST_STEPS)
+    setting, given = calls.recognized(traces.settings, _extent_for(steps, state) if x is None else x, state, constants)
+    length, batch = given[0].shape[:2]
+    if steps not in (None, length):
+        raise mismatch("steps", f"None, or {length} as x has", steps)
+    if x is None:
+        setting = setting._replace(forms=(None, *setting.forms[1:]))
+    if until is None:
+        y, state = calls.scanned(traces, cell, setting, given, {}, False)
+        return y, state, torch.full((batch,), length, device=setting.device)
+    if _len_torch_dispatch_stack():
+        calls.refuse("make_fx or another dispatch mode, with until=")
+    setting = setting._replace(stops=True)
+    program, results = calls.results_of(traces, _stopping(cell, until, setting.forms[1]), setting, given, {}, False)
+    lengths = results[-1][:, 0].long()
+    check_counted(int(lengths.max()) if batch and length > LARGEST else 0, length)
+    return program.output_of(results), program.state_of(results), lengths
+
+
+def _extent_for(steps: int | None, state: Nest) -> Tensor:
+    """An x that only gives T and N."""
+    if steps is None:
+        raise mismatch("steps", "a number, as x is None", None)
+    first = next(iter(nests.leaves(state)), None)
+    if not isinstance(first, Tensor) or not first.dim():
+        raise mismatch("state", "tensors of shape (N, ...), as x is None", type(first).__name__)
+    return torch.empty((steps, first.shape[0], 1), dtype=torch.float32, device=first.device)  # which nothing reads
+
+
+def _stopping(cell: Callable[..., Any], until: Any, state_form: Form | str | None) -> Callable[..., Any]:
+    """The step whose output is a pair: the cell's, and the truths that ``until`` gives for it."""
+
+    def step(*arguments: Any) -> Any:
+        output, new = output_and_state(state_form, cell(*arguments), f"{places.place_of(cell)}: the cell's")
+        state = nests.rebuilt(state_form, new)
+        truths = until(output, state)
+        if not isinstance(truths, Tensor) or truths.dtype != torch.bool or truths.dim() != 1:
+            raise bad_truths(f"{truths.dtype} of {truths.dim()} axes" if isinstance(truths, Tensor) else repr(truths))
+        return (output, truths), state
+
+    step.__wrapped__ = cell  # type: ignore[attr-defined]
+    return step
