@@ -13,9 +13,11 @@ from torch import Tensor
 from rnnl.base import nests
 from rnnl.base.errors import Unimplemented, mismatch
 from rnnl.base.nests import Nest
+from rnnl.descriptors.tensors import is_sequence
 from rnnl.frontends.shared.arguments import check_not_both, check_validity, checked_validity
 from rnnl.frontends.torch.scan import operators
 from rnnl.frontends.torch.scan.guards import guard_of_rows
+from rnnl.frontends.torch.scan.launches import zeros
 from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.steps import TensorSpec
@@ -65,10 +67,19 @@ def results_of(
         has_gradient = program.have_gradients(tuple([argument.requires_grad for argument in arguments]))
         results = [result if has else result.detach() for result, has in zip(results, has_gradient)]
     for position in program.restored:
-        _, shape, dtype = program.step_results[position]
+        name, shape, dtype = program.step_results[position]
         result = results[position]
-        results[position] = (result if len(shape) == 1 else result.reshape((*result.shape[:-1], *shape))).to(dtype)
+        result = result if len(shape) == 1 else result.reshape((*result.shape[:-1], *shape))
+        ends_early = setting.stops and result.dtype is not dtype and is_sequence(name) and result.numel()
+        results[position] = _cast_start(result, dtype, int(results[-1].max())) if ends_early else result.to(dtype)
     return program, results
+
+
+def _cast_start(outputs: Tensor, dtype: torch.dtype, steps: int) -> Tensor:
+    """The outputs in another type. Past these steps they are zeros, which are not touched."""
+    result = zeros(outputs.shape, dtype, outputs.device)
+    result[:steps] = outputs[:steps]
+    return result
 
 
 def _have_bytes(arguments: list[Tensor]) -> bool:

@@ -251,7 +251,7 @@ class Recorder(TorchDispatchMode):
                 self.refuse(f"a result in {tensor.dtype}", "use float32, bfloat16 or float16")
         if name in _COMPARISONS and _wraps(*args):
             self.refuse(f"a comparison of {args[0].dtype} with {args[1]}, which wraps around,", "use a wider type")
-        if name == "embedding" and any(args[3:]) and results[0].requires_grad:
+        if name == "embedding" and any(args[3:]) and args[0].requires_grad and passes:
             self.refuse("an embedding with a sparse or a scaled gradient", "leave out sparse and scale_grad_by_freq")
         if name in PRODUCTS:
             self.step.product_types.add(results[0].dtype)

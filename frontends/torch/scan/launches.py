@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rnnl.cells.tracing.integers import check_given
 from rnnl.frontends.shared.scanner import Pass
 from rnnl.frontends.torch.scan.guards import Guard, guard_of
 from rnnl.frontends.torch.support import tensors
 from rnnl.frontends.torch.support.internals import _empty_strided_cpu, _len_torch_dispatch_stack
 
 _data_ptr = Tensor.data_ptr
+_MANY = 2**16  # elements
 
 
 class Layout(NamedTuple):
@@ -35,13 +35,14 @@ class Layout(NamedTuple):
     def empty(self, x: Tensor) -> Tensor:
         """A new tensor for a call on ``x``, which may be a tracer's."""
         shape = self.shape(x.shape[0], x.shape[1])
-        if self.is_cleared and x.is_cpu and math.prod(shape):  # NumPy's zeros take no time until they are touched
-            return (
-                torch.from_numpy(np.zeros(math.prod(shape) * self.dtype.itemsize, np.uint8))
-                .view(self.dtype)
-                .view(shape)
-            )
-        return (x.new_zeros if self.is_cleared else x.new_empty)(shape, dtype=self.dtype)
+        return zeros(shape, self.dtype, x.device) if self.is_cleared else x.new_empty(shape, dtype=self.dtype)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the CPU they are NumPy's, whose pages take no time and no memory until they are touched."""
+    if device.type != "cpu" or math.prod(shape) < _MANY:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 class _Repeated(NamedTuple):
@@ -70,6 +71,7 @@ class Launch:
         self._host_stream = tensors.stream_for(engine) if engine.kind == "cpu" else None
         self._extent = (0, 0)  # of the latest call that was checked in full
         self._repeated: _Repeated | None = None
+        self.converts_integers = False  # it has done so, and floats may not hold them
 
     def run(self, given: Sequence[Tensor], workspace: Tensor | None) -> list[Tensor]:
         """The results. A graph or a hook may hand over any tensor, so each is checked."""
@@ -101,7 +103,8 @@ class Launch:
             found = tensors.addresses((tensor,), (shape,), dtype, self._device)
             if found is None:
                 if dtype.is_floating_point and not tensor.is_floating_point():
-                    tensor = _as_floats(name, tensor, dtype)
+                    self.converts_integers |= tensor.itemsize > 2
+                    tensor = tensor.to(dtype)
                 copies.append(tensors.as_described(name, tensor, shape, dtype, self._device))
                 found = [copies[-1].data_ptr()]
             addresses += found
@@ -130,11 +133,3 @@ def _addresses(given: Iterable[Tensor], spans: Iterable[tuple[int, int]]) -> lis
             return None
         found.append(start + offset)
     return found
-
-
-def _as_floats(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Integers or truth values as floats. Raises unless those are exact."""
-    if tensor.itemsize > 2 and tensor.numel():
-        smallest, largest = torch.aminmax(tensor if tensor.dtype.is_signed else tensor.double())
-        check_given(name, tensor.dtype, int(smallest), int(largest))
-    return tensor.to(dtype)

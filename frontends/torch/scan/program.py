@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from rnnl.base import nests
+from rnnl.base.errors import InvalidArguments
 from rnnl.cells.operations import PLAIN_READERS
-from rnnl.cells.tracing.integers import CHECKS, raise_failure
+from rnnl.cells.tracing.integers import CHECKS, check_given, failure_of
 from rnnl.cells.tracing.stopping import LENGTHS, stopping
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
 from rnnl.descriptors.cell_desc import matrices_of
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.tensors import gradient_name
+from rnnl.descriptors.tensors import gradient_name, is_sequence
 from rnnl.frontends.shared import scanner
 from rnnl.frontends.torch.scan.aten.types import numpy_type
 from rnnl.frontends.torch.scan.launches import Launch, Layout
@@ -104,9 +105,8 @@ class Program:
         self._layouts = dict(_VALIDITY_LAYOUTS)
         for name, dims in self.dims.items():
             first_axis = 2 - len(scanner.leading_dims(name, 1, 1))
-            self._layouts[name] = self._layouts[gradient_name(name)] = Layout(
-                first_axis, dims, self.types[name], setting.stops
-            )
+            layout = Layout(first_axis, dims, self.types[name], is_cleared=setting.stops)
+            self._layouts[name] = self._layouts[gradient_name(name)] = layout
         # The scanner's results may have an order of their own, and the checks too.
         self._positions = [self.scanner.results.index(name) for name in self.results]
         contents = [array.tobytes() for array in trace.captured.values()]
@@ -135,9 +135,26 @@ class Program:
             workspace_size = launch.one_pass.workspace_size(x.shape[0], x.shape[1])
         workspace = tensors.workspace(workspace_size, x) if is_training else None
         results = launch.run([*arguments, *validity.values()], workspace)
-        if self.trace.range_checks and x.numel():
-            raise_failure(self.trace.range_checks, results[self.scanner.results.index(CHECKS)].max().item())
+        if self.trace.range_checks or launch.converts_integers:
+            self._check(arguments, validity, results)
         return [*map(results.__getitem__, self._positions)], workspace
+
+    def _check(self, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], results: Sequence[Tensor]) -> None:
+        """Raises if an index or an integer was out of range, at a step that is valid."""
+        steps, batch, _ = arguments[0].shape
+        if self.setting.stops and batch:
+            validity = {"seq_lengths": results[self.scanner.results.index(LENGTHS)][:, 0]}
+            steps = int(validity["seq_lengths"].max())
+        failure = None
+        checks = self.trace.range_checks
+        if checks and steps * batch and (failed := results[self.scanner.results.index(CHECKS)][:steps].max().item()):
+            failure = failure_of(checks, failed)
+        if not isinstance(failure, InvalidArguments):  # an index is out of bounds, however it was rounded
+            for name, tensor in zip(self.arguments, arguments):
+                if not tensor.is_floating_point() and tensor.itemsize > 2:
+                    _check_exact(name, _at_valid_steps(tensor[:steps], validity) if is_sequence(name) else tensor)
+        if failure:  # only now, as it may just follow from an argument that is too large
+            raise failure
 
     def backward(
         self,
@@ -208,6 +225,18 @@ class Program:
 
 
 _engine_for = lru_cache(maxsize=_KEPT)(tensors.engine_for)
+
+
+def _at_valid_steps(sequence: Tensor, validity: Mapping[str, Tensor]) -> Tensor:
+    if "seq_lengths" in validity:
+        return sequence[torch.arange(len(sequence), device=sequence.device)[:, None] < validity["seq_lengths"]]
+    return sequence[validity["mask"].bool()] if "mask" in validity else sequence
+
+
+def _check_exact(name: str, integers: Tensor) -> None:
+    if integers.numel():
+        smallest, largest = torch.aminmax(integers if integers.dtype.is_signed else integers.double())
+        check_given(name, integers.dtype, int(smallest), int(largest))
 
 
 def _type_of_products(step: Step, setting: StepSetting, trace: Trace) -> torch.dtype:

@@ -159,6 +159,15 @@ def _matched(form: Form | str | None, nest: Any) -> dict[str, Any] | None:
     return found if list(found) == list(nests.names(form)) else None
 
 
+def _take_along_dim(recorder: Recorder, input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        recorder.refuse("indexing all the elements, which mixes rows,", "give dim")
+    lines, picks = input.movedim(dim, -1), indices.movedim(dim, -1)
+    others = torch.broadcast_shapes(lines.shape[:-1], picks.shape[:-1])
+    picks = torch.where(picks < 0, picks + lines.shape[-1], picks)
+    return lines.expand(*others, -1).gather(-1, picks.expand(*others, -1)).movedim(-1, dim)
+
+
 class _WholeProducts(TorchFunctionMode):
     """Keeps products whole, as the operators that PyTorch runs for them would fold the batch into other axes."""
 
@@ -172,6 +181,9 @@ class _WholeProducts(TorchFunctionMode):
             recorder.refuse(*places.MIXES_IN_TRAINING)
         if func in _PRODUCTS:
             return recorder.whole(_PRODUCTS[func], func, args, keywords)
+        if name == "take_along_dim":  # PyTorch's own takes no symbolic sizes
+            with self:
+                return _take_along_dim(recorder, *args, **keywords)
         if func is functional.one_hot:  # whose operators would not check the index
             if (args[1] if args[1:] else keywords.get("num_classes", -1)) < 0:
                 recorder.refuse("a number of classes that depends on values", "give num_classes")

@@ -30,7 +30,10 @@ STEPS = {
         h.view(-1, 2, 3).gather(2, (h[:, None] > 0).long()),
     ),
     "take_along_dim": lambda w, token, h: h.view(-1, 2, 3).take_along_dim(token.view(-1, 1, 1) % 2, 1),
-    "scatter": lambda w, token, h: (h.scatter(1, token[:, None] % H, 2.0), h.scatter(-1, h.argmax(1, True), h * h)),
+    "scatter": lambda w, token, h: (
+        h.scatter(1, token[:, None] % H, 2.0),
+        h.scatter(-1, h.argmax(1, True), h[:, :1] ** 2),
+    ),
     "categorical": lambda w, token, h: ops.categorical(h @ w.T, token / WORDS),
 }
 
