@@ -78,11 +78,15 @@ def failures(checks: Sequence[RangeCheck]) -> Term:
     return functools.reduce(lambda a, b: a.apply(Op.maximum, b), numbers).with_gradient_of(0)
 
 
+def failure_of(possible: Sequence[Failure], largest: float) -> Error:
+    """The error that the largest element of ``CHECKS`` stands for, which is not 0."""
+    error, place, cause = possible[max(len(possible) - int(largest), 0)]
+    return error(f"{place}: {cause}")
+
+
 def raise_failure(possible: Sequence[Failure], largest: float) -> None:
-    """Raises the error that the largest element of ``CHECKS`` stands for, if any."""
     if largest:
-        error, place, cause = possible[max(len(possible) - int(largest), 0)]
-        raise error(f"{place}: {cause}")
+        raise failure_of(possible, largest)
 
 
 def check_given(name: str, dtype: object, smallest: int, largest: int) -> None:
