@@ -174,6 +174,7 @@ def _sections(graph: Graph, live: Sequence[int], late_products: Sequence[int], s
     large = {value for value in live if graph.has_axes and 0 < widest < 2 * nodes[value].width}
     stateful = graph.needing_state([value for value in large if nodes[value].op is Op.taped])
     anchors = [value for value in graph.roots() if value in large and value in spread]
+    anchors += [outer.operand for outer in graph.outers]  # which the engines may read as soon as the steps are done
     for value in live:
         op, args, _, _ = nodes[value]
         if op.is_reduction and args[0] in large and (op.has_pattern or args[0] in spread):

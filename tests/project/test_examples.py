@@ -192,6 +192,13 @@ def test_the_recurrent_policy_remembers_its_cue(output):
     assert number(text, "recurrent") > 90
 
 
+def test_mamba_learns_to_recall(output):
+    pytest.importorskip("torch")
+    text = output("mamba.py")
+    assert number(text, "accuracy") > 90
+    assert number(text, "one step at a time") == pytest.approx(number(text, "accuracy"), abs=1)
+
+
 def test_speakers_tells_voices_apart_in_f32_and_int8(output):
     optional.package_file("resemblyzer", "resemblyzer/pretrained.pt")
     optional.speech_folder()

@@ -28,7 +28,6 @@ STEPS = [
     ("numpy: branching", lambda self, x, h: h * float(x.detach().numpy()[0, 0])),
     ("mean: a reduction .* mixes rows", lambda self, x, h: h - h.mean(0)),
     ("BatchNorm1d: .* mixes rows", lambda self, x, h: self.norm(h)),
-    ("Dropout: a random draw", lambda self, x, h: self.drop(h)),
     ("dropout: a random draw", lambda self, x, h: h @ F.dropout(self.lin.weight, 0.5)),
     ("Linear: a write", lambda self, x, h: self.spectral(h)),
     ("repeat: .* too large", lambda self, x, h: (x.repeat(1, 10**7), h)),
@@ -47,9 +46,11 @@ STEPS = [
     ("batch size", lambda self, x, h: h * len(x)),
     ("batch size", lambda self, x, h: h + torch.arange(x.shape[0])[:, None]),
     ("batch size", lambda self, x, h: h + torch.ones(N, H)),
-    ("dropout", lambda self, x, h: F.dropout(h, 0.5)),
+    ("multinomial: a random draw", lambda self, x, h: h + h.softmax(1).multinomial(1)),
+    ("uniform_: a write", lambda self, x, h: h.uniform_()),
+    ("conv2d: a convolution", lambda self, x, h: F.conv2d(h[:, None, None], torch.ones(1, 1, 1, 1))[:, 0, 0]),
     ("randn", lambda self, x, h: h + torch.randn(H)),
-    ("cumsum", lambda self, x, h: h.cumsum(-1)),
+    ("cumsum: .*rows", lambda self, x, h: h.cumsum(0)),
     ("sort", lambda self, x, h: h.sort(-1).values),
     ("float64", lambda self, x, h: (h.double() + x).float()),
     ("add_: a write", lambda self, x, h: h.add_(x)),
@@ -64,7 +65,7 @@ STEPS = [
 @pytest.mark.parametrize(("words", "step"), STEPS, ids=[words for words, _ in STEPS])
 def test_refusals_name_the_operation_and_the_line(words, step):
     line = step.__code__.co_firstlineno + (step.__name__ != "<lambda>")
-    members = {"norm": nn.BatchNorm1d(H), "drop": nn.Dropout(), "scripted": torch.jit.script(nn.Tanh())}
+    members = {"norm": nn.BatchNorm1d(H), "scripted": torch.jit.script(nn.Tanh())}
     cell = Made(step, spectral=nn.utils.spectral_norm(nn.Linear(H, H)), **members)
     before = copy.deepcopy(cell.state_dict())
     with pytest.raises(rnnl.Unimplemented, match=rf"test_scan_refusals.py:{line}: .*{words}.*; \w"):
@@ -149,6 +150,18 @@ def test_a_forward_that_differs_from_step_to_step(step):
         Scan(cell)(X, STATE)
 
 
+def test_a_counter_in_a_module_that_a_function_reaches():
+    cell = Made(clockwork, time=0)
+
+    def helper(x, h):
+        return cell(x, h)
+
+    for step in (cell.forward, lambda x, h: helper(x, h)):
+        cell.time = 0
+        with pytest.raises(rnnl.Unimplemented, match="differs from call to call"):
+            Scan(step)(X, STATE)
+
+
 def test_a_flag_that_is_set_again_after_an_honest_call():
     scan = check(Made(first_step, is_first=False))
     scan.cell.is_first = True
@@ -183,12 +196,6 @@ def test_a_weight_with_operations_of_its_own():
 
     with pytest.raises(rnnl.Unimplemented, match="a weight of type Doubling"):
         Scan(Made(lambda self, x, h: h + self.shift, shift=torch.ones(H).as_subclass(Doubling)))(X, STATE)
-
-
-def test_dropout_runs_in_eval_mode_only():
-    scan = check(Made(lambda self, x, h: self.drop(h + x), drop=nn.Dropout()).eval())
-    with pytest.raises(rnnl.Unimplemented, match="dropout"):
-        scan.train()(X, STATE)
 
 
 @pytest.mark.parametrize(
