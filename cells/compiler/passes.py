@@ -7,6 +7,7 @@ import functools
 from rnnl.base.lazy import lazy
 from rnnl.cells.compiler.derivative import derivative, derivative_without
 from rnnl.cells.compiler.factors import with_factors_outside
+from rnnl.cells.compiler.heads import follows_by_head
 from rnnl.cells.compiler.idioms import without_overflows
 from rnnl.cells.compiler.lowering import Taped, backward_program, forward_program
 from rnnl.cells.compiler.pieces import in_pieces
@@ -45,6 +46,14 @@ class Passes:
         return backward_program(self.differentiated[1], *self._training)
 
     @lazy
+    def backward_by_head(self) -> Program | None:
+        """A backward program whose heads can each follow their own replay, while its tape is in the cache; if any."""
+        if self.training.heads == 1:
+            return None
+        program = backward_program(self.differentiated[1], *self._training, tape_is_late=True)
+        return program if follows_by_head(self.training, program) else None
+
+    @lazy
     def _training(self) -> tuple[Program, Taped]:
         return forward_program(self.differentiated[0], training=True)
 
@@ -56,14 +65,14 @@ class _Partial(Passes):
         vars(self).update(differentiated=(forward, derivative_without(forward, absent)), _training=whole._training)
 
 
-_partial = functools.lru_cache(maxsize=256)(_Partial)
+_partial = functools.lru_cache(maxsize=512)(_Partial)
 
 
 def passes_of(graph: Graph, resets: bool = False, data_type: str = "f32", scale: float = 1, shift: float = 0) -> Passes:
     return _remembered(graph, resets, data_type, scale, shift)  # under one key, whichever arguments were given
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=512)
 def _remembered(graph: Graph, resets: bool, data_type: str, scale: float, shift: float) -> Passes:
     pieces = with_factors_outside(without_overflows(in_pieces(with_resets(graph) if resets else graph)))
     return Passes(in_type(fused_products(pieces), data_type, scale, shift))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
+from rnnl.cells.compiler.heads import passing_tape
 from rnnl.cells.compiler.program import Buffer, Carry, Link, Phase, Product, Program, Ref, Stage
 from rnnl.cells.compiler.variants import CUTS
 from rnnl.cells.operations import Op
@@ -34,6 +35,13 @@ from rnnl.engines.cpu.plan.frame import Frame
 from rnnl.engines.cpu.plan.grids import grid_of, is_grid
 from rnnl.engines.cpu.plan.outside import placements
 from rnnl.engines.cpu.plan.partition import heads_at_once
+
+
+def _can_transpose_in_last_phase(program: Program) -> bool:
+    """Whether a backward program ends with a phase after its steps that writes no operand of an outer product."""
+    last = program.stages(program.after[-1:])
+    written = {stage.refs[it.port].buffer for stage in last for it in stage.code if it.op.writes_buffer}
+    return bool(program.after) and written.isdisjoint(outer.operand for outer in program.outers)
 
 
 class RoutineLayout:
@@ -105,7 +113,7 @@ class RoutineLayout:
         routine.by_step = choose(partition.fused, 0, len(program.step))
         routine.before_phases = len(before)
         routine.step_phases = choose(partition.fused, 1, partition.chunk * len(program.step))
-        after_phases = max(len(program.after), 1 if self._backward else 0)  # backward transposes in the first
+        after_phases = len(program.after) + (self._backward and not _can_transpose_in_last_phase(program))
         routine.phases = routine.step_phases + (len(before) + after_phases)
 
     def area(self, ref: Ref) -> Area:
@@ -235,9 +243,12 @@ class RoutineLayout:
     def _lay_tape(self, rows: Size) -> None:
         """Lays out one step's tape: buffer after buffer, without padding, in the same order in both passes."""
         floats = 0
-        for number in self._program.tape:
+        by_head = self._frame.operation.backward_by_head
+        passing = passing_tape(self._frame.operation.forward, by_head) if by_head else set()
+        for position, number in enumerate(self._program.tape):
             buffer = self._program.buffers[number]
             area = new(Area, offset=rows * (floats * F32), width=buffer.width, planes=buffer.planes)
+            area.is_passing = position in passing
             area.by_row = buffer.width * F32
             area.by_block = rows * (buffer.planes * BLOCK)
             self._areas[number] = area

@@ -25,6 +25,8 @@ from rnnl.frontends.torch.scan.traces import Traces, remember
 from rnnl.frontends.torch.support.internals import _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, ShapeError, has_bytes
 
+SYMBOLIC_TRACE = "torch.fx.symbolic_trace, unless it is a leaf module"
+
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _UNKNOWN = None, ()
 # The primitive's name, the user's, and the count of axes for T and N.
@@ -165,7 +167,7 @@ def _check(name: str, tensor: Any, skipped: int, first: Tensor) -> None:
     """Raises unless a tensor of a call fits the first of x. ``skipped`` counts its axes for T and N."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
         if isinstance(tensor, torch.fx.Proxy):
-            refuse("torch.fx.symbolic_trace, unless it is a leaf module")
+            refuse(SYMBOLIC_TRACE)
         raise mismatch(name, "a dense tensor", type(tensor).__name__)
     shape = tuple(tensor.shape)
     extent = tuple(first.shape)[:2]

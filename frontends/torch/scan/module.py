@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.fx import Proxy
 
 from rnnl.base.errors import mismatch
 from rnnl.base.nests import Nest
@@ -64,6 +65,8 @@ class Scan(nn.Module):
 
         ``constants`` are (N, ...), and the cell's third argument. With ``batch_first``, N comes before T everywhere.
         """
+        if isinstance(batch_first, Proxy):
+            refuse(calls.SYMBOLIC_TRACE)
         x = calls.with_axes_swapped(x) if batch_first else x
         arguments = x, state, constants, lengths, mask, resets, reverse, batch_first
         is_compiling = torch.compiler.is_dynamo_compiling()

@@ -148,8 +148,7 @@ def test_a_number_that_decides_the_operations():
     for scan.cell.order in (2.0, 1.0, 2.0):
         check(scan)
     scan.cell.rate = 0.5
-    with pytest.raises(rnnl.Unimplemented, match="random draw"):
-        check(scan)
+    assert 0.2 < (scan(torch.ones(T, N, H), torch.ones(N, H))[0] == 0).float().mean() < 0.8
 
 
 def test_a_slope_that_only_backward_reads():
