@@ -19,7 +19,7 @@ from rnnl.cells.recording.lost_gradients import unknown_gradients
 from rnnl.cells.recording.programs import trace_of
 from rnnl.cells.recording.purity import likeness_of
 from rnnl.cells.recording.records import Match, TraceCache, UserStep
-from rnnl.cells.tracing.stopping import with_until
+from rnnl.cells.tracing.stopping import MOST_STEPS, with_until
 from rnnl.cells.tracing.trace import Example, Leaf, Trace
 from rnnl.descriptors.cell_desc import CellDesc, checked_extent, leaving_out, row_shape, with_inferred
 from rnnl.descriptors.constructors import checked_prop
@@ -30,8 +30,6 @@ from rnnl.descriptors.tensors import VALIDITY
 from rnnl.engines.memory.buffers import Array, dtype_of
 from rnnl.engines.memory.engine import Engine
 from rnnl.frontends.shared.array_scanner import Arguments, Pullback, scanner_of
-
-_MOST_STEPS = 2**31 - 1  # the engines count them in 32 bits
 
 
 class Cell:
@@ -107,7 +105,7 @@ class Cell:
         A row ends with the step at which ``until(output, new state)`` is true. Its later outputs are zeros.
         """
         if steps is not None:
-            steps = integer("steps", steps, 0, _MOST_STEPS)
+            steps = integer("steps", steps, 0, MOST_STEPS)
         given = Arguments(x, state, weights, constants, None, None, None, False, engine, steps=steps)
         if until is None:
             match = self._traces.proven(given.signature) or self._recorded(given)

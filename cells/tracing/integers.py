@@ -84,11 +84,6 @@ def failure_of(possible: Sequence[Failure], largest: float) -> Error:
     return error(f"{place}: {cause}")
 
 
-def raise_failure(possible: Sequence[Failure], largest: float) -> None:
-    if largest:
-        raise failure_of(possible, largest)
-
-
 def check_given(name: str, dtype: object, smallest: int, largest: int) -> None:
     """Refuses an argument whose integers f32 would round."""
     if max(-smallest, largest) > LARGEST:

@@ -17,6 +17,7 @@ from rnnl.cells.operations import Op
 from rnnl.cells.tracing.integers import LARGEST
 from rnnl.cells.tracing.trace import Trace, checked_pair, target_of
 
+MOST_STEPS = 2**31 - 1  # the engines count them in 32 bits
 # Both start from zeros, so the caller gives neither.
 ENDED, STEPS_TAKEN = "src_iter.<ended>", "src_iter.<steps taken>"
 LENGTHS = target_of(STEPS_TAKEN)  # the result that has each row's steps

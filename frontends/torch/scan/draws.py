@@ -37,11 +37,16 @@ def _bernoulli(x: Tensor, p: Any = None) -> Tensor:
     return (torch.rand_like(x, dtype=torch.float32) < chance).to(x.dtype)
 
 
+def _integers(*args: Any, dtype: torch.dtype = torch.int64, **options: Any) -> Tensor:
+    *bounds, size = args
+    return torch.empty(size, dtype=dtype, **options).random_(*bounds)
+
+
 # The other draws, in terms of those.
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "rand": lambda size, **options: torch.empty(size, **options).uniform_(),
     "randn": lambda size, **options: torch.empty(size, **options).normal_(),
-    "randint": lambda *args, **options: torch.empty(args[-1], **{"dtype": torch.int64} | options).random_(*args[:-1]),
+    "randint": _integers,
     "rand_like": lambda x, **options: torch.empty_like(x, **options).uniform_(),
     "randn_like": lambda x, **options: torch.empty_like(x, **options).normal_(),
     "randint_like": lambda x, *bounds, **options: torch.empty_like(x, **options).random_(*bounds),

@@ -96,7 +96,7 @@ def _run_graph(module: fx.GraphModule, traces: Traces, *arguments: Any) -> Any:
         _, outputs, states = fx.map_arg(end.args, values.__getitem__)
         return [{"outputs": list(outputs)}, list(states)]
 
-    carried = inputs + len(end.args[2])  # type: ignore[arg-type]
+    carried = inputs + len(end.args[2])
     setting, given = calls.checked(list(given[:inputs]), list(given[inputs:carried]), list(given[carried:]))
     outputs, states = calls.scanned(traces, cell, setting, given, dict(zip(names, flags)), reverse)
     known[end] = [*outputs["outputs"], *states]

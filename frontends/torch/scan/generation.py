@@ -11,14 +11,11 @@ from torch import Tensor
 from rnnl.base import nests
 from rnnl.base.errors import integer, mismatch
 from rnnl.base.nests import Form, Nest
-from rnnl.cells.tracing.integers import LARGEST
-from rnnl.cells.tracing.stopping import bad_truths, check_counted
+from rnnl.cells.tracing.stopping import MOST_STEPS, bad_truths, check_counted
 from rnnl.frontends.torch.scan import calls, places
 from rnnl.frontends.torch.scan.traces import Traces
 from rnnl.frontends.torch.scan.tracing import output_and_state
 from rnnl.frontends.torch.support.internals import _len_torch_dispatch_stack
-
-_MOST_STEPS = 2**31 - 1  # the engines count them in 32 bits
 
 
 def generated(
@@ -27,7 +24,7 @@ def generated(
     """The outputs, the final state, and each row's length."""
     if until is not None and not callable(until):
         raise mismatch("until", "a function of (output, state)", type(until).__name__)
-    steps = steps if steps is None else integer("steps", steps, 0, _MOST_STEPS)
+    steps = steps if steps is None else integer("steps", steps, 0, MOST_STEPS)
     setting, given = calls.recognized(traces.settings, _extent_for(steps, state) if x is None else x, state, constants)
     length, batch = given[0].shape[:2]
     if steps not in (None, length):
@@ -42,7 +39,7 @@ def generated(
     setting = setting._replace(stops=True)
     program, results = calls.results_of(traces, _stopping(cell, until, setting.forms[1]), setting, given, {}, False)
     lengths = results[-1][:, 0].long()
-    check_counted(int(lengths.max()) if batch and length > LARGEST else 0, length)
+    check_counted(int(lengths.max()) if batch else 0, length)
     return program.output_of(results), program.state_of(results), lengths
 
 

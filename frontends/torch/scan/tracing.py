@@ -163,7 +163,7 @@ def _take_along_dim(recorder: Recorder, input: Tensor, indices: Tensor, dim: int
     if dim is None:
         recorder.refuse("indexing all the elements, which mixes rows,", "give dim")
     lines, picks = input.movedim(dim, -1), indices.movedim(dim, -1)
-    others = torch.broadcast_shapes(lines.shape[:-1], picks.shape[:-1])
+    others = torch.broadcast_shapes(lines.shape[:-1], picks.shape[:-1])  # type: ignore[no-untyped-call]
     picks = torch.where(picks < 0, picks + lines.shape[-1], picks)
     return lines.expand(*others, -1).gather(-1, picks.expand(*others, -1)).movedim(-1, dim)
 

@@ -33,7 +33,8 @@ def _index(x: Any, indices: Sequence[Any]) -> Any:
 
 def _index_select(x: Any, dim: int, index: Any) -> Any:
     if x.row_axis is None and index.row_axis is not None:
-        return np.moveaxis(looked_up(np.moveaxis(x, dim, 0), index, counts_from_end=False), 0, dim)
+        rows: Any = looked_up(np.moveaxis(x, dim, 0), index, counts_from_end=False)
+        return np.moveaxis(rows, 0, dim)
     places = index[tuple(ALL if axis == dim % x.ndim else None for axis in range(x.ndim))]
     return along_axis(x.tracer, x, places, dim, counts_from_end=False)
 

@@ -90,7 +90,7 @@ def test_batch_first_takes_lists():
 
 def test_a_third_length_of_memory_compiles_nothing(monkeypatch):
     scan, x, h = Scan(functools.partial(read, torch.randn(H, H))), torch.randn(T, N, H), torch.randn(N, H)
-    for length in (9, 20, 13, 1, H, 9, 9, 9, 20):
+    for length in (1, 9, 20, 13, H, 9, 9, 9, 20):
         constants = constants_of(length)
         torch.testing.assert_close(scan(x, h, constants=constants), loop(scan.cell, x, h, constants=constants))
         if length == 20:

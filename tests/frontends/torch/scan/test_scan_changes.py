@@ -22,7 +22,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize
 
-import rnnl
 from rnnl.frontends.torch import Scan
 from rnnl.frontends.torch.scan import traces
 

@@ -130,3 +130,19 @@ def test_generation_ends_with_its_last_row():
 def test_bad_arguments_of_generate(words, arguments):
     with pytest.raises(rnnl.InvalidArguments, match=words):
         Scan(lambda x, h: h + 1).generate(**{"x": None, "state": torch.ones(N, H), "steps": 3} | arguments)
+
+
+@pytest.mark.parametrize("how", ["autocast", "bfloat16"])
+def test_tokens_stay_exact_beside_narrow_floats(how):
+    dtype = torch.bfloat16 if how == "bfloat16" else torch.float32
+    table, linear = nn.Embedding(1000, H, dtype=dtype), nn.Linear(H, H, dtype=dtype)
+
+    def step(_, state):
+        token, h = state
+        return table(token), (token + 101, linear(table(token)).to(dtype) + h)
+
+    start = torch.tensor([301, 7]), torch.zeros(2, H, dtype=dtype)
+    with torch.autocast("cpu", enabled=how == "autocast"):
+        y, (token, _), lengths = Scan(step).generate(None, start, steps=4, until=lambda _, state: state[0] == 503)
+    assert token.tolist() == [503, 411] and lengths.tolist() == [2, 4]
+    assert torch.equal(y[1], table.weight[[402, 108]]) and not y[2:, 0].any()
