@@ -87,6 +87,8 @@ def float64_pronunciations(words):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
 def test_example_runs(output, name):
+    if name == "mamba.py":
+        pytest.importorskip("torch")
     if name == "speakers.py":
         optional.package_file("resemblyzer", "resemblyzer/pretrained.pt")
         optional.speech_folder()

@@ -40,19 +40,6 @@ def scanned(
     given: list[Tensor],
     validity: Mapping[str, Tensor],
     reverse: bool,
-) -> tuple[Nest, Nest]:
-    """The outputs of all the steps, and the final state."""
-    program, results = results_of(traces, cell, setting, given, validity, reverse)
-    return program.output_of(results), program.state_of(results)
-
-
-def results_of(
-    traces: Traces,
-    cell: Callable[..., Any],
-    setting: StepSetting,
-    given: list[Tensor],
-    validity: Mapping[str, Tensor],
-    reverse: bool,
 ) -> tuple[Program, list[Tensor]]:
     """The program of what the cell does now, and its results in the cell's shapes and types."""
     program, weights = traces.find(cell, setting, given)

@@ -98,8 +98,8 @@ def _run_graph(module: fx.GraphModule, traces: Traces, *arguments: Any) -> Any:
 
     carried = inputs + len(end.args[2])
     setting, given = calls.checked(list(given[:inputs]), list(given[inputs:carried]), list(given[carried:]))
-    outputs, states = calls.scanned(traces, cell, setting, given, dict(zip(names, flags)), reverse)
-    known[end] = [*outputs["outputs"], *states]
+    program, results = calls.scanned(traces, cell, setting, given, dict(zip(names, flags)), reverse)
+    known[end] = [*program.output_of(results)["outputs"], *program.state_of(results)]
     _interpret(module, nodes[stop + 1 : -1], known, ())
     return fx.map_arg(nodes[-1].args[0], known.__getitem__)
 

@@ -32,12 +32,16 @@ def generated(
     if x is None:
         setting = setting._replace(forms=(None, *setting.forms[1:]))
     if until is None:
-        y, state = calls.scanned(traces, cell, setting, given, {}, False)
-        return y, state, torch.full((batch,), length, device=setting.device)
+        program, results = calls.scanned(traces, cell, setting, given, {}, False)
+        return (
+            program.output_of(results),
+            program.state_of(results),
+            torch.full((batch,), length, device=setting.device),
+        )
     if _len_torch_dispatch_stack():
         calls.refuse("make_fx or another dispatch mode, with until=")
     setting = setting._replace(stops=True)
-    program, results = calls.results_of(traces, _stopping(cell, until, setting.forms[1]), setting, given, {}, False)
+    program, results = calls.scanned(traces, _stopping(cell, until, setting.forms[1]), setting, given, {}, False)
     lengths = results[-1][:, 0].long()
     check_counted(int(lengths.max()) if batch else 0, length)
     return program.output_of(results), program.state_of(results), lengths

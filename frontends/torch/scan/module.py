@@ -29,7 +29,9 @@ def _refuse_transforms() -> None:
         refuse("vmap and the other transforms of torch.func")
 
 
-def _refuse_tracers() -> None:
+def _refuse_tools() -> None:
+    if is_exporting() or _are_functorch_transforms_active():
+        _refuse_transforms()
     if _is_tracing():
         refuse("torch.jit.trace")
     if forward_ad._current_level >= 0:
@@ -65,17 +67,18 @@ class Scan(nn.Module):
 
         ``constants`` are (N, ...), and the cell's third argument. With ``batch_first``, N comes before T everywhere.
         """
-        if isinstance(batch_first, Proxy):
-            refuse(calls.SYMBOLIC_TRACE)
-        x = calls.with_axes_swapped(x) if batch_first else x
-        arguments = x, state, constants, lengths, mask, resets, reverse, batch_first
-        is_compiling = torch.compiler.is_dynamo_compiling()
-        if is_compiling and not JOINS_GRAPHS:
-            y, state = between_graphs(self._run, *arguments)
-        else:
+        if batch_first is not False:
+            if isinstance(batch_first, Proxy):
+                refuse(calls.SYMBOLIC_TRACE)
+            x = calls.with_axes_swapped(x) if batch_first else x
+        if not torch.compiler.is_dynamo_compiling():
+            results = self._run(x, state, constants, lengths, mask, resets, reverse, batch_first)
+        elif JOINS_GRAPHS:
             _refuse_transforms()
-            y, state = dynamo.in_graph(self, *arguments) if is_compiling else self._run(*arguments)
-        return calls.with_axes_swapped(y) if batch_first else y, state
+            results = dynamo.in_graph(self, x, state, constants, lengths, mask, resets, reverse, batch_first)
+        else:
+            results = between_graphs(self._run, x, state, constants, lengths, mask, resets, reverse, batch_first)
+        return (calls.with_axes_swapped(results[0]), results[1]) if batch_first else results
 
     @uncompiled
     def _run(
@@ -89,11 +92,12 @@ class Scan(nn.Module):
         reverse: bool,
         batch_first: bool,
     ) -> tuple[Nest, Nest]:
-        _refuse_tracers()
+        _refuse_tools()
         setting, given = calls.recognized(self._traces.settings, x, state, constants)
         validity = calls.validity_of(lengths, mask, resets, given[0], batch_first)
         cell: Any = self._modules["cell"] if self._modules else self.cell  # which is slow to find a module
-        return calls.scanned(self._traces, cell, setting, given, validity, bool(reverse))
+        program, results = calls.scanned(self._traces, cell, setting, given, validity, bool(reverse))
+        return program.output_of(results), program.state_of(results)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def generate(
@@ -109,8 +113,7 @@ class Scan(nn.Module):
 
         A row ends with the step at which ``until(output, new state)`` is true. Its later outputs are zeros.
         """
-        _refuse_transforms()
-        _refuse_tracers()
+        _refuse_tools()
         with torch.no_grad():
             return generation.generated(self._traces, self.cell, x, state, steps, constants, until)
 

@@ -56,7 +56,9 @@ class Replay(TorchFunctionMode):
 
     def run(self, step: Callable[..., Any]) -> None:
         script = self._script
-        arguments = [build(script.stand_ins) for build in script.builders]
+        arguments = []
+        for build in script.builders:  # a comprehension would be one more call
+            arguments.append(build(script.stand_ins))
         _push_on_torch_function_stack(self)  # as "with self" does, by way of four more calls
         try:
             result = step(*arguments)
