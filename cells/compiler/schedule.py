@@ -179,6 +179,7 @@ def _sections(
         [value for value in (live if tape_is_late else large) if nodes[value].op is Op.taped]
     )
     anchors = [value for value in graph.roots() if value in large and value in spread]
+    anchors += [outer.operand for outer in graph.outers]  # which the engines may read as soon as the steps are done
     for value in live:
         op, args, _, _ = nodes[value]
         if op.is_reduction and args[0] in large and (op.has_pattern or args[0] in spread):

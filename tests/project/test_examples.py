@@ -87,6 +87,8 @@ def float64_pronunciations(words):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
 def test_example_runs(output, name):
+    if name == "mamba.py":
+        pytest.importorskip("torch")
     if name == "speakers.py":
         optional.package_file("resemblyzer", "resemblyzer/pretrained.pt")
         optional.speech_folder()
@@ -190,6 +192,13 @@ def test_the_recurrent_policy_remembers_its_cue(output):
     text = output("policy.py")
     assert number(text, "memoryless") == pytest.approx(50, abs=5)
     assert number(text, "recurrent") > 90
+
+
+def test_mamba_learns_to_recall(output):
+    pytest.importorskip("torch")
+    text = output("mamba.py")
+    assert number(text, "accuracy") > 90
+    assert number(text, "one step at a time") == pytest.approx(number(text, "accuracy"), abs=1)
 
 
 def test_speakers_tells_voices_apart_in_f32_and_int8(output):

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rnnl.cells.tracing.integers import check_given
 from rnnl.frontends.shared.scanner import Pass
 from rnnl.frontends.torch.scan.guards import Guard, guard_of
 from rnnl.frontends.torch.support import tensors
 from rnnl.frontends.torch.support.internals import _empty_strided_cpu, _len_torch_dispatch_stack
 
 _data_ptr = Tensor.data_ptr
+_MANY = 2**16  # elements
 
 
 class Layout(NamedTuple):
@@ -25,13 +27,22 @@ class Layout(NamedTuple):
     first_axis: int
     dims: tuple[int, ...]
     dtype: torch.dtype
+    is_cleared: bool = False  # a new one is zeros, as the pass may end before it has written it all
 
     def shape(self, steps: int, batch: int) -> tuple[int, ...]:
         return (steps, batch)[self.first_axis :] + self.dims
 
     def empty(self, x: Tensor) -> Tensor:
         """A new tensor for a call on ``x``, which may be a tracer's."""
-        return x.new_empty(self.shape(x.shape[0], x.shape[1]), dtype=self.dtype)
+        shape = self.shape(x.shape[0], x.shape[1])
+        return zeros(shape, self.dtype, x.device) if self.is_cleared else x.new_empty(shape, dtype=self.dtype)
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the CPU they are NumPy's, whose pages take no time and no memory until they are touched."""
+    if device.type != "cpu" or math.prod(shape) < _MANY:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 class _Repeated(NamedTuple):
@@ -60,6 +71,7 @@ class Launch:
         self._host_stream = tensors.stream_for(engine) if engine.kind == "cpu" else None
         self._extent = (0, 0)  # of the latest call that was checked in full
         self._repeated: _Repeated | None = None
+        self.converts_integers = False  # it has done so, and floats may not hold them
 
     def run(self, given: Sequence[Tensor], workspace: Tensor | None) -> list[Tensor]:
         """The results. A graph or a hook may hand over any tensor, so each is checked."""
@@ -71,7 +83,7 @@ class Launch:
             steps, batch, _ = given[0].shape
             addresses, copies = self._checked(given, steps, batch)
             results = [layout.empty(given[0]) for layout in self._written]
-            if not copies:
+            if not copies and not any(layout.is_cleared for layout in self._written):
                 self._learn(given, results, (steps, batch))
         addresses = [*self._captured, *addresses, *map(_data_ptr, results)]
         if workspace is not None:
@@ -86,12 +98,13 @@ class Launch:
         """The tensors' addresses, and the copies that some are of, which must outlive the run."""
         addresses, copies = [], []
         leading = (steps, batch), (batch,), ()
-        for (name, (first_axis, dims, dtype)), tensor in zip(self._read.items(), given, strict=True):
+        for (name, (first_axis, dims, dtype, _)), tensor in zip(self._read.items(), given, strict=True):
             shape = leading[first_axis] + dims
             found = tensors.addresses((tensor,), (shape,), dtype, self._device)
             if found is None:
                 if dtype.is_floating_point and not tensor.is_floating_point():
-                    tensor = _as_floats(name, tensor, dtype)
+                    self.converts_integers |= tensor.itemsize > 2
+                    tensor = tensor.to(dtype)
                 copies.append(tensors.as_described(name, tensor, shape, dtype, self._device))
                 found = [copies[-1].data_ptr()]
             addresses += found
@@ -120,11 +133,3 @@ def _addresses(given: Iterable[Tensor], spans: Iterable[tuple[int, int]]) -> lis
             return None
         found.append(start + offset)
     return found
-
-
-def _as_floats(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Integers or truth values as floats. Raises unless those are exact."""
-    if tensor.itemsize > 2 and tensor.numel():
-        smallest, largest = torch.aminmax(tensor if tensor.dtype.is_signed else tensor.double())
-        check_given(name, tensor.dtype, int(smallest), int(largest))
-    return tensor.to(dtype)

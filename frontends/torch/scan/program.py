@@ -14,17 +14,19 @@ import torch
 from torch import Tensor
 
 from rnnl.base import nests
+from rnnl.base.errors import InvalidArguments
 from rnnl.cells.operations import PLAIN_READERS
-from rnnl.cells.tracing.integers import CHECKS, raise_failure
+from rnnl.cells.tracing.integers import CHECKS, check_given, failure_of
+from rnnl.cells.tracing.stopping import LENGTHS, stopping
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
 from rnnl.descriptors.cell_desc import matrices_of
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.tensors import gradient_name
+from rnnl.descriptors.tensors import gradient_name, is_sequence
 from rnnl.frontends.shared import scanner
-from rnnl.frontends.torch.scan.aten import numpy_type
+from rnnl.frontends.torch.scan.aten.types import numpy_type
 from rnnl.frontends.torch.scan.launches import Launch, Layout
 from rnnl.frontends.torch.scan.records import StepSetting
-from rnnl.frontends.torch.scan.steps import Step
+from rnnl.frontends.torch.scan.steps import Step, TensorSpec
 from rnnl.frontends.torch.support import tensors
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, TORCH_TYPES
 from rnnl.primitives.primitive_desc import PrimitiveDesc
@@ -38,7 +40,7 @@ _VALIDITY_LAYOUTS = {
 
 
 class Program:
-    """Takes x, the state and the weights as its arguments, and gives the outputs and the final state as results.
+    """Its arguments are x, the state, the constants, the weights and the draws; its results, outputs and final state.
 
     Each is dense, has its type in ``types``, and, unless it is a weight, one axis of units.
     """
@@ -47,13 +49,17 @@ class Program:
         self.name = name
         self.setting = setting
         self.device = setting.device
-        self.step_results = tuple(step.results)
-        order = [spec.name for spec in step.results]
-        self.output_of = nests.builder(step.output_form, order)  # of a list of the results
+        # Where rows stop, the last output is the condition, which becomes the rows' lengths: a last result.
+        output_form = step.output_form.parts[0] if setting.stops else step.output_form  # type: ignore[union-attr]
+        kept = {*nests.names(output_form), *nests.names(setting.forms[1])}
+        self.step_results = tuple(spec for spec in step.results if spec.name in kept)
+        order = [spec.name for spec in self.step_results]
+        self.output_of = nests.builder(output_form, order)  # of a list of the results
         self.state_of = nests.builder(setting.forms[1], order)
-        given = [*setting.given, *step.weights]
+        self.draws = tuple(step.draws)
+        given = [*setting.given, *step.weights, *(TensorSpec(it.name, (it.width,), it.dtype) for it in step.draws)]
         self.arguments = tuple(spec.name for spec in given)
-        self.results = tuple(target_of(spec.name) for spec in step.results)
+        self.results = tuple(target_of(spec.name) for spec in self.step_results) + (LENGTHS,) * setting.stops
         self._reach = step.reach
         # A final state is the initial one if no step is valid.
         self._sources = [self._reached_from([name], len(step.results)) | {name} for name in step.reach]
@@ -62,7 +68,7 @@ class Program:
         self.trace = trace = _trace_of(step, setting, given, self.learned)
 
         described = {name: scanner.Tensor(shape, DATA_TYPES.get(dtype, DataType.f32)) for name, shape, dtype in given}
-        for name, shape, dtype in step.results:
+        for name, shape, dtype in self.step_results:
             described.setdefault(name, scanner.Tensor(shape, DATA_TYPES.get(dtype, DataType.f32)))
         if trace.range_checks:
             described[CHECKS] = scanner.Tensor((1,), DataType.f32)
@@ -86,7 +92,7 @@ class Program:
         # The positions of the results that the cell gives in another shape or type.
         self.restored = tuple(
             position
-            for position, (spec, name) in enumerate(zip(step.results, self.results))
+            for position, (spec, name) in enumerate(zip(self.step_results, self.results))
             if len(spec.shape) != 1 or spec.dtype is not self.types[name]
         )
         self._launches: dict[object, Launch] = {}
@@ -99,7 +105,8 @@ class Program:
         self._layouts = dict(_VALIDITY_LAYOUTS)
         for name, dims in self.dims.items():
             first_axis = 2 - len(scanner.leading_dims(name, 1, 1))
-            self._layouts[name] = self._layouts[gradient_name(name)] = Layout(first_axis, dims, self.types[name])
+            layout = Layout(first_axis, dims, self.types[name], is_cleared=setting.stops)
+            self._layouts[name] = self._layouts[gradient_name(name)] = layout
         # The scanner's results may have an order of their own, and the checks too.
         self._positions = [self.scanner.results.index(name) for name in self.results]
         contents = [array.tobytes() for array in trace.captured.values()]
@@ -128,9 +135,26 @@ class Program:
             workspace_size = launch.one_pass.workspace_size(x.shape[0], x.shape[1])
         workspace = tensors.workspace(workspace_size, x) if is_training else None
         results = launch.run([*arguments, *validity.values()], workspace)
-        if self.trace.range_checks and x.numel():
-            raise_failure(self.trace.range_checks, results[self.scanner.results.index(CHECKS)].max().item())
+        if self.trace.range_checks or launch.converts_integers:
+            self._check(arguments, validity, results)
         return [*map(results.__getitem__, self._positions)], workspace
+
+    def _check(self, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], results: Sequence[Tensor]) -> None:
+        """Raises if an index or an integer was out of range, at a step that is valid."""
+        steps, batch, _ = arguments[0].shape
+        if self.setting.stops and batch:
+            validity = {"seq_lengths": results[self.scanner.results.index(LENGTHS)][:, 0]}
+            steps = int(validity["seq_lengths"].max())
+        failure = None
+        checks = self.trace.range_checks
+        if checks and steps * batch and (failed := results[self.scanner.results.index(CHECKS)][:steps].max().item()):
+            failure = failure_of(checks, failed)
+        if not isinstance(failure, InvalidArguments):  # an index is out of bounds, however it was rounded
+            for name, tensor in zip(self.arguments, arguments):
+                if not tensor.is_floating_point() and tensor.itemsize > 2:
+                    _check_exact(name, _at_valid_steps(tensor[:steps], validity) if is_sequence(name) else tensor)
+        if failure:  # only now, as it may just follow from an argument that is too large
+            raise failure
 
     def backward(
         self,
@@ -203,6 +227,18 @@ class Program:
 _engine_for = lru_cache(maxsize=_KEPT)(tensors.engine_for)
 
 
+def _at_valid_steps(sequence: Tensor, validity: Mapping[str, Tensor]) -> Tensor:
+    if "seq_lengths" in validity:
+        return sequence[torch.arange(len(sequence), device=sequence.device)[:, None] < validity["seq_lengths"]]
+    return sequence[validity["mask"].bool()] if "mask" in validity else sequence
+
+
+def _check_exact(name: str, integers: Tensor) -> None:
+    if integers.numel():
+        smallest, largest = torch.aminmax(integers if integers.dtype.is_signed else integers.double())
+        check_given(name, integers.dtype, int(smallest), int(largest))
+
+
 def _type_of_products(step: Step, setting: StepSetting, trace: Trace) -> torch.dtype:
     """A narrow type if all the cell's products have it, as under autocast, and nothing else would be rounded."""
     types = step.product_types or {spec.dtype for spec in setting.given if spec.name.startswith("src_layer")}
@@ -223,15 +259,15 @@ def workspace_bound(pd: PrimitiveDesc) -> tuple[int, int]:
 
 
 def _trace_of(step: Step, setting: StepSetting, given: Sequence[Any], learned: Sequence[bool]) -> Trace:
-    def replay(*arguments: Any) -> Any:
-        found = (nests.flattened(*pair)[1] for pair in zip(("src_layer", "src_iter", "weights"), arguments))
-        return step.replay(setting.forms[1], {name: array for arrays in found for name, array in arrays.items()})
-
+    state_form = setting.forms[1]
+    names = tuple(spec.name for spec in given)
     leaves = tuple(
         Leaf(name, shape, np.dtype("f4") if dtype.is_floating_point else numpy_type(dtype))
         for name, shape, dtype in given
     )
-    trace = traced(replay, Example((*setting.forms, nests.flattened("weights", [0] * len(step.weights))[0]), leaves))
+    example = Example((nests.Form(dict, names, names), state_form), leaves)  # the step takes all the arrays by name
+    trace = traced(lambda arrays, _: step.replay(state_form, arrays), example)
+    trace = stopping(trace) if setting.stops else trace
     fixed = (*trace.graph.fixed, *(leaf.name for leaf, is_learned in zip(leaves, learned) if not is_learned))
     preludes = tuple(prelude._replace(graph=replace(prelude.graph, fixed=fixed)) for prelude in trace.preludes)
     return replace(trace, graph=replace(trace.graph, fixed=fixed), preludes=preludes)

@@ -20,8 +20,8 @@ from rnnl.engines.system import forks
 from rnnl.frontends.torch.scan import places, surrogates
 from rnnl.frontends.torch.scan.dispatch import Recorder
 from rnnl.frontends.torch.scan.records import Operation, Record, StepSetting, Surrogate, TensorKind
-from rnnl.frontends.torch.scan.steps import BATCH, Step, TensorSpec, ValueRef
-from rnnl.frontends.torch.scan.symbols import Symbols
+from rnnl.frontends.torch.scan.steps import Step, TensorSpec, ValueRef
+from rnnl.frontends.torch.scan.symbols import BATCH, Symbols, has_batch
 from rnnl.frontends.torch.support.internals import (
     _VF,
     FakeTensorMode,
@@ -116,11 +116,11 @@ def _finish(recorder: Recorder, setting: StepSetting, result: Any, whose: str) -
     shapes = {spec.name: spec.shape for spec in setting.given}
     for name, tensor in (outputs | new).items():
         shape: Any = tuple(map(recorder.argument, tensor.shape)) if isinstance(tensor, Tensor) else ()
-        if shape[:1] != (BATCH,) or BATCH in shape[1:] or shape[1:] != shapes.get(name, shape[1:]):
+        if shape[:1] != (BATCH,) or has_batch(shape[1:]) or shape[1:] != shapes.get(name, shape[1:]):
             what = name.replace("dst_layer", "output").replace("src_iter", "new state")
             wanted = f"of shape {(BATCH, *shapes[name])}" if name in new else "whose first axis alone is the batch"
             got = shape if isinstance(tensor, Tensor) else tensor
-            raise ShapeError(f"{whose} {what}: expected a tensor {wanted}, got {got}".replace(repr(BATCH), "N"))
+            raise ShapeError(f"{whose} {what}: expected a tensor {wanted}, got {got}")
         value = recorder.argument(tensor)
         assert isinstance(value, ValueRef)
         step.results[TensorSpec(name, shape[1:], tensor.dtype)] = value
@@ -159,6 +159,15 @@ def _matched(form: Form | str | None, nest: Any) -> dict[str, Any] | None:
     return found if list(found) == list(nests.names(form)) else None
 
 
+def _take_along_dim(recorder: Recorder, input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        recorder.refuse("indexing all the elements, which mixes rows,", "give dim")
+    lines, picks = input.movedim(dim, -1), indices.movedim(dim, -1)
+    others = torch.broadcast_shapes(lines.shape[:-1], picks.shape[:-1])  # type: ignore[no-untyped-call]
+    picks = torch.where(picks < 0, picks + lines.shape[-1], picks)
+    return lines.expand(*others, -1).gather(-1, picks.expand(*others, -1)).movedim(-1, dim)
+
+
 class _WholeProducts(TorchFunctionMode):
     """Keeps products whole, as the operators that PyTorch runs for them would fold the batch into other axes."""
 
@@ -172,6 +181,13 @@ class _WholeProducts(TorchFunctionMode):
             recorder.refuse(*places.MIXES_IN_TRAINING)
         if func in _PRODUCTS:
             return recorder.whole(_PRODUCTS[func], func, args, keywords)
+        if name == "take_along_dim":  # PyTorch's own takes no symbolic sizes
+            with self:
+                return _take_along_dim(recorder, *args, **keywords)
+        if func is functional.one_hot:  # whose operators would not check the index
+            if (args[1] if args[1:] else keywords.get("num_classes", -1)) < 0:
+                recorder.refuse("a number of classes that depends on values", "give num_classes")
+            return recorder.whole("one_hot", func, args, keywords)
         if func is torch.einsum and isinstance(args[0], str):  # which would have opt_einsum plan by the batch size
             operands = args[1] if isinstance(args[1], list | tuple) else args[1:]
             return recorder.whole("einsum", _VF.einsum, (args[0], operands), {})  # type: ignore[attr-defined]

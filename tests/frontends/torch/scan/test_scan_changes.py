@@ -22,7 +22,6 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, parametrize
 
-import rnnl
 from rnnl.frontends.torch import Scan
 from rnnl.frontends.torch.scan import traces
 
@@ -148,8 +147,7 @@ def test_a_number_that_decides_the_operations():
     for scan.cell.order in (2.0, 1.0, 2.0):
         check(scan)
     scan.cell.rate = 0.5
-    with pytest.raises(rnnl.Unimplemented, match="random draw"):
-        check(scan)
+    assert 0.2 < (scan(torch.ones(T, N, H), torch.ones(N, H))[0] == 0).float().mean() < 0.8
 
 
 def test_a_slope_that_only_backward_reads():
