@@ -105,7 +105,7 @@ def test_the_gradient_of_a_matrix_whose_operand_is_made_after_the_steps(engines)
 
     def step(m, x, state, w, constants):
         s = 0.5 * state[0] + x[0][:, :, None] * x[1][:, None]
-        return [m.tanh(constants[0] * x[0]) @ w["out"], s.sum(1)], (s,)
+        return [(constants[0] * x[0]) @ w["out"], s.sum(1)], (s,)
 
     x, state, w, _ = drawn([(12,), (20,)], [(12, 20)], {"out": (12, 18)}, steps=9, batch=20)
     check_step(step, (x, state, w, (x[0][0],)), engines[:2])
