@@ -101,14 +101,13 @@ def test_an_oversized_step_is_refused_at_once(outputs):
 
 
 def test_the_gradient_of_a_matrix_whose_operand_is_made_after_the_steps(engines):
-    """The backward pass computes it from a constant, and there are too many slots to sum them in place."""
+    """The backward pass computes it from a taped state, and there are too many slots to sum them in place."""
 
     def step(m, x, state, w, constants):
         s = 0.5 * state[0] + x[0][:, :, None] * x[1][:, None]
-        return [(constants[0] * x[0]) @ w["out"], s.sum(1)], (s,)
+        return [(2 * state[0]).reshape(-1, 240) @ w["out"]], (s,)
 
-    x, state, w, _ = drawn([(12,), (20,)], [(12, 20)], {"out": (12, 18)}, steps=9, batch=20)
-    check_step(step, (x, state, w, (x[0][0],)), engines[:2])
+    check_step(step, drawn([(12,), (20,)], [(12, 20)], {"out": (240, 18)}, steps=9, batch=20), engines[:2])
 
 
 @pytest.mark.parametrize("make", [lambda a: a.copy(), lambda a: a.copy() * 2, lambda a: a[:, None].copy().sum(1)])
