@@ -115,7 +115,6 @@ def _run_layer(
     elif phase < routine.phases:
         if routine.backward and phase == routine.before_phases + routine.step_phases:
             multiply_slots(job, chunk, back.late, layer, task)
-        if routine.backward and phase == routine.phases - 1:
             transpose_operands(back, chunk, task)
         run_phase(job, chunk, routine, layer, phase, task)
     else:

@@ -37,13 +37,6 @@ from rnnl.engines.cpu.plan.outside import placements
 from rnnl.engines.cpu.plan.partition import heads_at_once
 
 
-def _can_transpose_in_last_phase(program: Program) -> bool:
-    """Whether a backward program ends with a phase after its steps that writes no operand of an outer product."""
-    last = program.stages(program.after[-1:])
-    written = {stage.refs[it.port].buffer for stage in last for it in stage.code if it.op.writes_buffer}
-    return bool(program.after) and written.isdisjoint(outer.operand for outer in program.outers)
-
-
 class RoutineLayout:
     """Fills in one Routine. Making it lays out the buffers, the vectors and the states; two methods add the rest."""
 
@@ -113,7 +106,7 @@ class RoutineLayout:
         routine.by_step = choose(partition.fused, 0, len(program.step))
         routine.before_phases = len(before)
         routine.step_phases = choose(partition.fused, 1, partition.chunk * len(program.step))
-        after_phases = len(program.after) + (self._backward and not _can_transpose_in_last_phase(program))
+        after_phases = max(len(program.after), 1 if self._backward else 0)  # backward transposes in the first
         routine.phases = routine.step_phases + (len(before) + after_phases)
 
     def area(self, ref: Ref) -> Area:
