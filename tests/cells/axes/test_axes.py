@@ -100,7 +100,7 @@ def test_an_oversized_step_is_refused_at_once(outputs):
     assert str(caught.value).startswith(__file__) and time.process_time() - start < 5
 
 
-def test_the_gradient_of_a_matrix_whose_operand_is_made_after_the_steps(engines):
+def test_the_gradient_of_a_matrix_whose_operand_no_state_needs(engines):
     """The backward pass computes it from a taped state, and there are too many slots to sum them in place."""
 
     def step(m, x, state, w, constants):
