@@ -47,7 +47,7 @@ def in_heads(program: Program) -> Program:
     if not divisions:
         return program
     best = min(divisions, key=lambda it: sum(program.buffers[n].width * it.heads for n in _shared(it)))
-    return _divided(program, best)
+    return _with_own_buffers(_also_around_steps(_divided(program, best)))
 
 
 def follows_by_head(forward: Program, backward: Program) -> bool:
@@ -196,6 +196,51 @@ def _divided(program: Program, division: _Division) -> Program:
         stages.append(stage._replace(refs=tuple(refs), patterns=tuple(patterns), period=period))
     after = (Phase(True, tuple(sums)), *program.after) if sums else program.after
     return program._replace(buffers=tuple(buffers), step=(Phase(True, tuple(stages)),), after=after, heads=heads)
+
+
+def _is_by_heads(program: Program, stage: Stage, instruction: Instruction) -> bool:
+    """Whether each head of a stage touches just its own part of a buffer, in which the heads lie end to end."""
+    pattern, buffer = pattern_of(stage, instruction), program.buffers[stage.refs[instruction.port].buffer]
+    return bool(pattern and stage.period and _period_of_places(pattern, stage.period) == buffer.width)
+
+
+def _also_around_steps(program: Program) -> Program:
+    """The program with heads in the phases before and after the steps that allow it, so that data stays on its core."""
+
+    def divided(phase: Phase) -> Phase:
+        stages = []
+        written = {stage.refs[it.port].buffer for stage in phase.stages for it in stage.code if it.op.writes_buffer}
+        for stage in phase.stages:
+            counts = [stage.units, *(_count_within(pattern, stage.units) for pattern in stage.patterns)]
+            if stage.products or not stage.kernel or any(count % program.heads for count in counts):
+                return phase
+            own = stage._replace(period=stage.units, kernel=stage.kernel._replace(by_rows=True))
+            shared = [it for it in _instructions(own) if not _is_by_heads(program, own, it)]
+            if any(port.local for port in stage.kernel.ports) or any(
+                own.refs[it.port].buffer in written for it in shared
+            ):
+                return phase
+            stages.append(own)
+        return Phase(True, tuple(stages))
+
+    return program._replace(before=tuple(map(divided, program.before)), after=tuple(map(divided, program.after)))
+
+
+def _with_own_buffers(program: Program) -> Program:
+    """The program in which the buffers that only heads touch, each its own part, are marked so."""
+    shared = {product.operand.buffer for product in program.products()} | {it.result for it in program.products()}
+    shared |= {outer.operand for outer in program.outers}
+    touched = set()
+    for stage in program.stages():
+        touched |= {ref.buffer for ref in stage.refs}
+        shared |= {stage.refs[it.port].buffer for it in _instructions(stage) if not _is_by_heads(program, stage, it)}
+    buffers = [
+        buffer._replace(
+            by_heads=number in touched - shared and buffer.kind in ("rows", "slots") and not buffer.gradient
+        )
+        for number, buffer in enumerate(program.buffers)
+    ]
+    return program._replace(buffers=tuple(buffers))
 
 
 def _for_each_head(pattern: Pattern, period: int, heads: int, width: int) -> Pattern:

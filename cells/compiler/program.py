@@ -42,6 +42,7 @@ class Buffer(NamedTuple):
     narrow: bool = False  # all its values are of the data's type, in which it may hold them
     gradient: bool = False  # only products read it, several planes at once, so any padding must be zeros
     local: bool = False  # a product writes it, and each unit is read only by the same unit of a stage
+    by_heads: bool = False  # the program's heads lie end to end in it, and each touches only its own part
 
 
 class Ref(NamedTuple):

@@ -55,6 +55,8 @@ class Area(Record):
     by_team: SizeWord  # of totals
     by_layer: SizeWord
     by_owner: SizeWord  # from one share's part to the next; of totals, from one task's
+    by_task: SizeWord  # each task has a copy for its heads, as their parts of a row would share cache lines
+    heads: int  # of such a buffer
     by_row: SizeWord
     by_block: SizeWord
     by_plane: SizeWord
@@ -185,6 +187,7 @@ class PhaseRecord(Record):
 
     stages: Records
     by_rows: int
+    heads: int  # above 1, tasks divide these, and not the rows
 
 
 @record
@@ -247,6 +250,7 @@ class Job(Record):
 
     teams_per_direction: SizeWord
     rows: SizeWord
+    rounds: SizeWord
     chunk: SizeWord
     parts: SizeWord
     tasks: SizeWord  # of each phase

@@ -37,12 +37,11 @@ def chunk_of(
 ) -> Chunk:
     teams = job.teams_per_direction
     direction, position = (1, team - teams) if team >= teams else (0, team)
-    first = round_number * teams * job.rows
     if job.ranking.rows:  # dealt in turn, so that each team gets rows of every length
-        first, step = first + position, teams
+        first, step = round_number * teams * job.rows + position, teams
         rows = (job.batch - first + step - 1) // step
     else:
-        first, step = first + position * job.rows, 1
+        first, step = (position * job.rounds + round_number) * job.rows, 1
         rows = job.batch - first
     scratch = job.scratch + team * job.by_team + wave * job.by_wave
     rows = max(0, min(rows, job.rows))
@@ -62,8 +61,12 @@ def exchanged_rows(job: Job, task: int, count: int) -> tuple[int, int]:
 
 
 @native
-def exchanged_columns(job: Job, task: int, width: int) -> tuple[int, int]:
+def exchanged_columns(job: Job, task: int, area: Area) -> tuple[int, int]:
     """The first of the columns of those that it exchanges, and their number."""
+    width = area.width
+    if area.heads:
+        first, last = part_of(job, task, area.heads)
+        return width // area.heads * first, width // area.heads * (last - first)
     if not job.divides_columns:
         return 0, width
     first, last = part_of(job, task, (width + WIDTH - 1) // WIDTH)
@@ -118,7 +121,7 @@ def cursor_at(job: Job, chunk: Chunk, layer: int, step: int) -> Cursor:
 @native
 def row_in(chunk: Chunk, area: Area, layer: int, row: int) -> int:
     offset: int = area.offset
-    return chunk.scratch + offset + layer * area.by_layer + row * area.by_row
+    return chunk.scratch + offset + layer * area.by_layer + chunk.task * area.by_task + row * area.by_row
 
 
 @native

@@ -99,7 +99,7 @@ def _move(
     job: Job, chunk: Chunk, tensor: Exchange, there: int, by_there: int, here: int, by_here: int, rows: int, how: int
 ) -> None:
     """Copies rows of the tensor to or from rows of the buffer. Loading gaps adds them up."""
-    first, count = exchanged_columns(job, chunk.task, tensor.buffer.width)
+    first, count = exchanged_columns(job, chunk.task, tensor.buffer)
     theirs = Strided(there + first * tensor.by_channel, by_there, tensor.by_channel)
     ours = Strided(here + first * tensor.element_size, by_here, tensor.element_size)
     dst, src = (theirs, ours) if how >= STORE else (ours, theirs)
@@ -117,7 +117,7 @@ def move_state(
 @native
 def copy_state(job: Job, chunk: Chunk, state: Carried, to: int, of: int) -> None:
     size = state.source.element_size
-    first, count = exchanged_columns(job, chunk.task, state.source.buffer.width)
+    first, count = exchanged_columns(job, chunk.task, state.source.buffer)
     copy(state.copy, Strided(to + first * size, 0, size), Strided(of + first * size, 0, size), 1, count)
 
 

@@ -130,11 +130,14 @@ def multiply_slots(job: Job, chunk: Chunk, stages: Span, layer: int, task: int) 
 def _run_over_steps(job: Job, chunk: Chunk, phase: PhaseRecord, layer: int, task: int) -> None:
     """Runs a phase before the steps or after them: its products at once, and then its kernels step by step."""
     multiply_slots(job, chunk, phase.stages, layer, task)
-    top, bottom = part_of(job, task, locate(job, chunk, job.chunk)[0])
+    slots = locate(job, chunk, job.chunk)[0]
+    top, bottom = (0, slots) if phase.heads > 1 else part_of(job, task, slots)
     for address in range(phase.stages.first, phase.stages.end, _STAGE_BYTES):
         stage = _stage_at(address)
         first, last = (0, stage.group) if phase.by_rows else blocks_of(job, task, stage.units)
-        for step in range(job.chunk if stage.kernel else 0):
+        if phase.heads > 1:
+            first, last = part_of(job, task, phase.heads)
+        for step in range(job.chunk if stage.kernel and first < last else 0):
             at = cursor_at(job, chunk, layer, step)
             low, high = (max(0, top - at.slot), min(at.rows, bottom - at.slot)) if phase.by_rows else (0, at.rows)
             owner = task if phase.by_rows else task // job.parts

@@ -131,11 +131,12 @@ class ForwardLayout(Frame):
         job.reversed = self.operation.desc.direction == "right2left"
         job.teams_per_direction = partition.teams_per_direction
         job.rows = partition.rows
+        job.rounds = partition.rounds
         job.chunk = partition.chunk
         job.parts = partition.spread.parts
         job.waves = partition.spread.waves
         job.tasks = self.tasks
-        job.divides_columns = self.program.heads > 1
+        job.divides_columns = max(self.program.heads, self.operation.forward.heads * self.operation.tapes) > 1
         job.copy = self.kernels.move()
         job.zeros = self.zeros
         job.ranking.chunks = most(1, divide_up(self.extent.steps * (self.extent.batch > 0), partition.chunk))

@@ -33,8 +33,12 @@ from rnnl.engines.cpu.abi.records import (
 from rnnl.engines.cpu.plan import areas
 from rnnl.engines.cpu.plan.frame import Frame
 from rnnl.engines.cpu.plan.grids import grid_of, is_grid
+from rnnl.engines.cpu.plan.launches import PAGE
 from rnnl.engines.cpu.plan.outside import placements
 from rnnl.engines.cpu.plan.partition import heads_at_once
+
+
+_MOST_COPIED = 8192  # units of a buffer by heads. In a wider one, the tasks' parts meet too seldom to matter
 
 
 class RoutineLayout:
@@ -155,7 +159,10 @@ class RoutineLayout:
         return bool(stages) and local
 
     def _phases(self, phases: Sequence[Phase], rows: Size) -> list[PhaseRecord]:
-        return [new(PhaseRecord, by_rows=phase.by_rows, stages=self.stages(phase.stages, rows)) for phase in phases]
+        records = [new(PhaseRecord, by_rows=phase.by_rows, stages=self.stages(phase.stages, rows)) for phase in phases]
+        for record, phase in zip(records, phases):
+            record.heads = self._program.heads if phase.stages[0].period else 1
+        return records
 
     def _stage(self, stage: Stage, rows: Size) -> StageRecord:
         """The record of a stage. Its products come first, as they make the areas of results that only it reads."""
@@ -284,6 +291,9 @@ class RoutineLayout:
                 size *= frame.tasks
             area.by_team = size
             area.offset = frame.scratch.take(frame.partition.spread.teams * size)
+        elif buffer.by_heads and buffer.width <= _MOST_COPIED:
+            area.heads, area.by_task = self._program.heads, size + PAGE * (frame.tasks > 1)
+            area.offset = frame.team.take(frame.tasks * (size + PAGE * (frame.tasks > 1)))
         else:
             area.offset = frame.team.take(size)
         if buffer.kind == "history":  # its slots follow the states that it carries

@@ -112,7 +112,7 @@ class GpuFrame:
     def _take(self, number: int, space: Space) -> Region:
         steps, batch, layers, directions = self.segment
         stack = self.program.stack
-        kind, width, planes, narrow, gradient, _ = self.program.buffers[number]
+        kind, width, planes, narrow, gradient, *_ = self.program.buffers[number]
         recalled = stack and stack.previous and number == stack.previous.buffer
         if kind in ("fresh", "kept") or number in self._cut_buffers or recalled:
             return ABSENT

@@ -98,7 +98,7 @@ class _GridEmitter:
         self._code = code = grid.kernel.code
         self._cost = max(1, sum(op.traits.size or op.traits.cost for op, _, _ in code if op.is_unitwise))
         self._math = VectorMath(f.isa, quantized=False)
-        self._ports = ports_of(f, grid.kernel, "f32", table_types)
+        self._ports = ports_of(f, grid.kernel, "f32", table_types, is_grid=True)
         self._constants = constants_of(f, grid.kernel)
         self._words = stage_field(f, StageRecord.shifts, PTR)
         addresses = (self._words + 8 * number for number in itertools.count())

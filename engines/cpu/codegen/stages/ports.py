@@ -31,13 +31,15 @@ def stage_field(f: Function, field: object, kind: Type = I64) -> Value:
     return (stage + offset_of(field)).load(kind)
 
 
-def ports_of(f: Function, kernel: Kernel, narrow_type: str, table_types: Sequence[str]) -> list[PortAddresses]:
+def ports_of(
+    f: Function, kernel: Kernel, narrow_type: str, table_types: Sequence[str], is_grid: bool = False
+) -> list[PortAddresses]:
     """``table_types`` has the type of each table among the ports, in order."""
     areas, tables = stage_field(f, StageRecord.ports, PTR), iter(table_types)
     ports = []
     for number, port in enumerate(kernel.ports):
         data_type = next(tables) if port.kind == "table" else narrow_type if port.narrow else "f32"
-        ports.append(PortAddresses(f, port, areas + number * ctypes.sizeof(Area), data_type))
+        ports.append(PortAddresses(f, port, areas + number * ctypes.sizeof(Area), data_type, is_grid))
     return ports
 
 
@@ -77,7 +79,7 @@ def lane_by_lane(f: Function, count: Value, address_of: Callable[[Value], Value]
 class PortAddresses:
     """Where a kernel finds one of its buffers. Strides that its kind fixes are constants; the rest are in its Area."""
 
-    def __init__(self, f: Function, port: Port, record: Value, data_type: str) -> None:
+    def __init__(self, f: Function, port: Port, record: Value, data_type: str, is_grid: bool) -> None:
         given, at = f.given, f.given.at
         self.port = port
         self.on_tape = port.kind in ("tape", "kept")
@@ -111,6 +113,8 @@ class PortAddresses:
         else:
             first = zero if port.kind == "rows" else at.previous if port.previous else at.slot
             self.base = given.scratch + (offset + layer + first * self.by_row)
+            if is_grid:
+                self.base += given.owner * self.field(Area.by_task)
             if port.gradient:
                 self.by_plane = self.field(Area.by_plane)
             elif port.kind != "history" and not port.narrow:  # it may have the planes of a product
