@@ -9,10 +9,11 @@ from rnnl.cells.compiler.derivative import derivative, derivative_without
 from rnnl.cells.compiler.factors import with_factors_outside
 from rnnl.cells.compiler.heads import follows_by_head
 from rnnl.cells.compiler.idioms import without_overflows
-from rnnl.cells.compiler.lowering import Taped, backward_program, forward_program
+from rnnl.cells.compiler.lowering import backward_program, forward_program
 from rnnl.cells.compiler.pieces import in_pieces
 from rnnl.cells.compiler.products import fused_products
 from rnnl.cells.compiler.program import Program
+from rnnl.cells.compiler.storage import Taped
 from rnnl.cells.compiler.variants import in_type, with_resets
 from rnnl.cells.graph import Graph
 
