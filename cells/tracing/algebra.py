@@ -25,7 +25,7 @@ _MOST_PRODUCTS = 64  # of one matrix of weights with the lines of a value
 def lifted(tracer: Tracer, value: Any) -> Traced:
     """An operand as a traced array: a number becomes a literal, and a plain array a captured tensor."""
     if isinstance(value, Traced):
-        value.tracer.count(0)
+        value.check_readable()
         if 0 in value.dims:
             tracer.refuse("arithmetic on an array without elements", "leave it out")
         return value

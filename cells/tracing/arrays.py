@@ -82,6 +82,11 @@ class Traced(Symbolic, ABC):
     """An array whose operations add nodes to its tracer's graph."""
 
     tracer: Tracer
+    is_turned = False  # NumPy may not have its axes in order, as it comes of a transposition
+
+    def check_readable(self) -> None:
+        """Refuse an array whose values are not known any more."""
+        self.tracer.count(0)
 
     @property
     def _call(self) -> StepCall:
@@ -102,7 +107,9 @@ class Traced(Symbolic, ABC):
 
     @property
     def T(self) -> Self:
-        return self.permuted(range(self.ndim)[::-1])
+        turned = self.permuted(range(self.ndim)[::-1])
+        turned.is_turned = True
+        return turned
 
     def __getitem__(self, key: Any) -> Any:
         return self.tracer.functions.getitem(self, key)

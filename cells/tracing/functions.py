@@ -17,6 +17,7 @@ from rnnl.cells.operations import Op
 from rnnl.cells.tracing import algebra
 from rnnl.cells.tracing.algebra import ALL, elementwise, lifted
 from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.layouts import following
 from rnnl.cells.tracing.lookups import LOOKUPS, looked_up, taken
 from rnnl.cells.tracing.reductions import REDUCTIONS
 from rnnl.cells.tracing.rows import Rows
@@ -29,6 +30,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ADVICE = "write it with the operations in the manual's table, or compute it outside and pass it in with x"
 _FUNCTIONS: dict[str, Callable[..., Any]] = REDUCTIONS | LOOKUPS  # of the tracer, and then the arguments
 _METHODS = (*REDUCTIONS, "astype", "clip", "copy", "dot", "flatten", "ravel", "repeat", "squeeze", "swapaxes", "take")
+_TURNING = ("transpose", "permute_dims", "swapaxes", "moveaxis", "matrix_transpose", "einsum")
 _DEFAULTS = {"dtype": None, "out": None, "order": "C", "where": True, "mode": "raise"}  # of NumPy's keywords
 _REDUCERS = {"add": "sum", "maximum": "max", "minimum": "min", "logical_or": "any", "logical_and": "all"}
 _signature = cache(inspect.signature)
@@ -55,8 +57,10 @@ def call(tracer: Tracer, name: str, args: Sequence[Any], keywords: Mapping[str, 
     if args and isinstance(args[0], Traced) and name not in ("shape", "ndim"):
         lifted(tracer, args[0])  # which refuses one that is empty or stale
     if name in (*REDUCTIONS, *LOOKUPS, "dot"):
-        return _unaliased(partial(_FUNCTIONS[name], tracer, **keywords), args)
-    return _FUNCTIONS[name](tracer, *args, **keywords)
+        result = _unaliased(partial(_FUNCTIONS[name], tracer, **keywords), args)
+    else:
+        result = _FUNCTIONS[name](tracer, *args, **keywords)
+    return result if name in ("copy", "flatten") else following(result, args, turns=name in _TURNING)
 
 
 def _without_defaults(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,6 +92,8 @@ def call_ufunc(tracer: Tracer, ufunc: np.ufunc, how: str, inputs: Sequence[Any],
         what = name if how == "__call__" else f"{name}.{how}"
         tracer.refuse(f"np.{what}" + (f" with {', '.join(keywords)}" if keywords else ""), _ADVICE)
     result = _unaliased(partial(_matmul if name == "matmul" else UFUNCS[name], tracer), inputs)
+    if name != "matmul" or result.ndim > 2:
+        following(result, inputs)
     if targets and not isinstance(targets[0], Traced):
         tracer.refuse(f"np.{name} into an array from outside", "write a = a + b, and carry values in the state")
     return assign(targets[0], result) if targets else result
@@ -133,7 +139,8 @@ def getitem(value: Traced, key: Any) -> Traced:
     if missing < 0:
         tracer.reject(f"too many indices for an array of shape {value.shape}")
     gap = entries.index(...) if ... in entries else len(entries)
-    return value.picked((*entries[:gap], *[ALL] * missing, *entries[gap + 1 :]))
+    picked = value.picked((*entries[:gap], *[ALL] * missing, *entries[gap + 1 :]))
+    return following(picked, [value], turns=bool(lists))
 
 
 def assign(target: Traced, value: Any, key: Any = None) -> Traced:

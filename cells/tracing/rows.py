@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from rnnl.cells.graph import Term
 from rnnl.cells.operations import Op
 from rnnl.cells.patterns import Pattern, Units
 from rnnl.cells.tracing.arrays import Key, Traced
+from rnnl.cells.tracing.layouts import DOUBT, Merge, merges_axes
 from rnnl.cells.tracing.strided import strided
 from rnnl.cells.tracing.tracer import Tracer
 
@@ -24,9 +25,12 @@ class SharedValue:
 
     term: Term
     is_constant: bool = False  # a change would last into the next step
+    merges: list[Merge] = field(default_factory=list)  # all those of its views, and of their copies
 
 
 class Rows(Traced):
+    merges: tuple[Merge, ...] = ()  # those on the way from the storage to this array
+
     def __init__(
         self, tracer: Tracer, storage: SharedValue, units: Units, row_axis: int, dtype: Any, memory: Units | None = None
     ) -> None:
@@ -59,6 +63,15 @@ class Rows(Traced):
             self.tracer, self.storage, units, back.index(self._axis), self.dtype, self.units.reshape(units.shape)
         )
 
+    def check_readable(self) -> None:
+        super().check_readable()
+        for merge in self.storage.merges:
+            is_result = merge in self.merges
+            if (not is_result) in merge.written:
+                if merge.of_turned:
+                    self.tracer.refuse(*DOUBT)
+                self.tracer.relies_on_order = True
+
     def flat(self) -> Term:
         """A row's elements, in order."""
         return gathered(self.tracer, self.storage.term, self.units.ravel())
@@ -88,7 +101,11 @@ class Rows(Traced):
     def reshaped(self, dims: tuple[int, ...], row_axis: int | None) -> Rows:
         if row_axis is None or math.prod(dims[:row_axis]) != math.prod(self.dims[: self._axis]):
             self.tracer.mixes_rows(f"a reshape of {self.shape} that does not keep shape[0]")
-        return self._view(lambda units: units.reshape(dims), row_axis)
+        result = self._view(lambda units: units.reshape(dims), row_axis)
+        if merges_axes(self.dims, dims):
+            self.storage.merges.append(Merge(self.is_turned))
+            result.merges += (self.storage.merges[-1],)
+        return result
 
     def expanded(self, dims: tuple[int, ...]) -> Rows:
         self.tracer.check_width(math.prod(dims))
@@ -97,6 +114,8 @@ class Rows(Traced):
     def overwrite(self, values: Term) -> None:
         if self.storage.is_constant:
             self.tracer.refuse("changing a constant in place", "carry it in the state")
+        for merge in self.storage.merges:
+            merge.written.add(merge in self.merges)
         old = self.storage.term
         pattern = Pattern.matching(self.units)
         if self.tracer.takes(pattern) and all(pattern.strides):
@@ -111,8 +130,10 @@ class Rows(Traced):
         units = change(self.units)
         memory = units if self._memory is self.units else change(self._memory)
         copied = not np.may_share_memory(memory, self._memory)
-        storage = SharedValue(self.storage.term) if copied else self.storage
-        return Rows(self.tracer, storage, units, row_axis, self.dtype, memory)
+        storage = SharedValue(self.storage.term, merges=self.storage.merges) if copied else self.storage
+        view = Rows(self.tracer, storage, units, row_axis, self.dtype, memory)
+        view.merges = self.merges
+        return view
 
 
 def gathered(tracer: Tracer, term: Term, units: Units) -> Term:

@@ -23,6 +23,7 @@ from rnnl.cells.tracing import functions
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.arrays import Traced
 from rnnl.cells.tracing.integers import CHECKS, Failure, failures
+from rnnl.cells.tracing.layouts import DOUBT
 from rnnl.cells.tracing.rows import Rows
 from rnnl.cells.tracing.tracer import CAPTURED, Oversized, Prelude, Tracer, whole
 from rnnl.cells.tracing.weights import Weights
@@ -156,6 +157,8 @@ def _finished(tracer: Tracer, example: Example, values: Mapping[str, int], resul
             rows = _as_rows(f"the step's new {name}", new.get(name), tracer)
             if rows.dims[1:] != shapes[name]:
                 raise mismatch(f"the step's new {name}", f"the old one's shape, {('N', *shapes[name])}", rows.shape)
+            if rows.is_turned and tracer.relies_on_order:  # the next step gets it in that order
+                tracer.refuse(*DOUBT)
             states.append(State(name, target_of(name), 0, value, rows.flat().number))
         elif name.startswith("constants"):
             states.append(State(name, "", 0, value, value))

@@ -146,6 +146,7 @@ class Tracer(StepCall):
         self.spreads_a_matrix = False  # a matrix of weights multiplies so many that it was taken as any other value
         self.has_memory = False  # a constant has several axes, and the length of one may differ in the next call
         self.has_constants = False  # so any size may be that length
+        self.relies_on_order = False  # a change in place went through a reshape that merged axes
         self.builder = Builder()
         self.captured: dict[str, np.ndarray[Any, Any]] = {}
         self.derived: dict[str, tuple[int, ...]] = {}

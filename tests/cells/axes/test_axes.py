@@ -121,6 +121,41 @@ def test_a_reshape_of_a_new_array_is_a_view_whatever_order_it_was_computed_in(re
     assert_agree(rnnl.Cell(step).scan(x, x[0], {})[0][0], step(x[0], None, None)[0].astype("f8"), 1e-6)
 
 
+TURNED = {
+    "a sum": lambda x: np.stack([x.swapaxes(1, 2)] * 2, 1).sum(1),
+    "arithmetic": lambda x: np.tanh(2 * x.transpose(0, 2, 1)),
+    "a list of indices": lambda x: x[:, :, list(range(12))] + 1,
+    "einsum": lambda x: np.einsum("nij,nij->nji", x, x),
+}
+
+
+@pytest.mark.parametrize("writes_reshape", [False, True])
+@pytest.mark.parametrize("make", TURNED.values(), ids=TURNED)
+def test_a_change_in_place_that_depends_on_numpys_layout_is_refused(reference, make, writes_reshape):
+    def step(x, h, reads_other):
+        new = make(x)
+        written, other = (new.reshape(-1, 120), new)[:: 1 if writes_reshape else -1]
+        written[:, :7] = 0
+        return (other if reads_other else written), h
+
+    x = np.random.default_rng(0).random((1, 2, 10, 12), "f4")
+    honest = rnnl.Cell(lambda x, h, w: step(x, h, False)).scan(x, x[0], {})[0][0]
+    assert_agree(honest, step(x[0], None, False)[0].astype("f8"), 1e-6)
+    with pytest.raises(rnnl.Unimplemented, match="a view or a copy"):
+        rnnl.Cell(lambda x, h, w: step(x, h, True)).scan(x, x[0], {})
+
+
+def test_the_layout_that_a_state_gets_from_the_step_before_counts(reference):
+    def step(x, h, w):
+        new = 2 * h
+        new.reshape(-1, 144)[:, :7] = 0
+        return new, new.swapaxes(1, 2)
+
+    x = np.ones((2, 2, 12, 12), "f4")
+    with pytest.raises(rnnl.Unimplemented, match="a view or a copy"):
+        rnnl.Cell(step).scan(x, x[0], {})
+
+
 def rotated_pairs(m, x, h, w):
     a, b, cos, sin = h[:, 0::2], h[:, 1::2], m.cos(w[0, 0::2]), m.sin(w[0, 0::2])
     return m.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(h.shape) + x

@@ -34,7 +34,7 @@ def _split(x: Any, sizes: Any, dim: int = 0) -> Any:
 def view(x: Any, shape: Sequence[Any]) -> Any:
     result = x.reshape(shape)
     if isinstance(result, Rows):  # PyTorch's strides may allow a view where NumPy would copy
-        result.storage = x.storage
+        result.storage, result.merges = x.storage, x.merges
     return result
 
 
