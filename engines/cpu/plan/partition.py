@@ -312,12 +312,15 @@ def _most_rows(work: Work, machine: Machine) -> int:
     return max(1, min(CHUNK_SLOTS, _LARGE_CHUNK // held if work.recurrent else cached))
 
 
-def _chunk_steps(work: Work, machine: Machine, steps: Size, rows: Size, waves: Size) -> Size:
+def _chunk_steps(work: Work, machine: Machine, steps: Size, rows: Size, option: _Option) -> Size:
     """The steps of a chunk: from checkpoint to checkpoint, or else an even part of T with up to CHUNK_SLOTS slots."""
     if work.interval or work.stops:
         return least(work.interval or _STEPS_BETWEEN_STOPS, steps)
     room = _LARGE_CHUNK if work.recurrent or work.hoisted else machine.caches.l2 // 2
-    slots = min(CHUNK_SLOTS, room // max(work.slot_bytes, 1))
+    slots = least(CHUNK_SLOTS, room // max(work.slot_bytes, 1))
+    if work.heads > 1 and not work.hoisted:  # a share has only its own heads, mostly in the caller's tensors
+        slots = least(CHUNK_SLOTS, slots * 2 * option.shares)
+    waves = option.waves
     usual = divide_up(steps, divide_up(steps, most(1, slots // rows)))
     return choose(waves > 1, most(1, least(steps // (_FEWEST_WAVE_CHUNKS * waves), _MOST_WAVE_SLOTS // rows)), usual)
 
@@ -337,7 +340,7 @@ def _estimate(work: Work, extent: SymbolicExtent, machine: Machine, option: _Opt
     own_rows = divide_up(most(extent.batch, 1), teams_per_direction)
     rounds = 1 if work.stops else divide_up(own_rows, _most_rows(work, machine))
     rows = divide_up(own_rows, rounds)
-    chunk = _chunk_steps(work, machine, steps, rows, waves)
+    chunk = _chunk_steps(work, machine, steps, rows, option)
     layers = divide_up(extent.layers, waves)
     teams = extent.directions * teams_per_direction
     threads = shares * running_teams * waves

@@ -37,7 +37,6 @@ from rnnl.engines.cpu.plan.launches import PAGE
 from rnnl.engines.cpu.plan.outside import placements
 from rnnl.engines.cpu.plan.partition import heads_at_once
 
-
 _MOST_COPIED = 8192  # units of a buffer by heads. In a wider one, the tasks' parts meet too seldom to matter
 
 

@@ -229,19 +229,25 @@ class _GridEmitter:
         known = [self._constants | {n: self._read(n, top, lanes) for n in kept} for lanes in vectors]
         folds = self._folds_in(*_SAME_IN_ALL_LINES)
         # Lines take turns among several sums, or each would wait for the addition of the one before.
-        turns = max(1, min(self._f.isa.lanes // 2, _IN_FLIGHT // self._cost) // len(vectors))
+        turns = max(1, min(self._f.isa.lanes // 2, _IN_FLIGHT // self._cost) // len(vectors)) if folds else 1
         sums = [{n: [Variable(self._neutral(n)) for _ in range(turns)] for n in folds} for _ in vectors]
-        with self._f.loop(top, bottom) as line:
+
+        def run_line(line: Value, turn: int) -> None:
             places = {n: stack + (line - top) * BLOCK for n, stack in self._line_sums.items()}
             of_line = {n: Variable(place.load(VECTOR)) for n, place in places.items()}
             shared = {n: self._read(n, line, vectors[0]) for n in self._reads_in(Mode.by_line, Mode.splat)}
             for lanes, values, of_columns in zip(vectors, known, sums):
-                self._run(line, lanes, values | shared, {n: ring[0] for n, ring in of_columns.items()} | of_line)
-                for ring in of_columns.values():
-                    for variable, value in zip(ring, [variable.value for variable in (*ring[1:], ring[0])]):
-                        variable.value = value
+                self._run(line, lanes, values | shared, {n: own[turn] for n, own in of_columns.items()} | of_line)
             for position, place in places.items():
                 place.store(of_line[position].value)
+
+        rest = top if turns == 1 else top + (bottom - top) // turns * turns
+        if turns > 1:
+            with self._f.loop(top, rest, turns) as first:
+                for turn in range(turns):
+                    run_line(first + turn, turn)
+        with self._f.loop(rest, bottom) as line:
+            run_line(line, 0)
         for lanes, of_columns in zip(vectors, sums):
             for position, ring in of_columns.items():
                 column = functools.reduce(functools.partial(self._combined, position), [it.value for it in ring])
