@@ -71,7 +71,8 @@ def _now(pool: Pool) -> int:
 @native
 def _skip_the_rest(launch: Launch, progress: int) -> None:
     """Marks all of a team's tasks as done. Every task of this phase does the same, so none undoes it."""
-    for share in range(progress, progress + launch.shares * SHARE_BYTES, SHARE_BYTES):
+    publish(progress + _DONE, launch.phases * launch.parts)  # outside the loop, so every way from a task releases
+    for share in range(progress + SHARE_BYTES, progress + launch.shares * SHARE_BYTES, SHARE_BYTES):
         publish(share + _DONE, launch.phases * launch.parts)
 
 

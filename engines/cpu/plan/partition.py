@@ -317,7 +317,7 @@ def _chunk_steps(work: Work, machine: Machine, steps: Size, rows: Size, option: 
     if work.interval or work.stops:
         return least(work.interval or _STEPS_BETWEEN_STOPS, steps)
     room = _LARGE_CHUNK if work.recurrent or work.hoisted else machine.caches.l2 // 2
-    slots = least(CHUNK_SLOTS, room // max(work.slot_bytes, 1))
+    slots: Size = min(CHUNK_SLOTS, room // max(work.slot_bytes, 1))
     if work.heads > 1 and not work.hoisted:  # a share has only its own heads, mostly in the caller's tensors
         slots = least(CHUNK_SLOTS, slots * 2 * option.shares)
     waves = option.waves

@@ -27,7 +27,6 @@ from torch._C import (
     _len_torch_dispatch_stack,
     _pop_torch_function_stack,
     _push_on_torch_function_stack,
-    _storage_Use_Count,
     _will_engine_execute_node,
 )
 from torch._C._autograd import _saved_tensors_hooks_set_tracing
@@ -56,6 +55,7 @@ def _any_requires_grad(*values: Any) -> bool:
 
 
 any_requires_grad: Callable[..., bool] = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+storage_use_count: Any = getattr(torch._C, "_storage_Use_Count", None)
 _top_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 LIBRARY_PATH = torch._C.__file__  # of the extension module, through which PyTorch's OpenMP runtime is found

@@ -22,7 +22,7 @@ from rnnl.frontends.torch.scan.observing.arguments import PLAIN
 from rnnl.frontends.torch.scan.observing.builder import RecordBuilder, new_stand_in
 from rnnl.frontends.torch.scan.observing.catalog import Role, role_of
 from rnnl.frontends.torch.scan.records import Record
-from rnnl.frontends.torch.support.internals import _has_storage, _storage_Use_Count
+from rnnl.frontends.torch.support.internals import _has_storage, storage_use_count
 from rnnl.frontends.torch.support.tensors import has_bytes
 
 _UNCHANGING = (*PLAIN, int, float, range, torch.Size, torch.SymInt, np.bool_, np.number)
@@ -64,7 +64,8 @@ class Script:
         self.setting = builder.setting
         self.catalog = builder.catalog
         self.device_type = builder.setting.device.type
-        self.is_usable = True  # false once the run has done what only the observer can follow
+        # False once the run has done what only the observer can follow, or if this release cannot tell ``is_idle``.
+        self.is_usable = storage_use_count is not None
         self.calls: list[Call] = []
         self.result: Any = None
         self.stand_ins: list[Tensor] = []
@@ -140,7 +141,7 @@ class Script:
         return [
             *map(sys.getrefcount, self.stand_ins),
             *map(_use_count, self.stand_ins),
-            *map(_storage_Use_Count, self._handles),
+            *map(storage_use_count, self._handles),
         ]
 
     def _follow(self, builder: RecordBuilder) -> None:
