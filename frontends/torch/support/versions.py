@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 import typing
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -31,15 +32,17 @@ def allow_graph_break() -> bool:
     return True
 
 
+def _as_typing(hint: Any) -> Any:
+    """A type with ``typing.List`` and ``typing.Union``, the only spellings that earlier releases know."""
+    name = {list: "List", types.UnionType: "Union"}.get(typing.get_origin(hint))
+    return getattr(typing, name)[tuple(map(_as_typing, typing.get_args(hint)))] if name else hint
+
+
 def custom_op(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], CustomOpDef]:
     """A decorator that registers an operator which changes no argument. ``fake`` gives its results without values."""
 
     def define(function: Callable[..., Any]) -> CustomOpDef:
-        lists: Any = vars(typing)["List"]  # the only spelling of a list that earlier releases know
-        function.__annotations__ = {
-            argument: lists[typing.get_args(hint)] if typing.get_origin(hint) is list else hint
-            for argument, hint in typing.get_type_hints(function).items()
-        }
+        function.__annotations__ = {name: _as_typing(hint) for name, hint in typing.get_type_hints(function).items()}
         operator = torch.library.custom_op(name, function, mutates_args=())
         operator.register_fake(fake)
         return operator
