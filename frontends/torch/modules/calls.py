@@ -26,7 +26,7 @@ from rnnl.frontends.torch.support import tensors, tools
 from rnnl.frontends.torch.support.internals import _is_any_autocast_enabled
 from rnnl.frontends.torch.support.tensors import ShapeError
 from rnnl.frontends.torch.support.tools import active_tool
-from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting, uncompiled
+from rnnl.frontends.torch.support.versions import FUSES_EVEN_PACKS, JOINS_GRAPHS, is_exporting, uncompiled
 
 _OF_THE_FORM = {*nn.RNNBase.__constants__, "nonlinearity"}
 _SIZES = "input_size", "hidden_size", "proj_size", "num_layers"
@@ -163,7 +163,7 @@ class SequenceModule(RecurrentModule):
         padding = _padding(input) if is_packed else None
         axes = (padding.steps, padding.batch) if padding else x.shape[:-1]
         batch = axes[:1] if is_swapped else axes[1:]
-        is_ragged = padding is not None and len(x) < padding.steps * padding.batch
+        is_ragged = padding is not None and (len(x) < padding.steps * padding.batch or not FUSES_EVEN_PACKS)
         form, x, initial, types = self._checked_call(form, x, _states(form, hx), batch, on_stock, is_ragged)
         resets = None if resets is None else _flags(resets, axes, x.device)
         if is_swapped:

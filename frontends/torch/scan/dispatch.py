@@ -191,6 +191,8 @@ class Recorder(TorchDispatchMode):
     def _faked(self, func: Any, args: Any, keywords: Any) -> Any:
         with self.symbols.fake_mode:
             result = func(*args, **keywords)
+            if func is torch.ops.aten.div.Tensor and not (result.is_floating_point() or result.is_complex()):
+                result = result.to(torch.get_default_dtype())  # earlier releases fake a quotient of integers as one
         if not self.symbols.are_free():
             advice = "pass each row's own values in the state or with x, and keep the batch as an axis of its own"
             self.refuse("an operation that fits only some batch sizes", advice)

@@ -19,6 +19,7 @@ RELEASE = release_of(torch)
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
 
 JOINS_GRAPHS = RELEASE >= (2, 13)  # an earlier Dynamo cannot read the modules, so they run between its graphs
+FUSES_EVEN_PACKS = RELEASE >= (2, 13)  # an LSTM hands packed rows of one length to oneDNN, which narrows the states
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.models.stacks import _one_thread, assert_close, assert_same_bits, module, noise, torch_results
+from helpers.optional import needs_release
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import PackedSequence
@@ -166,6 +167,7 @@ def test_the_module_and_the_generators_are_left_as_they_were():
     assert_close(model(X), torch_results(rnn.eval(), X))
 
 
+@needs_release("torch", (2, 13))
 def test_the_callers_settings_do_not_reach_the_proof(request):
     rnn = subclass(HONEST["passes on"], nn.GRU, 5, 128)
     matmul = torch.backends.mkldnn.matmul

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers.optional import needs_release
 from helpers.pytorch.loops import N, T, check_in_float64
 from torch import nn
 from torch.nn import functional as F
@@ -69,6 +70,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
+@needs_release("torch", (2, 13))
 def test_spellings_of_a_matrix_state(name):
     x = randn(T, N, HEADS, K), randn(T, N, HEADS, K), randn(T, N, HEADS, V)
     check_in_float64(lambda w, x, s: SPELLINGS[name](w, *x, s), x, randn(N, HEADS, K, V), randn(C, C))
@@ -88,6 +90,7 @@ def test_spellings_of_a_matrix_state(name):
         lambda z, n: torch.cat(z.view(n, HEADS, K).unbind(1)),
     ],
 )
+@needs_release("torch", (2, 13))
 def test_a_folded_batch_is_not_mixed(mix):
     with pytest.raises(rnnl.Unimplemented, match=r"rows|batch size"):
         Scan(lambda x, h: mix((x + h).flatten(0, 1), h.shape[0]).reshape(h.shape))(
@@ -151,6 +154,7 @@ def test_attention_over_constants(length):
     check_in_float64(attend, randn(T, N, C), randn(N, C), randn(2, C, C), source_of(length), resets=resets)
 
 
+@needs_release("torch", (2, 13))
 def test_multihead_attention_as_it_is():
     attention = nn.MultiheadAttention(C, 2, batch_first=True)
     names = [name for name, _ in attention.named_parameters()]

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers.optional import needs_release
 from helpers.pytorch.loops import H, N, T, loop
 from torch import nn
 from torch.nn import functional as F
@@ -44,7 +45,9 @@ def test_draws_have_the_loops_distribution(name):
         assert statistic(ours.float()).item() == pytest.approx(statistic(theirs.float()).item(), abs=0.05 * spread)
 
 
-@pytest.mark.parametrize("how", ["plain", "checkpoint", "compiled"])
+@pytest.mark.parametrize(
+    "how", ["plain", "checkpoint", pytest.param("compiled", marks=needs_release("torch", (2, 13)))]
+)
 def test_backward_has_the_forward_passs_draws(how):
     linear, drop = nn.Linear(H, H), nn.Dropout(0.4)
     scan = Scan(lambda x, h: x + drop(linear(h).sigmoid()))

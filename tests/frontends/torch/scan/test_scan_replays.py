@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers.optional import needs_release
 from helpers.pytorch.loops import H, Made, N, Spike, T, check, loop
 from torch import nn
 
@@ -87,6 +88,7 @@ def test_a_change_counts_after_many_equal_calls(name, either_mode):
         assert_as_a_loop(scan, x, h)
 
 
+@needs_release("torch", (2, 13))
 def test_equal_calls_need_no_observer(either_mode, monkeypatch):
     scan, _, _ = settled(cell_to_vary())
     monkeypatch.delattr(Observer, "_handle")

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from helpers.optional import needs_release
 from helpers.pytorch.loops import H, Made, N, Spike, T, check, loop
 from torch import nn
 from torch.nn import functional as F
@@ -60,6 +61,7 @@ def test_activations_also_at_their_kinks():
     check(cell, x)
 
 
+@needs_release("torch", (2, 13))
 def test_norms_and_reductions():
     norms = {"ln": nn.LayerNorm(H), "rms": nn.RMSNorm(H), "gn": nn.GroupNorm(2, H), "bn": nn.BatchNorm1d(H).eval()}
     for norm in norms.values():
@@ -96,6 +98,7 @@ def test_shapes_constants_and_changes_in_place():
     check(cell)
 
 
+@needs_release("torch", (2, 13))
 def test_heads_and_a_matrix_for_a_state():
     def step(self, x, memory):
         heads = torch.einsum("nhi,hio->nho", x.view(x.shape[0], 2, 3), self.heads)
@@ -223,6 +226,7 @@ def test_a_detached_output_needs_no_gradient():
     assert h.requires_grad and not y.requires_grad
 
 
+@needs_release("torch", (2, 13))
 def test_ties_over_several_axes_and_an_einsum_of_three():
     def step(self, x, h):
         peaks = x.view(-1, 2, 3, 1).expand(-1, 2, 3, 2).amax((1, 2)), x.view(-1, 3, 2).amin((2, 1))
