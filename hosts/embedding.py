@@ -6,8 +6,8 @@ into the copy's arguments, and runs it. Nothing here allocates: the host does, w
 
 import ctypes
 
+from rnnl.engines.cpu.abi.call_records import UNFINISHED, Arguments, CallRecord, Launch, Pool
 from rnnl.engines.cpu.abi.fields import offset_of
-from rnnl.engines.cpu.abi.records import UNFINISHED, Arguments, CallRecord, Launch, Pool
 from rnnl.engines.cpu.loops.intrinsics import (
     address_of,
     call_c,

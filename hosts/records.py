@@ -1,7 +1,7 @@
 """The records that ``embedding`` reads. They serve any host."""
 
+from rnnl.engines.cpu.abi.call_records import HostTeam
 from rnnl.engines.cpu.abi.fields import AddressWord, Record, SymbolWord, record
-from rnnl.engines.cpu.abi.records import HostTeam
 
 
 @record

@@ -10,10 +10,11 @@ from rnnl.descriptors.memory_desc import type_of
 from rnnl.engines.codegen.dropout import Draw, merged_axes
 from rnnl.engines.contract.formulas import FormulaTable, divide_up
 from rnnl.engines.cpu.abi import kernels, pool
+from rnnl.engines.cpu.abi.call_records import CallRecord
 from rnnl.engines.cpu.abi.calls import CpuEntry, Template
 from rnnl.engines.cpu.abi.dropout import RUN, DropoutJob
 from rnnl.engines.cpu.abi.images import changed, new
-from rnnl.engines.cpu.abi.records import F32, Axis, CallRecord
+from rnnl.engines.cpu.abi.records import F32, Axis
 from rnnl.engines.cpu.plan import emitters
 from rnnl.engines.cpu.plan.launches import launch
 from rnnl.engines.cpu.plan.partition import spread_transfer

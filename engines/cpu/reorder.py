@@ -13,10 +13,11 @@ from rnnl.engines.contract.plan import Entry
 from rnnl.engines.contract.precision import RANGES, Qparams
 from rnnl.engines.contract.strips import WIDTH, View
 from rnnl.engines.cpu.abi import pool
+from rnnl.engines.cpu.abi.call_records import CallRecord
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD, CpuEntry, Template
 from rnnl.engines.cpu.abi.fields import Blank, Relocation
 from rnnl.engines.cpu.abi.images import changed, new
-from rnnl.engines.cpu.abi.records import F32, CallRecord, Quantizer
+from rnnl.engines.cpu.abi.records import F32, Quantizer
 from rnnl.engines.cpu.plan import packing
 from rnnl.engines.cpu.plan.kernel_set import ReorderKernels
 from rnnl.engines.cpu.plan.launches import Copy, transfer

@@ -2,15 +2,9 @@
 
 import ctypes
 
+from rnnl.engines.cpu.abi.call_records import NEEDS_SCRATCHPAD, NEEDS_TABLES, Arguments, CallRecord, Launch
 from rnnl.engines.cpu.abi.fields import offset_of
-from rnnl.engines.cpu.abi.records import (
-    F32,
-    NEEDS_SCRATCHPAD,
-    NEEDS_TABLES,
-    Arguments,
-    CallRecord,
-    Launch,
-)
+from rnnl.engines.cpu.abi.records import F32
 from rnnl.engines.cpu.loops.intrinsics import (
     address_of,
     call_c,

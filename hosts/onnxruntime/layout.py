@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from rnnl.engines.contract.formulas import Whole
 from rnnl.engines.contract.strips import dense_strides
 from rnnl.engines.cpu.abi import pool
-from rnnl.engines.cpu.abi.records import F32, CallRecord, Exchange, Launch, Pool
+from rnnl.engines.cpu.abi.call_records import CallRecord, Launch, Pool
+from rnnl.engines.cpu.abi.records import F32, Exchange
 from rnnl.engines.cpu.plan.choices import Choices
 from rnnl.engines.cpu.plan.forward_layout import ForwardLayout
 from rnnl.engines.cpu.plan.kernel_set import KernelSet

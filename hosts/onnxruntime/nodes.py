@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rnnl.engines.cpu.abi import kernels
+from rnnl.engines.cpu.abi.call_records import Arguments, HostTeam
 from rnnl.engines.cpu.abi.calls import Template
 from rnnl.engines.cpu.abi.fields import offset_of
 from rnnl.engines.cpu.abi.images import Image, new
-from rnnl.engines.cpu.abi.records import Arguments, HostTeam
 from rnnl.engines.cpu.implementations import CpuPlan
 from rnnl.engines.cpu.plan.partition import CHUNK_SLOTS
 from rnnl.engines.memory import buffers

@@ -1,7 +1,7 @@
 """ONNX Runtime's C interface, and the records that the operator's compiled code reads."""
 
+from rnnl.engines.cpu.abi.call_records import HostTeam
 from rnnl.engines.cpu.abi.fields import AddressWord, Record, Records, record
-from rnnl.engines.cpu.abi.records import HostTeam
 from rnnl.hosts.records import EmbeddedCall, Workplace
 
 # Places in the table OrtApi, which only ever grows at its end.

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from rnnl.engines.contract import contents
 from rnnl.engines.contract.formulas import Code, FormulaTable
 from rnnl.engines.contract.plan import Addresses, Entry, Run, one_each
-from rnnl.engines.cpu.abi import kernels, pool, records
+from rnnl.engines.cpu.abi import call_records, kernels, pool
+from rnnl.engines.cpu.abi.call_records import CallRecord
 from rnnl.engines.cpu.abi.fields import offset_of
 from rnnl.engines.cpu.abi.images import Image
-from rnnl.engines.cpu.abi.records import CallRecord
 from rnnl.engines.memory import buffers
 from rnnl.engines.memory.buffers import CACHE_LINE
 from rnnl.engines.memory.engine import Stream
@@ -54,7 +54,7 @@ class Template:
     ) -> None:
         # To declare its arguments would double the cost of a call, so callers give ctypes objects, bytes or None.
         self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(kernels.loop(loop).address)
-        self.pack = struct.Struct(f"{len(records.Arguments.types) + 1 + len(names)}q").pack
+        self.pack = struct.Struct(f"{len(call_records.Arguments.types) + 1 + len(names)}q").pack
         self.image = image = Image(root)
         code = Code(formulas, [size for _, size in image.sizes] + [target.offset for _, target in image.relocations])
         argument = {name: 8 * position for position, name in enumerate([SCRATCHPAD, *names])}
@@ -169,16 +169,16 @@ class WorkingCopy:
         """Provide what the entry asks for, until it is done."""
         record, enter = self.record, self._template.enter
         while status:
-            if status == records.UNFINISHED:  # Python handles signals here, while no thread touches the buffers
+            if status == call_records.UNFINISHED:  # Python handles signals here, while no thread touches the buffers
                 status = enter(self.pointer, None)
                 continue
-            if status == records.BAD_LENGTH:
+            if status == call_records.BAD_LENGTH:
                 raise contents.bad_length(record.detail, record.row, record.steps)
-            if status == records.STALE_WORKSPACE:
+            if status == call_records.STALE_WORKSPACE:
                 raise contents.stale_workspace(record.detail)
-            if status == records.NEEDS_THREADS:
+            if status == call_records.NEEDS_THREADS:
                 pool.workers().hire(record.threads)
-            elif status == records.NEEDS_TABLES:
+            elif status == call_records.NEEDS_TABLES:
                 record.tables_size = 0
                 self._tables.grow("the rows' ranks", record.tables_needed)
                 record.tables, record.tables_size = self._tables.address, self._tables.size

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from rnnl.engines.contract.formulas import FormulaTable
 from rnnl.engines.contract.plan import Link, Wiring
 from rnnl.engines.cpu.abi import kernels
+from rnnl.engines.cpu.abi.call_records import ArgumentWord, CallRecord, LinkRecord
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD, Template
 from rnnl.engines.cpu.abi.fields import Relocation, Target
 from rnnl.engines.cpu.abi.images import new
-from rnnl.engines.cpu.abi.records import ArgumentWord, CallRecord, LinkRecord
 
 
 def chained(links: Sequence[Link], templates: Sequence[Template], wiring: Wiring) -> Template:

@@ -14,8 +14,8 @@ from typing import TypeVar, cast
 import numpy as np
 
 from rnnl.engines.contract.formulas import Formula
+from rnnl.engines.cpu.abi.call_records import LINE_PAIR
 from rnnl.engines.cpu.abi.fields import Blank, Record, Relocation, Span, Target, offset_of
-from rnnl.engines.cpu.abi.records import LINE_PAIR
 from rnnl.engines.cpu.target.jit import Symbol
 from rnnl.engines.memory import buffers
 from rnnl.engines.memory.buffers import Array

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from rnnl.engines import system
 from rnnl.engines.cpu.abi import kernels
-from rnnl.engines.cpu.abi.records import MAILBOX_BYTES, HostTeam, Pool
+from rnnl.engines.cpu.abi.call_records import MAILBOX_BYTES, HostTeam, Pool
 from rnnl.engines.cpu.target.jit import Symbol
 from rnnl.engines.memory.engine import MAX_THREADS
 

@@ -6,7 +6,7 @@ chain cannot begin again.
 
 import ctypes
 
-from rnnl.engines.cpu.abi.records import DONE, Arguments, CallRecord, LinkRecord
+from rnnl.engines.cpu.abi.call_records import DONE, Arguments, CallRecord, LinkRecord
 from rnnl.engines.cpu.loops.entry import evaluate_sizes, lacks, relocate
 from rnnl.engines.cpu.loops.intrinsics import call_c, record_at
 from rnnl.engines.cpu.loops.lowering import native

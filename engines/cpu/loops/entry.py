@@ -9,7 +9,7 @@ import ctypes
 
 from rnnl.engines.contract import formulas
 from rnnl.engines.contract.contents import BY_BATCH, BY_STEP, MIXERS
-from rnnl.engines.cpu.abi.records import (
+from rnnl.engines.cpu.abi.call_records import (
     BAD_LENGTH,
     COMPARES_STAMP,
     DONE,
@@ -21,10 +21,10 @@ from rnnl.engines.cpu.abi.records import (
     WRITES_STAMP,
     Arguments,
     CallRecord,
-    Job,
     Launch,
     Pool,
 )
+from rnnl.engines.cpu.abi.records import Job
 from rnnl.engines.cpu.loops.intrinsics import (
     address_of,
     call_c,

@@ -1,6 +1,6 @@
 """What each thread of a host's team calls."""
 
-from rnnl.engines.cpu.abi.records import HostTeam, Launch, Pool
+from rnnl.engines.cpu.abi.call_records import HostTeam, Launch, Pool
 from rnnl.engines.cpu.loops.intrinsics import call_c, record_at
 from rnnl.engines.cpu.loops.lowering import native
 

@@ -13,8 +13,8 @@ written by ``publish`` or ``increment`` (release) or by ``compare_and_swap`` (bo
 CLAIMED only gives each task to one thread. ATTENDED and ``last_call`` are hints, and any value of theirs is safe.
 """
 
+from rnnl.engines.cpu.abi.call_records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, HostTeam, Launch, Pool
 from rnnl.engines.cpu.abi.fields import offset_of
-from rnnl.engines.cpu.abi.records import LINE_PAIR, MAILBOX_BYTES, SHARE_BYTES, HostTeam, Launch, Pool
 from rnnl.engines.cpu.abi.signatures import TaskCall
 from rnnl.engines.cpu.loops.intrinsics import (
     FLUSH_DENORMALS,

@@ -10,20 +10,11 @@ from rnnl.engines.contract import contents
 from rnnl.engines.contract.formulas import Size, choose, divide_up, most
 from rnnl.engines.contract.strips import dense_strides
 from rnnl.engines.cpu.abi import pool
+from rnnl.engines.cpu.abi.call_records import COMPARES_STAMP, WRITES_STAMP, CallRecord, Flags, Launch
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD
 from rnnl.engines.cpu.abi.fields import Record, Relocation
 from rnnl.engines.cpu.abi.images import new
-from rnnl.engines.cpu.abi.records import (
-    BLOCK,
-    COMPARES_STAMP,
-    F32,
-    WRITES_STAMP,
-    CallRecord,
-    Carried,
-    Flags,
-    Job,
-    Launch,
-)
+from rnnl.engines.cpu.abi.records import BLOCK, F32, Carried, Job
 from rnnl.engines.cpu.plan.choices import TAPE_FORMAT, Choices
 from rnnl.engines.cpu.plan.frame import Frame
 from rnnl.engines.cpu.plan.kernel_set import KernelSet

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from rnnl.engines.contract.formulas import Formula, Size, choose, divide_up, is_same, most
 from rnnl.engines.contract.strips import View
+from rnnl.engines.cpu.abi.call_records import SHARE_BYTES, Launch
 from rnnl.engines.cpu.abi.fields import Blank, Record, Relocation
 from rnnl.engines.cpu.abi.images import changed, new
-from rnnl.engines.cpu.abi.records import F32, SHARE_BYTES, Axis, Launch, Quantizer, Transfer
+from rnnl.engines.cpu.abi.records import F32, Axis, Quantizer, Transfer
 from rnnl.engines.cpu.plan.kernel_set import KernelSet
 from rnnl.engines.cpu.plan.partition import Spread, spread_transfer
 from rnnl.engines.cpu.target.jit import Symbol
