@@ -121,7 +121,7 @@ def take_turns(runs: Mapping[str, Callable[[], object]], seconds: float) -> dict
 
 
 def _wait_for_quiet() -> None:
-    """Wait until the last session's threads have stopped spinning, as they would take cores from the next."""
+    """Wait until ONNX Runtime's threads have stopped spinning, as they would take cores from the next contender."""
     for _ in range(_MOST_NAPS):
         used = time.process_time()
         time.sleep(_NAP)

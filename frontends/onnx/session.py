@@ -140,7 +140,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         with forks.undisturbed():  # ONNX Runtime calls back for its kernels, and could not take an exception
             super().__init__(rewritten, settings, *placement, **self._keywords)
         weakref.finalize(self._sess, id, nodes).atexit = False  # a binding, or a run under way, may outlive this object
-        if settings.optimized_model_filepath:  # it has just got nodes that work in this session alone
+        if settings.optimized_model_filepath:  # the file now has nodes that only this object can run, so rewrite it
             onnxruntime.InferenceSession(source, settings, *placement, **self._keywords)
         self._whole: bytes = source if isinstance(source, bytes) and source == whole else whole
         self._supplied: Supplied = supplied
