@@ -1,0 +1,1 @@
+"""The parts of the race in matrix_states.py."""
