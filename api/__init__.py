@@ -48,6 +48,8 @@ from rnnl.frontends.model.model import Model, load
 from rnnl.frontends.model.report import LayerReport, Report
 from rnnl.frontends.quantize.quantizer import quantize
 from rnnl.frontends.shared.packages import MissingPackage
+from rnnl.frontends.shared.usage import usage
+from rnnl.frontends.switch.frameworks import disable, enable
 from rnnl.primitives.cache import get_primitive_cache_capacity, set_primitive_cache_capacity
 from rnnl.primitives.dropout import dropout
 from rnnl.primitives.primitive import Primitive
@@ -111,7 +113,9 @@ __all__ = [
     "Unimplemented",
     "augru_backward_desc",
     "augru_forward_desc",
+    "disable",
     "dropout",
+    "enable",
     "from_keras",
     "from_onnx",
     "from_torch",
@@ -128,6 +132,7 @@ __all__ = [
     "quantize",
     "reorder",
     "set_primitive_cache_capacity",
+    "usage",
     "vanilla_rnn_backward_desc",
     "vanilla_rnn_forward_desc",
 ]

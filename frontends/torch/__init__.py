@@ -19,6 +19,7 @@ from rnnl.frontends.torch.int8.quantizing import quantize
 from rnnl.frontends.torch.modules.cells import GRUCell, LSTMCell, RNNCell
 from rnnl.frontends.torch.modules.conversion import convert
 from rnnl.frontends.torch.modules.layers import GRU, LSTM, RNN
+from rnnl.frontends.torch.modules.subclasses import restore_subclass
 from rnnl.frontends.torch.scan.module import Scan
 from rnnl.frontends.torch.support.tensors import ShapeError
 
@@ -38,3 +39,4 @@ __all__ = [
 ]
 
 _pickles.publish(__name__)
+restore_subclass.__module__ = __name__  # only pickles call it, by a name that must never change

@@ -18,7 +18,7 @@ from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.levels import Levels
 from rnnl.frontends.model.state import StateLayout
 from rnnl.frontends.torch.modules import eager, operators
-from rnnl.frontends.torch.modules.calls import CellModule, RecurrentModule, SequenceModule
+from rnnl.frontends.torch.modules.calls import CellCall, RecurrentModule, SequenceCall
 from rnnl.frontends.torch.modules.form import Form, Shape, form_of_layers, mode_of
 from rnnl.frontends.torch.modules.launcher import Launcher, setting_of
 from rnnl.frontends.torch.modules.padding import Padding
@@ -53,7 +53,7 @@ class _Int8Module(RecurrentModule):
         self._packed = PackedWeights(self)
 
     def _form(self) -> Form:
-        return form_of_layers(self, isinstance(self, CellModule))
+        return form_of_layers(self, isinstance(self, CellCall))
 
     def _attempt(self, form: Form, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None:
         packed = self._packed
@@ -192,14 +192,14 @@ class _Int8Module(RecurrentModule):
         return ", ".join(words)
 
 
-class Int8Recurrent(_Int8Module, SequenceModule):
+class Int8Recurrent(_Int8Module, SequenceCall):
     """What ``quantize`` makes of an RNN, LSTM or GRU. It is called as they are."""
 
     def flatten_parameters(self) -> None:
         """Does nothing. Many models call it before each forward."""
 
 
-class Int8Cell(_Int8Module, CellModule):
+class Int8Cell(_Int8Module, CellCall):
     """What ``quantize`` makes of an RNNCell, LSTMCell or GRUCell. It is called as they are."""
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""The call of a module, in all its forms, whatever its weights are.
+"""The call of a module or of a drop-in function, in all its forms, whatever its weights are.
 
 An ordinary call goes straight to ``_attempt``. If that declines, ``_carefully`` finds out why: it raises, makes the
 copies, or falls back to PyTorch's operators. It is also what ``torch.compile`` reads.
@@ -32,16 +32,15 @@ _OF_THE_FORM = {*nn.RNNBase.__constants__, "nonlinearity"}
 _SIZES = "input_size", "hidden_size", "proj_size", "num_layers"
 
 
-class RecurrentModule(nn.Module):
-    """What the float and the int8 modules share. A subclass has the methods that are declared for the type checker."""
+class Call:
+    """What all calls share. A subclass has the methods that are declared for the type checker."""
 
     _known_form: Form | None = None  # that of the present attributes, once a call has needed it
-    _live: LiveWeights | None = None
     _packed: PackedWeights | None = None
     kernel_devices: tuple[str, ...] = ("cpu",)  # the types of device on which it runs rnnl's kernels
     _needs_float32 = False  # its kernels take no other type
     _uses_kernels = True  # from_torch turns it off in the copy that it runs
-    _transient: tuple[str, ...] = ("_known_form", "_live", "_packed", "__module__")
+    _loops_under_vmap = True  # for which PyTorch's operators on sequences, and its LSTM cell, have no rule
 
     if TYPE_CHECKING:
 
@@ -71,13 +70,6 @@ class RecurrentModule(nn.Module):
         form = vars(self)["_known_form"] = self._form()
         return form
 
-    def _changed(self) -> None:
-        # torch.fx keeps a module whole, as it must keep these, if this attribute of the object names torch.nn.
-        vars(self).update(_known_form=None, _live=None, __module__="torch.nn")
-        for name in _SIZES:  # Dynamo would take a NumPy integer or a tensor for data
-            with contextlib.suppress(KeyError, TypeError):
-                vars(self)[name] = operator.index(vars(self)[name])
-
     def _needs_stock(self, x: Any) -> bool:
         if not isinstance(x, Tensor):
             raise mismatch("input", "a tensor", type(x).__name__)
@@ -106,21 +98,8 @@ class RecurrentModule(nn.Module):
             tensors.check(name, state, shape, x)
         return form, x, initial, types
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in _OF_THE_FORM:
-            self._changed()
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name not in self._transient}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._changed()
-
-
-class SequenceModule(RecurrentModule):
+class SequenceCall(Call):
     mode: str
     batch_first: bool
 
@@ -152,7 +131,7 @@ class SequenceModule(RecurrentModule):
         is_packed = isinstance(input, PackedSequence)
         x = input.data if is_packed else input
         on_stock = self._needs_stock(x)
-        if on_stock and resets is None:
+        if on_stock and resets is None and (is_packed or not (self._loops_under_vmap and tools.is_under_vmap())):
             return self._stock_forward(input, hx)
         form = self._form()
         if x.shape[-1:] != (form.input,) or x.dim() not in ((2,) if is_packed else (2, 3)):
@@ -185,7 +164,7 @@ class SequenceModule(RecurrentModule):
         return y, tuple(final) if form.mode == "LSTM" else final[0]
 
 
-class CellModule(RecurrentModule):
+class CellCall(Call):
     def _under_dynamo(self, input: Any, hx: Any) -> Any:
         return self._carefully(input, hx) if JOINS_GRAPHS else tools.between_graphs(self._eagerly, input, hx)
 
@@ -204,15 +183,43 @@ class CellModule(RecurrentModule):
         return self._carefully(input, hx)
 
     def _carefully(self, input: Any, hx: Any) -> Any:
-        if self._needs_stock(input):
+        on_stock = self._needs_stock(input)
+        if on_stock and not (self._loops_under_vmap and tools.is_under_vmap() and self._form().mode == "LSTM"):
             return self._stock_forward(input, hx)
         form = self._form()
         if input.shape[-1:] != (form.input,) or input.dim() > 2:
             forms = f"(N, C), or (C,) if unbatched, with C = input_size = {form.input}"
             raise ShapeError(f"input: expected {forms}, got {tuple(input.shape)}")
-        form, x, initial, types = self._checked_call(form, input, _states(form, hx), input.shape[:-1], False, False)
-        results = _in_types(self._run(form, x, initial, None, None, bool(types), False), types)
+        form, x, initial, types = self._checked_call(form, input, _states(form, hx), input.shape[:-1], on_stock, False)
+        results = _in_types(self._run(form, x, initial, None, None, bool(types), on_stock), types)
         return tuple(results) if form.mode == "LSTM" else results[0]
+
+
+class RecurrentModule(Call, nn.Module):
+    """What the float and the int8 modules share."""
+
+    _live: LiveWeights | None = None
+    _transient: tuple[str, ...] = ("_known_form", "_live", "_packed", "__module__")
+
+    def _changed(self) -> None:
+        # torch.fx keeps a module whole, as it must keep these, if this attribute of the object names torch.nn.
+        vars(self).update(_known_form=None, _live=None, __module__="torch.nn")
+        for name in _SIZES:  # Dynamo would take a NumPy integer or a tensor for data
+            with contextlib.suppress(KeyError, TypeError):
+                vars(self)[name] = operator.index(vars(self)[name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _OF_THE_FORM:
+            self._changed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in self._transient}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._changed()
 
 
 def _in_types(results: Sequence[Tensor], types: Sequence[torch.dtype]) -> Sequence[Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from rnnl.base.errors import integer
-from rnnl.frontends.torch.modules.calls import CellModule
+from rnnl.frontends.torch.modules.calls import CellCall
 from rnnl.frontends.torch.modules.floats import FloatModule
 from rnnl.frontends.torch.modules.form import Form, mode_of
 
@@ -27,7 +27,7 @@ def _as_stock_forward(forward: Any) -> Any:
     return copy
 
 
-class _FloatCell(FloatModule, CellModule, nn.RNNCellBase):
+class _FloatCell(FloatModule, CellCall, nn.RNNCellBase):
     _mode: str
 
     def _form(self) -> Form:

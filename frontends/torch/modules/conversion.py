@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from rnnl.base.errors import mismatch
+from rnnl.frontends.torch.modules import subclasses
 from rnnl.frontends.torch.modules.calls import RecurrentModule
 from rnnl.frontends.torch.modules.cells import GRUCell, LSTMCell, RNNCell
 from rnnl.frontends.torch.modules.floats import FloatModule
@@ -18,6 +19,8 @@ from rnnl.frontends.torch.modules.layers import GRU, LSTM, RNN
 from rnnl.frontends.torch.scan.module import Scan
 
 _Model = TypeVar("_Model", bound=nn.Module)
+
+_OWN_FORWARD = "it has a forward of its own"
 
 REPLACEMENTS: dict[type, type[FloatModule]] = {
     getattr(nn, kind.__name__): kind for kind in (RNN, LSTM, GRU, RNNCell, LSTMCell, GRUCell)
@@ -28,21 +31,17 @@ def convert(module: _Model, *, freeze: bool = False, devices: Iterable[str | tor
     """Turn every ``torch.nn`` RNN, LSTM and GRU in ``module``, and their cells, into rnnl's, in place, and return it.
 
     Only their classes change, so parameters, hooks and optimizers carry on. ``freeze`` then freezes all of rnnl's.
-    They run rnnl's kernels on ``devices``, of "cpu" and "cuda", and PyTorch's on any other. A warning names the
-    recurrent modules that are left alone, or says that there are none to convert.
+    They run rnnl's kernels on ``devices``, of "cpu" and "cuda", and PyTorch's on any other. A subclass keeps its own
+    code, and the ``forward`` that it inherits runs on rnnl. A warning names the recurrent modules that are left alone,
+    or says that there are none to convert.
     """
     if not isinstance(module, nn.Module):
         raise mismatch("module", "a torch.nn.Module", type(module).__name__)
     kinds = _checked_devices(devices)
-    for each in module.modules():
-        swap_class(each)
-        if isinstance(each, RecurrentModule):
-            each.kernel_devices = kinds
-    reasons = [(name, reason(each)) for name, each in module.named_modules() if not isinstance(each, RecurrentModule)]
-    left = [(name, why) for name, why in reasons if why]
+    left = [(name, why) for name, each in module.named_modules() if (why := _convert_one(each, kinds))]
     if left:
         warn_of("convert leaves alone", left)
-    elif not any(isinstance(each, RecurrentModule | Scan) for each in module.modules()):
+    elif not any(isinstance(each, (RecurrentModule, Scan, *REPLACEMENTS)) for each in module.modules()):
         found = f"no RNN, LSTM or GRU, or cell of one, among the modules of this {type(module).__name__}"
         warnings.warn(f"convert found {found}. For a cell of your own, use Scan", stacklevel=2)
     for each in module.modules():
@@ -62,17 +61,39 @@ def _checked_devices(devices: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(kinds))
 
 
+def _convert_one(module: nn.Module, devices: tuple[str, ...]) -> str | None:
+    """Converts a module if it can. Otherwise, for a recurrent one, the result says why not."""
+    swap_class(module)
+    if isinstance(module, RecurrentModule):
+        module.kernel_devices = devices
+        return None
+    if not isinstance(module, tuple(REPLACEMENTS)):
+        return reason(module)
+    if "forward" in vars(module):
+        return _OWN_FORWARD
+    kind = parametrize.type_before_parametrizations(module)
+    try:
+        _set_class(module, subclasses.derived(kind, devices))
+    except Exception as error:  # its metaclass and its __init_subclass__ are the user's code
+        return f"no class can be derived from {kind.__name__} ({error}): use rnnl.enable() instead"
+    return None
+
+
+def _set_class(module: nn.Module, kind: type) -> None:
+    if parametrize.is_parametrized(module):  # it has a class of its own, with the properties
+        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
+    object.__setattr__(module, "__class__", kind)
+
+
 def swap_class(module: nn.Module) -> None:
     replacement = REPLACEMENTS.get(parametrize.type_before_parametrizations(module))
     if replacement and not reason(module):
-        if parametrize.is_parametrized(module):  # it has a class of its own, with the properties
-            replacement = type(type(module).__name__, (replacement,), dict(vars(type(module))))
-        module.__class__ = replacement
+        _set_class(module, replacement)
         module._changed()  # type: ignore[operator]
 
 
 def reason(module: nn.Module) -> str | None:
-    """Why a recurrent module cannot be given another class. None for one that can, and for any other module."""
+    """Why one of rnnl's classes cannot stand for a recurrent module. None if one can, and for any other module."""
     kind = parametrize.type_before_parametrizations(module)
     if isinstance(module, torch.jit.ScriptModule):
         holds_one = any(name.startswith("weight_ih") for name, _ in module.named_parameters(recurse=False))
@@ -86,9 +107,8 @@ def reason(module: nn.Module) -> str | None:
     if not isinstance(module, nn.RNNBase | nn.RNNCellBase):
         return None
     if kind not in REPLACEMENTS and kind not in REPLACEMENTS.values():
-        advice = "" if isinstance(module, RecurrentModule) else ": derive it from rnnl's class instead"
-        return f"{kind.__name__} is a subclass, whose code may differ{advice}"
-    return "it has a forward of its own" if "forward" in vars(module) else None
+        return f"{kind.__name__} is a subclass, whose code may differ"
+    return _OWN_FORWARD if "forward" in vars(module) else None
 
 
 def warn_of(what: str, reasons: list[tuple[str, str]]) -> None:

@@ -1,4 +1,4 @@
-"""What the float modules share: their parameters, read afresh or frozen, and the ways to run on them."""
+"""What float calls and modules share: their parameters, read afresh or frozen, and the ways to run on them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from rnnl.base.errors import mismatch
 from rnnl.descriptors.pickling import UPGRADES
 from rnnl.frontends.torch.modules import autocasting, eager, operators, stock
-from rnnl.frontends.torch.modules.calls import RecurrentModule
+from rnnl.frontends.torch.modules.calls import Call, RecurrentModule
 from rnnl.frontends.torch.modules.form import Form
 from rnnl.frontends.torch.modules.launcher import Setting, setting_of
 from rnnl.frontends.torch.modules.padding import Padding, Run
@@ -28,19 +28,88 @@ from rnnl.frontends.torch.support.tensors import needs_gradient
 _MOST_KEPT = 16 << 20  # bytes of parameters that may outlive their replacement until the next call, to save time
 
 
-class FloatModule(RecurrentModule):
-    __jit_unused_properties__ = ["all_weights", "frozen"]  # noqa: RUF012
-    __jit_ignored_attributes__ = ["_known_form", "_packed", "_live", "kernel_devices"]  # noqa: RUF012
+class FloatCall(Call):
+    """A call on float parameters."""
 
     if TYPE_CHECKING:
 
         def _names(self) -> Sequence[str]:
             """The names of the parameters, in PyTorch's order."""
 
-        def _plain_parameters(self) -> Sequence[Any] | None:
-            """The parameters, if the call is an ordinary one and they can be had without running the user's code."""
+        def _current_parameters(self) -> list[Any]: ...
 
         def _dropout(self) -> float: ...
+
+        def _run_packed(
+            self,
+            form: Form,
+            casts: bool,
+            weights: Sequence[Any],
+            x: Tensor,
+            initial: Sequence[Tensor],
+            lengths: Tensor | None,
+            resets: Tensor | None,
+        ) -> Sequence[Tensor]:
+            """Only needed where there are packed weights."""
+
+    def _must_fall_back(self, x: Tensor, tool: str | None) -> bool:
+        return bool(tool) or not (
+            tensors.has_kernels(x) and self._uses_kernels and x.device.type in self.kernel_devices
+        )
+
+    def _run(
+        self,
+        form: Form,
+        x: Tensor,
+        initial: Sequence[Tensor],
+        padding: Padding | None,
+        resets: Tensor | None,
+        casts: bool,
+        on_stock: bool,
+    ) -> Sequence[Tensor]:
+        def through(run: Run, x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
+            return padding.around(run, x, states, resets) if padding else run(x, states, None, resets)
+
+        def live(form: Form, x: Tensor, states: Sequence[Tensor], own: Sequence[Tensor]) -> Sequence[Tensor]:
+            run = stock.run if on_stock else _run_live
+            return through(lambda x, states, *validity: run(form, x, states, own, *validity), x, states)
+
+        dropout = self._dropout()
+        packed = self._packed
+        parameters = self._current_parameters()
+        if packed is not None and not on_stock and not dropout and not needs_gradient(x, *initial, *parameters):
+            if not is_dynamo_compiling():
+                return through(partial(self._run_packed, form, casts, parameters), x, initial)
+            self._checked(parameters, form, x, casts, False)
+            return operators.packed_recurrence(  # type: ignore[no-any-return]
+                x, list(initial), parameters, packed.token, resets, form.mode, list(form[1:]), casts
+            )
+        parameters = self._checked(parameters, form, x, casts, on_stock)
+        return with_dropout(live, form, x, initial, parameters, dropout)
+
+    def _checked(
+        self, parameters: Sequence[Any], form: Form, like: Tensor, casts: bool, on_stock: bool
+    ) -> list[Tensor]:
+        shapes = form.parameter_shapes()
+        checked = []
+        if len(parameters) != len(shapes):
+            raise mismatch("parameters", f"the {len(shapes)} of {self}", len(parameters))
+        for name, parameter, shape in zip(self._names(), parameters, shapes):
+            if not on_stock and not is_dynamo_compiling() and isinstance(parameter, Tensor):
+                parameter = tensors.readable(name, parameter)
+            checked.append(autocasting.cast(parameter, like.dtype) if casts else parameter)
+            tensors.check(name, checked[-1], shape, like)
+        return checked
+
+
+class FloatModule(FloatCall, RecurrentModule):
+    __jit_unused_properties__ = ["all_weights", "frozen"]  # noqa: RUF012
+    __jit_ignored_attributes__ = ["_known_form", "_packed", "_live", "kernel_devices"]  # noqa: RUF012
+
+    if TYPE_CHECKING:
+
+        def _plain_parameters(self) -> Sequence[Any] | None:
+            """The parameters, if the call is an ordinary one and they can be had without running the user's code."""
 
     @property
     def frozen(self) -> bool:
@@ -78,52 +147,6 @@ class FloatModule(RecurrentModule):
                 return None
             vars(self)["_live"] = live if live.are_parameters and sum(live.watch.storage_sizes) <= _MOST_KEPT else None
         return eager.attempt(form, x, initial, live, parameters)
-
-    def _must_fall_back(self, x: Tensor, tool: str | None) -> bool:
-        return bool(tool) or not (
-            tensors.has_kernels(x) and self._uses_kernels and x.device.type in self.kernel_devices
-        )
-
-    def _run(
-        self,
-        form: Form,
-        x: Tensor,
-        initial: Sequence[Tensor],
-        padding: Padding | None,
-        resets: Tensor | None,
-        casts: bool,
-        on_stock: bool,
-    ) -> Sequence[Tensor]:
-        def through(run: Run, x: Tensor, states: Sequence[Tensor]) -> Sequence[Tensor]:
-            return padding.around(run, x, states, resets) if padding else run(x, states, None, resets)
-
-        def live(form: Form, own: Sequence[Tensor]) -> Run:
-            return lambda x, states, *validity: (stock.run if on_stock else _run_live)(form, x, states, own, *validity)
-
-        dropout = self._dropout()
-        packed = self._packed
-        parameters = self._current_parameters()
-        if packed is not None and not on_stock and not dropout and not needs_gradient(x, *initial, *parameters):
-            if not is_dynamo_compiling():
-                return through(partial(self._run_packed, form, casts, parameters), x, initial)
-            self._checked(parameters, form, x, casts, False)
-            return operators.packed_recurrence(  # type: ignore[no-any-return]
-                x, list(initial), parameters, packed.token, resets, form.mode, list(form[1:]), casts
-            )
-        parameters = self._checked(parameters, form, x, casts, on_stock)
-        if not dropout:
-            return through(live(form, parameters), x, initial)
-
-        count = len(parameters) // form.layers
-        rows = form.directions
-        finals = []
-        for layer in range(form.layers):
-            if layer:  # on the very tensor that torch.nn drops from, so that a seed gives the same mask
-                x = nn.functional.dropout(x, dropout)
-            states = [state[layer * rows : (layer + 1) * rows] for state in initial]
-            x, *final = through(live(form.layer(layer), parameters[layer * count : (layer + 1) * count]), x, states)
-            finals.append(final)
-        return x, *[torch.cat(parts) for parts in zip(*finals)]
 
     def _run_packed(
         self,
@@ -163,20 +186,6 @@ class FloatModule(RecurrentModule):
         """The weights, read as attributes, as pruning, weight norm and parametrizations replace parameters."""
         return [getattr(self, name) for name in self._names()]
 
-    def _checked(
-        self, parameters: Sequence[Any], form: Form, like: Tensor, casts: bool, on_stock: bool
-    ) -> list[Tensor]:
-        shapes = form.parameter_shapes()
-        checked = []
-        if len(parameters) != len(shapes):
-            raise mismatch("parameters", f"the {len(shapes)} of {self}", len(parameters))
-        for name, parameter, shape in zip(self._names(), parameters, shapes):
-            if not on_stock and not is_dynamo_compiling() and isinstance(parameter, Tensor):
-                parameter = tensors.readable(name, parameter)
-            checked.append(autocasting.cast(parameter, like.dtype) if casts else parameter)
-            tensors.check(name, checked[-1], shape, like)
-        return checked
-
     def _repack_later(self) -> None:
         self._changed()
         if self.frozen:
@@ -207,6 +216,29 @@ class FloatModule(RecurrentModule):
         frozen = state.pop("frozen", False)
         super().__setstate__(state)
         self._packed = PackedWeights(self) if frozen else None
+
+
+def with_dropout(
+    run: Callable[[Form, Tensor, Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]],
+    form: Form,
+    x: Tensor,
+    initial: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    dropout: float,
+) -> Sequence[Tensor]:
+    """The results of ``run``, which is given one layer at a time if there is dropout between them."""
+    if not dropout:
+        return run(form, x, initial, parameters)
+    count = len(parameters) // form.layers
+    rows = form.directions
+    finals = []
+    for layer in range(form.layers):
+        if layer:  # on the very tensor that torch.nn drops from, so that a seed gives the same mask
+            x = nn.functional.dropout(x, dropout)
+        states = [state[layer * rows : (layer + 1) * rows] for state in initial]
+        x, *final = run(form.layer(layer), x, states, parameters[layer * count : (layer + 1) * count])
+        finals.append(final)
+    return x, *[torch.cat(parts) for parts in zip(*finals)]
 
 
 def _run_live(

@@ -8,12 +8,12 @@ from typing import Any, Self
 from torch import nn
 
 from rnnl.frontends.torch.modules import scripts
-from rnnl.frontends.torch.modules.calls import SequenceModule
+from rnnl.frontends.torch.modules.calls import SequenceCall
 from rnnl.frontends.torch.modules.floats import FloatModule
 from rnnl.frontends.torch.modules.form import Form, form_of_layers
 
 
-class _FloatLayers(FloatModule, SequenceModule, nn.RNNBase):
+class _FloatLayers(FloatModule, SequenceCall, nn.RNNBase):
     _transient = (*FloatModule._transient, *scripts.ATTRIBUTES)
 
     def _form(self) -> Form:
@@ -34,7 +34,7 @@ class _FloatLayers(FloatModule, SequenceModule, nn.RNNBase):
         return self.dropout if self.training and self.num_layers > 1 else 0
 
     def _stock_forward(self, input: Any, hx: Any) -> Any:
-        return super(SequenceModule, self).forward(input, hx)
+        return super(SequenceCall, self).forward(input, hx)
 
     def __prepare_scriptable__(self) -> Self:
         """This module, with methods that TorchScript can compile. Any other would replace it in the user's model."""

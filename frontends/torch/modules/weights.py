@@ -27,6 +27,7 @@ from rnnl.primitives.reorder import reorder_once
 Binding = tuple[Launcher, Addresses]  # a launcher, and the weights in the order and the layouts that it takes
 
 _OWNERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_IN_GRAPHS: weakref.WeakValueDictionary[tuple[int, ...], LiveWeights] = weakref.WeakValueDictionary()
 _parameter_shapes = functools.lru_cache(maxsize=256)(Form.parameter_shapes)
 
 
@@ -54,6 +55,17 @@ class LiveWeights(Weights):
             return LiveWeights(parameters)
         return None
 
+    @staticmethod
+    def in_graphs(form: Form, parameters: Sequence[Any], like: Tensor) -> LiveWeights | None:
+        """As ``of``, but those of an earlier call while its graph lives, so that a loop needs no module for a Tally."""
+        key = (*map(id, parameters),)
+        live = _IN_GRAPHS.get(key)
+        if live is None or not live.watch.is_unmoved(parameters):
+            live = LiveWeights.of(form, parameters, like)
+            if live and live.are_parameters:
+                _IN_GRAPHS[key] = live
+        return live
+
     def bind(self, setting: Setting) -> Binding | None:
         if not _are_readable(setting.form, self.watch.aliases, setting.dtype, setting.device):
             return None
@@ -67,6 +79,24 @@ class LiveWeights(Weights):
             tally = Tally(tuple(parameters))
             self._tally = weakref.ref(tally)
         return tally
+
+
+class PassingWeights(Weights):
+    """Parameters that the kernels read where they lie, in one call that records no gradients."""
+
+    def __init__(self, parameters: Sequence[Any]) -> None:
+        self.bindings = {}
+        self._parameters = parameters
+
+    def bind(self, setting: Setting) -> Binding | None:
+        shapes = _parameter_shapes(setting.form)
+        if len(self._parameters) != len(shapes) or setting.dtype not in tensors.DATA_TYPES:
+            return None
+        found = tensors.addresses(self._parameters, shapes, setting.dtype, setting.device)
+        if not found:
+            return None
+        launcher = live_launcher(setting)
+        return launcher, launcher.weights_among(found)
 
 
 class PackedWeights(Weights):

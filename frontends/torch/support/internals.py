@@ -32,7 +32,7 @@ from torch._C import (
 from torch._C._autograd import _saved_tensors_hooks_set_tracing
 from torch._C._dynamo import eval_frame
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu
-from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
+from torch._C._functorch import TransformType, get_interpreter_stack, is_batchedtensor, is_legacy_batchedtensor
 from torch._decomp import core_aten_decompositions
 from torch._decomp.decompositions import gru_cell_data, lstm_cell
 from torch._dispatch.python import enable_python_dispatcher
@@ -41,6 +41,9 @@ from torch._library.custom_ops import CustomOpDef
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import _is_checkpoint_valid
+from torch.jit._builtins import _get_builtin_table
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
@@ -73,3 +76,9 @@ def hide_from_dynamo(function: Callable[..., Any]) -> bool:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return True
+
+
+def hide_frames_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo then never starts a graph in this function, but still reads it as part of a caller's."""
+    if not hide_from_dynamo(function):
+        eval_frame.skip_code(function.__code__)

@@ -11,11 +11,13 @@ from torch.autograd import forward_ad
 from rnnl.frontends.torch.support import versions
 from rnnl.frontends.torch.support.internals import (
     DispatchKey,
+    TransformType,
     _are_functorch_transforms_active,
     _dispatch_tls_is_dispatch_key_included,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
+    get_interpreter_stack,
 )
 from rnnl.frontends.torch.support.versions import is_exporting
 
@@ -40,6 +42,11 @@ def active_tool_under_dynamo() -> str | None:
     if _are_functorch_transforms_active():
         return "vmap and the other transforms of torch.func"
     return "forward-mode autograd" if forward_ad._current_level >= 0 else None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_under_vmap() -> bool:
+    return any(level.key() == TransformType.Vmap for level in get_interpreter_stack() or ())
 
 
 def between_graphs(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -72,11 +72,11 @@ def test_it_runs_on_tuned_kernels_with_the_threads_of_torch(x, executions):
 
 
 def test_convert_keeps_parameters_and_hooks(x, executions):
-    class Custom(nn.GRU):
+    class Custom(nn.RNNBase):
         pass
 
     inner = nn.Sequential(nn.RNN(5, 7, nonlinearity="relu"), nn.GRU(5, 7))
-    model = nn.ModuleList([nn.LSTM(5, 7), inner, Custom(5, 7), nn.Linear(2, 2)])
+    model = nn.ModuleList([nn.LSTM(5, 7), inner, Custom("GRU", 5, 7), nn.Linear(2, 2)])
     parameters, expected, hooked = list(model.parameters()), infer(copy.deepcopy(inner[0]).double(), x), []
     inner[0].register_forward_hook(lambda *_: hooked.append(True))
     with pytest.warns(UserWarning, match="leaves alone '2', as Custom is a subclass"):
