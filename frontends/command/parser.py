@@ -14,7 +14,7 @@ from typing import NoReturn
 from rnnl.base.errors import Error
 from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.enums import EngineKind, PropKind
-from rnnl.frontends.command import kernels, models
+from rnnl.frontends.command import kernels, models, programs
 from rnnl.frontends.command.problems import TYPES
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
@@ -28,6 +28,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def execute(arguments: Sequence[str], version: str) -> int:
+    if arguments and arguments[0] == "exec":  # whose warnings and errors are the program's own
+        own, rest = programs.split(arguments[1:])
+        options = _parser(version).parse_args(["exec", *own])
+        return programs.run(options.script, options.module, rest, options.report)
     options = _parser(version).parse_args(arguments)
     usual = warnings.formatwarning  # it shows a line of our source, which says nothing to the user of a command
     warnings.formatwarning = lambda message, *_, **__: f"rnnl {options.command}: warning: {_one_line(str(message))}\n"
@@ -150,4 +154,12 @@ def _parser(version: str) -> _Parser:
     sub.add_argument("--cells", nargs="+", choices=list(map(str, CellKind)), help="all by default")
     sub.add_argument("--passes", nargs="+", choices=list(map(str, PropKind)), help="forward_inference by default")
     sub.add_argument("--dtypes", nargs="+", choices=TYPES, help="f32 by default; int8 is the mode of quantize")
+
+    purpose = "Run a Python program, unchanged, with its recurrent layers on rnnl."
+    usage = "rnnl exec [-h] [--report] (script | -m module) [argument ...]"
+    sub = commands.add_parser("exec", help=purpose, description=purpose, usage=usage)
+    sub.add_argument("--report", action="store_true", help="at exit, print what ran on rnnl on standard error")
+    program = sub.add_mutually_exclusive_group(required=True)
+    program.add_argument("script", nargs="?", help="a file, or a folder or a zip file with a __main__.py")
+    program.add_argument("-m", dest="module", metavar="module", help="a module to run, as by python -m")
     return parser
