@@ -74,7 +74,8 @@ class Call:
         if not isinstance(x, Tensor):
             raise mismatch("input", "a tensor", type(x).__name__)
         if is_dynamo_compiling():
-            return self._must_fall_back(x, tools.active_tool_under_dynamo())
+            scan = "a compiled Scan" if tools.is_in_a_compiled_scan() else None
+            return self._must_fall_back(x, tools.active_tool_under_dynamo() or scan)
         tool = active_tool()
         return self._must_fall_back(
             x, tool or (None if tensors.has_bytes(x) and not x.is_nested else "a tensor subclass")

@@ -6,8 +6,9 @@ Whatever rnnl does not take goes to PyTorch's own, so the caller gets its result
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ from rnnl.frontends.torch.support.internals import (
     _disabled_torch_function_impl,
     _get_builtin_table,
     _get_current_function_mode_stack,
+    _is_tracing,
     hide_frames_from_dynamo,
 )
 from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting, uncompiled
@@ -91,12 +93,20 @@ def _function_for(kind: _DropIn) -> Function:
     function = kind.function
 
     def drop_in(*args: Any, **kwargs: Any) -> Any:
-        results = _under_dynamo(kind, args, kwargs) if is_dynamo_compiling() else _eagerly(kind, args, kwargs)
+        if is_dynamo_compiling():
+            results = _under_dynamo(kind, args, kwargs)
+        elif (results := _eagerly(kind, args, kwargs)) is None and _is_tracing():
+            return _among_the_locals_of(sys._getframe(1), functools.partial(function, *args, **kwargs))
         return function(*args, **kwargs) if results is None else results
 
     drop_in.__name__ = drop_in.__qualname__ = function.__name__
     hide_frames_from_dynamo(drop_in)
     return drop_in
+
+
+def _among_the_locals_of(frame: FrameType, call: Callable[[], Any]) -> Any:
+    """The tracer names values after its caller's variables, and those names become the inputs' in an ONNX file."""
+    return eval("_rnnl_call()", {"_rnnl_call": call}, frame.f_locals)
 
 
 @uncompiled
@@ -138,6 +148,8 @@ def _run(kind: _DropIn, call: Invocation, reason: str | None) -> Any:
 
 
 def _under_dynamo(kind: _DropIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if tools.is_in_a_compiled_scan() or (kind.counts and tools.back_end() == "rnnl"):
+        return None  # both find PyTorch's operator in the graph, and take it from there
     if not JOINS_GRAPHS:  # a graph break would fail a program that compiles whole without rnnl
         return _counted(kind, None, "under torch.compile, before PyTorch 2.13", None)
     try:

@@ -28,6 +28,7 @@ def derived(kind: type, devices: tuple[str, ...]) -> type:
     if _THIN.intersection(kind.__bases__):
         kind = kind.__bases__[0]
     bases = kind, _thin(next(stock for stock in kind.__mro__ if stock in _STOCK), tuple(sorted(devices)))
+    known: type
     for known in type.__subclasses__(kind):  # which holds them weakly
         if known.__bases__ == bases:
             return known
@@ -41,7 +42,7 @@ def derived(kind: type, devices: tuple[str, ...]) -> type:
         return restore_subclass, (kind, devices, *how), *reduced[2:]
 
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    converted: type = type(kind)(kind.__name__, bases, members | {"__reduce_ex__": __reduce_ex__})  # type: ignore[misc]
+    converted: type = type(kind)(kind.__name__, bases, members | {"__reduce_ex__": __reduce_ex__})
     return converted
 
 
@@ -72,7 +73,7 @@ def _scope(devices: tuple[str, ...]) -> ModuleType:
     """The globals of PyTorch's ``forward``, but for its functions. Dynamo looks for them in ``sys.modules``."""
     scope = ModuleType("_".join((__name__, "on", *devices)))
     theirs = vars(sys.modules[nn.LSTM.__module__])
-    vars(scope).update({name: value for name, value in theirs.items() if not name.startswith("__")})
+    vars(scope).update(theirs | vars(scope))  # with its own name
     namespace = vars(scope)["_VF"] = ModuleType(f"{scope.__name__}_functions")  # TorchScript reads no other object
     functions.install(functions.drop_ins(devices, counts=False), namespace)
     sys.modules.update({module.__name__: module for module in (scope, namespace)})

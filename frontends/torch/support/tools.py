@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from rnnl.frontends.torch.support import versions
 from rnnl.frontends.torch.support.internals import (
     DispatchKey,
+    InstructionTranslator,
     TransformType,
     _are_functorch_transforms_active,
     _dispatch_tls_is_dispatch_key_included,
@@ -47,6 +48,21 @@ def active_tool_under_dynamo() -> str | None:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_under_vmap() -> bool:
     return any(level.key() == TransformType.Vmap for level in get_interpreter_stack() or ())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_in_a_compiled_scan() -> bool:
+    """Whether Dynamo is reading the cell of a Scan. Only for use under Dynamo."""
+    reader: Any = InstructionTranslator.current_tx().output.current_tx
+    while reader is not None and reader.f_globals.get("__name__") != "rnnl.frontends.torch.scan.dynamo":
+        reader = getattr(reader, "parent", None)
+    return reader is not None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def back_end() -> str:
+    """The name of the back end that will get the graph. Only for use under Dynamo."""
+    return str(getattr(InstructionTranslator.current_tx().output.compiler_fn, "_compiler_name", ""))
 
 
 def between_graphs(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -64,7 +64,9 @@ def folder(tmp_path_factory):
 
 def outcome(folder, *arguments, **environment):
     command = [sys.executable, *arguments]
-    done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=HANG)
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, timeout=HANG
+    )
     return done.returncode, done.stdout, done.stderr.replace(f"{sys.executable}:", "rnnl exec:")
 
 
