@@ -18,6 +18,7 @@ from rnnl.frontends.shared.arguments import check_not_both, check_validity, chec
 from rnnl.frontends.torch.scan import operators
 from rnnl.frontends.torch.scan.guards import guard_of_rows
 from rnnl.frontends.torch.scan.launches import zeros
+from rnnl.frontends.torch.scan.plain.origin import Origin
 from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.steps import TensorSpec
@@ -46,12 +47,25 @@ def scanned(
     arguments = given + weights
     if program.draws:
         arguments += [draw.made(given[0]) for draw in program.draws]
+    origin = Origin(traces, cell, setting, weights) if program.step.functions else None
+    return program, computed(program, setting, arguments, validity, reverse, origin)
+
+
+def computed(
+    program: Program,
+    setting: StepSetting,
+    arguments: list[Tensor],
+    validity: Mapping[str, Tensor],
+    reverse: bool,
+    origin: Origin | None,
+) -> list[Tensor]:
+    """The results for x, the state, the constants, the weights and the draws."""
     if program.reshaped or program.unlearned or program.converted or setting is not program.setting:
         _fit(program, setting, arguments)
     if _len_torch_dispatch_stack() or not _have_bytes(arguments):  # as under make_fx
         results = operators.run_in_graph(program, arguments, validity, reverse)
     else:
-        results = operators.run(program, arguments, validity, reverse)
+        results = operators.run(program, arguments, validity, reverse, origin)
     if results and results[0].requires_grad:
         has_gradient = program.have_gradients(tuple([argument.requires_grad for argument in arguments]))
         results = [result if has else result.detach() for result, has in zip(results, has_gradient)]
@@ -61,7 +75,7 @@ def scanned(
         result = result if len(shape) == 1 else result.reshape((*result.shape[:-1], *shape))
         ends_early = setting.stops and result.dtype is not dtype and is_sequence(name) and result.numel()
         results[position] = _cast_start(result, dtype, int(results[-1].max())) if ends_early else result.to(dtype)
-    return program, results
+    return results
 
 
 def _cast_start(outputs: Tensor, dtype: torch.dtype, steps: int) -> Tensor:

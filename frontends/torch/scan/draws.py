@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,15 @@ class Draw(NamedTuple):
         """Its values for a call on ``x``, from PyTorch's generator."""
         values = x.new_empty((x.shape[0], x.shape[1], self.width), dtype=self.dtype)
         return getattr(values, self.method)(*self.parameters)  # type: ignore[no-any-return]
+
+
+def drawn_in_turn(draws: Sequence[Draw], x: Tensor) -> list[Tensor]:
+    """What ``made`` gives for each, but drawn step by step, so that a seed gives the values that it gives a loop."""
+    values = [x.new_empty((x.shape[0], x.shape[1], draw.width), dtype=draw.dtype) for draw in draws]
+    for step in zip(*(tensor.unbind() for tensor in values)):
+        for draw, tensor in zip(draws, step):
+            getattr(tensor, draw.method)(*draw.parameters)
+    return values
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:

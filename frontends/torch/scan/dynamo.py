@@ -7,7 +7,6 @@ for it, which takes the part between the marks as a cell like any other.
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from torch import Tensor, fx
 
 from rnnl.base import nests
 from rnnl.base.nests import Nest
-from rnnl.cells.tracing.tracer import is_in_library
 from rnnl.frontends.torch.scan import calls, places
 from rnnl.frontends.torch.scan.traces import Traces
 from rnnl.frontends.torch.scan.tracing import output_and_state
@@ -110,15 +108,9 @@ def _interpret(module: fx.GraphModule, nodes: Sequence[fx.Node], values: dict[fx
     interpreter.env = values
     for node in nodes:
         if node not in values and node not in left and all(source in values for source in node.all_input_nodes):
-            before = places.line_of_graph.set(_line_of(node))
+            before = places.line_of_graph.set(places.line_of(node))
             try:
                 values[node] = interpreter.run_node(node)
             finally:
                 places.line_of_graph.reset(before)
     interpreter.env = {}
-
-
-def _line_of(node: fx.Node) -> str:
-    """The user's innermost line among those that Dynamo was reading."""
-    lines = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
-    return next((f"{file}:{line}" for file, line in reversed(lines) if not is_in_library(file)), "")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextvars
 import inspect
+import re
 import sys
 from types import FrameType
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from rnnl.base.errors import Unimplemented
+from rnnl.cells.tracing.tracer import is_in_library
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "rnnl"}
 _PLUMBING = ("rnnl", "torch.overrides", "torch._", "torch.utils._", "torch.fx", "torch.autograd.function")
@@ -83,6 +85,12 @@ def present_module() -> nn.Module | None:
             return owner
         frame = frame.f_back
     return None
+
+
+def line_of(node: fx.Node) -> str:
+    """The user's innermost line among those that Dynamo was reading, or nothing."""
+    lines = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return next((f"{file}:{line}" for file, line in reversed(lines) if not is_in_library(file)), "")
 
 
 def place_of(step: Any) -> str:

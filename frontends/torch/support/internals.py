@@ -27,6 +27,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
     _pop_torch_function_stack,
     _push_on_torch_function_stack,
+    _set_grad_enabled,
     _will_engine_execute_node,
 )
 from torch._C._autograd import _saved_tensors_hooks_set_tracing
@@ -36,10 +37,12 @@ from torch._C._functorch import TransformType, get_interpreter_stack, is_batched
 from torch._decomp import core_aten_decompositions
 from torch._decomp.decompositions import gru_cell_data, lstm_cell
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._library.custom_ops import CustomOpDef
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.amp import _enter_autocast, _exit_autocast
 from torch.autograd import _is_checkpoint_valid
 from torch.jit._builtins import _get_builtin_table
 from torch.overrides import _get_current_function_mode_stack

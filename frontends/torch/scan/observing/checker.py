@@ -64,7 +64,7 @@ class OperatorChecker(TorchDispatchMode):
         operands = _tensors((args, keywords))
         if not {*map(storage_of, self._rows())}.isdisjoint(map(storage_of, operands)):
             self._refuse(*HIDDEN)
-        for target in _written(func, args, keywords):
+        for target in written_by(func, args, keywords):
             self.has_written = True
             is_borrowed = not target.untyped_storage().resizable()  # as from NumPy
             if is_borrowed or storage_of(target) in map(storage_of, self._read_only()):
@@ -78,7 +78,7 @@ def _tensors(nest: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
-def _written(func: Any, args: Any, keywords: Any) -> list[Tensor]:
+def written_by(func: Any, args: Any, keywords: Any) -> list[Tensor]:
     parameters = func._schema.arguments
     given = dict(zip((parameter.name for parameter in parameters), args)) | keywords
     names = [parameter.name for parameter in parameters if parameter.alias_info and parameter.alias_info.is_write]

@@ -1,0 +1,98 @@
+"""What a new graph calls around a primitive, to give its results the shapes and layouts that the old graph's had."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rnnl.frontends.torch.compiling.reading import Operation, Value, hint_of, kind_of
+from rnnl.frontends.torch.compiling.slices import Timeline
+
+Results = tuple[Sequence[Tensor], Sequence[Tensor]]  # the outputs, and the final states
+Order = Sequence[int] | None  # of a tensor's axes in memory, the outermost first. None if it is contiguous
+
+_JOINS = {torch.stack: True, torch.cat: False, torch.concat: False, torch.concatenate: False}  # whether each stacks
+
+
+def join_of(operation: Operation) -> tuple[Sequence[Value], int, bool] | None:
+    """The values, the axis, and whether they are stacked, if this joins tensors of one kind into a contiguous one."""
+    if operation.node.target not in _JOINS:
+        return None
+    args, keywords = operation.arguments(operation.leaves)
+    given = dict(zip(("tensors", "dim"), args)) | keywords
+    values, dim = given.pop("tensors"), given.pop("dim", given.pop("axis", 0))
+    result = Value(operation.node).example
+    if given or type(dim) is not int or not isinstance(values, list | tuple) or order_of(result):
+        return None
+    is_alike = len({kind_of(value.example) for value in values}) == 1 and result.dtype == values[0].example.dtype
+    return (values, dim % result.dim(), _JOINS[operation.node.target]) if is_alike else None
+
+
+def order_of(example: Tensor) -> Order:
+    strides, sizes = [*map(hint_of, example.stride())], [*map(hint_of, example.shape)]
+    order = sorted(range(example.dim()), key=lambda axis: -strides[axis])
+    longer = [axis for axis in order if sizes[axis] != 1]
+    return None if longer == sorted(longer) else order
+
+
+def fills(timeline: Timeline, value: Tensor) -> bool:
+    """Whether a value has the shape of one step's slice, so that assigning it broadcasts nothing."""
+    source, index = timeline.whole
+    if any(isinstance(bound, Value) for entry in index if type(entry) is slice for bound in (entry.start, entry.stop)):
+        return False
+    shape = list(torch.empty([*map(hint_of, source.example.shape)], device="meta")[index].shape)
+    axis, width = timeline.times.axis, timeline.times.width
+    shape[axis : axis + 1] = [width] if width else []
+    return [size for size in shape if size != 1] == [size for size in map(hint_of, value.shape) if size != 1]
+
+
+def output(results: Results, number: int) -> Tensor:
+    return results[0][number]
+
+
+def final_state(results: Results, number: int, order: Order) -> Tensor:
+    return _laid_out(results[1][number], order)
+
+
+def write_back(state: Tensor, results: Results, number: int) -> None:
+    state.copy_(results[1][number])
+
+
+def last_step(steps: Tensor, order: Order) -> Tensor:
+    return _laid_out(steps[-1].clone(), order)
+
+
+def steps_apart(steps: Tensor, order: Order) -> list[Tensor]:
+    """Copies, not views: the program may change one in place."""
+    return [_laid_out(step.clone(), order) for step in steps.unbind()]
+
+
+def _laid_out(tensor: Tensor, order: Order) -> Tensor:
+    if order is None:
+        return tensor.contiguous()
+    return tensor.permute(*order).contiguous().permute(*sorted(range(len(order)), key=order.__getitem__))
+
+
+def numbers(values: Sequence[float]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
+
+
+def joined(pieces: Sequence[tuple[Tensor, Any]], dim: int, stacks: bool, may_share: bool) -> Tensor:
+    """A stack or a concatenation. Each piece is one value, or many with the steps first and a range of those."""
+    if all(steps is None for _, steps in pieces):
+        return (torch.stack if stacks else torch.cat)([tensor for tensor, _ in pieces], dim)
+    parts = [(tensor[None] if steps is None else _some_steps(tensor, range(*steps))) for tensor, steps in pieces]
+    parts = [part.movedim(0, dim) if dim else part for part in parts]
+    whole = parts[0] if len(parts) == 1 and may_share else torch.cat(parts, dim)
+    if whole.requires_grad and not torch.is_grad_enabled():
+        whole = whole.detach()
+    return whole.contiguous() if stacks else whole.contiguous().flatten(dim, dim + 1)
+
+
+def _some_steps(tensor: Tensor, steps: range) -> Tensor:
+    if len(steps) < len(tensor):
+        tensor = tensor.narrow(0, min(steps[0], steps[-1]), len(steps))
+    return tensor if steps.step > 0 else tensor.flip(0)

@@ -1,0 +1,242 @@
+"""Makes the new graph: the old one's nodes, with one call in place of each chosen loop.
+
+A value of a loop is only made when something asks for it, and then just after that call. So a stack of the steps'
+results is the primitive's own output, and the results are never taken apart.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rnnl.frontends.torch.compiling import joins
+from rnnl.frontends.torch.compiling.bodies import Ref, Role, is_view
+from rnnl.frontends.torch.compiling.choosing import Choice
+from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value, storages_of
+from rnnl.frontends.torch.compiling.slices import Timeline, read_steps, slice_of, timeline_of, write_steps
+from rnnl.frontends.torch.modules import functions
+from rnnl.frontends.torch.support.internals import _set_grad_enabled
+
+
+def rewritten(reading: Reading, choices: Sequence[Choice]) -> fx.GraphModule:
+    return fx.GraphModule(reading.module, _Rewriter(reading, choices).graph)
+
+
+class _Site:
+    """A loop's part of the new graph."""
+
+    def __init__(self, choice: Choice, follows_gradients: bool) -> None:
+        self.loop, self.rolled = choice
+        self.body = self.rolled.body
+        self.follows_gradients = follows_gradients  # the mode that the loop ends in
+        self.end: Any = None  # a node that holds the place, until the graph is complete
+        self.results: Any = None
+        self.columns: dict[Ref, fx.Node] = {}  # the outputs that have been asked for
+        self.apart: dict[Ref, fx.Node] = {}  # those that have been taken apart
+
+
+class _Rewriter:
+    def __init__(self, reading: Reading, choices: Sequence[Choice]) -> None:
+        self.graph = fx.Graph()
+        self._reading = reading
+        self._new: dict[Value, fx.Node] = {}
+        self._handed_out: set[int] = set()  # the storages of loops' values that exist as tensors, so may be changed
+        self._spent: set[fx.Node] = set()  # slices whose users may all be gone
+        nodes = list(reading.position)
+        sites = [_Site(choice, reading.modes[choice.loop.steps[-1][-1].node].follows_gradients) for choice in choices]
+        self._sites = {nodes[position]: site for site in sites for position in site.loop.span}
+        for node in nodes:
+            if (site := self._sites.get(node)) is None:
+                self._new[Value(node)] = self._joined(node) or self._copy(node)
+            elif site.end is None:
+                self._add_loop(site)
+        for site in sites:
+            self.graph.erase_node(site.end)
+            site.rolled.body = site.body.giving(site.columns)
+        for node in reversed(nodes):
+            copy = self._new.get(Value(node))
+            if copy is not None and reading.value(node).node in self._spent and not copy.users:
+                self.graph.erase_node(copy)
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
+        return self.graph.call_function(function, args)
+
+    def _copy(self, node: fx.Node, site: _Site | None = None) -> fx.Node:
+        args, keywords = fx.map_arg((node.args, node.kwargs), self._of_node)
+        target = functions.COUNTED.get(node.target, node.target)
+        with self._at(site, self._reading.modes[node].follows_gradients):
+            return self.graph.create_node(node.op, target, args, keywords, node.name)
+
+    def _of_node(self, node: fx.Node) -> fx.Node:
+        return self._of_value(self._reading.value(node) if node in self._sites else Value(node))
+
+    @contextmanager
+    def _at(self, site: _Site | None, follows_gradients: bool) -> Iterator[None]:
+        """A context in which new nodes go to the end of a loop's part, and run in this mode."""
+        if site is None:
+            yield
+            return
+        with self.graph.inserting_before(site.end):
+            if follows_gradients != site.follows_gradients:
+                self._call(_set_grad_enabled, follows_gradients)
+            yield
+            if follows_gradients != site.follows_gradients:
+                self._call(_set_grad_enabled, site.follows_gradients)
+
+    def _of_value(self, value: Value) -> fx.Node:
+        if value not in self._new:
+            site = self._sites.get(value.node)
+            if site and self._is_computed(site, value) and not is_view(site.loop, value):
+                self._new[value] = self._result(site, value)
+            elif not value.path:
+                self._new[value] = self._copy(value.node, site)
+            else:
+                whole = self._of_value(Value(value.node, value.path[:-1]))
+                with self.graph.inserting_after(whole):
+                    self._new[value] = self._call(operator.getitem, whole, value.path[-1])
+        return self._new[value]
+
+    def _is_computed(self, site: _Site, value: Value) -> bool:
+        """Whether only the primitive has a value. A free one is cheaper to compute again than to take out."""
+        spot = site.loop.spots.get(value.node)
+        is_kept = spot is not None and spot.place not in site.loop.left and spot.place not in site.loop.free
+        return is_kept and isinstance(value.example, Tensor)
+
+    def _result(self, site: _Site, value: Value) -> fx.Node:
+        """One step's result, as a tensor of its own with the layout that it had."""
+        step, place = site.loop.spots[value.node]
+        ref, order = Ref(Role.RESULT, place, value.path), joins.order_of(value.example)
+        finals = [state.new for state in site.body.states]
+        self._handed_out |= storages_of(value)
+        is_last = step == len(site.loop.steps) - 1
+        column = None if is_last and ref in finals else self._column(site, ref)
+        with self._at(site, site.body.follows_gradients):
+            if column is None:
+                return self._call(joins.final_state, site.results, finals.index(ref), order)
+            if is_last and ref not in site.apart:
+                return self._call(joins.last_step, column, order)
+            if ref not in site.apart:
+                site.apart[ref] = self._call(joins.steps_apart, column, order)
+            return self._call(operator.getitem, site.apart[ref], step)
+
+    def _column(self, site: _Site, ref: Ref) -> fx.Node:
+        if ref not in site.columns:
+            with self.graph.inserting_after(site.results):
+                site.columns[ref] = self._call(joins.output, site.results, len(site.columns))
+        return site.columns[ref]
+
+    def _in_column(self, value: Value) -> tuple[_Site, Ref, int] | None:
+        """The output of a primitive that has a value's present contents, and the step."""
+        site, storages = self._sites.get(value.node), storages_of(value)
+        if site is None or value.node not in site.loop.spots:
+            return None
+        step, place = site.loop.spots[value.node]
+        ref = Ref(Role.RESULT, place, value.path)
+        may_have_changed = any(
+            storage in self._handed_out or site.loop.is_outside(storage) for storage in storages & self._reading.written
+        )
+        return None if may_have_changed or ref not in site.body.outputs else (site, ref, step)
+
+    def _pieces(self, values: Sequence[Value]) -> list[tuple[fx.Node, range | None]]:
+        """The values as runs of steps of the primitives' outputs, and as single tensors, whose range is None."""
+        found: list[Any] = []
+        for value in values:
+            if (spot := self._in_column(value)) is None:
+                found.append((self._of_value(value), None))
+                continue
+            column, step = self._column(*spot[:2]), spot[2]
+            steps = found[-1][1] if found and found[-1][0] is column else None
+            if steps and step - steps[-1] in ((1, -1) if len(steps) == 1 else (steps.step,)):
+                found[-1] = column, range(steps[0], 2 * step - steps[-1], step - steps[-1])
+            else:
+                found.append((column, range(step, step + 1)))
+        return found
+
+    def _join(self, pieces: list[tuple[fx.Node, range | None]], dim: int, stacks: bool, may_share: bool) -> fx.Node:
+        plain = [(node, steps and (steps.start, steps.stop, steps.step)) for node, steps in pieces]
+        return self._call(joins.joined, plain, dim, stacks, may_share)
+
+    def _joined(self, node: fx.Node) -> fx.Node | None:
+        """What replaces a stack or a concatenation of the results of loops."""
+        operation = self._reading.operation_of.get(node)
+        if operation is None or (join := joins.join_of(operation)) is None:
+            return None
+        values, dim, stacks = join
+        if not any(map(self._in_column, values)):
+            return None
+        pieces = self._pieces(values)
+        is_first = all(len(column.users) == 0 for column, _ in pieces)
+        is_steady = not storages_of(Value(node)) & self._reading.written
+        return self._join(pieces, dim, stacks, is_first and is_steady)
+
+    def _add_loop(self, site: _Site) -> None:
+        body, loop = site.body, site.loop
+        if self._reading.modes[loop.steps[0][0].node].follows_gradients != site.follows_gradients:
+            self._call(_set_grad_enabled, site.follows_gradients)
+        site.end = self._call(print)
+        inputs = [self._sequence(site, steps) for steps in body.inputs]
+        initial = [self._of_value(state.initial) for state in body.states]
+        fixed = [self._of_value(value) for value in body.fixed]
+        with self._at(site, body.follows_gradients):
+            states = [node if state.new else self._call(torch.clone, node) for node, state in zip(initial, body.states)]
+            site.results = self._call(site.rolled.run, inputs, states, fixed)
+            for number, state in enumerate(body.states):
+                if state.new is None:
+                    self._call(joins.write_back, initial[number], site.results, number)
+
+        after = [place for place in range(len(loop.columns)) if loop.runs_after(place)]
+        after = [place for place in after if not self._has_assigned_all(site, loop.columns[place], after)]
+        for step in loop.steps:
+            for place in after:
+                self._new[Value(step[place].node)] = self._copy(step[place].node, site)
+
+    def _sequence(self, site: _Site, steps: Sequence[Any]) -> fx.Node:
+        """One tensor of the values or the numbers that the steps read."""
+        if not isinstance(steps[0], Value):
+            with self._at(site, site.follows_gradients):
+                return self._call(joins.numbers, list(steps))
+        timeline = timeline_of([slice_of(self._reading, value) for value in steps])
+        modes = {self._reading.modes[value.node].follows_gradients for value in steps}
+        if timeline and len(modes) == 1:
+            self._spent |= {value.node for value in steps}
+            return self._on_timeline(site, read_steps, timeline, modes.pop())
+        pieces = self._pieces(steps)
+        with self._at(site, site.body.follows_gradients):
+            return self._join(pieces, 0, True, True)
+
+    def _on_timeline(self, site: _Site, function: Any, timeline: Timeline, mode: bool, *args: Any) -> fx.Node:
+        whole = timeline.whole
+        source, index = fx.node.map_aggregate(
+            tuple(whole), lambda leaf: self._of_value(leaf) if isinstance(leaf, Value) else leaf
+        )
+        with self._at(site, mode):
+            if any(entry != slice(None) and entry is not ... for entry in whole.index):
+                source = self._call(operator.getitem, source, index)
+            return self._call(function, source, *args, *timeline.times)
+
+    def _has_assigned_all(self, site: _Site, column: Sequence[Operation], after: Sequence[int]) -> bool:
+        """Whether this is ``out[t] = value``, with nothing else to see ``out`` meanwhile, and has been done at once."""
+        first = column[0]
+        if first.node.target is not operator.setitem or len({operation.form for operation in column}) > 1:
+            return False
+        timeline = timeline_of([slice_of(self._reading, Value(operation.node)) for operation in column])
+        values = [operation.leaves[-1] for operation in column]
+        if not timeline or not all(isinstance(value, Value) and self._in_column(value) for value in values):
+            return False
+        target, times = timeline.whole.source, timeline.times
+        others = [each for place in after for each in site.loop.columns[place] if each not in column]
+        is_seen = any(storages_of(target) & storages_of(value) for each in others for value in each.values)
+        if is_seen or target.node in site.loop.spots or (times.width or 1) > abs(times.stride):
+            return False
+        if not joins.fills(timeline, values[0].example):
+            return False
+        pieces = self._pieces(values)
+        with self._at(site, first.modes.follows_gradients):
+            stacked = self._join(pieces, 0, True, True)
+        self._on_timeline(site, write_steps, timeline, first.modes.follows_gradients, stacked)
+        return True
