@@ -101,7 +101,8 @@ class Recorder(TorchDispatchMode):
         known = self._lookup(value)
         if known.value is None:
             array = value.detach().to("cpu", torch.float32 if value.dtype != torch.bool else None).numpy()
-            return Constant(array.tobytes(), array.shape, array.dtype)
+            is_integer = not value.is_floating_point() and value.dtype != torch.bool
+            return Constant(array.tobytes(), array.shape, array.dtype, is_integer)
         if known.writes not in (None, known.storage.writes):
             self.refuse("a view of a tensor that was then changed in place", "write a = a + b in place of a += b")
         if value.requires_grad and not passes_gradient:

@@ -16,26 +16,16 @@ from rnnl.cells.compiler.passes import passes_of
 from rnnl.cells.compiler.summary import summary
 from rnnl.frontends.torch.scan import calls, dynamo, generation
 from rnnl.frontends.torch.scan.calls import refuse
+from rnnl.frontends.torch.scan.plain.cells import checking_shapes, looped
 from rnnl.frontends.torch.scan.traces import Traces
 from rnnl.frontends.torch.support.internals import _are_functorch_transforms_active, _is_tracing
-from rnnl.frontends.torch.support.tools import between_graphs
+from rnnl.frontends.torch.support.tools import active_tool_under_dynamo, between_graphs
 from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting, uncompiled
 
 
-def _refuse_transforms() -> None:
-    if is_exporting():
-        refuse("torch.export")
-    if _are_functorch_transforms_active():
-        refuse("vmap and the other transforms of torch.func")
-
-
-def _refuse_tools() -> None:
-    if is_exporting() or _are_functorch_transforms_active():
-        _refuse_transforms()
-    if _is_tracing():
-        refuse("torch.jit.trace")
-    if forward_ad._current_level >= 0:
-        refuse("forward-mode autograd")
+def _needs_the_loop() -> bool:
+    """Whether a tool must be given PyTorch's own operators. ``make_fx`` need not: its graph holds ``rnnl::scan``."""
+    return is_exporting() or _are_functorch_transforms_active() or _is_tracing() or forward_ad._current_level >= 0
 
 
 class Scan(nn.Module):
@@ -73,11 +63,12 @@ class Scan(nn.Module):
             x = calls.with_axes_swapped(x) if batch_first else x
         if not torch.compiler.is_dynamo_compiling():
             results = self._run(x, state, constants, lengths, mask, resets, reverse, batch_first)
-        elif JOINS_GRAPHS:
-            _refuse_transforms()
-            results = dynamo.in_graph(self, x, state, constants, lengths, mask, resets, reverse, batch_first)
-        else:
+        elif not JOINS_GRAPHS:
             results = between_graphs(self._run, x, state, constants, lengths, mask, resets, reverse, batch_first)
+        elif active_tool_under_dynamo():
+            results = self._loop(x, state, constants, lengths, mask, resets, reverse, batch_first)
+        else:
+            results = dynamo.in_graph(self, x, state, constants, lengths, mask, resets, reverse, batch_first)
         return (calls.with_axes_swapped(results[0]), results[1]) if batch_first else results
 
     @uncompiled
@@ -92,14 +83,21 @@ class Scan(nn.Module):
         reverse: bool,
         batch_first: bool,
     ) -> tuple[Nest, Nest]:
-        _refuse_tools()
+        if _needs_the_loop():
+            return self._loop(x, state, constants, lengths, mask, resets, reverse, batch_first)
         setting, given = calls.recognized(self._traces.settings, x, state, constants)
         validity = calls.validity_of(lengths, mask, resets, given[0], batch_first)
         cell: Any = self._modules["cell"] if self._modules else self.cell  # which is slow to find a module
         program, results = calls.scanned(self._traces, cell, setting, given, validity, bool(reverse))
         return program.output_of(results), program.state_of(results)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _loop(self, x: Nest, state: Nest, constants: Nest, *options: Any) -> tuple[Nest, Nest]:
+        lengths, mask, resets, reverse, batch_first = options
+        with checking_shapes():
+            setting, given = calls.checked(x, state, constants)
+            validity = calls.validity_of(lengths, mask, resets, given[0], batch_first)
+        return looped(self.cell, setting, given, validity, bool(reverse))[:2]
+
     def generate(
         self,
         x: Nest,
@@ -113,11 +111,20 @@ class Scan(nn.Module):
 
         A row ends with the step at which ``until(output, new state)`` is true. Its later outputs are zeros.
         """
-        _refuse_tools()
+        if torch.compiler.is_dynamo_compiling() and JOINS_GRAPHS and active_tool_under_dynamo():
+            return generation.by_the_loop(self.cell, x, state, steps, constants, until)
+        return self._generate(x, state, steps, constants, until)  # type: ignore[no-any-return]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _generate(self, *arguments: Any) -> tuple[Nest, Nest, Tensor]:
+        if _needs_the_loop():
+            return generation.by_the_loop(self.cell, *arguments)
         with torch.no_grad():
-            return generation.generated(self._traces, self.cell, x, state, steps, constants, until)
+            return generation.generated(self._traces, self.cell, *arguments)
 
     def extra_repr(self) -> str:
+        if torch.compiler.is_dynamo_compiling():  # vmap asks for it, and Dynamo cannot read what follows
+            return ""
         lines = []
         for setting, program in list(self._traces.latest.items()):
             lines.append("traced for " + ", ".join(f"{spec.shape} of {spec.dtype}" for spec in setting.given))

@@ -47,9 +47,10 @@ def with_variables(
             return None
         for index, (leaf, other_leaf) in enumerate(zip(ours, theirs)):
             if repr(leaf) != repr(other_leaf):  # as text, in which NaN equals itself
-                ours[index] = variables.get((_number(leaf), _number(other_leaf)))
-                if ours[index] is None:
+                variable = variables.get((_number(leaf), _number(other_leaf)))
+                if variable is None:
                     return None
+                ours[index] = replace(variable, is_number=not isinstance(leaf, Constant))
         args, keywords = tree_unflatten(ours, form)
         calls.append(call._replace(args=args, keywords=keywords))
     return replace(

@@ -4,25 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rnnl.base.errors import InvalidArguments, Unimplemented
+from rnnl.base.errors import InvalidArguments
 from rnnl.descriptors.tensors import VALIDITY
+from rnnl.frontends.torch.scan.plain.gradients import by_the_loop, need_the_loop
+from rnnl.frontends.torch.scan.plain.origin import Origin
 from rnnl.frontends.torch.scan.program import Program
-from rnnl.frontends.torch.support.internals import any_requires_grad, is_batchedtensor, is_legacy_batchedtensor
+from rnnl.frontends.torch.support.internals import any_requires_grad
 from rnnl.frontends.torch.support.tensors import needs_gradient
 from rnnl.frontends.torch.support.versions import custom_op
 
 _PROGRAMS: dict[str, Program] = {}  # those that a graph may name. They hold none of a cell's tensors.
 
 
-def run(program: Program, arguments: Sequence[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
+def run(
+    program: Program,
+    arguments: Sequence[Tensor],
+    validity: Mapping[str, Tensor],
+    reverse: bool,
+    origin: Origin | None = None,
+) -> Any:
     """The program's results, computed without the operator, whose dispatch takes longer than a short scan."""
     if torch.is_grad_enabled() and any_requires_grad(*arguments):
-        return [*_ScanFunction.apply(program, validity, reverse, *arguments)]  # type: ignore[no-untyped-call]
+        return [*_ScanFunction.apply((program, validity, reverse, origin), *arguments)]  # type: ignore[no-untyped-call]
     return program.forward(arguments, validity, reverse, 0)[0]
 
 
@@ -36,38 +45,37 @@ def run_in_graph(program: Program, arguments: list[Tensor], validity: Mapping[st
 
 class _ScanFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, validity: Mapping[str, Tensor], reverse: bool, *arguments: Tensor) -> Any:
+    def forward(ctx: Any, call: tuple[Program, Mapping[str, Tensor], bool, Origin | None], *arguments: Tensor) -> Any:
+        program, validity, reverse, _ = ctx.call = call
         results, workspace = program.forward(arguments, validity, reverse, None)
         ctx.set_materialize_grads(False)
-        ctx.program = program
-        ctx.validity = validity
-        ctx.reverse = reverse
-        # Detached, so that assigning to a tensor's .data cannot change what backward finds there.
-        ctx.save_for_backward(workspace, *map(Tensor.detach, arguments))
+        # Detached, so that assigning to a tensor's .data cannot change what backward finds there. The tensors
+        # themselves only say where a second derivative goes.
+        sources = compress(arguments, ctx.needs_input_grad[1:])
+        ctx.save_for_backward(workspace, *map(Tensor.detach, arguments), *sources)
         return tuple(results)
 
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        _check_backward(incoming)
-        workspace, *arguments = ctx.saved_tensors
-        wanted = ctx.program.wanted(ctx.needs_input_grad[3:], incoming, arguments[0].shape[0])
-        pull = partial(ctx.program.backward, arguments, ctx.validity, ctx.reverse, workspace, incoming)
-        return None, None, None, *_gradients(pull, wanted)
+        program, validity, reverse, origin = ctx.call
+        required = ctx.needs_input_grad[1:]
+        workspace, *saved = ctx.saved_tensors
+        arguments = saved[: len(required)]
+        wanted = program.wanted(required, incoming, arguments[0].shape[0])
+        if need_the_loop(incoming):
+            remaining = iter(saved[len(required) :])
+            sources = [next(remaining) if is_required else None for is_required in required]
+            pull = partial(by_the_loop, program, arguments, sources, validity, reverse, origin, incoming)
+        else:
+            pull = partial(program.backward, arguments, validity, reverse, workspace, incoming)
+        return None, *_gradients(pull, wanted)
 
 
 def _gradients(pull: Callable[[list[bool]], list[Tensor]], wanted: Sequence[bool]) -> list[Tensor | None]:
     """The gradient of each argument, or None. ``pull`` computes those that are wanted."""
     found = iter(pull(list(wanted)) if any(wanted) else ())
     return [next(found) if is_wanted else None for is_wanted in wanted]
-
-
-def _check_backward(incoming: Sequence[Tensor | None]) -> None:
-    if torch.is_grad_enabled():
-        raise Unimplemented("Scan has no second-order gradients (create_graph=True); call the cell in a Python loop")
-    given = [gradient for gradient in incoming if gradient is not None]
-    if any(map(is_legacy_batchedtensor, given)) or any(map(is_batchedtensor, given)):
-        raise Unimplemented("Scan has no batched gradients (vmap, is_grads_batched); call backward once for each")
 
 
 def _program(key: str) -> Program:
@@ -118,10 +126,13 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _pull_back(ctx: Any, incoming: list[Tensor | None]) -> Any:
-    _check_backward(incoming[:-1])
     lengths, mask, resets, workspace, *arguments = ctx.saved_tensors
-    wanted = _program(ctx.key).wanted(ctx.required, incoming[:-1], arguments[0].shape[0])
-    pull = partial(_scan_backward, ctx.key, arguments, [lengths, mask, resets], ctx.reverse, workspace, incoming[:-1])
+    program, validity, seeds = _program(ctx.key), [lengths, mask, resets], incoming[:-1]
+    wanted = program.wanted(ctx.required, seeds, arguments[0].shape[0])
+    if need_the_loop(seeds):
+        pull = partial(by_the_loop, program, arguments, arguments, _named(validity), ctx.reverse, None, seeds)
+    else:
+        pull = partial(_scan_backward, ctx.key, arguments, validity, ctx.reverse, workspace, seeds)
     return None, _gradients(pull, wanted), None, None, None
 
 

@@ -47,6 +47,7 @@ class Program:
 
     def __init__(self, name: str, step: Step, setting: StepSetting) -> None:
         self.name = name
+        self.step = step
         self.setting = setting
         self.device = setting.device
         # Where rows stop, the last output is the condition, which becomes the rows' lengths: a last result.
@@ -58,6 +59,7 @@ class Program:
         self.state_of = nests.builder(setting.forms[1], order)
         self.draws = tuple(step.draws)
         given = [*setting.given, *step.weights, *(TensorSpec(it.name, (it.width,), it.dtype) for it in step.draws)]
+        self.given = tuple(given)  # in the cell's shapes and types
         self.arguments = tuple(spec.name for spec in given)
         self.results = tuple(target_of(spec.name) for spec in self.step_results) + (LENGTHS,) * setting.stops
         self._reach = step.reach
@@ -111,7 +113,8 @@ class Program:
         self._positions = [self.scanner.results.index(name) for name in self.results]
         contents = [array.tobytes() for array in trace.captured.values()]
         reach = [sorted(names) for names in step.reach.values()]
-        identity = repr((trace.digest, self.types, self.dims, self.learned, self.device, contents, reach))
+        traits = self.types, self.dims, self.learned, self.device, step.functions
+        identity = repr((trace.digest, *traits, contents, reach))
         self.key = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
 
     def empty_results(self, x: Tensor) -> list[Tensor]:

@@ -38,6 +38,7 @@ class ValueRef:
     """An argument's name, or the number of a result."""
 
     key: str | int
+    is_number: bool = field(default=False, compare=False)  # the operator was given a Python number here
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Constant:
     data: bytes
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    is_integer: bool = False  # its tensor was, though the data are floats
 
     def array(self) -> np.ndarray[Any, Any]:
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
@@ -79,6 +81,7 @@ class Step:
     weights: list[TensorSpec] = field(default_factory=list)  # each with its whole shape
     numbers: tuple[str, ...] = ()  # the names of the weights that are Python's numbers, read at each call
     draws: list[Draw] = field(default_factory=list)
+    functions: list[str] = field(default_factory=list)  # the names of the autograd.Functions that it applies
     product_types: set[torch.dtype] = field(default_factory=set)
     output_form: Form | str | None = None
     results: dict[TensorSpec, ValueRef] = field(default_factory=dict)  # the outputs, then the new states

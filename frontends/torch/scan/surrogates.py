@@ -77,6 +77,7 @@ def with_gradient(recorder: Recorder, function: Surrogate, result: Tensor, ones:
     calls = recorder.step.calls
     start = next(position for position, call in enumerate(calls) if seed in call.results)
     scaled = _scaled_values(calls[start + 1 :], seed, {torch.float32, *(tensor.dtype for tensor in (result, *inputs))})
+    recorder.step.functions.append(function.name)
     linked = result.detach()
     terms = []
     for tensor, slope in zip(inputs, slopes):
