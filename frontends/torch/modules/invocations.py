@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from operator import index
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, is_grad_enabled
 from torch.nn.utils.rnn import PackedSequence
@@ -32,6 +32,14 @@ class Invocation(FloatCall):
     tensors: tuple[Any, ...]  # x, the states and the parameters
     parameters: Sequence[Any]
 
+    if TYPE_CHECKING:
+
+        def eagerly(self) -> Any:
+            """What PyTorch's function returns. ``read_form`` comes first."""
+
+        def carefully(self) -> Any:
+            """The same, in a way that Dynamo can read."""
+
     def _take(self, mode: str, x: Any, hx: Any, parameters: Sequence[Any]) -> None:
         if mode == "LSTM":
             h, c = hx if isinstance(hx, (tuple, list)) else ()
@@ -50,19 +58,8 @@ class Invocation(FloatCall):
 
     def read_form(self) -> Form:
         """The form that the arguments describe. It raises one of MALFORMED for some that describe none."""
-        return self._remembered_form()
-
-    def _remembered_form(self) -> Form:
         form = self._known_form = self._form()
         return form
-
-    def eagerly(self) -> Any:
-        """What PyTorch's function returns. ``read_form`` comes first."""
-        raise NotImplementedError
-
-    def carefully(self) -> Any:
-        """The same, in a way that Dynamo can read."""
-        raise NotImplementedError
 
     def _attempt(self, form: Form, x: Tensor, initial: Sequence[Any]) -> Sequence[Tensor] | None:
         if self.dropout or ("cpu" if x.is_cpu else x.device.type) not in self.kernel_devices:
