@@ -60,14 +60,19 @@ def placement_of(body: Body, given: Values) -> Placement:
         real = {ref: _fake(value) for ref, value in given.items()}
         stepped(body, real, result_of)
         shapes = [given[Ref(Role.STATE, number)].shape for number in range(len(body.states))]
-        # A state of three axes that begins with 1 is mostly a layer's: (layers, N, H).
-        sizes = [size for shape in shapes for size in (shape[1::-1] if len(shape) == 3 and shape[0] == 1 else shape[:2])]
-        searches = [_Search(body, given, real, batch) for batch in dict.fromkeys(sizes + [*itertools.chain(*shapes)])]
-        for search in searches:
+        likely = [size for shape in shapes for size in _likely_batches(shape)]
+        searches = {batch: _Search(body, given, real, batch) for batch in (*likely, *itertools.chain(*shapes))}
+        for search in searches.values():
             if placement := search.run():
                 return placement
-    call = max((search.stuck for search in searches), key=lambda call: call.place, default=body.calls[-1])
+    stuck = [searches[batch].stuck for batch in likely or searches]
+    call = max(stuck, key=lambda call: call.place, default=body.calls[-1])
     raise Misfit(call.place, f"{call.operation.place}: {call.operation.name} mixes rows, or has no axis for a batch")
+
+
+def _likely_batches(shape: Sequence[int]) -> Sequence[int]:
+    """The last axis of a state mostly has units. One of three axes that begins with 1 is mostly (layers, N, H)."""
+    return shape[1::-1] if len(shape) == 3 and shape[0] == 1 else shape[:-1]
 
 
 def _fake(value: Any, shape: Sequence[int] | None = None) -> Any:

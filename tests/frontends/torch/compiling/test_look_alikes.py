@@ -1,0 +1,342 @@
+"""Loops whose steps only look alike. However much of one is rolled, it must give what eager PyTorch gives."""
+
+import pytest
+import torch
+from helpers.pytorch.compiled import H, N, T, compared
+from torch.nn import functional
+
+
+def looped(step):
+    """A model that stacks the states of ``step(m, t, x, h)``, in which every step runs the same lines."""
+
+    def model(m, x, h):
+        outputs = []
+        for t in range(len(x)):
+            h = step(m, t, x, h)
+            outputs.append(h)
+        return torch.stack(outputs)
+
+    return model
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.slope = slope
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope, None
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.05, 0.05)
+
+
+def in_mode(is_enabled, function):
+    with torch.set_grad_enabled(is_enabled and torch.is_grad_enabled()):
+        return function()
+
+
+STEPS = {
+    "one number": lambda m, t, x, h: m.step(x[t], h) * (0.5 if t == 6 else 0.9),
+    "one bound": lambda m, t, x, h: m.step(x[t], h).clamp(max=0.1 if t == 6 else 0.9),
+    "a bound for each step": lambda m, t, x, h: m.step(x[t], h).clamp(max=t / 10),
+    "the sign of zero": lambda m, t, x, h: m.step(x[t], h) + (1 / (h.detach().abs() * (-0.0 if t == 6 else 0.0))).sign(),
+    "one keyword": lambda m, t, x, h: torch.add(m.step(x[t], h), h, alpha=-1 if t == 6 else 0.5),
+    "one weight": lambda m, t, x, h: torch.tanh(x[t] + (m.v if t == 6 else m.u)(h)),
+    "alternate weights": lambda m, t, x, h: torch.tanh(x[t] + (m.v, m.u)[t % 2](h)),
+    "a weight for each step": lambda m, t, x, h: torch.tanh(x[t] + h @ m.many[t]),
+    "one index": lambda m, t, x, h: m.step(x[2 if t == 6 else t], h),
+    "an index that wraps": lambda m, t, x, h: m.step(x[t - 4], h),
+    "one source": lambda m, t, x, h: m.step((x, -x)[t == 6][t], h),
+    "two indices": lambda m, t, x, h: m.step(x[t, t % N].expand(N, H), h),
+    "one order": lambda m, t, x, h: m.step(*[x[t], h][:: -1 if t == 6 else 1]),
+    "one piece": lambda m, t, x, h: torch.cat([h, m.step(x[t], h)], 1).chunk(2, 1)[t != 6] * 0.9,
+    "a unit of the state": lambda m, t, x, h: m.step(x[t], h) * h[:, t % H, None].cos(),
+    "one detach": lambda m, t, x, h: m.step(x[t], h.detach() if t == 6 else h),
+    "one mode": lambda m, t, x, h: 0.5 * h + in_mode(t != 6, lambda: m.step(x[t], h)),
+    "a slice without gradients": lambda m, t, x, h: m.step(in_mode(False, lambda: x[t] * 1), h),
+    "weights without gradients": lambda m, t, x, h: m.step(x[t], h) * in_mode(False, lambda: m.gain * 1),
+    "one backward": lambda m, t, x, h: Scaled.apply(m.step(x[t], h), -3.0 if t == 6 else 0.5),
+    "a backward for each step": lambda m, t, x, h: Scaled.apply(m.step(x[t], h), t / 10),
+    "a backward that clips": lambda m, t, x, h: Clipped.apply(m.step(x[t], h)),
+    "a backward that clips a weight": lambda m, t, x, h: m.step(x[t], h) * Clipped.apply(m.gain),
+    "one constant": lambda m, t, x, h: m.step(x[t], h) + torch.full((N, H), 1.0 if t == 6 else 0.1),
+    "one literal tensor": lambda m, t, x, h: m.step(x[t], h) + torch.tensor([1.0 if t == 6 else 0.1] * H),
+    "one type": lambda m, t, x, h: (4 * m.step(x[t], h)).to(torch.int32 if t == 6 else torch.float32).float(),
+    "a mean of rows": lambda m, t, x, h: m.step(x[t], h - h.mean(0)),
+    "a roll of rows": lambda m, t, x, h: m.step(x[t], h.roll(1, 0)),
+    "a flip of rows": lambda m, t, x, h: m.step(x[t], h.flip(0)),
+    "a first row": lambda m, t, x, h: m.step(x[t], h + h[0]),
+    "a view that mixes rows": lambda m, t, x, h: m.step(x[t], h.view(H, N).t()),
+    "a softmax of rows": lambda m, t, x, h: m.step(x[t], h.softmax(0)),
+    "a sum along rows": lambda m, t, x, h: m.step(x[t], h.cumsum(0)),
+    "the batch size": lambda m, t, x, h: m.step(x[t], h) / len(h),
+    "batch normalization": lambda m, t, x, h: m.norm(m.step(x[t], h)),
+    "dropout of weights": lambda m, t, x, h: torch.tanh(x[t] + h @ functional.dropout(m.u.weight)),
+    "noise for all rows": lambda m, t, x, h: m.step(x[t], h) + torch.randn(H),
+    "a chance for each step": lambda m, t, x, h: m.step(functional.dropout(x[t], (t + 1) / 20), h),
+    "a buffer that counts": lambda m, t, x, h: m.step(x[t], h) * m.norm.running_var.mul_(0.9).clone(),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_steps_that_differ(name):
+    compared(looped(STEPS[name]), fullgraph=True)
+
+
+@pytest.mark.parametrize("name", ["a mean of rows", "a view that mixes rows", "a softmax of rows", "a first row"])
+@pytest.mark.parametrize("batch", [1, H])
+def test_a_batch_size_that_other_axes_have_too(name, batch):
+    step = (lambda m, t, x, h: m.step(x[t], h.view(H, batch).t())) if "view" in name else STEPS[name]
+    compared(looped(step), torch.randn(T, batch, H), torch.randn(batch, H))
+
+
+PROGRAMS = []
+
+
+@PROGRAMS.append
+def outputs_are_all_one_tensor(m, x, h):
+    h, outputs = h.clone(), []
+    for step in x:
+        h.mul_(0.5).add_(m.w(step).tanh())
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+@PROGRAMS.append
+def outputs_are_views_of_one_tensor(m, x, h):
+    h, outputs = h.clone(), []
+    for step in x:
+        h += m.w(step).tanh() - 0.5 * h
+        outputs.append(h[None])
+    return torch.cat(outputs)
+
+
+@PROGRAMS.append
+def an_output_is_changed_by_the_next_step(m, x, h):
+    outputs = []
+    for step in x:
+        h *= 0.5
+        h = h + m.w(step).tanh()
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+@PROGRAMS.append
+def an_output_is_changed_before_the_stack(m, x, h):
+    states, outputs = [], []
+    for step in x:
+        h = 0.5 * h + m.w(step).tanh()
+        states.append(h)
+        outputs.append(h[None])
+    states[4].zero_()
+    h += 1
+    return torch.cat(outputs), torch.stack(states)
+
+
+@PROGRAMS.append
+def one_of_two_stacks_is_changed(m, x, h):
+    outputs = []
+    for step in x:
+        h = 0.5 * h + m.w(step).tanh()
+        outputs.append(h)
+    first, second = torch.stack(outputs), torch.stack(outputs)
+    first += 1
+    return first, second, h, outputs[3]
+
+
+@PROGRAMS.append
+def a_value_is_changed_after_it_was_assigned(m, x, h):
+    out = torch.zeros(T, N, H)
+    for t, step in enumerate(x):
+        h = 0.5 * h + m.w(step).tanh()
+        out[t] = h
+        h *= -1
+    return out
+
+
+@PROGRAMS.append
+def assignments_overlap(m, x, h):
+    out = torch.zeros(T + 1, N, H)
+    for t, step in enumerate(x):
+        h = m.step(step, h)
+        out[t + 1] = -h
+        out[t] = h
+    return out
+
+
+@PROGRAMS.append
+def an_assignment_broadcasts(m, x, h):
+    out = torch.zeros(T, 2, N, H)
+    for t, step in enumerate(x):
+        h = m.step(step, h)
+        out[t] = h
+    return out
+
+
+@PROGRAMS.append
+def the_loop_reads_what_it_assigns(m, x, h):
+    out = torch.zeros(T + 1, N, H)
+    for t, step in enumerate(x):
+        out[t + 1] = m.step(step, out[t].clone())
+    return out
+
+
+@PROGRAMS.append
+def the_loop_writes_its_later_inputs(m, x, h):
+    x = torch.cat([x, x[:1]])
+    steps = [x[t] for t in range(T)]
+    for t in range(T):
+        h = 0.5 * h + steps[t].clone().tanh()
+        x[t + 1] = x[t + 1] + h
+    return h, x
+
+
+@PROGRAMS.append
+def the_loop_writes_an_argument(m, x, h):
+    for t in range(T):
+        h = 0.5 * h + x[t].clone().tanh()
+        x[t] = h
+    return h
+
+
+@PROGRAMS.append
+def a_total_is_read_under_another_name(m, x, h):
+    total = torch.zeros(N, H)
+    half = total[:, :1]
+    for step in x:
+        total += m.w(step)
+        h = 0.5 * h + half
+    return h
+
+
+@PROGRAMS.append
+def the_source_changes_after_it_was_sliced(m, x, h):
+    x = x.repeat(1, 1, 1)
+    steps = [x[t] for t in range(T)]
+    copies = [step.clone() for step in steps]
+    x += 1
+    for step, copy in zip(steps, copies):
+        h = m.step(step * copy, h)
+    return h
+
+
+@PROGRAMS.append
+def a_stack_without_gradients_comes_first(m, x, h):
+    outputs = []
+    for step in x:
+        h = m.step(step, h)
+        outputs.append(h)
+    with torch.no_grad():
+        first, fifth = torch.stack(outputs), outputs[5] * 2
+    return first, fifth, torch.stack(outputs), outputs[5] * 2
+
+
+@PROGRAMS.append
+def only_the_last_output_has_a_finite_slope(m, x, h):
+    scale = torch.arange(T) == T - 1
+    for t, step in enumerate(x):
+        h = m.step(step, h)
+        y = (h * h * scale[t]).sqrt()
+    return y
+
+
+@PROGRAMS.append
+def the_first_outputs_have_no_finite_slope(m, x, h):
+    scale, outputs = torch.arange(T) >= 5, []
+    for t, step in enumerate(x):
+        h = m.step(step, h)
+        outputs.append((h * h * scale[t]).sqrt())
+    return torch.stack(outputs[5:])
+
+
+@PROGRAMS.append
+def every_step_reads_the_first(m, x, h):
+    states = []
+    for step in x:
+        h = m.step(step, h + (states or [h])[0])
+        states.append(h)
+    return h
+
+
+@PROGRAMS.append
+def every_step_reads_the_middle(m, x, h):
+    states = [h]
+    for step in x:
+        states.append(m.step(step, states[-1] + states[len(states) // 2]))
+    return states[-1]
+
+
+@PROGRAMS.append
+def every_step_reads_all_the_earlier(m, x, h):
+    states = [h]
+    for step in x:
+        states.append(m.step(step, torch.stack(states).mean(0)))
+    return states[-1]
+
+
+@PROGRAMS.append
+def the_states_change_places_once(m, x, h):
+    g = -h
+    for t, step in enumerate(x):
+        h, g = m.step(step, h), m.cell(step, g)
+        if t == 6:
+            h, g = g, h
+    return h, g
+
+
+@PROGRAMS.append
+def the_batch_shrinks(m, x, h):
+    x, h = x.repeat(1, T, 1), h.repeat(T, 1)
+    for t, step in enumerate(x):
+        h = m.step(step[: len(h) - 1], h[:-1]) + t
+    return h
+
+
+@PROGRAMS.append
+def a_shape_changes_in_place(m, x, h):
+    outputs = []
+    for step in x:
+        h = m.step(step, h)
+        outputs.append((2 * h).unsqueeze_(0))
+    return torch.cat(outputs)
+
+
+@PROGRAMS.append
+def integers_grow_past_floats(m, x, h):
+    count = torch.ones(N, 1, dtype=torch.long)
+    for step in x:
+        count = count * 7 + (h[:, :1] > 0)
+        h = m.step(step, h)
+    return count, h
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
+def test_programs_that_share_or_change_memory_or_are_wired_otherwise(program, trains):
+    compared(program, trains=trains, fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("a bound for each step", "clamp is not the same at every step"),
+        ("a mean of rows", "mean mixes rows"),
+        ("batch normalization", "writes into an input, a parameter or a buffer"),
+        ("a backward that clips", "whose backward is no element-wise product"),
+    ],
+)
+def test_usage_says_why_and_where(name, reason):
+    ((what, why),) = compared(looped(STEPS[name]))
+    assert what == f"loop of {T} steps"
+    assert reason in why
+    assert why.startswith(__file__) or "Function" in why
