@@ -131,7 +131,7 @@ def test_torch_compile(kind, allows_rnn):
     torch.compiler.reset()
     module, oracle, x = case(kind)
     with torch._dynamo.config.patch(allow_rnn=allows_rnn):
-        compiled = torch.compile(module, backend="aot_eager", fullgraph=allows_rnn)
+        compiled = torch.compile(module, backend="aot_eager" if JOINS_GRAPHS else "eager", fullgraph=allows_rnn)
         assert_close(results(compiled, x), results(oracle, x))
         if JOINS_GRAPHS:
             check(compiled, oracle, x)
@@ -141,7 +141,9 @@ def test_torch_compile(kind, allows_rnn):
 @pytest.mark.parametrize("kind", [OwnLSTM, OwnGRU, OwnLSTMCell])
 def test_exports_hold_the_operators_of_stock(kind):
     module, oracle, x = case(kind)
-    made = [torch.export.export(module, (x,), strict=False).module(), torch.jit.trace(module, x)]
+    made = [torch.jit.trace(module, x)]
+    if JOINS_GRAPHS or kind is OwnLSTMCell:  # PyTorch 2.5 refuses to export its own layers in this way
+        made.append(torch.export.export(module, (x,), strict=False).module())
     made += [torch.jit.script(module)] if kind is OwnLSTMCell else []  # stock scripts no subclass of a layer
     with passes() as seen:
         for each in made:
