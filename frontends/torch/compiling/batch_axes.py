@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from rnnl.base.errors import Unimplemented
 from rnnl.frontends.torch.compiling.bodies import ARITHMETIC, Body, Call, Ref, Role
 from rnnl.frontends.torch.compiling.effects import on_fake_tensors
-from rnnl.frontends.torch.compiling.reading import tensors_in
+from rnnl.frontends.torch.compiling.examples import tensors_in
 from rnnl.frontends.torch.compiling.stepping import Values, result_of, stepped, value_of
 from rnnl.frontends.torch.scan.symbols import Batch
 
-_PROBE = 10_007  # rows. It is a prime, so few other sizes can be taken for it
+PROBE = 10_007  # rows. It is a prime, so few other sizes can be taken for it
 _TRIES_PER_CALL = 12
 
 _MAKERS = ("zeros", "ones", "full", "empty", "rand", "randn", "randint")
@@ -34,18 +34,30 @@ class Axis(NamedTuple):
 
     position: int
     rank: int | None = None
+    is_new: bool = False  # the tensor has no such axis, and is one row
 
     def shape_for(self, shape: Sequence[int], batch: int) -> list[int]:
         padded = [*[1] * ((self.rank or len(shape)) - len(shape)), *shape]
         padded[self.position] = batch
         return padded
 
+    def to(self, tensor: Tensor, place: int) -> Tensor:
+        """A tensor with ``place`` axes before its own, with the batch just after those."""
+        if self.is_new:
+            return tensor.unsqueeze(place)
+        return tensor.movedim(place + self.position, place) if self.position else tensor
+
+    def back(self, tensor: Tensor, place: int) -> Tensor:
+        if self.is_new:
+            return tensor.squeeze(place)
+        return tensor.movedim(place, place + self.position) if self.position else tensor
+
 
 class Placement(NamedTuple):
     body: Body  # with a Batch in place of each size that follows the batch's
     batch: int
     axes: dict[Ref, Axis | None]  # of what the step is given and uses. None is a weight, or no tensor
-    output_axes: list[int]
+    output_axes: list[Axis]
 
 
 class Misfit(Unimplemented):
@@ -57,7 +69,7 @@ class Misfit(Unimplemented):
 def placement_of(body: Body, given: Values) -> Placement:
     """``given`` has one step's tensors and numbers. Only the tensors' shapes and types are read."""
     with on_fake_tensors(body.calls[0].operation.modes.autocasts):
-        real = {ref: _fake(value) for ref, value in given.items()}
+        real = {ref: fake(value) for ref, value in given.items()}
         stepped(body, real, result_of)
         shapes = [given[Ref(Role.STATE, number)].shape for number in range(len(body.states))]
         likely = [size for shape in shapes for size in _likely_batches(shape)]
@@ -75,10 +87,10 @@ def _likely_batches(shape: Sequence[int]) -> Sequence[int]:
     return shape[1::-1] if len(shape) == 3 and shape[0] == 1 else shape[:-1]
 
 
-def _fake(value: Any, shape: Sequence[int] | None = None) -> Any:
+def fake(value: Any, shape: Sequence[int] | None = None) -> Any:
     if isinstance(value, Tensor):
         return torch.empty(value.shape if shape is None else shape, dtype=value.dtype, device=value.device)
-    return [*map(_fake, value)] if isinstance(value, tuple | list) else value
+    return [*map(fake, value)] if isinstance(value, tuple | list) else value
 
 
 class _Search:
@@ -118,7 +130,7 @@ class _Search:
             for ref, axis in zip(new, axes):
                 value = self._given[ref]
                 self._axes[ref] = axis
-                self._values[ref] = _fake(value, axis and axis.shape_for(value.shape, _PROBE))
+                self._values[ref] = fake(value, axis and axis.shape_for(value.shape, PROBE))
             for variant in self._variants(call):
                 self._tries -= 1
                 if self._tries > 0 and self._gives_rows(variant):
@@ -150,7 +162,9 @@ class _Search:
         """The call, with the batch in each of its sizes that could be a multiple of it, and then in none."""
         if call.operation.name in _TAKE_SHAPES:
             sizes = [self._given.get(leaf) if isinstance(leaf, Ref) else leaf for leaf in call.leaves]
-            multiples = [at for at, size in enumerate(sizes) if type(size) is int and size > 0 and not size % self._batch]
+            multiples = [
+                at for at, size in enumerate(sizes) if type(size) is int and size > 0 and not size % self._batch
+            ]
             for at in sorted(multiples, key=lambda at: sizes[at] != self._batch):
                 batch = Batch(sizes[at] // self._batch)  # type: ignore[operator]
                 yield call._replace(leaves=[*call.leaves[:at], batch, *call.leaves[at + 1 :]])
@@ -160,7 +174,7 @@ class _Search:
         """Whether the results are the real ones but for their rows, and have rows if any operand does."""
         ref = Ref(Role.RESULT, call.place)
         try:
-            self._values[ref] = result_of(call, self._values, _PROBE)
+            self._values[ref] = result_of(call, self._values, PROBE)
         except Exception:  # of any kind, as with any shapes that do not fit
             return False
         pairs = list(zip(tensors_in(self._values[ref]), tensors_in(self._real[ref])))
@@ -171,7 +185,7 @@ class _Search:
         return all(
             (ours.dim(), ours.dtype) == (real.dim(), real.dtype)
             and len(changed := [pair for pair in zip(ours.shape, real.shape) if pair[0] != pair[1]]) in counts
-            and all(size * self._batch == real_size * _PROBE and not size % _PROBE for size, real_size in changed)
+            and all(size * self._batch == real_size * PROBE and not size % PROBE for size, real_size in changed)
             for ours, real in pairs
         )
 
@@ -181,7 +195,7 @@ class _Search:
 
     def _axis_of(self, ref: Ref) -> int | None:
         shape = value_of(self._values, ref).shape
-        return next((at for at, size in enumerate(shape) if size == _PROBE), None) if self._has_rows(ref) else None
+        return next((at for at, size in enumerate(shape) if size == PROBE), None) if self._has_rows(ref) else None
 
     def _completed(self) -> Placement | None:
         """The placement, if every output has the batch, and every state keeps it where it was."""
@@ -199,6 +213,6 @@ class _Search:
                 self.stuck = self._calls[ref.number]
                 self._tries = 0  # the rest fits, so it is this output that must go
                 return None
-            output_axes.append(position)
+            output_axes.append(Axis(position))
         calls = [self._calls[call.place] for call in body.calls]
         return Placement(replace(body, calls=calls), self._batch, axes, output_axes)

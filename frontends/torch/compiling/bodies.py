@@ -6,7 +6,7 @@ Each argument of each kept operation is compared over all the steps. A place at 
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -46,6 +46,8 @@ class Call(NamedTuple):
     operation: Operation  # of the last step
     leaves: list[Any]  # Refs and literals
     has_effects: bool
+    is_steady: bool  # it gives the same at every step
+    lifted: Callable[[Any, Any], Any] | None = None  # runs it with one more axis, given the values and the batch size
 
 
 class State(NamedTuple):
@@ -117,7 +119,7 @@ class _Builder:
             raise _Differs("has other shapes or modes from step to step")
         leaves = [self._leaf(own, column[0]) for own in arguments]
         has_effects = any(loop.effects[each].writes or loop.effects[each].draws for each in column)
-        self.body.calls.append(Call(place, column[-1], leaves, has_effects))
+        self.body.calls.append(Call(place, column[-1], leaves, has_effects, place in self._steady))
 
     def outputs(self) -> list[Ref]:
         """What is read outside the kept places, and what any of that is a view of."""

@@ -137,4 +137,6 @@ def _trimmed(steps: Steps) -> Iterator[Steps]:
 
 
 def _is_recurrent(loop: Loop, body: Body) -> bool:
-    return any(not state.new or (state.new.role is Role.RESULT and state.new.number not in loop.free) for state in body.states)
+    return any(
+        not state.new or (state.new.role is Role.RESULT and state.new.number not in loop.free) for state in body.states
+    )

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value, changes_the_view, hint_of, tensors_in
+from rnnl.frontends.torch.compiling.examples import hint_of, tensors_in
+from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value, changes_the_view
 from rnnl.frontends.torch.scan.observing.checker import storage_of, written_by
 from rnnl.frontends.torch.scan.tracing import faking
 from rnnl.frontends.torch.support.internals import FakeTensor, FakeTensorMode, TorchDispatchMode

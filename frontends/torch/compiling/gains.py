@@ -6,8 +6,8 @@ import torch
 
 from rnnl.base.errors import Unimplemented
 from rnnl.frontends.torch.compiling.bodies import Body, Call
+from rnnl.frontends.torch.compiling.examples import tensors_in
 from rnnl.frontends.torch.compiling.loops import Loop
-from rnnl.frontends.torch.compiling.reading import Value, tensors_in
 from rnnl.frontends.torch.modules import functions
 from rnnl.frontends.torch.support.tensors import DATA_TYPES
 

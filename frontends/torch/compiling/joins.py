@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnl.frontends.torch.compiling.reading import Operation, Value, hint_of, kind_of
+from rnnl.frontends.torch.compiling.examples import hint_of, kind_of
+from rnnl.frontends.torch.compiling.reading import Operation, Value
 from rnnl.frontends.torch.compiling.slices import Timeline
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]  # the outputs, and the final states

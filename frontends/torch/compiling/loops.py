@@ -95,7 +95,9 @@ class Loop:
         while leaves := {place for place in remaining if remaining.isdisjoint(self._sources[place])}:
             remaining -= leaves
         return bool(remaining) or any(
-            len(tie.followers) > 1 for storage, tie in self._ties.items() if storage != _GENERATOR and self.is_outside(storage)
+            len(tie.followers) > 1
+            for storage, tie in self._ties.items()
+            if storage != _GENERATOR and self.is_outside(storage)
         )
 
     def place_of(self, operation: Operation) -> int:

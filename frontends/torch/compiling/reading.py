@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from rnnl.frontends.torch.scan.places import line_of
+from rnnl.frontends.torch.compiling.examples import SYMBOLS, example_of, kind_of, part_of, tensors_in
+from rnnl.frontends.torch.compiling.forwarding import forwarded
 from rnnl.frontends.torch.scan.observing.checker import storage_of
+from rnnl.frontends.torch.scan.places import line_of
 from rnnl.frontends.torch.support.internals import _enter_autocast, _exit_autocast, _set_grad_enabled
 
-_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 _PLAIN = int, float, complex, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format
 _OF_NUMBERS = "_operator", "builtins", "math", "torch"
 _FILLS = {f"{new}{fill}{like}" for fill in ("zeros", "ones", "full") for new in ("", "new_") for like in ("", "_like")}
@@ -35,7 +36,7 @@ class Value:
     @property
     def example(self) -> Any:
         """The fake tensor or the number that Dynamo had for it."""
-        return part_of(self.node.meta.get("example_value"), self.path)
+        return part_of(example_of(self.node), self.path)
 
 
 class Modes(NamedTuple):
@@ -91,14 +92,15 @@ class Reading:
         self.constants: dict[fx.Node, Hashable] = {}  # the nodes that can run at any time; equal ones have equal keys
         self._values: dict[fx.Node, Value] = {}
         self._numbers: dict[str, Value] = {}  # the first that has each symbolic expression
-        for node in self.position:
-            self._note_storages(node)
         modes = Modes(torch.is_grad_enabled(), ())
         for node in self.position:
             modes = self.modes[node] = _modes_after(node, modes)
-            self._values[node] = self._value_of(node)
-            if self._is_listed(node):
-                self._list(node, modes)
+            self._note_storages(node)
+        fetches = forwarded(list(self.position), {node: modes.follows_gradients for node, modes in self.modes.items()})
+        for node in self.position:
+            self._values[node] = self._values[fetches[node]] if node in fetches else self._value_of(node)
+            if node not in fetches and self._is_listed(node):
+                self._list(node, self.modes[node])
 
     def value(self, node: fx.Node) -> Value:
         """The first name of what a node gives."""
@@ -111,7 +113,7 @@ class Reading:
         return _key_of_literal(leaf)
 
     def _note_storages(self, node: fx.Node) -> None:
-        for tensor in tensors_in(node.meta.get("example_value")):
+        for tensor in tensors_in(example_of(node)):
             self.maker.setdefault(storage_of(tensor), node)
             if tensor.is_inference() or tensor._version:
                 self.written.add(storage_of(tensor))
@@ -119,8 +121,8 @@ class Reading:
                 self.reshaped.add(storage_of(tensor))
 
     def _value_of(self, node: fx.Node) -> Value:
-        example = node.meta.get("example_value")
-        if isinstance(example, _SYMBOLS):
+        example = example_of(node)
+        if isinstance(example, SYMBOLS):
             return self._numbers.setdefault(_text_of(example), Value(node))
         if not node.args or not isinstance(node.args[0], fx.Node) or node.op == "output":
             return Value(node)
@@ -133,7 +135,7 @@ class Reading:
 
     def _is_listed(self, node: fx.Node) -> bool:
         """Whether a node is an operation. One that is a constant instead is noted as such."""
-        example = node.meta.get("example_value")
+        example = example_of(node)
         if node.op == "placeholder" or node.target is _set_grad_enabled:
             return False
         if node.op == "get_attr":
@@ -145,7 +147,7 @@ class Reading:
         are_ready = all(self._is_ready(source) for source in sources)
         if _is_number(node):
             if are_ready:
-                self.constants[node] = _text_of(example) if isinstance(example, _SYMBOLS) else self._key_of_call(node)
+                self.constants[node] = _text_of(example) if isinstance(example, SYMBOLS) else self._key_of_call(node)
             return False
         if name_of(node) in _FILLS and are_ready and _is_of_torch(node) and isinstance(example, Tensor):
             if storage_of(example) not in self.written and not example.requires_grad:
@@ -182,37 +184,8 @@ def name_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
 
 
-def part_of(result: Any, path: tuple[int, ...]) -> Any:
-    for index in path:
-        result = result[index]
-    return result
-
-
-def parts_of(example: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    """The tensors in a result, each with its path."""
-    if isinstance(example, Tensor):
-        yield path, example
-    elif isinstance(example, tuple | list):
-        for index, part in enumerate(example):
-            yield from parts_of(part, (*path, index))
-
-
-def tensors_in(example: Any) -> list[Tensor]:
-    return [tensor for _, tensor in parts_of(example)]
-
-
 def storages_of(value: Value) -> set[int]:
     return set(map(storage_of, tensors_in(value.example)))
-
-
-def kind_of(example: Any) -> Hashable:
-    """All of a result but its values and its layout."""
-    return tuple((tuple(map(str, tensor.shape)), tensor.dtype, tensor.device) for tensor in tensors_in(example))
-
-
-def hint_of(number: Any) -> Any:
-    """The value that a symbol had when Dynamo traced, or None. Asking so adds no guard."""
-    return number.node.hint if isinstance(number, _SYMBOLS) else number
 
 
 def _key_of_literal(leaf: Any) -> Hashable:
@@ -232,7 +205,7 @@ def _is_number(node: fx.Node) -> bool:
     if "example_value" not in node.meta:
         return node.target in (operator.eq, operator.ne)  # as a comparison with None
     is_plain = node.op == "call_method" or str(getattr(node.target, "__module__", "")).startswith(_OF_NUMBERS)
-    return is_plain and isinstance(node.meta["example_value"], (*_SYMBOLS, int, float, torch.Size))
+    return is_plain and isinstance(example_of(node), (*SYMBOLS, int, float, torch.Size))
 
 
 def changes_the_view(node: fx.Node) -> bool:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value, hint_of, parts_of
+from rnnl.frontends.torch.compiling.examples import hint_of, parts_of
+from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value
 
 Steps = list[list[Operation]]
 

@@ -13,6 +13,7 @@ from rnnl.base.errors import Error
 from rnnl.frontends.shared import usage
 from rnnl.frontends.torch.compiling.batch_axes import Axis, Misfit, Placement, placement_of
 from rnnl.frontends.torch.compiling.bodies import Body, Call, Ref, Role
+from rnnl.frontends.torch.compiling.lifting import has_no_batch, lifted
 from rnnl.frontends.torch.compiling.stepping import Values, given_values, looped, result_of, stepped
 from rnnl.frontends.torch.scan import calls, places
 from rnnl.frontends.torch.scan.draws import drawn_in_turn
@@ -69,7 +70,13 @@ class Rolled:
         return scan
 
     def _new_scan(self, inputs: Sequence[Tensor], states: Sequence[Tensor], fixed: Sequence[Any]) -> _Scan:
-        placement = placement_of(self.body, given_values([sequence[0] for sequence in inputs], states, fixed))
+        given = given_values([sequence[0] for sequence in inputs], states, fixed)
+        try:
+            placement = placement_of(self.body, given)
+        except Misfit:
+            if not has_no_batch(self.body, given):
+                raise
+            placement = lifted(self.body, given)
         scan = _Scan(placement, self._steps, self._traces)
         try:
             scan.prepare(inputs, states, fixed)
@@ -124,16 +131,16 @@ class _Scan:
         arguments = [*given, *weights, *drawn_in_turn(program.draws, given[0])]
         origin = Origin(self._traces, self._cell(fixed), setting, weights) if program.step.functions else None
         results = calls.computed(program, setting, arguments, {}, False, origin)
-        outputs = [y.movedim(1, axis + 1) if axis else y for y, axis in zip(results, self._output_axes)]
+        outputs = [axis.back(y, 1) for y, axis in zip(results, self._output_axes)]
         finals = zip(results[len(outputs) :], self._rows[Role.STATE])
-        return outputs, [final.movedim(0, axis.position) if axis.position else final for final, (_, axis) in finals]
+        return outputs, [axis.back(final, 0) for final, (_, axis) in finals]
 
     def _arguments(
         self, inputs: Sequence[Tensor], states: Sequence[Tensor], fixed: Sequence[Any]
     ) -> tuple[StepSetting, list[Tensor]]:
         x = [self._sequence(inputs[ref.number], axis) for ref, axis in self._rows[Role.INPUT]]
-        initial = [_batch_first(states[ref.number], axis) for ref, axis in self._rows[Role.STATE]]
-        constants = [_batch_first(fixed[ref.number], axis) for ref, axis in self._rows[Role.FIXED]]
+        initial = [axis.to(states[ref.number], 0) for ref, axis in self._rows[Role.STATE]]
+        constants = [axis.to(fixed[ref.number], 0) for ref, axis in self._rows[Role.FIXED]]
         x = x or [torch.empty(self._steps, self._batch, 1, dtype=torch.float32, device="cpu")]  # it only gives T and N
         return calls.recognized(self._traces.settings, x, initial, constants)
 
@@ -141,17 +148,17 @@ class _Scan:
         if axis.rank is not None:
             steps = steps.reshape(len(steps), *axis.shape_for(steps.shape[1:], 1))
             steps = steps.expand(len(steps), *axis.shape_for(steps.shape[1:], self._batch))
-        return (steps.movedim(axis.position + 1, 1) if axis.position else steps).contiguous()
+        return axis.to(steps, 1).contiguous()
 
     def _cell(self, fixed: Sequence[Any]) -> Any:
         def loop(*rows: Sequence[Tensor]) -> Any:
             values = given_values((), (), fixed)
             for tensors, listed in zip(rows, self._rows.values()):
                 for tensor, (ref, axis) in zip(tensors, listed):
-                    values[ref] = tensor.movedim(0, axis.position) if axis.position else tensor
+                    values[ref] = tensor if axis.is_new else axis.back(tensor, 0)
             batch = rows[0][0].shape[0]
             outputs, new = stepped(self._body, values, lambda call, known: self._result_of(call, known, batch))
-            outputs = [_batch_first(y, Axis(axis)) for y, axis in zip(outputs, self._output_axes)]
+            outputs = [_batch_first(y, axis) for y, axis in zip(outputs, self._output_axes)]
             new = [_batch_first(state, axis) for state, (_, axis) in zip(new, self._rows[Role.STATE], strict=True)]
             return [{"outputs": outputs}, new]
 
@@ -169,7 +176,7 @@ class _Scan:
 
 
 def _batch_first(tensor: Tensor, axis: Axis) -> Tensor:
-    return tensor.movedim(axis.position, 0) if axis.position else tensor
+    return tensor if axis.is_new else axis.to(tensor, 0)
 
 
 def _is_only_data(value: Any) -> bool:

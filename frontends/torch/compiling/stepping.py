@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rnnl.frontends.torch.compiling.bodies import Body, Call, Ref, Role
 from rnnl.frontends.torch.compiling.effects import called
-from rnnl.frontends.torch.compiling.reading import part_of
+from rnnl.frontends.torch.compiling.examples import part_of
 from rnnl.frontends.torch.modules import functions, stock
 from rnnl.frontends.torch.modules.form import Form
 from rnnl.frontends.torch.scan.symbols import with_batch
@@ -29,6 +29,8 @@ def value_of(values: Mapping[Ref, Any], ref: Ref) -> Any:
 
 def result_of(call: Call, values: Mapping[Ref, Any], batch: Any = None, by_cells: bool = True) -> Any:
     """With ``by_cells``, recurrent layers are written out, so that a Scan can look into them."""
+    if call.lifted:
+        return call.lifted(values, batch)
     leaves = [value_of(values, leaf) if isinstance(leaf, Ref) else with_batch(leaf, batch) for leaf in call.leaves]
     args, keywords = call.operation.arguments(leaves)
     node = call.operation.node

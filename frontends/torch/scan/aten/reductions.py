@@ -55,6 +55,12 @@ def _extreme(function: Function, x: Any, dim: Any = None, keepdim: bool = False)
     return results if keepdim else [np.squeeze(result, dim) for result in results]
 
 
+def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    if k != 1:
+        x.tracer.refuse("topk of several elements", "use k = 1, or do it outside")
+    return _extreme(np.max if largest else np.min, x, dim, True)
+
+
 def _softmax(x: Any, dim: int, half_to_float: bool = False) -> Any:
     return np.swapaxes(ops.softmax(np.swapaxes(x, dim, -1)), dim, -1)
 
@@ -108,6 +114,7 @@ REDUCTIONS: dict[str, Function] = {
     "cumsum": lambda x, dim, dtype=None: np.cumsum(x if dtype is None else cast(x, dtype), dim),
     "max": partial(_extreme, np.max),
     "min": partial(_extreme, np.min),
+    "topk": _topk,
     "var": partial(_spread, np.var),
     "std": partial(_spread, lambda *args, **keywords: _root(np.var(*args, **keywords))),
     "linalg_vector_norm": _vector_norm,

@@ -49,7 +49,9 @@ STEPS = {
     "one number": lambda m, t, x, h: m.step(x[t], h) * (0.5 if t == 6 else 0.9),
     "one bound": lambda m, t, x, h: m.step(x[t], h).clamp(max=0.1 if t == 6 else 0.9),
     "a bound for each step": lambda m, t, x, h: m.step(x[t], h).clamp(max=t / 10),
-    "the sign of zero": lambda m, t, x, h: m.step(x[t], h) + (1 / (h.detach().abs() * (-0.0 if t == 6 else 0.0))).sign(),
+    "the sign of zero": lambda m, t, x, h: (
+        m.step(x[t], h) + (1 / (h.detach().abs() * (-0.0 if t == 6 else 0.0))).sign()
+    ),
     "one keyword": lambda m, t, x, h: torch.add(m.step(x[t], h), h, alpha=-1 if t == 6 else 0.5),
     "one weight": lambda m, t, x, h: torch.tanh(x[t] + (m.v if t == 6 else m.u)(h)),
     "alternate weights": lambda m, t, x, h: torch.tanh(x[t] + (m.v, m.u)[t % 2](h)),
