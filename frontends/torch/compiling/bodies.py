@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from rnnl.frontends.torch.compiling.loops import Loop
 from rnnl.frontends.torch.compiling.reading import Operation, Value, storages_of
-from rnnl.frontends.torch.compiling.slices import slice_of, timeline_of
+from rnnl.frontends.torch.compiling.slices import Timeline, timeline_of
 
 _LONGEST_DELAY = 8  # steps between a value and its use
 
@@ -55,13 +55,23 @@ class State(NamedTuple):
     new: Ref | None  # None for a tensor from outside that the steps change in place
 
 
+class Sunk(NamedTuple):
+    """A product after the loop, of a stack of its results, which the steps compute instead."""
+
+    stack: fx.Node
+    product: fx.Node
+    output: Ref
+    axis: int  # of time
+
+
 @dataclass
 class Body:
     calls: list[Call] = field(default_factory=list)
-    inputs: list[Sequence[Any]] = field(default_factory=list)  # each has a Value or a number for every step
+    inputs: list[Timeline | Sequence[Any]] = field(default_factory=list)  # or a Value or a number for every step
     states: list[State] = field(default_factory=list)
     fixed: list[Value] = field(default_factory=list)
     outputs: list[Ref] = field(default_factory=list)
+    sunk: Sunk | None = None
 
     @property
     def follows_gradients(self) -> bool:
@@ -182,9 +192,8 @@ class _Builder:
             return self._state(leaves[:delay], Ref(Role.RESULT, place, last.path))
         if not self._are_ready(leaves):
             raise _Differs("reads other results from step to step")
-        timeline = timeline_of([slice_of(loop.reading, leaf) for leaf in leaves])
-        modes = {loop.reading.modes[leaf.node] for leaf in leaves}
-        return self._ref(Role.INPUT, repr((timeline, modes)) if timeline else tuple(leaves), self.body.inputs, leaves)
+        timeline = timeline_of(loop.reading, leaves)  # which is known by its text, as slices have no hash
+        return self._ref(Role.INPUT, repr(timeline) if timeline else leaves, self.body.inputs, timeline or leaves)
 
     def _are_ready(self, values: Sequence[Value]) -> bool:
         """Whether they can be had before the loop."""

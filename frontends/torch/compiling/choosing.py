@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +14,14 @@ from rnnl.frontends.shared import usage
 from rnnl.frontends.torch.compiling.batch_axes import Misfit
 from rnnl.frontends.torch.compiling.bodies import Body, Role, body_of
 from rnnl.frontends.torch.compiling.effects import Effects, autocasting, like
+from rnnl.frontends.torch.compiling.fusing import fused
 from rnnl.frontends.torch.compiling.gains import check_gain, work_of
 from rnnl.frontends.torch.compiling.loops import Loop
 from rnnl.frontends.torch.compiling.reading import Reading, Value
 from rnnl.frontends.torch.compiling.repeats import Steps, Stretch, alike_parts, stretches_of, ways_to_cut
 from rnnl.frontends.torch.compiling.rolled import Rolled, title_of
+from rnnl.frontends.torch.compiling.sinking import sunk
+from rnnl.frontends.torch.compiling.slices import Timeline, shape_of
 
 _TRIMS = (0, 0), (1, 0), (0, 1), (2, 0)  # steps at the two ends, which may be wired differently from the rest
 _MOST_MISFITS = 24
@@ -99,29 +103,43 @@ class _Chooser:
         for _ in range(_MOST_MISFITS):
             if not _is_recurrent(loop, body):
                 break
-            check_gain(loop, body)
-            rolled = Rolled(body, len(loop.steps))
             try:
-                self._try_out(rolled)
+                return Choice(loop, self._tried_out(loop, body))
             except Misfit as misfit:
                 if misfit.place is None or misfit.place in loop.left:
                     raise
                 loop.leave(misfit.place, str(misfit))
                 body = body_of(loop)
-            else:
-                return Choice(loop, rolled)
         if loop.reason and loop.has_a_cycle():
             raise Unimplemented(loop.reason)
         raise _NoRecurrence
 
-    def _try_out(self, rolled: Rolled) -> None:
-        body = rolled.body
-        autocasts = body.calls[0].operation.modes.autocasts
-        inputs = [self._like(steps[-1])[None] for steps in body.inputs]
+    def _tried_out(self, loop: Loop, body: Body) -> Rolled:
+        """The body as a primitive, with as much of the work around the loop as gains by it."""
+        if (larger := sunk(loop, fused(loop, body))) is not body:
+            with contextlib.suppress(Unimplemented):
+                return self._as_it_is(loop, larger)
+        return self._as_it_is(loop, body)
+
+    def _as_it_is(self, loop: Loop, body: Body) -> Rolled:
+        inputs = [self._step_like(steps) for steps in body.inputs]
         states = [self._like(state.initial) for state in body.states]
         fixed = [self._like(value) for value in body.fixed]
-        with torch.set_grad_enabled(body.follows_gradients), autocasting(autocasts):
-            rolled.try_out(inputs, states, fixed)
+        check_gain(loop, body, inputs, states)
+        rolled = Rolled(body, len(loop.steps))
+        with torch.enable_grad(), autocasting(body.calls[0].operation.modes.autocasts):
+            inputs = [step[None] for step in inputs]
+            with torch.set_grad_enabled(body.follows_gradients):
+                rolled.try_out(inputs, states, fixed)
+        return rolled
+
+    def _step_like(self, steps: Timeline | Sequence[Any]) -> Any:
+        if not isinstance(steps, Timeline):
+            return self._like(steps[-1])
+        source = steps.whole.source.example
+        return torch.zeros(
+            shape_of(steps), dtype=source.dtype, device=source.device, requires_grad=source.requires_grad
+        )
 
     def _like(self, leaf: Any) -> Any:
         if not isinstance(leaf, Value):

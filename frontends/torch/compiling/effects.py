@@ -18,9 +18,14 @@ from rnnl.frontends.torch.support.internals import FakeTensor, FakeTensorMode, T
 
 
 class Effects(NamedTuple):
-    writes: tuple[int, ...]  # into these of its leaves
-    draws: bool
-    has_own_gradient: bool  # which may not be linear, so that it must run once for each step
+    writes: tuple[int, ...] = ()  # into these of its leaves
+    draws: bool = False
+    has_own_gradient: bool = False  # which may not be linear, so that it must run once for each step
+    is_pointwise: bool = False
+
+    @property
+    def are_none(self) -> bool:
+        return not (self.writes or self.draws or self.has_own_gradient)
 
 
 def effects_of(reading: Reading, operation: Operation) -> Effects | None:
@@ -41,7 +46,9 @@ def effects_of(reading: Reading, operation: Operation) -> Effects | None:
     except Exception:  # of any kind, as with a size that depends on values
         return None
     writes = [place for place, leaf in enumerate(leaves) if watcher.written & {*map(storage_of, tensors_in(leaf))}]
-    return Effects(tuple(writes), watcher.draws, is_function or watcher.has_foreign_operator)
+    return Effects(
+        tuple(writes), watcher.draws, is_function or watcher.has_foreign_operator, watcher.are_pointwise == [True]
+    )
 
 
 def _is_an_operator(node: fx.Node) -> bool:
@@ -94,6 +101,7 @@ class _Watcher(TorchDispatchMode):
         self.written: set[int] = set()
         self.draws = False
         self.has_foreign_operator = False
+        self.are_pointwise: list[bool] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = kwargs or {}
@@ -101,4 +109,5 @@ class _Watcher(TorchDispatchMode):
             self.written.update(map(storage_of, written_by(func, args, keywords)))
             self.draws |= torch.Tag.nondeterministic_seeded in func.tags
             self.has_foreign_operator |= func.namespace != "aten"
+            self.are_pointwise.append(torch.Tag.pointwise in func.tags)
         return func(*args, **keywords)

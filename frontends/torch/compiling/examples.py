@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -42,3 +43,8 @@ def kind_of(example: Any) -> Hashable:
 def hint_of(number: Any) -> Any:
     """The value that a symbol had when Dynamo traced, or None. Asking so adds no guard."""
     return number.node.hint if isinstance(number, SYMBOLS) else number
+
+
+def size_of(tensor: Tensor) -> int:
+    """Its elements, at the sizes that Dynamo met."""
+    return math.prod(hint_of(size) or 1 for size in tensor.shape)

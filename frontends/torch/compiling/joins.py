@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rnnl.frontends.torch.compiling.examples import hint_of, kind_of
 from rnnl.frontends.torch.compiling.reading import Operation, Value
-from rnnl.frontends.torch.compiling.slices import Timeline
+from rnnl.frontends.torch.compiling.slices import Timeline, shape_of
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]  # the outputs, and the final states
 Order = Sequence[int] | None  # of a tensor's axes in memory, the outermost first. None if it is contiguous
@@ -41,13 +41,8 @@ def order_of(example: Tensor) -> Order:
 
 def fills(timeline: Timeline, value: Tensor) -> bool:
     """Whether a value has the shape of one step's slice, so that assigning it broadcasts nothing."""
-    source, index = timeline.whole
-    if any(isinstance(bound, Value) for entry in index if type(entry) is slice for bound in (entry.start, entry.stop)):
-        return False
-    shape = list(torch.empty([*map(hint_of, source.example.shape)], device="meta")[index].shape)
-    axis, width = timeline.times.axis, timeline.times.width
-    shape[axis : axis + 1] = [width] if width else []
-    return [size for size in shape if size != 1] == [size for size in map(hint_of, value.shape) if size != 1]
+    ours, theirs = shape_of(timeline), map(hint_of, value.shape)
+    return [size for size in ours if size != 1] == [size for size in theirs if size != 1]
 
 
 def output(results: Results, number: int) -> Tensor:

@@ -59,12 +59,18 @@ def _lifted(call: Call, values: Values, shared: set[Ref]) -> Callable[[Values, A
     # The first operand only tells the batch size, to a call that has no other rows.
     operands = [torch.empty(()), *(fake(value_of(values, ref)) for ref in refs)]
     dims = (0, *(None if Ref(ref.role, ref.number) in shared else 0 for ref in refs))
-    operators = make_fx(function)(*operands)  # vmap has no rule for some that are made of others, as lstm_cell is
+    # vmap has no rule for some functions that are made of others, such as lstm_cell.
+    operators = make_fx(function, {torch.ops.aten.addmm.default: _addmm})(*operands)
     rows = [each if dim is None else fake(each, (PROBE, *each.shape)) for each, dim in zip(operands, dims)]
     graph = make_fx(lambda *tensors: torch.vmap(operators, dims, randomness="different")(*tensors))(*rows)
     if graph.graph.find_nodes(op="get_attr"):  # a fake constant
         raise NotImplementedError
     return lambda known, batch: _ForBatch(graph, batch).run(None, *(value_of(known, ref) for ref in refs))
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Any:
+    """vmap's own rule would multiply the bias by one, and so make a new weight at each call."""
+    return NotImplemented if factors else a @ b + bias
 
 
 class _ForBatch(fx.Interpreter):
@@ -76,6 +82,7 @@ class _ForBatch(fx.Interpreter):
         self._batch = batch
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        target = getattr(target, "overloadpacket", target)  # by whose name a Scan knows a view of a weight
         return target(*[self._sizes(each) if isinstance(each, list) else each for each in args], **kwargs)
 
     def _sizes(self, sizes: list[Any]) -> list[Any]:

@@ -78,7 +78,7 @@ class Loop:
         drawing = frozenset(self.place_of(operation) for operation, effects in self.effects.items() if effects.draws)
         self._ties[_GENERATOR] = _Tie(drawing, drawing)  # so that it is asked in the same order
 
-        bound = {self.place_of(each) for each, effects in self.effects.items() if effects != Effects((), False, False)}
+        bound = {self.place_of(each) for each, effects in self.effects.items() if not effects.are_none}
         bound |= {self.place_of(operation) for operations in touches.values() for operation in operations}
         self.free: set[int] = set()
         unsettled = set(range(len(self.columns))) - bound

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from rnnl.base.lazy import lazy
 from rnnl.frontends.torch.compiling.examples import SYMBOLS, example_of, kind_of, part_of, tensors_in
 from rnnl.frontends.torch.compiling.forwarding import forwarded
 from rnnl.frontends.torch.scan.observing.checker import storage_of
@@ -66,7 +67,7 @@ class Operation:
     def name(self) -> str:
         return name_of(self.node)
 
-    @property
+    @lazy
     def place(self) -> str:
         """The user's innermost line."""
         return line_of(self.node) or "the model"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from rnnl.frontends.torch.compiling.examples import hint_of, parts_of
+from rnnl.frontends.torch.compiling.examples import parts_of, size_of
 from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value
 
 Steps = list[list[Operation]]
@@ -65,7 +65,7 @@ def ways_to_cut(reading: Reading, stretch: Stretch) -> Iterator[Steps]:
         for path, tensor in parts_of(Value(operation.node).example):
             readers = [each.number for each in reading.readers[Value(operation.node, path)] if each.number < stop]
             crossed = np.arange(operation.number, max(readers, default=0)) + 1 - start
-            np.add.at(carried, crossed % period, hint_of(tensor.numel()) or 1)
+            np.add.at(carried, crossed % period, size_of(tensor))
     offsets = sorted(range(period), key=lambda offset: (-((stop - start - offset) // period), carried[offset], -offset))
     for offset in dict.fromkeys([*offsets[: _MOST_BEGINNINGS - 1], int(carried.argmin())]):
         yield [reading.operations[first : first + period] for first in range(start + offset, stop - period + 1, period)]

@@ -18,7 +18,7 @@ from rnnl.frontends.torch.compiling import joins
 from rnnl.frontends.torch.compiling.bodies import Ref, Role, is_view
 from rnnl.frontends.torch.compiling.choosing import Choice
 from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value, storages_of
-from rnnl.frontends.torch.compiling.slices import Timeline, read_steps, slice_of, timeline_of, write_steps
+from rnnl.frontends.torch.compiling.slices import Timeline, is_slice, is_whole, read_steps, timeline_of, write_steps
 from rnnl.frontends.torch.modules import functions
 from rnnl.frontends.torch.support.internals import _set_grad_enabled
 
@@ -46,22 +46,23 @@ class _Rewriter:
         self._reading = reading
         self._new: dict[Value, fx.Node] = {}
         self._handed_out: set[int] = set()  # the storages of loops' values that exist as tensors, so may be changed
-        self._spent: set[fx.Node] = set()  # slices whose users may all be gone
         nodes = list(reading.position)
         sites = [_Site(choice, reading.modes[choice.loop.steps[-1][-1].node].follows_gradients) for choice in choices]
         self._sites = {nodes[position]: site for site in sites for position in site.loop.span}
-        for node in nodes:
+        sunk = {node for site in sites if site.body.sunk for node in (site.body.sunk.stack, site.body.sunk.product)}
+        for node in (each for each in nodes if each not in sunk):
             if (site := self._sites.get(node)) is None:
-                self._new[Value(node)] = self._joined(node) or self._copy(node)
+                self._new[Value(node)] = self._new.get(Value(node)) or self._joined(node) or self._copy(node)
             elif site.end is None:
                 self._add_loop(site)
         for site in sites:
             self.graph.erase_node(site.end)
             site.rolled.body = site.body.giving(site.columns)
+        fused = {call.operation.node for site in sites for call in site.body.calls if call.place < 0}
         for node in reversed(nodes):
             copy = self._new.get(Value(node))
-            if copy is not None and reading.value(node).node in self._spent and not copy.users:
-                self.graph.erase_node(copy)
+            if copy is not None and node.users and not copy.users and (node in fused or is_slice(reading, node)):
+                self.graph.erase_node(copy)  # a loop has taken its work over
 
     def _call(self, function: Callable[..., Any], *args: Any) -> fx.Node:
         return self.graph.call_function(function, args)
@@ -176,6 +177,8 @@ class _Rewriter:
 
     def _add_loop(self, site: _Site) -> None:
         body, loop = site.body, site.loop
+        if body.sunk:  # its other operand may be a view that the old graph only makes after the loop
+            self._of_node(body.sunk.product.all_input_nodes[-1])
         if self._reading.modes[loop.steps[0][0].node].follows_gradients != site.follows_gradients:
             self._call(_set_grad_enabled, site.follows_gradients)
         site.end = self._call(print)
@@ -188,6 +191,11 @@ class _Rewriter:
             for number, state in enumerate(body.states):
                 if state.new is None:
                     self._call(joins.write_back, initial[number], site.results, number)
+        if body.sunk:
+            column = self._column(site, body.sunk.output)
+            with self._at(site, body.follows_gradients):
+                whole = [(column, range(len(loop.steps)))]
+                self._new[Value(body.sunk.product)] = self._join(whole, body.sunk.axis, True, True)
 
         after = [place for place in range(len(loop.columns)) if loop.runs_after(place)]
         after = [place for place in after if not self._has_assigned_all(site, loop.columns[place], after)]
@@ -195,27 +203,24 @@ class _Rewriter:
             for place in after:
                 self._new[Value(step[place].node)] = self._copy(step[place].node, site)
 
-    def _sequence(self, site: _Site, steps: Sequence[Any]) -> fx.Node:
+    def _sequence(self, site: _Site, steps: Timeline | Sequence[Any]) -> fx.Node:
         """One tensor of the values or the numbers that the steps read."""
+        if isinstance(steps, Timeline):
+            return self._on_timeline(site, read_steps, steps)
         if not isinstance(steps[0], Value):
             with self._at(site, site.follows_gradients):
                 return self._call(joins.numbers, list(steps))
-        timeline = timeline_of([slice_of(self._reading, value) for value in steps])
-        modes = {self._reading.modes[value.node].follows_gradients for value in steps}
-        if timeline and len(modes) == 1:
-            self._spent |= {value.node for value in steps}
-            return self._on_timeline(site, read_steps, timeline, modes.pop())
         pieces = self._pieces(steps)
         with self._at(site, site.body.follows_gradients):
             return self._join(pieces, 0, True, True)
 
-    def _on_timeline(self, site: _Site, function: Any, timeline: Timeline, mode: bool, *args: Any) -> fx.Node:
+    def _on_timeline(self, site: _Site, function: Any, timeline: Timeline, *args: Any) -> fx.Node:
         whole = timeline.whole
         source, index = fx.node.map_aggregate(
             tuple(whole), lambda leaf: self._of_value(leaf) if isinstance(leaf, Value) else leaf
         )
-        with self._at(site, mode):
-            if any(entry != slice(None) and entry is not ... for entry in whole.index):
+        with self._at(site, timeline.follows_gradients):
+            if not is_whole(whole):
                 source = self._call(operator.getitem, source, index)
             return self._call(function, source, *args, *timeline.times)
 
@@ -224,7 +229,7 @@ class _Rewriter:
         first = column[0]
         if first.node.target is not operator.setitem or len({operation.form for operation in column}) > 1:
             return False
-        timeline = timeline_of([slice_of(self._reading, Value(operation.node)) for operation in column])
+        timeline = timeline_of(self._reading, [Value(operation.node) for operation in column])
         values = [operation.leaves[-1] for operation in column]
         if not timeline or not all(isinstance(value, Value) and self._in_column(value) for value in values):
             return False
@@ -238,5 +243,5 @@ class _Rewriter:
         pieces = self._pieces(values)
         with self._at(site, first.modes.follows_gradients):
             stacked = self._join(pieces, 0, True, True)
-        self._on_timeline(site, write_steps, timeline, first.modes.follows_gradients, stacked)
+        self._on_timeline(site, write_steps, timeline, stacked)
         return True

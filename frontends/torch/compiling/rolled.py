@@ -23,7 +23,7 @@ from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.traces import Traces, remember
 from rnnl.frontends.torch.support.tools import active_tool
 
-_MARK = re.compile(r" \[place (\d+)\]")
+_MARK = re.compile(r" \[place (-?\d+)\]")
 
 
 def title_of(steps: int) -> str:
@@ -116,11 +116,19 @@ class _Scan:
         program, weights = self._traces.find(self._cell(fixed), setting, given)
         self.draws = bool(program.draws)
         numbers = {id(value): number for number, value in enumerate(fixed)}
-        of_rows = {ref.number for ref, _ in self._rows[Role.FIXED]}
-        # A step may compile indices and floats in, or compute weights of its own. It is then recorded at each call.
-        is_plain = len(numbers) == len(fixed) and all(id(weight) in numbers for weight in weights)
-        if is_plain and all(number in of_rows or _is_only_data(value) for number, value in enumerate(fixed)):
+        # A step that computes weights of its own, or may compile a value in, is recorded at each call.
+        if all(id(weight) in numbers for weight in weights) and not self._may_compile_in(fixed):
             self._known = setting, program, [numbers[id(weight)] for weight in weights]
+
+    def _may_compile_in(self, fixed: Sequence[Any]) -> bool:
+        """Whether the step has a float that may change, or indexes by integers that all the rows share."""
+        shared = set(range(len(fixed))) - {ref.number for ref, _ in self._rows[Role.FIXED]}
+        values = [fixed[number] for number in shared]
+        if any(isinstance(value, float | tuple | list) for value in values):
+            return True
+        has_integers = any(isinstance(value, Tensor) and not value.is_floating_point() for value in values)
+        indexing = [call for call in self._body.calls if call.operation.name.strip("_") in ("getitem", "setitem")]
+        return has_integers and any(isinstance(leaf, Ref) for call in indexing for leaf in call.leaves[1:])
 
     def run(self, inputs: Sequence[Tensor], states: Sequence[Tensor], fixed: Sequence[Any]) -> Any:
         setting, given = self._arguments(inputs, states, fixed)
@@ -177,9 +185,3 @@ class _Scan:
 
 def _batch_first(tensor: Tensor, axis: Axis) -> Tensor:
     return tensor if axis.is_new else axis.to(tensor, 0)
-
-
-def _is_only_data(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.is_floating_point() or value.dtype is torch.bool
-    return not isinstance(value, float | tuple | list)

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from rnnl.frontends.torch.compiling.examples import hint_of, parts_of
 from rnnl.frontends.torch.compiling.reading import Reading, Value, storages_of
 
 _ALL = slice(None)
+_PARAMETERS = {
+    "select": ("dim", "index"),
+    "narrow": ("dim", "start", "length"),
+    "unbind": ("dim",),
+    "split": ("sizes", "dim"),
+    "chunk": ("chunks", "dim"),
+}
+_FUNCTIONS = {name: getattr(torch, name) for name in _PARAMETERS}
+_SLICERS = {operator.getitem, *_FUNCTIONS, *_FUNCTIONS.values()}
 
 
 class Times(NamedTuple):
@@ -36,9 +47,21 @@ class Timeline(NamedTuple):
 
     whole: Slice
     times: Times
+    follows_gradients: bool  # where the slices were taken
 
 
-def slice_of(reading: Reading, value: Value) -> Slice | None:
+def is_whole(part: Slice) -> bool:
+    return all(entry == _ALL or entry is ... for entry in part.index)
+
+
+def is_slice(reading: Reading, node: fx.Node) -> bool:
+    """Whether a node only takes one slice of a tensor, or several."""
+    value = reading.value(node)
+    parts = [Value(value.node, (*value.path, *path)) for path, _ in parts_of(value.example)]
+    return node.target in _SLICERS and bool(parts) and _slice_of(reading, parts[0]) is not None
+
+
+def _slice_of(reading: Reading, value: Value) -> Slice | None:
     """The slice that a value is, or that an assignment writes, in whichever way it was spelled."""
     operation = reading.operation_of.get(value.node)
     if operation is None or not operation.values or not isinstance(operation.values[0].example, Tensor):
@@ -61,16 +84,6 @@ def slice_of(reading: Reading, value: Value) -> Slice | None:
     return None if entry is None else Slice(source, (*[_ALL] * dim, entry))
 
 
-_PARAMETERS = {
-    "select": ("dim", "index"),
-    "narrow": ("dim", "start", "length"),
-    "unbind": ("dim",),
-    "split": ("sizes", "dim"),
-    "chunk": ("chunks", "dim"),
-}
-_FUNCTIONS = {name: getattr(torch, name) for name in _PARAMETERS}
-
-
 def _entry_of(name: str, given: dict[str, Any], dim: int, value: Value) -> int | slice | None:
     if name in ("select", "narrow"):
         if any(type(number) is not int for number in given.values()):
@@ -88,10 +101,11 @@ def _is_plain(entry: Any) -> bool:
     return entry is None or entry is ... or type(entry) in (int, slice)
 
 
-def timeline_of(slices: Sequence[Slice | None]) -> Timeline | None:
-    """None unless they are of one tensor, and differ in one entry of the index, by the same amount at each step."""
-    known = [each for each in slices if each]
-    if len(known) < len(slices) or len({(each.source, len(each.index)) for each in known}) > 1:
+def timeline_of(reading: Reading, values: Sequence[Value]) -> Timeline | None:
+    """None unless they are slices of one tensor, whose index moves along one axis by the same amount at each step."""
+    known = [each for value in values if (each := _slice_of(reading, value))]
+    modes = {reading.modes[value.node].follows_gradients for value in values}
+    if len(known) < len(values) or len(modes) > 1 or len({(each.source, len(each.index)) for each in known}) > 1:
         return None
     source, index = known[0]
     columns = list(zip(*(each.index for each in known)))
@@ -108,10 +122,10 @@ def timeline_of(slices: Sequence[Slice | None]) -> Timeline | None:
         return None
     starts, widths = zip(*filter(None, spans))
     stride = starts[1] - starts[0]
-    if not stride or len(set(widths)) > 1 or any(b - a != stride for a, b in zip(starts, starts[1:], strict=False)):
+    if not stride or len(set(widths)) > 1 or any(b - a != stride for a, b in pairwise(starts)):
         return None
     whole = Slice(source, (*before, _ALL, *index[place + 1 :]))
-    return Timeline(whole, Times(axis, starts[0], stride, len(starts), widths[0]))
+    return Timeline(whole, Times(axis, starts[0], stride, len(starts), widths[0]), modes.pop())
 
 
 def _span_of(entry: Any, length: int | torch.SymInt) -> tuple[int, int | None] | None:
@@ -124,6 +138,16 @@ def _span_of(entry: Any, length: int | torch.SymInt) -> tuple[int, int | None] |
         return None
     start, stop, _ = entry.indices(length)
     return (start, stop - start) if stop > start else None
+
+
+def shape_of(timeline: Timeline) -> list[int]:
+    """That of one step's slice, at the sizes that Dynamo met."""
+    source, index = timeline.whole
+    index = fx.node.map_aggregate(index, lambda leaf: hint_of(leaf.example) if isinstance(leaf, Value) else leaf)
+    shape = list(torch.empty([*map(hint_of, source.example.shape)], device="meta")[index].shape)
+    axis, width = timeline.times.axis, timeline.times.width
+    shape[axis : axis + 1] = [width] if width else []
+    return shape
 
 
 def read_steps(whole: Tensor, *times: Any) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from rnnl.frontends.torch.compiling.bodies import Body, Call, Ref, Role
 from rnnl.frontends.torch.compiling.effects import called
-from rnnl.frontends.torch.compiling.examples import part_of
+from rnnl.frontends.torch.compiling.examples import hint_of, part_of
+from rnnl.frontends.torch.compiling.reading import Operation
 from rnnl.frontends.torch.modules import functions, stock
 from rnnl.frontends.torch.modules.form import Form
 from rnnl.frontends.torch.scan.symbols import with_batch
@@ -41,7 +42,16 @@ def result_of(call: Call, values: Mapping[Ref, Any], batch: Any = None, by_cells
         return stock.run(Form(mode, *sizes), x, initial, parameters, None, resets)
     if call.operation.name == "_get_data_attr":
         return args[0].detach()
+    if by_cells and call.operation.name == "squeeze" and args:
+        return args[0].squeeze(_squeezed_axes(call.operation))
     return called(node, args, keywords)
+
+
+def _squeezed_axes(operation: Operation) -> list[int]:
+    """The axes that a ``squeeze`` removed. A Scan could not tell whether the batch's is among them."""
+    source, *dims = operation.leaves
+    shape = [*map(hint_of, source.example.shape)]
+    return [axis for axis in dims or range(len(shape)) if shape and shape[axis] == 1]
 
 
 def stepped(body: Body, values: Values, run: Callable[[Call, Values], Any]) -> tuple[list[Tensor], list[Tensor]]:
