@@ -77,7 +77,7 @@ class Work(NamedTuple):
     may_wave: bool = False  # the layers may be divided among threads
     stops: bool = False  # a team ends once all its rows have
     heads: int = 1
-    # With axes, the bytes of the buffers for each row and for each slot. Without, they are too small to matter.
+    # The bytes of the buffers for each row and for each slot. 0 where products cost more than those: without axes.
     row_bytes: int = 0
     slot_bytes: int = 0
 
@@ -101,7 +101,7 @@ def work_of(program: Program) -> Work:
     )
     recurrent = program.products(program.step)
     meets = bool(recurrent or reads_other_units or len(program.step) > 1 or any(p.by_rows for p in program.step))
-    has_axes = any(stage.patterns for stage in program.stages())
+    by_bytes = any(stage.patterns for stage in program.stages()) or not (program.products() or program.outers)
     return Work(
         recurrent=factors(recurrent),
         hoisted=factors(program.products(program.before, program.after)),
@@ -111,8 +111,8 @@ def work_of(program: Program) -> Work:
         phases=len(program.step),
         meets=meets and program.heads == 1,
         heads=program.heads,
-        row_bytes=_bytes_of(program, "rows", "history") * has_axes,
-        slot_bytes=_bytes_of(program, "slots", "history") * has_axes,
+        row_bytes=_bytes_of(program, "rows", "history") * by_bytes,
+        slot_bytes=_bytes_of(program, "slots", "history") * by_bytes,
     )
 
 
