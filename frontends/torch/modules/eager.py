@@ -174,6 +174,8 @@ def _by_kernels(
     if is_grad_enabled() or tools.active_tool():
         return None
     first_parameter = len(call.sizes.given)
+    if tally:  # in a loop a gradient is mostly a strided slice, and the careful way below would cost it the tally
+        incoming = [*map(_dense, incoming)]
     if weights and weights.watch.is_unmoved(saved[first_parameter:]):
         found = call.launcher.backward(call, saved, reserve, incoming, wanted, tally)
         if found:
@@ -185,6 +187,12 @@ def _by_kernels(
         if isinstance(saved[position], torch.nn.Parameter):  # whose .data may have been assigned to
             as_run[position] = alias
     return call.launcher.checked_backward(call, as_run, reserve, incoming, wanted)
+
+
+def _dense(seed: Tensor | None) -> Tensor | None:
+    if seed is None or not tensors.has_bytes(seed) or seed.is_contiguous() or not _has_storage(seed):
+        return seed
+    return tensors.copied("a gradient", seed)
 
 
 _record = super(torch.autograd.Function, Recurrence).apply  # past the checks for torch.func
