@@ -203,8 +203,9 @@ class _Search:
         for number, state in enumerate(body.states):
             ref = Ref(Role.STATE, number)
             new = state.new or ref
-            position = self._axis_of(new) if new.role is Role.RESULT else (axes.get(new) or Axis(-1)).position
-            if position in (None, -1) or axes.setdefault(ref, Axis(position)) != Axis(position):  # type: ignore[arg-type]
+            given = axes.get(new)
+            position = self._axis_of(new) if new.role is Role.RESULT else given.position if given else None
+            if position is None or axes.setdefault(ref, Axis(position)) != Axis(position):
                 self._blame(new.number if new.role is Role.RESULT else 0)
                 return None
         output_axes = []

@@ -133,7 +133,8 @@ class _Builder:
 
     def outputs(self) -> list[Ref]:
         """What is read outside the kept places, and what any of that is a view of."""
-        loop, found = self._loop, {}
+        loop = self._loop
+        found: dict[Ref, None] = {}
         finals = {state.new for state in self.body.states}
         pending = [value for value, readers in loop.reading.readers.items() if any(map(self._is_outside, readers))]
         for value in (each for each in pending if each.node in loop.spots):

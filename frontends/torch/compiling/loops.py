@@ -138,9 +138,10 @@ class Loop:
         """Raises if a number that is taken from a step's tensor is used, as from ``item()``."""
         reading = self.reading
         for node in list(reading.position)[self.span.start : self.span.stop]:
-            if node not in self.spots and node not in reading.constants and reading.value(node) == Value(node):
-                if any(user in reading.operation_of or reading.position[user] not in self.span for user in node.users):
-                    raise Unimplemented(f"{self.steps[0][0].place}: a step takes a number out of a tensor")
+            is_number = node not in self.spots and node not in reading.constants and reading.value(node) == Value(node)
+            users = node.users if is_number else ()
+            if any(user in reading.operation_of or reading.position[user] not in self.span for user in users):
+                raise Unimplemented(f"{self.steps[0][0].place}: a step takes a number out of a tensor")
 
     def _touches(self) -> dict[int, list[Operation]]:
         """For each storage that the steps write, the operations that make, read or write it, in order."""

@@ -150,10 +150,10 @@ class Reading:
             if are_ready:
                 self.constants[node] = _text_of(example) if isinstance(example, SYMBOLS) else self._key_of_call(node)
             return False
-        if name_of(node) in _FILLS and are_ready and _is_of_torch(node) and isinstance(example, Tensor):
-            if storage_of(example) not in self.written and not example.requires_grad:
-                self.constants[node] = self._key_of_call(node)
-                return False
+        is_fill = name_of(node) in _FILLS and _is_of_torch(node) and isinstance(example, Tensor)
+        if is_fill and are_ready and storage_of(example) not in self.written and not example.requires_grad:
+            self.constants[node] = self._key_of_call(node)
+            return False
         return True
 
     def _is_ready(self, value: Value) -> bool:

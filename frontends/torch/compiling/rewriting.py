@@ -18,7 +18,15 @@ from rnnl.frontends.torch.compiling import joins
 from rnnl.frontends.torch.compiling.bodies import Ref, Role, is_view
 from rnnl.frontends.torch.compiling.choosing import Choice
 from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value, storages_of
-from rnnl.frontends.torch.compiling.slices import Timeline, is_slice, is_whole, read_steps, timeline_of, write_steps
+from rnnl.frontends.torch.compiling.slices import (
+    Timeline,
+    is_slice,
+    is_whole,
+    read_steps,
+    timeline_of,
+    with_sizes,
+    write_steps,
+)
 from rnnl.frontends.torch.modules import functions
 from rnnl.frontends.torch.support.internals import _set_grad_enabled
 
@@ -69,7 +77,7 @@ class _Rewriter:
 
     def _copy(self, node: fx.Node, site: _Site | None = None) -> fx.Node:
         args, keywords = fx.map_arg((node.args, node.kwargs), self._of_node)
-        target = functions.COUNTED.get(node.target, node.target)
+        target = node.target if isinstance(node.target, str) else functions.COUNTED.get(node.target, node.target)
         with self._at(site, self._reading.modes[node].follows_gradients):
             return self.graph.create_node(node.op, target, args, keywords, node.name)
 
@@ -158,7 +166,7 @@ class _Rewriter:
                 found.append((column, range(step, step + 1)))
         return found
 
-    def _join(self, pieces: list[tuple[fx.Node, range | None]], dim: int, stacks: bool, may_share: bool) -> fx.Node:
+    def _join(self, pieces: Sequence[tuple[fx.Node, range | None]], dim: int, stacks: bool, may_share: bool) -> fx.Node:
         plain = [(node, steps and (steps.start, steps.stop, steps.step)) for node, steps in pieces]
         return self._call(joins.joined, plain, dim, stacks, may_share)
 
@@ -207,20 +215,19 @@ class _Rewriter:
         """One tensor of the values or the numbers that the steps read."""
         if isinstance(steps, Timeline):
             return self._on_timeline(site, read_steps, steps)
-        if not isinstance(steps[0], Value):
+        leaves: list[Any] = list(steps)
+        if not isinstance(leaves[0], Value):
             with self._at(site, site.follows_gradients):
-                return self._call(joins.numbers, list(steps))
-        pieces = self._pieces(steps)
+                return self._call(joins.numbers, leaves)
+        pieces = self._pieces(leaves)
         with self._at(site, site.body.follows_gradients):
             return self._join(pieces, 0, True, True)
 
     def _on_timeline(self, site: _Site, function: Any, timeline: Timeline, *args: Any) -> fx.Node:
-        whole = timeline.whole
-        source, index = fx.node.map_aggregate(
-            tuple(whole), lambda leaf: self._of_value(leaf) if isinstance(leaf, Value) else leaf
-        )
+        source = self._of_value(timeline.whole.source)
+        index = with_sizes(timeline.whole, self._of_value)
         with self._at(site, timeline.follows_gradients):
-            if not is_whole(whole):
+            if not is_whole(timeline.whole):
                 source = self._call(operator.getitem, source, index)
             return self._call(function, source, *args, *timeline.times)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -36,10 +36,10 @@ class Times(NamedTuple):
 
 
 class Slice(NamedTuple):
-    """``source[index]``, with a plain index."""
+    """``source[entries]``, where no entry is a tensor or a list."""
 
     source: Value
-    index: tuple[Any, ...]
+    entries: tuple[Any, ...]
 
 
 class Timeline(NamedTuple):
@@ -51,7 +51,12 @@ class Timeline(NamedTuple):
 
 
 def is_whole(part: Slice) -> bool:
-    return all(entry == _ALL or entry is ... for entry in part.index)
+    return all(entry == _ALL or entry is ... for entry in part.entries)
+
+
+def with_sizes(part: Slice, function: Callable[[Value], Any]) -> Any:
+    """The index, with the function's result for each bound that is a symbol."""
+    return fx.node.map_aggregate(part.entries, lambda leaf: function(leaf) if isinstance(leaf, Value) else leaf)
 
 
 def is_slice(reading: Reading, node: fx.Node) -> bool:
@@ -105,10 +110,10 @@ def timeline_of(reading: Reading, values: Sequence[Value]) -> Timeline | None:
     """None unless they are slices of one tensor, whose index moves along one axis by the same amount at each step."""
     known = [each for value in values if (each := _slice_of(reading, value))]
     modes = {reading.modes[value.node].follows_gradients for value in values}
-    if len(known) < len(values) or len(modes) > 1 or len({(each.source, len(each.index)) for each in known}) > 1:
+    if len(known) < len(values) or len(modes) > 1 or len({(each.source, len(each.entries)) for each in known}) > 1:
         return None
     source, index = known[0]
-    columns = list(zip(*(each.index for each in known)))
+    columns = list(zip(*(each.entries for each in known)))
     moving = [place for place, column in enumerate(columns) if any(entry != column[0] for entry in column)]
     if len(moving) != 1:
         return None
@@ -142,8 +147,7 @@ def _span_of(entry: Any, length: int | torch.SymInt) -> tuple[int, int | None] |
 
 def shape_of(timeline: Timeline) -> list[int]:
     """That of one step's slice, at the sizes that Dynamo met."""
-    source, index = timeline.whole
-    index = fx.node.map_aggregate(index, lambda leaf: hint_of(leaf.example) if isinstance(leaf, Value) else leaf)
+    source, index = timeline.whole.source, with_sizes(timeline.whole, lambda size: hint_of(size.example))
     shape = list(torch.empty([*map(hint_of, source.example.shape)], device="meta")[index].shape)
     axis, width = timeline.times.axis, timeline.times.width
     shape[axis : axis + 1] = [width] if width else []

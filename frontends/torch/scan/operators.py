@@ -28,14 +28,16 @@ def run(
     validity: Mapping[str, Tensor],
     reverse: bool,
     origin: Origin | None = None,
-) -> Any:
+) -> list[Tensor]:
     """The program's results, computed without the operator, whose dispatch takes longer than a short scan."""
     if torch.is_grad_enabled() and any_requires_grad(*arguments):
         return [*_ScanFunction.apply((program, validity, reverse, origin), *arguments)]  # type: ignore[no-untyped-call]
     return program.forward(arguments, validity, reverse, 0)[0]
 
 
-def run_in_graph(program: Program, arguments: list[Tensor], validity: Mapping[str, Tensor], reverse: bool) -> Any:
+def run_in_graph(
+    program: Program, arguments: list[Tensor], validity: Mapping[str, Tensor], reverse: bool
+) -> list[Tensor]:
     _PROGRAMS.setdefault(program.key, program)
     steps, batch, _ = arguments[0].shape
     fixed, each = program.workspace_bound(tuple(validity)) if needs_gradient(*arguments) else (0, 0)

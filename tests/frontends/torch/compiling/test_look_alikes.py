@@ -322,6 +322,45 @@ def integers_grow_past_floats(m, x, h):
     return count, h
 
 
+@PROGRAMS.append
+def a_slot_is_written_again(m, x, h):
+    states = torch.zeros(T + 1, N, H)
+    for t in range(T):
+        states[t + 1] = m.step(x[t], states[t].clone())
+        if t == 6:
+            states[t + 1, 0] = 1
+    return states
+
+
+@PROGRAMS.append
+def a_slot_rounds_what_it_is_given(m, x, h):
+    states = torch.zeros(T + 1, N, H, dtype=torch.int32)
+    for t in range(T):
+        states[t + 1] = 4 * m.step(x[t], states[t].float())
+    return states
+
+
+@PROGRAMS.append
+def a_factor_changes_between_its_use_and_the_loop(m, x, h):
+    rates = -m.u.weight.detach().abs()
+    decay = torch.exp(x.detach().abs()[..., None] * rates)
+    rates += 1
+    state = torch.zeros(N, H, H)
+    for t in range(T):
+        state = decay[t] * state + x[t, :, None]
+    return state
+
+
+@PROGRAMS.append
+def a_factor_changes_between_the_loop_and_its_use(m, x, h):
+    state, states, factor = torch.zeros(N, H, H), [], m.v(x)
+    for t in range(T):
+        state = 0.5 * state + x[t, :, None] * h[..., None]
+        states.append(state)
+    factor += 1
+    return torch.stack(states) @ factor[..., None]
+
+
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_programs_that_share_or_change_memory_or_are_wired_otherwise(program, trains):

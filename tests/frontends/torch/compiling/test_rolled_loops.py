@@ -333,6 +333,65 @@ def head_without_kernels(m, x, h):
     return torch.stack(outputs)
 
 
+@rolls()
+def no_batch(m, x, h):
+    h, outputs = h[0], []
+    for step in x[:, 0]:
+        gate, new = torch.cat([m.w.weight @ step, m.u.weight.t() @ h + m.gain]).chunk(2)
+        h = torch.lerp(h, new.tanh(), gate.softmax(0))
+        outputs.append(h.sum())
+    return torch.stack(outputs), h
+
+
+@rolls()
+def a_cell_without_a_batch(m, x, h):
+    h = h[0]
+    for step in x[:, 0]:
+        h = functional.dropout(m.cell(step, h), 0.2)
+    return h
+
+
+@rolls()
+def states_in_an_array(m, x, h):
+    states = torch.zeros(N, T + 1, H)
+    states[:, 0] = h
+    for t in range(T):
+        states[:, t + 1] = m.step(x[t], states[:, t].clone())
+    return states
+
+
+@rolls()
+def layers_in_one_tensor(m, x, h):
+    states = torch.stack([h, -h])
+    for step in x:
+        for layer in range(2):
+            states[layer] = step = torch.tanh(step + (m.u, m.v)[layer](states[layer].clone()))
+    return states
+
+
+@rolls()
+def greedy_search(m, x, h):
+    token, tokens = torch.zeros(N, 1, dtype=torch.long), []
+    for _ in range(T):
+        h = m.cell(m.table(token).squeeze(), h)
+        token = m.v(h).topk(1).indices
+        tokens.append(token)
+    return torch.cat(tokens, 1), h
+
+
+@rolls()
+def widened_before_and_shrunk_after(m, x, h):
+    x = x.transpose(0, 1)
+    pause, b, c = functional.softplus(x), m.w(x), m.v(x)
+    decay = torch.exp(pause.unsqueeze(-1) * -m.u.weight.abs())
+    drive = torch.einsum("ntd,ntk->ntdk", pause * x, b)
+    state, states = torch.zeros(N, H, H), []
+    for t in range(T):
+        state = decay[:, t] * state + drive[:, t]
+        states.append(state)
+    return (torch.stack(states, 1) @ c.unsqueeze(-1)).squeeze(3)
+
+
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("function", ROLLED, ids=lambda function: function.__name__)
 def test_a_loop_is_rolled_and_gives_the_same(function, trains):
