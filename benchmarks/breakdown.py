@@ -17,9 +17,9 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-import contenders
-from limits import Limits
 from race import TOLERANCE, random_cases, read_cases
+from racing import contenders
+from racing.limits import Limits
 
 from rnnl.engines.cpu.target import jit
 

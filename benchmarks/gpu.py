@@ -27,10 +27,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import contenders
 import numpy as np
 import pytest
 from race import TOLERANCE, median_call, read_cases
+from racing import contenders
 
 import rnnl
 from rnnl.descriptors.enums import DataType

@@ -16,8 +16,8 @@ from importlib import metadata
 from typing import Any
 
 import numpy as np
-from contenders import Case, Prepared, Tensors
 from race import Worker, race
+from racing.contenders import Case, Prepared, Tensors
 
 CASES = [
     Case("silero-step", "silero-vad", "lstm", "left2right", 1, 1, 1, 128, 128, 0),

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from contenders import Case
 from race import read_cases
+from racing.contenders import Case
 
 from rnnl.cells.builtin import Widths, built_in_graph
 from rnnl.cells.compiler.passes import passes_of

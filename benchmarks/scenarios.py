@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import contenders
 import numpy as np
 from race import read_cases
+from racing import contenders
 
 import rnnl
 

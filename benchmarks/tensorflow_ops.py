@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contenders import Case
 from race import median_call
+from racing.contenders import Case
 
 import rnnl
 from rnnl.frontends import tf

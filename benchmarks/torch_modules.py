@@ -18,11 +18,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import contenders
 import numpy as np
 import torch
-from contenders import Case
 from race import TOLERANCE, read_cases
+from racing import contenders
+from racing.contenders import Case
 from torch import Tensor, nn
 from turns import take_turns, verdict
 

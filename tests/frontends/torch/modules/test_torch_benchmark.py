@@ -12,7 +12,8 @@ FOLDER = ROOT / "benchmarks"
 
 
 @pytest.mark.parametrize(
-    ("command", "verdicts"), [("torch_modules.py vad-step", 4), ("programs.py episodes-in-one-call --units 8", 1)]
+    ("command", "verdicts"),
+    [("torch_modules.py vad-step", 4), ("programs.py episodes-in-one-call --units 8", 1), ("loops.py classifier", 1)],
 )
 def test_one_case(command, verdicts, monkeypatch, capsys):
     script, *arguments = command.split()

@@ -13,8 +13,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from contenders import GATES, Case
-
+from racing.contenders import GATES, Case
 from rnnl import DataType
 from rnnl.engines.cpu.abi.signatures import Address
 from rnnl.engines.cpu.codegen import vector_tiles, x86

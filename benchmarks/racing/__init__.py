@@ -1,0 +1,1 @@
+"""What the races of single problems share: the contenders, the real oneDNN, and the limits of the machine."""
