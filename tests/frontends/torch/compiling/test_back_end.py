@@ -126,6 +126,7 @@ def test_recurrent_layers_run_on_rnnl():
     assert set(rows) == {(f"LSTM {H} -> {H}", None), (f"GRU {H} -> {H}", None)}
 
 
+@needs_release("torch", (2, 13))
 def test_a_packed_sequence_is_in_no_graph_and_so_needs_enable():
     def model(m, x, lengths):
         y, state = m.lstm(pack_padded_sequence(x, lengths, enforce_sorted=False))
@@ -168,6 +169,7 @@ def convolutional(m, x, h):
     return h
 
 
+@needs_release("torch", (2, 13))
 @pytest.mark.parametrize("model", [few_steps, convolutional])
 def test_what_would_be_no_faster_is_left(model):
     ((_, reason),) = both(model, torch.randn(T, N, H), torch.randn(N, H), rtol=0, atol=0)

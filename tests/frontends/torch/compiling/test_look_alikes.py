@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers.optional import needs_release
 from helpers.pytorch.compiled import H, N, T, compared
 from torch.nn import functional
 
@@ -367,6 +368,7 @@ def test_programs_that_share_or_change_memory_or_are_wired_otherwise(program, tr
     compared(program, trains=trains, fullgraph=True)
 
 
+@needs_release("torch", (2, 13))
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
