@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from rnnl.base.errors import mismatch
-from rnnl.frontends.torch.modules import subclasses
+from rnnl.frontends.torch.modules import spelling, subclasses
 from rnnl.frontends.torch.modules.calls import RecurrentModule
 from rnnl.frontends.torch.modules.cells import GRUCell, LSTMCell, RNNCell
 from rnnl.frontends.torch.modules.floats import FloatModule
@@ -73,22 +73,24 @@ def _convert_one(module: nn.Module, devices: tuple[str, ...]) -> str | None:
         return _OWN_FORWARD
     kind = parametrize.type_before_parametrizations(module)
     try:
-        _set_class(module, subclasses.derived(kind, devices))
+        _replace_class(module, subclasses.derived(kind, devices))
     except Exception as error:  # its metaclass and its __init_subclass__ are the user's code
         return f"no class can be derived from {kind.__name__} ({error}): use rnnl.enable() instead"
+    if methods := spelling.with_stock_call(kind):
+        return f"{kind.__name__}.{min(methods)} calls PyTorch's code by name: use super(), or rnnl.enable()"
     return None
 
 
-def _set_class(module: nn.Module, kind: type) -> None:
+def _replace_class(module: nn.Module, kind: type) -> None:
     if parametrize.is_parametrized(module):  # it has a class of its own, with the properties
         kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
-    object.__setattr__(module, "__class__", kind)
+    subclasses.set_class(module, kind)
 
 
 def swap_class(module: nn.Module) -> None:
     replacement = REPLACEMENTS.get(parametrize.type_before_parametrizations(module))
     if replacement and not reason(module):
-        _set_class(module, replacement)
+        _replace_class(module, replacement)
         module._changed()  # type: ignore[operator]
 
 

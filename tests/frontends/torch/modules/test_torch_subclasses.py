@@ -57,7 +57,38 @@ class OwnRNNCell(nn.RNNCell):
         return type(self), (self.input_size, self.hidden_size), self.__dict__
 
 
-KINDS = OwnLSTM, OwnGRU, OwnRNN, OwnLSTMCell, OwnGRUCell, OwnRNNCell
+class Scaling(nn.GRU):
+    def __init_subclass__(cls, scale=1):
+        cls.scale = scale
+
+    def forward(self, x):
+        return super().forward(self.scale * x)
+
+
+class WithKeyword(Scaling, scale=3):
+    pass
+
+
+class Wrapping(type):
+    def __init__(cls, *arguments):
+        forward = cls.forward
+        cls.forward = lambda self, x: forward(self, 2 * x)
+
+
+class Wrapped(Scaling, metaclass=Wrapping):
+    pass
+
+
+class NamesItsClass(nn.GRUCell):
+    def __init__(self, *sizes):
+        super(self.__class__, self).__init__(*sizes)
+        self.kind = None
+
+    def __getstate__(self):
+        return vars(self) | {"kind": type(self)}
+
+
+KINDS = OwnLSTM, OwnGRU, OwnRNN, OwnLSTMCell, OwnGRUCell, OwnRNNCell, WithKeyword, Wrapped, NamesItsClass
 
 
 def case(kind):
@@ -102,6 +133,43 @@ def test_copies_stay_converted(kind):
         check(each, oracle, x)
     names = [argument for _, argument, _ in pickletools.genops(pickle.dumps(module, 2)) if "rnnl." in str(argument)]
     assert names == ["rnnl.frontends.torch restore_subclass"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_class_makes_new_modules(kind):
+    module, oracle, x = case(kind)
+    new = type(module)(5, 7)
+    new.load_state_dict(oracle.state_dict())
+    check(new, oracle, x)
+
+
+class ByAttribute(nn.GRU):
+    def forward(self, x):
+        return super(self.__class__, self).forward(x)
+
+
+class ByType(nn.GRU):
+    @torch.enable_grad()
+    def forward(self, x):
+        return super(type(self), self).forward(x)
+
+
+class ByVariable(nn.GRU):
+    def forward(self, x):
+        kind = type(self)
+        return super(kind, self).forward(x)
+
+
+class ByName(nn.GRU):
+    def forward(self, x):
+        return nn.GRU.forward(self, x)
+
+
+@pytest.mark.parametrize("kind", [ByAttribute, ByType, ByVariable, ByName])
+def test_calls_of_the_base_that_cannot_reach_rnnl_still_work_and_are_named(kind):
+    with pytest.warns(UserWarning, match=r"convert leaves alone .*forward .*rnnl\.enable"):
+        module, oracle, x = case(kind)
+    check(module, oracle, x, on_rnnl=False)
 
 
 def test_a_packed_sequence():
