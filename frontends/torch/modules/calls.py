@@ -124,7 +124,7 @@ class SequenceCall(Call):
                 x = input.transpose(0, 1) if is_swapped else input
                 results = self._attempt(self._known_form or self._remembered_form(), x, initial)
                 if results:
-                    y = results[0].transpose(0, 1) if is_swapped else results[0]
+                    y = _batch_first(results[0]) if is_swapped else results[0]
                     return y, results[1:] if is_lstm else results[1]
         return self._carefully(input, hx, resets)
 
@@ -159,7 +159,7 @@ class SequenceCall(Call):
         if is_single:
             y, *final = [result.squeeze(1) for result in (y, *final)]
         elif is_swapped:
-            y = y.transpose(0, 1)
+            y = y.transpose(0, 1) if on_stock or is_dynamo_compiling() else _batch_first(y)
         elif is_packed:
             y = input._replace(data=y)
         return y, tuple(final) if form.mode == "LSTM" else final[0]
@@ -221,6 +221,11 @@ class RecurrentModule(Call, nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._changed()
+
+
+def _batch_first(y: Tensor) -> Tensor:
+    """In place, as PyTorch does it: a view refuses ``detach_``, and gradients if it was made under ``no_grad``."""
+    return y.transpose_(0, 1)
 
 
 def _in_types(results: Sequence[Tensor], types: Sequence[torch.dtype]) -> Sequence[Tensor]:

@@ -107,6 +107,11 @@ def _train(
     is_in_a_loop = initial and initial[0].grad_fn
     tally = weights.tally(parameters) if is_in_a_loop and launcher.on_cpu and x.dtype is float32 else None
     link = tally.link if tally else None
+    # PyTorch saves no input of frozen weights, so a program may go on to change it in place, as in x += gru(x)[0].
+    if not parameters[0].requires_grad:
+        x = x.clone()
+    if not parameters[1].requires_grad:
+        initial = [state.clone() for state in initial]
     return _record((call, weights, reserve, results, tally), link, x, *initial, *parameters)  # type: ignore[no-any-return, no-untyped-call]
 
 

@@ -117,6 +117,38 @@ def test_changed_parameters_count_and_none_is_kept(x):
     assert weight() is None
 
 
+@pytest.mark.parametrize("kind", [nn.GRU, nn.RNN, nn.GRUCell, nn.RNNCell])
+def test_the_inputs_of_frozen_weights_may_change_in_place(kind, x):
+    module = kind(5, 5).requires_grad_(False)
+    is_cell = isinstance(module, nn.RNNCellBase)
+
+    def gradient():
+        given, h = 2 * (x.requires_grad_()[0] if is_cell else x.requires_grad_()), 3 * (x[1] if is_cell else x[:1])
+        given += tree_leaves(module(given, h))[0]
+        h.zero_()
+        return torch.autograd.grad(given.sin().sum(), x)
+
+    expected = gradient()
+    with enabled() as usage:
+        assert_close(gradient(), expected)
+    assert [reason for _, reason in usage] == [None]
+
+
+@pytest.mark.parametrize("dropout", [0, 1])
+def test_a_batch_first_output_is_no_view(dropout, x):
+    module, offset = stock("gru", batch_first=True, num_layers=2, dropout=dropout), torch.ones(7, requires_grad=True)
+
+    def changed():
+        with torch.no_grad():
+            y = module(x)[0]
+        y += offset
+        return [y, *torch.autograd.grad(y.sin().sum(), offset), module(x)[0].detach_()]
+
+    expected = changed()
+    with enabled():
+        assert_close(changed(), expected)
+
+
 def test_subclasses_threads_and_a_default_device(x):
     class Doubling(nn.GRU):
         def forward(self, x):
