@@ -9,7 +9,7 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Sequence
-from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFileLoader
+from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader, SourcelessFileLoader
 from types import CodeType, ModuleType, TracebackType
 
 from rnnl.frontends.shared.usage import usage
@@ -53,7 +53,7 @@ def run(script: str | None, module: str | None, arguments: Sequence[str], report
 
 def _run_path(path: str, main: ModuleType) -> int:
     if pkgutil.get_importer(path):  # a folder or a zip file
-        sys.path.insert(0, path)
+        _put_first(path)
         _run_as_main("__main__", alter_argv=False)
         return 0
     loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
@@ -72,7 +72,20 @@ def _run_path(path: str, main: ModuleType) -> int:
 
 def _lead_path_with(folder: str) -> None:
     if not sys.flags.safe_path:
-        sys.path.insert(0, folder)
+        _put_first(folder)
+
+
+def _put_first(folder: str) -> None:
+    """Leads ``sys.path`` with the folder, and forgets what this command has imported that would hide its modules."""
+    sys.path.insert(0, folder)
+    names = list(sys.modules)  # in the order in which their imports ended
+    ours = names[names.index("site" if "site" in names else "__main__") + 1 :]
+    for package in {name for name in ours if "." not in name} - {"__main__", "rnnl"}:
+        spec = PathFinder.find_spec(package, [folder])
+        if spec and spec.origin and spec.origin != getattr(sys.modules[package], "__file__", spec.origin):
+            for name in ours:
+                if name.partition(".")[0] == package:
+                    del sys.modules[name]
 
 
 def _hide_our_frames(traceback: TracebackType | None) -> None:

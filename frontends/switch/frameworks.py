@@ -11,7 +11,7 @@ from functools import partial
 
 from rnnl.base.errors import mismatch
 from rnnl.engines.system import forks
-from rnnl.frontends.switch.imports import ImportWatch
+from rnnl.frontends.switch.imports import ImportWatch, StandardLibraryFirst
 
 # By a framework's package, the module whose ``switch_on()`` enables it and returns the function that undoes that.
 _FRAMEWORKS = {"torch": "rnnl.frontends.torch.enabling"}
@@ -66,7 +66,8 @@ def _turn_on(names: Collection[str]) -> None:
 
 def _attach(name: str) -> None:
     try:
-        adapter = importlib.import_module(_FRAMEWORKS[name])  # outside the lock, as it may wait for another thread
+        with StandardLibraryFirst():
+            adapter = importlib.import_module(_FRAMEWORKS[name])  # outside the lock, as it may wait for another thread
     except Exception as error:  # the program's own import of the framework must not fail
         warnings.warn(f"rnnl leaves {name} as it is: {error}", stacklevel=2)
         return

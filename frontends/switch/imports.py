@@ -1,10 +1,12 @@
-"""Calls a function as soon as a package has been imported, without importing it."""
+"""Hooks into Python's imports: one that waits for a package, and one that keeps a program's files out of ours."""
 
 from __future__ import annotations
 
+import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -19,9 +21,7 @@ class ImportWatch:
         sys.meta_path.insert(0, self)
 
     def cancel(self) -> None:
-        if self in sys.meta_path:
-            # A new list, as an import in another thread would skip a finder if the one that it walks got shorter.
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        _remove(self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self._package or self._is_asking:  # another finder may ask all the others too
@@ -57,3 +57,38 @@ class _Loader:
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
         self._afterwards()
+
+
+class StandardLibraryFirst:
+    """A context in which this thread gets the standard library's modules, even if a program has files of their names.
+
+    What rnnl imports in a program's stead would otherwise run its ``profile.py``. The program can still import that.
+    """
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._borrowed: set[str] = set()
+
+    def __enter__(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *_: object) -> None:
+        _remove(self)
+        for name in list(sys.modules):
+            if name.partition(".")[0] in self._borrowed:
+                del sys.modules[name]
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in sys.stdlib_module_names or threading.get_ident() != self._thread:
+            return None
+        standard, usual = PathFinder.find_spec(name, [os.path.dirname(os.__file__)]), PathFinder.find_spec(name)
+        if not standard or not usual or standard.origin == usual.origin:
+            return None
+        self._borrowed.add(name)
+        return standard
+
+
+def _remove(finder: object) -> None:
+    if finder in sys.meta_path:
+        # A new list, as an import in another thread would skip a finder if the one that it walks got shorter.
+        sys.meta_path = [other for other in sys.meta_path if other is not finder]

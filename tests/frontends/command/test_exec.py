@@ -23,6 +23,9 @@ warnings.warn("as usual")
 FILES = {
     "folder/show.py": SHOW,
     "folder/__main__.py": SHOW,
+    "own/statistics.py": "MINE = True",
+    "own/os.py": "",
+    "own/__main__.py": "import os, statistics; print(statistics.MINE, os.sep)",
     "status.py": "raise SystemExit(7)",
     "words.py": "import sys; sys.exit('no')",
     "fails.py": "def f():\n    open('missing')\nf()",
@@ -38,6 +41,8 @@ CALLS = [
     "folder a",
     "packed.zip a",
     "compiled.pyc",
+    "own/__main__.py",
+    "own",
     "status.py",
     "words.py",
     "fails.py",
@@ -53,8 +58,8 @@ CALLS = [
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")
-    (folder / "folder").mkdir()
     for name, text in FILES.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     with zipfile.ZipFile(folder / "packed.zip", "w") as archive:
         archive.writestr("__main__.py", SHOW)
@@ -86,6 +91,14 @@ def test_the_report_comes_last_even_after_a_failure(tmp_path):
     status, out, err = outcome(tmp_path, "-m", "rnnl", "exec", "--report", "train.py")
     assert (status, out) == (1, "")
     assert err.split() == ["no", "framework", "what", "calls", "on", "rnnl", "torch", "GRU", "5", "->", "7", "1", "yes"]
+
+
+def test_a_script_with_the_name_of_a_standard_module_runs_once(tmp_path):
+    pytest.importorskip("torch")
+    lines = "import sys, torch", "torch.nn.GRU(5, 7)(torch.ones(3, 5))", "print(__name__, 'profile' in sys.modules)"
+    (tmp_path / "profile.py").write_text("\n".join(lines))
+    status, out, err = outcome(tmp_path, "-m", "rnnl", "exec", "--report", "profile.py")
+    assert (status, out, err.split()[-2:]) == (0, "__main__ False\n", ["1", "yes"])
 
 
 @pytest.mark.parametrize("call", ["", "--report", "-m", "--unknown train.py"])
