@@ -72,6 +72,8 @@ def placement_of(body: Body, given: Values) -> Placement:
         real = {ref: fake(value) for ref, value in given.items()}
         stepped(body, real, result_of)
         shapes = [given[Ref(Role.STATE, number)].shape for number in range(len(body.states))]
+        if any(0 in shape for shape in shapes):
+            raise Misfit(None, f"{body.calls[0].operation.place}: a state is empty")
         likely = [size for shape in shapes for size in _likely_batches(shape)]
         searches = {batch: _Search(body, given, real, batch) for batch in (*likely, *itertools.chain(*shapes))}
         for search in searches.values():

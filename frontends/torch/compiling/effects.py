@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from rnnl.frontends.torch.compiling.examples import hint_of, tensors_in
-from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value, changes_the_view
+from rnnl.frontends.torch.compiling.reading import HOOKS, Operation, Reading, Value, changes_the_view
 from rnnl.frontends.torch.scan.observing.checker import storage_of, written_by
 from rnnl.frontends.torch.scan.tracing import faking
 from rnnl.frontends.torch.support.internals import FakeTensor, FakeTensorMode, TorchDispatchMode
@@ -54,7 +54,7 @@ def effects_of(reading: Reading, operation: Operation) -> Effects | None:
 def _is_an_operator(node: fx.Node) -> bool:
     """Whether a node is PyTorch's or Python's own, and holds no graph. Any other function may have side effects."""
     if node.op != "call_function":
-        return node.op == "call_method" and node.target != "register_hook"
+        return node.op == "call_method" and node.target not in HOOKS
     package = str(getattr(node.target, "__module__", None)).partition(".")[0]
     is_operator = node.target in (getattr, abs) or package in ("torch", "_operator", "einops")
     return is_operator and getattr(node.target, "namespace", "") != "higher_order"

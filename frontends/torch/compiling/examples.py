@@ -48,3 +48,11 @@ def hint_of(number: Any) -> Any:
 def size_of(tensor: Tensor) -> int:
     """Its elements, at the sizes that Dynamo met."""
     return math.prod(hint_of(size) or 1 for size in tensor.shape)
+
+
+def order_of(example: Tensor) -> list[int] | None:
+    """Its axes as they lie in memory, the outermost first. None if that is their own order."""
+    strides, sizes = [*map(hint_of, example.stride())], [*map(hint_of, example.shape)]
+    order = sorted(range(example.dim()), key=lambda axis: -strides[axis])
+    longer = [axis for axis in order if sizes[axis] != 1]
+    return None if longer == sorted(longer) else order

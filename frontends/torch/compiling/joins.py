@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rnnl.frontends.torch.compiling.examples import hint_of, kind_of
+from rnnl.frontends.torch.compiling.examples import hint_of, kind_of, order_of
 from rnnl.frontends.torch.compiling.reading import Operation, Value
 from rnnl.frontends.torch.compiling.slices import Timeline, shape_of
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]  # the outputs, and the final states
-Order = Sequence[int] | None  # of a tensor's axes in memory, the outermost first. None if it is contiguous
+Order = Sequence[int] | None  # as order_of gives it
 
 _JOINS = {torch.stack: True, torch.cat: False, torch.concat: False, torch.concatenate: False}  # whether each stacks
 
@@ -32,13 +32,6 @@ def join_of(operation: Operation) -> tuple[Sequence[Value], int, bool] | None:
     return (values, dim % result.dim(), _JOINS[operation.node.target]) if is_alike else None
 
 
-def order_of(example: Tensor) -> Order:
-    strides, sizes = [*map(hint_of, example.stride())], [*map(hint_of, example.shape)]
-    order = sorted(range(example.dim()), key=lambda axis: -strides[axis])
-    longer = [axis for axis in order if sizes[axis] != 1]
-    return None if longer == sorted(longer) else order
-
-
 def fills(timeline: Timeline, value: Tensor) -> bool:
     """Whether a value has the shape of one step's slice, so that assigning it broadcasts nothing."""
     ours, theirs = shape_of(timeline), map(hint_of, value.shape)
@@ -50,7 +43,8 @@ def output(results: Results, number: int) -> Tensor:
 
 
 def final_state(results: Results, number: int, order: Order) -> Tensor:
-    return _laid_out(results[1][number], order)
+    state = results[1][number]
+    return _copied(state, order) if order or state._is_view() else state
 
 
 def write_back(state: Tensor, results: Results, number: int) -> None:
@@ -58,18 +52,18 @@ def write_back(state: Tensor, results: Results, number: int) -> None:
 
 
 def last_step(steps: Tensor, order: Order) -> Tensor:
-    return _laid_out(steps[-1].clone(), order)
+    return _copied(steps[-1], order)
 
 
 def steps_apart(steps: Tensor, order: Order) -> list[Tensor]:
-    """Copies, not views: the program may change one in place."""
-    return [_laid_out(step.clone(), order) for step in steps.unbind()]
+    return [_copied(step, order) for step in steps.unbind()]
 
 
-def _laid_out(tensor: Tensor, order: Order) -> Tensor:
+def _copied(tensor: Tensor, order: Order) -> Tensor:
+    """It is no view, as the program may change it in place, or call ``detach_``."""
     if order is None:
-        return tensor.contiguous()
-    return tensor.permute(*order).contiguous().permute(*sorted(range(len(order)), key=order.__getitem__))
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def numbers(values: Sequence[float]) -> Tensor:
@@ -85,7 +79,8 @@ def joined(pieces: Sequence[tuple[Tensor, Any]], dim: int, stacks: bool, may_sha
     whole = parts[0] if len(parts) == 1 and may_share else torch.cat(parts, dim)
     if whole.requires_grad and not torch.is_grad_enabled():
         whole = whole.detach()
-    return whole.contiguous() if stacks else whole.contiguous().flatten(dim, dim + 1)
+    whole = whole.contiguous() if stacks else whole.contiguous().flatten(dim, dim + 1)
+    return torch.ops.aten._unsafe_view(whole, whole.shape) if whole._is_view() else whole  # which counts as no view
 
 
 def _some_steps(tensor: Tensor, steps: range) -> Tensor:

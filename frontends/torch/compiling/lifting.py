@@ -14,6 +14,7 @@ from rnnl.frontends.torch.compiling.batch_axes import PROBE, Axis, Misfit, Place
 from rnnl.frontends.torch.compiling.bodies import Body, Call, Ref, Role
 from rnnl.frontends.torch.compiling.effects import on_fake_tensors
 from rnnl.frontends.torch.compiling.stepping import Values, result_of, stepped, value_of
+from rnnl.frontends.torch.support.internals import _is_vmap_fallback_enabled, _set_vmap_fallback_enabled
 
 
 def has_no_batch(body: Body, given: Values) -> bool:
@@ -62,7 +63,12 @@ def _lifted(call: Call, values: Values, shared: set[Ref]) -> Callable[[Values, A
     # vmap has no rule for some functions that are made of others, such as lstm_cell.
     operators = make_fx(function, {torch.ops.aten.addmm.default: _addmm})(*operands)
     rows = [each if dim is None else fake(each, (PROBE, *each.shape)) for each, dim in zip(operands, dims)]
-    graph = make_fx(lambda *tensors: torch.vmap(operators, dims, randomness="different")(*tensors))(*rows)
+    had_fallback = _is_vmap_fallback_enabled()
+    _set_vmap_fallback_enabled(False)  # which would trace an operator once for each row
+    try:
+        graph = make_fx(lambda *tensors: torch.vmap(operators, dims, randomness="different")(*tensors))(*rows)
+    finally:
+        _set_vmap_fallback_enabled(had_fallback)
     if graph.graph.find_nodes(op="get_attr"):  # a fake constant
         raise NotImplementedError
     return lambda known, batch: _ForBatch(graph, batch).run(None, *(value_of(known, ref) for ref in refs))

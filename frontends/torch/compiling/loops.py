@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from rnnl.base.errors import Unimplemented
 from rnnl.frontends.torch.compiling.effects import Effects, effects_of
-from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value, storages_of
+from rnnl.frontends.torch.compiling.examples import order_of, tensors_in
+from rnnl.frontends.torch.compiling.reading import HOOKS, Operation, Reading, Value, storages_of
 from rnnl.frontends.torch.compiling.repeats import Steps
 
 _GENERATOR = 0  # counts as a storage that every draw writes
@@ -66,6 +67,7 @@ class Loop:
         Raises Unimplemented if the operations must stay in their order.
         """
         self._refuse_numbers_of_values()
+        self._refuse_hooks()
         self.effects = {operation: self._effects_of(operation) for operation in self._operations()}
         self.written = {
             storage
@@ -88,6 +90,9 @@ class Loop:
 
         for storage, operations in touches.items():
             self._check_writes(storage, operations)
+        for operation in (each for each, effects in self.effects.items() if effects.draws):
+            if any(map(order_of, tensors_in(Value(operation.node).example))):  # it draws in the order of memory
+                self.leave(self.place_of(operation), f"{operation.place}: {operation.name} fills a transposed tensor")
 
     def has_a_cycle(self) -> bool:
         """Whether some place depends on itself, by way of an earlier step or of a tensor that it updates in place."""
@@ -142,6 +147,13 @@ class Loop:
             users = node.users if is_number else ()
             if any(user in reading.operation_of or reading.position[user] not in self.span for user in users):
                 raise Unimplemented(f"{self.steps[0][0].place}: a step takes a number out of a tensor")
+
+    def _refuse_hooks(self) -> None:
+        """Raises if a step's result is given a hook later. The gradient would not pass it on its way between steps."""
+        for hook in (operation for operation in self.reading.operations if operation.name in HOOKS):
+            makers = [self.reading.maker[storage] for value in hook.values for storage in storages_of(value)]
+            if any(node in self.spots for node in (*makers, *(value.node for value in hook.values))):
+                raise Unimplemented(f"{hook.place}: a step's result is given a hook")
 
     def _touches(self) -> dict[int, list[Operation]]:
         """For each storage that the steps write, the operations that make, read or write it, in order."""

@@ -23,6 +23,8 @@ from rnnl.frontends.torch.scan.places import line_of
 from rnnl.frontends.torch.support.internals import _enter_autocast, _exit_autocast, _set_grad_enabled
 
 _PLAIN = int, float, complex, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format
+HOOKS = "register_hook", "retain_grad"
+
 _OF_NUMBERS = "_operator", "builtins", "math", "torch"
 _FILLS = {f"{new}{fill}{like}" for fill in ("zeros", "ones", "full") for new in ("", "new_") for like in ("", "_like")}
 
@@ -80,7 +82,7 @@ class Operation:
 
 
 class Reading:
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, modes: Modes) -> None:
         self.module = module
         self.position = {node: position for position, node in enumerate(module.graph.nodes)}
         self.operations: list[Operation] = []
@@ -88,12 +90,11 @@ class Reading:
         self.modes: dict[fx.Node, Modes] = {}  # in force just after each node
         self.readers: dict[Value, list[Operation]] = defaultdict(list)
         self.maker: dict[int, fx.Node] = {}  # of each storage
-        self.written: set[int] = set()  # the storages that any node writes
-        self.reshaped: set[int] = set()  # those of tensors whose shape or history is changed in place
+        self.written: set[int] = set()  # the storages whose tensors any node changes
+        self.reshaped: set[int] = set()  # those of them for which that is a shape, a history or a hook
         self.constants: dict[fx.Node, Hashable] = {}  # the nodes that can run at any time; equal ones have equal keys
         self._values: dict[fx.Node, Value] = {}
         self._numbers: dict[str, Value] = {}  # the first that has each symbolic expression
-        modes = Modes(torch.is_grad_enabled(), ())
         for node in self.position:
             modes = self.modes[node] = _modes_after(node, modes)
             self._note_storages(node)
@@ -118,8 +119,12 @@ class Reading:
             self.maker.setdefault(storage_of(tensor), node)
             if tensor.is_inference() or tensor._version:
                 self.written.add(storage_of(tensor))
-            if changes_the_view(node):
-                self.reshaped.add(storage_of(tensor))
+        if changes_the_view(node) or name_of(node) in HOOKS:
+            storages = {
+                storage_of(tensor) for source in node.all_input_nodes for tensor in tensors_in(example_of(source))
+            }
+            self.reshaped |= storages
+            self.written |= storages
 
     def _value_of(self, node: fx.Node) -> Value:
         example = example_of(node)
@@ -130,8 +135,8 @@ class Reading:
         first = self._values[node.args[0]]
         if node.target is operator.getitem and isinstance(first.example, tuple | list) and type(node.args[1]) is int:
             return Value(first.node, (*first.path, node.args[1] % len(first.example)))
-        if isinstance(example, Tensor) and example is first.example and storage_of(example) in self.written:
-            return first  # an operation in place
+        if isinstance(example, Tensor) and example is first.example and name_of(node) != "contiguous":
+            return first  # an operation in place, or one that had nothing to do
         return Value(node)
 
     def _is_listed(self, node: fx.Node) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value
 Steps = list[list[Operation]]
 
 _FEWEST_STEPS = 3
+_MOST_IN_A_STEP = 3  # times that its rarest line may run, as in a step that is several of the loop's own
 _MOST_BEGINNINGS = 3  # that are tried for one stretch
 
 
@@ -37,14 +38,14 @@ def stretches_of(reading: Reading) -> list[Stretch]:
     """Those with the most steps come first: of two loops inside each other, that is the one over time."""
     numbers: dict[Hashable, int] = {}
     tokens = [numbers.setdefault(_token_of(operation), len(numbers)) for operation in reading.operations]
-    latest: dict[int, int] = {}
+    latest: dict[int, list[int]] = defaultdict(list)
     distances = Counter[int]()
     for position, token in enumerate(tokens):
-        distances[position - latest.get(token, position)] += 1
-        latest[token] = position
+        distances.update(position - earlier for earlier in latest[token][-_MOST_IN_A_STEP:])
+        latest[token].append(position)
     line = np.array(tokens)
     found = []
-    for period in (distance for distance, count in distances.items() if distance and count >= _FEWEST_STEPS - 1):
+    for period in (distance for distance, count in distances.items() if count >= _FEWEST_STEPS - 1):
         edges = np.flatnonzero(np.diff(line[period:] == line[:-period], prepend=False, append=False)).tolist()
         found += [Stretch(start, stop + period, period) for start, stop in zip(edges[::2], edges[1::2])]
     return sorted((each for each in found if each.steps >= _FEWEST_STEPS), key=lambda each: (-each.steps, each.start))

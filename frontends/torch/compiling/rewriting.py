@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from rnnl.frontends.torch.compiling import joins
 from rnnl.frontends.torch.compiling.bodies import Ref, Role, is_view
 from rnnl.frontends.torch.compiling.choosing import Choice
-from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value, storages_of
+from rnnl.frontends.torch.compiling.examples import order_of, tensors_in
+from rnnl.frontends.torch.compiling.reading import Operation, Reading, Value, name_of, storages_of
 from rnnl.frontends.torch.compiling.slices import (
     Timeline,
     is_slice,
@@ -77,7 +77,7 @@ class _Rewriter:
 
     def _copy(self, node: fx.Node, site: _Site | None = None) -> fx.Node:
         args, keywords = fx.map_arg((node.args, node.kwargs), self._of_node)
-        target = node.target if isinstance(node.target, str) else functions.COUNTED.get(node.target, node.target)
+        target = _target_for(node)
         with self._at(site, self._reading.modes[node].follows_gradients):
             return self.graph.create_node(node.op, target, args, keywords, node.name)
 
@@ -99,7 +99,8 @@ class _Rewriter:
 
     def _of_value(self, value: Value) -> fx.Node:
         if value not in self._new:
-            site = self._sites.get(value.node)
+            if site := self._sites.get(value.node):
+                self._handed_out |= storages_of(value)
             if site and self._is_computed(site, value) and not is_view(site.loop, value):
                 self._new[value] = self._result(site, value)
             elif not value.path:
@@ -119,9 +120,8 @@ class _Rewriter:
     def _result(self, site: _Site, value: Value) -> fx.Node:
         """One step's result, as a tensor of its own with the layout that it had."""
         step, place = site.loop.spots[value.node]
-        ref, order = Ref(Role.RESULT, place, value.path), joins.order_of(value.example)
+        ref, order = Ref(Role.RESULT, place, value.path), order_of(value.example)
         finals = [state.new for state in site.body.states]
-        self._handed_out |= storages_of(value)
         is_last = step == len(site.loop.steps) - 1
         column = None if is_last and ref in finals else self._column(site, ref)
         with self._at(site, site.body.follows_gradients):
@@ -146,9 +146,8 @@ class _Rewriter:
             return None
         step, place = site.loop.spots[value.node]
         ref = Ref(Role.RESULT, place, value.path)
-        may_have_changed = any(
-            storage in self._handed_out or site.loop.is_outside(storage) for storage in storages & self._reading.written
-        )
+        changed = storages & self._reading.written
+        may_have_changed = any(storage in self._handed_out or site.loop.is_outside(storage) for storage in changed)
         return None if may_have_changed or ref not in site.body.outputs else (site, ref, step)
 
     def _pieces(self, values: Sequence[Value]) -> list[tuple[fx.Node, range | None]]:
@@ -194,8 +193,7 @@ class _Rewriter:
         initial = [self._of_value(state.initial) for state in body.states]
         fixed = [self._of_value(value) for value in body.fixed]
         with self._at(site, body.follows_gradients):
-            states = [node if state.new else self._call(torch.clone, node) for node, state in zip(initial, body.states)]
-            site.results = self._call(site.rolled.run, inputs, states, fixed)
+            site.results = self._call(site.rolled.run, inputs, initial, fixed)
             for number, state in enumerate(body.states):
                 if state.new is None:
                     self._call(joins.write_back, initial[number], site.results, number)
@@ -252,3 +250,11 @@ class _Rewriter:
             stacked = self._join(pieces, 0, True, True)
         self._on_timeline(site, write_steps, timeline, stacked)
         return True
+
+
+def _target_for(node: fx.Node) -> Any:
+    """rnnl's function for a recurrent layer, unless that is a cell whose transposed state would lose its layout."""
+    if isinstance(node.target, str) or node.target not in functions.COUNTED:
+        return node.target
+    is_transposed = name_of(node).endswith("_cell") and any(map(order_of, tensors_in(Value(node).example)))
+    return node.target if is_transposed else functions.COUNTED[node.target]

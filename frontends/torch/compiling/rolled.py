@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rnnl.base.errors import Error
 from rnnl.frontends.shared import usage
@@ -21,7 +21,8 @@ from rnnl.frontends.torch.scan.plain.origin import Origin
 from rnnl.frontends.torch.scan.program import Program
 from rnnl.frontends.torch.scan.records import StepSetting
 from rnnl.frontends.torch.scan.traces import Traces, remember
-from rnnl.frontends.torch.support.tools import active_tool
+from rnnl.frontends.torch.support.internals import any_requires_grad
+from rnnl.frontends.torch.support.tools import active_tool, needs_the_loop
 
 _MARK = re.compile(r" \[place (-?\d+)\]")
 
@@ -44,7 +45,7 @@ class Rolled:
 
     def run(self, inputs: Sequence[Tensor], states: Sequence[Tensor], fixed: Sequence[Any]) -> Any:
         """The outputs, each with the steps first, and the final states."""
-        scan = active_tool() or self._scan_for(inputs, states, fixed)
+        scan = f"under {active_tool()}" if needs_the_loop() else self._scan_for(inputs, states, fixed)
         if isinstance(scan, _Scan):
             generator = torch.get_rng_state() if scan.draws else None
             try:
@@ -64,8 +65,8 @@ class Rolled:
         if (scan := self._scans.get(key)) is None:
             try:
                 scan = self._new_scan(inputs, states, fixed)
-            except Misfit as misfit:
-                scan = str(misfit)
+            except Exception as error:  # of any kind: if the sizes are wrong, the loop will tell in PyTorch's words
+                scan = str(error)
             remember(self._scans, key, scan)
         return scan
 
@@ -73,8 +74,8 @@ class Rolled:
         given = given_values([sequence[0] for sequence in inputs], states, fixed)
         try:
             placement = placement_of(self.body, given)
-        except Misfit:
-            if not has_no_batch(self.body, given):
+        except Misfit as misfit:
+            if misfit.place is None or not has_no_batch(self.body, given):
                 raise
             placement = lifted(self.body, given)
         scan = _Scan(placement, self._steps, self._traces)
@@ -97,12 +98,12 @@ class _Scan:
     """A placement as the cell of a Scan."""
 
     def __init__(self, placement: Placement, steps: int, traces: Traces) -> None:
-        self._body, self._batch, axes, self._output_axes = placement
+        self._body, self._batch, self._axes, self._output_axes = placement
         self._steps = steps
         self._traces = traces
         self._rows: dict[Role, list[tuple[Ref, Axis]]] = {role: [] for role in (Role.INPUT, Role.STATE, Role.FIXED)}
-        for ref in sorted(axes, key=lambda ref: ref.number):
-            if axis := axes[ref]:
+        for ref in sorted(self._axes, key=lambda ref: ref.number):
+            if axis := self._axes[ref]:
                 self._rows[ref.role].append((ref, axis))
         self._known: tuple[StepSetting, Program, list[int]] | None = None
         self.draws = False
@@ -131,6 +132,10 @@ class _Scan:
         return has_integers and any(isinstance(leaf, Ref) for call in indexing for leaf in call.leaves[1:])
 
     def run(self, inputs: Sequence[Tensor], states: Sequence[Tensor], fixed: Sequence[Any]) -> Any:
+        if torch.is_grad_enabled() and any_requires_grad(*inputs, *states, *fixed):
+            # Backward reads all these. The loop may have saved none, so the program is free to change them.
+            inputs, states = [self._own(number, steps) for number, steps in enumerate(inputs)], [*map(_copy_of, states)]
+            fixed = [value if isinstance(value, nn.Parameter) else _copy_of(value) for value in fixed]
         setting, given = self._arguments(inputs, states, fixed)
         if self._known and setting == self._known[0]:
             program, weights = self._known[1], [fixed[number] for number in self._known[2]]
@@ -143,20 +148,25 @@ class _Scan:
         finals = zip(results[len(outputs) :], self._rows[Role.STATE])
         return outputs, [axis.back(final, 0) for final, (_, axis) in finals]
 
+    def _own(self, number: int, steps: Tensor) -> Tensor:
+        """An input, copied unless it will be anyway, to put its batch first."""
+        axis = self._axes.get(Ref(Role.INPUT, number))
+        return steps if axis is None or not self._in_rows(steps, axis).is_contiguous() else _copy_of(steps)
+
     def _arguments(
         self, inputs: Sequence[Tensor], states: Sequence[Tensor], fixed: Sequence[Any]
     ) -> tuple[StepSetting, list[Tensor]]:
-        x = [self._sequence(inputs[ref.number], axis) for ref, axis in self._rows[Role.INPUT]]
+        x = [self._in_rows(inputs[ref.number], axis).contiguous() for ref, axis in self._rows[Role.INPUT]]
         initial = [axis.to(states[ref.number], 0) for ref, axis in self._rows[Role.STATE]]
         constants = [axis.to(fixed[ref.number], 0) for ref, axis in self._rows[Role.FIXED]]
         x = x or [torch.empty(self._steps, self._batch, 1, dtype=torch.float32, device="cpu")]  # it only gives T and N
         return calls.recognized(self._traces.settings, x, initial, constants)
 
-    def _sequence(self, steps: Tensor, axis: Axis) -> Tensor:
+    def _in_rows(self, steps: Tensor, axis: Axis) -> Tensor:
         if axis.rank is not None:
             steps = steps.reshape(len(steps), *axis.shape_for(steps.shape[1:], 1))
             steps = steps.expand(len(steps), *axis.shape_for(steps.shape[1:], self._batch))
-        return axis.to(steps, 1).contiguous()
+        return axis.to(steps, 1)
 
     def _cell(self, fixed: Sequence[Any]) -> Any:
         def loop(*rows: Sequence[Tensor]) -> Any:
@@ -185,3 +195,7 @@ class _Scan:
 
 def _batch_first(tensor: Tensor, axis: Axis) -> Tensor:
     return tensor if axis.is_new else axis.to(tensor, 0)
+
+
+def _copy_of(value: Any) -> Any:
+    return value.clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else value

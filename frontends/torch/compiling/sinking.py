@@ -9,7 +9,7 @@ from torch import Tensor
 from rnnl.frontends.torch.compiling import joins
 from rnnl.frontends.torch.compiling.bodies import Body, Call, Ref, Role, Sunk
 from rnnl.frontends.torch.compiling.effects import effects_of
-from rnnl.frontends.torch.compiling.examples import size_of
+from rnnl.frontends.torch.compiling.examples import order_of, size_of
 from rnnl.frontends.torch.compiling.loops import Loop
 from rnnl.frontends.torch.compiling.reading import Operation, Value, storages_of
 from rnnl.frontends.torch.compiling.slices import Slice, Timeline, Times
@@ -42,11 +42,7 @@ def _with_product(loop: Loop, body: Body, ref: Ref, stack: Operation, axis: int)
     other, result = product.leaves[1], Value(product.node)
     shapes = [[*map(str, value.example.shape)] for value in (stacked, other)]
     is_by_step = len(shapes[0]) == len(shapes[1]) > axis + 2 and shapes[0][axis] == shapes[1][axis]
-    if (
-        not is_by_step
-        or size_of(result.example) * _SHRINKS_BY > size_of(stacked.example)
-        or joins.order_of(result.example)
-    ):
+    if not is_by_step or size_of(result.example) * _SHRINKS_BY > size_of(stacked.example) or order_of(result.example):
         return None
 
     # The other operand must be there before the loop, or be a view of what is, made afterwards.

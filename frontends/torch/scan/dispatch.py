@@ -183,7 +183,8 @@ class Recorder(TorchDispatchMode):
         if self._lookup(target).storage.is_given:
             self.refuse(*places.WRITES)
         width = math.prod(with_batch(size, 1) for size in shape)
-        draw = draws.Draw(f"src_layer.<draw {len(self.step.draws)}>", width, target.dtype, name, tuple(parameters))
+        label = f"src_layer.<draw {len(self.step.draws)}>"
+        draw = draws.Draw(label, width, target.dtype, name, tuple(parameters), tuple(shape))
         self.step.draws.append(draw)
         values = self.emit("view", ValueRef(draw.name), [shape[axis] for axis in axes])
         self._write("copy", (target, self.emit("permute", values, np.argsort(axes).tolist())), {})

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rnnl.frontends.torch.scan.symbols import Batch, with_batch
+
 # The methods that fill a tensor with independent draws, whose distribution only plain numbers decide.
 FILLS = ("bernoulli_", "uniform_", "normal_", "exponential_", "random_", "log_normal_", "cauchy_", "geometric_")
 
@@ -18,11 +20,21 @@ class Draw(NamedTuple):
     dtype: torch.dtype
     method: str  # one of FILLS
     parameters: tuple[Any, ...]
+    shape: tuple[Any, ...]  # in the step, with a Batch on one axis
 
     def made(self, x: Tensor) -> Tensor:
         """Its values for a call on ``x``, from PyTorch's generator."""
         values = x.new_empty((x.shape[0], x.shape[1], self.width), dtype=self.dtype)
         return getattr(values, self.method)(*self.parameters)  # type: ignore[no-any-return]
+
+    def fill(self, rows: Tensor) -> None:
+        """Draws one step's (N, width), in the order in which PyTorch fills a contiguous tensor of the step's shape."""
+        if isinstance(self.shape[0], Batch):
+            getattr(rows, self.method)(*self.parameters)
+            return
+        values = rows.new_empty([with_batch(size, len(rows)) for size in self.shape])
+        axis = next(axis for axis, size in enumerate(self.shape) if isinstance(size, Batch))
+        rows.copy_(getattr(values, self.method)(*self.parameters).movedim(axis, 0).reshape(rows.shape))
 
 
 def drawn_in_turn(draws: Sequence[Draw], x: Tensor) -> list[Tensor]:
@@ -30,13 +42,16 @@ def drawn_in_turn(draws: Sequence[Draw], x: Tensor) -> list[Tensor]:
     values = [x.new_empty((x.shape[0], x.shape[1], draw.width), dtype=draw.dtype) for draw in draws]
     for step in zip(*(tensor.unbind() for tensor in values)):
         for draw, tensor in zip(draws, step):
-            getattr(tensor, draw.method)(*draw.parameters)
+            draw.fill(tensor)
     return values
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    kept = torch.ones_like(x) if train is False else torch.empty_like(x).bernoulli_(1 - p)
-    return x * (kept if train is False or p == 1 else kept / (1 - p)), kept.bool()
+    if train is False or p == 1:  # nothing is drawn
+        kept = torch.ones_like(x) if train is False else torch.zeros_like(x)
+        return x * kept, kept.bool()
+    kept = torch.empty_like(x).bernoulli_(1 - p)
+    return x * (kept / (1 - p)), kept.bool()
 
 
 def _bernoulli(x: Tensor, p: Any = None) -> Tensor:

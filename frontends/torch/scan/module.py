@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.fx import Proxy
 
 from rnnl.base.errors import mismatch
@@ -18,14 +17,8 @@ from rnnl.frontends.torch.scan import calls, dynamo, generation
 from rnnl.frontends.torch.scan.calls import refuse
 from rnnl.frontends.torch.scan.plain.cells import checking_shapes, looped
 from rnnl.frontends.torch.scan.traces import Traces
-from rnnl.frontends.torch.support.internals import _are_functorch_transforms_active, _is_tracing
-from rnnl.frontends.torch.support.tools import active_tool_under_dynamo, between_graphs
-from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, is_exporting, uncompiled
-
-
-def _needs_the_loop() -> bool:
-    """Whether a tool must be given PyTorch's own operators. ``make_fx`` need not: its graph holds ``rnnl::scan``."""
-    return is_exporting() or _are_functorch_transforms_active() or _is_tracing() or forward_ad._current_level >= 0
+from rnnl.frontends.torch.support.tools import active_tool_under_dynamo, between_graphs, needs_the_loop
+from rnnl.frontends.torch.support.versions import JOINS_GRAPHS, uncompiled
 
 
 class Scan(nn.Module):
@@ -83,7 +76,7 @@ class Scan(nn.Module):
         reverse: bool,
         batch_first: bool,
     ) -> tuple[Nest, Nest]:
-        if _needs_the_loop():
+        if needs_the_loop():
             return self._loop(x, state, constants, lengths, mask, resets, reverse, batch_first)
         setting, given = calls.recognized(self._traces.settings, x, state, constants)
         validity = calls.validity_of(lengths, mask, resets, given[0], batch_first)
@@ -117,7 +110,7 @@ class Scan(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _generate(self, *arguments: Any) -> tuple[Nest, Nest, Tensor]:
-        if _needs_the_loop():
+        if needs_the_loop():
             return generation.by_the_loop(self.cell, *arguments)
         with torch.no_grad():
             return generation.generated(self._traces, self.cell, *arguments)

@@ -33,7 +33,14 @@ from torch._C import (
 from torch._C._autograd import _saved_tensors_hooks_set_tracing
 from torch._C._dynamo import eval_frame
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu
-from torch._C._functorch import TransformType, get_interpreter_stack, is_batchedtensor, is_legacy_batchedtensor
+from torch._C._functorch import (
+    TransformType,
+    _is_vmap_fallback_enabled,
+    _set_vmap_fallback_enabled,
+    get_interpreter_stack,
+    is_batchedtensor,
+    is_legacy_batchedtensor,
+)
 from torch._decomp import core_aten_decompositions
 from torch._decomp.decompositions import gru_cell_data, lstm_cell
 from torch._dispatch.python import enable_python_dispatcher

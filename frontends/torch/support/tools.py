@@ -36,6 +36,11 @@ def active_tool() -> str | None:
     return "forward-mode autograd" if forward_ad._current_level >= 0 else None
 
 
+def needs_the_loop() -> bool:
+    """Whether a Scan must give a tool PyTorch's own operators. A dispatch mode can take ``rnnl::scan``."""
+    return is_exporting() or _are_functorch_transforms_active() or _is_tracing() or forward_ad._current_level >= 0
+
+
 def active_tool_under_dynamo() -> str | None:
     """The name of a tool that must be given PyTorch's own operators, asked in a way that Dynamo can read."""
     if is_exporting():

@@ -68,4 +68,5 @@ def compared(function, *arguments, trains=True, **options):
         got, met = met_by(lambda: observed(ours, call, arguments, trains))
         torch.testing.assert_close(got, observed(theirs, theirs, arguments, trains), rtol=1e-4, atol=2e-5)
         rows += met
+    assert "graph" not in dict(rows), rows
     return [row for row in dict.fromkeys(rows) if row[0].startswith("loop")]

@@ -362,6 +362,88 @@ def a_factor_changes_between_the_loop_and_its_use(m, x, h):
     return torch.stack(states) @ factor[..., None]
 
 
+def states_of(m, x, h):
+    states = []
+    for step in x:
+        h = torch.tanh(step + m.u(h))
+        states.append(h)
+    return states
+
+
+@PROGRAMS.append
+def a_value_without_state_is_changed_before_the_stack(m, x, h):
+    gates = []
+    for step in x:
+        gates.append(m.w(step))
+        h = torch.tanh(gates[-1] + m.u(h))
+    gates[0].zero_()
+    return torch.stack(gates), h
+
+
+@PROGRAMS.append
+def a_state_is_detached_before_the_stack(m, x, h):
+    states = states_of(m, x, h)
+    states[-1].detach_()
+    return torch.stack(states)
+
+
+@PROGRAMS.append
+def the_input_and_the_first_state_are_changed_afterwards(m, x, h):
+    y, first = m.w(x), h * 1
+    state, states = first, []
+    for step in y:
+        state = torch.tanh(step + 0.5 * state)
+        states.append(state)
+    y += torch.stack(states)
+    first.zero_()
+    return y
+
+
+@PROGRAMS.append
+def results_are_detached_in_place(m, x, h):
+    h, outputs = h[None], []
+    for step in x:
+        h = m.step(step, h)
+        outputs.append(2 * h)
+    return torch.cat(outputs).detach_(), (h * 1), h.detach_()
+
+
+@PROGRAMS.append
+def draws_with_the_batch_second(m, x, h):
+    h = torch.stack([h, -h])
+    for step in x:
+        h = functional.dropout(m.step(step, h), 0.3) + functional.dropout(h, 1.0)
+    return h
+
+
+@PROGRAMS.append
+def draws_into_a_transposed_tensor(m, x, h):
+    for step in x:
+        h = m.step(step, h + torch.randn_like(h.t()).t())
+    return h
+
+
+@PROGRAMS.append
+def a_slot_has_another_layout_than_its_value(m, x, h):
+    states, outputs = torch.zeros(T + 1, N, H), []
+    for t in range(T):
+        states[t + 1] = torch.tanh(m.u.weight @ (states[t] + x[t]).t()).t()
+        outputs.append((states[t + 1] * 2).view(-1).sort().values)
+    return outputs
+
+
+@PROGRAMS.append
+def a_cell_gets_a_transposed_state(m, x, h):
+    return functional.dropout(m.cell(x[0], h.t().contiguous().t()))
+
+
+@PROGRAMS.append
+def teacher_forcing_at_two_steps_in_three(m, x, h):
+    for t in range(T):
+        h = m.step(x[t] if t % 3 else m.v(h), h)
+    return h
+
+
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_programs_that_share_or_change_memory_or_are_wired_otherwise(program, trains):
@@ -383,3 +465,31 @@ def test_usage_says_why_and_where(name, reason):
     assert what == f"loop of {T} steps"
     assert reason in why
     assert why.startswith(__file__) or "Function" in why
+
+
+def negated(gradient):
+    return -gradient
+
+
+@needs_release("torch", (2, 13))
+def test_a_hook_on_a_state_leaves_the_loop():
+    def model(m, x, h):
+        states = states_of(m, x, h)
+        states[4].register_hook(negated)
+        return torch.stack(states)
+
+    ((_, why),) = compared(model)
+    assert "hook" in why
+
+
+def test_an_empty_batch():
+    compared(looped(lambda m, t, x, h: m.step(x[t].view(len(h), H), h)), torch.randn(T, 0, H), torch.randn(0, H))
+
+
+@needs_release("torch", (2, 13))
+def test_an_operator_that_vmap_lacks_is_not_traced_for_each_row():
+    def step(m, t, x, h):
+        return m.step(x[t], (h - h.mean(0)).clamp_(-0.5, 0.5))
+
+    ((_, why),) = compared(looped(step), torch.randn(T, 1, H), torch.randn(1, H))
+    assert "clamp_ cannot be given an axis" in why

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers.pytorch.compiled import H, N, T, compared
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 ROLLED = {}
 
@@ -390,6 +391,20 @@ def widened_before_and_shrunk_after(m, x, h):
         state = decay[:, t] * state + drive[:, t]
         states.append(state)
     return (torch.stack(states, 1) @ c.unsqueeze(-1)).squeeze(3)
+
+
+@rolls()
+def returns_from_the_end(m, x, h):
+    returns = torch.zeros(T + 1, N, H)
+    returns[-1] = h * 1
+    for t in reversed(range(T)):
+        returns[t] = x[t] + 0.99 * returns[t + 1]
+    return returns
+
+
+@rolls()
+def inside_a_checkpoint(m, x, h):
+    return checkpoint(lambda x, h: indexed(m, x, h), x, h, use_reentrant=False)
 
 
 @pytest.mark.parametrize("trains", [False, True])
