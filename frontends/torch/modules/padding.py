@@ -30,6 +30,9 @@ class Padding:
     def __init__(self, sequence: PackedSequence) -> None:
         sizes, order = _checked(sequence)
         self.steps, self.batch = len(sizes), len(order)
+        self._groups: list[_RowGroup] = []  # none if the data is a padded batch as it lies
+        if sizes[-1] == self.batch and sequence.sorted_indices is None:
+            return
         lengths = np.searchsorted(-sizes, -np.arange(self.batch))  # by rank, the longest first
 
         def tensor(array: Array) -> Tensor:
@@ -37,7 +40,6 @@ class Padding:
 
         starts = np.cumsum(sizes) - sizes  # of each step in the packed data
         sources, valid = [], []
-        self._groups: list[_RowGroup] = []
         for first, last in _spans(lengths):
             ranks = first + np.argsort(order[first:last])
             times = np.arange(lengths[first])[:, None]
@@ -52,6 +54,9 @@ class Padding:
 
     def around(self, run: Run, data: Tensor, initial: Sequence[Tensor], resets: Tensor | None) -> Sequence[Tensor]:
         """The packed output and the final states, from ``run`` on each group."""
+        if not self._groups:
+            y, *final = run(data.unflatten(0, (self.steps, self.batch)), initial, None, resets)  # type: ignore[no-untyped-call]
+            return y.flatten(0, 1), *final
         padded = _gathered(data, self._sources, self._places)
         if len(self._groups) == 1:
             y, *final = run(padded.view(self.steps, self.batch, -1), initial, self._groups[0].lengths, resets)

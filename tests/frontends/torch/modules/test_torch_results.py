@@ -180,3 +180,15 @@ def test_a_skewed_packed_sequence_runs_in_groups(kind):
     with torch.no_grad(), passes() as seen:
         call(module, torch.randn(90, 45, 5), [], lengths)
     assert len(seen) == 2
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_pack_of_one_length_is_read_where_it_lies(batch_first):
+    theirs = torch.nn.LSTM(3, 5, 2, bidirectional=True, batch_first=batch_first)
+    x = torch.randn(4, 4, 3, requires_grad=True)
+
+    def results(module):
+        y, (h, c) = module(torch.nn.utils.rnn.pack_padded_sequence(x, [4] * 4, batch_first))
+        return y.data, h, c, torch.autograd.grad(y.data.square().sum() + c.sum(), [x, *module.parameters()])
+
+    torch.testing.assert_close(results(convert(copy.deepcopy(theirs))), results(theirs))
