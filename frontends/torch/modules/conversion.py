@@ -11,12 +11,13 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from rnnl.base.errors import mismatch
-from rnnl.frontends.torch.modules import spelling, subclasses
+from rnnl.frontends.torch.modules import subclasses
 from rnnl.frontends.torch.modules.calls import RecurrentModule
 from rnnl.frontends.torch.modules.cells import GRUCell, LSTMCell, RNNCell
 from rnnl.frontends.torch.modules.floats import FloatModule
 from rnnl.frontends.torch.modules.layers import GRU, LSTM, RNN
 from rnnl.frontends.torch.scan.module import Scan
+from rnnl.frontends.torch.support import spelling
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

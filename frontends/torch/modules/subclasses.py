@@ -16,7 +16,8 @@ from typing import Any, SupportsIndex
 
 from torch import nn
 
-from rnnl.frontends.torch.modules import functions, spelling
+from rnnl.frontends.torch.modules import functions
+from rnnl.frontends.torch.support import spelling
 
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 _OF_EACH_CLASS = {"_abc_impl", "__abstractmethods__", "__dict__", "__weakref__"}
