@@ -18,6 +18,7 @@ from turns import take_turns, verdict
 PROGRAMS = {
     "ppo": "recurrent_ppo.py",
     "ppo-loaded": "recurrent_ppo.py --load",
+    "deepar-10": "deepar.py --units 10",
     "deepar-30": "deepar.py",
     "deepar-128": "deepar.py --units 128",
     "deepar-30-loader": "deepar.py --loader",

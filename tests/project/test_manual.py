@@ -31,7 +31,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Exporting a model")
-@pytest.mark.parametrize("page", ["start.md", "pytorch.md", "onnx-runtime.md"])
+@pytest.mark.parametrize("page", ["start.md", "unchanged.md", "pytorch.md", "onnx-runtime.md"])
 def test_all_the_examples_of_a_page_run_in_turn(page):
     pytest.importorskip("torch")
     pytest.importorskip("onnxruntime")
