@@ -410,6 +410,7 @@ def inside_a_checkpoint(m, x, h):
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("function", ROLLED, ids=lambda function: function.__name__)
 def test_a_loop_is_rolled_and_gives_the_same(function, trains):
-    rows = compared(function, trains=trains, fullgraph=True)
-    if torch.__version__ >= "2.13":  # an earlier Dynamo tells less, so some of these are left
+    is_recent = torch.__version__ >= "2.13"  # an earlier Dynamo reads less, so some of these are left
+    rows = compared(function, trains=trains, fullgraph=is_recent)
+    if is_recent:
         assert rows == [(f"loop of {steps} steps", None) for steps in dict.fromkeys(ROLLED[function])]

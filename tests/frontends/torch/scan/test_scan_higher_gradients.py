@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from helpers.optional import needs_release
 from helpers.pytorch.loops import H, Made, N, Spike, T, loop
 from torch import func, nn
 from torch.autograd import forward_ad
@@ -78,6 +79,7 @@ FUNCTIONS = [
 ]
 
 
+@needs_release("torch", (2, 13))
 def test_many_operators_with_every_kind_of_validity():
     def step(self, x, h):
         z = self.lin(h) + x
