@@ -14,6 +14,8 @@ from rnnl.frontends.torch.compiling.examples import hint_of, part_of
 from rnnl.frontends.torch.compiling.reading import Operation
 from rnnl.frontends.torch.modules import functions, stock
 from rnnl.frontends.torch.modules.form import Form
+from rnnl.frontends.torch.scan.plain import loop
+from rnnl.frontends.torch.scan.plain.loop import Operands
 from rnnl.frontends.torch.scan.symbols import with_batch
 
 Values = dict[Ref, Any]  # by Refs without a path
@@ -73,9 +75,11 @@ def looped(
     body: Body, steps: int, inputs: Sequence[Tensor], states: Sequence[Tensor], fixed: Sequence[Any]
 ) -> tuple[list[Tensor], Sequence[Tensor]]:
     """The outputs of all the steps and the final states, by the very functions that the graph had."""
-    columns, outputs = [sequence.unbind() for sequence in inputs], []
-    for step in range(steps):
-        values = given_values([column[step] for column in columns], states, fixed)
-        own, states = stepped(body, values, lambda call, known: result_of(call, known, by_cells=False))
-        outputs.append(own)
-    return [torch.stack(column) for column in zip(*outputs)], states
+
+    def step(operands: Operands) -> tuple[list[Tensor], list[Tensor]]:
+        values = given_values(operands.x, operands.state, fixed)
+        return stepped(body, values, lambda call, known: result_of(call, known, by_cells=False))
+
+    x = [*inputs] or [torch.empty(steps, device="cpu")]  # which only gives T
+    results = loop.run(step, Operands(x, [*states], []), {}, False)
+    return results[: len(body.outputs)], results[len(body.outputs) :]
