@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rnnl.frontends.torch.modules.form import Form
-from rnnl.frontends.torch.support.internals import gru_cell_data, lstm_cell
+from rnnl.frontends.torch.support.decompositions import decomposed_cell
 from rnnl.frontends.torch.support.tools import is_under_vmap
 
 _CELLS: dict[str, Callable[..., Any]] = {
@@ -118,7 +118,8 @@ def _one_direction(
 
 
 def _step(form: Form, x: Tensor, states: list[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-    cell = partial(_decomposed, form.mode) if is_under_vmap() else _CELLS[form.mode]
+    # vmap runs PyTorch's own cells one member at a time, or refuses them.
+    cell = partial(decomposed_cell, form.mode) if is_under_vmap() else _CELLS[form.mode]
     if form.mode != "LSTM":
         return [cell(x, states[0], *weights)]
     if not form.projection:
@@ -126,16 +127,3 @@ def _step(form: Form, x: Tensor, states: list[Tensor], weights: Sequence[Tensor]
     padded = functional.pad(states[0], (0, form.hidden - form.projection))  # the cell wants an h as wide as c
     h, c = cell(x, [padded, states[1]], *weights[:-1])
     return [functional.linear(h, weights[-1]), c]
-
-
-def _decomposed(
-    mode: str, x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
-) -> Any:
-    """A cell as plain operations. vmap runs PyTorch's own cells one member at a time, or refuses them."""
-    if mode == "GRU":
-        return gru_cell_data(x, state, w_ih, b_ih, w_hh, b_hh)  # type: ignore[no-untyped-call]
-    of_input = functional.linear(x, w_ih, b_ih)
-    if mode == "LSTM":
-        return lstm_cell(of_input, state[0], state[1], w_hh, b_hh, None, 1)  # type: ignore[no-untyped-call]
-    total = of_input + functional.linear(state, w_hh, b_hh)
-    return total.tanh() if mode == "RNN_TANH" else total.relu()

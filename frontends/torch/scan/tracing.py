@@ -22,14 +22,13 @@ from rnnl.frontends.torch.scan.dispatch import Recorder
 from rnnl.frontends.torch.scan.records import Operation, Record, StepSetting, Surrogate, TensorKind
 from rnnl.frontends.torch.scan.steps import Step, TensorSpec, ValueRef
 from rnnl.frontends.torch.scan.symbols import BATCH, Symbols, has_batch
+from rnnl.frontends.torch.support.decompositions import decomposed_cell
 from rnnl.frontends.torch.support.internals import (
     _VF,
     FakeTensorMode,
     _disable_current_modes,
     _saved_tensors_hooks_set_tracing,
     enable_python_dispatcher,
-    gru_cell_data,
-    lstm_cell,
 )
 from rnnl.frontends.torch.support.tensors import ShapeError
 
@@ -193,10 +192,5 @@ class _WholeProducts(TorchFunctionMode):
             return recorder.whole("einsum", _VF.einsum, (args[0], operands), {})  # type: ignore[attr-defined]
         if name in ("lstm_cell", "gru_cell") and len(args) == 6:  # on CUDA each is one opaque operator
             with self:
-                x, state, input_weight, state_weight, input_bias, state_bias = args
-                if name == "gru_cell":
-                    return gru_cell_data(x, state, input_weight, input_bias, state_weight, state_bias)  # type: ignore[no-untyped-call]
-                gates = functional.linear(x, input_weight, input_bias)
-                h, c = state
-                return lstm_cell(gates, h, c, state_weight, state_bias, None, 1)  # type: ignore[no-untyped-call]
+                return decomposed_cell(name.removesuffix("_cell").upper(), *args)
         return func(*args, **keywords)

@@ -42,7 +42,7 @@ from torch._C._functorch import (
     is_legacy_batchedtensor,
 )
 from torch._decomp import core_aten_decompositions
-from torch._decomp.decompositions import gru_cell_data, lstm_cell
+from torch._decomp.decompositions import gru_cell_data, lstm_cell, rnn_cell_data
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.symbolic_convert import InstructionTranslator
