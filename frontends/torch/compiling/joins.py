@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -66,8 +66,14 @@ def _copied(tensor: Tensor, order: Order) -> Tensor:
     return torch.empty_permuted(tensor.shape, list(order), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-def numbers(values: Sequence[float]) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device="cpu")
+def giver_of(numbers: Sequence[float]) -> Callable[[], Tensor]:
+    """A function for a graph to call, which gives a tensor that is made only once."""
+    tensor = torch.tensor(numbers, dtype=torch.float32, device="cpu")
+
+    def numbers_of_the_steps() -> Tensor:
+        return tensor
+
+    return numbers_of_the_steps
 
 
 def joined(pieces: Sequence[tuple[Tensor, Any]], dim: int, stacks: bool, may_share: bool) -> Tensor:

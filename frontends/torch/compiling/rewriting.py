@@ -216,7 +216,7 @@ class _Rewriter:
         leaves: list[Any] = list(steps)
         if not isinstance(leaves[0], Value):
             with self._at(site, site.follows_gradients):
-                return self._call(joins.numbers, leaves)
+                return self._call(joins.giver_of(leaves))
         pieces = self._pieces(leaves)
         with self._at(site, site.body.follows_gradients):
             return self._join(pieces, 0, True, True)
