@@ -40,6 +40,8 @@ class Options(NamedTuple):
     flags: tuple[str, ...] = ()
     checkpoint_interval: int = 0
     highest_isa: str | None = None  # RNNL_MAX_CPU_ISA, for callers that follow it from call to call
+    batch_first: bool = False  # the sequences, the mask and the resets lie row by row
+    left_out: tuple[str, ...] = ()  # the results that are not computed
 
 
 class Pass:
@@ -96,7 +98,7 @@ class Scanner:
         key = options, is_training
         if (found := self._passes.get(key)) is None:
             prop_kind = PropKind.forward_training if is_training else PropKind.forward_inference
-            results = {name: self.layouts[name] for name in self.results}
+            results = {name: self.layouts[name] for name in self.results if name not in options.left_out}
             found = self._new_pass(key, options, prop_kind, results, None)
         return found
 
@@ -124,6 +126,8 @@ class Scanner:
         tensors = {name: self.layouts[name] for name in self.arguments} | dict(own)
         for name in options.validity:
             tensors[name] = MemoryDesc([RUNTIME_DIM] * len(kind_of(name).axes), VALIDITY[name])
+        if options.batch_first:
+            tensors |= {name: _by_rows(layout) for name, layout in tensors.items() if is_sequence(name)}
         direction = Direction.right2left if options.reverse else Direction.left2right
         narrow = [name for name, data_type in self.types.items() if data_type != DataType.f32]
         desc = CellDesc(
@@ -147,3 +151,7 @@ def _layout(name: str, tensor: Tensor, data_type: DataType) -> MemoryDesc:
     if tensor.is_transposed:
         return MemoryDesc(tensor.shape, data_type, strides=(1, tensor.shape[0]))
     return dense(tensor.shape or (1,), data_type)
+
+
+def _by_rows(sequence: MemoryDesc) -> MemoryDesc:
+    return MemoryDesc(sequence.dims, sequence.data_type, "ntc"[: len(sequence.dims)])

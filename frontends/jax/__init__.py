@@ -1,0 +1,1 @@
+"""``scan``: ``jax.lax.scan`` on rnnl."""

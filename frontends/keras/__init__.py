@@ -1,0 +1,1 @@
+"""What ``rnnl.enable("keras")`` runs."""

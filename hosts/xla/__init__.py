@@ -1,0 +1,1 @@
+"""The entry as a custom call of XLA."""
