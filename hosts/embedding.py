@@ -1,12 +1,20 @@
 """The entry inside another runtime, without Python: native code that serves any host.
 
 For each call a host takes a workplace, copies the image into it the first time, writes T, N and the tensors' addresses
-into the copy's arguments, and runs it. Nothing here allocates: the host does, with its own allocator.
+into the copy's arguments, and runs it.
 """
 
 import ctypes
 
-from rnnl.engines.cpu.abi.call_records import UNFINISHED, Arguments, CallRecord, Launch, Pool
+from rnnl.engines.cpu.abi.call_records import (
+    NEEDS_SCRATCHPAD,
+    NEEDS_TABLES,
+    UNFINISHED,
+    Arguments,
+    CallRecord,
+    Launch,
+    Pool,
+)
 from rnnl.engines.cpu.abi.fields import offset_of
 from rnnl.engines.cpu.loops.intrinsics import (
     address_of,
@@ -19,7 +27,12 @@ from rnnl.engines.cpu.loops.intrinsics import (
     write,
 )
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.hosts.records import EmbeddedCall, Workplace
+from rnnl.engines.cpu.plan.launches import PAGE
+from rnnl.engines.memory.buffers import HUGE_PAGE
+from rnnl.hosts.records import Allocator, Buffer, EmbeddedCall, Workplace
+
+NO_MEMORY = -1  # a status, beside the entry's own
+_WANTS_HUGE_PAGES = 14  # MADV_HUGEPAGE
 
 _ARGUMENT_BYTES, _BUSY = ctypes.sizeof(Arguments), offset_of(Workplace.busy)
 _arguments_at, _call_at = record_at(Arguments), record_at(CallRecord)
@@ -27,17 +40,19 @@ _pool_at, _workplace_at = record_at(Pool), record_at(Workplace)
 
 
 @native
-def take_workplace(head: int) -> int:
-    """An idle workplace of the list at ``head``, now busy; or 0. Nobody waits, so a fork strands nobody."""
+def take_workplace(head: int, size: int, allocator: Allocator) -> int:
+    """An idle workplace of the list at ``head``, now busy; or a new one, zeroed; or 0 if there is no memory.
+
+    Nobody waits, so a fork strands nobody.
+    """
     address = observe(head)
     while address and not compare_and_swap(address + _BUSY, 0, 1):
         address = _workplace_at(address).following
-    return address
-
-
-@native
-def add_workplace(head: int, address: int, size: int) -> None:
-    """Makes new memory a busy workplace, and puts it at the head of a list."""
+    if address:
+        return address
+    address = call_c(allocator.allocate, size)
+    if not address:
+        return 0
     for word in range(address, address + size, 8):
         write(word, 0)
     workplace = _workplace_at(address)
@@ -45,11 +60,29 @@ def add_workplace(head: int, address: int, size: int) -> None:
     workplace.following = observe(head)
     while not compare_and_swap(head, workplace.following, address):
         workplace.following = observe(head)
+    return address
 
 
 @native
 def leave_workplace(address: int) -> None:
     publish(address + _BUSY, 0)
+
+
+@native
+def grow(allocator: Allocator, buffer: Buffer, needed: int) -> int:
+    """Makes a buffer at least so large, and loses what it held. Returns 0, or NO_MEMORY."""
+    size = max(needed, buffer.size * 5 // 4)
+    page = HUGE_PAGE if allocator.advise and size >= HUGE_PAGE // 8 else PAGE  # as in ``buffers.allocate``
+    size = (size + page - 1) & -page
+    call_c(allocator.free, buffer.owned)
+    buffer.owned = call_c(allocator.allocate, size + page)
+    if not buffer.owned:
+        buffer.size = 0
+        return NO_MEMORY
+    buffer.address, buffer.size = (buffer.owned + page - 1) & -page, size
+    if page == HUGE_PAGE:
+        call_c(allocator.advise, buffer.address, size, _WANTS_HUGE_PAGES)
+    return 0
 
 
 @native
@@ -66,10 +99,10 @@ def copy_image(call: EmbeddedCall, copy: int) -> None:
 def run(call: EmbeddedCall, workplace: Workplace, copy: int) -> int:
     """Runs a working copy with a workplace's memory and threads, and returns the entry's last status.
 
-    After NEEDS_SCRATCHPAD or NEEDS_TABLES, the host grows that buffer and runs it again. It never asks for threads.
+    It never asks for threads: they are the host's, or were hired when the call was laid out.
     """
     record, given = _call_at(copy), _arguments_at(copy + call.arguments)
-    given.host = address_of(workplace)
+    given.host = address_of(workplace) if workplace.host.parallel else 0
     given.scratchpad_size = workplace.scratchpad.size
     write(address_of(given) + _ARGUMENT_BYTES, workplace.scratchpad.address)
     record.tables, record.tables_size = workplace.tables.address, workplace.tables.size
@@ -77,6 +110,22 @@ def run(call: EmbeddedCall, workplace: Workplace, copy: int) -> int:
     while status == UNFINISHED:
         status = call_c(call.entry, record, 0)
     return status
+
+
+@native
+def run_growing(call: EmbeddedCall, workplace: Workplace, copy: int, allocator: Allocator) -> int:
+    """As ``run``, but it grows the buffers that the entry asks for. Its status may also be NO_MEMORY."""
+    record = _call_at(copy)
+    while True:
+        status = run(call, workplace, copy)
+        if status == NEEDS_SCRATCHPAD:
+            status = grow(allocator, workplace.scratchpad, record.scratchpad_needed)
+        elif status == NEEDS_TABLES:
+            status = grow(allocator, workplace.tables, record.tables_needed)
+        else:
+            return status
+        if status:
+            return status
 
 
 @native

@@ -5,8 +5,17 @@ from rnnl.engines.cpu.abi.fields import AddressWord, Record, SymbolWord, record
 
 
 @record
+class Allocator(Record):
+    """C functions. A host that must not allocate gives its workplace all the memory that it needs beforehand."""
+
+    allocate: int  # like malloc
+    free: int
+    advise: int  # madvise, or 0
+
+
+@record
 class Buffer(Record):
-    """Memory from the host's allocator, which only ever grows."""
+    """Memory that only ever grows."""
 
     address: int
     size: int

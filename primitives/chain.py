@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
-from rnnl.engines.contract.plan import Addresses, Entry, Link, Plan, Port, Run, Wiring
+from rnnl.engines.contract.plan import Addresses, Entry, Link, Plan, Run, Wiring
 from rnnl.engines.memory.engine import Stream
 from rnnl.primitives import verbose
 
@@ -47,8 +47,8 @@ class Chain(Entry):
     @classmethod
     def of(cls, plan: Plan) -> Chain:
         """The chain of one plan, on that plan's own arguments."""
-        ports = [Port(slot) for slot in range(len(plan.args))]
-        return cls([Link(plan)], Wiring(len(ports), lambda steps, batch: [ports]))
+        links, wiring, _ = Plan.linked(plan)  # one link, even if the plan has several: it gets one verbose line
+        return cls(links, wiring)
 
     def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
         if self._run_whole and verbose.VARIABLE not in verbose.ENVIRONMENT:

@@ -27,7 +27,7 @@ from rnnl.descriptors.enums import DataType, Direction, PropKind
 from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, dense, packing_of, type_of
 from rnnl.descriptors.rnn_desc import RnnDesc, problem_of
 from rnnl.descriptors.tensors import Extent, gradient_name
-from rnnl.engines.contract.plan import Entry, Implementation, Link, Plan, Port, Wiring, repack_advice
+from rnnl.engines.contract.plan import Entry, Implementation, Link, Linked, Plan, Port, Wiring, repack_advice
 from rnnl.engines.memory.engine import Engine
 from rnnl.primitives.chain import Chain
 from rnnl.primitives.own_memory import WithOwnMemory
@@ -97,12 +97,16 @@ class _PlanWithPreludes(Plan):
     def workspace_size(self, extent: Extent) -> int:
         return self._main.workspace_size(extent)
 
-    def entry(self, shares_scratchpads: bool = False) -> Entry:
+    def linked(self) -> Linked:
         links = [part.link for part in self._parts]
         ports = [[self._port_of(sources[name]) for name in link.plan.args] for link, sources in self._parts]
         wiring = Wiring(len(self.args) + len(self._hidden), lambda steps, batch: ports)
+        return Linked(links, wiring, list(self._hidden.values()))
+
+    def entry(self, shares_scratchpads: bool = False) -> Entry:
+        links, wiring, hidden = self.linked()
         new_chain = partial(Chain, links, wiring, shares_scratchpads=shares_scratchpads, reports=False)
-        return WithOwnMemory(new_chain, self._engine, list(self._hidden.values()), len(self.args))
+        return WithOwnMemory(new_chain, self._engine, hidden, len(self.args))
 
     def _backward_parts(self, trace: Trace, main_part: _Part) -> list[_Part]:
         parts = []

@@ -58,6 +58,11 @@ class Plan(ABC):
         stays in the processor's cache from layer to layer. Otherwise that memory is freed with the entry.
         """
 
+    def linked(self) -> Linked:
+        """The plan as a chain of plans that have no links of their own."""
+        ports = [Port(slot) for slot in range(len(self.args))]
+        return Linked([Link(self)], Wiring(len(ports), lambda steps, batch: [ports]))
+
     def joined(self, links: Sequence[Link], wiring: Wiring, shares_scratchpads: bool) -> Entry | None:
         """One native entry for a whole chain that begins with this plan, or None if the engine cannot make one."""
         return None
@@ -100,6 +105,14 @@ class Wiring(NamedTuple):
 
     slots: int  # how many arguments the chain has
     ports: Callable[[Size, Size], Sequence[Sequence[Port]]]  # of each link, from T and N as numbers or as formulas
+
+
+class Linked(NamedTuple):
+    """The parts of a chain. Its last arguments are ``hidden``: working memory that one call at a time may use."""
+
+    links: Sequence[Link]
+    wiring: Wiring
+    hidden: Sequence[MemoryDesc] = ()
 
 
 def argument_names(desc: RnnDesc, attr: Attributes) -> tuple[str, ...]:

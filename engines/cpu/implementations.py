@@ -63,6 +63,12 @@ def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | s
     return CpuPlan(Choices(operation, layouts, matrices, dots, dot, isa, host, work, kept))
 
 
+def template_of(links: Sequence[Link], wiring: Wiring) -> Template | None:
+    """The template of a whole chain, or None unless all its plans are the CPU's, with the library's scratchpads."""
+    plans = [link.plan for link in links if isinstance(link.plan, CpuPlan) and SCRATCHPAD not in link.plan.args]
+    return chained(links, [plan._compiled for plan in plans], wiring) if len(plans) == len(links) else None
+
+
 class CpuPlan(Plan):
     tape_format = TAPE_FORMAT
 
@@ -87,10 +93,8 @@ class CpuPlan(Plan):
         return CpuEntry(self._compiled, shares_scratchpads)
 
     def joined(self, links: Sequence[Link], wiring: Wiring, shares_scratchpads: bool) -> Entry | None:
-        plans = [link.plan for link in links if isinstance(link.plan, CpuPlan) and SCRATCHPAD not in link.plan.args]
-        if len(plans) < len(links):
-            return None
-        return CpuEntry(chained(links, [plan._compiled for plan in plans], wiring), shares_scratchpads)
+        template = template_of(links, wiring)
+        return template and CpuEntry(template, shares_scratchpads)
 
     @lazy
     def _scratchpad(self) -> Peak:

@@ -68,6 +68,14 @@ class System(ABC):
         """The C functions that acquire and release a ``held_lock``. Python's serve everywhere, and need no GIL."""
         return address(ctypes.pythonapi["PyThread_acquire_lock"]), address(ctypes.pythonapi["PyThread_release_lock"])
 
+    def memory_functions(self) -> tuple[int, int]:
+        """C functions like ``malloc`` and ``free``."""
+        return address(ctypes.pythonapi["PyMem_RawMalloc"]), address(ctypes.pythonapi["PyMem_RawFree"])
+
+    def page_advice(self) -> int:
+        """``madvise``, where memory gets huge pages by asking; else 0."""
+        return 0
+
     def held_lock(self) -> int:
         """A new lock, which any thread may release. It is never freed."""
         lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rnnl.engines.system.base import Caches, Cores
+from rnnl.engines.system.base import Caches, Cores, address
 from rnnl.engines.system.posix import Posix
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a process
@@ -35,6 +35,9 @@ class Linux(Posix):
 
     def _cpu(self, number: int) -> Path:
         return self._root / f"sys/devices/system/cpu/cpu{number}"
+
+    def page_advice(self) -> int:
+        return address(self.libc.madvise)
 
     def quota(self) -> int | None:
         return min(_quotas(self._root), default=None)

@@ -58,6 +58,10 @@ class Recurrence:
         is_turned = self._options.batch_first and is_sequence(name)
         return (*((batch, steps) if is_turned else leading_dims(name, steps, batch)), *self._shapes.get(name, ()))
 
+    def batch_axis(self, name: str) -> int:
+        """That of any tensor but a weight."""
+        return int(is_sequence(name) and not self._options.batch_first)
+
     def extent(self, first_shape: Sequence[int]) -> tuple[int, int]:
         """T and N, from the shape of the first argument, which must be a sequence."""
         first, second, *_ = first_shape

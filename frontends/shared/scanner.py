@@ -49,16 +49,16 @@ class Pass:
 
     def __init__(self, pd: PrimitiveDesc) -> None:
         self.pd = pd
-        self._plan: Plan = pd._plan
-        self.args = self._plan.args
+        self.plan: Plan = pd._plan
+        self.args = self.plan.args
 
     @lazy
     def chain(self) -> Chain:
         """It takes the addresses of ``args``, in that order. Its first use compiles."""
-        return Chain.of(self._plan)
+        return Chain.of(self.plan)
 
     def workspace_size(self, steps: int, batch: int) -> int:
-        return self._plan.workspace_size(Extent(steps, batch))
+        return self.plan.workspace_size(Extent(steps, batch))
 
     def run(self, stream: Stream, steps: int, batch: int, addresses: Mapping[str, int]) -> None:
         """``addresses`` has all of ``args``. The first run compiles."""

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from rnnl.engines.cpu.abi.call_records import NEEDS_SCRATCHPAD, NEEDS_TABLES, Arguments, CallRecord, Launch
+from rnnl.engines.cpu.abi.call_records import Arguments, Launch
 from rnnl.engines.cpu.abi.fields import offset_of
 from rnnl.engines.cpu.abi.records import F32
 from rnnl.engines.cpu.loops.intrinsics import (
@@ -16,7 +16,6 @@ from rnnl.engines.cpu.loops.intrinsics import (
     write_byte,
 )
 from rnnl.engines.cpu.loops.lowering import native
-from rnnl.engines.cpu.plan.launches import PAGE
 from rnnl.hosts import embedding
 from rnnl.hosts.onnxruntime import records as ort
 from rnnl.hosts.onnxruntime.records import BATCH, STEPS, CustomOp, Node, OrtWorkplace, Port, Shared
@@ -24,7 +23,7 @@ from rnnl.hosts.records import Buffer
 
 _PORT_BYTES = ctypes.sizeof(Port)
 _DIMS, _WORKPLACES = offset_of(OrtWorkplace.dims), offset_of(Shared.workplaces)
-_arguments_at, _buffer_at, _call_at = record_at(Arguments), record_at(Buffer), record_at(CallRecord)
+_arguments_at, _buffer_at = record_at(Arguments), record_at(Buffer)
 _port_at, _shared_at, _workplace_at = record_at(Port), record_at(Shared), record_at(OrtWorkplace)
 
 
@@ -36,27 +35,6 @@ def _function(api: int, number: int) -> int:
 @native
 def _failure(shared: Shared, code: int, message: int) -> int:
     return call_c(_function(shared.api, ort.CREATE_STATUS), code, message)
-
-
-@native
-def _allocate(shared: Shared, size: int) -> int:
-    """The address of new memory from ONNX Runtime's allocator, or 0 if it has none."""
-    result = two_words()
-    status = call_c(_function(shared.api, ort.ALLOCATE), shared.allocator, size, result)
-    if status:
-        call_c(_function(shared.api, ort.RELEASE_STATUS), status)
-        return 0
-    return read(result)
-
-
-@native
-def _grow(shared: Shared, buffer: Buffer, needed: int) -> int:
-    size = max(needed, buffer.size * 5 // 4)
-    if buffer.owned:
-        call_c(_function(shared.api, ort.FREE), shared.allocator, buffer.owned)
-    buffer.owned = _allocate(shared, size + PAGE)
-    buffer.address, buffer.size = (buffer.owned + PAGE - 1) & -PAGE, size * (buffer.owned != 0)
-    return 0 if buffer.owned else _failure(shared, ort.FAIL, shared.no_memory)
 
 
 @native
@@ -135,18 +113,11 @@ def _bind_outputs(node: Node, workplace: OrtWorkplace, image: int) -> int:
 
 @native
 def _enter(node: Node, workplace: OrtWorkplace, image: int) -> int:
-    """Runs a working copy, and grows the buffers that it asks for until it is done."""
-    shared, call = _shared_at(node.shared), _call_at(image)
-    status = 0
-    while not status:
-        outcome = embedding.run(node.call, workplace.common, image)
-        if outcome == NEEDS_SCRATCHPAD:
-            status = _grow(shared, workplace.common.scratchpad, call.scratchpad_needed)
-        elif outcome == NEEDS_TABLES:
-            status = _grow(shared, workplace.common.tables, call.tables_needed)
-        else:
-            return _failure(shared, ort.INVALID_ARGUMENT, node.bad_length) if outcome else 0
-    return status
+    shared = _shared_at(node.shared)
+    status = embedding.run_growing(node.call, workplace.common, image, shared.allocator)
+    if status == embedding.NO_MEMORY:
+        return _failure(shared, ort.FAIL, shared.no_memory)
+    return _failure(shared, ort.INVALID_ARGUMENT, node.bad_length) if status else 0
 
 
 @native
@@ -167,9 +138,9 @@ def _clear_empty_rows(node: Node, image: int) -> None:
 def _run(node: Node, workplace: OrtWorkplace) -> int:
     copy = _buffer_at(address_of(workplace) + node.copy)
     if not copy.size:
-        status = _grow(_shared_at(node.shared), copy, node.call.image_bytes)
-        if status:
-            return status
+        shared = _shared_at(node.shared)
+        if embedding.grow(shared.allocator, copy, node.call.image_bytes):
+            return _failure(shared, ort.FAIL, shared.no_memory)
         embedding.copy_image(node.call, copy.address)
         node.has_run = 1
     status = _bind_inputs(node, workplace, copy.address)
@@ -186,12 +157,9 @@ def _run(node: Node, workplace: OrtWorkplace) -> int:
 def compute(node: Node, context: int) -> int:
     shared = _shared_at(node.shared)
     head = address_of(shared) + _WORKPLACES
-    address = embedding.take_workplace(head)
+    address = embedding.take_workplace(head, shared.workplace_bytes, shared.allocator)
     if not address:
-        address = _allocate(shared, shared.workplace_bytes)
-        if not address:
-            return _failure(shared, ort.FAIL, shared.no_memory)
-        embedding.add_workplace(head, address, shared.workplace_bytes)
+        return _failure(shared, ort.FAIL, shared.no_memory)
     workplace = _workplace_at(address)
     workplace.common.host.parallel = shared.host.parallel
     workplace.common.host.guest = shared.host.guest

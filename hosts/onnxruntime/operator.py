@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 import weakref
 from collections.abc import MutableMapping
-from pathlib import Path
 from typing import Any
 
 from rnnl.engines.cpu.abi.images import Image, new
-from rnnl.engines.cpu.target import jit
-from rnnl.engines.cpu.target.jit import Symbol
 from rnnl.engines.memory.buffers import Array, address_of
 from rnnl.engines.system import forks
+from rnnl.hosts import calls
 from rnnl.hosts.onnxruntime import library, records
 from rnnl.hosts.onnxruntime.records import CustomOp
 
@@ -27,16 +24,7 @@ _FOREIGN_NODE = b"a node of ai.rnnl works only in the session that made it: open
 nodes: MutableMapping[int, Array] = weakref.WeakValueDictionary()
 
 
-@functools.cache
-def compiled(name: str) -> Symbol:
-    """One of the functions in ``compute``, which is imported only if the cache lacks it."""
-
-    def emit() -> str:
-        lowering = importlib.import_module("rnnl.engines.cpu.loops.lowering")
-        compute = importlib.import_module("rnnl.hosts.onnxruntime.compute")
-        return str(lowering.export(getattr(compute, name)))
-
-    return jit.load(f"ort {name} {jit.digest_of(Path(__file__).parents[1])}", (), emit)
+compiled = functools.partial(calls.compiled, "onnxruntime.compute")
 
 
 def _call(table: int, number: int, *arguments: Any) -> int:

@@ -2,12 +2,11 @@
 
 from rnnl.engines.cpu.abi.call_records import HostTeam
 from rnnl.engines.cpu.abi.fields import AddressWord, Record, Records, record
-from rnnl.hosts.records import EmbeddedCall, Workplace
+from rnnl.hosts.records import Allocator, EmbeddedCall, Workplace
 
 # Places in the table OrtApi, which only ever grows at its end.
 CREATE_STATUS, CREATE_DOMAIN, ADD_TO_DOMAIN, ADD_DOMAIN = 0, 26, 27, 28
 GET_DATA, GET_RANK, GET_DIMS, GET_SHAPE, RELEASE_SHAPE = 51, 61, 62, 65, 99
-ALLOCATE, FREE, GET_ALLOCATOR = 75, 76, 78
 GET_ATTRIBUTE, GET_INPUT, GET_OUTPUT, RELEASE_STATUS = 86, 90, 91, 93
 PARALLEL_FOR, BORROW_DIMS = 274, 414
 API_VERSION, BORROWING_VERSION = 17, 24  # the first with PARALLEL_FOR, and with BORROW_DIMS
@@ -71,7 +70,7 @@ class Shared(Record):
     workplace_bytes: int
     host: HostTeam
     api: int
-    allocator: int
+    allocator: Allocator
     borrows_dims: int
     no_memory: AddressWord  # a message
 

@@ -52,8 +52,9 @@ class Template:
     def __init__(
         self, root: CallRecord, formulas: FormulaTable, names: Sequence[str], loop: kernels.Loop = "entry"
     ) -> None:
+        self.entry = kernels.loop(loop)
         # To declare its arguments would double the cost of a call, so callers give ctypes objects, bytes or None.
-        self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(kernels.loop(loop).address)
+        self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(self.entry.address)
         self.pack = struct.Struct(f"{len(call_records.Arguments.types) + 1 + len(names)}q").pack
         self.image = image = Image(root)
         code = Code(formulas, [size for _, size in image.sizes] + [target.offset for _, target in image.relocations])

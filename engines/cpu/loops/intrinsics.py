@@ -120,6 +120,7 @@ prefetch_to_write = _operation(1, lambda builder, address: _prefetch(builder, ad
 pause = _operation(0, _pause)
 set_float_mode = _operation(1, _set_float_mode)  # gives the old one
 two_words = _operation(0, lambda builder: builder.ptrtoint(_stack(builder, ir.ArrayType(_I64, 2)), _I64))
+four_words = _operation(0, lambda builder: builder.ptrtoint(_stack(builder, ir.ArrayType(_I64, 4)), _I64))
 
 
 def _refetch_code(builder: Any) -> None:

@@ -50,6 +50,17 @@ def host_features() -> frozenset[str]:
             return frozenset()
 
 
+def closure(function: Symbol, word: int) -> int:
+    """The address of a new function of one argument, which calls ``function`` with that and ``word``."""
+    source = f"""{AS_WRITTEN}define i64 @{ENTRY}(i64 %given) {{
+        %result = tail call i64 inttoptr (i64 {function.address} to ptr)(i64 %given, i64 {word})
+        ret i64 %result
+    }}"""
+    with forks.undisturbed():
+        machine = _machine(())
+        return _placed(bytes(machine.emit_object(_optimized(source, machine, "closure"))), "closure")
+
+
 def assembly(source: str, features: Sequence[str], triple: str | None = None) -> str:
     """What ``load`` would compile, as text. The host need not be able to run it."""
     with forks.undisturbed():
@@ -66,11 +77,15 @@ def _link(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
         machine = _machine(features)
         return bytes(machine.emit_object(_optimized(emit(), machine, symbol)))
 
-    code = cache_files.cached(symbol, key, compiled)
+    return _placed(cache_files.cached(symbol, key, compiled), symbol)
+
+
+def _placed(code: bytes, symbol: str) -> int:
+    """The address of a function of an object file, once that is in memory."""
     if isinstance(host := system.host, Windows):
         block = elf.Block(code, host.compiler_helper)
         return host.place_code(block.size, block.at) + block.offsets[symbol]
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
+    builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
     library = builder.link(_linker(), f"kernel {next(_libraries)}")
     address = int(library[symbol])
     library.detach()  # the code must outlive the pool's threads, which outlive the interpreter
