@@ -27,6 +27,14 @@ class StepInputs(NamedTuple):
     peephole: Window | None
     projection: Window | None
     attention: Term | None
+    x_by_gate: tuple[Term, ...] = ()  # what each gate's product reads in place of x, as under a dropout mask of its own
+    h_by_gate: tuple[Term, ...] = ()
+
+    def x_for(self, gate: int) -> Term:
+        return self.x_by_gate[gate] if self.x_by_gate else self.x
+
+    def h_for(self, gate: int) -> Term:
+        return self.h_by_gate[gate] if self.h_by_gate else self.h
 
     def bias(self, gate: int) -> Term:
         """The sum of a gate's biases."""
@@ -34,7 +42,7 @@ class StepInputs(NamedTuple):
 
     def z(self, gate: int) -> Term:
         """The argument of a gate's activation."""
-        return self.bias(gate) + self.x @ self.w[:, gate] + self.h @ self.u[:, gate]
+        return self.bias(gate) + self.x_for(gate) @ self.w[:, gate] + self.h_for(gate) @ self.u[:, gate]
 
     def gate(self, z: Term) -> Term:
         return self.activated(self.options.gate_activation, self.clipped("clip", z))
@@ -79,13 +87,13 @@ def lstm(s: StepInputs) -> tuple[Term, ...]:
 
 
 def gru(s: StepInputs) -> tuple[Term, ...]:
-    return _blend(s, lambda reset: s.bias(2) + s.x @ s.w[:, 2] + (reset * s.h) @ s.u[:, 2])
+    return _blend(s, lambda reset: s.bias(2) + s.x_for(2) @ s.w[:, 2] + (reset * s.h_for(2)) @ s.u[:, 2])
 
 
 def lbr_gru(s: StepInputs) -> tuple[Term, ...]:
     """A GRU that is linear before the reset: the gate multiplies the recurrent product, not its operand."""
-    recurrent = (s.b_iter[2] if s.b_iter else s.b[3]) + s.h @ s.u[:, 2]
-    return _blend(s, lambda reset: s.b[2] + s.x @ s.w[:, 2] + reset * recurrent)
+    recurrent = (s.b_iter[2] if s.b_iter else s.b[3]) + s.h_for(2) @ s.u[:, 2]
+    return _blend(s, lambda reset: s.b[2] + s.x_for(2) @ s.w[:, 2] + reset * recurrent)
 
 
 def _blend(s: StepInputs, candidate_sum: Callable[[Term], Term]) -> tuple[Term, ...]:

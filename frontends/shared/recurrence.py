@@ -12,6 +12,7 @@ from rnnl.cells.tracing.trace import Example, target_of, traced
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.tensors import is_sequence
 from rnnl.engines.memory.buffers import Array, address_of
+from rnnl.engines.memory.engine import Engine
 from rnnl.frontends.shared.arguments import checked_engine
 from rnnl.frontends.shared.scanner import Options, Pass, Scanner, Tensor, leading_dims
 
@@ -34,6 +35,7 @@ class Recurrence:
         masked: bool = False,
         repeats: bool = False,
         left_out: Sequence[str] = (),
+        engine: Engine | None = None,
     ) -> None:
         """``step`` runs on traced arrays. With ``repeats``, a masked step gives the last output in place of zeros."""
         self.trace = trace = traced(step, example)
@@ -42,8 +44,8 @@ class Recurrence:
         self._scanner = Scanner(name, trace, DataType.f32, tensors)
         self._shapes: Mapping[str, tuple[int, ...]] = shapes | {target_of(name): shapes[name] for name in shapes}
         validity, flags = ("mask",) * masked, ("masked_output_repeat",) * repeats
-        self._options = Options(checked_engine(None), reverse, validity, flags, 0, None, batch_first, tuple(left_out))
-        self.engine = self._options.engine
+        self.engine = checked_engine(engine)
+        self._options = Options(self.engine, reverse, validity, flags, 0, None, batch_first, tuple(left_out))
         self.arguments = (*self._scanner.arguments, *validity)  # the example's leaves, in order, and any mask
         self.results = tuple(name for name in self._scanner.results if name not in left_out)  # outputs, then states
         self._captured: list[Array] = [np.array(array, np.float32, order="C") for array in trace.captured.values()]

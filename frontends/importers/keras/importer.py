@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,26 +12,13 @@ import numpy as np
 
 from rnnl.base.errors import InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.memory.buffers import Array
-from rnnl.frontends.importers.keras import proof
-from rnnl.frontends.importers.keras.parts import (
-    Keras,
-    cells_of,
-    is_keras,
-    is_of_keras_2,
-    is_time_major,
-    lineage,
-    sides_of,
-    zeroes_masked_steps,
-)
+from rnnl.frontends.importers.keras import conventions, proof
+from rnnl.frontends.importers.keras.parts import Keras, cells_of, is_time_major, lineage, sides_of, zeroes_masked_steps
 from rnnl.frontends.importers.proof import user_code
 from rnnl.frontends.model import files
 from rnnl.frontends.model.layer import Layer, merged_bias, owned
 from rnnl.frontends.model.model import EngineLike, Model
 
-_CELLS = {"SimpleRNNCell": "vanilla_rnn", "LSTMCell": "lstm", "GRUCell": "gru"}
-_GATES = {"vanilla_rnn": 1, "lstm": 4, "gru": 3, "lbr_gru": 3}
-_ACTIVATIONS = {"tanh": "tanh", "sigmoid": "logistic", "relu": "relu", "linear": "identity"}
-_KNOWN = ", ".join([*_ACTIVATIONS, "hard_sigmoid"])
 _DEFAULTS = {"activation": "tanh", "gate_activation": "logistic"}
 
 
@@ -113,7 +99,7 @@ def _arrays(rnn: Any, cell: Any) -> list[Array]:
         raise InvalidArguments(f"layer: {rnn.name} has no weights yet; build it, or call it once")
     keras = Keras(cell)
     arrays = []
-    for name in ("kernel", "recurrent_kernel", "bias") if cell.use_bias else ("kernel", "recurrent_kernel"):
+    for name in conventions.weight_names(cell.use_bias):
         if getattr(cell, name, None) is None:
             raise Unimplemented(f"cell {type(cell).__name__} has no {name} among its weights")
         arrays.append(keras.array(getattr(cell, name), None))
@@ -123,13 +109,11 @@ def _arrays(rnn: Any, cell: Any) -> list[Array]:
 
 
 def _layer(rnn: Any, cell: Any, zeroes: bool) -> Layer:
-    kind = next((_CELLS[name] for name in lineage(cell) if name in _CELLS), None)
+    kind = conventions.kind_of(cell)
     if kind is None:
-        raise Unimplemented(f"cell {type(cell).__name__}: only {', '.join(_CELLS)} can be imported")
-    kind = "lbr_gru" if kind == "gru" and cell.reset_after else kind
+        raise Unimplemented(f"cell {type(cell).__name__}: only {', '.join(conventions.CELLS)} can be imported")
     arrays = _arrays(rnn, cell)
-    width = _GATES[kind] * cell.units
-    shapes = [(*arrays[0].shape[:1], width), (cell.units, width), (2, width) if kind == "lbr_gru" else (width,)]
+    shapes = conventions.weight_shapes(kind, next(iter(arrays[0].shape), 0), cell.units)
     if any(array.shape != shape for array, shape in zip(arrays, shapes)):
         raise Unimplemented(f"cell {type(cell).__name__} has weights of other shapes than Keras' own, {shapes}")
     kernel, recurrent = (owned(array).reshape(1, len(array), -1, cell.units) for array in arrays[:2])
@@ -138,9 +122,8 @@ def _layer(rnn: Any, cell: Any, zeroes: bool) -> Layer:
         weights["bias"] = merged_bias(kind, arrays[2][:1], arrays[2][1:], [0, 1, 2])
     elif cell.use_bias:
         weights["bias"] = owned(arrays[2]).reshape(1, -1, cell.units)
-    options = {"activation": _activation("activation", cell.activation)}
-    if kind != "vanilla_rnn":
-        options["gate_activation"] = _activation("recurrent_activation", cell.recurrent_activation)
+    arguments = conventions.activation_arguments(kind)
+    options = {option: _activation(argument, getattr(cell, argument)) for option, argument in arguments.items()}
     if not zeroes:
         options["flags"] = "masked_output_repeat"
     changed = {name: value for name, value in options.items() if value != _DEFAULTS.get(name)}
@@ -148,13 +131,10 @@ def _layer(rnn: Any, cell: Any, zeroes: bool) -> Layer:
 
 
 def _activation(argument: str, function: Any) -> str:
-    name = getattr(function, "__name__", type(function).__name__)
-    is_own = function is getattr(sys.modules.get(getattr(function, "__module__", "")), name, None)
     is_watched = inspect.isfunction(function) and not user_code.is_library(function.__globals__.get("__name__", ""))
-    if not is_own and not is_watched:  # such as a partial with a max_value, which has borrowed a name
-        raise Unimplemented(f"{argument}={function!r}: rnnl runs only Keras' own {_KNOWN}, with their default options")
-    if is_keras(function) and name == "hard_sigmoid":  # Keras 3 changed its slope
-        return "hard_sigmoid" if is_of_keras_2(function) else "hard_sigmoid6"
-    if not is_keras(function) or name not in _ACTIVATIONS:
-        raise Unimplemented(f"{argument}={name}: rnnl runs only Keras' own {_KNOWN}")
-    return _ACTIVATIONS[name]
+    known = conventions.KNOWN_ACTIVATIONS
+    if not conventions.has_own_name(function) and not is_watched:  # such as a partial with a max_value
+        raise Unimplemented(f"{argument}={function!r}: rnnl runs only Keras' own {known}, with their default options")
+    if (activation := conventions.activation_named_as(function)) is None:
+        raise Unimplemented(f"{argument}={conventions.name_of(function)}: rnnl runs only Keras' own {known}")
+    return activation

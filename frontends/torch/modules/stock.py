@@ -77,13 +77,24 @@ def gradients(
     incoming: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     """The gradients of ``given``, which is x, the initial states and the parameters."""
+
+    def results_of(x: Tensor, *rest: Tensor) -> list[Tensor]:
+        return run(form, x, rest[:state_count], rest[state_count:], lengths, resets)
+
+    return gradients_through(results_of, given, incoming)
+
+
+def gradients_through(
+    function: Callable[..., Sequence[Tensor]], given: Sequence[Tensor], incoming: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """In a backward pass, the gradients of a function's arguments, by running it again under autograd."""
     if all(gradient is None for gradient in incoming):
         return [None] * len(given)
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(given[0].device.type, enabled=False):
         # Aliases, as the tensors may be tied, and a state may come of the parameters.
-        x, *rest = aliases = [tensor.view_as(tensor) for tensor in given]
-        results = run(form, x, rest[:state_count], rest[state_count:], lengths, resets)
+        aliases = [tensor.view_as(tensor) for tensor in given]
+        results = function(*aliases)
     pairs = [pair for pair in zip(results, incoming) if pair[1] is not None and pair[0].requires_grad]
     if not pairs:
         return [None] * len(given)
