@@ -35,21 +35,6 @@ _attempt = _back_end.guarded(functools.partial(layers.attempt, _back_end), layer
 _in_symbolic_scope = keras.src.backend.common.symbolic_scope.in_symbolic_scope
 
 
-def switch_on() -> Callable[[], None]:
-    replaced: dict[tuple[type, str], Any] = {(RNN, "inner_loop"): _of_any_cell}
-    replaced |= {(layer, "inner_loop"): _of_a_built_in for layer in (LSTM, GRU)}
-    replaced |= dict.fromkeys(exports.methods(), exports.noted)
-    earlier = {(owner, name): vars(owner)[name] for owner, name in replaced}
-    for (owner, name), wrap in replaced.items():
-        setattr(owner, name, wrap(earlier[owner, name]))
-
-    def undo() -> None:
-        for (owner, name), method in earlier.items():
-            setattr(owner, name, method)
-
-    return undo
-
-
 def _of_a_built_in(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def inner_loop(self: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
@@ -72,3 +57,27 @@ def _of_any_cell(stock: Callable[..., Any]) -> Callable[..., Any]:
         return of_a_built_in(self, sequences, initial_state, mask, training)
 
     return inner_loop
+
+
+_WRAPPERS: dict[tuple[type, str], Callable[[Any], Any]] = {
+    (RNN, "inner_loop"): _of_any_cell,
+    (LSTM, "inner_loop"): _of_a_built_in,
+    (GRU, "inner_loop"): _of_a_built_in,
+    **dict.fromkeys(exports.methods(), exports.noted),
+}
+
+
+@functools.lru_cache(maxsize=64)  # a program may switch at every step
+def _wrapped(place: tuple[type, str], method: Any) -> Any:
+    return _WRAPPERS[place](method)
+
+
+def switch_on() -> Callable[[], None]:
+    earlier = {(owner, name): vars(owner)[name] for owner, name in _WRAPPERS}
+    _put({place: _wrapped(place, method) for place, method in earlier.items()})
+    return functools.partial(_put, earlier)
+
+
+def _put(methods: dict[tuple[type, str], Any]) -> None:
+    for (owner, name), method in methods.items():
+        setattr(owner, name, method)
