@@ -74,7 +74,7 @@ class StandardLibraryFirst:
 
     def __exit__(self, *_: object) -> None:
         _remove(self)
-        for name in list(sys.modules):
+        for name in list(sys.modules) if self._borrowed else ():  # there may be thousands
             if name.partition(".")[0] in self._borrowed:
                 del sys.modules[name]
 
