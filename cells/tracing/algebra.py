@@ -41,7 +41,7 @@ def lifted(tracer: Tracer, value: Any) -> Traced:
 
 def result_type(operands: Sequence[Traced]) -> np.dtype[Any]:
     """The type that NumPy would give a sum of the operands. The arithmetic itself is f32."""
-    arrays = [operand.dtype for operand in operands if not _is_literal(operand)]
+    arrays = [operand.dtype for operand in operands if not is_literal(operand)]
     if all(operand.dtype.kind in "biu" for operand in operands):
         promoted = np.result_type(*arrays, bool)
         return promoted if promoted.kind in "iu" else np.dtype("i8")
@@ -49,14 +49,14 @@ def result_type(operands: Sequence[Traced]) -> np.dtype[Any]:
     return types.pop() if len(types) == 1 else np.dtype("f4")
 
 
-def _is_literal(value: Traced) -> TypeGuard[Weights]:
+def is_literal(value: Traced) -> TypeGuard[Weights]:
     return isinstance(value, Weights) and value.op is Op.literal
 
 
 def refuse_inexact(operands: Sequence[Traced]) -> None:
     """Refuse integer arithmetic on a number that f32 would round."""
     for it in operands:
-        if _is_literal(it) and it.dtype.kind == "i" and float(np.float32(it.attr)) != it.attr:
+        if is_literal(it) and it.dtype.kind == "i" and float(np.float32(it.attr)) != it.attr:
             it.tracer.refuse(f"the integer {it.attr:.0f}, which f32 does not hold exactly,", "use one up to 2**24")
 
 
@@ -134,7 +134,7 @@ def _elementwise(
     order = _common_order(operands)
     is_moved = order != sorted(order)
     moved = [operand.permuted(order) for operand in operands] if is_moved else operands
-    terms = [tracer.builder.literal(x.attr, math.prod(dims)) if _is_literal(x) else flat(x) for x in moved]
+    terms = [tracer.builder.literal(x.attr, math.prod(dims)) if is_literal(x) else flat(x) for x in moved]
     result = Rows.of(tracer, _applied(op, terms, attr), moved[0].dims, order.index(row_axis), dtype)
     return result.put_back(order) if is_moved else result
 

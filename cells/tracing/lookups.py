@@ -48,8 +48,13 @@ def looked_up(table: Traced, index: Traced, counts_from_end: bool = True) -> Row
     tracer = table.tracer
     if not isinstance(table, Weights) or not isinstance(index, Rows) or not table.ndim:
         tracer.refuse("indexing by an array", "index weights by a value of the rows, or use np.take_along_axis")
+    return rows_at(table, from_start(index, table.dims[0], counts_from_end))
+
+
+def rows_at(table: Weights, index: Traced) -> Rows:
+    """``table[index]``, for an index that counts from the first row, with no test of it."""
+    tracer, indices = table.tracer, flat(index)
     count, width = table.dims[0], math.prod(table.dims[1:])
-    indices = flat(from_start(index, count, counts_from_end))
     window = table.as_it_is().reshaped((count, width)).as_matrix()
     rows = []
     for (position,) in tracer.indices([indices.width]):

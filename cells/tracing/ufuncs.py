@@ -88,6 +88,16 @@ def _ceil(tracer: Tracer, x: Any) -> Any:
     return np.trunc(x) + (np.trunc(x) < x)
 
 
+def nearest_even(x: Any) -> Any:
+    """The nearest integer. Halves go to the even neighbour."""
+    low = np.floor(x)
+    return low + np.where(x - low == 0.5, low - 2 * np.floor(low * 0.5), x - low > 0.5)
+
+
+def with_gradient_of(value: Any, other: Any) -> Any:
+    return elementwise(value.tracer, Op.surrogate, value, other)
+
+
 def _truncated(tracer: Tracer, dividend: Any, divisor: Any) -> tuple[Any, Any]:
     """The rounded quotient without its fraction, and exactly what that leaves of the dividend."""
     whole = np.trunc(dividend / divisor)

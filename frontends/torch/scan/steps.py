@@ -14,9 +14,9 @@ from rnnl.base.nests import Form, Nest
 from rnnl.cells.recording.ops import stop_gradient
 from rnnl.cells.tracing.algebra import lifted
 from rnnl.cells.tracing.functions import assign
+from rnnl.cells.tracing.ufuncs import with_gradient_of
 from rnnl.cells.tracing.weights import Number
 from rnnl.frontends.torch.scan.aten import folds
-from rnnl.frontends.torch.scan.aten.pointwise import with_gradient_of
 from rnnl.frontends.torch.scan.aten.shapes import VIEWS
 from rnnl.frontends.torch.scan.aten.table import OPERATORS
 from rnnl.frontends.torch.scan.aten.types import cast, in_type

@@ -14,11 +14,8 @@ from rnnl.cells.operations import Op
 from rnnl.cells.recording import ops
 from rnnl.cells.tracing.algebra import elementwise
 from rnnl.cells.tracing.arrays import Traced
+from rnnl.cells.tracing.ufuncs import nearest_even
 from rnnl.frontends.torch.scan.aten.types import Function, cast, numpy_type
-
-
-def with_gradient_of(value: Any, other: Any) -> Any:
-    return elementwise(value.tracer, Op.surrogate, value, other)
 
 
 def _to_copy(x: Any, dtype: torch.dtype | None = None) -> Any:
@@ -33,12 +30,6 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "floor":
         return a // b
     return np.trunc(a / b) if rounding_mode else a / b
-
-
-def _round(x: Any) -> Any:
-    """The nearest integer. Halves go to the even neighbour."""
-    low = np.floor(x)
-    return low + np.where(x - low == 0.5, low - 2 * np.floor(low * 0.5), x - low > 0.5)
 
 
 def _lerp(start: Any, end: Any, weight: Any) -> Any:
@@ -111,7 +102,7 @@ POINTWISE: dict[str, Function] = {
     **dict.fromkeys(("sign", "sgn"), lambda x: np.where(x != x, 0, np.sign(x))),
     "xlogy": _xlogy,
     "sinc": _sinc,
-    "round": _round,
+    "round": nearest_even,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": lambda x: elementwise(x.tracer, Op.erf, x),
     "bitwise_not": lambda x: ~x,

@@ -11,7 +11,7 @@ import numpy as np
 
 from rnnl.cells.recording import ops
 from rnnl.cells.tracing.lookups import positions
-from rnnl.frontends.torch.scan.aten.pointwise import with_gradient_of
+from rnnl.cells.tracing.ufuncs import with_gradient_of
 from rnnl.frontends.torch.scan.aten.types import Function, cast
 from rnnl.frontends.torch.scan.places import MIXES_IN_TRAINING
 
