@@ -1,45 +1,26 @@
-"""What ``rnnl.enable`` does to Keras: it replaces ``inner_loop``, and the layers keep their classes.
-
-Importing this raises if Keras' insides are not as expected. ``enable`` then warns, and leaves Keras as it is.
-"""
+"""What ``rnnl.enable`` does to Keras: it replaces ``inner_loop``, and the layers keep their classes."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras.layers import GRU, LSTM, RNN
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from rnnl.base.errors import Unimplemented
 from rnnl.frontends.keras import back_ends, exports, layers, own_cells
-from rnnl.frontends.shared.packages import release_of, require_release
 
-_LEAST = (3, 10)  # earlier cells apply their dropout masks in other ways
-_PARAMETERS = ["self", "sequences", "initial_state", "mask", "training"]
-
-
-def _check_insides() -> None:
-    require_release(keras, _LEAST, 'enable("keras")')
-    loops = [vars(layer).get("inner_loop") for layer in (RNN, LSTM, GRU)]
-    are_known = all(callable(loop) and list(inspect.signature(loop).parameters) == _PARAMETERS for loop in loops)
-    if release_of(keras)[0] != 3 or not are_known or not hasattr(RNN, "_maybe_config_dropout_masks"):
-        raise Unimplemented(f"the recurrent layers of Keras {keras.__version__} differ from those that rnnl knows")
-
-
-_check_insides()
 _back_end = back_ends.load(keras.backend.backend())
 _attempt = _back_end.guarded(functools.partial(layers.attempt, _back_end), layers.described)
-_in_symbolic_scope = keras.src.backend.common.symbolic_scope.in_symbolic_scope
 
 
 def _of_a_built_in(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def inner_loop(self: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
         # In a symbolic scope, Keras only wants the shapes.
-        results = None if _in_symbolic_scope() else _attempt(self, sequences, initial_state, mask, training)
+        results = None if in_symbolic_scope() else _attempt(self, sequences, initial_state, mask, training)
         return stock(self, sequences, initial_state, mask, training) if results is None else results
 
     return inner_loop
@@ -50,9 +31,9 @@ def _of_any_cell(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(stock)
     def inner_loop(self: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
-        if isinstance(self, LSTM | GRU) or _in_symbolic_scope():  # their own inner_loop has declined, and said why
+        if isinstance(self, LSTM | GRU) or in_symbolic_scope():  # their own inner_loop has declined, and said why
             return stock(self, sequences, initial_state, mask, training)
-        if type(self) is RNN and not exports.is_exporting() and layers.unlike_a_built_in(self.cell):
+        if type(self) is RNN and layers.unlike_a_built_in(self.cell) and not exports.is_exporting():
             return own_cells.inner_loop(stock, self, sequences, initial_state, mask, training)
         return of_a_built_in(self, sequences, initial_state, mask, training)
 
@@ -63,7 +44,7 @@ _WRAPPERS: dict[tuple[type, str], Callable[[Any], Any]] = {
     (RNN, "inner_loop"): _of_any_cell,
     (LSTM, "inner_loop"): _of_a_built_in,
     (GRU, "inner_loop"): _of_a_built_in,
-    **dict.fromkeys(exports.methods(), exports.noted),
+    **dict(exports.wrappers()),
 }
 
 

@@ -2,41 +2,53 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import keras
 
-_is_exporting = ContextVar("is_exporting", default=False)
-is_exporting = _is_exporting.get
+_exporters: list[int] = []  # threads
 
 
-def methods() -> Iterator[tuple[type, str]]:
-    """Those in which an export traces the model: ``Model.export``, and some of each class of archive."""
-    yield keras.Model, "export"
+def is_exporting() -> bool:
+    return bool(_exporters) and threading.get_ident() in _exporters  # torch.compile can read the first half
+
+
+def wrappers() -> Iterator[tuple[tuple[type, str], Callable[[Any], Any]]]:
+    """For each method in which an export traces the model, its class and its name, and then its wrapper."""
+    yield (keras.Model, "export"), _noted
     modules = [module for name, module in sys.modules.copy().items() if name.startswith("keras.src.export.")]
-    archives = {
-        kind
-        for module in modules
-        for _, value in inspect.getmembers(module, lambda value: isinstance(value, type))
-        if hasattr(value, "write_out")
-        for kind in value.__mro__
-    }
-    for archive in archives:
-        yield from ((archive, name) for name in ("add_endpoint", "write_out") if name in vars(archive))
+    classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+    for archive in {base for kind in classes if hasattr(kind, "write_out") for base in kind.__mro__}:
+        yield from (((archive, name), _noted) for name in ("add_endpoint", "write_out") if name in vars(archive))
+        if "_get_concrete_fn" in vars(archive) and keras.backend.backend() == "tensorflow":
+            yield (archive, "_get_concrete_fn"), _traced_afresh
 
 
-def noted(method: Callable[..., Any]) -> Callable[..., Any]:
+def _noted(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def exporting(*args: Any, **kwargs: Any) -> Any:
-        token = _is_exporting.set(True)
+        _exporters.append(threading.get_ident())
         try:
             return method(*args, **kwargs)
         finally:
-            _is_exporting.reset(token)
+            _exporters.remove(threading.get_ident())
 
     return exporting
+
+
+def _traced_afresh(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A ``tf.function`` may have a trace with rnnl in it. While TensorFlow saves, it uses no earlier trace."""
+    saving = sys.modules["tensorflow.python.saved_model.save_context"]
+    options = sys.modules["tensorflow"].saved_model.SaveOptions
+
+    @functools.wraps(method)
+    def as_if_saving(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if saving.in_save_context() else saving.save_context(options()):
+            return method(*args, **kwargs)
+
+    return as_if_saving

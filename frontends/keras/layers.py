@@ -60,10 +60,10 @@ def attempt(back_end: BackEnd, layer: Any, sequences: Any, initial_state: Any, m
 
 def _check_layer(layer: Any, mask: Any) -> None:
     cell = layer.cell
-    if reason := unlike_a_built_in(cell):
-        raise Unimplemented(reason)
     if exports.is_exporting():
         raise Unimplemented("under Keras' export")
+    if reason := unlike_a_built_in(cell):
+        raise Unimplemented(reason)
     if other := next((part for part in (layer, cell) if part.compute_dtype != "float32"), None):
         raise Unimplemented(f"it computes in {other.compute_dtype}")
     if getattr(layer, "use_cudnn", None) is True:

@@ -62,6 +62,8 @@ class _Call:
     def __init__(self, recurrence: Recurrence, arguments: Sequence[Array]) -> None:
         self._recurrence = recurrence
         self.extent = recurrence.extent(arguments[0].shape)
+        if not self.extent[0]:  # as Keras' own loop refuses it
+            raise mismatch("the recurrent layer's input", "at least one step", f"shape {arguments[0].shape}")
         self._arguments = {name: self.checked(name, array) for name, array in zip(recurrence.arguments, arguments)}
 
     def checked(self, name: str, array: Any) -> Array:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from rnnl.base.errors import mismatch
+from rnnl.frontends.importers.keras.parts import lineage
 from rnnl.frontends.torch.modules import subclasses
 from rnnl.frontends.torch.modules.calls import RecurrentModule
 from rnnl.frontends.torch.modules.cells import GRUCell, LSTMCell, RNNCell
@@ -36,6 +37,9 @@ def convert(module: _Model, *, freeze: bool = False, devices: Iterable[str | tor
     code, and the ``forward`` that it inherits runs on rnnl. A warning names the recurrent modules that are left alone,
     or says that there are none to convert.
     """
+    if "Layer" in lineage(module):  # on Keras' PyTorch back end it is a Module too
+        advice = 'which has nothing to convert. Call rnnl.enable("keras"), or run the program with rnnl exec'
+        raise mismatch("module", "a torch.nn.Module", f"Keras' {type(module).__name__}, {advice}")
     if not isinstance(module, nn.Module):
         raise mismatch("module", "a torch.nn.Module", type(module).__name__)
     kinds = _checked_devices(devices)
