@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
@@ -107,7 +108,13 @@ def _scanned(equation: Any, operands: Sequence[Any], caller: _Caller) -> list[An
     carries, ys = varying[:count], results[count:]
     division = Division(program, dict(zip(carries, results)), ys)
     own = Loop(division, reverse) if division.states else None
+    if caller.is_layer and (refusal := division.missing_gradient or (own and own.missing_gradient)):
+        raise Unimplemented(refusal)
     loop = own and _traced(own, caller)
+    if division.missing_gradient:
+        closed_over = [value for value in program.arrays if value.is_float]
+        guarded = _without_gradient(division.missing_gradient, [program.arrays[value] for value in closed_over])
+        program.arrays.update(zip(closed_over, guarded))
 
     arguments = own.arguments if own else []
     wanted = [value for value in (*arguments, *ys) if value not in division.looped]
@@ -133,8 +140,6 @@ def _traced(loop: Loop, caller: _Caller) -> Loop:
         if len(_loops) > _KEPT_LOOPS:
             del _loops[next(iter(_loops))]
     if caller.is_layer:
-        if loop.missing_gradient:
-            raise Unimplemented(loop.missing_gradient)
         if not loop.has_leading_batch():
             raise Unimplemented("a step that mixes rows, or whose states do not have the batch first")
         if loop.recurrence.trace.range_checks or any(map(_may_be_too_large, loop.arguments)):
@@ -143,12 +148,12 @@ def _traced(loop: Loop, caller: _Caller) -> Loop:
 
 
 def _may_be_too_large(value: Value) -> bool:
-    return bool(jnp.issubdtype(value.dtype, jnp.integer) and jnp.iinfo(value.dtype).max > LARGEST)
+    return bool(jnp.issubdtype(value.dtype, jnp.integer) and value.dtype.itemsize > 2)
 
 
 def _run(loop: Loop, arrays: Sequence[Any], length: int, caller: _Caller) -> list[Any]:
     integers = [jnp.asarray(array) for array, value in zip(arrays, loop.arguments) if _may_be_too_large(value)]
-    tests = [((it > LARGEST) | (it < max(-LARGEST, jnp.iinfo(it.dtype).min))).any() for it in integers]
+    tests = [((it > LARGEST) | (it < max(-LARGEST, np.iinfo(it.dtype).min))).any() for it in integers]
     faults = (functools.reduce(jnp.logical_or, tests), _TOO_LARGE) if tests else None
     tensors = loop.tensors(arrays, length)
     if loop.missing_gradient:

@@ -11,6 +11,8 @@ from rnnl.frontends.jax.steps.table import product_labels
 Axis = tuple[Value, int]
 Labels = Sequence[object]  # one for each axis of a value
 
+_MOST_HEADS = 16  # each with a matrix of its own. More are taken for rows, each with its own memory
+
 
 class Axes:
     """The axes longer than 1, in classes of those that equations make the same."""
@@ -40,8 +42,8 @@ class Axes:
             if root in barred or len(found) < len(axes) or found.keys().isdisjoint(carries):
                 continue
             are_units = all(math.prod(value.shape[axis + 1 :]) == 1 for value, axis in axes)
-            if root in rows or not (are_units or root in heads):
-                size = root[0].shape[root[1]]
+            size = root[0].shape[root[1]]
+            if root in rows or not (are_units or (root in heads and size <= _MOST_HEADS)):
                 rank = root not in rows, sum(value in found for value in fixed), min(found.values()), -size
                 candidates.append((rank, size, found))
         candidates.sort(key=lambda candidate: candidate[0])
@@ -94,7 +96,7 @@ class Axes:
 
 
 def _labels(equation: Equation) -> Sequence[Labels]:
-    """Labels for the inputs and the output, as an einsum has. An axis is mixed if it has None, or the output lacks it."""
+    """An einsum's labels for the inputs and the output. An axis is mixed if it has None, or the output lacks it."""
     name, params, inputs = equation.name, equation.params, equation.inputs
     shape = equation.outputs[0].shape
     own = range(len(shape))
@@ -114,6 +116,7 @@ def _labels(equation: Equation) -> Sequence[Labels]:
     if "axes" in params and name != "pvary":
         axes = range(len(inputs[0].shape))
         return [axes, [axis for axis in axes if axis not in params["axes"]]]
+    mixed: list[int | None]
     if name == "slice":
         mixed = [axis for axis in own if shape[axis] != inputs[0].shape[axis]]
     else:  # rev, concatenate, iota and cumsum name theirs

@@ -11,6 +11,7 @@ from jax import lax
 
 from rnnl.frontends.jax.steps.equations import Equation, Program, Value
 from rnnl.frontends.jax.steps.expansion import Expansion, is_held
+from rnnl.frontends.jax.steps.rules import refusal_of_hoisting
 from rnnl.frontends.jax.steps.table import VIEWS
 
 
@@ -32,6 +33,8 @@ class Division:
         self.counters = [carry for carry in following if carry not in self.looped]
         self.outputs = [y for y in dict.fromkeys(ys) if y in self.looped]
         self.given = self._given(equations)
+        refusals = (refusal_of_hoisting(equation) for equation in equations if not equation.outputs[0].varies)
+        self.missing_gradient = next(filter(None, refusals), None)
 
     def _given(self, equations: Sequence[Equation]) -> set[Value]:
         """The results of equations that the kernels read, and do not compute."""

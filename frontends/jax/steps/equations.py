@@ -28,7 +28,7 @@ class Value:
 
     @property
     def type(self) -> Any:
-        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)  # type: ignore[no-untyped-call]
 
 
 class Equation(NamedTuple):
@@ -51,7 +51,7 @@ class Program:
         self.producers: dict[Value, Equation] = {}  # in the order in which they were made
 
     def constant(self, array: Any) -> Value:
-        aval = jax.typeof(array)
+        aval: Any = jax.typeof(array)
         value = Value(aval.shape, aval.dtype)
         if aval.shape or isinstance(array, jax.Array):
             self.arrays[value] = array
@@ -103,7 +103,7 @@ class Program:
         """The equations that make these results, in order, and the values that they start from, but for literals."""
         equations: dict[int, Equation] = {}
         starts, seen = [], set()
-        waiting: list[Value | Equation] = list(results)[::-1]
+        waiting: list[Value | Equation] = [*reversed(list(results))]
         while waiting:
             item = waiting.pop()
             if isinstance(item, Equation):

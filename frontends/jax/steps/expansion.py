@@ -15,14 +15,14 @@ from rnnl.base.errors import Unimplemented
 from rnnl.frontends.jax.steps import indexing, internals
 from rnnl.frontends.jax.steps.equations import Equation, Program, Value, structure
 from rnnl.frontends.jax.steps.indexing import MOST_REPEATS, REWRITES, Unsupported
-from rnnl.frontends.jax.steps.table import TABLE, VIEWS
+from rnnl.frontends.jax.steps.rules import ADDITIVE, differentiable, linear_backward, of_floats, refusal_of_rule
+from rnnl.frontends.jax.steps.table import TABLE
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr")
 _FIRST_INDEX = {"dynamic_slice": 1, "dynamic_update_slice": 2}
-_ADDITIVE = (*VIEWS, "rev", "concatenate", "add", "add_any", "sub", "neg", "reduce_sum", "copy", "convert_element_type")
 # Their slopes are finite wherever their operands are.
 _TAME = (
-    *_ADDITIVE,
+    *ADDITIVE,
     "mul",
     "dot_general",
     "tanh",
@@ -123,9 +123,7 @@ class Expansion:
         try:
             tangents = self._tangents(equation)
         except Exception as error:  # a rule may raise anything, and JAX would only call it for a gradient
-            self.missing_gradient = str(
-                equation.refusal(f"the derivative of {equation.name} ({error})", "use lax.scan")
-            )
+            self.missing_gradient = refusal_of_rule(equation, error)
             return values
         if self._is_softplus(equation, [*values, *tangents]):
             return self._added(equation._replace(name="softplus", inputs=equation.inputs[:1], params={}))
@@ -138,22 +136,13 @@ class Expansion:
     def _tangents(self, equation: Equation) -> list[Value]:
         """The tangents of the outputs, with each input as its own tangent. An integer stands for itself."""
         inputs = equation.inputs
-        moving = [at for at, value in enumerate(inputs) if value.is_float and value.number is None]
-        floats = [at for at, value in enumerate(equation.outputs) if value.is_float]
-
-        def function(operands: Sequence[Any], *changed: Any) -> list[Any]:
-            operands = list((dict(enumerate(operands)) | dict(zip(moving, changed))).values())
-            results = internals.bound(equation.source, operands)
-            return [results[at] for at in floats]
+        moving, floats = differentiable(inputs), differentiable(equation.outputs)
 
         def tangents(*arguments: Any) -> Any:
-            operands, directions = arguments[: len(inputs)], arguments[len(inputs) :]
-            partly, primals = jax.tree_util.Partial(function, operands), tuple(operands[at] for at in moving)
+            function, primals = of_floats(equation, arguments[: len(inputs)])
             if equation.name == "custom_jvp_call":
-                return jax.jvp(partly, primals, directions)[1]
-            results, backward = jax.vjp(partly, *primals)
-            _check_linear(backward, results)
-            return jax.linear_transpose(backward, results)(directions)[0]
+                return jax.jvp(function, primals, arguments[len(inputs) :])[1]
+            return jax.linear_transpose(*linear_backward(function, primals))(arguments[len(inputs) :])[0]
 
         stop = equation._replace(name="stop_gradient", params={})
         stopped = [
@@ -195,39 +184,15 @@ def _is_lookup(equation: Equation) -> bool:
     return takes_rows and params["mode"] == indexing.Mode.CLIP and index.varies and not table.varies
 
 
-def _check_linear(backward: Callable[..., Any], seeds: list[Any]) -> None:
-    """Refuse a backward rule that is no linear function, as one that clips is not. Its transpose would be wrong."""
-    program, jaxpr = Program(), jax.make_jaxpr(backward)(seeds)
-    arguments = [Value(seed.shape, seed.dtype, varies=True) for seed in seeds]
-    results = program.inlined(jaxpr, arguments)
-
-    def is_linear(value: Value) -> bool:
-        return value.varies or ((known := program.known(value)) is not None and not known.any())
-
-    for equation in program.needed(results)[0]:
-        name, inputs = equation.name, equation.inputs
-        varying = [value.varies for value in inputs]
-        if name == "select_n":
-            holds = not varying[0] and all(map(is_linear, inputs[1:]))
-        elif name in ("mul", "dot_general", "div"):
-            holds = varying == [True, False] or (varying == [False, True] and name != "div")
-        else:
-            holds = (
-                name in (*_ADDITIVE, "pad", "split") and equation.outputs[0].is_float and all(map(is_linear, inputs))
-            )
-        if any(varying) and not holds:
-            raise Unsupported(f"its {name} is not linear in the gradient")
-    if not all(is_linear(value) for value in results if value.is_float):
-        raise Unsupported("it gives a gradient that does not depend on the one that it gets")
-
-
 def _selecting(branches: Sequence[Any], inputs: Sequence[Value]) -> Callable[..., Any]:
     """A ``cond`` that computes every branch. One that is not taken gets ones, so that no NaN reaches a gradient."""
 
     def function(index: Any, *operands: Any) -> list[Any]:
         results = []
         for number, branch in enumerate(branches):
-            is_tame = all(equation.primitive.name in _TAME for equation in branch.eqns)
+            program = Program()
+            ends = program.inlined(branch, [Value(value.shape, value.dtype) for value in inputs])
+            is_tame = all(equation.name in _TAME for equation in program.needed(ends)[0])
             guarded = [
                 jnp.where(index == number, operand, np.ones((), value.dtype))
                 if value.is_float and (value.varies or not is_tame)

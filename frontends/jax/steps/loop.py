@@ -117,7 +117,7 @@ class Loop:
 
     def tensors(self, arrays: Sequence[Any], length: int) -> list[Any]:
         """The recurrence's arguments, from arrays for ``arguments``."""
-        tensors = {_NO_INPUT: np.zeros((length, self.batch), np.float32)}
+        tensors: dict[str, Any] = {_NO_INPUT: np.zeros((length, self.batch), np.float32)}
         for (value, name), array in zip(self._names.items(), arrays):
             array = jnp.asarray(array).astype("float32")
             tensors[name] = array if name.startswith("weights") else self._by_rows(array, value)

@@ -28,7 +28,7 @@ def _erf(x: Any) -> Any:
 def _erfc_coefficients() -> list[float]:
     """Those of a polynomial in t = 2 / (2 + x) that is near log(erfc(x) / t) + x², up to where f32 underflows."""
 
-    def exact(ts: Any) -> list[float]:
+    def exact(ts: Any) -> Any:
         return [math.log(math.erfc(2 / t - 2) / t) + (2 / t - 2) ** 2 for t in ts]
 
     fit = np.polynomial.Chebyshev.interpolate(exact, 9, (0.16, 1))
