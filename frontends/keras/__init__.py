@@ -10,7 +10,7 @@ import keras
 from rnnl.base.errors import Unimplemented
 from rnnl.frontends.shared.packages import release_of, require_release
 
-_LEAST = (3, 10)  # earlier releases apply their dropout masks in other ways
+_LEAST = (3, 10)  # the oldest that is tested; up to 3.8, dropout masks were applied in other ways
 _PARAMETERS = ["self", "sequences", "initial_state", "mask", "training"]
 
 

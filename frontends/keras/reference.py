@@ -43,7 +43,7 @@ class Reference:
             return_all_outputs=loop.has_outputs,
         )
         if not loop.has_outputs:
-            return states
+            return list(states)
         return [keras.ops.flip(outputs, 1) if loop.go_backwards else outputs, *states]
 
 

@@ -18,7 +18,7 @@ class BackEnd(Protocol):
     FLOAT: Any  # its float32
 
     def guarded(self, attempt: Attempt, described: Callable[[Any], str]) -> Attempt:
-        """``attempt``, kept from a compiler that reads Python. Its first argument is a layer, which is ``described``."""
+        """``attempt``, hidden from a compiler that reads Python. ``described`` names its layer in ``usage``."""
 
     def threads(self) -> int | None:
         """The number that the user has given the framework, if any."""

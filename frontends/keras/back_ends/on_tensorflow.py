@@ -58,7 +58,7 @@ def apply(
     watched = [name for name, tensor in zip(recurrence.arguments, tensors) if record.should_record_backprop([tensor])]
     operation = _Operation(recurrence, watched, reference, on_fallback)
     if tf.executing_eagerly():
-        return tf.custom_gradient(operation.forward)(*tensors) if watched else operation.forward(*tensors)[0]  # type: ignore[no-any-return]
+        return tf.custom_gradient(operation.forward)(*tensors) if watched else operation.forward(*tensors)[0]
     tf.compat.v1.get_default_graph().mark_as_unsaveable(_UNSAVEABLE)
     x, *rest = tensors
     rest = [
@@ -75,7 +75,7 @@ def _with_rows_of(x: Any, tensor: Any) -> Any:
 
 
 class _Operation:
-    """One call. ``watched`` has the arguments that a tape watches, as a custom gradient is not told which are wanted."""
+    """One call. A custom gradient is not told which are wanted, so ``watched`` has those that a tape watches."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class _Operation:
             results = _call(partial(arrays.infer, recurrence), tensors, types)
 
         def gradients(*seeds: Any) -> list[Any]:
-            found = {}
+            found: dict[str, Any] = {}
             for group in self._groups:
                 backward = partial(self._backward, group, ticket)
                 found |= zip(group, tf.custom_gradient(_named(backward))(*tensors, *map(tf.convert_to_tensor, seeds)))

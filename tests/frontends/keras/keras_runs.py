@@ -1,4 +1,4 @@
-"""Runs a function on a back end of Keras, in a process of its own, and compares Keras' results with and without rnnl."""
+"""Runs a function on a back end of Keras, in a process of its own, and compares results with and without rnnl."""
 
 import collections
 import contextlib

@@ -16,6 +16,9 @@ def declined_layers(keras):
     layers, tensor = keras.layers, keras.ops.convert_to_tensor
     x, mask = tensor(X), tensor(MASK)
 
+    def apart():
+        return layers.GRUCell(H, dropout=0.3, implementation=1)
+
     def replaced():
         layer = layers.SimpleRNN(H)
         layer.cell.call = lambda inputs, states, training=False: (states[0] + inputs[:, :1], [states[0]])
@@ -24,7 +27,7 @@ def declined_layers(keras):
     assert_agrees(lambda: seeded(layers.LSTM(H, activation="gelu"))(x), "activation=gelu")
     assert_agrees(lambda: seeded(layers.GRU(H, dtype="mixed_float16"))(x), "float16")
     assert_agrees(lambda: seeded(layers.GRU(H, unroll=True))(x, mask=mask), "unroll")
-    assert_agrees(lambda: seeded(layers.SimpleRNN(H, dropout=1.0))(x, training=False))
+    assert_agrees(lambda: seeded(layers.RNN(apart()))(x, training=True), "implementation=1")
     assert_agrees(lambda: seeded(replaced())(x), "replaced")
     assert_agrees(lambda: layers.ConvLSTM1D(2, 1)(x[..., None]), "ConvLSTMCell")
 

@@ -80,7 +80,11 @@ def compare_fits():
     assert_agrees(lambda: fit(list(stream()), np.concatenate([X, -X]), targets[:-1]), label="stateful")
 
 
+def compare_all():
+    compare_layers()
+    compare_fits()
+
+
 @pytest.mark.parametrize("back_end", BACK_ENDS)
-@pytest.mark.parametrize("comparison", [compare_layers, compare_fits])
-def test_keras_own_results(back_end, comparison, tmp_path):
-    assert_passes_on(back_end, tmp_path, comparison)
+def test_keras_own_results(back_end, tmp_path):
+    assert_passes_on(back_end, tmp_path, compare_all)
