@@ -27,6 +27,7 @@ _CALLED_BY_US = ("__call__", "call", "vjp", "weights", "cell", "_cells", "_funct
 _READ_ANY_ATTRIBUTE = frozenset(("getattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astuple"))
 _IMPLICIT = ("__getattr__", "__getitem__", "__iter__", "__init__", "__post_init__")  # which no caller names
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, np.ndarray, np.ufunc))
+_NEVER_FOLLOWED = ("rnnl", "keras", "torch")  # they only wrap a step, and to search them would take seconds
 ABSENT = object()
 
 
@@ -166,7 +167,7 @@ class Holdings:
     def _is_users(self, module: Any) -> bool:
         """Whether a module's code is followed. That of libraries is not, unless the step is part of one."""
         package = _package_of(module)
-        return package != "rnnl" and (package == self._package or not _is_library(package))
+        return package not in _NEVER_FOLLOWED and (package == self._package or not _is_library(package))
 
 
 @functools.lru_cache(maxsize=256)
