@@ -67,7 +67,8 @@ class Program:
         def read(atom: Any) -> Value:
             if not isinstance(atom, Literal):
                 return values[atom]
-            return self.constant(atom.val if atom.aval.shape else np.asarray(atom.val, atom.aval.dtype))
+            aval: Any = atom.aval
+            return self.constant(atom.val if aval.shape else np.asarray(atom.val, aval.dtype))
 
         for source in jaxpr.eqns:
             inputs = [read(atom) for atom in source.invars]

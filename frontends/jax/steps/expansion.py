@@ -92,16 +92,18 @@ class Expansion:
         if name == "scan":
             return _unrolled(*internals.scan_parts(equation.source))
         if name == "gather":
-            params |= {"is_table": not inputs[0].varies and inputs[1].varies, "counting": self._counting(inputs[1])}
+            params |= {"is_table": not inputs[0].varies and inputs[1].varies}
         elif name not in REWRITES or (name == "scatter" and params["update_jaxpr"]):
             raise Unsupported(name)
         function = indexing.gather if name == "gather" else REWRITES[name]
-        indices = range(_FIRST_INDEX.get(name, len(inputs)), len(inputs)) if "dimension_numbers" not in params else [1]
+        indices = range(_FIRST_INDEX.get(name, len(inputs)), len(inputs))
+        if "dimension_numbers" in params:  # of a gather or a scatter
+            indices, params["counting"] = range(1, 2), self._counting(inputs[1])
         known = {at: array for at in indices if (array := self.program.known(inputs[at])) is not None}
         return lambda *operands: function(*[known.get(at, operand) for at, operand in enumerate(operands)], **params)
 
     def _counting(self, indices: Value) -> dict[int, int]:
-        """The columns of a gather's indices that are 0, 1, 2 and so on along an axis, and that axis."""
+        """The columns of indices that are 0, 1, 2 and so on along an axis, and that axis."""
         join, last = self.program.producers.get(indices), len(indices.shape) - 1
         if not join or join.name != "concatenate" or len(join.inputs) != indices.shape[-1]:
             return {}

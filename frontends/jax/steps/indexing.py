@@ -120,9 +120,43 @@ def _in_bounds(starts: dict[int, Any], shape: Sequence[int], sizes: Sequence[int
     return None if isinstance(holds, np.ndarray | np.generic) and holds.all() else holds
 
 
-def _scatter(combine: Any, x: Any, indices: Any, updates: Any, *, dimension_numbers: Any, mode: Any, **_: Any) -> Any:
+def _paired(
+    x: Any,
+    indices: Any,
+    paired: dict[int, int],
+    indexed: Sequence[int],
+    dropped: Sequence[int],
+    counting: dict[int, int],
+) -> tuple[dict[int, int], dict[int, int]]:
+    """The axis of x that each axis of the indices runs along, if any; and the axis that each other column indexes.
+
+    ``counting`` has the columns that only count along an axis, as the first of ``x[arange(N), i]`` does.
+    """
+    columns = {}
+    for column, axis in enumerate(indexed):
+        along = counting.get(column)
+        if along is not None and along not in paired and indices.shape[along] == x.shape[axis] and axis in dropped:
+            paired = paired | {along: axis}
+        else:
+            columns[column] = axis
+    return paired, columns
+
+
+def _scatter(
+    combine: Any,
+    x: Any,
+    indices: Any,
+    updates: Any,
+    *,
+    counting: dict[int, int],
+    dimension_numbers: Any,
+    mode: Any,
+    **_: Any,
+) -> Any:
     numbers = dimension_numbers
     paired = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims))
+    indexed = numbers.scatter_dims_to_operand_dims
+    paired, columns = _paired(x, indices, paired, indexed, numbers.inserted_window_dims, counting)
     windows = [axis for axis in range(x.ndim) if axis not in (*numbers.inserted_window_dims, *paired.values())]
     listed = [axis for axis in range(indices.ndim - 1) if axis not in paired]
     counts = [indices.shape[axis] for axis in listed]
@@ -140,10 +174,7 @@ def _scatter(combine: Any, x: Any, indices: Any, updates: Any, *, dimension_numb
     for at in np.ndindex(*counts):
         key = tuple(dict(zip(listed, at)).get(axis, slice(None)) for axis in range(indices.ndim - 1))
         update = among_those_of_x(updates[key], rows + windows)
-        starts = {
-            axis: among_those_of_x(indices[(*key, column, ...)], rows)
-            for column, axis in enumerate(numbers.scatter_dims_to_operand_dims)
-        }
+        starts = {axis: among_those_of_x(indices[(*key, column, ...)], rows) for column, axis in columns.items()}
         x = _updated(
             x, update, starts, combine, None if mode == Mode.CLIP else _in_bounds(starts, x.shape, update.shape)
         )
@@ -162,17 +193,11 @@ def gather(
     fill_value: Any,
     **_: Any,
 ) -> Any:
-    """``is_table``: x is the same at every step. ``counting``: the columns of indices that only count along an axis."""
+    """With ``is_table``, x is the same at every step, and the indices are not."""
     numbers, outer = dimension_numbers, indices.ndim - 1
     paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims))
-    starts = {}
-    for column, axis in enumerate(numbers.start_index_map):
-        along = counting.get(column)
-        is_whole = along is not None and along not in paired and indices.shape[along] == x.shape[axis]
-        if is_whole and axis in numbers.collapsed_slice_dims:  # as the first index of x[arange(N), i] is
-            paired[along] = axis
-        else:
-            starts[axis] = indices[..., column].reshape(indices.shape[:-1] + (1,) * x.ndim)
+    paired, columns = _paired(x, indices, paired, numbers.start_index_map, numbers.collapsed_slice_dims, counting)
+    starts = {axis: indices[..., at].reshape(indices.shape[:-1] + (1,) * x.ndim) for at, axis in columns.items()}
     holds = None if mode == Mode.CLIP else _in_bounds(starts, x.shape, slice_sizes)
     for axis, size in enumerate(slice_sizes):
         if axis not in (*starts, *paired.values()):
@@ -200,7 +225,7 @@ def gather(
 
 
 def _rows_at(table: Any, index: Any) -> Any:
-    """The one gather that the kernels have. See ``is_lookup``."""
+    """The one gather that the kernels have. ``expansion`` calls it a lookup."""
     numbers = lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + table.ndim - 1)), (0,), (0,))
     return lax.gather(table, index[..., None], numbers, (1, *table.shape[1:]), mode=Mode.CLIP)
 

@@ -98,6 +98,7 @@ OPERATIONS = {
     "picks": lambda h, w: [
         jnp.take_along_axis(h, token(h)[:, None], 1),
         h[jnp.arange(N), token(h, -6, 7)],
+        h.at[jnp.arange(N), token(h, -6, 7)].set(h[:, 0] * 2),
         jax.nn.one_hot(token(h), H),
     ],
     "windows by row": lambda h, w: [
