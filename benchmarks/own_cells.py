@@ -2,6 +2,9 @@
 
 The input has H channels. The peers are given the input product as one large product ahead of their loops; rnnl gets
 the whole step, and has to find that by itself. Training includes the gradients of the input and of every weight.
+
+With --jax it times `rnnl.frontends.jax.scan` in the place of `rnnl.Cell`, beside `lax.scan` alone: the better of that
+with the input product ahead and with the whole step. With --jax ahead, rnnl's side leaves that product to XLA too.
 """
 
 import argparse
@@ -17,6 +20,7 @@ import torch
 from turns import take_turns, verdict
 
 import rnnl
+import rnnl.frontends.jax
 
 HEADS = 4
 SHAPES = ("200,1,128", "100,16,256", "50,64,512")
@@ -128,15 +132,15 @@ def torch_loop(p: Problem, threads: int) -> Passes:
     }
 
 
-def jax_scan(p: Problem) -> Passes:
+def jax_scan(p: Problem, scan: Callable[..., Any] = jax.lax.scan, ahead: bool = True) -> Passes:
     m = functions(jnp, sigmoid=jax.nn.sigmoid, log_sigmoid=jax.nn.log_sigmoid, layer_norm=jax.nn.standardize)
 
     def forward(x: Any, w: Any, state: Any) -> Any:
         def body(state: Any, z: Any) -> Any:
-            state = p.step(m, z, state, w)
+            state = p.step(m, z if ahead else z @ w["w"] + w["b"], state, w)
             return state, state[0]
 
-        return jax.lax.scan(body, state, x @ w["w"] + w["b"])[1]
+        return scan(body, state, x @ w["w"] + w["b"] if ahead else x)[1]
 
     def train(x: Any, w: Any, state: Any, dy: Any) -> Any:
         dx, dw = jax.vjp(lambda x, w: forward(x, w, state), x, w)[1](dy)
@@ -165,17 +169,22 @@ def rnnl_cell(p: Problem) -> Passes:
     return {"forward": lambda: [cell.scan(p.x, p.state, p.weights)[0]], "train": train}
 
 
-def race(p: Problem, mode: str, rounds: int) -> dict[str, float]:
+def sides(p: Problem, under_jax: str | None) -> dict[str, Passes]:
+    if under_jax:
+        ours = jax_scan(p, rnnl.frontends.jax.scan, under_jax == "ahead")
+        return {"jax": jax_scan(p), "jax-whole": jax_scan(p, ahead=False), "rnnl": ours}
     threads = rnnl.Engine("cpu").threads
-    built = {"torch": torch_loop(p, threads), "torch-1": torch_loop(p, 1), "jax": jax_scan(p)}
-    if hasattr(rnnl, "Cell"):
-        built["rnnl"] = rnnl_cell(p)
-    runs = {name: passes[mode] for name, passes in built.items()}
-    wanted = [np.asarray(array) for array in runs["torch"]()]
+    return {"torch": torch_loop(p, threads), "torch-1": torch_loop(p, 1), "jax": jax_scan(p), "rnnl": rnnl_cell(p)}
+
+
+def race(p: Problem, mode: str, rounds: int, under_jax: str | None = None) -> dict[str, float]:
+    runs = {name: passes[mode] for name, passes in sides(p, under_jax).items()}
+    oracle = next(iter(runs))
+    wanted = [np.asarray(array) for array in runs[oracle]()]
     for name, run in runs.items():
         for got, want in zip(run(), wanted, strict=True):
             if not np.linalg.norm(np.asarray(got) - want) <= 1e-3 * np.linalg.norm(want):
-                sys.exit(f"{name} disagrees with torch on {p.step.__name__}, {mode}")
+                sys.exit(f"{name} disagrees with {oracle} on {p.step.__name__}, {mode}")
     return take_turns(runs, rounds)
 
 
@@ -184,6 +193,7 @@ def main(cells: Mapping[str, Equations] = CELLS, shapes: Sequence[str] = SHAPES)
     parser.add_argument("only", nargs="*", help=", ".join(cells))
     parser.add_argument("--mode", choices=("forward", "train"), default="forward")
     parser.add_argument("--shapes", nargs="+", default=shapes, metavar="T,N,H")
+    parser.add_argument("--jax", nargs="?", const="whole", choices=("whole", "ahead"), help="race the scan for JAX")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--mean", type=float, default=0, help="fail below this geometric mean of the speed-ups")
     parser.add_argument("--floor", type=float, default=0, help="fail if any one speed-up is below this")
@@ -191,14 +201,11 @@ def main(cells: Mapping[str, Equations] = CELLS, shapes: Sequence[str] = SHAPES)
     torch.set_flush_denormal(True)  # as the other two do
     for shape in args.shapes:
         for name in args.only or cells:
-            times = race(Problem(cells[name], *map(int, shape.split(","))), args.mode, args.rounds)
-            row = "".join(f"{who:>9}{seconds * 1e6:8.0f}" for who, seconds in times.items())
-            if ours := times.pop("rnnl", None):
-                ratios[f"{name} {shape}"] = min(times.values()) / ours
-                row += f"{min(times.values()) / ours:7.2f}x"
-            print(f"{name:10}{shape:12}{row}", flush=True)
-    if not ratios:
-        sys.exit("these are the peers' microseconds alone: there is no rnnl.Cell")
+            times = race(Problem(cells[name], *map(int, shape.split(","))), args.mode, args.rounds, args.jax)
+            row = "".join(f"{who:>10}{seconds * 1e6:8.0f}" for who, seconds in times.items())
+            ours = times.pop("rnnl")
+            ratio = ratios[f"{name} {shape}"] = min(times.values()) / ours
+            print(f"{name:10}{shape:12}{row}{ratio:7.2f}x", flush=True)
     sys.exit(not verdict(args.mode, ratios, args.mean, args.floor))
 
 

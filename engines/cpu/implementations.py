@@ -94,7 +94,7 @@ class CpuPlan(Plan):
 
     def joined(self, links: Sequence[Link], wiring: Wiring, shares_scratchpads: bool) -> Entry | None:
         template = template_of(links, wiring)
-        return template and CpuEntry(template, shares_scratchpads)
+        return CpuEntry(template, shares_scratchpads) if template else None
 
     @lazy
     def _scratchpad(self) -> Peak:

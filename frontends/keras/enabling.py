@@ -33,7 +33,7 @@ def _of_any_cell(stock: Callable[..., Any]) -> Callable[..., Any]:
     def inner_loop(self: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
         if isinstance(self, LSTM | GRU) or in_symbolic_scope():  # their own inner_loop has declined, and said why
             return stock(self, sequences, initial_state, mask, training)
-        if type(self) is RNN and layers.unlike_a_built_in(self.cell) and not exports.is_exporting():
+        if layers.unlike_a_built_in(self.cell) and not exports.is_exporting():
             return own_cells.inner_loop(stock, self, sequences, initial_state, mask, training)
         return of_a_built_in(self, sequences, initial_state, mask, training)
 

@@ -15,7 +15,7 @@ class Values(Record):
     struct_size: int
     extension: int
     count: int
-    types: int
+    kinds: int
     buffers: int
 
 
