@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+from helpers.paths import ROOT
 
 os.environ.setdefault("PJRT_NPROC", "8")  # JAX 0.10 can deadlock on two cores
 jax = pytest.importorskip("jax")
@@ -203,3 +204,9 @@ def test_with_64_bits():
         assert_same(with_clock(scan, H0, XS, W), with_clock(lax.scan, H0, XS, W))
         with pytest.raises(rnnl.Unimplemented, match="float64"):
             scan(step_of(W), H0.astype("float64"), XS)
+
+
+def test_the_example_of_the_manual():
+    names = {}
+    exec((ROOT / "docs" / "jax.md").read_text("utf-8").split("```python\n")[1].split("```")[0], names)
+    assert names["gradients"]["u"].any()
