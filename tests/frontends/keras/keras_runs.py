@@ -12,6 +12,7 @@ BACK_ENDS = ("tensorflow", "jax", "torch")
 N, T, C, H = 4, 5, 3, 6
 X = np.random.default_rng(1).standard_normal((N, T, C), np.float32)
 MASK = np.array([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1], [1, 0, 1, 0, 0], [0, 0, 0, 0, 0]], bool)
+_QUICK_TO_COMPILE = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 def environment(back_end, home):
@@ -22,7 +23,7 @@ def environment(back_end, home):
 
 
 def assert_passes_on(back_end, home, function, *args):
-    processes.assert_passes_alone(function, *args, **environment(back_end, home))
+    processes.assert_passes_alone(function, *args, **environment(back_end, home), **_QUICK_TO_COMPILE)
 
 
 @contextlib.contextmanager
