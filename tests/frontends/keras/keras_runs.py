@@ -52,7 +52,7 @@ def assert_agrees(run, *expected, label="", tolerance=2e-5):
     expected = expected or (None,)
     assert len(found) == len(expected), (label, found)
     for part in expected:
-        assert part in found or any(part and part in str(reason) for reason in found), (label, found)
+        assert None in found if part is None else any(part in reason for reason in found - {None}), (label, found)
     assert len(ours) == len(theirs) > 0
     for position, (got, want) in enumerate(zip(ours, theirs)):
         assert got.shape == want.shape, (label, position)

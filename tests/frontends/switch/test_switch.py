@@ -16,9 +16,9 @@ from rnnl.frontends.shared.usage import Row, Usage
 def enable_then_import(first):
     finders = list(sys.meta_path)
     with rnnl.enable():
-        assert len(sys.meta_path) == len(finders) + 1
+        assert len(sys.meta_path) == len(finders) + 2  # one for each framework
     assert sys.meta_path == finders
-    rnnl.enable()
+    rnnl.enable("torch")
     assert importlib.util.find_spec("torch").loader.get_filename("torch")
     assert "torch" not in sys.modules and not rnnl.usage()
     importlib.import_module(first)
