@@ -9,6 +9,7 @@ from typing import Any
 import keras
 from keras.layers import GRU, LSTM, RNN
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.layers.rnn.conv_lstm import ConvLSTM
 
 from rnnl.frontends.keras import back_ends, exports, layers, own_cells
 
@@ -33,7 +34,7 @@ def _of_any_cell(stock: Callable[..., Any]) -> Callable[..., Any]:
     def inner_loop(self: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
         if isinstance(self, LSTM | GRU) or in_symbolic_scope():  # their own inner_loop has declined, and said why
             return stock(self, sequences, initial_state, mask, training)
-        if layers.unlike_a_built_in(self.cell) and not exports.is_exporting():
+        if layers.unlike_a_built_in(self.cell) and not isinstance(self, ConvLSTM) and not exports.is_exporting():
             return own_cells.inner_loop(stock, self, sequences, initial_state, mask, training)
         return of_a_built_in(self, sequences, initial_state, mask, training)
 

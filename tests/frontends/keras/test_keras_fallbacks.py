@@ -29,7 +29,7 @@ def declined_layers(keras):
     assert_agrees(lambda: seeded(layers.GRU(H, unroll=True))(x, mask=mask), "unroll")
     assert_agrees(lambda: seeded(layers.RNN(apart()))(x, training=True), "implementation=1")
     assert_agrees(lambda: seeded(replaced())(x), "replaced")
-    assert_agrees(lambda: layers.ConvLSTM1D(2, 3, padding="same")(x[..., None]), "")  # for any reason
+    assert_agrees(lambda: layers.ConvLSTM1D(2, 3, padding="same")(x[..., None]), "ConvLSTMCell")
 
     for wrong in (
         lambda: seeded(layers.LSTM(H))(x[..., 1:]),
