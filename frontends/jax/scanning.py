@@ -16,10 +16,11 @@ from jax.extend.core import Literal
 from rnnl.base.errors import Unimplemented
 from rnnl.cells.tracing.integers import LARGEST
 from rnnl.frontends.jax.operator import apply
+from rnnl.frontends.jax.operator.primitives import forward_p
 from rnnl.frontends.jax.steps import internals
 from rnnl.frontends.jax.steps.division import Division
 from rnnl.frontends.jax.steps.equations import Program, Value
-from rnnl.frontends.jax.steps.loop import Loop
+from rnnl.frontends.jax.steps.loop import Loop, MixedRows
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -44,7 +45,7 @@ def scan(
     A step that cannot be compiled raises ``rnnl.Unimplemented``. On a device other than the CPU, and under
     ``jax.disable_jit``, it is ``jax.lax.scan`` itself.
     """
-    stock = functools.partial(lax.scan, f, init, xs, length, reverse, unroll)
+    stock: Callable[[], tuple[Any, Any]] = functools.partial(lax.scan, f, init, xs, length, reverse, unroll)
     if jax.default_backend() != "cpu" or internals.is_jit_disabled():
         return stock()
     return _replaced(stock, _Caller(is_layer=False))
@@ -107,27 +108,50 @@ def _scanned(equation: Any, operands: Sequence[Any], caller: _Caller) -> list[An
     results = program.inlined(step, [*map(program.constant, operands[:constants]), *varying])
     carries, ys = varying[:count], results[count:]
     division = Division(program, dict(zip(carries, results)), ys)
-    own = Loop(division, reverse) if division.states else None
-    if caller.is_layer and (refusal := division.missing_gradient or (own and own.missing_gradient)):
-        raise Unimplemented(refusal)
-    loop = own and _traced(own, caller)
+    looped = (program.producers[value] for value in division.looped if value in program.producers)
+    if not caller.is_layer and any(internals.uses(it.source, forward_p) for it in looped):
+        return internals.bound(equation, operands)  # a loop over layers or chunks, and the kernels run the one inside
+    division, own, loop = _divided(division, ys, reverse, caller)
     if division.missing_gradient:
         closed_over = [value for value in program.arrays if value.is_float]
         guarded = _without_gradient(division.missing_gradient, [program.arrays[value] for value in closed_over])
         program.arrays.update(zip(closed_over, guarded))
 
     arguments = own.arguments if own else []
-    wanted = [value for value in (*arguments, *ys) if value not in division.looped]
+    wanted = [value for value in (*arguments, *ys) if value not in division.looped and value not in division.late]
     arrays = dict(zip(varying, operands[constants:]))
-    ahead, counters = division.ahead(wanted, arrays, length, reverse)
-    last = dict(zip(division.counters, counters))
+    ahead, last = division.by_jax(wanted, division.counters, arrays, length, reverse)
     if loop:
         given = [arrays[value] if value in division.states else ahead[value] for value in arguments]
         made = _run(loop, given, length, caller)
-        ahead |= dict(zip(division.outputs, made))
+        outputs = dict(zip(division.outputs, made))
+        ahead |= outputs
         last |= dict(zip(division.states, made[len(division.outputs) :]))
+        if division.late:
+            wanted, others = [y for y in ys if y in division.late], [it for it in carries if it not in division.states]
+            after, sums = division.by_jax(wanted, others, arrays | outputs, length, reverse)
+            ahead, last = after | ahead, sums | last
     stacked = [ahead[y] if y.varies else jnp.broadcast_to(ahead[y], (length, *y.shape)) for y in ys]
     return [*(last[carry] for carry in carries), *stacked]
+
+
+def _divided(
+    division: Division, ys: Sequence[Value], reverse: bool, caller: _Caller
+) -> tuple[Division, Loop | None, Loop | None]:
+    """This division, or one that keeps the rows apart; its loop, if it has states; and the same loop, traced."""
+    own = Loop(division, reverse) if division.states else None
+    if caller.is_layer and (refusal := division.missing_gradient or (own and own.missing_gradient)):
+        raise Unimplemented(refusal)
+    try:
+        return division, own, own and _traced(own, caller)
+    except MixedRows as mixed:
+        rows, error = mixed.args
+    if caller.is_layer or division.late:
+        raise error
+    division = Division(division.program, division.following, ys, rows)
+    if not division.late:
+        raise error
+    return _divided(division, ys, reverse, caller)
 
 
 def _traced(loop: Loop, caller: _Caller) -> Loop:
@@ -166,6 +190,8 @@ def _without_gradient(refusal: str, tensors: list[Any]) -> list[Any]:
     return tensors
 
 
-@_without_gradient.defjvp
 def _refuse_gradient(refusal: str, primals: Any, tangents: Any) -> NoReturn:
     raise Unimplemented(refusal)
+
+
+_without_gradient.defjvp(_refuse_gradient)

@@ -117,7 +117,7 @@ def _compiled_and_run(primitive: Primitive, *operands: Any, **params: Any) -> An
 
 
 @functools.lru_cache(maxsize=512)
-def _jitted(primitive: Primitive, **params: Any) -> Callable[..., Any]:
+def _jitted(primitive: Primitive, **params: Any) -> Any:
     return jax.jit(functools.partial(primitive.bind, **params))
 
 

@@ -28,7 +28,7 @@ class Value:
 
     @property
     def type(self) -> Any:
-        return jax.ShapeDtypeStruct(self.shape, self.dtype)  # type: ignore[no-untyped-call]
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
 
 class Equation(NamedTuple):

@@ -57,6 +57,20 @@ def _padded_along(x: Any, value: Any, axis: int, before: int, after: int) -> Any
     return lax.slice_in_dim(x, max(-before, 0), x.shape[axis] + min(after, 0), axis=axis)
 
 
+def _cumprod(x: Any, *, axis: int, reverse: bool) -> Any:
+    """Each round doubles the number of factors. Nothing is divided, so a zero has its gradient too."""
+    for power in range((x.shape[axis] - 1).bit_length()):
+        shift = -(2**power) if reverse else 2**power
+        x = x * _padded_along(x, np.ones((), x.dtype), axis, shift, -shift)
+    return x
+
+
+def _prod(x: Any, *, axes: Sequence[int], **_: Any) -> Any:
+    for axis in sorted(axes, reverse=True):
+        x = lax.index_in_dim(_cumprod(x, axis=axis, reverse=True), 0, axis, keepdims=False)
+    return x
+
+
 def _positions(count: int, axis: int, ndim: int) -> Any:
     return lax.broadcasted_iota("int32", _with_length((1,) * ndim, axis, count), axis)
 
@@ -236,6 +250,8 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "stack": lambda *parts, axis: lax.concatenate([lax.expand_dims(part, [axis]) for part in parts], axis),
     "tile": _tile,
     "pad": _pad,
+    "cumprod": _cumprod,
+    "reduce_prod": _prod,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "scatter": partial(_scatter, _replaced),

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from rnnl.cells.tracing.tracer import is_in_library
 
@@ -32,6 +33,18 @@ def is_call(equation: Any) -> bool:
 def called(equation: Any) -> Any:
     """The jaxpr of a call, or of a function that has its own derivative."""
     return next(equation.params[name] for name in ("jaxpr", "call_jaxpr", "fun_jaxpr") if name in equation.params)
+
+
+def inner_jaxprs(equation: Any) -> list[Any]:
+    """The bodies of a call or a loop, or the branches of a ``cond``."""
+    params = (it for param in equation.params.values() for it in (param if isinstance(param, tuple) else (param,)))
+    return [opened(param)[0] for param in params if isinstance(param, ClosedJaxpr | Jaxpr)]
+
+
+def uses(equation: Any, primitive: Any) -> bool:
+    """Whether the equation is of this primitive, or has one inside it at any depth."""
+    inner = (it for jaxpr in inner_jaxprs(equation) for it in jaxpr.eqns)
+    return equation.primitive is primitive or any(uses(it, primitive) for it in inner)
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -61,4 +74,4 @@ def is_traced(array: Any) -> bool:
 
 
 def is_jit_disabled() -> bool:
-    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+    return bool(jax.config.jax_disable_jit)

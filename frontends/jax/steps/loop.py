@@ -29,6 +29,10 @@ _KINDS = ("src_layer", "src_iter", "weights", "constants")
 _NO_INPUT = "src_layer.none"  # which gives T and N to a step without xs
 
 
+class MixedRows(Exception):
+    """Its arguments are the number of rows, and the refusal."""
+
+
 class Loop:
     """It holds no array of the caller's, so it may be kept, and serve any step with the same ``key``."""
 
@@ -65,7 +69,8 @@ class Loop:
         self.batch = next((value.shape[axis] for value, axis in self._axes.items()), 1)
         for rows, equation in () if self._axes else axes.mixed_rows():
             if rows > _MOST_MIXED_ROWS:
-                raise equation.refusal(f"{equation.name}, which mixes or picks rows of the batch,", "use jax.lax.scan")
+                what = f"{equation.name}, which mixes or picks rows of the batch,"
+                raise MixedRows(rows, equation.refusal(what, "use jax.lax.scan"))
 
         self._names = {value: f"{self._kind(value)}.{number}" for number, value in enumerate(self.arguments)}
         leaves = [Leaf(name, self._row_shape(value), np.dtype("f4")) for value, name in self._names.items()]

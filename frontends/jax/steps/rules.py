@@ -23,7 +23,16 @@ def refusal_of_hoisting(equation: Equation) -> str | None:
             jax.eval_shape(lambda *operands: linear_backward(*of_floats(equation, operands))[1], *types)
         except Exception as error:
             return refusal_of_rule(equation, error)
-    return None
+        return None
+    inner = (source for jaxpr in internals.inner_jaxprs(equation.source) for source in jaxpr.eqns)
+    return next(filter(None, (refusal_of_hoisting(_alone(source, equation.origin)) for source in inner)), None)
+
+
+def _alone(source: Any, origin: Any) -> Equation:
+    """One of JAX's equations, with values of its own."""
+    inputs = [Value(it.aval.shape, it.aval.dtype) for it in source.invars]
+    outputs = [Value(it.aval.shape, it.aval.dtype) for it in source.outvars]
+    return Equation(source.primitive.name, inputs, outputs, source.params, source, origin)
 
 
 def refusal_of_rule(equation: Equation, error: Exception) -> str:

@@ -210,3 +210,23 @@ def test_the_example_of_the_manual():
     names = {}
     exec((ROOT / "docs" / "jax.md").read_text("utf-8").split("```python\n")[1].split("```")[0], names)
     assert names["gradients"]["u"].any()
+
+
+@pytest.mark.parametrize(
+    "around",
+    [lambda f, w: lax.cond(w[0] > 9, jnp.sin, f, w), lambda f, w: lax.fori_loop(0, 2, lambda _, w: jax.jit(f)(w), w)],
+    ids=["branch", "loop"],
+)
+def test_a_clipped_gradient_of_weights_is_refused_at_any_depth(around):
+    @jax.custom_vjp
+    def clipping(w):
+        return w
+
+    clipping.defvjp(lambda w: (w, None), lambda _, gradient: (jnp.clip(gradient, -1, 1),))
+
+    def loss(w):
+        return scan(lambda h, _: (h + around(clipping, w), None), jnp.zeros(2), length=3)[0].sum()
+
+    assert loss(jnp.ones(2)) == 6
+    with pytest.raises(rnnl.Unimplemented, match="not linear"):
+        jax.grad(loss)(jnp.ones(2))

@@ -74,6 +74,11 @@ OPERATIONS = {
     "powers": lambda h, w: [h**3, (h + 3) ** -2, (h + 3) ** 1.5, (h + 3) ** w[0], 2.0**h, lax.rsqrt(h + 2), h % 0.3],
     "norms": lambda h, w: [jax.nn.softmax(h), jax.nn.log_softmax(h), jax.nn.standardize(h), jax.nn.logsumexp(h, 1)],
     "reductions": lambda h, w: [h.min(1), h.argmin(1), (h > 0).any(1), (h > 0).sum(1), lax.cumsum(h, 1, reverse=True)],
+    "products along an axis": lambda h, w: [
+        jax.nn.relu(h[:, :3]).prod(1),
+        jnp.cumprod(h, 1),
+        lax.cumprod(h[:, :3], 1, reverse=True),
+    ],
     "own rules": lambda h, w: [
         h @ spike(w, 1.0),
         relu(h),
@@ -194,6 +199,31 @@ def test_a_branch_that_skips_missing_data():
         return scan(step, h, jnp.ones((T, N, H)).at[1].set(jnp.nan))
 
     check(program, draw(N, H), draw(H, H))
+
+
+@pytest.mark.parametrize("rows, units, reverse", [(12, H, False), (9, 9, True)])
+def test_a_loss_over_the_batch(rows, units, reverse):
+    def program(scan, h, xs, w):
+        def step(carry, x):
+            old, total, time = carry
+            h = jnp.tanh(old @ w + x)
+            loss = ((h @ w - x) ** 2).sum(1).mean() / (time + 1)
+            return (h, 0.9 * total + loss, time + 1), (h, loss, total, old.max(0), h[0], (h > 0).sum(), time, w)
+
+        return scan(step, (h, 0.0, 0), xs, reverse=reverse)
+
+    check(program, draw(rows, units), draw(T, rows, units), draw(units, units) / 3, tolerance=1e-4)
+
+
+def test_a_scan_over_layers():
+    def program(scan, h, xs, ws):
+        @jax.checkpoint
+        def layer(xs, w):
+            return scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, h, xs)[::-1]
+
+        return scan(layer, xs, ws)
+
+    check(program, draw(N, H), draw(T, N, H), draw(2, H, H))
 
 
 def test_bfloat16():
