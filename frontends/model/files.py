@@ -35,6 +35,7 @@ SAFETENSORS = Format("a safetensors file", "open it with rnnl.load or from_torch
 CHECKPOINT = Format("a PyTorch checkpoint", "import it with from_torch")
 ONNX = Format("an ONNX model", "import it with from_onnx")
 NPY = Format("a NumPy .npy array")
+NPZ = Format("a NumPy .npz archive", "if it holds a state dict, give dict(numpy.load(path)) to from_torch")
 JSON = Format("a JSON text")
 UNKNOWN = Format("a file of an unknown format")
 _TEXT = Format("a text file")
@@ -95,7 +96,7 @@ def _identify_zip(path: Path, head: bytes) -> Format:
     if {"config.json", "metadata.json"} <= names:
         return _KERAS
     if names and all(name.endswith(".npy") for name in names):
-        return Format("a NumPy .npz archive", "if it holds a state dict, give dict(numpy.load(path)) to from_torch")
+        return NPZ
     return Format("a zip archive", "unpack it first")
 
 
@@ -157,9 +158,11 @@ def safetensors_names(path: Path) -> list[str]:
 
 def read_safetensors(path: Path, wanted: Callable[[str], object]) -> dict[str, Array]:
     safetensors = forks.imported("safetensors")
-    dtype_of(DataType.bf16)  # which teaches NumPy the type's name
     try:
         with safetensors.safe_open(path, "np") as file:
-            return {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
+            names = list(filter(wanted, file.keys()))
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                dtype_of(DataType.bf16)  # which teaches NumPy the type's name, by a slow import
+            return {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise InvalidArguments(f"{path} is damaged, or holds a type that NumPy lacks: {error}") from None

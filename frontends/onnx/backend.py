@@ -13,8 +13,9 @@ from rnnl.base.errors import InvalidArguments, Unimplemented, mismatch
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine
 from rnnl.frontends.importers.onnx.graph import CASTS, FILLS, RESHAPING, Graph, Node, initializers
+from rnnl.frontends.importers.onnx.int8 import is_marked, restored
 from rnnl.frontends.importers.onnx.node import INPUTS, OPERATORS, WEIGHTS, is_batch_first, layer_of
-from rnnl.frontends.importers.onnx.values import QUANTIZERS, evaluate
+from rnnl.frontends.importers.onnx.values import QUANTIZERS, Values, evaluate
 from rnnl.frontends.model.model import Model
 from rnnl.frontends.shared.arguments import real_array
 
@@ -57,7 +58,7 @@ class Backend(base.Backend):
 
 
 def _unsupported_operators(graph: Graph) -> list[str]:
-    return sorted({node.op for node in graph.nodes} - {*OPERATORS, *_GLUE})
+    return sorted({node.op for node in graph.nodes if not is_marked(node)} - {*OPERATORS, *_GLUE})
 
 
 class _Prepared(base.BackendRep):
@@ -132,7 +133,8 @@ class _Prepared(base.BackendRep):
     def _model(self, node: Node, given: Mapping[str, Array], own_weights: bool) -> Model:
         if own_weights and id(node) in self._models:
             return self._models[id(node)]
-        model = Model([layer_of(node, {name: given[name] for name in WEIGHTS if name in given})], self._engine)
-        if own_weights:
-            self._models[id(node)] = model
-        return model
+        layer = layer_of(node, {name: given[name] for name in WEIGHTS if name in given})
+        if not own_weights:
+            return Model([layer], self._engine)
+        self._models[id(node)] = Model([restored(layer, node, Values(self._graph))], self._engine)
+        return self._models[id(node)]

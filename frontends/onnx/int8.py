@@ -9,24 +9,21 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from rnnl.base.errors import InvalidArguments
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.importers.onnx.graph import Graph, Node
+from rnnl.frontends.importers.onnx.int8 import MARK, POSITIONS
 from rnnl.frontends.importers.onnx.node import OPERATORS
-from rnnl.frontends.importers.onnx.values import Values
 from rnnl.frontends.model import storage
-from rnnl.frontends.model.layer import Layer, gates_of
+from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.report import Report
 from rnnl.frontends.onnx.editing import Editor
 
-MARK, REPORT = "rnnl int8, version 1", "rnnl.report"
-_POSITIONS = {"weights_layer": 1, "weights_iter": 2}
+REPORT = "rnnl.report"
 
 
 def written(source: bytes, layers: Mapping[int, Layer], report: Report | None) -> bytes:
@@ -37,12 +34,12 @@ def written(source: bytes, layers: Mapping[int, Layer], report: Report | None) -
     for number, layer in layers.items():
         node = graph.nodes[number]
         for name in layer.scales:
-            old = node.input(_POSITIONS[name])
+            old = node.input(POSITIONS[name])
             key = node.op, fingerprint(layer, name)
             if key not in matrices:
                 matrices[key] = _write_matrix(editor, node, old.name, layer.weights[name], layer.scales[name])
             editor.release(old, node)
-            node.proto.input[_POSITIONS[name]] = matrices[key]
+            node.proto.input[POSITIONS[name]] = matrices[key]
     if report:
         entries = {entry.key: entry.value for entry in graph.model.metadata_props}
         helper.set_model_props(graph.model, entries | {REPORT: json.dumps(storage.report_entry(report))})
@@ -75,23 +72,6 @@ def _write_matrix(editor: Editor, node: Node, hint: str, integers: Array, scales
     ]
     editor.add_to_main_graph(protos)
     return real
-
-
-def restored(layer: Layer, node: Node, values: Values) -> Layer:
-    """A node's layer, with those matrices in s8 that the file has so."""
-    weights = dict(layer.weights)
-    scales = {}
-    take = OPERATORS[node.op].take
-    for name, position in _POSITIONS.items():
-        matrix = node.input(position)
-        if matrix.op != "Div" or matrix.producer.proto.doc_string != MARK:
-            continue
-        integers, divisor = (values.of(operand, f"{matrix.name} of {node.name}") for operand in matrix.producer.inputs)
-        fits = integers.ndim == 3 and divisor.shape == (*integers.shape[:2], 1)
-        if not fits or not np.array_equal(integers, np.clip(np.rint(integers), -127, 127)) or not (divisor > 0).all():
-            raise InvalidArguments(f"{matrix.name} is marked as int8, but is not")
-        weights[name], scales[name] = gates_of(integers, take).astype(np.int8), gates_of(divisor, take)[:, 0]
-    return replace(layer, weights=weights, scales=scales)
 
 
 def report_in(metadata: Mapping[str, str]) -> Report | None:

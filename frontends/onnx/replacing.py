@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 
 from rnnl.base.errors import Error, Unimplemented
 from rnnl.engines.memory.engine import Engine
 from rnnl.frontends.importers.onnx.graph import Graph, Node
+from rnnl.frontends.importers.onnx.int8 import restored
 from rnnl.frontends.importers.onnx.node import INPUTS, OPERATORS, QUANTIZED, WEIGHTS, is_batch_first, layer_of
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.levels import Levels
@@ -18,7 +18,7 @@ from rnnl.frontends.model.model import Model
 from rnnl.frontends.onnx import int8
 from rnnl.frontends.onnx.editing import Dims, Editor, overridable
 from rnnl.frontends.onnx.supplied import Supplied
-from rnnl.frontends.onnx.weights import SessionWeights
+from rnnl.frontends.onnx.weights import TOLERANCE, SessionWeights, check_types
 from rnnl.hosts.onnxruntime import problems
 from rnnl.hosts.onnxruntime.problems import Problem, Tensor
 
@@ -66,24 +66,21 @@ class Replacer:
         return self._editor.finish()
 
     def _layer(self, node: Node) -> Layer:
-        if node.op == QUANTIZED:
-            raise Unimplemented("ONNX Runtime has quantized it, and rounds in a way of its own")
-        most_inputs, most_outputs = (8, 3) if node.op == "LSTM" else (6, 2)
+        most_inputs, most_outputs = {"LSTM": (8, 3), QUANTIZED: (12, 3)}.get(node.op, (6, 2))
         if len(node.inputs) > most_inputs or len(node.proto.output) > most_outputs or not node.input(0).name:
             raise Unimplemented("its inputs or outputs are not those of its operator")
         weights = {}
         for role in WEIGHTS:
             if (value := node.input(INPUTS.index(role))).name:
                 weights[role] = self._weights.constant(value, role)
-                if weights[role].dtype != np.float32:
-                    raise Unimplemented(f"{role} is {weights[role].dtype}, not float32")
-        layer = layer_of(node, weights)
+        check_types(node, weights)
+        layer = layer_of(node, weights, TOLERANCE)
         activations = node.attributes().get("activations", ())
         if unsure := [name.decode() for name in activations if name.lower() not in _SURE_ACTIVATIONS]:
             raise Unimplemented(f"its activation {unsure[0]} is not Sigmoid, Tanh or Relu")
         if layer.options[0] != layer.options[-1]:
             raise Unimplemented("its directions have different activations")
-        return int8.restored(layer, node, self._weights)
+        return restored(layer, node, self._weights)
 
     def _shared(self, layer: Layer) -> tuple[Layer, Levels]:
         """The layer and its packed form, which all the nodes that compute the same share."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnxruntime
@@ -11,11 +11,25 @@ from onnx import numpy_helper
 from rnnl.base.errors import Unimplemented
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.importers.onnx.graph import Graph, Node, Value, ancestors, operands
+from rnnl.frontends.importers.onnx.node import QUANTIZED
 from rnnl.frontends.importers.onnx.values import Values
 from rnnl.frontends.importers.onnx.versions import anonymous, lone_node, opsets_of
 from rnnl.frontends.onnx import options
 from rnnl.frontends.onnx.editing import overridable
 from rnnl.frontends.onnx.supplied import Supplied
+
+# The relative error that a quantized matrix may take on to fit s8: about what rounding its operand to bytes costs.
+TOLERANCE = 0.005
+
+
+def check_types(node: Node, weights: Mapping[str, Array]) -> None:
+    """Refuse weights that are not f32, but for the bytes that a quantized node has for a matrix and its zero point."""
+    for role, array in weights.items():
+        wanted = "float32"
+        if node.op == QUANTIZED and role in ("W", "R", "W_zero_point", "R_zero_point"):
+            wanted = "uint8" if weights.get(role[0], array).dtype == np.uint8 else "int8"
+        if array.dtype != wanted:
+            raise Unimplemented(f"{role} is {array.dtype}, not {wanted}")
 
 
 class SessionWeights(Values):

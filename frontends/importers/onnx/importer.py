@@ -9,9 +9,11 @@ from typing import Any
 from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.importers.onnx.graph import Graph, Node
+from rnnl.frontends.importers.onnx.int8 import restored
 from rnnl.frontends.importers.onnx.node import INPUTS, QUANTIZED, WEIGHTS, layer_of
 from rnnl.frontends.importers.onnx.required import computes_lengths, is_given_state, takes_batch_first
 from rnnl.frontends.importers.onnx.stacks import check_lengths, fixed_state, stacks, weight
+from rnnl.frontends.importers.onnx.values import Values
 from rnnl.frontends.model.layer import STATES, Layer
 from rnnl.frontends.model.model import EngineLike, Model
 
@@ -52,7 +54,7 @@ def imported(graph: Graph, chain: Sequence[Node]) -> tuple[list[Layer], list[str
     layers = []
     needs_state = False
     for node in chain:
-        layer = layer_of(node, _weights(graph, chain, node))
+        layer = restored(layer_of(node, _weights(graph, chain, node)), node, Values(graph))
         initial = {}
         for name, position, size in zip(STATES, map(INPUTS.index, ("initial_h", "initial_c")), layer.state_sizes):
             state = fixed_state(graph, chain, node, position, (layer.directions, size))

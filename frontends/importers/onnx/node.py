@@ -43,8 +43,11 @@ def is_batch_first(node: Node) -> bool:
     return any(attribute.name == "layout" and attribute.i for attribute in node.proto.attribute)
 
 
-def layer_of(node: Node, inputs: Mapping[str, Array]) -> Layer:
-    """The layer that a node computes. ``inputs`` has those of ``WEIGHTS`` that the node was given."""
+def layer_of(node: Node, inputs: Mapping[str, Array], tolerance: float = 0.0) -> Layer:
+    """The layer that a node computes. ``inputs`` has those of ``WEIGHTS`` that the node was given.
+
+    ``tolerance`` is the relative L2 error that a quantized node's matrix may take on in order to fit s8.
+    """
     _check_attributes(node)
     attributes = node.attributes()
     cell, take, _ = OPERATORS[node.op]
@@ -72,12 +75,12 @@ def layer_of(node: Node, inputs: Mapping[str, Array]) -> Layer:
         weights["weights_peephole"] = owned(inputs["P"].reshape(count, 3, -1)[:, [0, 2, 1]])
     if cell == "lstm" and attributes.get("input_forget"):
         options = tuple(side | {"input_forget": True} for side in options)
-    return _with_steps(Layer(cell, direction, options, weights), scales)
+    return _with_steps(Layer(cell, direction, options, weights), scales, tolerance)
 
 
 def _check_attributes(node: Node) -> None:
     for attribute in node.proto.attribute:
-        if attribute.name not in _ATTRIBUTES:
+        if attribute.name not in _ATTRIBUTES or (node.op, attribute.name) == (QUANTIZED, "layout"):
             raise Unimplemented(f"{node.name}: rnnl does not know the attribute {attribute.name}")
         expected = _ATTRIBUTES[attribute.name]
         got = attribute.ref_attr_name or attribute.AttributeType.Name(attribute.type)
@@ -85,16 +88,31 @@ def _check_attributes(node: Node) -> None:
             raise mismatch(f"{attribute.name} of {node.name}", f"a value of type {expected}", got)
 
 
-def _with_steps(layer: Layer, steps: Mapping[str, Array]) -> Layer:
+def _with_steps(layer: Layer, steps: Mapping[str, Array], tolerance: float) -> Layer:
     """The layer, whose matrices hold whole numbers of ``steps``, in s8 if they fit, or else dequantized to f32."""
     if not steps:
         return layer
-    weights = dict(layer.weights)
-    fit = all(np.abs(weights[name] + 0.5).max() < 128 and (step > 1e-30).all() for name, step in steps.items())
-    for name, step in steps.items():
-        weights[name] = weights[name].astype(np.int8) if fit else weights[name] * step[:, None]
-    scales = {name: owned(1 / step) for name, step in steps.items() if fit}
+    weights = {**layer.weights, **{name: layer.weights[name] * step[:, None] for name, step in steps.items()}}
+    scales = {}
+    for name in ("weights_iter", "weights_layer"):  # no kernel has the input product alone in int8
+        fitted = _in_s8(layer.weights[name], steps[name], tolerance)
+        if fitted is None:
+            break
+        weights[name], scales[name] = fitted
     return Layer(layer.cell, layer.direction, layer.options, weights, scales)
+
+
+def _in_s8(counts: Array, step: Array, tolerance: float) -> tuple[Array, Array] | None:
+    """The integers and the scales of a matrix. Only the output channels that overflow s8 are rounded again."""
+    if not ((step > 1e-30) & (step < 1e30)).all():
+        return None
+    widening = np.maximum(np.maximum(counts.max(axis=1) / 127, counts.min(axis=1) / -128), 1)
+    integers = np.rint(counts / widening[:, None])
+    error, size = (
+        (np.square(array).sum(axis=1) * np.square(step, dtype=np.float64)).sum()
+        for array in (integers * widening[:, None] - counts, counts)
+    )
+    return (integers.astype(np.int8), owned(1 / (step * widening))) if error <= tolerance**2 * size else None
 
 
 def _check_shapes(node: Node, inputs: Mapping[str, Array], count: int, gates: int, hidden: int | None) -> None:
