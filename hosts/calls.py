@@ -3,45 +3,41 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from rnnl.engines import system
-from rnnl.engines.cpu.abi.call_records import Arguments
+from rnnl.engines.cpu.abi import kernels
+from rnnl.engines.cpu.abi.call_records import Arguments, ArgumentWord
 from rnnl.engines.cpu.abi.calls import Template
 from rnnl.engines.cpu.abi.images import new
 from rnnl.engines.cpu.target import jit
 from rnnl.engines.cpu.target.jit import Symbol
-from rnnl.engines.memory.buffers import Array, address_of
 from rnnl.hosts.records import Allocator, EmbeddedCall
 
-_LEADING = len(Arguments.types) + 1  # the words before the tensors' addresses
+ADDRESSES = 8 * (len(Arguments.types) + 1)  # how far into the entry's arguments the tensors' addresses begin
 
 
-class Embedded(NamedTuple):
-    record: EmbeddedCall  # a symbolic one
-    offsets: Sequence[int]  # where the image has each tensor's address
-    image: Array  # which must outlive the record
-
-
-def embedded(template: Template, addresses: Sequence[int]) -> Embedded:
+def embedded(template: Template, addresses: Sequence[int | Symbol]) -> EmbeddedCall:
     """Adds the entry's arguments to a template's image. The host may leave any of ``addresses`` as it is."""
-    arguments = template.image.add(template.pack(*[0] * _LEADING, *addresses))
-    image = template.image.copy()
-    pointers = sorted(set(template.image.pointers))
-    record = new(
+    image = template.image
+    arguments = image.add([new(ArgumentWord, value=word) for word in (*[0] * (ADDRESSES // 8), *addresses)])
+    pointers = sorted(set(image.pointers))
+    return new(
         EmbeddedCall,
         entry=template.entry,
-        image=address_of(image),
-        image_bytes=image.nbytes,
+        image=image,
+        image_bytes=image.words().nbytes,
         pointers=struct.pack(f"{len(pointers)}q", *pointers),
         pointer_count=len(pointers),
         arguments=arguments,
     )
-    return Embedded(record, [arguments + 8 * (_LEADING + position) for position in range(len(addresses))], image)
+
+
+def offset_of_address(call: EmbeddedCall, position: int) -> int:
+    """Where a call's image has the address of one of its tensors."""
+    return call.arguments + ADDRESSES + 8 * position
 
 
 def allocator() -> Allocator:
@@ -52,9 +48,9 @@ def allocator() -> Allocator:
 @functools.cache
 def compiled(module: str, name: str) -> Symbol:
     """A native function of a module in ``hosts``, which is imported only if the cache lacks it."""
+    return jit.load(name_of(module, name), (), lambda: kernels.lowered(f"rnnl.hosts.{module}", name))
 
-    def emit() -> str:
-        lowering = importlib.import_module("rnnl.engines.cpu.loops.lowering")
-        return str(lowering.export(getattr(importlib.import_module(f"rnnl.hosts.{module}"), name)))
 
-    return jit.load(f"host {module}.{name} {jit.digest_of(Path(__file__).parent)}", (), emit)
+def name_of(module: str, name: str) -> str:
+    """That of a native function in the cache."""
+    return f"host {module}.{name} {jit.digest_of(Path(__file__).parent)}"

@@ -38,7 +38,7 @@ class EmbeddedCall(Record):
     """The image of a call with the entry's Arguments in it, and all that it takes to copy and to run it."""
 
     entry: SymbolWord
-    image: int
+    image: AddressWord
     image_bytes: int
     pointers: AddressWord  # the numbers of the image's words that lead into it
     pointer_count: int

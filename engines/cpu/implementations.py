@@ -15,6 +15,7 @@ from rnnl.engines.contract import precision, strips
 from rnnl.engines.contract.operation import Operation
 from rnnl.engines.contract.peaks import Peak
 from rnnl.engines.contract.plan import Entry, Implementation, Link, Plan, Wiring
+from rnnl.engines.cpu.abi import kernels
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD, CpuEntry, EntryWithGivenScratchpad, Template
 from rnnl.engines.cpu.abi.chains import chained
 from rnnl.engines.cpu.plan.backward_layout import BackwardLayout
@@ -35,7 +36,13 @@ def implementations() -> list[Implementation]:
 
 
 def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | str:
-    """The plan for one instruction set, or the reason why it declines the problem."""
+    plan = plan_for(isa, desc, attr, engine.threads)
+    is_refused = isinstance(plan, Plan) and isa.amx and not instruction_sets.amx_is_granted()
+    return "the operating system refuses AMX" if is_refused else plan
+
+
+def plan_for(isa: Isa, desc: RnnDesc, attr: Attributes, threads: int) -> CpuPlan | str:
+    """The plan for one instruction set, which the host need not have; or the reason why it declines the problem."""
     if reason := precision.objection(desc, attr):
         return reason
     operation = Operation(desc, attr)
@@ -51,14 +58,12 @@ def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | s
     dot = min(dots.values(), key=lambda dot: dot.weave.stored.itemsize, default=dot_for(isa, DataType.f32))
     if dot.isa.name != isa.name:
         return f"it adds no instruction for {dot.weave.stored} products"
-    if isa.amx and not instruction_sets.amx_is_granted():
-        return "the operating system refuses AMX"
     work = work_of(operation.backward if operation.is_backward else operation.forward)
     work = work._replace(interval=operation.interval, weight_size=dot.weave.stored.itemsize, speed=dot.speed)
     work = work._replace(may_wave=not operation.interval, stops=operation.stops)
     if operation.is_backward and operation.interval:
         work = with_replay(work, operation.forward)
-    host = Machine(engine.threads, isa.lanes, machine.caches())
+    host = Machine(threads, isa.lanes, machine.caches())
     kept = operation.forward.state_floats() if operation.interval else operation.forward.tape_floats()
     return CpuPlan(Choices(operation, layouts, matrices, dots, dot, isa, host, work, kept))
 
@@ -66,7 +71,9 @@ def _plan(isa: Isa, desc: RnnDesc, attr: Attributes, engine: Engine) -> Plan | s
 def template_of(links: Sequence[Link], wiring: Wiring) -> Template | None:
     """The template of a whole chain, or None unless all its plans are the CPU's, with the library's scratchpads."""
     plans = [link.plan for link in links if isinstance(link.plan, CpuPlan) and SCRATCHPAD not in link.plan.args]
-    return chained(links, [plan._compiled for plan in plans], wiring) if len(plans) == len(links) else None
+    if len(plans) < len(links):
+        return None
+    return chained([link.extent for link in links], [plan._compiled for plan in plans], wiring, kernels.loop("chain"))
 
 
 class CpuPlan(Plan):

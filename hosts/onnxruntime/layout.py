@@ -22,6 +22,14 @@ def dims_of(choices: Choices, name: str, axes: str, steps: Whole, batch: Whole) 
     return [dims[axis] for axis in axes]
 
 
+class GuestKernels(KernelSet):
+    def pool(self) -> bytes:
+        """A pool without workers, so that only the host's threads run a call."""
+        own = Pool.from_buffer_copy(pool.workers().record)
+        own.workers = own.forked = 0  # unlike OpenMP, this host waits for no thread that a fork has left behind
+        return bytes(own)
+
+
 class GuestLayout(ForwardLayout):
     """The layout of one layer in f32. Each tensor in ``axes`` is dense in that order, or absent if it has none.
 
@@ -29,10 +37,10 @@ class GuestLayout(ForwardLayout):
     between their jobs, so that even a short call gains by them.
     """
 
-    def __init__(self, choices: Choices, axes: Mapping[str, str], eager: bool) -> None:
+    def __init__(self, choices: Choices, kernels: KernelSet, axes: Mapping[str, str], eager: bool) -> None:
         self._axes = axes
         self._eager = eager
-        super().__init__(choices, KernelSet(choices.isa, True))
+        super().__init__(choices, kernels)
 
     def exchange(self, name: str, start: int, narrow: bool, writes: bool) -> Exchange:
         record = super().exchange(name, start, narrow, writes)
@@ -52,11 +60,6 @@ class GuestLayout(ForwardLayout):
             self.job.routine.outputs, self.job.routine.reverse_outputs = [], []
 
     def choose_threads(self, call: CallRecord, launches: Sequence[Launch]) -> None:
-        """Gives the call a pool without workers, so that only the host's threads run it."""
-        own = Pool.from_buffer_copy(pool.workers().record)
-        own.workers = own.forked = 0  # unlike OpenMP, this host waits for no thread that a fork has left behind
-        call.pool = bytes(own)
-        for launch in launches:
-            launch.pool = call.pool
-            if self._eager:
-                launch.long = True
+        super().choose_threads(call, launches)
+        for launch in launches if self._eager else ():
+            launch.long = True

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from rnnl.engines.cpu.abi.images import Image, new
+from rnnl.engines.cpu.target.jit import Symbol
 from rnnl.engines.memory.buffers import Array, address_of
 from rnnl.engines.system import forks
 from rnnl.hosts import calls
@@ -19,12 +20,30 @@ DOMAIN, NAME, KEY = "ai.rnnl", "Recurrent", "key"
 
 _WORD = ctypes.c_ssize_t
 _FOREIGN_NODE = b"a node of ai.rnnl works only in the session that made it: open the original model with rnnl"
+_FIELDS = {  # of the operator's table, by the function that they hold
+    "compute": "compute",
+    "name": "get_name",
+    "input_type": "get_input_type",
+    "input_count": "get_input_count",
+    "output_count": "get_output_count",
+    "input_is_optional": "input_is_optional",
+    "zero": "get_provider destroy_kernel get_input_memory_type inputs_are_alike outputs_are_alike",
+    "one": "get_output_type output_is_optional get_least_inputs get_least_outputs get_first_version get_last_version",
+}
 
 # The Node records by their keys. A graph holds a key and not an address, as it may get into a file.
 nodes: MutableMapping[int, Array] = weakref.WeakValueDictionary()
 
 
 compiled = functools.partial(calls.compiled, "onnxruntime.compute")
+
+
+def table_of(function: Callable[[str], Symbol], create_kernel: int | Symbol) -> CustomOp:
+    """The operator as ONNX Runtime reads it. ``function`` gives one of those in ``compute`` by its name."""
+    fields = {field: function(name) for name, fields in _FIELDS.items() for field in fields.split()}
+    table = new(CustomOp, version=records.API_VERSION, create_kernel=create_kernel, **fields)
+    table.name = NAME.encode() + b"\0"
+    return table
 
 
 def _call(table: int, number: int, *arguments: Any) -> int:
@@ -46,27 +65,7 @@ class Operator:
         self._on_register = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)(self._add_domain)
         self._on_create = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)(self._create_kernel)
         self._library = library.exporting("RegisterCustomOps", _address(self._on_register))
-        functions = {
-            "compute": ["compute"],
-            "name": ["get_name"],
-            "input_type": ["get_input_type"],
-            "input_count": ["get_input_count"],
-            "output_count": ["get_output_count"],
-            "input_is_optional": ["input_is_optional"],
-            "zero": [
-                "get_provider",
-                "destroy_kernel",
-                "get_input_memory_type",
-                "inputs_are_alike",
-                "outputs_are_alike",
-            ],
-            "one": ["get_output_type", "output_is_optional", "get_least_inputs", "get_least_outputs"],
-        }
-        functions["one"] += ["get_first_version", "get_last_version"]
-        fields = {field: compiled(function) for function, fields in functions.items() for field in fields}
-        table = new(CustomOp, version=records.API_VERSION, create_kernel=_address(self._on_create), **fields)
-        table.name = NAME.encode() + b"\0"
-        self._table = Image(table).copy()
+        self._table = Image(table_of(compiled, _address(self._on_create))).copy()
 
     def register(self, options: Any) -> None:
         """A second registration would make the options fail in every later session."""

@@ -91,7 +91,7 @@ class Port(Record):
 class Node(Record):
     """One node of a graph. To ONNX Runtime, it is a kernel."""
 
-    shared: int
+    shared: AddressWord
     copy: int  # where a workplace has the Buffer of its image
     has_run: int
     call: EmbeddedCall

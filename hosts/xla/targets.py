@@ -39,10 +39,10 @@ def native(plan: Plan, engine: Engine, buffers: Sequence[str], fixed: Mapping[st
     embedded = calls.embedded(template, [fixed.get(name, 0) for name in plan.args] + [0] * len(hidden))
     numbers = [None if name in fixed else buffers.index(name) for name in plan.args]
     numbers += range(len(buffers), len(buffers) + len(hidden))
-    target = new(Target, call=embedded.record, complaint=b"rnnl: the workspace is not that of this problem\0")
-    pairs = zip(numbers, embedded.offsets)
+    target = new(Target, call=embedded, complaint=b"rnnl: the workspace is not that of this problem\0")
+    pairs = [(number, calls.offset_of_address(embedded, position)) for position, number in enumerate(numbers)]
     target.ports = [new(Port, buffer=number, argument=offset) for number, offset in pairs if number is not None]
-    return _handler(target, embedded)
+    return _handler(target)
 
 
 def through_python(plan: Plan, engine: Engine, buffers: Sequence[str], fixed: Mapping[str, int]) -> int:
@@ -61,7 +61,7 @@ def through_python(plan: Plan, engine: Engine, buffers: Sequence[str], fixed: Ma
 
 
 def failing(message: str) -> int:
-    return _handler(new(Target, complaint=message.encode() + b"\0"), None)
+    return _handler(new(Target, complaint=message.encode() + b"\0"))
 
 
 def _message_of(run: Callable[[int, int, int], None], frame: int, steps: int, batch: int) -> int:
@@ -74,7 +74,7 @@ def _message_of(run: Callable[[int, int, int], None], frame: int, steps: int, ba
     return 0
 
 
-def _handler(target: Target, owner: object) -> int:
+def _handler(target: Target, owner: object = None) -> int:
     target.shared = _shared()
     words = Image(target).copy()
     _kept.append((words, owner))

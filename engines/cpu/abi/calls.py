@@ -13,6 +13,7 @@ from rnnl.engines.cpu.abi import call_records, kernels, pool
 from rnnl.engines.cpu.abi.call_records import CallRecord
 from rnnl.engines.cpu.abi.fields import offset_of
 from rnnl.engines.cpu.abi.images import Image
+from rnnl.engines.cpu.target.jit import Symbol
 from rnnl.engines.memory import buffers
 from rnnl.engines.memory.buffers import CACHE_LINE
 from rnnl.engines.memory.engine import Stream
@@ -50,9 +51,9 @@ class Template:
     """The image of a call with the entry's tables in it, and the entry. ``names`` are those of a call's addresses."""
 
     def __init__(
-        self, root: CallRecord, formulas: FormulaTable, names: Sequence[str], loop: kernels.Loop = "entry"
+        self, root: CallRecord, formulas: FormulaTable, names: Sequence[str], entry: Symbol | None = None
     ) -> None:
-        self.entry = kernels.loop(loop)
+        self.entry = entry or kernels.loop("entry")
         # To declare its arguments would double the cost of a call, so callers give ctypes objects, bytes or None.
         self.enter: Callable[[object, object], int] = ctypes.CFUNCTYPE(ctypes.c_int)(self.entry.address)
         self.pack = struct.Struct(f"{len(call_records.Arguments.types) + 1 + len(names)}q").pack

@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rnnl.engines.contract.formulas import FormulaTable
-from rnnl.engines.contract.plan import Link, Wiring
-from rnnl.engines.cpu.abi import kernels
+from rnnl.engines.contract.plan import Wiring
 from rnnl.engines.cpu.abi.call_records import ArgumentWord, CallRecord, LinkRecord
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD, Template
 from rnnl.engines.cpu.abi.fields import Relocation, Target
 from rnnl.engines.cpu.abi.images import new
+from rnnl.engines.cpu.target.jit import Symbol
 
 
-def chained(links: Sequence[Link], templates: Sequence[Template], wiring: Wiring) -> Template:
-    """The template of a whole chain. ``templates`` are those of its links."""
+def chained(
+    extents: Sequence[tuple[int, int] | None], templates: Sequence[Template], wiring: Wiring, entry: Symbol
+) -> Template:
+    """The template of a whole chain, from the extents and templates of its links. ``entry`` is the loop "chain"."""
     formulas = FormulaTable()
     wired = wiring.ports(formulas.steps, formulas.batch)
     records = []
-    for link, template, ports in zip(links, templates, wired):
-        extent = link.extent or (formulas.steps, formulas.batch)
+    for own, template, ports in zip(extents, templates, wired):
+        extent = own or (formulas.steps, formulas.batch)
         addresses = [Relocation(str(port.slot), port.offset) for port in ports]
         words: list[Target] = [
             *extent,
@@ -29,6 +31,6 @@ def chained(links: Sequence[Link], templates: Sequence[Template], wiring: Wiring
             *addresses,
         ]  # as in ``Arguments``; the entry fills in the zeros
         arguments = [new(ArgumentWord, value=word) for word in words]
-        records.append(new(LinkRecord, entry=kernels.loop("entry"), call=template.image, arguments=arguments))
+        records.append(new(LinkRecord, entry=template.entry, call=template.image, arguments=arguments))
     root = new(CallRecord, steps=-1, links=records)
-    return Template(root, formulas, [str(slot) for slot in range(wiring.slots)], "chain")
+    return Template(root, formulas, [str(slot) for slot in range(wiring.slots)], entry)

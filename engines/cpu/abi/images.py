@@ -96,11 +96,15 @@ class Image:
         self.pointers.append(offset // 8)
         struct.pack_into("q", self._bytes, offset, target)
 
+    def words(self) -> Array:
+        """The image as it is: its pointers are offsets."""
+        return np.frombuffer(bytes(self._bytes), np.int64)
+
     def copy(self) -> Array:
         """A working copy as words, whose pointers lead into the copy."""
         raw = buffers.allocate("the call's records", len(self._bytes) + LINE_PAIR)
         words = raw[-buffers.address_of(raw) % LINE_PAIR :][: len(self._bytes)].view(np.int64)
-        words[:] = np.frombuffer(self._bytes, np.int64)
+        words[:] = self.words()
         words[self.pointers] += buffers.address_of(words)
         return words
 

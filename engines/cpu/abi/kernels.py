@@ -8,21 +8,23 @@ from collections.abc import Callable
 from typing import Literal
 
 from rnnl.engines.cpu.target import jit
-from rnnl.engines.cpu.target.isa import Isa
+from rnnl.engines.cpu.target.isa import X86, Isa
 from rnnl.engines.cpu.target.jit import Symbol
 
 Loop = Literal["entry", "chain", "forward", "backward", "transfer", "threads", "guest"]
+LOOPS = "rnnl.engines.cpu.loops"
 
 
 @functools.cache
 def loop(name: Loop) -> Symbol:
     """The function ``enter`` of a module in ``loops``. To import the module is to compile it."""
+    return jit.load(f"loop {name}", (), lambda: lowered(f"{LOOPS}.{name}", "enter"))
 
-    def emit() -> str:
-        lowering, module = (importlib.import_module(f"rnnl.engines.cpu.loops.{part}") for part in ("lowering", name))
-        return str(lowering.export(module.enter))
 
-    return jit.load(f"loop {name}", (), emit)
+def lowered(module: str, name: str, x86: bool = X86) -> str:
+    """The IR of a native function. Only this imports its module, and Numba."""
+    lowering = importlib.import_module(f"{LOOPS}.lowering")
+    return str(lowering.export(getattr(importlib.import_module(module), name), x86))
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from numba.extending import intrinsic
 
 from rnnl.engines.cpu.abi.signatures import fields_of, is_nested
 from rnnl.engines.cpu.loops.lowering import numba_type
-from rnnl.engines.cpu.target.isa import X86
 
 R = TypeVar("R")
 
@@ -73,36 +72,15 @@ def _swap(builder: Any, address: Any, old: Any, new: Any) -> Any:
     return builder.zext(builder.extract_value(builder.cmpxchg(_at(builder, address), old, new, "seq_cst"), 1), _I64)
 
 
-def _pause(builder: Any) -> None:
-    if X86:
-        _llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
-    else:  # Arm's yield takes no time at all on most cores, and the waits count their turns
-        _llvm(builder, "llvm.aarch64.isb", ir.VoidType(), _I32(15))
-
-
 def _prefetch(builder: Any, address: Any, writing: int = 0) -> None:
     pointer = builder.inttoptr(address, ir.PointerType())
-    if writing and X86:  # LLVM's baseline lacks it, yet every x86-64 runs it or ignores it
-        builder.asm(ir.FunctionType(ir.VoidType(), [_I64]), "prefetchw ($0)", "r", [address], side_effect=True)
-    else:
-        _llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(writing), _I32(3), _I32(1))
+    _llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(writing), _I32(3), _I32(1))
 
 
-def _set_float_mode(builder: Any, mode: Any) -> Any:
-    if not X86:
-        old = _llvm(builder, "llvm.aarch64.get.fpcr", _I64)
-        _llvm(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
-        return old
-    slot = _stack(builder, _I32)
-    _llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
-    old = builder.zext(builder.load(slot), _I64)
-    builder.store(builder.trunc(mode, _I32), slot)
-    _llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
-    return old
+def _instruction(count: int, name: str) -> Callable[..., int]:
+    """One of those in ``instructions``."""
+    return _operation(count, lambda builder, *words: _llvm(builder, f"rnnl.{name}", _I64, *words))
 
-
-FLUSH_DENORMALS = 0x9FC0 if X86 else 1 << 24  # and round to nearest, with every exception masked
-KEEP_DENORMALS = 0x1F80 if X86 else 0  # and otherwise the same
 
 call_c = _operation(-1, _call)  # a C function at an address, on integers
 address_of = _operation(1, lambda builder, address: address)
@@ -117,19 +95,12 @@ compare_and_swap = _operation(3, _swap)
 increment = _operation(1, lambda builder, address: builder.atomic_rmw("add", _at(builder, address), _I64(1), "release"))
 prefetch = _operation(1, _prefetch)
 prefetch_to_write = _operation(1, lambda builder, address: _prefetch(builder, address, 1))
-pause = _operation(0, _pause)
-set_float_mode = _operation(1, _set_float_mode)  # gives the old one
+pause = _instruction(0, "pause")
+refetch_code = _instruction(0, "refetch_code")
+float_mode = _instruction(1, "float_mode")  # of a truth value: whether it flushes denormals to zero
+set_float_mode = _instruction(1, "set_float_mode")  # gives the old one
 two_words = _operation(0, lambda builder: builder.ptrtoint(_stack(builder, ir.ArrayType(_I64, 2)), _I64))
 four_words = _operation(0, lambda builder: builder.ptrtoint(_stack(builder, ir.ArrayType(_I64, 4)), _I64))
-
-
-def _refetch_code(builder: Any) -> None:
-    """x86 keeps fetched instructions coherent by itself."""
-    if not X86:
-        _llvm(builder, "llvm.aarch64.isb", ir.VoidType(), _I32(15))
-
-
-refetch_code = _operation(0, _refetch_code)
 
 
 def _read_real(context: Any, address: Any) -> Any:

@@ -19,7 +19,9 @@ from numba.core import codegen, compiler, compiler_lock, compiler_machinery, typ
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, register_model
 
+from rnnl.engines.cpu.loops import instructions
 from rnnl.engines.cpu.target import jit
+from rnnl.engines.cpu.target.isa import X86
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -125,7 +127,7 @@ def native(function: F) -> F:
     return cast(F, callee)
 
 
-def export(function: Any) -> str:
+def export(function: Any, x86: bool = X86) -> str:
     """The IR of a native function and all that it calls, with an entry point that C can call."""
     lowered = _lowered[function]
     arguments = ", ".join(
@@ -146,4 +148,7 @@ def export(function: Any) -> str:
             if callee not in libraries:
                 libraries.append(callee)
                 module.link_in(binding.parse_assembly(callee.get_llvm_str(), context))
+    own = binding.parse_assembly(instructions.X86_64 if x86 else instructions.ARM64, context)
+    own.triple, own.data_layout = module.triple, module.data_layout
+    module.link_in(own)
     return str(module)

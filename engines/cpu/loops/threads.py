@@ -17,11 +17,11 @@ from rnnl.engines.cpu.abi.call_records import LINE_PAIR, MAILBOX_BYTES, SHARE_BY
 from rnnl.engines.cpu.abi.fields import offset_of
 from rnnl.engines.cpu.abi.signatures import TaskCall
 from rnnl.engines.cpu.loops.intrinsics import (
-    FLUSH_DENORMALS,
     address_of,
     call,
     call_c,
     compare_and_swap,
+    float_mode,
     increment,
     observe,
     pause,
@@ -133,7 +133,7 @@ def _serve_team(launch: Launch, team: int, thread: int) -> bool:
 def _serve(launch: Launch, thread: int) -> None:
     """Works on every team in turn, from the thread's own on, until all are finished or the deadline comes."""
     refetch_code()  # another core may have loaded the task's kernels while this one was spinning
-    mode = set_float_mode(FLUSH_DENORMALS)
+    mode = set_float_mode(float_mode(True))
     running_teams = launch.threads // launch.shares
     first = thread // launch.shares * launch.teams // running_teams
     for turn in range(launch.teams):

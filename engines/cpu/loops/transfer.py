@@ -4,7 +4,7 @@ import ctypes
 
 from rnnl.engines.cpu.abi.records import Axis, Transfer
 from rnnl.engines.cpu.abi.signatures import MoveCall, Strided
-from rnnl.engines.cpu.loops.intrinsics import KEEP_DENORMALS, address_of, call, record_at, set_float_mode
+from rnnl.engines.cpu.loops.intrinsics import address_of, call, float_mode, record_at, set_float_mode
 from rnnl.engines.cpu.loops.lowering import native
 
 _AXIS_BYTES = ctypes.sizeof(Axis)
@@ -22,7 +22,7 @@ def enter(address: int, team: int, phase: int, task: int, thread: int, again: in
         items = bands * (transfer.copies > 0)
         for axis_address in range(transfer.outer.first, transfer.outer.end, _AXIS_BYTES):
             items *= _axis_at(axis_address).count
-        mode = set_float_mode(KEEP_DENORMALS) if transfer.keeps_denormals else 0
+        mode = set_float_mode(float_mode(False)) if transfer.keeps_denormals else 0
         for item in range(items * task // transfer.tasks, items * (task + 1) // transfer.tasks):
             rest, band = divmod(item, bands)
             row = band * transfer.band

@@ -9,7 +9,6 @@ from rnnl.descriptors.tensors import Extent
 from rnnl.engines.contract import contents
 from rnnl.engines.contract.formulas import Size, choose, divide_up, most
 from rnnl.engines.contract.strips import dense_strides
-from rnnl.engines.cpu.abi import pool
 from rnnl.engines.cpu.abi.call_records import COMPARES_STAMP, WRITES_STAMP, CallRecord, Flags, Launch
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD
 from rnnl.engines.cpu.abi.fields import Record, Relocation
@@ -98,8 +97,8 @@ class ForwardLayout(Frame):
         return call
 
     def choose_threads(self, call: CallRecord, launches: Sequence[Launch]) -> None:
-        """Says whose threads run the launches: here, those of the process's pool."""
-        call.pool = pool.workers().symbol
+        """Says whose threads run the launches."""
+        call.pool = self.kernels.pool()
         for each in launches:
             each.pool = call.pool
 

@@ -8,7 +8,8 @@ from typing import ParamSpec
 
 from rnnl.cells.compiler.program import Kernel
 from rnnl.engines.contract.strips import Weave
-from rnnl.engines.cpu.abi import kernels
+from rnnl.engines.cpu.abi import kernels, pool
+from rnnl.engines.cpu.abi.fields import Target
 from rnnl.engines.cpu.abi.grids import Grid
 from rnnl.engines.cpu.abi.records import TABLE_LINE
 from rnnl.engines.cpu.plan import emitters
@@ -32,6 +33,10 @@ class KernelSet:
 
     def loop(self, name: kernels.Loop) -> Symbol:
         return kernels.loop(name) if self._loads else _NOT_LOADED
+
+    def pool(self) -> Target:
+        """The record of the threads that run the kernels."""
+        return pool.workers().symbol
 
     def move(self, dst: str = "f32", src: str = "f32") -> Symbol:
         """The kernel that copies strided rows from one type to another."""

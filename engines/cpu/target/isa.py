@@ -21,6 +21,7 @@ _MACHINE = (sysconfig.get_platform() if sys.platform == "win32" else platform.ma
 X86, ARM = _MACHINE.endswith(("x86_64", "amd64")), _MACHINE.endswith(("aarch64", "arm64"))
 MAX_TILE_ROWS = 6
 MAX_TILE_STRIPS = 4
+LOOKAHEAD = 1024  # bytes
 
 Operand = Literal["f32", "bf16", "s16", "u8", "s8"]
 
@@ -139,7 +140,7 @@ def on_host() -> tuple[Isa, ...]:
 
 def lookahead() -> int:
     """Intel's cores need to be told what a tile reads next. AMD's, the only ones with SSE4a, foresee it."""
-    return 1024 if X86 and "sse4a" not in jit.host_features() else 0
+    return LOOKAHEAD if X86 and "sse4a" not in jit.host_features() else 0
 
 
 @functools.cache

@@ -6,7 +6,7 @@ A file's key covers what the kernel computes, these sources, the target and LLVM
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,9 +68,46 @@ def assembly(source: str, features: Sequence[str], triple: str | None = None) ->
         return str(machine.emit_assembly(_optimized(source, machine, ENTRY)))
 
 
+def optimized(source: str, features: Sequence[str], triple: str, symbol: str) -> str:
+    """The IR that ``load`` would make machine code of, on any architecture. Its entry is named ``symbol``."""
+    with forks.undisturbed():
+        return str(_optimized(source, _foreign_machine(features, triple), symbol))
+
+
+def object_file(sources: Iterable[str], public: Container[str], triple: str) -> bytes:
+    """One object of several modules, as they are. Only the names in ``public`` can be linked to."""
+    with forks.undisturbed():
+        llvm, machine = _llvm(), _foreign_machine((), triple)
+        context = llvm.create_context()
+        whole = llvm.parse_assembly("", context)
+        whole.triple, whole.data_layout = machine.triple, str(machine.target_data)
+        for source in sources:
+            module = llvm.parse_assembly(source, context)
+            module.triple, module.data_layout = whole.triple, whole.data_layout
+            whole.link_in(module)
+        for value in (*whole.functions, *whole.global_variables):
+            if not value.is_declaration and value.name not in public:
+                value.linkage = "internal"
+        whole.verify()
+        return bytes(machine.emit_object(whole))
+
+
+def _foreign_machine(features: Sequence[str], triple: str) -> Any:
+    _llvm().initialize_all_targets()
+    _llvm().initialize_all_asmprinters()
+    try:
+        return _machine(features, triple)
+    except RuntimeError as error:
+        raise Unimplemented(f"this build of llvmlite cannot compile for {triple}: {error}") from None
+
+
+def key_of(name: str, triple: str) -> bytes:
+    """The key in the cache of something that is compiled."""
+    return hashlib.sha256(f"{name} {_sources()} {triple} {_llvm().llvm_version_info}".encode()).digest()
+
+
 def _link(name: str, features: Sequence[str], emit: Callable[[], str]) -> int:
-    llvm = _llvm()
-    key = hashlib.sha256(f"{name} {_sources()} {_triple()} {llvm.llvm_version_info}".encode()).digest()
+    key = key_of(name, _triple())
     symbol = f"rnnl_{key.hex()[:32]}"
 
     def compiled() -> bytes:
@@ -133,10 +170,15 @@ def _triple() -> str:
     return WINDOWS
 
 
+def feature_names(features: Sequence[str], triple: str) -> str:
+    """The features as LLVM takes them. Its baseline lacks prefetchw, yet every x86-64 runs that or ignores it."""
+    return ",".join(f"+{feature}" for feature in (*features, *["prfchw"] * triple.startswith("x86_64")))
+
+
 def _machine(features: Sequence[str], triple: str | None = None) -> Any:
     """A target with these features alone: given the host's, an AVX2 kernel could use AVX-512's registers."""
-    target = _llvm().Target.from_triple(triple or _triple())
-    names = ",".join(f"+{feature}" for feature in features)
+    triple = triple or _triple()
+    target, names = _llvm().Target.from_triple(triple), feature_names(features, triple)
     return target.create_target_machine(features=names, opt=3, reloc="pic", codemodel="small")
 
 
