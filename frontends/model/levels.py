@@ -30,14 +30,14 @@ class Levels:
         self._layers = [group for level in levels for _, group in level]
         parts = tuple(tuple(_part(group, data_type, *states.find(row)) for row, group in level) for level in levels)
         self._stack = Stack(parts, engine, (data_type, DataType.f32), on_reference=exact)
-        self._packed = PackedStack()
+        self.packed = PackedStack()
         self.ready: dict[tuple[str, ...], tuple[Runner, list[int]]] = {}
         self.impl_info = tuple(pd.impl_info for pd in Runner(self._stack).descs())
 
     def prepare(self, tag: str, *validity: str, has_initial: bool = True) -> tuple[Runner, list[int]]:
         """The runner and the addresses of its weights. Threads that race here at worst do the work twice."""
         runner = Runner(self._stack._replace(tag=tag, validity=validity, has_initial=has_initial))
-        weights = self._packed.addresses(runner, self._pack)
+        weights = self.packed.addresses(runner, self._pack)
         runner.inference  # noqa: B018, which compiles
         return self.ready.setdefault((tag, *validity), (runner, weights)) if has_initial else (runner, weights)
 

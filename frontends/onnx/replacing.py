@@ -54,16 +54,20 @@ class Replacer:
                 except Error as error:
                     self.left.append((node.name, str(error).removeprefix(f"{node.name}: ")))
 
-    def rewritten(self, keys: Sequence[int]) -> bytes:
+    def rewritten(self, keys: Sequence[int], domain: str = problems.DOMAIN) -> bytes:
         nodes = [self._graph.nodes[replaced.number] for replaced in self.replacements]
         sizes = [
             self._sizes(node, replaced) for node, replaced in zip(nodes, self.replacements)
         ]  # before anything changes
         self._editor.forget_shapes_from(nodes[0])
         for node, replacement, known, key in zip(nodes, self.replacements, sizes, keys):
-            self._replace(node, replacement.problem, known, key)
-        self._graph.model.opset_import.add(domain=problems.DOMAIN, version=1)
+            self._replace(node, replacement.problem, known, key, domain)
+        self._graph.model.opset_import.add(domain=domain, version=1)
         return self._editor.finish()
+
+    def problem_with(self, replacement: Replacement, layer: Layer) -> Problem:
+        """The problem of a replaced node, if it had this layer."""
+        return self._problem(self._graph.nodes[replacement.number], self._shared(layer)[1])
 
     def _layer(self, node: Node) -> Layer:
         most_inputs, most_outputs = {"LSTM": (8, 3), QUANTIZED: (12, 3)}.get(node.op, (6, 2))
@@ -103,7 +107,7 @@ class Replacer:
         optional = ["seq_lengths"] if given[1] else []
         runner, addresses = levels.prepare(x, *optional)
         weights = {name: address for (name, _), address in zip(runner.parts[0].weights, addresses)}
-        return problems.problem_of(runner.descs()[0], inputs, outputs, weights, levels)
+        return problems.problem_of(runner.descs()[0], inputs, outputs, weights, levels.packed)
 
     def _fused_transpose(self, node: Node) -> Node | None:
         """The Transpose that alone takes Y, if the kernels can write its result instead."""
@@ -130,7 +134,7 @@ class Replacer:
             sizes |= {axis: dim for axis, dim in known if isinstance(dim, int) or dim in named}
         return sizes
 
-    def _replace(self, node: Node, problem: Problem, sizes: dict[str, Any], key: int) -> None:
+    def _replace(self, node: Node, problem: Problem, sizes: dict[str, Any], key: int, domain: str) -> None:
         editor = self._editor
         inputs = [node.input(INPUTS.index(role)).name for role in _INPUTS]
         outputs = [node.output(position).name if tensor.axes else "" for position, tensor in enumerate(problem.outputs)]
@@ -145,7 +149,7 @@ class Replacer:
         for names in (inputs, outputs):
             while not names[-1]:
                 names.pop()
-        new = onnx.helper.make_node(problems.NAME, inputs, outputs, node.proto.name, domain=problems.DOMAIN)
+        new = onnx.helper.make_node(problems.NAME, inputs, outputs, node.proto.name, domain=domain)
         new.attribute.append(onnx.helper.make_attribute(problems.KEY, key))
         editor.add([new], node)
         editor.drop(node)

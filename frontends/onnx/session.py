@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import os
-import warnings
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
-import onnxruntime
 
-from rnnl.base.errors import InvalidArguments, Unimplemented
-from rnnl.engines.system import forks
-from rnnl.frontends.importers.onnx.graph import Graph
-from rnnl.frontends.importers.onnx.node import OPERATORS
+from rnnl.base.errors import InvalidArguments
+from rnnl.base.lazy import lazy
 from rnnl.frontends.migrations.names import rehome
 from rnnl.frontends.model import files
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.report import Report
-from rnnl.frontends.onnx import int8, options, sources
+from rnnl.frontends.onnx import declared, int8, options
+from rnnl.frontends.onnx.opening import Opening
 from rnnl.frontends.onnx.quantizing import SessionSubject
-from rnnl.frontends.onnx.replacing import Replacement, Replacer
-from rnnl.frontends.onnx.sources import Source
-from rnnl.frontends.onnx.supplied import Supplied, awaiting
+from rnnl.frontends.onnx.replacing import Replacement
+from rnnl.frontends.onnx.sources import Source, StoredModel
 from rnnl.frontends.quantize import driver
-from rnnl.hosts.onnxruntime import problems
-from rnnl.primitives import verbose
-
-_WHOLE = "the model"
 
 
-class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
+class InferenceSession(options.StockSession):
     """Made and run like ``onnxruntime.InferenceSession``, whose methods it has. ``model`` may be a ModelProto too."""
+
+    _opening: Opening
+    _stored: StoredModel | None = None  # while the model is opened again, or was made by rnnl
+    _arguments: tuple[Any, ...]  # the providers, their options, and the optimizers that are turned off
+    _has_stock_outputs = False
 
     def __init__(
         self,
@@ -42,12 +39,10 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         provider_options: Any = None,
         **kwargs: Any,
     ) -> None:
-        self._minor = options.minor_version()
+        options.minor_version()  # which refuses an old release
         source = kwargs.pop("path_or_bytes", None) if model is None else model
-        self._source: Source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
-        self._given_options = sess_options
-        self._keywords = kwargs
-        self._open(providers, provider_options)
+        source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+        super().__init__(source, sess_options, providers, provider_options, **kwargs)
 
     @property
     def replaced(self) -> list[str]:
@@ -56,113 +51,84 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     @property
     def report(self) -> Report | None:
-        """What ``quantize`` measured, if it made this model."""
-        return int8.report_in(self.get_modelmeta().custom_metadata_map)
+        """What ``quantize`` measured, if it made this model and its int8 nodes run on rnnl."""
+        report = int8.report_in(self.get_modelmeta().custom_metadata_map)
+        claimed = sum("int8" in row.precision.values() for row in report.layers) if report else 0
+        return report if claimed <= sum(bool(node.layer.scales) for node in self._replacements) else None
 
-    def quantize(self, feeds: Iterable[Mapping[str, Any]], *, max_error: float = 0.05) -> InferenceSession:
+    def quantize(
+        self, feeds: Iterable[Mapping[str, Any]], *, max_error: float = 0.05, outputs: Sequence[str] | None = None
+    ) -> InferenceSession:
         """A session whose replaced nodes are int8 as far as ``max_error`` allows, with the options of this one.
 
-        ``feeds`` are the inputs of typical runs. ``max_error`` bounds the relative L2 error of all the model's float
-        outputs, over all of them. The new session's ``report`` has what was measured.
+        ``feeds`` are the inputs of typical runs. ``max_error`` bounds the relative L2 error over all of them, of the
+        float outputs that ``outputs`` names, or of all. The new session's ``report`` has what was measured.
         """
         if not self._replacements:
             reasons = "".join(f"; {name} stays with ONNX Runtime: {why}" for name, why in self._left)
             raise InvalidArguments(f"session: it has no node on rnnl to quantize{reasons}")
-        return driver.quantize(SessionSubject(self), feeds, max_error)
+        return driver.quantize(SessionSubject(self, outputs), feeds, max_error)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one standard ONNX file. The path holds the old file or the new one, never a part."""
-        if self._replacements:
-            model = sources.parsed(self._whole)
-            supplied = self._supplied
-        else:
-            model = sources.parsed(self._source)
-            supplied = Supplied(self.get_session_options(), model)
-            sources.embed_external_data(model, self._source, supplied)
-        sources.embed_overrides(model, supplied)
-        files.write_atomically(path, model.SerializeToString())
+        stored = self._opening.model()
+        files.write_atomically(path, stored.whole(stored.outline))
+
+    def get_outputs(self) -> Sequence[Any]:
+        """The outputs, as a stock session declares them."""
+        if self._replacements and not self._has_stock_outputs:
+            outputs = declared.stock_outputs(super().get_outputs(), self._opening.model(), self._opening.settings)
+            self._outputs_meta, self._has_stock_outputs = outputs, True
+        return super().get_outputs()  # type: ignore[no-any-return]
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """Open the model again with these. They decide whether its nodes are replaced."""
-        falls_back = self._enable_fallback
-        self._open(providers, provider_options)
-        self._enable_fallback: bool = falls_back
+        """Open the same model again with these. They decide whether its nodes are replaced."""
+        stored = self._stored = self._opening.stored
+        if stored and not stored.is_in(self._opening.source):
+            stored.check()  # before the session is given up
+        super().set_providers(providers, provider_options)
 
-    def _have_run(self) -> Sequence[bool]:
-        """For each replaced node, whether any run has reached it."""
-        return self._nodes.have_run()
+    @property
+    def _replacements(self) -> list[Replacement]:
+        return self._opening.replacements
+
+    @property
+    def _left(self) -> list[tuple[str, str]]:
+        return self._opening.left
+
+    @lazy
+    def _model_bytes(self) -> bytes:
+        """Libraries open a model again by this attribute of ONNX Runtime's, which only an int8 session lacks."""
+        stored = self._opening.model()
+        return stored.whole(stored.outline)
+
+    def _create_inference_session(self, providers: Any, *others: Any, **keywords: Any) -> None:
+        """ONNX Runtime's step that opens the model, at first and for other providers."""
+        opening = Opening(self, self._stored)
+        opening.open(
+            self, providers, functools.partial(super()._create_inference_session, providers, *others, **keywords)
+        )
+        self._opening, self._arguments, self._has_stock_outputs = opening, (providers, *others), False
+
+    def _exported(self, domain: str) -> tuple[bytes, list[Replacement]]:
+        """The whole model, whose replaced nodes are of this domain, and those nodes. Their keys count from 0."""
+        stored = self._opening.model()
+        if not self._replacements:
+            return stored.whole(stored.outline), []
+        replacer = self._opening.replacer()
+        outline = replacer.rewritten(range(len(replacer.replacements)), domain)
+        return stored.whole(outline), replacer.replacements
 
     def _with_layers(self, layers: Mapping[int, Layer], report: Report | None = None) -> InferenceSession:
         """A new session, in which the nodes of these numbers have these layers."""
-        whole = int8.written(self._whole, layers, report)
-        source = awaiting(whole, self._supplied.awaited)
-        session = InferenceSession(source, self._given_options, *self._placement, **self._keywords)
-        session._whole = session._model_bytes = whole  # without the f32 tensors that only the options ask for
+        stored = self._opening.model()
+        session = InferenceSession.__new__(InferenceSession)
+        session._stored = stored.edited(int8.written(stored.outline, layers, report))
+        keywords = dict(zip(("providers", "provider_options", "disabled_optimizers"), self._arguments))
+        keywords |= {"enable_fallback": self._enable_fallback, "read_config_from_model": self._read_config_from_model}
+        InferenceSession.__init__(session, b"", self._sess_options_initial, **keywords)
+        del session._model_bytes
         return session
-
-    def _open(self, *placement: Any) -> None:
-        failure = None
-        left: list[tuple[str, str]] = []  # the name of each node that stays with ONNX Runtime, and the reason
-        if isinstance(self._source, str | bytes | os.PathLike):
-            try:
-                if self._open_with_rnnl(self._source, placement, left):
-                    self._record(placement, left)
-                    return
-            except Unimplemented as error:
-                left.append((_WHOLE, str(error)))
-            except Exception as error:  # ONNX Runtime's errors have no base of their own
-                failure = f"opening it with rnnl's nodes failed: {error}"
-                left.append((_WHOLE, failure))
-        super().__init__(self._source, self._given_options, *placement, **self._keywords)  # which names a bad model
-        self._replacements: list[Replacement] = []
-        self._record(placement, left)
-        if failure:
-            warnings.warn(f"the whole model stays with ONNX Runtime, as {failure}", RuntimeWarning, stacklevel=3)
-
-    def _open_with_rnnl(self, source: Source, placement: tuple[Any, ...], left: list[tuple[str, str]]) -> bool:
-        """Whether the session is now open with some nodes on rnnl. ``left`` gets the recurrent nodes that are not."""
-        settings = onnxruntime.SessionOptions() if self._given_options is None else self._given_options
-        model = sources.parsed(source)
-        if not any(node.op in OPERATORS for node in Graph(model).nodes):
-            return False
-        options.check_providers(settings, placement[0])
-        problems.operator()  # which says if this system cannot have one
-        supplied = Supplied(settings, model)
-        sources.embed_external_data(model, source, supplied)
-        whole = model.SerializeToString()
-        replacer = Replacer(Graph(model), options.engine_for(settings), supplied)
-        left[:] = replacer.left
-        if not replacer.replacements:
-            return False
-        node_problems = [replacement.problem for replacement in replacer.replacements]
-        nodes = problems.Nodes(node_problems, settings, self._minor, options.threads_spin(settings))
-        rewritten = awaiting(replacer.rewritten(nodes.keys), supplied.awaited)
-        with forks.undisturbed():  # ONNX Runtime calls back for its kernels, and could not take an exception
-            super().__init__(rewritten, settings, *placement, **self._keywords)
-        weakref.finalize(self._sess, id, nodes).atexit = False  # a binding, or a run under way, may outlive this object
-        if settings.optimized_model_filepath:  # the file now has nodes that only this object can run, so rewrite it
-            onnxruntime.InferenceSession(source, settings, *placement, **self._keywords)
-        self._whole: bytes = source if isinstance(source, bytes) and source == whole else whole
-        self._supplied: Supplied = supplied
-        self._replacements = replacer.replacements
-        self._nodes = nodes
-        self._remember(source)
-        return True
-
-    def _remember(self, source: Source) -> None:
-        """Libraries open the model again by these attributes of ONNX Runtime's, so they must not show rnnl's nodes."""
-        self._model_path = None if isinstance(source, bytes) else os.fspath(source)
-        self._model_bytes = source if isinstance(source, bytes) else None
-        self._sess_options_initial = self._given_options
-
-    def _record(self, placement: tuple[Any, ...], left: list[tuple[str, str]]) -> None:
-        self._placement = placement
-        self._left = left
-        if verbose.level():
-            for node in self._replacements:
-                verbose.report("onnx:replaced", node.problem.plan.name, node.name, repr(node.layer))
-            for name, reason in left:
-                verbose.report("onnx:left", "onnxruntime", name, " ".join(reason.split()))
 
 
 rehome(InferenceSession, "rnnl.frontends.onnx")

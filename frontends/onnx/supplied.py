@@ -6,7 +6,6 @@ Options do not tell what they hold. So each question is put to ONNX Runtime, on 
 from __future__ import annotations
 
 import ctypes
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,29 +14,27 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
-from onnxruntime.capi import _pybind_state
+from onnxruntime.capi import onnxruntime_pybind11_state
 
-from rnnl.engines.system import forks
 from rnnl.frontends.onnx import options
 
-_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
+FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 
 
 class Supplied:
     """The tensors that a session's options supply.
 
-    ``awaited`` has those external initializers of the model whose values ``add_external_initializers`` gives.
+    ``awaited`` has those of a model's ``external`` initializers whose values ``add_external_initializers`` gives.
     """
 
-    def __init__(self, settings: Any, model: onnx.ModelProto) -> None:
-        self._loaded = _loaded_with(settings)
+    def __init__(self, settings: Any, external: Sequence[onnx.TensorProto]) -> None:
+        self._loaded = options.loaded_with(options.quiet(options.copy_of(settings)))  # which holds no threads
         self._any_value = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
-        external = [tensor for tensor in model.graph.initializer if tensor.data_location == tensor.EXTERNAL]
         self.awaited = [_copy(tensor, tensor.name) for tensor in external if self._awaits(tensor.name)]
 
     def overrides(self, name: str) -> bool:
         """Whether ``add_initializer`` has given a value for this name."""
-        return _is_refused(self._copy_of_options().add_initializer, name, self._any_value)
+        return _is_refused(self.copy_of_options().add_initializer, name, self._any_value)
 
     def override(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
         """The initializer with the value that ``add_initializer`` has given it."""
@@ -54,35 +51,39 @@ class Supplied:
         ]
         return [_bytes_of(value) for value in self._values(renamed)]
 
-    def leaves_data_beside_model(self) -> bool:
-        """Whether a model's file takes its external data from its own folder, as it does without options."""
-        return self._finds_data_on_disk(names_folder=False)
+    def data_folders(self, model: Path | None) -> list[Path]:
+        """The folder of the external data of a model in a file or in bytes, and any other that its links may reach."""
+        named = options.entry(self.copy_of_options(), FOLDER_ENTRY)
+        if model is None or (named and self.folder_counts_for_files()):
+            return [Path(named).resolve()]
+        return [model.parent.resolve(), model.resolve().parent]  # a link to a model may lie elsewhere than its data
 
     def has_files_in_memory(self) -> bool:
-        return not self._finds_data_on_disk(names_folder=True)
+        can_have = hasattr(onnxruntime.SessionOptions, "add_external_initializers_from_files_in_memory")
+        return can_have and not self._finds_data_on_disk(as_bytes=True)
 
-    def _finds_data_on_disk(self, *, names_folder: bool) -> bool:
-        """Whether these options open a trial model whose external data lies beside it."""
-        data = bytes(range(16))
-        tensor = numpy_helper.from_array(np.frombuffer(data, np.uint8), "rnnl/sample")
-        onnx.external_data_helper.set_external_data(tensor, "rnnl-sample")
+    def folder_counts_for_files(self) -> bool:
+        """Whether this ONNX Runtime heeds FOLDER_ENTRY for a model in a file, and not only for one in bytes."""
+        return self._finds_data_on_disk(as_bytes=False)
+
+    def _finds_data_on_disk(self, *, as_bytes: bool) -> bool:
+        """Whether these options open a trial model whose external data is in a folder that they name."""
+        sample = Path(onnxruntime_pybind11_state.__file__).resolve()  # any file will do, so none is written
+        tensor = numpy_helper.from_array(np.zeros(16, np.uint8), "rnnl/sample")
+        onnx.external_data_helper.set_external_data(tensor, sample.name, 0, 16)
         tensor.ClearField("raw_data")
-        settings = self._copy_of_options()
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "rnnl-sample").write_bytes(data)
-            Path(folder, "model.onnx").write_bytes(self._model_of([tensor]))
-            if names_folder:
-                settings.add_session_config_entry(_FOLDER_ENTRY, folder)
+        settings = options.with_entry(self.copy_of_options(), FOLDER_ENTRY, str(sample.parent))
+        with options.as_source([self._model_of([tensor])], as_bytes) as source:
             try:
-                options.helper_session(Path(folder, "model.onnx"), settings).run(None, {})
+                options.helper_session(source, settings).run(None, {})
             except Exception:  # ONNX Runtime's errors have no base of their own
                 return False
         return True
 
     def _awaits(self, name: str) -> bool:
-        return _is_refused(self._copy_of_options().add_external_initializers, [name], [self._any_value])
+        return _is_refused(self.copy_of_options().add_external_initializers, [name], [self._any_value])
 
-    def _copy_of_options(self) -> Any:
+    def copy_of_options(self) -> Any:
         return self._loaded.session_options
 
     def _model_of(self, tensors: Sequence[onnx.TensorProto]) -> bytes:
@@ -91,7 +92,7 @@ class Supplied:
         return _model_giving(list(initializers.values()))
 
     def _values(self, tensors: Sequence[onnx.TensorProto]) -> list[Any]:
-        session = options.helper_session(self._model_of(tensors), self._copy_of_options())
+        session = options.helper_session(self._model_of(tensors), self.copy_of_options())
         values = session.run_with_ort_values([tensor.name for tensor in tensors], {})
         for value in values:
             value.owner = session  # an output that is an initializer may lie in the session's memory
@@ -113,24 +114,9 @@ def awaiting(model: bytes, awaited: Sequence[onnx.TensorProto]) -> bytes:
     return bytes(changed.SerializeToString())
 
 
-def _loaded_with(settings: Any) -> Any:
-    """A native session that is loaded but not initialized. It gives copies of its options, as nothing else does."""
-    model = _model_giving([numpy_helper.from_array(np.zeros(1, np.float32), "zero")])
-    with forks.undisturbed():
-        profiles = settings.enable_profiling
-        settings.enable_profiling = False  # or it would leave a profile of its own
-        try:
-            scratch = _pybind_state.InferenceSession(settings, model, False, False).session_options
-        finally:
-            settings.enable_profiling = profiles
-    return _pybind_state.InferenceSession(options.quiet(scratch), model, False, False)  # this one holds no threads
-
-
 def _model_giving(initializers: Sequence[onnx.TensorProto]) -> bytes:
     outputs = [helper.make_tensor_value_info(tensor.name, tensor.data_type, None) for tensor in initializers]
-    graph = helper.make_graph([], "initializers", [], outputs, initializers)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    return bytes(model.SerializeToString())
+    return options.model_of(helper.make_graph([], "initializers", [], outputs, initializers))
 
 
 def _is_refused(add: Any, *arguments: Any) -> bool:

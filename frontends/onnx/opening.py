@@ -1,0 +1,155 @@
+"""Opening a session of ONNX Runtime, of any class, with rnnl's nodes in place of the recurrent ones."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from rnnl.base.errors import Unimplemented
+from rnnl.engines.system import forks
+from rnnl.frontends.importers.onnx.graph import Graph
+from rnnl.frontends.importers.onnx.node import OPERATORS
+from rnnl.frontends.onnx import options, wire
+from rnnl.frontends.onnx.replacing import Replacement, Replacer
+from rnnl.frontends.onnx.sources import Source, StoredModel
+from rnnl.frontends.onnx.supplied import FOLDER_ENTRY, awaiting
+from rnnl.hosts.onnxruntime import problems
+from rnnl.primitives import verbose
+
+WHOLE = "the model"
+_OWN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft"}  # whose operators need no library in the options
+_FIRST_WITH_FOLDER = 21  # the minor version that knows FOLDER_ENTRY
+
+
+class Opening:
+    """What became of a session's model. The layers in ``replacements`` have only shapes; ``replacer`` has values.
+
+    ``stored`` is the model if it was read before, and otherwise that is in the session's path or bytes.
+    """
+
+    def __init__(self, session: Any, stored: StoredModel | None = None) -> None:
+        self._minor = options.minor_version()
+        self.source: Source = b"" if stored and stored.is_edited else session._model_path or session._model_bytes
+        self._given_options = session._sess_options_initial
+        self.settings = self._given_options or onnxruntime.SessionOptions()
+        self.stored = stored
+        self.replacements: list[Replacement] = []
+        self.left: list[tuple[str, str]] = []  # the name of each node that stays with ONNX Runtime, and the reason
+        self.nodes: problems.Nodes | None = None
+
+    def open(self, session: Any, providers: Any, create: Callable[[], None]) -> None:
+        """``create`` is ONNX Runtime's own step, which opens what the session's attributes name."""
+        failure = None
+        try:
+            self._open_with_rnnl(session, providers, create)
+        except Unimplemented as error:
+            self.left.append((WHOLE, str(error)))
+        except Exception as error:  # ONNX Runtime's errors have no base of their own
+            failure = f"opening it with rnnl's nodes failed: {error}"
+            self.left.append((WHOLE, failure))
+        if not self.replacements:
+            self._open_original(session, create)  # which names a bad model
+        if failure:
+            warnings.warn(f"the whole model stays with ONNX Runtime, as {failure}", RuntimeWarning, stacklevel=5)
+        if verbose.level():
+            for node in self.replacements:
+                verbose.report("onnx:replaced", node.problem.plan.name, node.name, repr(node.layer))
+            for name, reason in self.left:
+                verbose.report("onnx:left", "onnxruntime", name, " ".join(reason.split()))
+
+    def model(self) -> StoredModel:
+        self.stored = self.stored or StoredModel(self.source, self.settings)
+        return self.stored
+
+    def replacer(self, graph: Graph | None = None) -> Replacer:
+        """A new one, which has read the recurrent weights."""
+        stored = self.model()
+        stored.check()
+        return Replacer(graph or stored.graph(), options.engine_for(self.settings), stored.supplied)
+
+    def nodes_of(self, node_problems: list[problems.Problem], settings: Any = None) -> problems.Nodes:
+        return problems.Nodes(
+            node_problems, settings or self.settings, self._minor, options.threads_spin(self.settings)
+        )
+
+    def _open_with_rnnl(self, session: Any, providers: Any, create: Callable[[], None]) -> None:
+        stored = self.model()
+        graph = stored.graph()
+        if not any(node.op in OPERATORS for node in graph.nodes):
+            return
+        options.check_providers(self.settings, providers)
+        problems.operator()  # which says if this system cannot have one
+        replacer = self.replacer(graph)
+        self.left += replacer.left
+        if not replacer.replacements:
+            return
+        # ONNX Runtime maps external data into memory. Only options can tell it where that of another model lies.
+        can_copy = self._minor >= _FIRST_WITH_FOLDER and {node.proto.domain for node in graph.nodes} <= _OWN_DOMAINS
+        folder = stored.data_folder() if can_copy else None
+        settings = options.with_entry(self.settings, FOLDER_ENTRY, str(folder)) if folder else self.settings
+        replacements = list(map(_without_values, replacer.replacements))
+        nodes = self.nodes_of([replacement.problem for replacement in replacements], settings)
+        outline = awaiting(replacer.rewritten(nodes.keys), stored.supplied.awaited)
+        del replacer  # and its copies of the weights, before ONNX Runtime needs memory
+        pieces = stored.pieces(outline, folder)
+        as_bytes = bool(folder) and not stored.supplied.folder_counts_for_files()
+        with (
+            options.as_source(wire.chunks(pieces), as_bytes) as source,
+            _naming(session, source, settings),
+            forks.undisturbed(),  # ONNX Runtime calls back for its kernels, and could not take an exception
+        ):
+            create()
+        weakref.finalize(session._sess, id, nodes).atexit = False  # a binding, or a run under way, may outlive it
+        if settings.optimized_model_filepath:  # the file now has nodes that only this session can run, so rewrite it
+            self._write_optimized(session, create)
+        if folder:
+            session._sess_options = options.copy_of(self.settings)  # as these may serve for another model
+        self.replacements, self.nodes = replacements, nodes
+
+    def _write_optimized(self, session: Any, create: Callable[[], None]) -> None:
+        attributes = dict(vars(session))
+        try:
+            self._open_original(session, create)
+        finally:
+            vars(session).update(attributes)
+
+    def _open_original(self, session: Any, create: Callable[[], None]) -> None:
+        source, stored = self.source, self.stored
+        if stored and not stored.is_in(source):
+            source = wire.joined(stored.pieces(awaiting(stored.outline, stored.supplied.awaited)))
+        session._sess_options = self._given_options
+        with _naming(session, source, self._given_options):
+            create()
+
+
+@contextlib.contextmanager
+def _naming(session: Any, source: Source, settings: Any) -> Iterator[None]:
+    """Libraries open the model again by these attributes of ONNX Runtime's, so afterwards they name the original."""
+    attributes = vars(session)
+    names = {"_model_path": None, "_model_bytes": None}
+    earlier = {name: attributes[name] for name in names if name in attributes}
+    attributes.update(names | {"_model_bytes" if isinstance(source, bytes) else "_model_path": source})
+    session._sess_options = settings
+    try:
+        yield
+    finally:
+        for name in names:
+            del attributes[name]
+        attributes.update(earlier)
+
+
+def _without_values(replacement: Replacement) -> Replacement:
+    """The kernels read only the packed weights, so a session keeps no others."""
+    layer = replacement.layer
+    shapes = {
+        name: np.broadcast_to(np.array(np.nan if array.dtype.kind == "f" else 0, array.dtype), array.shape)
+        for name, array in layer.weights.items()
+    }
+    return replacement._replace(layer=replace(layer, weights=shapes))
