@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from rnnl.descriptors.rnn_desc import Flags, RnnDesc
 from rnnl.descriptors.tensors import VALIDITY
 from rnnl.engines.memory.buffers import Array, dtype_of
 from rnnl.engines.memory.engine import Engine
+from rnnl.engines.system import forks
 from rnnl.frontends.shared.array_scanner import Arguments, Pullback, scanner_of
 
 
@@ -118,6 +120,26 @@ class Cell:
             step = self._step_for(given)._replace(run=with_until(self._step, until), until=(until,))
             found = self._traces.match_and_prove(step, key)
         return scanner_of(self._name, found.cached.stopping, given).generate(given, found.captured)
+
+    def export(
+        self,
+        stem: str | os.PathLike[str],
+        x: Nest,
+        state: Nest,
+        weights: Nest,
+        *,
+        constants: Nest = None,
+        reverse: bool = False,
+        targets: Iterable[str] | None = None,
+    ) -> None:
+        """Write ``STEM.h`` and ``STEM.o``, with which a C program runs ``scan`` with these weights.
+
+        Only the shapes after T and N, and the types, are taken from the other arguments. See ``Model.export``.
+        """
+        given = Arguments(x, state, weights, constants, None, None, None, reverse, Engine("cpu", threads=1))
+        program_of = forks.imported("rnnl.frontends.shared.cell_export").program_of
+        write = forks.imported("rnnl.frontends.model.export").write
+        write(stem, lambda: program_of(self._name, self._recorded(given), given), targets)
 
     def forward_desc(
         self,

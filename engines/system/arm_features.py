@@ -31,6 +31,11 @@ def present(system: str = sys.platform) -> frozenset[str]:
     return frozenset(found)
 
 
+def place_on_linux(name: str) -> tuple[int, int]:
+    """A feature's entry in the auxiliary vector, and its bit."""
+    return _FEATURES[name].linux
+
+
 def _on_linux(libc: Any, feature: _Feature) -> bool:
     entry, bit = feature.linux
     libc.getauxval.restype = ctypes.c_ulong

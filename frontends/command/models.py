@@ -16,6 +16,7 @@ import numpy as np
 from rnnl.base.errors import Error, InvalidArguments, mismatch
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine
+from rnnl.engines.system import forks
 from rnnl.frontends.importers.onnx import importer as onnx_import
 from rnnl.frontends.importers.onnx import reading as onnx_file
 from rnnl.frontends.importers.onnx.graph import Graph
@@ -26,6 +27,7 @@ from rnnl.frontends.model import files, storage
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.model import Model, load
 from rnnl.frontends.quantize import quantizer
+from rnnl.frontends.shared.packages import require
 
 _CHOOSERS = {"node": "ONNX", "prefix": "PyTorch", "nonlinearity": "PyTorch"}
 # How a command gives each argument that a model may require.
@@ -77,7 +79,7 @@ def _torch_layers(prefix: str, parameters: dict[str, Any]) -> tuple[list[Layer],
 
 def convert(options: Namespace) -> None:
     """Save a file's recurrent layers in rnnl's format."""
-    _check_output(options.output, options.model)
+    check_output(options.output, options.model)
     model = open_model(options.model, options)
     model = model.astype(options.dtype) if options.dtype else model
     model.save(options.output)
@@ -86,12 +88,17 @@ def convert(options: Namespace) -> None:
 
 
 def quantize(options: Namespace) -> None:
-    """Make an int8 model that stays within an error bound on the samples."""
+    """Make an int8 model that stays within an error bound on the samples, or a whole ONNX model on the feeds."""
+    if options.feeds:
+        _quantize_whole(options)
+        return
+    if options.outputs:
+        raise InvalidArguments("--output is for a whole ONNX model, with --feeds")
     count = len(options.samples)
     states = _for_each_sample("--state", options.state, count)
     lengths = _for_each_sample("--lengths", options.lengths, count)
     state_files = [path for paths in options.state or () for path in paths]
-    _check_output(options.output, options.model, *options.samples, *state_files, *lengths)
+    check_output(options.output, options.model, *options.samples, *state_files, *lengths)
     model = open_model(options.model, options)
     _check_required(model, options, options.lengths)
     samples = (
@@ -104,10 +111,32 @@ def quantize(options: Namespace) -> None:
     print(model.report)
 
 
+def _quantize_whole(options: Namespace) -> None:
+    if (kind := format_of(options.model)) != "ONNX":
+        raise InvalidArguments(f"--feeds is for ONNX files, and {options.model} is one of {kind}: pass --samples")
+    flags = {f"--{name}": getattr(options, name) is not None for name in (*_CHOOSERS, "state", "lengths")}
+    flags["--batch-first" if options.batch_first else "--time-major"] = options.batch_first is not None
+    flags[f"--engine {options.engine}"] = options.engine != "cpu"
+    if given := [flag for flag, is_given in flags.items() if is_given]:
+        raise InvalidArguments(f"{given[0]} is for recurrent layers alone, with --samples, and not with --feeds")
+    check_output(options.output, options.model, *options.feeds)
+    session = with_runtime("sessions", "quantizing a whole ONNX model").quantized(options)
+    session.save(options.output)
+    _warn_of_name(options, ".onnx")
+    print(session.report)
+
+
+def with_runtime(module: str, purpose: str) -> Any:
+    """A module of this package that needs ONNX Runtime."""
+    for package in ("onnx", "onnxruntime"):
+        require(package, purpose)
+    return forks.imported(f"rnnl.frontends.command.{module}")
+
+
 def run(options: Namespace) -> None:
     """Run a model on a .npy file."""
     paths = options.input, options.lengths, options.mask, options.resets
-    _check_output(options.output, options.model, *paths, *(options.state or ()))
+    check_output(options.output, options.model, *paths, *(options.state or ()))
     x, lengths, mask, resets = (path and read_array(path) for path in paths)
     model = open_model(options.model, options)
     _check_required(model, options, options.lengths or options.mask)
@@ -172,7 +201,7 @@ def format_of(path: str) -> str:
     return "PyTorch" if found is files.CHECKPOINT else "ONNX"
 
 
-def _check_output(output: str, model: str, *others: str | None) -> None:
+def check_output(output: str, model: str, *others: str | None) -> None:
     target = os.path.realpath(output)  # what the write replaces, which exists() may miss, as in "absent/../name"
     if not os.path.exists(target):
         return

@@ -14,7 +14,7 @@ from typing import NoReturn
 from rnnl.base.errors import Error
 from rnnl.cells.kinds import CellKind
 from rnnl.descriptors.enums import EngineKind, PropKind
-from rnnl.frontends.command import kernels, models, programs
+from rnnl.frontends.command import exports, kernels, models, programs, warming
 from rnnl.frontends.command.problems import TYPES
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
@@ -113,9 +113,16 @@ def _parser(version: str) -> _Parser:
 
     sub = command(models.quantize, source, engine)
     sub.add_argument("model", help=_MODEL)
-    sub.add_argument("output", help="the safetensors file to write")
-    sub.add_argument("--samples", nargs="+", required=True, metavar="X.npy", help="typical inputs, each (T, N, C)")
-    sub.add_argument("--max-error", type=_amount, default=0.05, help="the bound on y's relative L2 error (0.05)")
+    sub.add_argument("output", help="the file to write: safetensors with --samples, and ONNX with --feeds")
+    data = sub.add_mutually_exclusive_group(required=True)
+    data.add_argument("--samples", nargs="+", metavar="X.npy", help="typical inputs of the layers, each (T, N, C)")
+    data.add_argument(
+        "--feeds", nargs="+", action="extend", metavar="A.npz", help="typical inputs of a whole ONNX model, by name"
+    )
+    sub.add_argument("--max-error", type=_amount, default=0.05, help="bounds the outputs' relative L2 error (0.05)")
+    sub.add_argument(
+        "--output", action="append", dest="outputs", metavar="NAME", help="with --feeds, an output that counts (all)"
+    )
     _add_layout(sub, "the samples")
     sub.add_argument(
         "--state", nargs="+", action="append", metavar="FILE.npy", help=f"{_STATE}; once, or once for each sample"
@@ -131,6 +138,14 @@ def _parser(version: str) -> _Parser:
     sub.add_argument("--resets", metavar="FILE.npy", help="of shape (T, N); nonzero where a new sequence begins")
     sub.add_argument("--state", nargs="+", metavar="FILE.npy", help=_STATE)
     _add_layout(sub, "the input, output, mask and resets")
+
+    sub = command(exports.export, source)
+    sub.add_argument("model", help=_MODEL)
+    sub.add_argument("stem", help="the path of the files to write, without their suffixes")
+    sub.add_argument("--target", action="append", dest="targets", metavar="SET", help="an instruction set; repeat it")
+    sub.add_argument("--whole", action="store_true", help="a whole ONNX model, for ONNX Runtime in any language")
+    sub.add_argument("--threads", type=_count, help="with --whole, the threads to divide for (the usable cores)")
+    _add_layout(sub, "x and y")
 
     sub = command(kernels.bench, source, engine)
     sub.add_argument("subject", help=f"{_MODEL}; or a problem string, or a whole line, of RNNL_VERBOSE=1")
@@ -149,7 +164,7 @@ def _parser(version: str) -> _Parser:
     )
     sub.add_argument("--seconds", type=_amount, default=1.0, help="how long to measure (1)")
 
-    sub = command(kernels.warm, source, engine)
+    sub = command(warming.warm, source, engine)
     sub.add_argument("subjects", nargs="*", help="models or problem strings, in place of the table of cells")
     sub.add_argument("--cells", nargs="+", choices=list(map(str, CellKind)), help="all by default")
     sub.add_argument("--passes", nargs="+", choices=list(map(str, PropKind)), help="forward_inference by default")

@@ -11,6 +11,7 @@ from rnnl.descriptors.attr import PrimitiveAttr, frozen
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc
 from rnnl.descriptors.tensors import MATRICES, TENSORS
+from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.engine import Engine
 from rnnl.engines.memory.memory import Memory
 from rnnl.frontends.model.layer import Layer
@@ -36,14 +37,24 @@ class Levels:
 
     def prepare(self, tag: str, *validity: str, has_initial: bool = True) -> tuple[Runner, list[int]]:
         """The runner and the addresses of its weights. Threads that race here at worst do the work twice."""
-        runner = Runner(self._stack._replace(tag=tag, validity=validity, has_initial=has_initial))
+        runner = self.runner(tag, *validity, has_initial=has_initial)
         weights = self.packed.addresses(runner, self._pack)
         runner.inference  # noqa: B018, which compiles
         return self.ready.setdefault((tag, *validity), (runner, weights)) if has_initial else (runner, weights)
 
+    def runner(self, tag: str, *validity: str, has_initial: bool = True) -> Runner:
+        return Runner(self._stack._replace(tag=tag, validity=validity, has_initial=has_initial))
+
+    def arrays(self) -> list[Array]:
+        """The weights before they are packed, in a runner's order."""
+        parts = [part for level in self._stack.levels for part in level]
+        return [self._stacked(number, name) for number, part in enumerate(parts) for name, _ in part.weights]
+
     def _pack(self, number: int, name: str, layout: MemoryDesc) -> Memory:
-        stacked = np.stack([layer.weights[name] for layer in self._layers[number]])
-        return reorder_once(stacked, Memory(layout, self._stack.engine))
+        return reorder_once(self._stacked(number, name), Memory(layout, self._stack.engine))
+
+    def _stacked(self, number: int, name: str) -> Array:
+        return np.stack([layer.weights[name] for layer in self._layers[number]])
 
 
 def _part(layers: Sequence[Layer], data_type: DataType, state: int, row: int) -> Part:

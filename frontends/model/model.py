@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from rnnl.base.errors import InvalidArguments, mismatch
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.memory.buffers import Array, addresses_of, dtype_of
 from rnnl.engines.memory.engine import Engine, Stream, device_of
+from rnnl.engines.system import forks
 from rnnl.frontends.model import storage
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.levels import Levels
@@ -26,11 +28,10 @@ EngineLike = Engine | str | None
 
 _FLOATS = {"float32": DataType.f32, "bfloat16": DataType.bf16, "float16": DataType.f16}
 
-# What Keras does to y after the recurrence. Each takes y and its time axis.
-_FINISHES: dict[str, Callable[[Array, int], Array]] = {
-    "reverse": lambda y, axis: np.flip(y, axis).copy(),
-    "mul": lambda y, _: np.multiply(*np.split(y, 2, axis=2)),
-    "ave": lambda y, _: np.add(*np.split(y, 2, axis=2)) / y.dtype.type(2),
+# What Keras does to y after the recurrence, unless it reverses it. Each also takes a traced array.
+_MERGES: dict[str, Callable[[Array], Array]] = {
+    "mul": lambda y: np.multiply(*np.split(y, 2, -1)),
+    "ave": lambda y: (np.add(*np.split(y, 2, -1)) * 0.5).astype(y.dtype, copy=False),
 }
 
 # The arguments for which a source may leave no default that is right, and what to say to a call without one.
@@ -161,7 +162,7 @@ class Model:
             )
             staging.finish()
         if self._finish:
-            y = _FINISHES[self._finish](y, 1 if batch_first else 0)
+            y = np.flip(y, 1 if batch_first else 0).copy() if self._finish == "reverse" else _MERGES[self._finish](y)
         return y, self._state.nested(final)
 
     def _check_required(self, batch_first: bool | None, state: Any, lengths: Any, mask: Any) -> None:
@@ -189,6 +190,21 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file for ``rnnl.load``. The path holds the old file or the new one, never a part."""
         storage.write(path, storage.SavedModel(self._layers, self._finish, self._report, self._required))
+
+    def export(
+        self, stem: str | os.PathLike[str], *, targets: Iterable[str] | None = None, batch_first: bool = False
+    ) -> None:
+        """Write ``STEM.h`` and ``STEM.o``, with which a C program runs this model without Python.
+
+        ``targets`` names instruction sets of one architecture; by default they are all those of the host's.
+        """
+        export = forks.imported("rnnl.frontends.model.export")
+        levels = Levels(self._layers, self._state, self._data_type, Engine("cpu", threads=1), False)
+        widths = self._input_size, self._width, self.output_size
+        merge, reverses = _MERGES.get(self._finish or ""), self._finish == "reverse"
+        stacked = export.Stacked(levels, self._state, self._data_type, widths, merge, reverses, bool(batch_first))
+        summary = [f"A model in {self._data_type}:", *(f"  {layer}" for layer in self._layers)]
+        export.write(stem, partial(export.program_of, stacked, summary, "lengths" in self._required), targets)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._layers, self._engine, self._finish, self._report, self._required)
@@ -218,5 +234,5 @@ def _check_stack(layers: Sequence[Layer], finish: str | None) -> None:
     for position, (before, layer) in enumerate(itertools.pairwise(layers), start=1):
         if layer.input_size != before.output_size:
             raise mismatch(f"layer {position}", f"{before.output_size} input channels", layer.input_size)
-    if finish not in (None, "reverse", *(_FINISHES if layers[-1].direction == "bidirectional_concat" else ())):
+    if finish not in (None, "reverse", *(_MERGES if layers[-1].direction == "bidirectional_concat" else ())):
         raise mismatch("finish", f"one that suits a {layers[-1].direction} layer", repr(finish))

@@ -52,6 +52,20 @@ class StateLayout:
     def allocate(self, batch: int) -> list[Array]:
         return [np.empty((rows, batch, channels), dtype) for rows, channels, dtype in self._shapes]
 
+    def fields(self) -> list[tuple[str, int, int, bool]]:
+        """For each flat array, a name for C, its rows and its channels, and whether it is an h."""
+        entries = [(entry, letter) for entry, count in enumerate(self._counts) for letter in "hc"[:count]]
+        return [
+            (f"{letter}_{entry}" if self._listed else letter, rows, channels, letter == "h")
+            for (entry, letter), (rows, channels, _) in zip(entries, self._shapes)
+        ]
+
+    def stored(self) -> dict[int, Array]:
+        """The flat arrays that do not start from zeros, by their numbers."""
+        arrays = self.allocate(max([values.shape[1] for *_, values in self._stored], default=1))
+        self._start(arrays)
+        return {position: arrays[position] for position, *_ in self._stored}
+
     def find(self, row: int) -> tuple[int, int]:
         """The number of the array of h that has this row of the model's L·D, and the row's index in it."""
         return next((number, row - part.rows.start) for number, part in enumerate(self._parts) if row in part.rows)

@@ -11,6 +11,8 @@ import onnx
 
 from rnnl.base.errors import InvalidArguments
 from rnnl.base.lazy import lazy
+from rnnl.engines.memory.engine import Engine
+from rnnl.engines.system import forks
 from rnnl.frontends.migrations.names import rehome
 from rnnl.frontends.model import files
 from rnnl.frontends.model.layer import Layer
@@ -64,15 +66,25 @@ class InferenceSession(options.StockSession):
         ``feeds`` are the inputs of typical runs. ``max_error`` bounds the relative L2 error over all of them, of the
         float outputs that ``outputs`` names, or of all. The new session's ``report`` has what was measured.
         """
-        if not self._replacements:
-            reasons = "".join(f"; {name} stays with ONNX Runtime: {why}" for name, why in self._left)
-            raise InvalidArguments(f"session: it has no node on rnnl to quantize{reasons}")
+        self._check_has_nodes("quantize")
         return driver.quantize(SessionSubject(self, outputs), feeds, max_error)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one standard ONNX file. The path holds the old file or the new one, never a part."""
         stored = self._opening.model()
         files.write_atomically(path, stored.whole(stored.outline))
+
+    def export(
+        self, stem: str | os.PathLike[str], *, targets: Iterable[str] | None = None, threads: int | None = None
+    ) -> None:
+        """Write ``STEM.onnx``, and ``STEM.o`` for its library of custom operators, with which it needs no Python.
+
+        ``targets`` are as for ``Model.export``. The work is divided for ``threads``, by default as many as here.
+        """
+        self._check_has_nodes("export")
+        engine = options.engine_for(self._opening.settings) if threads is None else Engine("cpu", threads=threads)
+        sources = [] if isinstance(source := self._opening.source, bytes) else [source]
+        forks.imported("rnnl.frontends.onnx.exporting").export(stem, self._exported, sources, targets, engine.threads)
 
     def get_outputs(self) -> Sequence[Any]:
         """The outputs, as a stock session declares them."""
@@ -110,11 +122,14 @@ class InferenceSession(options.StockSession):
         )
         self._opening, self._arguments, self._has_stock_outputs = opening, (providers, *others), False
 
+    def _check_has_nodes(self, purpose: str) -> None:
+        if not self._replacements:
+            reasons = "".join(f"; {name} stays with ONNX Runtime: {why}" for name, why in self._left)
+            raise InvalidArguments(f"session: it has no node on rnnl to {purpose}{reasons}")
+
     def _exported(self, domain: str) -> tuple[bytes, list[Replacement]]:
         """The whole model, whose replaced nodes are of this domain, and those nodes. Their keys count from 0."""
         stored = self._opening.model()
-        if not self._replacements:
-            return stored.whole(stored.outline), []
         replacer = self._opening.replacer()
         outline = replacer.rewritten(range(len(replacer.replacements)), domain)
         return stored.whole(outline), replacer.replacements

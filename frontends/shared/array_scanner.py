@@ -122,7 +122,7 @@ class ArrayScanner:
         self._forms = given.signature.example.forms
         self._options, keeps_wide_states = given.options()
         self._host_stream = host_stream(given.engine)
-        self._scanner, self._stored = _scanner_for(name, program, given.signature, keeps_wide_states)
+        self._scanner, self._stored = scanner_for(name, program, given.signature, keeps_wide_states)
         names = [leaf.name for leaf in given.signature.example.leaves]
         self._inputs = [*names, *trace.captured, *given.validity]
 
@@ -296,7 +296,7 @@ def scanner_of(name: str, program: CachedTrace, given: Arguments) -> ArrayScanne
     return scanner
 
 
-def _scanner_for(
+def scanner_for(
     name: str, program: CachedTrace, signature: Signature, keeps_wide_states: bool
 ) -> tuple[Scanner, dict[str, _Stored]]:
     """The Scanner for arrays of these types and layouts, and how it stores each tensor."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rnnl.base.lazy import lazy
 from rnnl.descriptors.tensors import Extent, gradient_name
 from rnnl.engines.contract.formulas import Size, Whole
-from rnnl.engines.contract.plan import Link, Plan, Port, Wiring
+from rnnl.engines.contract.plan import Link, Linked, Plan, Port, Wiring
 from rnnl.engines.contract.strips import round_up
 from rnnl.engines.memory.buffers import CACHE_LINE
 from rnnl.frontends.shared.stacks import Gradients, Part, Stack, described, sequence, width_of
@@ -110,6 +110,11 @@ class Runner:
 
     @lazy
     def inference(self) -> Chain:
+        links, wiring, _ = self.inference_links()
+        return Chain(links, wiring)
+
+    def inference_links(self) -> Linked:
+        """What ``inference`` is made of. This compiles nothing."""
         slots = map(Port, itertools.count())
         tensors = self._tensors(slots)
         *validity, spare = itertools.islice(slots, len(self.stack.validity) + 1)
@@ -119,7 +124,7 @@ class Runner:
             sequences = [tensors.x, *self._taking_turns(spare, steps, batch), tensors.y]
             return list(map(_in_order, plans, self._arguments(tensors, sequences, validity, batch)))
 
-        return Chain([*map(Link, plans)], Wiring(spare.slot + 1, ports))
+        return Linked([*map(Link, plans)], Wiring(spare.slot + 1, ports))
 
     @lazy
     def training(self) -> Chain:

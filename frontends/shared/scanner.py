@@ -42,6 +42,7 @@ class Options(NamedTuple):
     highest_isa: str | None = None  # RNNL_MAX_CPU_ISA, for callers that follow it from call to call
     batch_first: bool = False  # the sequences, the mask and the resets lie row by row
     left_out: tuple[str, ...] = ()  # the results that are not computed
+    packs: bool = False  # the matrices come as the plan's layouts say
 
 
 class Pass:
@@ -126,6 +127,9 @@ class Scanner:
         tensors = {name: self.layouts[name] for name in self.arguments} | dict(own)
         for name in options.validity:
             tensors[name] = MemoryDesc([RUNTIME_DIM] * len(kind_of(name).axes), VALIDITY[name])
+        if options.packs:
+            matrices = matrices_of(self.trace) & set(self.arguments)
+            tensors |= {name: MemoryDesc(tensors[name].dims, self.types[name]) for name in matrices}
         if options.batch_first:
             tensors |= {name: _by_rows(layout) for name, layout in tensors.items() if is_sequence(name)}
         direction = Direction.right2left if options.reverse else Direction.left2right

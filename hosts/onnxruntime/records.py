@@ -2,6 +2,7 @@
 
 from rnnl.engines.cpu.abi.call_records import HostTeam
 from rnnl.engines.cpu.abi.fields import AddressWord, Record, Records, record
+from rnnl.hosts.objects.records import Variants
 from rnnl.hosts.records import Allocator, EmbeddedCall, Workplace
 
 # Places in the table OrtApi, which only ever grows at its end.
@@ -99,3 +100,19 @@ class Node(Record):
     inputs: Records  # of Port, the sequence first
     outputs: Records
     bad_length: AddressWord  # a message
+
+
+@record
+class ExportedOperator(Record):
+    """All that an exported library has."""
+
+    table: CustomOp  # first, so that ONNX Runtime's pointer leads here
+    variants: Variants  # each has the nodes as its payload
+    shared: AddressWord
+    nodes: int  # those of the variant that was chosen
+    node_count: int
+    domain: AddressWord  # texts, as are the rest
+    key: AddressWord
+    too_old: AddressWord
+    no_processor: AddressWord
+    unknown_node: AddressWord

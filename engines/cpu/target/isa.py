@@ -22,6 +22,7 @@ X86, ARM = _MACHINE.endswith(("x86_64", "amd64")), _MACHINE.endswith(("aarch64",
 MAX_TILE_ROWS = 6
 MAX_TILE_STRIPS = 4
 LOOKAHEAD = 1024  # bytes
+AMX_REQUEST = 158, 0x1023, 18  # Linux's arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 Operand = Literal["f32", "bf16", "s16", "u8", "s8"]
 
@@ -145,6 +146,5 @@ def lookahead() -> int:
 
 @functools.cache
 def amx_is_granted() -> bool:
-    """Linux lets a process use AMX only once it has asked: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)."""
-    arguments = map(ctypes.c_long, (158, 0x1023, 18))
-    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*arguments)
+    """Linux lets a process use AMX only once it has asked."""
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST))

@@ -1,0 +1,55 @@
+"""Links an exported object into a shared library, and calls it as a C program would."""
+
+import ctypes
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+needs_a_linker = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+IS_X86 = platform.machine() == "x86_64"
+
+
+def linked(stem):
+    subprocess.run(["cc", "-shared", f"{stem}.o", "-o", f"{stem}.so"], check=True)
+    return f"{stem}.so"
+
+
+class Exported:
+    """The library of a stem. Its fields and its statuses are read from the header."""
+
+    def __init__(self, stem):
+        name, self.header = Path(stem).name, Path(f"{stem}.h").read_text()
+        self.fields = re.findall(r"(?:float|int32_t) \*(\w+);", self.header)
+        self.statuses = re.findall(rf"^    {name}_([A-Z_]+),?$", self.header, re.MULTILINE)
+        self.library = ctypes.CDLL(linked(stem))
+        word, text = ctypes.c_int64, ctypes.c_char_p
+        types = {"context_size": (word, 2), "init": (ctypes.c_int, 4), "run": (ctypes.c_int, 4), "isa": (text, 1)}
+        for function, (result, count) in (types | {"error": (text, 1)}).items():
+            setattr(self, function, ctypes.CFUNCTYPE(result, *[word] * count)((f"{name}_{function}", self.library)))
+
+    def context(self, steps, batch, offset=3):
+        """Memory that is misaligned and dirty, between guards."""
+        size = self.context_size(steps, batch)
+        memory = np.full(size + 2 * offset, 0xAB, np.uint8)[offset:-offset]
+        assert self.init(memory.ctypes.data, size, steps, batch) == 0
+        return memory
+
+    def status(self, context, steps, batch, **arrays):
+        assert arrays.keys() <= {*self.fields}
+        pointers = np.array([arrays[name].ctypes.data if name in arrays else 0 for name in self.fields], np.int64)
+        status = self.run(context.ctypes.data, steps, batch, pointers.ctypes.data)
+        assert context.base[0] == context.base[-1] == 0xAB
+        return self.statuses[status]
+
+    def __call__(self, steps, batch, context=None, **arrays):
+        """The arrays after a run on copies of them."""
+        types = {name: np.int32 if name == "lengths" else np.float32 for name in arrays}
+        arrays = {name: np.array(array, types[name], order="C") for name, array in arrays.items() if array is not None}
+        assert self.status(self.context(steps, batch) if context is None else context, steps, batch, **arrays) == "OK"
+        return arrays
