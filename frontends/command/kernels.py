@@ -1,4 +1,4 @@
-"""The commands about this machine's kernels: which there are, how fast they run, and compiling them ahead of time."""
+"""The commands about this machine's kernels: which there are, and how fast they run."""
 
 from __future__ import annotations
 
@@ -9,30 +9,21 @@ import statistics
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from rnnl.base.errors import Error, InvalidArguments
-from rnnl.cells.kinds import CellKind
-from rnnl.descriptors.enums import DataType, EngineKind
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, dense
+from rnnl.base.errors import InvalidArguments
+from rnnl.descriptors.enums import EngineKind
 from rnnl.descriptors.rnn_desc import problem_string
-from rnnl.descriptors.tensors import VALIDITY
 from rnnl.engines.memory.engine import Engine
-from rnnl.engines.system import forks
-from rnnl.engines.system.cache_files import cache_folder, draft_in
+from rnnl.engines.system.cache_files import cache_folder
 from rnnl.frontends.command import problems
-from rnnl.frontends.command.models import engine_of, format_of, open_model
+from rnnl.frontends.command.models import engine_of, format_of, open_model, with_runtime
 from rnnl.frontends.command.timing import times_of
 from rnnl.frontends.model.model import Model
-from rnnl.frontends.shared.packages import require
-from rnnl.primitives.primitive import Primitive
 from rnnl.primitives.primitive_desc import PrimitiveDesc
-from rnnl.primitives.reorder import Reorder
 
-_INTEGERS = ("u8", "s8", "int8")
-_ANY_SIZES = "l1t2mb2_slc16_sic16_dhc16_dic16"  # sizes compile nothing
+ANY_SIZES = "l1t2mb2_slc16_sic16_dhc16_dic16"  # sizes compile nothing
 
 
 def info(options: Namespace) -> None:
@@ -42,11 +33,11 @@ def info(options: Namespace) -> None:
     rows["threads"] = Engine("cpu").threads
     for kind, data_type in itertools.product(filter(Engine.count, EngineKind), problems.TYPES):
         try:
-            pd = problems.parse(f"lstm:forward_inference:left2right:{data_type}:{_ANY_SIZES}").describe(Engine(kind))
+            pd = problems.parse(f"lstm:forward_inference:left2right:{data_type}:{ANY_SIZES}").describe(Engine(kind))
             rows[f"{kind} {data_type}"] = ", ".join(_implementations(pd))
         except NotImplementedError:
             rows[f"{kind} {data_type}"] = "none"
-    rows["cache"] = _cache_summary()
+    rows["cache"] = cache_summary()
     rows |= {name: value for name, value in sorted(os.environ.items()) if name.startswith("RNNL_")}
     print(*(f"{name}: {value}" for name, value in rows.items()), sep="\n")
 
@@ -57,7 +48,7 @@ def _implementations(pd: PrimitiveDesc | None) -> Iterator[str]:
         pd = pd.next_impl()
 
 
-def _cache_summary() -> str:
+def cache_summary() -> str:
     folder = cache_folder()
     if folder is None:
         return "none; set RNNL_CACHE_DIR"
@@ -65,14 +56,14 @@ def _cache_summary() -> str:
     return f"{folder}, {len(sizes)} files, {sum(sizes) / 1e6:.1f} MB"
 
 
-def _is_problem(subject: str) -> bool:
+def is_problem(subject: str) -> bool:
     return problems.looks_like_problem(subject) and not os.path.exists(subject)
 
 
 def _times_whole_model(options: Namespace) -> bool:
     """Whether ``bench`` times a whole ONNX model, rather than recurrent layers alone."""
     layer_options = options.steps, options.batch, options.node, options.prefix, options.nonlinearity
-    is_onnx = not _is_problem(options.subject) and format_of(options.subject) == "ONNX"
+    is_onnx = not is_problem(options.subject) and format_of(options.subject) == "ONNX"
     could = is_onnx and options.engine == "cpu" and all(option is None for option in layer_options)
     if (options.input or options.dim) and not could:
         raise InvalidArguments(
@@ -84,12 +75,10 @@ def _times_whole_model(options: Namespace) -> bool:
 def bench(options: Namespace) -> None:
     """Time a whole ONNX model with and without rnnl; or recurrent layers alone, or a problem from a verbose line."""
     if _times_whole_model(options):
-        for package in ("onnx", "onnxruntime"):
-            require(package, "timing a whole ONNX model")
-        forks.imported("rnnl.frontends.command.whole_models").bench(options)
+        with_runtime("whole_models", "timing a whole ONNX model").bench(options)
         return
     call: Callable[[], object]
-    if _is_problem(options.subject):
+    if is_problem(options.subject):
         pd, call = problems.parse(options.subject, options.steps, options.batch).bound(engine_of(options))
         print(f"problem: {problem_string(pd.desc)}\nimpl_info: {pd.impl_info}")
     else:
@@ -113,61 +102,3 @@ def _call_on_noise(model: Model, steps: int, batch: int) -> Callable[[], object]
     state = zeros if "state" in model.required else None
     lengths = np.full(batch, steps) if "lengths" in model.required else None
     return partial(model, x, state, lengths=lengths, batch_first=False)
-
-
-def warm(options: Namespace) -> None:
-    """Compile kernels into the cache ahead of time, as when building a container."""
-    from tqdm import tqdm
-
-    _check_writable(cache_folder())
-    engine = engine_of(options)
-    subjects = list(options.subjects)
-    if not subjects or options.cells or options.passes or options.dtypes:
-        subjects += _table_of_problems(options)
-    chosen = [problems.parse(text) if _is_problem(text) else open_model(text, options) for text in subjects]
-    for subject in tqdm(chosen, desc="warm", unit="problem", leave=False, disable=None):
-        if isinstance(subject, Model):
-            for valid, resets in itertools.product(((), ("seq_lengths",), ("mask",)), ((), ("resets",))):
-                subject._levels.prepare("tnc", *valid, *resets)
-        else:
-            for plain in (False, True):
-                pd = subject.describe(engine, plain=plain)
-                Primitive(pd)
-                _compile_reorders(pd)
-    print(f"cache: {_cache_summary()}")
-
-
-def _compile_reorders(pd: PrimitiveDesc) -> None:
-    """Compile the reorders by which a program that has f32 tensors fills and reads those of a primitive."""
-    for name, layout in pd.desc.tensors.items():
-        layout = pd.arg_desc(name, steps=1, batch=1) if RUNTIME_DIM in layout.dims else pd.arg_desc(name)
-        floats = dense(layout.dims, DataType.f32)
-        is_quantized = layout.data_type in ("u8", "s8") and name not in VALIDITY
-        attr = pd.attr if is_quantized else None
-        Reorder(floats, layout, pd.engine, attr, arg=name)
-        Reorder(layout, floats, pd.engine, attr, arg=name)
-
-
-def _table_of_problems(options: Namespace) -> list[str]:
-    """A problem string for each combination of ``--cells``, ``--passes`` and ``--dtypes``."""
-    table = options.cells or CellKind, options.passes or ["forward_inference"], options.dtypes or ["f32"]
-    strings = []
-    for cell, prop_kind, data_type in itertools.product(*table):
-        if prop_kind == "forward_inference" or data_type not in _INTEGERS:
-            strings.append(f"{cell}:{prop_kind}:left2right:{data_type}:{_ANY_SIZES}")
-            if data_type == "int8":  # quantize may leave the input product in f32
-                strings.append(f"{cell}:{prop_kind}:left2right:f32:{_ANY_SIZES}:s8_weights_iter")
-    if not strings:
-        raise InvalidArguments("nothing to compile, as int8 is for inference only")
-    return strings
-
-
-def _check_writable(folder: Path | None) -> None:
-    """Refuse a cache that cannot be written. The library would silently run without one."""
-    if folder is None:
-        raise Error("there is no folder for the cache: set RNNL_CACHE_DIR")
-    try:
-        with draft_in(folder):
-            pass
-    except OSError as error:
-        raise Error(f"cannot write to the cache {folder} ({error.strerror}): set RNNL_CACHE_DIR") from None

@@ -19,28 +19,27 @@ import onnxruntime
 from rnnl.base.errors import Error, InvalidArguments
 from rnnl.engines.memory.buffers import Array
 from rnnl.frontends.command.feeds import feeds_for
+from rnnl.frontends.command.sessions import opened, settings
 from rnnl.frontends.command.timing import times_of
+from rnnl.frontends.command.twins import twin_of
 from rnnl.frontends.onnx.quantizing import floats_in
 from rnnl.frontends.onnx.session import InferenceSession
 from rnnl.frontends.quantize.search import outputs_distance
 
 AGREEMENT = 1e-3  # the relative L2 distance that rounding in f32 stays well under
+_ROUNDINGS = 3  # ONNX Runtime's own, and up to twice as much of rnnl's
 _ROUNDS = 5
 _PROFILED_RUNS = 5
 _NAP = 0.02  # seconds
 _MOST_NAPS = 50
-_RECURRENT = ("RNN", "LSTM", "GRU", "DynamicQuantizeLSTM")
+_RECURRENT = ("RNN", "LSTM", "GRU", "DynamicQuantizeLSTM", "Recurrent")  # the last is rnnl's
 _CONTROL = ("If", "Loop", "Scan")
-_SILENT = 4  # ONNX Runtime's level of logging; its errors come as exceptions too
 
 
 def bench(options: Namespace) -> None:
     path = options.subject
     threads = options.threads or 0
-    try:
-        stock = onnxruntime.InferenceSession(path, settings(threads))
-    except Exception as error:  # ONNX Runtime's errors have no base of their own
-        raise InvalidArguments(f"ONNX Runtime cannot open {path}: {error}") from None
+    stock = opened(path, threads, onnxruntime.InferenceSession)
     feeds = feeds_for(stock, dict(options.input), dict(options.dim))
     inputs = ", ".join(f"{name} {array.shape if array.ndim else array}" for name, array in feeds.items())
     try:
@@ -48,30 +47,49 @@ def bench(options: Namespace) -> None:
     except Exception as error:
         advice = "give or describe them with --input or --dim, or time the recurrent layers alone with --steps"
         raise InvalidArguments(f"the model does not run on the inputs {inputs}: {advice}. {error}") from None
-    ours = InferenceSession(path, settings(threads))
+    ours = opened(path, threads)
     print(f"inputs: {inputs}\non rnnl: {', '.join(ours.replaced) or 'no node'}")
     for name, reason in ours._left:
         print(f"not on rnnl: {name}: {reason}")
     print(f"recurrent share: {recurrent_share(path, threads, feeds):.0%} of the time in ONNX Runtime's nodes")
+    if not ours.replaced:  # the two sessions are the same, so any ratio would be noise
+        seconds = take_turns({"": partial(stock.run, None, feeds)}, options.seconds)[""]
+        print(f"onnxruntime: {seconds * 1e3:.4f} ms")
+        return
     distance = distance_between(ours.run(None, feeds), wanted)
     # A model that draws random numbers differs from itself, and one in int8 from its weights in float.
     bound = AGREEMENT + 2 * distance_between(stock.run(None, feeds), wanted)
     if ours.report:
         bound += 2 * ours.report.max_error
-    print(f"outputs: {'agree' if distance <= bound else 'differ'}, with a relative L2 distance of {distance:.2g}")
+    rounding = _distance_of_twin(path, ours, feeds, wanted) if distance > bound else 0
+    bound += _ROUNDINGS * rounding
+    verdict = "agree" if distance <= bound else "differ"
+    if _ROUNDINGS * rounding >= 1:  # as far as unrelated outputs, which may then differ in shape too
+        verdict = "cannot be compared"
+    print(f"outputs: {verdict}, with a relative L2 distance of {distance:.2g}")
+    if rounding:
+        print(f"rounding: ONNX Runtime's own outputs move by {rounding:.2g} if the recurrent nodes round otherwise")
     runs = {"onnxruntime": partial(stock.run, None, feeds), "with rnnl": partial(ours.run, None, feeds)}
     times = take_turns(runs, options.seconds)
     print(*(f"{name}: {seconds * 1e3:.4f} ms" for name, seconds in times.items()), sep="\n")
     print(f"speed: {times['onnxruntime'] / times['with rnnl']:.2f}x")
-    if distance > bound:
+    if verdict == "differ":
         raise Error(f"the outputs differ by {distance:.2g}, which is more than {bound:.2g}")
 
 
-def settings(threads: int) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = _SILENT
-    return options
+def _distance_of_twin(path: str, ours: InferenceSession, feeds: Mapping[str, Array], wanted: list[Any]) -> float:
+    """How far rounding in the replaced nodes moves the outputs in ONNX Runtime alone; 0 if that cannot be found."""
+    try:
+        return distance_between(twin_session(path, ours).run(None, feeds), wanted)
+    except Exception:  # ONNX Runtime's errors have no base of their own
+        return 0
+
+
+def twin_session(path: str, ours: InferenceSession) -> Any:
+    options = settings(1)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(Path(path).parent))
+    twin = twin_of(path, {node.name: node.layer for node in ours._replacements})
+    return onnxruntime.InferenceSession(twin, options, enable_fallback=0)
 
 
 def distance_between(got: list[Any], wanted: list[Any]) -> float:
@@ -88,7 +106,15 @@ def distance_between(got: list[Any], wanted: list[Any]) -> float:
 
 
 def recurrent_share(path: str, threads: int, feeds: Mapping[str, Array]) -> float:
-    """The recurrent nodes' share of the time, by ONNX Runtime's profiler.
+    """The recurrent nodes' share of the time in ONNX Runtime's own session."""
+    recurrent, total = node_times(path, threads, feeds)
+    return recurrent / max(total, 1e-9)
+
+
+def node_times(
+    path: str, threads: int, feeds: Mapping[str, Array], kind: Any = onnxruntime.InferenceSession
+) -> tuple[float, float]:
+    """The seconds of a run in the recurrent nodes and in all the nodes, by ONNX Runtime's profiler.
 
     Each node counts with its median, as one interruption outlasts a small model.
     """
@@ -96,7 +122,7 @@ def recurrent_share(path: str, threads: int, feeds: Mapping[str, Array]) -> floa
         options = settings(threads)
         options.enable_profiling = True
         options.profile_file_prefix = str(Path(folder, "profile"))
-        session = onnxruntime.InferenceSession(path, options)
+        session = kind(path, options)
         for _ in range(_PROFILED_RUNS):
             session.run(None, feeds)
         events = json.loads(Path(session.end_profiling()).read_text(errors="replace"), strict=False)
@@ -105,8 +131,8 @@ def recurrent_share(path: str, threads: int, feeds: Mapping[str, Array]) -> floa
         # The time of a node with bodies holds theirs.
         if event["name"].endswith("_kernel_time") and (op := event["args"]["op_name"]) not in _CONTROL:
             durations[op, event["name"]].append(event["dur"])
-    times = {node: statistics.median(each) * len(each) for node, each in durations.items()}
-    return sum(each for (op, _), each in times.items() if op in _RECURRENT) / max(sum(times.values()), 1)
+    times = {node: statistics.median(each) * len(each) / _PROFILED_RUNS / 1e6 for node, each in durations.items()}
+    return sum(each for (op, _), each in times.items() if op in _RECURRENT), sum(times.values())
 
 
 def take_turns(runs: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:

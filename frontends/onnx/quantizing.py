@@ -11,6 +11,7 @@ import onnxruntime
 
 from rnnl.base.errors import Error, InvalidArguments, mismatch
 from rnnl.engines.memory.buffers import Array
+from rnnl.frontends.importers.onnx.node import QUANTIZED
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.report import Report
 from rnnl.frontends.onnx import int8
@@ -53,7 +54,11 @@ class SessionSubject(Subject[_SessionT, _Feed]):
         self._reached: list[Replacement] = []
         self._problems: dict[tuple[int, Layer], Problem] = {}
         self._trials: _SessionT | None = None
-        self.known_layers = [replacement.layer for replacement in self._replacer.replacements]
+        # The nodes that ONNX Runtime has quantized stay as they are.
+        self._floats = {node.number: node for node in self._replacer.replacements if node.op != QUANTIZED}
+        if self._replacer.replacements and not self._floats:
+            raise InvalidArguments("session: it is int8 already; quantize the original")
+        self.known_layers = [node.layer for node in self._floats.values()]
 
     def checked(self, samples: Any) -> list[_Feed]:
         if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
@@ -71,9 +76,10 @@ class SessionSubject(Subject[_SessionT, _Feed]):
     def layers(self, reference: _SessionT) -> list[Layer]:
         replacements = self._replacer.replacements
         have_run = _nodes_of(reference).have_run()
-        self._reached = [node for node, has_run in zip(replacements, have_run, strict=True) if has_run]
+        reached = (node for node, has_run in zip(replacements, have_run, strict=True) if has_run)
+        self._reached = [node for node in reached if node.number in self._floats]
         if not self._reached:
-            names = [node.name for node in replacements]
+            names = [node.name for node in self._floats.values()]
             raise InvalidArguments(f"feeds: none of them reaches a node on rnnl, which are {names}")
         return [node.layer for node in self._reached]
 
@@ -109,7 +115,7 @@ class SessionSubject(Subject[_SessionT, _Feed]):
 
     def _problem(self, node: Replacement, layer: Layer) -> Problem:
         if (node.number, layer) not in self._problems:
-            self._problems[node.number, layer] = self._replacer.problem_with(node, layer)
+            self._problems[node.number, layer] = self._replacer.replacement(node.number, layer).problem
         return self._problems[node.number, layer]
 
 

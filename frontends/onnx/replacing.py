@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
 from rnnl.base.errors import Error, Unimplemented
@@ -19,6 +21,7 @@ from rnnl.frontends.onnx import int8
 from rnnl.frontends.onnx.editing import Dims, Editor, overridable
 from rnnl.frontends.onnx.supplied import Supplied
 from rnnl.frontends.onnx.weights import TOLERANCE, SessionWeights, check_types
+from rnnl.frontends.shared.packed_stack import PackedStack
 from rnnl.hosts.onnxruntime import problems
 from rnnl.hosts.onnxruntime.problems import Problem, Tensor
 
@@ -32,25 +35,29 @@ class Replacement(NamedTuple):
     name: str
     layer: Layer
     problem: Problem
+    op: str
 
 
 class Replacer:
-    """Replaces the recurrent nodes in a Graph's model. ``left`` names each one that it cannot, with the reason."""
+    """Replaces the recurrent nodes in a Graph's model. ``left`` names each one that it cannot, with the reason.
 
-    def __init__(self, graph: Graph, engine: Engine, supplied: Supplied) -> None:
+    The kernels read only packed weights. So unless it ``keeps_values``, the replacements' layers have only shapes.
+    """
+
+    def __init__(self, graph: Graph, engine: Engine, supplied: Supplied, keeps_values: bool = True) -> None:
         self._graph = graph
         self._engine = engine
         self._editor = Editor(graph)
         self._weights = SessionWeights(graph, supplied)
-        self._packed: dict[Hashable, tuple[Layer, Levels]] = {}
+        self._keeps_values = keeps_values
+        self._packed: dict[Hashable, tuple[Layer, PackedStack]] = {}
         self._inputs = overridable(graph.model)
         self.replacements: list[Replacement] = []
         self.left: list[tuple[str, str]] = []
         for number, node in enumerate(graph.nodes):
             if node.op in OPERATORS:
                 try:
-                    layer, levels = self._shared(self._layer(node))
-                    self.replacements.append(Replacement(number, node.name, layer, self._problem(node, levels)))
+                    self.replacements.append(self.replacement(number, self._layer(node)))
                 except Error as error:
                     self.left.append((node.name, str(error).removeprefix(f"{node.name}: ")))
 
@@ -65,9 +72,12 @@ class Replacer:
         self._graph.model.opset_import.add(domain=domain, version=1)
         return self._editor.finish()
 
-    def problem_with(self, replacement: Replacement, layer: Layer) -> Problem:
-        """The problem of a replaced node, if it had this layer."""
-        return self._problem(self._graph.nodes[replacement.number], self._shared(layer)[1])
+    def replacement(self, number: int, layer: Layer) -> Replacement:
+        """What stands for the node of this number, if it has this layer."""
+        self._weights.forget()  # packing needs the memory
+        node = self._graph.nodes[number]
+        layer, levels = self._shared(layer)
+        return Replacement(number, node.name, layer, self._problem(node, levels), node.op)
 
     def _layer(self, node: Node) -> Layer:
         most_inputs, most_outputs = {"LSTM": (8, 3), QUANTIZED: (12, 3)}.get(node.op, (6, 2))
@@ -90,9 +100,10 @@ class Replacer:
         """The layer and its packed form, which all the nodes that compute the same share."""
         arrays = tuple((name, int8.fingerprint(layer, name)) for name in layer.weights)
         key = layer.cell, layer.direction, tuple(layer.options[0].items()), arrays
-        if key not in self._packed:
-            self._packed[key] = layer, Model([layer], self._engine)._levels
-        return self._packed[key]
+        levels = Model([layer], self._engine)._levels
+        kept = layer if self._keeps_values else _without_values(layer)
+        kept, levels.packed = self._packed.setdefault(key, (kept, levels.packed))
+        return kept, levels
 
     def _problem(self, node: Node, levels: Levels) -> Problem:
         x, y, state = ("ntc", "ntdc", "ndc") if is_batch_first(node) else ("tnc", "tdnc", "dnc")
@@ -153,6 +164,13 @@ class Replacer:
         new.attribute.append(onnx.helper.make_attribute(problems.KEY, key))
         editor.add([new], node)
         editor.drop(node)
+
+
+def _without_values(layer: Layer) -> Layer:
+    def blank(array: Any) -> Any:
+        return np.broadcast_to(np.array(np.nan if array.dtype.kind == "f" else 0, array.dtype), array.shape)
+
+    return replace(layer, weights={name: blank(array) for name, array in layer.weights.items()})
 
 
 def _tensors(node: Node, roles: Mapping[str, str], axes: Sequence[str], present: Sequence[bool]) -> list[Tensor]:

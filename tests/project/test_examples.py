@@ -92,6 +92,12 @@ def test_example_runs(output, name):
     if name == "speakers.py":
         optional.package_file("resemblyzer", "resemblyzer/pretrained.pt")
         optional.speech_folder()
+    if name == "stream_server.py":
+        optional.package_file("silero-vad")
+        optional.speech_folder()
+        assert number(output(name), "difference") < 1e-4
+        assert number(output(name), "streams") > 4  # so rows are used again
+        assert field(output(name), "streams").endswith("of 1 to 4 at a time")
     if name == "who_speaks.py":
         optional.package_file("huggingface_hub")
         optional.speech_folder()

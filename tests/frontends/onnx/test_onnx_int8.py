@@ -5,6 +5,7 @@ import onnx
 import pytest
 from helpers.models.graphs import graph, recurrent, runtime
 from helpers.models.stacks import assert_close, distance, noise
+from onnxruntime.quantization import quantize_dynamic
 
 import rnnl
 from rnnl.frontends.onnx import Backend, InferenceSession
@@ -54,6 +55,10 @@ def changed(model, name, change):
     return model
 
 
+def joined_distance(got, wanted):
+    return distance(*(np.concatenate([array.ravel() for array in outputs]) for outputs in (got, wanted)))
+
+
 def precisions(session):
     return [list(it.layer.precision.values()) for it in session._replacements]
 
@@ -69,8 +74,9 @@ def test_a_quantized_lstm_is_about_as_near_to_its_weights_as_in_onnx_runtime(kin
     model, exact, feeds = quantized_and_float(kind, per_channel, **options)
     session = InferenceSession(model)
     assert precisions(session) == [["int8", "int8"]]
-    for ours, theirs, wanted in zip(session.run(None, feeds), runtime(model, feeds), runtime(exact, feeds)):
-        assert distance(ours, wanted) < 2 * distance(theirs, wanted)
+    wanted = runtime(exact, feeds)
+    ours, theirs = (joined_distance(outputs, wanted) for outputs in (session.run(None, feeds), runtime(model, feeds)))
+    assert ours < 2 * theirs  # its 255 levels span an operand's range, which may be half of our symmetric one
 
 
 @pytest.mark.parametrize(("name", "wanted"), [("w", ["f32", "int8"]), ("r", ["f32", "f32"])])
@@ -118,3 +124,25 @@ def test_a_saved_session_is_int8_as_a_model_and_in_the_back_end(tmp_path, op, at
     assert_close(Backend.prepare(onnx.load(tmp_path / "small.onnx")).run([X])[0], wanted)
     model.save(tmp_path / "small.safetensors")
     assert (tmp_path / "small.safetensors").stat().st_size < source.ByteSize() / 2
+
+
+@pytest.mark.parametrize("order", ["theirs first", "theirs first, with the LSTM", "ours first"])
+def test_onnx_runtimes_quantizer_takes_the_other_layers(tmp_path, order):
+    (gru, weights), (lstm, more) = recurrent("GRU", "a", channels=C, hidden=H), recurrent("LSTM", "b", channels=C)
+    weights = {name: array / 3 for name, array in (weights | more).items() if name != "ap"} | {"head": noise(H, 300)}
+    source = graph([gru, lstm, onnx.helper.make_node("MatMul", ["ay", "head"], ["z"])], {"x": X}, ["z", "by"], weights)
+    onnx.save(source, path := tmp_path / "model.onnx")
+    kinds = ["MatMul", "LSTM"] if "LSTM" in order or order == "ours first" else ["MatMul"]
+    steps = [
+        lambda: quantize_dynamic(path, path, op_types_to_quantize=kinds, reduce_range=True),
+        lambda: InferenceSession(path).quantize([{"x": X}]).save(path),
+    ]
+    for step in reversed(steps) if order == "ours first" else steps:
+        step()
+    session = InferenceSession(path)
+    assert precisions(session) == [["int8", "int8"]] * 2
+    assert len(session.report.layers) == (1 if "LSTM" in order else 2)
+    assert "MatMulInteger" in [node.op_type for node in onnx.load(path).graph.node]
+    assert path.stat().st_size < 0.4 * source.ByteSize()
+    for outputs in (session.run(None, {"x": X}), runtime(onnx.load(path), {"x": X})):
+        assert 1e-3 < joined_distance(outputs, runtime(source, {"x": X})) < 0.05
