@@ -128,7 +128,7 @@ def quantized_cases(folder: Path, names: list[str]) -> Iterator[Case]:
 
 
 def kokoro(folder: Path) -> Case:
-    """The published int8 file, with the five LSTMs that come before the durations, whose rounding changes later shapes."""
+    """The published int8 file, cut before the durations, as their rounding changes the later shapes."""
     from huggingface_hub import hf_hub_download
 
     model = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"))
