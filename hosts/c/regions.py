@@ -8,6 +8,7 @@ import numpy as np
 
 from rnnl.engines.contract.formulas import Code, FormulaTable, Size
 from rnnl.engines.cpu.abi.images import new
+from rnnl.engines.cpu.plan.launches import PAGE
 from rnnl.hosts.c.records import LEVELS, Region
 
 _FAR = 2.0**36  # there, all that is not linear in T or N no longer counts
@@ -31,4 +32,6 @@ def region_for(sizes: Iterable[tuple[FormulaTable, Size]]) -> Region:
     steps, batch = np.ogrid[: _ENDS[-1] + 1, : _ENDS[-1] + 1]
     rest = np.maximum(0, most(steps, batch) - (by_step * steps + by_row * batch + by_slot * steps * batch))
     peaks = np.maximum.accumulate(np.maximum.accumulate(rest, 0), 1)[np.ix_(_ENDS, _ENDS)]
+    peaks[-1] += PAGE  # past the last level, a linear part may leave a longer way to the next page
+    peaks[:-1, -1] += PAGE
     return new(Region, by_step=by_step, by_row=by_row, by_slot=by_slot, peaks=peaks.astype("<i8").tobytes())

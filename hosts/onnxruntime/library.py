@@ -1,9 +1,12 @@
 """A shared library without a compiler. ONNX Runtime takes custom operators only from the function that one exports.
 
-It holds no code: its one symbol is absolute, the address of a function that this process has already.
+Under Linux it holds no code: its one symbol is absolute, the address of a function that this process has already.
+Under Windows it holds one jump to that function.
 """
 
+import contextlib
 import ctypes
+import os
 import platform
 import struct
 import sys
@@ -11,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 from rnnl.base.errors import Unimplemented
+from rnnl.hosts.onnxruntime import dll
 
 _MACHINES = {"x86_64": 62, "aarch64": 183}
 _HEADER, _SEGMENT, _SYMBOL, _TAG = map(struct.Struct, ("<16sHHIQQQIHHHHHH", "<IIQQQQQQ", "<IBBHQQ", "<QQ"))
@@ -21,20 +25,31 @@ _LARGEST_PAGE = 1 << 16
 
 
 def exporting(symbol: str, address: int) -> str:
-    """The path of a library that stays loaded. Its file is gone, but the loader knows it by that name."""
-    if platform.system() != "Linux" or platform.machine() not in _MACHINES or sys.maxsize < 2**32:
-        system = f"{platform.system()} on {platform.machine()}"
-        raise Unimplemented(f"rnnl joins ONNX Runtime only under Linux on x86-64 and Arm64, and this is {system}")
+    """The path of a library that stays loaded. Its file may be gone, but the loader knows it by that name."""
+    system, machine = platform.system(), platform.machine()
     try:
-        with tempfile.TemporaryDirectory(prefix="rnnl-") as folder:
-            path = Path(folder, "operator.so")
-            path.write_bytes(_elf(symbol, address, _MACHINES[platform.machine()]))
-            found = ctypes.cast(ctypes.CDLL(str(path))[symbol], ctypes.c_void_p).value
+        if (system, machine) == ("Windows", "AMD64") and sys.maxsize > 2**32:
+            return dll.exporting(symbol, address)
+        if system == "Linux" and machine in _MACHINES and sys.maxsize > 2**32:
+            return _loaded_elf(_elf(symbol, address, _MACHINES[machine]), symbol, address)
     except (OSError, AttributeError) as error:
-        raise Unimplemented(f"the operator's library cannot be loaded from a temporary folder: {error}") from None
-    if found != address:
-        raise Unimplemented("this system's loader moves absolute symbols; that of glibc 2.28 or later is needed")
-    return str(path)
+        raise Unimplemented(f"the operator's library cannot be loaded: {error}") from None
+    supported = "Linux on x86-64 and Arm64, and Windows on x86-64"
+    raise Unimplemented(f"rnnl joins ONNX Runtime only under {supported}, and this is {system} on {machine}")
+
+
+def _loaded_elf(data: bytes, symbol: str, address: int) -> str:
+    def load(path: Path) -> str:
+        path.write_bytes(data)
+        if ctypes.cast(ctypes.CDLL(str(path))[symbol], ctypes.c_void_p).value != address:
+            raise Unimplemented("this system's loader moves absolute symbols; that of glibc 2.28 or later is needed")
+        return str(path)
+
+    with contextlib.suppress(OSError, AttributeError):  # such as without /proc
+        # It is never closed, or the loader would take a later library with the same number for this one.
+        return load(Path(f"/proc/self/fd/{os.memfd_create('rnnl-operator')}"))
+    with tempfile.TemporaryDirectory(prefix="rnnl-") as folder:
+        return load(Path(folder, "operator.so"))
 
 
 def _elf(symbol: str, address: int, machine: int) -> bytes:

@@ -1,8 +1,10 @@
 """Links an exported object into a shared library, and calls it as a C program would."""
 
 import ctypes
+import functools
 import platform
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+import rnnl
+from helpers import optional
+from helpers.paths import ROOT
 
 needs_a_linker = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
 IS_X86 = platform.machine() == "x86_64"
@@ -53,3 +59,26 @@ class Exported:
         arrays = {name: np.array(array, types[name], order="C") for name, array in arrays.items() if array is not None}
         assert self.status(self.context(steps, batch) if context is None else context, steps, batch, **arrays) == "OK"
         return arrays
+
+
+@functools.cache
+def speaker(is_int8):
+    """resemblyzer's LSTM, and the frames of some real speech."""
+    example = runpy.run_path(str(ROOT / "examples/speakers.py"))
+    x = example["pieces"](example["read_wav"](sorted(optional.speech_folder().glob("*/*.wav"))[0]))
+    model = rnnl.from_torch(optional.package_file("resemblyzer", "resemblyzer/pretrained.pt"))
+    return rnnl.quantize(model, [x]) if is_int8 else model, x[:, :1].astype("f4")
+
+
+def listener(folder, compiler="cc", *flags):
+    """examples/speaker.c, built on the export in a folder."""
+    source, program = ROOT / "examples/speaker.c", folder / "speaker"
+    strict = ["-Wall", "-Wextra", "-Werror", "-pedantic", *flags]
+    subprocess.run([compiler, *strict, "-I", folder, source, folder / "speaker.o", "-o", program], check=True)
+    return program
+
+
+def heard(command, x):
+    """What that program prints for some frames, with an empty environment: the state, and the instruction set."""
+    done = subprocess.run(command, input=x.tobytes(), env={}, capture_output=True, timeout=200)
+    return np.array(done.stdout.split(), "f4"), done.stderr.decode().strip()
