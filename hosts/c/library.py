@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import cast
 
 import numpy as np
 
@@ -114,9 +115,10 @@ class _Builder:
 
 def _template_of_move(edition: Edition, move: Move) -> Template:
     formulas, kernels = FormulaTable(), edition.kernels(edition.isa)
-    extent: dict[int | str, Size] = {STEPS: formulas.steps, BATCH: formulas.batch}
-    shape: Sequence[int] = tuple(extent.get(dim, dim) for dim in move.shape)  # type: ignore[misc]
-    source, target = (View(0, tuple(shape), dense_strides(tuple(shape), kind.itemsize)) for kind in move[1:3])
+    extent = {STEPS: formulas.steps, BATCH: formulas.batch}
+    dims = tuple(extent[dim] if isinstance(dim, str) else dim for dim in move.shape)
+    shape = cast(tuple[int, ...], dims)  # a view takes formulas too
+    source, target = (View(0, shape, dense_strides(shape, kind.itemsize)) for kind in (move.source, move.target))
     if move.reverses:
         axis = move.shape.index(STEPS)
         strides = [0 - stride if number == axis else stride for number, stride in enumerate(source.strides)]

@@ -75,7 +75,7 @@ def targets_named(names: Iterable[str] | None) -> tuple[str, list[Isa]]:
     if not given or not all(isinstance(name, str) and name in known for name in given):
         raise mismatch("targets", f"names among {', '.join(reversed(known))}", repr(given))
     targets = [isa for isa in instruction_sets.ALL if isa.name in given]
-    kinds = {isa.emitter for isa in targets} - {"portable"} or {host}
+    kinds = {str(isa.emitter) for isa in targets} - {"portable"} or {host}
     if len(kinds) > 1:
         raise mismatch("targets", "instruction sets of one architecture, x86-64 or Arm64", repr(given))
     return X86_64 if kinds == {"x86"} else ARM64, targets
