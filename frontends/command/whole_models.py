@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from rnnl.base.errors import Error, InvalidArguments
 from rnnl.engines.memory.buffers import Array
@@ -22,6 +21,7 @@ from rnnl.frontends.command.feeds import feeds_for
 from rnnl.frontends.command.sessions import opened, settings
 from rnnl.frontends.command.timing import times_of
 from rnnl.frontends.command.twins import twin_of
+from rnnl.frontends.onnx.options import StockSession
 from rnnl.frontends.onnx.quantizing import floats_in
 from rnnl.frontends.onnx.session import InferenceSession
 from rnnl.frontends.quantize.search import outputs_distance
@@ -39,7 +39,7 @@ _CONTROL = ("If", "Loop", "Scan")
 def bench(options: Namespace) -> None:
     path = options.subject
     threads = options.threads or 0
-    stock = opened(path, threads, onnxruntime.InferenceSession)
+    stock = opened(path, threads, StockSession)
     feeds = feeds_for(stock, dict(options.input), dict(options.dim))
     inputs = ", ".join(f"{name} {array.shape if array.ndim else array}" for name, array in feeds.items())
     try:
@@ -89,7 +89,7 @@ def twin_session(path: str, ours: InferenceSession) -> Any:
     options = settings(1)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(Path(path).parent))
     twin = twin_of(path, {node.name: node.layer for node in ours._replacements})
-    return onnxruntime.InferenceSession(twin, options, enable_fallback=0)
+    return StockSession(twin, options, enable_fallback=0)
 
 
 def distance_between(got: list[Any], wanted: list[Any]) -> float:
@@ -111,9 +111,7 @@ def recurrent_share(path: str, threads: int, feeds: Mapping[str, Array]) -> floa
     return recurrent / max(total, 1e-9)
 
 
-def node_times(
-    path: str, threads: int, feeds: Mapping[str, Array], kind: Any = onnxruntime.InferenceSession
-) -> tuple[float, float]:
+def node_times(path: str, threads: int, feeds: Mapping[str, Array], kind: Any = StockSession) -> tuple[float, float]:
     """The seconds of a run in the recurrent nodes and in all the nodes, by ONNX Runtime's profiler.
 
     Each node counts with its median, as one interruption outlasts a small model.

@@ -54,7 +54,8 @@ class Levels:
         return reorder_once(self._stacked(number, name), Memory(layout, self._stack.engine))
 
     def _stacked(self, number: int, name: str) -> Array:
-        return np.stack([layer.weights[name] for layer in self._layers[number]])
+        arrays = [layer.weights[name] for layer in self._layers[number]]
+        return np.stack(arrays) if len(arrays) > 1 else arrays[0][None]  # which needs no copy
 
 
 def _part(layers: Sequence[Layer], data_type: DataType, state: int, row: int) -> Part:

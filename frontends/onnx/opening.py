@@ -6,17 +6,14 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnxruntime
 
 from rnnl.base.errors import Unimplemented
 from rnnl.engines.system import forks
-from rnnl.frontends.importers.onnx.graph import Graph
 from rnnl.frontends.importers.onnx.node import OPERATORS
-from rnnl.frontends.onnx import options, wire
+from rnnl.frontends.onnx import options, releases, wire
 from rnnl.frontends.onnx.replacing import Replacement, Replacer
 from rnnl.frontends.onnx.sources import Source, StoredModel
 from rnnl.frontends.onnx.supplied import FOLDER_ENTRY, awaiting
@@ -35,7 +32,7 @@ class Opening:
     """
 
     def __init__(self, session: Any, stored: StoredModel | None = None) -> None:
-        self._minor = options.minor_version()
+        self._minor = releases.minor_version()
         self.source: Source = b"" if stored and stored.is_edited else session._model_path or session._model_bytes
         self._given_options = session._sess_options_initial
         self.settings = self._given_options or onnxruntime.SessionOptions()
@@ -68,11 +65,13 @@ class Opening:
         self.stored = self.stored or StoredModel(self.source, self.settings)
         return self.stored
 
-    def replacer(self, graph: Graph | None = None) -> Replacer:
+    def replacer(self) -> Replacer:
         """A new one, which has read the recurrent weights."""
         stored = self.model()
         stored.check()
-        return Replacer(graph or stored.graph(), options.engine_for(self.settings), stored.supplied)
+        replacer = Replacer(stored.graph(), options.engine_for(self.settings), stored.supplied)
+        stored.check()  # as it takes an error in reading for a reason to leave a node
+        return replacer
 
     def nodes_of(self, node_problems: list[problems.Problem], settings: Any = None) -> problems.Nodes:
         return problems.Nodes(
@@ -86,18 +85,18 @@ class Opening:
             return
         options.check_providers(self.settings, providers)
         problems.operator()  # which says if this system cannot have one
-        replacer = self.replacer(graph)
+        stored.check()
+        replacer = Replacer(graph, options.engine_for(self.settings), stored.supplied, keeps_values=False)
         self.left += replacer.left
         if not replacer.replacements:
             return
+        replacer.gather_weights()
         # ONNX Runtime maps external data into memory. Only options can tell it where that of another model lies.
         can_copy = self._minor >= _FIRST_WITH_FOLDER and {node.proto.domain for node in graph.nodes} <= _OWN_DOMAINS
         folder = stored.data_folder() if can_copy else None
         settings = options.with_entry(self.settings, FOLDER_ENTRY, str(folder)) if folder else self.settings
-        replacements = list(map(_without_values, replacer.replacements))
-        nodes = self.nodes_of([replacement.problem for replacement in replacements], settings)
+        nodes = self.nodes_of([replacement.problem for replacement in replacer.replacements], settings)
         outline = awaiting(replacer.rewritten(nodes.keys), stored.supplied.awaited)
-        del replacer  # and its copies of the weights, before ONNX Runtime needs memory
         pieces = stored.pieces(outline, folder)
         as_bytes = bool(folder) and not stored.supplied.folder_counts_for_files()
         with (
@@ -111,7 +110,7 @@ class Opening:
             self._write_optimized(session, create)
         if folder:
             session._sess_options = options.copy_of(self.settings)  # as these may serve for another model
-        self.replacements, self.nodes = replacements, nodes
+        self.replacements, self.nodes = replacer.replacements, nodes
 
     def _write_optimized(self, session: Any, create: Callable[[], None]) -> None:
         attributes = dict(vars(session))
@@ -143,13 +142,3 @@ def _naming(session: Any, source: Source, settings: Any) -> Iterator[None]:
         for name in names:
             del attributes[name]
         attributes.update(earlier)
-
-
-def _without_values(replacement: Replacement) -> Replacement:
-    """The kernels read only the packed weights, so a session keeps no others."""
-    layer = replacement.layer
-    shapes = {
-        name: np.broadcast_to(np.array(np.nan if array.dtype.kind == "f" else 0, array.dtype), array.shape)
-        for name, array in layer.weights.items()
-    }
-    return replacement._replace(layer=replace(layer, weights=shapes))

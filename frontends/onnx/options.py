@@ -17,7 +17,6 @@ from rnnl.base.errors import Unimplemented
 from rnnl.engines.memory.engine import Engine
 from rnnl.engines.system import forks
 
-OLDEST_MINOR = 20
 _CPU = "CPUExecutionProvider"
 _FATAL = 4  # the level of logging
 _WITHOUT_RECURRENCE = ("AzureExecutionProvider", "XnnpackExecutionProvider")
@@ -25,16 +24,6 @@ _WITHOUT_RECURRENCE = ("AzureExecutionProvider", "XnnpackExecutionProvider")
 
 class StockSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     """A session that ``rnnl.enable`` leaves alone."""
-
-
-def minor_version() -> int:
-    major, minor, *_ = f"{onnxruntime.__version__}.".split(".")
-    if major != "1" or not minor.isdecimal() or int(minor) < OLDEST_MINOR:
-        raise Unimplemented(
-            f"InferenceSession needs ONNX Runtime 1.{OLDEST_MINOR} or a later 1.x, not {onnxruntime.__version__}: "
-            "pip install 'rnnl[onnxruntime]'"
-        )
-    return int(minor)
 
 
 def engine_for(options: Any) -> Engine:

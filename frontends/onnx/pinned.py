@@ -31,7 +31,7 @@ class Pinned:
         with self.path.open("rb") as file:
             self._first = os.fstat(file.fileno())
             self.size = self._first.st_size
-            if self.size <= _HELD_BYTES:
+            if stays_open and self.size <= _HELD_BYTES:
                 self._data = file.read()
                 self.size = len(self._data)
             elif stays_open and hasattr(os, "pread"):

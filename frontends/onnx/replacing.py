@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx
@@ -21,7 +21,7 @@ from rnnl.frontends.onnx import int8
 from rnnl.frontends.onnx.editing import Dims, Editor, overridable
 from rnnl.frontends.onnx.supplied import Supplied
 from rnnl.frontends.onnx.weights import TOLERANCE, SessionWeights, check_types
-from rnnl.frontends.shared.packed_stack import PackedStack
+from rnnl.frontends.shared.packed_stack import PackedStack, gathered
 from rnnl.hosts.onnxruntime import problems
 from rnnl.hosts.onnxruntime.problems import Problem, Tensor
 
@@ -71,6 +71,13 @@ class Replacer:
             self._replace(node, replacement.problem, known, key, domain)
         self._graph.model.opset_import.add(domain=domain, version=1)
         return self._editor.finish()
+
+    def gather_weights(self) -> None:
+        """Move the packed weights of the replacements into one block."""
+        block, moves = gathered(packed for _, packed in self._packed.values())
+        for position, node in enumerate(self.replacements):
+            weights = {name: moves[cast(int, address)] for name, address in node.problem.weights.items()}
+            self.replacements[position] = node._replace(problem=node.problem._replace(weights=weights, owner=block))
 
     def replacement(self, number: int, layer: Layer) -> Replacement:
         """What stands for the node of this number, if it has this layer."""

@@ -17,7 +17,7 @@ from rnnl.frontends.migrations.names import rehome
 from rnnl.frontends.model import files
 from rnnl.frontends.model.layer import Layer
 from rnnl.frontends.model.report import Report
-from rnnl.frontends.onnx import declared, int8, options
+from rnnl.frontends.onnx import declared, int8, options, releases
 from rnnl.frontends.onnx.opening import Opening
 from rnnl.frontends.onnx.quantizing import SessionSubject
 from rnnl.frontends.onnx.replacing import Replacement
@@ -41,7 +41,7 @@ class InferenceSession(options.StockSession):
         provider_options: Any = None,
         **kwargs: Any,
     ) -> None:
-        options.minor_version()  # which refuses an old release
+        releases.minor_version()  # which refuses an old release
         source = kwargs.pop("path_or_bytes", None) if model is None else model
         source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
         super().__init__(source, sess_options, providers, provider_options, **kwargs)

@@ -128,9 +128,10 @@ class StoredModel:
         """A tensor of the outline, with its data."""
         if tensor.data_location != tensor.EXTERNAL:
             return tensor
-        result = copy.deepcopy(tensor)
+        result: onnx.TensorProto = copy.deepcopy(tensor)
         if not self._is_unplaced(tensor):
-            return onnx.TensorProto.FromString(wire.joined(self._tensor_pieces(result, None)))
+            result.ParseFromString(wire.joined(self._tensor_pieces(result, None)))
+            return result
         self.check()
         _fill(result, self.supplied.external_data([tensor])[0])
         return result

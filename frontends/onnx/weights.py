@@ -57,6 +57,10 @@ class SessionWeights(Values):
                 )
         return self.of(value, role)
 
+    def forget(self) -> None:
+        """Free the values that were computed so far."""
+        self._known.clear()
+
     def _is_unchanged(self, value: Value, role: str) -> bool:
         return np.array_equal(self._overridden(value, role), self.of(value, role))
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Iterable
 
 from rnnl.descriptors.memory_desc import MemoryDesc
+from rnnl.engines.memory import buffers
 from rnnl.engines.memory.memory import Memory, address_of
 from rnnl.frontends.shared.runner import Runner
 
@@ -29,3 +31,24 @@ class PackedStack:
                     self._copies.setdefault(key, pack(number, name, layout))
                 found.append(address_of(self._copies[key]))
         return found
+
+
+def gathered(stacks: Iterable[PackedStack]) -> tuple[buffers.Array, dict[int, int]]:
+    """One block with all the copies of these stacks of the CPU, which it empties, and the new address for each old one.
+
+    Apart, each copy would fill up its last huge page.
+    """
+    tables = [stack._copies for stack in dict.fromkeys(stacks)]
+    block = buffers.allocate("weights", sum(_room(copy) for table in tables for copy in table.values()))
+    moves, start = {}, 0
+    for table in tables:
+        while table:
+            _, copy = table.popitem()  # one by one, so that the memory is not needed twice
+            moves[address_of(copy)] = place = buffers.address_of(block) + start
+            ctypes.memmove(place, address_of(copy), copy.desc.size)
+            start += _room(copy)
+    return block, moves
+
+
+def _room(copy: Memory) -> int:
+    return copy.desc.size + -copy.desc.size % buffers.CACHE_LINE

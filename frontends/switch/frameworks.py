@@ -14,7 +14,11 @@ from rnnl.engines.system import forks
 from rnnl.frontends.switch.imports import ImportWatch, StandardLibraryFirst
 
 # By a framework's package, the module whose ``switch_on()`` enables it and returns the function that undoes that.
-_FRAMEWORKS = {"torch": "rnnl.frontends.torch.enabling", "keras": "rnnl.frontends.keras.enabling"}
+_FRAMEWORKS = {
+    "torch": "rnnl.frontends.torch.enabling",
+    "keras": "rnnl.frontends.keras.enabling",
+    "onnxruntime": "rnnl.frontends.onnx.enabling",
+}
 
 _enabled: dict[str, ImportWatch | None] = {}  # with the watch, for one that had yet to be imported
 _undo: dict[str, Callable[[], None]] = {}  # for those of them that are in effect

@@ -66,7 +66,7 @@ class Nodes:
         weakref.finalize(self, _free, self._shared).atexit = False  # a thread may be in a call
 
     def run_as(self, others: Nodes) -> None:
-        """From now on, each node runs the problem of its counterpart, which has its tensors. No run may be under way."""
+        """Each node now runs the problem of its counterpart, which has the same tensors. No run may be under way."""
         for ours, theirs in zip(self._records, others._records, strict=True):
             ctypes.memmove(address_of(ours), address_of(theirs), ctypes.sizeof(Node))
         self._stand_ins = others  # the records now point into theirs

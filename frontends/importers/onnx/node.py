@@ -67,7 +67,7 @@ def layer_of(node: Node, inputs: Mapping[str, Array], tolerance: float = 0.0) ->
             weights[name] = gates_of(owned(inputs[key].swapaxes(1, 2)) - owned(zero), take)
             scales[name] = gates_of(np.broadcast_to(owned(scale), (count, rows, 1)), take)[:, 0]
         else:
-            weights[name] = gates_of(owned(inputs[key]), take)
+            weights[name] = gates_of(np.asarray(inputs[key], np.float32), take)
     if "B" in inputs:
         input_side, recurrent_side = np.split(inputs["B"], 2, axis=1)
         weights["bias"] = merged_bias(cell, input_side, recurrent_side, take)

@@ -16,7 +16,7 @@ from rnnl.frontends.shared.usage import Row, Usage
 def enable_then_import(first):
     finders = list(sys.meta_path)
     with rnnl.enable():
-        assert len(sys.meta_path) == len(finders) + 2  # one for each framework
+        assert len(sys.meta_path) == len(finders) + 3  # one for each framework
     assert sys.meta_path == finders
     rnnl.enable("torch")
     assert importlib.util.find_spec("torch").loader.get_filename("torch")
