@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from rnnl.base.errors import InvalidArguments
 from rnnl.frontends.model import files
@@ -28,6 +30,8 @@ def export(
     for source in filter(os.path.exists, sources):
         if any(path.exists() and path.samefile(source) for path in paths):
             raise InvalidArguments(f"stem: the export would replace {source}, which the session was opened from")
+    if model_path.exists() and not _may_be_replaced(model_path):  # such as the original of a quantized session
+        raise InvalidArguments(f"stem: the export would replace {model_path}, which is not an earlier export")
     placeholder = f"{problems.DOMAIN}.{secrets.token_hex(_DIGITS // 2)}"
     model, nodes = rewritten(placeholder)
     domain = f"{problems.DOMAIN}.{_digest(nodes)}"
@@ -35,6 +39,11 @@ def export(
     library = exported.object_of(domain, [(node.problem, own) for node, own in zip(nodes, weights)], targets, threads)
     files.write_atomically(object_path, library)
     files.write_atomically(model_path, model.replace(placeholder.encode(), domain.encode()))  # which is as long
+
+
+def _may_be_replaced(path: Path) -> bool:
+    content = path.read_bytes()
+    return not content or bool(re.search(rf"{re.escape(problems.DOMAIN)}\.[0-9a-f]{{{_DIGITS}}}".encode(), content))
 
 
 def _digest(nodes: Sequence[Replacement]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from rnnl.engines.cpu.abi.images import new
+from rnnl.engines.cpu.abi.images import changed, new
 from rnnl.engines.memory.buffers import Array
 from rnnl.hosts.objects.file import ObjectFile
 from rnnl.hosts.objects.processors import targets_named
@@ -42,14 +42,15 @@ def object_of(
         "no_processor": "this processor has none of the instruction sets for which rnnl's nodes were exported",
         "unknown_node": "this node is not one of those that were exported with this library",
     }
+    registering = functools.partial(file.native, "onnxruntime.registering")
+    table = operator.table_of(function, registering("create_kernel"))
     root = new(
         ExportedOperator,
-        table=operator.table_of(function, file.native("onnxruntime.registering", "create_kernel")),
+        table=changed(table, destroy_kernel=registering("destroy_kernel")),
         variants=variants_of(file, instruction_sets, [problem.plan for problem, _ in nodes], threads, payload),
         shared=shared,
         node_count=len(nodes),
         **{name: f"{text}\0".encode() for name, text in messages.items()},
     )
-    register = file.native("onnxruntime.registering", "register")
-    file.publish("RegisterCustomOps", "i64", ["i64"] * 2, register, file.records(root, is_written=True))
+    file.publish("RegisterCustomOps", "i64", ["i64"] * 2, registering("register"), file.records(root, is_written=True))
     return file.content()

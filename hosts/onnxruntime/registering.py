@@ -1,15 +1,31 @@
-"""The native functions by which an exported library of custom operators joins a session."""
+"""The native functions by which an exported library of custom operators joins a session, and leaves it."""
 
 import ctypes
 
-from rnnl.engines.cpu.loops.intrinsics import address_of, call_c, read, read_byte, record_at, two_words, write
+from rnnl.engines.cpu.abi.fields import offset_of
+from rnnl.engines.cpu.loops.intrinsics import (
+    address_of,
+    call_c,
+    compare_and_swap,
+    observe,
+    read,
+    read_byte,
+    record_at,
+    two_words,
+    write,
+)
 from rnnl.engines.cpu.loops.lowering import native
+from rnnl.hosts import embedding
 from rnnl.hosts.objects import choosing
 from rnnl.hosts.objects.records import Variant
 from rnnl.hosts.onnxruntime import records as ort
-from rnnl.hosts.onnxruntime.records import ExportedOperator, Node, Shared
+from rnnl.hosts.onnxruntime.records import ExportedOperator, Node, OrtWorkplace, Shared
+from rnnl.hosts.records import Allocator, Buffer, Workplace
 
 _NODE_BYTES, _ZERO, _DOT = ctypes.sizeof(Node), ord("0"), ord(".")
+_BUFFER_BYTES, _WORKPLACE_BYTES = ctypes.sizeof(Buffer), ctypes.sizeof(OrtWorkplace)
+_BUSY, _WORKPLACES = offset_of(Workplace.busy), offset_of(Shared.workplaces)
+_buffer_at, _workplace_at = record_at(Buffer), record_at(Workplace)
 _shared_at, _variant_at = record_at(Shared), record_at(Variant)
 
 
@@ -60,4 +76,27 @@ def create_kernel(operator: ExportedOperator, api: int, info: int, result: int) 
     if not 0 <= read(key) < operator.node_count:
         return _failure(api, operator.unknown_node)
     write(result, operator.nodes + read(key) * _NODE_BYTES)
+    return 0
+
+
+@native
+def _empty(allocator: Allocator, buffer: Buffer) -> None:
+    call_c(allocator.free, buffer.owned)
+    buffer.owned, buffer.address, buffer.size = 0, 0, 0
+
+
+@native
+def destroy_kernel(node: Node) -> int:
+    """Frees the buffers of the idle workplaces, as the library may be unloaded next. Other sessions make them anew."""
+    shared = _shared_at(node.shared)
+    address = observe(address_of(shared) + _WORKPLACES)
+    while address:
+        workplace = _workplace_at(address)
+        if compare_and_swap(address + _BUSY, 0, 1):
+            _empty(shared.allocator, workplace.scratchpad)
+            _empty(shared.allocator, workplace.tables)
+            for copy in range(address + _WORKPLACE_BYTES, address + shared.workplace_bytes, _BUFFER_BYTES):
+                _empty(shared.allocator, _buffer_at(copy))
+            embedding.leave_workplace(address)
+        address = workplace.following
     return 0

@@ -1,7 +1,9 @@
 """An exported session, in a stock ONNX Runtime whose process cannot import rnnl."""
 
+import ctypes
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -77,6 +79,37 @@ def test_a_stock_runtime_runs_an_export_and_no_other_library_will_do(source, bes
     assert "not a registered function/op" in stock("whole.onnx", "my-int8").stderr
 
 
+RELOADING = """
+import ctypes, threading, numpy as np, onnxruntime
+def opened():
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.register_custom_ops_library("./whole.so")
+    return onnxruntime.InferenceSession("whole.onnx", options)
+class Heap(ctypes.Structure):
+    _fields_ = [("words", ctypes.c_size_t * 10)]
+heap = ctypes.CFUNCTYPE(Heap)(("mallinfo2", ctypes.CDLL(None)))
+feeds, used = dict(np.load("feeds.npz")), []
+for _ in range(12):
+    wanted = opened().run(None, feeds)[0]
+    used.append(heap().words[4] + heap().words[7])  # the bytes in use, mapped and not
+print((used[-1] - used[1]) // 10)
+
+lasting, closing = opened(), threading.Thread(target=lambda: [opened() and None for _ in range(20)])
+closing.start()
+while closing.is_alive():
+    assert np.array_equal(lasting.run(None, feeds)[0], wanted)
+"""
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+def test_a_closed_session_gives_its_memory_back_and_others_run_on(source, best_isa):
+    InferenceSession(source).export("whole", targets=[best_isa], threads=1)
+    linked("whole")
+    assert int(subprocess.check_output([sys.executable, "-c", RELOADING], timeout=100)) < 20_000
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_an_export_never_replaces_its_source(source):
     with pytest.raises(rnnl.InvalidArguments, match="would replace"):
@@ -84,6 +117,16 @@ def test_an_export_never_replaces_its_source(source):
     done = subprocess.run([sys.executable, "-m", "rnnl", "export", source, "source", "--whole"], capture_output=True)
     assert done.returncode == 1 and b"would replace" in done.stderr
     assert InferenceSession(source).replaced
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_export_replaces_no_model_but_an_earlier_export(source, best_isa):
+    original = Path(source).read_bytes()
+    for session in (InferenceSession(original), InferenceSession(source).quantize([dict(np.load("feeds.npz"))])):
+        with pytest.raises(rnnl.InvalidArguments, match="would replace"):
+            session.export("source")
+        session.export("again", targets=[best_isa])
+    assert Path(source).read_bytes() == original
 
 
 def test_a_session_without_nodes_says_why(tmp_path):
