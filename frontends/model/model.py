@@ -234,5 +234,8 @@ def _check_stack(layers: Sequence[Layer], finish: str | None) -> None:
     for position, (before, layer) in enumerate(itertools.pairwise(layers), start=1):
         if layer.input_size != before.output_size:
             raise mismatch(f"layer {position}", f"{before.output_size} input channels", layer.input_size)
+    for position, layer in enumerate(layers):
+        if layer.direction == "bidirectional_sum" and layer.options[0] != layer.options[-1]:
+            raise mismatch(f"layer {position}", "the same options in the two directions that it sums", layer.options)
     if finish not in (None, "reverse", *(_MERGES if layers[-1].direction == "bidirectional_concat" else ())):
         raise mismatch("finish", f"one that suits a {layers[-1].direction} layer", repr(finish))

@@ -69,6 +69,11 @@ def test_an_export_gives_the_same_bits(name, tmp_path):
         assert_agrees(model, library, steps, batch, lengths, context, batch_first)
 
 
+def test_directions_that_differ_are_not_summed():
+    with pytest.raises(rnnl.InvalidArguments, match="same options"):  # their two outputs would run past the end of y
+        remade(lstm(bidirectional=True), direction="bidirectional_sum", options=({"clip": 1.0}, {}))
+
+
 def test_the_fields_are_those_of_the_state(tmp_path):
     assert exported(of_unlike_widths(), tmp_path).fields == ["x", "y", "h_0", "c_0", "h_1", "lengths"]
     (tmp_path / "gru").mkdir()
