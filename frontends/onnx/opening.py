@@ -22,7 +22,6 @@ from rnnl.primitives import verbose
 
 WHOLE = "the model"
 _OWN_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft"}  # whose operators need no library in the options
-_FIRST_WITH_FOLDER = 21  # the minor version that knows FOLDER_ENTRY
 
 
 class Opening:
@@ -92,13 +91,15 @@ class Opening:
             return
         replacer.gather_weights()
         # ONNX Runtime maps external data into memory. Only options can tell it where that of another model lies.
-        can_copy = self._minor >= _FIRST_WITH_FOLDER and {node.proto.domain for node in graph.nodes} <= _OWN_DOMAINS
-        folder = stored.data_folder() if can_copy else None
+        can_copy = {node.proto.domain for node in graph.nodes} <= _OWN_DOMAINS
+        folder = stored.data_folder()
+        if folder and not (can_copy and stored.supplied.heeds_folder(as_bytes=True)):
+            folder = None
         settings = options.with_entry(self.settings, FOLDER_ENTRY, str(folder)) if folder else self.settings
         nodes = self.nodes_of([replacement.problem for replacement in replacer.replacements], settings)
         outline = awaiting(replacer.rewritten(nodes.keys), stored.supplied.awaited)
         pieces = stored.pieces(outline, folder)
-        as_bytes = bool(folder) and not stored.supplied.folder_counts_for_files()
+        as_bytes = bool(folder) and not stored.supplied.heeds_folder(as_bytes=False)
         with (
             options.as_source(wire.chunks(pieces), as_bytes) as source,
             _naming(session, source, settings),

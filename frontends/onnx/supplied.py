@@ -54,20 +54,18 @@ class Supplied:
     def data_folders(self, model: Path | None) -> list[Path]:
         """The folder of the external data of a model in a file or in bytes, and any other that its links may reach."""
         named = options.entry(self.copy_of_options(), FOLDER_ENTRY)
-        if model is None or (named and self.folder_counts_for_files()):
+        if named and self.heeds_folder(as_bytes=model is None):
             return [Path(named).resolve()]
+        if model is None:
+            return [Path.cwd().resolve()]
         return [model.parent.resolve(), model.resolve().parent]  # a link to a model may lie elsewhere than its data
 
     def has_files_in_memory(self) -> bool:
         can_have = hasattr(onnxruntime.SessionOptions, "add_external_initializers_from_files_in_memory")
-        return can_have and not self._finds_data_on_disk(as_bytes=True)
+        return can_have and not self.heeds_folder(as_bytes=True)
 
-    def folder_counts_for_files(self) -> bool:
-        """Whether this ONNX Runtime heeds FOLDER_ENTRY for a model in a file, and not only for one in bytes."""
-        return self._finds_data_on_disk(as_bytes=False)
-
-    def _finds_data_on_disk(self, *, as_bytes: bool) -> bool:
-        """Whether these options open a trial model whose external data is in a folder that they name."""
+    def heeds_folder(self, *, as_bytes: bool) -> bool:
+        """Whether these options open a trial model, in bytes or in a file, by the external data in FOLDER_ENTRY."""
         sample = Path(onnxruntime_pybind11_state.__file__).resolve()  # any file will do, so none is written
         tensor = numpy_helper.from_array(np.zeros(16, np.uint8), "rnnl/sample")
         onnx.external_data_helper.set_external_data(tensor, sample.name, 0, 16)

@@ -53,6 +53,8 @@ def measure_memory(module, as_bytes):
 @needs_proc
 @pytest.mark.parametrize("kind", ["path", "bytes", "external", "constants", "recurrent"])
 def test_a_session_takes_about_the_memory_of_the_stock_one(kind):
+    if kind == "external" and onnxruntime.__version__.startswith("1.20."):
+        pytest.skip("this ONNX Runtime cannot be told where external data lies")
     model = language_model(10, hidden=600, layers=6) if kind == "recurrent" else language_model(100_000)
     while kind == "constants" and model.graph.initializer:
         tensor = model.graph.initializer.pop()
