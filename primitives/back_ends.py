@@ -33,6 +33,6 @@ def cpu_reorders() -> Any:
 def guest_stream(engine: Engine, library: str) -> Stream:
     """A CPU stream that runs on another library's OpenMP team, whose idle threads would otherwise spin against ours."""
     stream = Stream(engine)
-    team = forks.imported("rnnl.engines.cpu.abi.pool").host_team(library)
+    team = forks.imported("rnnl.engines.cpu.abi.openmp").host_team(library)
     vars(stream)["_host"] = ctypes.addressof(team) if team else 0
     return stream

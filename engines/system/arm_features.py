@@ -16,6 +16,7 @@ class _Feature(NamedTuple):
 
 
 _FEATURES = {
+    "lse": _Feature((_AT_HWCAP, 8), b"hw.optional.arm.FEAT_LSE", 34),
     "dotprod": _Feature((_AT_HWCAP, 20), b"hw.optional.arm.FEAT_DotProd", 43),
     "i8mm": _Feature((_AT_HWCAP2, 13), b"hw.optional.arm.FEAT_I8MM", 66),
     "bf16": _Feature((_AT_HWCAP2, 14), b"hw.optional.arm.FEAT_BF16", 68),

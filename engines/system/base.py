@@ -97,8 +97,8 @@ class System(ABC):
         """A context after which the system has a signal's earlier handler and flags, whatever Python's table says."""
 
     @abstractmethod
-    def loaded_function(self, library: str, name: str) -> int | None:
-        """A function of a shared library that is loaded already, or of a library that it needs; else None."""
+    def openmp_function(self, library: str, name: str) -> int | None:
+        """A function of the OpenMP runtime that a shared library uses, if both are loaded already; else None."""
 
 
 def address(function: Any) -> int:

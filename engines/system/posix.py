@@ -50,7 +50,7 @@ class Posix(System):
         finally:
             self.libc.sigaction(signal, action, None)
 
-    def loaded_function(self, library: str, name: str) -> int | None:
+    def openmp_function(self, library: str, name: str) -> int | None:
         try:
             return address(ctypes.CDLL(library, os.RTLD_NOLOAD)[name])
         except (OSError, AttributeError):

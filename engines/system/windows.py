@@ -19,6 +19,7 @@ _RATE_ENABLED, _HARD_CAP, _MIN_MAX_RATE = 0x1, 0x4, 0x10
 _WHOLE_MACHINE = 10_000  # as a rate
 _COMMIT_AND_RESERVE, _READ_WRITE, _EXECUTE_READ = 0x3000, 0x04, 0x20
 _SIG_GET = 2
+_INTEL_OPENMP = "libiomp5md.dll"  # which PyTorch brings
 _THIS_PROCESS, _THIS_THREAD = ctypes.c_void_p(-1), ctypes.c_void_p(-2)
 
 
@@ -28,7 +29,8 @@ class Windows(System):
     @lazy
     def kernel32(self) -> Any:
         library = ctypes.CDLL("kernel32")
-        library.VirtualAlloc.restype = ctypes.c_void_p
+        for function in (library.VirtualAlloc, library.GetModuleHandleW, library.GetProcAddress):
+            function.restype = ctypes.c_void_p
         return library
 
     @lazy
@@ -113,9 +115,10 @@ class Windows(System):
         finally:
             self._libc.signal(signal, ctypes.c_void_p(handler))
 
-    def loaded_function(self, library: str, name: str) -> int | None:
-        """Always None, as a module's handle does not lead to the functions of the libraries that it needs."""
-        return None
+    def openmp_function(self, library: str, name: str) -> int | None:
+        """A module's handle does not lead to the libraries that it needs, so this asks for Intel's by its name."""
+        module = self.kernel32.GetModuleHandleW(_INTEL_OPENMP)
+        return self.kernel32.GetProcAddress(ctypes.c_void_p(module), name.encode()) if module else None
 
     def compiler_helper(self, name: str) -> int | None:
         """One of the functions that LLVM calls unasked: the stack probe for a frame over a page, and C's memset."""

@@ -57,7 +57,7 @@ class Pool(Record):
 class HostTeam(Record):
     """Another library's OpenMP threads."""
 
-    parallel: int  # GOMP_parallel
+    parallel: int  # GOMP_parallel, or a function that is called like it
     thread_number: int
     guest: AddressWord  # what they call
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from rnnl.engines.cpu.target import jit
-from rnnl.engines.cpu.target.isa import X86, Isa
+from rnnl.engines.cpu.target.isa import X86, Isa, atomic_features
 from rnnl.engines.cpu.target.jit import Symbol
 
 Loop = Literal["entry", "chain", "forward", "backward", "transfer", "threads", "guest"]
@@ -18,7 +18,8 @@ LOOPS = "rnnl.engines.cpu.loops"
 @functools.cache
 def loop(name: Loop) -> Symbol:
     """The function ``enter`` of a module in ``loops``. To import the module is to compile it."""
-    return jit.load(f"loop {name}", (), lambda: lowered(f"{LOOPS}.{name}", "enter"))
+    features = atomic_features() if name == "threads" else ()
+    return jit.load(f"loop {name}", features, lambda: lowered(f"{LOOPS}.{name}", "enter"))
 
 
 def lowered(module: str, name: str, x86: bool = X86) -> str:

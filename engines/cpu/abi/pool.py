@@ -5,14 +5,12 @@ Workers are daemon threads that enter compiled code once and stay there, spinnin
 
 import contextlib
 import ctypes
-import functools
-import os
 import threading
 from collections.abc import Callable
 
 from rnnl.engines import system
 from rnnl.engines.cpu.abi import kernels
-from rnnl.engines.cpu.abi.call_records import MAILBOX_BYTES, HostTeam, Pool
+from rnnl.engines.cpu.abi.call_records import MAILBOX_BYTES, Pool
 from rnnl.engines.cpu.target.jit import Symbol
 from rnnl.engines.memory.engine import MAX_THREADS
 
@@ -57,12 +55,3 @@ _pools: dict[str, _Workers] = {}
 
 def workers() -> _Workers:
     return _pools.get("only") or _pools.setdefault("only", _Workers())  # atomic, so that racing callers agree
-
-
-@functools.cache
-def host_team(library: str) -> HostTeam | None:
-    """The OpenMP threads of a shared library that is loaded already, if it has any that spin between their jobs."""
-    if os.environ.get("OMP_WAIT_POLICY", "").strip().lower() == "passive":
-        return None
-    functions = [system.host.loaded_function(library, name) for name in ("GOMP_parallel", "omp_get_thread_num")]
-    return HostTeam(*functions, kernels.loop("guest").address) if all(functions) else None

@@ -139,6 +139,11 @@ def on_host() -> tuple[Isa, ...]:
     return tuple(isa for isa in ALL if features.issuperset(isa.features))
 
 
+def atomic_features() -> tuple[str, ...]:
+    """With LSE, an Arm's atomic is one instruction. Without, it is a loop that starts over if another core writes."""
+    return ("lse",) if ARM and "lse" in arm_features.present() else ()
+
+
 def lookahead() -> int:
     """Intel's cores need to be told what a tile reads next. AMD's, the only ones with SSE4a, foresee it."""
     return LOOKAHEAD if X86 and "sse4a" not in jit.host_features() else 0

@@ -52,13 +52,17 @@ def host_features() -> frozenset[str]:
 
 def closure(function: Symbol, word: int) -> int:
     """The address of a new function of one argument, which calls ``function`` with that and ``word``."""
-    source = f"""{AS_WRITTEN}define i64 @{ENTRY}(i64 %given) {{
+    return unshared(f"""define i64 @{ENTRY}(i64 %given) {{
         %result = tail call i64 inttoptr (i64 {function.address} to ptr)(i64 %given, i64 {word})
         ret i64 %result
-    }}"""
+    }}""")
+
+
+def unshared(source: str) -> int:
+    """The address of a small module's entry. It is not cached, so it may hold addresses of this process."""
     with forks.undisturbed():
         machine = _machine(())
-        return _placed(bytes(machine.emit_object(_optimized(source, machine, "closure"))), "closure")
+        return _placed(bytes(machine.emit_object(_optimized(AS_WRITTEN + source, machine, "unshared"))), "unshared")
 
 
 def assembly(source: str, features: Sequence[str], triple: str | None = None) -> str:

@@ -33,6 +33,7 @@ def write_assembly(folder):
     for name, function in (("operations", operations), ("pool", threads.enter)):
         for triple in TRIPLES:
             Path(folder, f"{name} {triple}").write_text(jit.assembly(lowering.export(function), (), triple))
+            Path(folder, f"{name} {triple} lse").write_text(jit.assembly(lowering.export(function), ("lse",), triple))
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,18 @@ def test_the_pool_keeps_all_its_barriers(folder, triple):
     assert found["ldar"] >= len(calls("observe")) and found["stlr"] >= len(calls("publish"))
     assert found["ldaxr"] >= len(calls("compare_and_swap")) and found["ldxr"] >= len(calls("increment"))
     assert found["stlxr"] == found["ldaxr"] + found["ldxr"] and not found["stxr"]
+
+
+@pytest.mark.parametrize("triple", TRIPLES)
+def test_with_lse_each_atomic_is_one_instruction_with_the_same_barriers(folder, triple):
+    found = {
+        name: re.findall(r"^\t((?:ld|st)(?:a|l|ax|lx|x)r|(?:cas|ldadd|stadd)\w*)\b", path.read_text(), re.M)
+        for name in ("operations", "pool")
+        for path in [folder / f"{name} {triple} lse"]
+    }
+    assert found["operations"] == ["ldar", "stlr", "ldaddl", "casal"]
+    assert set(found["pool"]) == set(found["operations"])
+    assert found["pool"].count("casal") >= len(calls("compare_and_swap"))
 
 
 @pytest.mark.parametrize("triple", TRIPLES)
