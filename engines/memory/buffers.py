@@ -92,6 +92,8 @@ def borrow(name: str, data: Any) -> Array:
     try:
         if loans.is_tensor(data):
             loans.check_tensor(name, data)
+        elif hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] == dlpack.MANAGED:
+            raise mismatch(name, "host memory for a CPU engine", "a CUDA array in managed memory")
         if hasattr(data, "__dlpack__"):
             array, is_bf16 = dlpack.take(data)
             return array.view(dtype_of(DataType.bf16)) if is_bf16 else array

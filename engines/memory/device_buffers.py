@@ -156,7 +156,7 @@ def borrow(device: Device, name: str, data: Any) -> Array:
         if loans.is_tensor(data):
             loans.check_tensor(name, data)
         place = tuple(data.__dlpack_device__()) if hasattr(data, "__dlpack_device__") else None
-        if place == (dlpack.CUDA, device.index):
+        if place and place[0] in dlpack.ON_GPU and place[1] == device.index:
             array, is_bf16 = dlpack.take_from_device(data, LEGACY_STREAM)
             order_of(device).imported(LEGACY_STREAM)
             return array.view(dtype_of(DataType.bf16) if is_bf16 else array.dtype, DeviceArray)
@@ -178,7 +178,7 @@ def index_of(data: Any) -> int | None:
     """The GPU on which an array says it lies; -1 if it does not say which, and None for host memory."""
     with contextlib.suppress(AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         kind, index = data.__dlpack_device__()
-        return int(index) if kind == dlpack.CUDA else None
+        return int(index) if kind in dlpack.ON_GPU else None
     return -1 if hasattr(data, "__cuda_array_interface__") else None
 
 

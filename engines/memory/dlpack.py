@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from rnnl.engines.memory import loans
 
-CPU, CUDA = 1, 2
+CPU, CUDA, MANAGED = 1, 2, 13
+ON_GPU = (CUDA, MANAGED)  # the host can read managed memory too, but would not wait for the work that is queued on it
 
 _UINT, _BFLOAT = 1, 4
 # Where a capsule of each name holds its DLTensor, and where that holds its device and its type.

@@ -13,7 +13,7 @@ from rnnl.base.lazy import lazy
 from rnnl.cells.tracing.trace import Trace, target_of
 from rnnl.descriptors.attr import PrimitiveAttr
 from rnnl.descriptors.cell_desc import CellDesc, matrices_of, with_captured
-from rnnl.descriptors.enums import DataType, Direction, PropKind
+from rnnl.descriptors.enums import DataType, Direction, FpmathMode, PropKind
 from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, dense
 from rnnl.descriptors.tensors import VALIDITY, Extent, gradient_name, is_sequence, is_weight, kind_of
 from rnnl.engines.contract.plan import Plan
@@ -43,6 +43,7 @@ class Options(NamedTuple):
     batch_first: bool = False  # the sequences, the mask and the resets lie row by row
     left_out: tuple[str, ...] = ()  # the results that are not computed
     packs: bool = False  # the matrices come as the plan's layouts say
+    fpmath_mode: FpmathMode = FpmathMode.strict
 
 
 class Pass:
@@ -139,6 +140,7 @@ class Scanner:
         )
         attr = PrimitiveAttr()
         attr.set_checkpoint_interval(options.checkpoint_interval)
+        attr.set_fpmath_mode(options.fpmath_mode)
         if len(self._passes) >= _KEPT_PASSES:
             self._passes.clear()
         return self._passes.setdefault(key, Pass(PrimitiveDesc(with_captured(desc), options.engine, attr, hint=hint)))

@@ -55,6 +55,7 @@ class Stack(NamedTuple):
     validity: tuple[str, ...] = ()  # of seq_lengths, mask and resets, in that order; the last two are (T, N)
     has_initial: bool = True
     on_reference: bool = False
+    writes_final_h: bool = True  # a single step may leave it out, as it is y
 
 
 class Gradients(NamedTuple):
@@ -110,6 +111,8 @@ def described(
         axes, tag = kind_of(name)
         tensors[name] = MemoryDesc([RUNTIME_DIM] * len(axes), VALIDITY[name], tag)
     desc = RnnDesc(part.cell, prop_kind, part.direction, tensors | dict(part.weights) | options, flags)
+    if not stack.writes_final_h:
+        absent = [*absent, "dst_iter"]
     pd = PrimitiveDesc(without(desc, absent), stack.engine, thawed(part.attr), hint=hint)
     while stack.on_reference and (following := pd.next_impl()):
         pd = following

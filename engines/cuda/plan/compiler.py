@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rnnl.base.errors import Unimplemented
 from rnnl.engines.cuda.kernels.trace import ENTRY, GpuFunction
@@ -54,8 +54,7 @@ def compiled(recipe: Recipe, sm: int) -> Compiled:
 
 @forks.undisturbed()
 def _to_ptx(k: GpuFunction, threads: int, sm: int) -> bytes:
-    from numba.cuda.cudadrv import nvvm
-
+    nvvm = _imported("numba.cuda.cudadrv.nvvm")
     k.module.triple = "nvptx64-nvidia-cuda"
     k.module.data_layout = nvvm.NVVM().data_layout
     nvvm.add_ir_version(k.module)
@@ -74,10 +73,17 @@ def _to_ptx(k: GpuFunction, threads: int, sm: int) -> bytes:
 @forks.undisturbed()
 def _toolchain() -> str:
     """A fingerprint of this module and of the build of NVVM."""
-    from cuda import pathfinder
-
+    pathfinder = _imported("cuda.pathfinder")
     try:
         path = pathfinder.load_nvidia_dynamic_lib("nvvm").abs_path
     except RuntimeError:
         raise Unimplemented(f"the GPU kernels need NVIDIA's compiler library, NVVM: {INSTALL_ADVICE}") from None
     return f"{path and os.path.getsize(path)} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
+
+
+def _imported(name: str) -> Any:
+    try:
+        return forks.imported(name)
+    except (AttributeError, ImportError, OSError, RuntimeError) as error:  # NVIDIA's packages do not fit each other
+        problem = f"the GPU kernels need {name}, which cannot be imported ({error})"
+        raise Unimplemented(f"{problem}: {INSTALL_ADVICE}") from error

@@ -63,7 +63,9 @@ class Setting(NamedTuple):
         else:
             fpmath_mode = FpmathMode.strict
         parts = levels(self.form, data_type, Attributes(fpmath_mode=fpmath_mode))
-        return runner_of(Stack(parts, engine, (data_type, data_type), "tnc", self.validity, bool(self.state_count)))
+        stack = Stack(parts, engine, (data_type, data_type), "tnc", self.validity, bool(self.state_count))
+        # A cell's y and new h are one tensor, which two blocks of a GPU's launch must not both write.
+        return runner_of(stack._replace(writes_final_h=engine.kind == "cpu" or not self.form.is_cell))
 
 
 def setting_of(form: Form, x: Tensor, state_count: int, has_lengths: bool, has_resets: bool) -> Setting:

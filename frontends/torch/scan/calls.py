@@ -25,6 +25,7 @@ from rnnl.frontends.torch.scan.steps import TensorSpec
 from rnnl.frontends.torch.scan.traces import Traces, remember
 from rnnl.frontends.torch.support.internals import _len_torch_dispatch_stack
 from rnnl.frontends.torch.support.tensors import DATA_TYPES, ShapeError, has_bytes
+from rnnl.frontends.torch.support.versions import allows_tf32
 
 SYMBOLIC_TRACE = "torch.fx.symbolic_trace, unless it is a leaf module"
 
@@ -129,10 +130,10 @@ def _have_one_extent(given: list[Tensor], inputs: int) -> bool:
     return True
 
 
-def _modes_for(first: Tensor) -> tuple[torch.dtype | None, bool, torch.dtype]:
+def _modes_for(first: Tensor) -> tuple[torch.dtype | None, bool, torch.dtype, bool]:
     kind = "cpu" if first.is_cpu else "cuda"
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    return autocast, torch.is_grad_enabled(), torch.get_default_dtype()
+    return autocast, torch.is_grad_enabled(), torch.get_default_dtype(), kind == "cuda" and allows_tf32(True)
 
 
 def checked(x: Nest, state: Nest, constants: Nest) -> tuple[StepSetting, list[Tensor]]:

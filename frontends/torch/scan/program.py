@@ -20,7 +20,7 @@ from rnnl.cells.tracing.integers import CHECKS, check_given, failure_of
 from rnnl.cells.tracing.stopping import LENGTHS, stopping
 from rnnl.cells.tracing.trace import Example, Leaf, Trace, target_of, traced
 from rnnl.descriptors.cell_desc import matrices_of
-from rnnl.descriptors.enums import DataType
+from rnnl.descriptors.enums import DataType, FpmathMode
 from rnnl.descriptors.tensors import gradient_name, is_sequence
 from rnnl.frontends.shared import scanner
 from rnnl.frontends.torch.scan.aten.types import numpy_type
@@ -77,6 +77,8 @@ class Program:
         self.scanner = scanner.Scanner(self.name, trace, DATA_TYPES[_type_of_products(step, setting, trace)], described)
         self.types = {name: TORCH_TYPES[data_type] for name, data_type in self.scanner.types.items()}
         self.dims = self.scanner.dims
+        uses_tf32 = setting.allows_tf32 and self.scanner.data_type == DataType.f32
+        self._fpmath_mode = FpmathMode.tf32 if uses_tf32 else FpmathMode.strict
         self.argument_types = tuple(self.types[name] for name in self.arguments)
         self.unlearned = tuple(position for position, is_learned in enumerate(self.learned) if not is_learned)
         # The positions of the arguments that need one axis of units, each with the count of the axes before that.
@@ -113,7 +115,7 @@ class Program:
         self._positions = [self.scanner.results.index(name) for name in self.results]
         contents = [array.tobytes() for array in trace.captured.values()]
         reach = [sorted(names) for names in step.reach.values()]
-        traits = self.types, self.dims, self.learned, self.device, step.functions
+        traits = self.types, self.dims, self.learned, self.device, self._fpmath_mode, step.functions
         identity = repr((trace.digest, *traits, contents, reach))
         self.key = hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()
 
@@ -124,7 +126,7 @@ class Program:
         return [self._layouts[name].empty(x) for name in itertools.compress(self.arguments, wanted)]
 
     def workspace_bound(self, validity: Sequence[str]) -> tuple[int, int]:
-        options = scanner.Options(tensors.engine_for(self.device, 1), False, tuple(validity))
+        options = self._options(1, False, tuple(validity))
         return workspace_bound(self.scanner.forward(options, True).pd)
 
     def forward(
@@ -205,6 +207,9 @@ class Program:
             launch = self._launches[key] = self._new_launch(*key)
         return launch
 
+    def _options(self, threads: int, reverse: bool, validity: tuple[str, ...]) -> scanner.Options:
+        return scanner.Options(_engine_for(self.device, threads), reverse, validity, fpmath_mode=self._fpmath_mode)
+
     def _new_launch(
         self,
         threads: int,
@@ -215,7 +220,7 @@ class Program:
         wanted: tuple[bool, ...] = (),
     ) -> Launch:
         """The backward pass if ``wanted`` is given, and otherwise the forward one."""
-        options = scanner.Options(_engine_for(self.device, threads), reverse, validity)
+        options = self._options(threads, reverse, validity)
         if wanted:
             learned = tuple(itertools.compress(self.arguments, wanted))
             one_pass = self.scanner.backward(options, seeded, learned)

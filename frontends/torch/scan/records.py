@@ -32,6 +32,7 @@ class StepSetting(NamedTuple):
     autocast: torch.dtype | None
     follows_gradients: bool
     default_type: torch.dtype
+    allows_tf32: bool  # on a GPU, by the switch that the products of a loop would follow
     stops: bool = False  # its output is a pair: the cell's, and whether each row has ended
 
 

@@ -20,6 +20,9 @@ from torch._C import (
     _current_graph_task_id,
     _disabled_torch_function_impl,
     _dispatch_tls_is_dispatch_key_included,
+    _get_cublas_allow_tf32,
+    _get_cudnn_allow_tf32,
+    _get_cudnn_enabled,
     _has_storage,
     _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
@@ -68,6 +71,7 @@ def _any_requires_grad(*values: Any) -> bool:
 
 
 any_requires_grad: Callable[..., bool] = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+fp32_precision: Any = getattr(torch._C, "_get_fp32_precision_getter", None)  # of a back end and an operator
 storage_use_count: Any = getattr(torch._C, "_storage_Use_Count", None)
 _top_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 import typing
 from collections.abc import Callable
@@ -10,7 +11,15 @@ from typing import Any, TypeVar, cast
 import torch
 
 from rnnl.frontends.shared.packages import release_of, require_release
-from rnnl.frontends.torch.support.internals import CustomOpDef, InstructionTranslator, hide_from_dynamo
+from rnnl.frontends.torch.support.internals import (
+    CustomOpDef,
+    InstructionTranslator,
+    _get_cublas_allow_tf32,
+    _get_cudnn_allow_tf32,
+    _get_cudnn_enabled,
+    fp32_precision,
+    hide_from_dynamo,
+)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -20,6 +29,10 @@ is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", torch
 
 JOINS_GRAPHS = RELEASE >= (2, 13)  # an earlier Dynamo cannot read the modules, so they run between its graphs
 FUSES_EVEN_PACKS = RELEASE >= (2, 13)  # an LSTM hands packed rows of one length to oneDNN, which narrows the states
+
+# The kernels cannot be captured, so this tag keeps the operators out of the CUDA graphs of mode="reduce-overhead".
+_HAS_TAG = hasattr(torch.Tag, "cudagraph_unsafe") and "tags" in inspect.signature(torch.library.custom_op).parameters
+_TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if _HAS_TAG else {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -44,7 +57,7 @@ def custom_op(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., An
 
     def define(function: Callable[..., Any]) -> CustomOpDef:
         function.__annotations__ = {name: _as_typing(hint) for name, hint in typing.get_type_hints(function).items()}
-        operator = torch.library.custom_op(name, function, mutates_args=())
+        operator = torch.library.custom_op(name, function, mutates_args=(), **_TAGS)
         operator.register_fake(fake)
         return operator
 
@@ -58,10 +71,12 @@ def uncompiled(function: _Function) -> _Function:
     return cast(_Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def allows_tf32(is_cell: int) -> bool:
     """Whether ``torch.nn`` would use TF32: its cells follow the switch of cuBLAS, and its layers that of cuDNN."""
-    backends: Any = torch.backends
-    by_cudnn = backends.cudnn.enabled and not is_cell
-    if not hasattr(backends.cudnn, "fp32_precision"):
-        return bool((backends.cudnn if by_cudnn else backends.cuda.matmul).allow_tf32)
-    return bool((backends.cudnn.rnn if by_cudnn else backends.cuda.matmul).fp32_precision == "tf32")
+    by_cudnn = not is_cell and _get_cudnn_enabled()
+    if fp32_precision is None:
+        return _get_cudnn_allow_tf32() if by_cudnn else _get_cublas_allow_tf32()
+    # Not torch.backends.cudnn.rnn: in 2.9 and 2.10, .cuda() replaces that with a module which lacks the switch.
+    precision: str = fp32_precision("cuda", "rnn" if by_cudnn else "matmul")
+    return precision == "tf32"

@@ -65,10 +65,19 @@ def test_the_check_goes_on_after_a_failure_a_hang_and_a_missing_package():
 
 def test_the_extras_leave_the_version_of_cuda_to_other_packages():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert [need.partition("[")[0] for need in extras["cuda12"] + extras["cuda13"]] == ["numba-cuda"] * 2
+    for extra in ("cuda12", "cuda13"):
+        assert [re.match(r"[\w-]+", need)[0] for need in extras[extra]] == ["cuda-core", "numba-cuda"]
+
+
+@pytest.mark.parametrize("broken", ["cuda.core", "cuda.pathfinder"])
+def test_a_broken_install_says_how_to_mend_it(tmp_path, monkeypatch, broken):
+    monkeypatch.setenv("RNNL_CACHE_DIR", str(tmp_path))
+    program = f"import sys, runpy; sys.modules[{broken!r}] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
+    with pytest.raises(AssertionError, match=r"Unimplemented: .*cannot be imported.*pip install"):
+        python("-c", program, FOLDER / "compile_a_kernel.py")
 
 
 def test_one_module_uses_numba_cuda():
     sources = [it for folder in ("engines", "frontends", "primitives") for it in (ROOT / folder).rglob("*.py")]
-    uses = re.compile(r"(from|import) numba\.cuda|from numba import .*\bcuda\b")
+    uses = re.compile(r"(from |import |\")numba\.cuda|from numba import .*\bcuda\b")
     assert [it.name for it in sources if uses.search(it.read_text())] == ["compiler.py"]

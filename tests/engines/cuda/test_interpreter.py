@@ -269,6 +269,9 @@ ONCE = "mov.u32 %r1, %ctaid.x; setp.eq.u32 %p1, %r1, 1;"
         ("race with another block", "st.global.u32 [%mine], 1;", 2),
         ("race with another block", ONCE + "@!%p1 st.global.u8 [%mine], 1; @%p1 ld.global.u32 %r0, [%mine];", 2),
         ("race with another block", ONCE + "ld.global.u32 %r0, [%mine]; bar.sync 0; @%p1 st.global.u32 [%mine], 1;", 2),
+        ("both writes", "st.global.u32 [%mine], 1; bar.sync 0; ld.global.nc.u32 %r0, [%mine];", 1),
+        ("both writes", "ld.global.nc.u32 %r0, [%mine]; bar.sync 0; ld.u32 %r0, [%mine]; st.u32 [%mine], 1;", 1),
+        ("both writes", "ld.global.nc.u8 %r0, [%mine+1]; red.global.add.u32 [%mine], 1;", 1),
         ("not waited", COPY + "; cp.async.commit_group; cp.async.wait_group 1; ld.shared.u32 %r0, [%r1];", 1),
         ("race with thread", COPY + "; bar.sync 0; cp.async.wait_all; ld.shared.u32 %r0, [tile];", 1),
         ("divergent barrier", FIRST + "@%p0 ret; bar.sync 0;", 1),
@@ -287,6 +290,16 @@ def test_planted_faults(message, text, blocks):
 
 def test_neighbouring_bytes_do_not_race():
     assert run("st.global.u8 [%mine], %t;", np.zeros((64, 1), "u1")).ravel().tolist() == list(range(64))
+
+
+def test_a_word_is_constant_only_for_one_launch_and_its_neighbour_not_at_all():
+    device = Device()
+    address = upload(device, np.array([5, 0], "u4"))
+    for source, target in ((0, 4), (4, 0)):
+        body = f"ld.global.nc.u32 %r0, [%data+{source}]; add.u32 %r0, %r0, 1; st.global.u32 [%data+{target}], %r0;"
+        kernel = device.load(FRAME.replace("BODY", body).replace("ROW", "4"))
+        device.launch(kernel, (1, 1, 1), (1, 1, 1), 0, [address])
+    assert device.read(address, 8).view("u4").tolist() == [7, 6]
 
 
 def test_launch_limits_and_freed_memory():

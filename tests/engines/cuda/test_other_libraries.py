@@ -60,6 +60,19 @@ def test_a_side_stream_waits_for_a_busy_one_and_an_export_for_both(library, expo
         np.testing.assert_array_equal(library.download(getattr(library.module, export)(memory)), values + turn)
 
 
+def test_a_managed_array_is_read_after_its_queued_work():
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
+        theirs = cupy.zeros(60, np.float32)
+    ballast = cupy.zeros(1 << 26, np.float32)
+    memory = rnnl.Memory(rnnl.MemoryDesc((60,), "f32", "x"), rnnl.Engine("cpu"))
+    for turn in (1, 2):  # the first loads the kernels, which may wait for the device
+        for _ in range(200):
+            ballast += 1
+        theirs += 1
+        np.testing.assert_array_equal(rnnl.reorder(theirs, memory).numpy(), turn)
+
+
 @pytest.mark.parametrize("own_stream", [True, False])
 def test_a_primitive_runs_on_their_arrays(library, own_stream):
     problem = make("lstm", validity="seq_lengths")

@@ -109,7 +109,9 @@ class Producer:
         self._device, self._memory, self._stream = device, memory, device.new_stream(blocking=False)
         interface = memory.__cuda_array_interface__ | {"stream": 1 if protocol == "default stream" else self._stream}
         device.upload(address_of(memory), np.float32(values), interface["stream"])
-        if protocol == "dlpack":
+        if protocol == "managed":
+            self.__dlpack_device__ = lambda: (13, 0)
+        elif protocol == "dlpack":
             self.__dlpack_device__ = memory.__dlpack_device__
         else:
             self.__cuda_array_interface__ = interface
@@ -120,7 +122,7 @@ class Producer:
         return self._memory.__dlpack__(stream=-1, **options)
 
 
-@pytest.mark.parametrize("protocol", ["dlpack", "interface", "default stream"])
+@pytest.mark.parametrize("protocol", ["dlpack", "managed", "interface", "default stream"])
 @pytest.mark.parametrize("use", ["execute", "wrapped first", "reorder", "download"])
 def test_a_non_blocking_stream_waits_for_what_is_imported(interpreter, protocol, use):
     run, data, engine = inference(), PROBLEM.data(), rnnl.Engine("gpu")
@@ -140,6 +142,13 @@ def test_a_non_blocking_stream_waits_for_what_is_imported(interpreter, protocol,
     else:
         expected = oracle.forward(PROBLEM, data | {"src_layer": data["src_layer"] * 2})
         assert_close({"dst_layer": args["dst_layer"].numpy()}, expected)
+
+
+def test_a_cpu_engine_refuses_managed_memory_as_it_would_not_wait(interpreter):
+    desc = rnnl.MemoryDesc((3,), "f32", "x")
+    source = Producer(interpreter, rnnl.Memory(desc, rnnl.Engine("gpu")), [1, 2, 3], "managed")
+    with pytest.raises(rnnl.InvalidArguments, match=r"host memory.*managed"):
+        rnnl.Memory(desc, rnnl.Engine("cpu"), source)
 
 
 def test_an_export_names_a_stream_that_waits_for_a_non_blocking_one(interpreter):

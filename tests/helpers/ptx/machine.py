@@ -18,6 +18,7 @@ SPECIAL += ["%laneid", "%warpid", "%dynamic_smem_size"]
 # The operands of a memory instruction. Its registers are given as offset + 1 where they have 8 bytes a lane.
 SPACE, BASE, OFFSET, SIZE, COUNT, VARIANT, VALUES = range(OPERANDS, OPERANDS + 7)
 GENERIC, GLOBAL, SHARED = range(3)
+SIGNED, NON_COHERENT = 1, 2  # the bits of a load's VARIANT
 ATOMICS = ("add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec")
 MMA_TYPES = ("bf16", "f16", "tf32", "s8", "u8")
 
@@ -39,6 +40,7 @@ FAULTS = (
     "misaligned access",
     "read of unwritten shared memory",
     "race",
+    "word that one launch both writes and loads with ld.global.nc",
     "race with a cp.async that was not waited for",
     "too many cp.async in flight",
     "divergent barrier",
@@ -46,8 +48,8 @@ FAULTS = (
     "runaway loop",
     "trap",
 )
-OK, BAD_GLOBAL, BAD_SHARED, MISALIGNED, UNWRITTEN, RACE, IN_FLIGHT, QUEUE_FULL = range(8)
-DIVERGENT, PARTIAL_WARP, RUNAWAY, TRAPPED = range(8, 12)
+OK, BAD_GLOBAL, BAD_SHARED, MISALIGNED, UNWRITTEN, RACE, NOT_CONSTANT, IN_FLIGHT, QUEUE_FULL = range(9)
+DIVERGENT, PARTIAL_WARP, RUNAWAY, TRAPPED = range(9, 13)
 
 OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 native = numba.njit(no_cpython_wrapper=True, **OPTIONS)

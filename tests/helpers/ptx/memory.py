@@ -11,8 +11,10 @@ from . import machine as m
 from .machine import i64, inlined, native, u8, u16, u32
 
 THREAD_BITS, SEVERAL_LANES, SEVERAL_WARPS, BY_ATOMIC, PENDING = 1023, 1024, 2048, 4096, 8192
+CONSTANT = 16384  # read through the cache that sees no writes, so nothing in the same launch may write it
 SPLIT = -1
-READ, WRITE, UPDATE, START_COPY, FINISH_COPY = (np.int64(mode) for mode in range(5))  # not literals: compiled once
+# Not literals, so that each function is compiled once.
+READ, WRITE, UPDATE, START_COPY, FINISH_COPY, READ_CONSTANT = (np.int64(mode) for mode in range(6))
 ADD, MIN, MAX, AND, OR, XOR, EXCHANGE, SWAP, INCREMENT, DECREMENT = range(len(m.ATOMICS))
 
 
@@ -26,8 +28,15 @@ def _precedes(state, stamp, thread):
 
 
 @inlined
+def _is_constant(state, readers):
+    return readers & CONSTANT != 0 and readers >= state[m.LAUNCH_TIME]
+
+
+@inlined
 def _joined(state, stamp, thread):
     """A stamp that stands for the stamped accesses and one more by the thread."""
+    if _is_constant(state, stamp):
+        return stamp
     if _precedes(state, stamp, thread):
         return state[m.CLOCK] | thread
     if stamp < state[m.BLOCK_TIME]:
@@ -43,6 +52,11 @@ def _visit(state, cell, thread, mode, shared):
         if mode in (READ, UPDATE):
             return m.UNWRITTEN
         writer = readers = cell[1] = 0
+    if mode == READ_CONSTANT:
+        cell[1] = state[m.CLOCK] | CONSTANT
+        return m.OK if writer < state[m.LAUNCH_TIME] else m.NOT_CONSTANT
+    if mode != READ and _is_constant(state, readers):
+        return m.NOT_CONSTANT
     if writer & PENDING and mode != FINISH_COPY:
         return m.IN_FLIGHT
     if not _precedes(state, writer, thread) and not (mode == UPDATE and writer & BY_ATOMIC):
@@ -170,7 +184,7 @@ def _load_words(state, row, registers, first_thread, active):
     segment = i64(state[m.SEGMENTS] + number * m.SEGMENT_ROW * 8)
     data, start, last, shadow = segment[m.DATA], segment[m.START], segment[m.END] - 4 * count, segment[m.SHADOW]
     oldest, newest = (times[m.BLOCK_TIME], times[m.BARRIER_TIME]) if shared else (0, times[m.LAUNCH_TIME])
-    crowded = times[m.CLOCK] | SEVERAL_WARPS
+    crowded, is_constant = times[m.CLOCK] | SEVERAL_WARPS, row[m.VARIANT] & m.NON_COHERENT
     for lane in range(first_lane, 32):
         if active >> lane & 1:
             offset = ((_get(registers, base, lane) + displacement) & keep) - (number << shift)
@@ -181,7 +195,9 @@ def _load_words(state, row, registers, first_thread, active):
                 writer, readers = cells[2 * i], cells[2 * i + 1]
                 if not oldest <= writer < newest or writer & PENDING:
                     return active >> lane << lane
-                if readers < crowded:
+                if is_constant:
+                    cells[2 * i + 1] = times[m.CLOCK] | CONSTANT
+                elif readers < crowded:
                     cells[2 * i + 1] = _joined(times, readers, first_thread + lane)
             for i in range(count):
                 u32(registers + row[m.VALUES + i])[lane] = u32(data + offset)[i]
@@ -202,12 +218,12 @@ def _count(state, row, registers, active, column):
 
 @native
 def load_or_store(state, row, registers, first_thread, active):
-    """VARIANT says whether the type is signed."""
     size, count, space, base, offset = row[m.SIZE], row[m.COUNT], row[m.SPACE], row[m.BASE], row[m.OFFSET]
-    mode = READ if row[m.KIND] == m.LOAD else WRITE
+    mode = WRITE if row[m.KIND] == m.STORE else READ_CONSTANT if row[m.VARIANT] & m.NON_COHERENT else READ
+    signed = row[m.VARIANT] & m.SIGNED
     if space != m.SHARED:
-        _count(state, row, registers, active, np.int64(m.LOADED if mode == READ else m.STORED))
-    if mode == READ and size == 4 and not row[m.VALUES] & 1:
+        _count(state, row, registers, active, np.int64(m.STORED if mode == WRITE else m.LOADED))
+    if mode != WRITE and size == 4 and not row[m.VALUES] & 1:
         active = _load_words(state, row, registers, first_thread, active)
         if not active:
             return m.OK
@@ -222,7 +238,7 @@ def load_or_store(state, row, registers, first_thread, active):
                     _poke(host + i * size, size, _get(registers, row[m.VALUES + i], lane))
                 else:
                     value = _peek(host + i * size, size)
-                    _put(registers, row[m.VALUES + i], lane, _extend(value, size, True) if row[m.VARIANT] else value)
+                    _put(registers, row[m.VALUES + i], lane, _extend(value, size, True) if signed else value)
     return m.OK
 
 

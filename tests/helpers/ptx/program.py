@@ -224,7 +224,8 @@ class Program:
             values = [self._tagged("_")] * (name == "red") + values
             self._emit(m.ATOMIC, [*head, size, m.ATOMICS.index(*rest), signed, *values])
         elif name in ("ld", "ldu", "st") and not rest:
-            self._emit(m.STORE if name == "st" else m.LOAD, [*head, size, len(values), signed, *values])
+            variant = m.SIGNED * signed | m.NON_COHERENT * ("nc" in parts or name == "ldu")
+            self._emit(m.STORE if name == "st" else m.LOAD, [*head, size, len(values), variant, *values])
         else:
             raise NotImplementedError
 

@@ -1,11 +1,14 @@
 """The modules on CUDA tensors. No interpreter can stand in for PyTorch's device, so these need a real one."""
 
+import copy
+
 import pytest
 import torch
 from helpers.pytorch.twins import KINDS, assert_close, call, check, check_random, passes, random_states, results, twins
+from torch import nn
 
 import rnnl
-from rnnl.frontends.torch import convert, quantize
+from rnnl.frontends.torch import Scan, convert, quantize
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and PyTorch with CUDA"),
@@ -72,6 +75,41 @@ def test_a_frozen_module_moves_between_devices():
     with torch.no_grad():
         for device in ("cuda", "cpu", "cuda"):
             assert_close(call(module.to(device), x.to(device)), call(oracle, x.double()))
+
+
+@pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+def test_cells(kind):
+    oracle, x = kind(20, 200), torch.randn(70, 20)  # several blocks
+    cell = convert(copy.deepcopy(oracle).cuda(), devices=("cuda",))
+
+    def step(module, x):
+        state = module(x, module(x))
+        outputs = state if kind is nn.LSTMCell else (state,)
+        return [*outputs, *torch.autograd.grad(sum(y.square().sum() for y in outputs), [*module.parameters()])]
+
+    with passes() as seen:
+        assert_close(step(cell, x.cuda()), step(oracle.double(), x.double()))
+    assert seen
+
+
+@pytest.mark.parametrize("allows_tf32", [False, True])
+def test_a_moved_module_follows_the_tf32_switch(allows_tf32):
+    module = convert(nn.GRU(5, 7).cuda(), devices=("cuda",))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allows_tf32), passes() as seen:
+        module(torch.randn(4, 3, 5).cuda())
+    assert {pd.attr.get_fpmath_mode() == "tf32" for _, runner in seen for pd in runner.descs()} == {allows_tf32}
+
+
+@pytest.mark.parametrize("allows_tf32", [False, True])
+@pytest.mark.parametrize("index", range(min(2, max(1, torch.cuda.device_count()))))
+def test_scan_runs_on_any_device_and_follows_the_tf32_switch(monkeypatch, index, allows_tf32):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allows_tf32)
+    oracle, x, h = nn.GRUCell(32, 32), torch.randn(3, 16, 32), torch.randn(16, 32)
+    y, _ = Scan(copy.deepcopy(oracle).cuda(index))(x.cuda(index), h.cuda(index))
+    oracle.double()
+    expected = torch.stack([h := oracle(step.double(), h.double()) for step in x])
+    error = float((y.cpu() - expected).detach().abs().max())
+    assert 1e-5 < error < 1e-2 if allows_tf32 else error < 1e-5
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

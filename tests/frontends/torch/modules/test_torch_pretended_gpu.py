@@ -1,20 +1,25 @@
 """The way from CUDA tensors to the GPU engine, with stand-ins for the tensors and the interpreter for the device."""
 
+import copy
 import math
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers.pytorch.twins import assert_close, call, passes, twins
+from torch import nn
 
 import rnnl
 from rnnl.engines.memory import driver
 from rnnl.frontends.shared.stacks import Gradients
-from rnnl.frontends.torch import GRU, GRUCell
+from rnnl.frontends.torch import GRU, GRUCell, Scan, convert
 from rnnl.frontends.torch.modules import eager
 from rnnl.frontends.torch.modules.launcher import live_launcher, setting_of
 from rnnl.frontends.torch.modules.weights import PackedWeights
+from rnnl.frontends.torch.scan import calls, launches
+from rnnl.frontends.torch.scan.program import Program
+from rnnl.frontends.torch.support import versions
 
 
 class OnSecondGpu:
@@ -37,8 +42,8 @@ class OnSecondGpu:
     def untyped_storage(self):
         return SimpleNamespace(nbytes=lambda: self.nbytes, data_ptr=self.data_ptr)
 
-    def new_empty(self, *shape):
-        return OnSecondGpu(torch.full(shape, math.nan))
+    def new_empty(self, *shape, dtype=torch.float32):
+        return OnSecondGpu(torch.empty(*shape, dtype=dtype).fill_(math.nan))
 
     def storage_offset(self):
         return 0
@@ -74,15 +79,99 @@ def test_a_device_that_is_not_the_current_one(streams):
     assert set(streams) == {1} and [runner.stack.engine for _, runner in seen] == [rnnl.Engine("gpu", 1)]
 
 
+@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
+def test_a_cell_writes_its_new_state_once(streams, kind):
+    torch.manual_seed(0)
+    oracle, x = kind(5, 7), torch.randn(3, 5)
+    cell = convert(copy.deepcopy(oracle), devices=("cuda",))
+    form, packed, there = cell._form(), PackedWeights(cell), OnSecondGpu(x)
+    packed.add(setting_of(form, there, 0, False, False), [*map(OnSecondGpu, cell.parameters())])
+    found, expected = eager.attempt(form, there, (), packed), oracle(x)
+    assert_close([result.cpu() for result in found], expected if kind is nn.LSTMCell else [expected])
+
+
+class CalledCuda(torch.Tensor):
+    """A host tensor that says it is on CUDA. PyTorch's own operators still take it."""
+
+    device, is_cpu, is_cuda = torch.device("cuda", 0), False, True
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.GRUCell])
+def test_a_converted_model_needs_no_gpu_engine(monkeypatch, kind):
+    monkeypatch.setattr(driver, "census", lambda: "the package numba-cuda is missing")
+    oracle, x = kind(5, 7), torch.randn(1, 5)
+    arguments = x, torch.randn(1, 7)
+    found = convert(copy.deepcopy(oracle))(*(tensor.as_subclass(CalledCuda) for tensor in arguments))
+    assert found[0].tolist() == oracle(*arguments)[0].tolist()
+
+
+def test_a_model_that_asks_for_the_gpu_engine_is_told_what_is_missing(monkeypatch):
+    monkeypatch.setattr(driver, "census", lambda: "the package numba-cuda is missing")
+    cell = convert(nn.GRUCell(5, 7), devices=("cuda",))
+    for name, parameter in list(cell.named_parameters()):
+        setattr(cell, name, nn.Parameter(parameter.detach().as_subclass(CalledCuda)))
+    with pytest.raises(rnnl.Unimplemented, match="numba-cuda is missing"):
+        cell(torch.zeros(1, 5).as_subclass(CalledCuda))
+
+
+@pytest.fixture
+def matmul_tf32():
+    """Gives a function that sets the switch, for this test."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_tf32
+    yield lambda is_allowed: setattr(matmul, "allow_tf32", is_allowed)
+    matmul.allow_tf32 = before
+
+
+def test_scan_runs_on_a_device_that_is_not_the_current_one_and_follows_matmul(streams, monkeypatch, matmul_tf32):
+    torch.manual_seed(0)
+    weight, x, h = torch.randn(8, 8) / 3, torch.randn(2, 3, 8), torch.randn(3, 8)
+    scan = Scan(lambda x, h: torch.tanh(x + h @ weight))
+    first = torch.tanh(x[0] + h.double() @ weight.double())
+    expected = torch.stack([first, torch.tanh(x[1] + first @ weight.double())])
+    scan(x, h)
+    monkeypatch.setattr(launches, "_data_ptr", OnSecondGpu.data_ptr)
+    (on_cpu,) = scan._traces.latest.values()
+    errors, keys = [], set()
+    for is_allowed in (False, True):
+        matmul_tf32(is_allowed)
+        assert not calls.checked(x, h, None)[0].allows_tf32
+        setting, _ = calls.checked(x.as_subclass(CalledCuda), h.as_subclass(CalledCuda), None)
+        program = Program("cell", on_cpu.step, setting._replace(device=OnSecondGpu.device))
+        (y, _), _ = program.forward([*map(OnSecondGpu, (x, h, weight))], {}, False, 0)
+        errors.append(float((y.cpu() - expected).abs().max()))
+        keys.add(program.key)  # by which a compiled graph names it
+    assert errors[0] < 1e-6 < errors[1] < 5e-3 and len(keys) == 2 and set(streams) == {1}
+
+
+def test_a_compiled_graph_follows_the_switch_of_matmul(matmul_tf32):
+    read = torch.compile(lambda x: x + versions.allows_tf32(True), backend="eager", fullgraph=True)
+    for is_allowed in (False, True):
+        matmul_tf32(is_allowed)
+        assert read(torch.zeros(())) == is_allowed
+
+
+@pytest.mark.skipif(versions.RELEASE < (2, 9), reason="needs PyTorch 2.9")
+def test_the_switch_of_cudnn_is_found_after_its_owner_was_replaced(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "rnn", ModuleType("rnn"), raising=False)  # as .cuda() does in 2.9
+    assert versions.allows_tf32(False)
+
+
+@pytest.mark.skipif(versions.RELEASE < (2, 8), reason="needs PyTorch 2.8")
+@pytest.mark.parametrize("name", ["recurrence", "recurrence_backward", "packed_recurrence", "scan", "scan_backward"])
+def test_the_operators_stay_out_of_cuda_graphs(name):
+    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.rnnl, name).default.tags
+
+
 def modes(module, x):
     form = module._form()
     runner = live_launcher(setting_of(form, x, 0, False, False)).runner
     return [pd.attr.get_fpmath_mode() for pd in runner.backward_descs(Gradients()).values()]
 
 
-def test_modules_follow_the_tf32_switch_of_cudnn_and_cells_that_of_matmul(streams, monkeypatch):
+def test_modules_follow_the_tf32_switch_of_cudnn_and_cells_that_of_matmul(streams, matmul_tf32):
     module, cell, x = GRU(5, 7), GRUCell(5, 7), OnSecondGpu(torch.zeros(1))
     assert modes(module, x) + modes(cell, x) + modes(module, torch.zeros(1)) == ["tf32", "strict", "strict"]
-    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    matmul_tf32(True)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert modes(module, x) + modes(cell, x) == ["strict", "tf32"]
