@@ -31,7 +31,9 @@ def split(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
 def run(script: str | None, module: str | None, arguments: Sequence[str], reports: bool) -> int:
     """The program's exceptions pass through, so that the interpreter ends as it would for that program."""
     main = sys.modules["__main__"] = ModuleType("__main__")  # for good: threads and exit handlers may pickle from it
-    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+    vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
+    if sys.version_info < (3, 14):  # later ones make annotations only when they are asked for
+        vars(main).update(__annotations__={})
     sys.argv = ["-m" if script is None else script, *arguments]
     if not sys.flags.safe_path:
         del sys.path[0]  # which python put there for this command

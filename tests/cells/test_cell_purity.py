@@ -5,6 +5,7 @@ import functools
 import gc
 import math
 import types
+import typing
 import weakref
 
 import numpy as np
@@ -74,6 +75,35 @@ def test_objects_that_only_hold_functions_and_numbers_are_pure(runs):
     cell.scan(X, H, W)
     runs.clear()
     assert_near(cell.scan(X, H, W), loop(step, X, H, W))
+    assert not runs
+
+
+class Typed(typing.NamedTuple):
+    h: np.ndarray
+    c: np.ndarray
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "assert x.ndim == 2",
+        "h = h * all(n > 0 for n in (1, 2)) * any(n for n in (0, 1))",
+        "h = np.concatenate(tuple(part for part in (h[:, :2], h[:, 2:])), -1)",
+        "h = sum([h * n for n in range(3) if n]) + {n: h for n in 'ab'}['a']",
+        "for n in range(5):\n  if n == 2: break\n  h = h * 0.5",
+        "n = 2\n while n and not n < 0:\n  h, n = -h, n - 1",
+        "first, *rest = [h, x, x]; h = np.add(*rest) + (lambda *a, k=1, **b: a[0] * k)(first, **{'k': 2})",
+        "h = Typed(h=h, c=x)[1] if w is not None else h",
+        "def inner(z: float) -> float: return z * gain\n gain = 0.5; h = inner(h)",
+    ],
+)
+def test_the_proof_knows_each_pythons_bytecode(lines, runs):
+    names = program(f"def step(x, h, w):\n {lines}\n return h, np.tanh(h @ w + x)")
+    names["Typed"] = Typed
+    cell = rnnl.Cell(names["step"])
+    cell.scan(X, H, W)
+    runs.clear()
+    assert_near(cell.scan(X, H, W), loop(names["step"], X, H, W))
     assert not runs
 
 

@@ -20,6 +20,7 @@ from rnnl.frontends.model.state import StateLayout
 
 F32_ROUNDING = 2.0**-21  # a few units in the last place, as a long sum has
 _MARGIN = 8  # how many times the expected effect of rounding a result may be off
+_ROUNDING_SEEDS = 2, 3, 4  # by chance, one nudge may leave a chaotic recurrence near where it was
 _STEPS, _BATCH = 5, 3
 _MAGNITUDES = (10, 1e3, 1e6)  # of the rows of the large probe
 _LONG_STEPS = 40, 1100  # the least and the most of the long probe
@@ -116,7 +117,6 @@ def prove(
             yield from extreme_probes(model)
 
     exact = _OnReference(model, model.layers)
-    rounded = None
     compared = False
     for probe in all_probes():
         try:
@@ -134,8 +134,11 @@ def prove(
         compared = True
         if _difference(theirs, ours, ours, rounding):
             # A recurrence can amplify rounding without bound, so see how far this one does before blaming the source.
-            rounded = rounded or _OnReference(model, _rounded(model.layers, rounding))
-            if difference := _difference(theirs, ours, rounded.run(probe), rounding):
+            for seed in _ROUNDING_SEEDS:
+                rounded = _OnReference(model, _rounded(model.layers, rounding, seed))
+                if not (difference := _difference(theirs, ours, rounded.run(probe), rounding)):
+                    break
+            else:
                 suspect = f"; its results go through {run.operation}" if run.operation else ""
                 raise refusal(source, f"{probe.about}, {difference}{suspect}")
     if not compared:
@@ -162,8 +165,8 @@ def _state(model: Model, rng: np.random.Generator, magnitudes: Any) -> Any:
     return layout.nested([_noise(rng, *array.shape) * magnitudes for array in layout.allocate(_BATCH)])
 
 
-def _rounded(layers: Iterable[Layer], rounding: float) -> Iterator[Layer]:
-    rng = np.random.default_rng(2)
+def _rounded(layers: Iterable[Layer], rounding: float, seed: int) -> Iterator[Layer]:
+    rng = np.random.default_rng(seed)
     for layer in layers:
         errors = {name: 1 + rounding * _noise(rng, *array.shape) for name, array in layer.weights.items()}
         yield replace(layer, weights={name: array * errors[name] for name, array in layer.weights.items()})

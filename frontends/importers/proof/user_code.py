@@ -47,7 +47,8 @@ def place(frame: FrameType, line: int | None = None) -> str:
 
 def branches(code: CodeType, line: int) -> bool:
     """Whether the line chooses a way by a value. A test for None is left out, as no number can decide one."""
-    steps = [step.opname for step in instructions(code, line)]
+    # From Python 3.14 on, a subscript is a BINARY_OP.
+    steps = ["BINARY_SUBSCR" if step.argrepr == "[]" else step.opname for step in instructions(code, line)]
     if ("COMPARE_OP", "BINARY_SUBSCR") in itertools.pairwise(steps):  # as in (a, b)[size > 512]
         return True
     return any("JUMP" in step and step.endswith(("TRUE", "FALSE", "OR_POP")) for step in steps)
