@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import platform
 import sys
 
 import pytest
@@ -68,6 +69,13 @@ def gpu_engine(request):
     if not rnnl.Engine.count("gpu"):
         request.getfixturevalue("interpreter")
     return rnnl.Engine("gpu")
+
+
+@pytest.fixture(autouse=True)
+def quantized_engine():
+    """On Arm, PyTorch may start with no engine for its own quantized modules, or with one that it lacks."""
+    if (torch := sys.modules.get("torch")) and platform.machine() in ("arm64", "aarch64"):
+        torch.backends.quantized.engine = "qnnpack"
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -16,7 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         system: [ubuntu-24.04-arm, macos-15, windows-2025]
-        python: ["3.11", "3.13"]
+        python: ["3.11", "3.13", "3.14"]
     runs-on: ${{ matrix.system }}
     timeout-minutes: 90
     steps:
@@ -51,9 +51,11 @@ jobs:
       - run: rnnl info
       - name: Race against ONNX Runtime and PyTorch
         run: |
-          for mode in f32 train int8; do
-            python benchmarks/race.py --mode "$mode" --peers onnxruntime,torch --record runs.jsonl
-          done
+          race="python benchmarks/race.py --peers onnxruntime,torch --record runs.jsonl"
+          $race --mode f32
+          $race --mode train
+          # Without VNNI, ONNX Runtime's int8 sums saturate. rnnl's results are still checked against PyTorch's.
+          $race --mode int8 --inexact onnxruntime
       - if: always()
         uses: actions/upload-artifact@v4
         with:

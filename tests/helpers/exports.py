@@ -7,7 +7,6 @@ import re
 import runpy
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,8 @@ import rnnl
 from helpers import optional
 from helpers.paths import ROOT
 
-needs_a_linker = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+CAN_LINK = platform.system() == "Linux" and shutil.which("cc")
+needs_a_linker = pytest.mark.skipif(not CAN_LINK, reason="needs Linux and cc")
 IS_X86 = platform.machine() == "x86_64"
 
 

@@ -5,6 +5,7 @@ import ctypes
 import inspect
 import mmap
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -16,7 +17,9 @@ import pytest
 
 HANG = 180  # seconds
 
-needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
+needs_proc = pytest.mark.skipif(platform.system() != "Linux", reason="needs Linux's /proc")
+REPLACES_NODES = platform.system() in ("Linux", "Windows")
+needs_replaced_nodes = pytest.mark.skipif(not REPLACES_NODES, reason="on this system, a session is ONNX Runtime's own")
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals, pipes or links as Unix has them")
 
 

@@ -1,5 +1,6 @@
 """Every example, run as a user would: in a process of its own, outside the checkout."""
 
+import os
 import re
 import runpy
 import shutil
@@ -17,7 +18,9 @@ OPTIONS = {"pronounce.py": ["--list"], "train.py": ["--steps", "200"], "own_cell
 
 
 def python(*args, cwd):
-    return subprocess.run([sys.executable, *map(str, args)], cwd=cwd, capture_output=True, text=True, timeout=300)
+    command = [sys.executable, *map(str, args)]
+    variables = os.environ | {"KERAS_BACKEND": "jax", "PJRT_NPROC": "8"}  # the test extra has no TensorFlow
+    return subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=300)
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from helpers.paths import ROOT
+from helpers.processes import REPLACES_NODES
 
 from rnnl.frontends.command.parser import execute
 
@@ -35,6 +36,8 @@ def elsewhere(tmp_path, monkeypatch):
 def test_all_the_examples_of_a_page_run_in_turn(page):
     pytest.importorskip("torch")
     pytest.importorskip("onnxruntime")
+    if not REPLACES_NODES and page in ("start.md", "onnx-runtime.md"):
+        pytest.skip("the page quantizes a session, which on this system is ONNX Runtime's own")
     assert len(run(blocks(page, "python"))) > 2
 
 

@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 from helpers.models.graphs import graph, recurrent, runtime
 from helpers.models.stacks import assert_close, distance, noise
-from helpers.processes import assert_passes_alone
+from helpers.processes import assert_passes_alone, needs_replaced_nodes
 from onnx import helper
 from onnxruntime.quantization import quantize_dynamic
 
@@ -82,6 +82,7 @@ def command(tmp_path, monkeypatch, capfd):
     return run
 
 
+@needs_replaced_nodes
 def test_quantize_a_whole_model(command):
     other = noise(50, 3, C, seed=1)
     with open("B.NPZ", "wb") as file:
@@ -94,6 +95,7 @@ def test_quantize_a_whole_model(command):
     assert 1e-4 < distance(small.run(None, {"x": X}), runtime(onnx.load("model.onnx"), {"x": X})) < 0.03
 
 
+@needs_replaced_nodes
 def test_quantize_bounds_only_the_outputs_that_are_named(command):
     node, weights = layer()
     nodes = [node, helper.make_node("Mul", ["y", "rate"], ["phase"]), helper.make_node("Sin", ["phase"], ["wave"])]
@@ -125,6 +127,7 @@ def test_quantize_bounds_only_the_outputs_that_are_named(command):
         ("--feeds nan.npz", 1, "NaN"),
     ],
 )
+@needs_replaced_nodes
 def test_bad_feeds_are_named_and_nothing_is_written(command, arguments, status, message):
     arrays = {"double": np.float64(X), "swapped": X.astype(">f4"), "pickled": X.astype(object)}
     for name, array in (arrays | {"narrow": X[..., 1:], "nan": X * np.nan}).items():
@@ -151,6 +154,7 @@ def test_quantize_refuses_other_models_and_its_inputs_as_the_output(command):
 
 
 @pytest.mark.parametrize("write", [save_our_int8, save_their_int8])
+@needs_replaced_nodes
 def test_every_command_reads_an_int8_file_as_int8(command, write):
     write()
     wanted = InferenceSession("model.onnx").run(None, {"x": X})[0][:, 0]
@@ -185,6 +189,7 @@ def serve():
 
 
 @pytest.mark.parametrize("write", [save_our_int8, save_their_int8, save_two_branches, save_what_only_a_session_takes])
+@needs_replaced_nodes
 def test_warm_leaves_a_session_and_a_model_nothing_to_compile(command, write):
     write()
     cache = Path("cache").resolve()
@@ -195,6 +200,7 @@ def test_warm_leaves_a_session_and_a_model_nothing_to_compile(command, write):
     assert set(cache.iterdir()) == before
 
 
+@needs_replaced_nodes
 def test_warm_fails_if_nothing_in_the_file_runs_on_rnnl(command):
     node, weights = layer("GRU", activations=["Sigmoid", "Softsign"])
     save([node], weights)
@@ -202,6 +208,7 @@ def test_warm_fails_if_nothing_in_the_file_runs_on_rnnl(command):
 
 
 @pytest.mark.parametrize("form", ["floats", "tokens", "external data", "our int8", "their int8"])
+@needs_replaced_nodes
 def test_bench_does_not_blame_rnnl_for_a_model_that_magnifies_rounding(command, form):
     """As the phase of a vocoder does."""
     node, weights = layer(x="embedded" if form == "tokens" else "x")
@@ -222,6 +229,7 @@ def test_bench_does_not_blame_rnnl_for_a_model_that_magnifies_rounding(command, 
     assert re.search("outputs: cannot be compared.*rounding: .*speed: ", command(BENCH), re.DOTALL)
 
 
+@needs_replaced_nodes
 def test_bench_allows_as_much_as_rounding_explains(command):
     node, weights = layer()
     nodes = [node, helper.make_node("Mul", ["y", "rate"], ["phase"]), helper.make_node("Sin", ["phase"], ["wave"])]
@@ -230,6 +238,7 @@ def test_bench_allows_as_much_as_rounding_explains(command):
 
 
 @pytest.mark.parametrize("write", [save_lstm, save_their_int8])
+@needs_replaced_nodes
 def test_bench_still_fails_on_wrong_outputs(command, monkeypatch, write):
     write()
     run = onnxruntime.InferenceSession.run

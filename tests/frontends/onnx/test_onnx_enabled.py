@@ -2,15 +2,17 @@
 
 import inspect
 import pickle
+import platform
 import sys
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import onnx
 import onnxruntime
 import pytest
 from helpers.models.networks import assert_same_outputs, feed_of, language_model
-from helpers.processes import assert_passes_alone
+from helpers.processes import assert_passes_alone, needs_proc, needs_replaced_nodes
 from onnx import helper
 from onnxruntime import InferenceSession as ImportedEarlier
 
@@ -36,6 +38,7 @@ def calls():
     return Counter({(row.what, row.reason): row.calls for row in rnnl.usage() if row.framework == "onnxruntime"})
 
 
+@needs_replaced_nodes
 def test_sessions_are_rnnls_meanwhile_and_the_class_is_as_it_was():
     before, described = ImportedEarlier(MODEL), (inspect.signature(ImportedEarlier), ImportedEarlier.__doc__)
     with rnnl.enable("onnxruntime"):
@@ -51,6 +54,7 @@ def test_sessions_are_rnnls_meanwhile_and_the_class_is_as_it_was():
     assert type(ImportedEarlier(MODEL)) is ImportedEarlier
 
 
+@needs_replaced_nodes
 def test_a_subclass_keeps_its_class_and_its_names():
     stock = Picklable(MODEL)
     with rnnl.enable("onnxruntime"):
@@ -65,6 +69,7 @@ def test_a_subclass_keeps_its_class_and_its_names():
     assert_same_outputs(session, stock)
 
 
+@needs_replaced_nodes
 def test_usage_has_each_node_and_none_of_rnnls_own_sessions():
     model = language_model(50, layers=2)
     model.graph.node[3].attribute.append(helper.make_attribute("activations", ["Sigmoid", "Softsign"]))
@@ -79,6 +84,7 @@ def test_usage_has_each_node_and_none_of_rnnls_own_sessions():
 
 
 @pytest.mark.parametrize("external", [False, True])
+@needs_replaced_nodes
 def test_an_optimized_model_is_onnx_runtimes_own(tmp_path, external):
     onnx.save(language_model(50), tmp_path / "model.onnx", save_as_external_data=external)
     options = onnxruntime.SessionOptions()
@@ -87,6 +93,46 @@ def test_an_optimized_model_is_onnx_runtimes_own(tmp_path, external):
         session = onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
     assert session.replaced == ["gru"]
     assert_same_outputs(session, onnxruntime.InferenceSession(tmp_path / "optimized.onnx"))
+
+
+@needs_replaced_nodes
+def test_set_providers_reads_the_file_again_as_it_did(tmp_path):
+    onnx.save(language_model(2000), path := tmp_path / "model.onnx")
+    with rnnl.enable("onnxruntime"):
+        session = onnxruntime.InferenceSession(path)
+    onnx.save(language_model(2000, 1), path)
+    session.set_providers(["CPUExecutionProvider"])
+    assert session.replaced == ["gru"]
+    assert_same_outputs(session, ImportedEarlier(path))
+
+
+@needs_proc
+def test_a_session_with_no_node_on_rnnl_keeps_no_file_open(tmp_path):
+    model = language_model(2000)
+    model.graph.node[1].attribute.append(helper.make_attribute("activations", ["Sigmoid", "Softsign"]))
+    onnx.save(model, path := tmp_path / "model.onnx")
+    with rnnl.enable("onnxruntime"):
+        session = onnxruntime.InferenceSession(path)
+    assert path not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
+    session.save(tmp_path / "copy.onnx")
+    assert onnx.load(tmp_path / "copy.onnx") == model
+
+
+def test_on_macos_a_session_runs_stock_and_says_why():
+    assert_passes_alone(open_on_macos)
+
+
+def open_on_macos():
+    platform.system = lambda: "Darwin"
+    warnings.simplefilter("error", RuntimeWarning)
+    with rnnl.enable("onnxruntime"):
+        session = ImportedEarlier(MODEL)
+    assert session.replaced == []
+    assert_same_outputs(session, ImportedEarlier(MODEL))
+    ((_, reason),) = calls()
+    assert "this is Darwin" in reason
+    with pytest.raises(rnnl.InvalidArguments, match="this is Darwin"):
+        session.quantize([feed_of()])
 
 
 def test_a_bad_model_is_onnx_runtimes_own_exception(tmp_path):

@@ -5,12 +5,13 @@ import onnx
 import pytest
 from helpers.models.graphs import graph, recurrent, runtime
 from helpers.models.stacks import assert_close, distance, noise
+from helpers.processes import needs_replaced_nodes
 from onnxruntime.quantization import quantize_dynamic
 
 import rnnl
 from rnnl.frontends.onnx import Backend, InferenceSession
 
-pytestmark = pytest.mark.filterwarnings("error:the whole model stays")
+pytestmark = [needs_replaced_nodes, pytest.mark.filterwarnings("error:the whole model stays")]
 
 T, N, C, H = 30, 4, 24, 40
 X = noise(T, N, C)

@@ -9,12 +9,13 @@ import pytest
 from helpers import optional
 from helpers.models.graphs import C, H, N, T, X, graph, recurrent, runtime, single
 from helpers.models.stacks import assert_close, noise
+from helpers.processes import needs_replaced_nodes
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from rnnl.frontends.onnx import InferenceSession
 
-pytestmark = pytest.mark.filterwarnings("error:the whole model stays")
+pytestmark = [needs_replaced_nodes, pytest.mark.filterwarnings("error:the whole model stays")]
 
 # Earlier ones abort on some bad inputs, and their RNN gives arbitrary final states for a row of length 0.
 IS_RECENT = int(onnxruntime.__version__.split(".")[1]) >= 32

@@ -9,11 +9,11 @@ import onnx
 import onnxruntime
 import pytest
 from helpers.models.networks import assert_same_outputs, feed_of, language_model
-from helpers.processes import assert_passes_alone, assert_succeeds, needs_proc, started
+from helpers.processes import assert_passes_alone, assert_succeeds, needs_proc, needs_replaced_nodes, started
 
 from rnnl.frontends.onnx import InferenceSession
 
-pytestmark = pytest.mark.filterwarnings("error:the whole model stays")
+pytestmark = [needs_replaced_nodes, pytest.mark.filterwarnings("error:the whole model stays")]
 
 
 @pytest.mark.parametrize("external", [False, True])

@@ -17,6 +17,7 @@ from helpers import optional
 from helpers.models.graphs import C, H, N, X, graph, recurrent, runtime, single
 from helpers.models.stacks import assert_close, assert_same_bits, distance, noise
 from helpers.paths import DATA
+from helpers.processes import needs_posix, needs_replaced_nodes
 from onnx import TensorProto, helper, numpy_helper
 
 import rnnl
@@ -24,7 +25,7 @@ from rnnl.__main__ import main
 from rnnl.frontends.onnx import InferenceSession
 from rnnl.hosts.onnxruntime import operator
 
-pytestmark = pytest.mark.filterwarnings("error:the whole model stays")
+pytestmark = [needs_replaced_nodes, pytest.mark.filterwarnings("error:the whole model stays")]
 FEED = {"x": X}
 
 
@@ -79,10 +80,11 @@ def called(session):
 session = InferenceSession("model.onnx")
 assert session.replaced and called(session) == called(onnxruntime.InferenceSession("model.onnx"))
 want = session.run(None, feed)[0]
-if not os.fork():
+if hasattr(os, "fork") and not os.fork():
     same = all(np.array_equal(it.run(None, feed)[0], want) for it in (session, InferenceSession("model.onnx")))
     os._exit(not same or threading.active_count() > 1)
-assert os.wait()[1] == 0 and threading.active_count() == 1
+assert not hasattr(os, "fork") or os.wait()[1] == 0
+assert threading.active_count() == 1
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
@@ -150,6 +152,7 @@ def test_providers(monkeypatch):
         assert_close(session.run(None, FEED), runtime(single(), FEED))
 
 
+@needs_posix
 def test_external_data_behind_links(tmp_path):
     (blobs := tmp_path / "blobs").mkdir()
     onnx.save(network(), blobs / "model", save_as_external_data=True, location="data", size_threshold=100)

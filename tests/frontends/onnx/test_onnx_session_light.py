@@ -16,14 +16,14 @@ import onnxruntime
 import pytest
 from helpers import optional
 from helpers.models.networks import assert_same_outputs, feed_of, language_model
-from helpers.processes import assert_passes_alone, needs_posix, needs_proc
+from helpers.processes import assert_passes_alone, needs_posix, needs_proc, needs_replaced_nodes
 from onnx import TensorProto, helper, numpy_helper
 
 import rnnl
 from rnnl.frontends.onnx import InferenceSession, opening
 from rnnl.hosts.onnxruntime import operator
 
-pytestmark = pytest.mark.filterwarnings("error:the whole model stays")
+pytestmark = [needs_replaced_nodes, pytest.mark.filterwarnings("error:the whole model stays")]
 CPU = ["CPUExecutionProvider"]
 
 
@@ -208,3 +208,22 @@ def test_outputs_have_the_sizes_that_onnx_runtime_learns_by_folding_constants(le
     ours, theirs = InferenceSession(path, options), onnxruntime.InferenceSession(path, options)
     assert ours.replaced
     assert list(map(str, ours.get_outputs())) == list(map(str, theirs.get_outputs()))
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_session_that_is_pointed_at_another_model_runs_that(quantized):
+    session = InferenceSession(language_model(50))
+    session = session.quantize([feed_of()]) if quantized else session
+    session.set_providers(CPU)
+    session.__init__(language_model(50, 1))
+    assert_same_outputs(session, stock(language_model(50, 1)))
+    session._model_bytes = language_model(50, 2).SerializeToString()
+    session.set_providers(CPU)
+    assert_same_outputs(session, stock(language_model(50, 2)))
+
+
+def test_a_model_may_be_optimized_in_place():
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = saved(0, False)
+    for kind in (InferenceSession, onnxruntime.InferenceSession):
+        assert_same_outputs(kind("model.onnx", options), stock(language_model(2000)))

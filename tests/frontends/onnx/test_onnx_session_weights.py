@@ -10,13 +10,14 @@ import onnxruntime
 import pytest
 from helpers.models.graphs import C, H, N, T, X, concatenated, graph, recurrent, runtime, single
 from helpers.models.stacks import assert_close, assert_same_bits, distance, noise
+from helpers.processes import needs_replaced_nodes
 from onnx import TensorProto, helper, numpy_helper
 
 import rnnl
 from rnnl.frontends.importers.onnx import versions as onnx_versions
 from rnnl.frontends.onnx import InferenceSession
 
-pytestmark = pytest.mark.filterwarnings("error:the whole model stays")
+pytestmark = [needs_replaced_nodes, pytest.mark.filterwarnings("error:the whole model stays")]
 FEED = {"x": X}
 FOLDER = "session.model_external_initializers_file_folder_path"
 

@@ -4,6 +4,7 @@ import copy
 import datetime
 import sys
 
+import pytest
 import torch
 from helpers.optional import needs_release
 from helpers.processes import assert_succeeds, started
@@ -13,6 +14,8 @@ from torch import distributed, nn
 from rnnl.frontends.torch import convert
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="its loopback interface has no fixed name")
 
 
 class Network(nn.Module):
