@@ -102,8 +102,9 @@ def test_a_moved_module_follows_the_tf32_switch(allows_tf32):
 
 @pytest.mark.parametrize("allows_tf32", [False, True])
 @pytest.mark.parametrize("index", range(min(2, max(1, torch.cuda.device_count()))))
-def test_scan_runs_on_any_device_and_follows_the_tf32_switch(monkeypatch, index, allows_tf32):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allows_tf32)
+def test_scan_runs_on_any_device_and_follows_the_tf32_switch(request, index, allows_tf32):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high" if allows_tf32 else "highest")
     oracle, x, h = nn.GRUCell(32, 32), torch.randn(3, 16, 32), torch.randn(16, 32)
     y, _ = Scan(copy.deepcopy(oracle).cuda(index))(x.cuda(index), h.cuda(index))
     oracle.double()
