@@ -19,14 +19,23 @@ from rnnl.frontends.shared.recurrence import Recurrence
 from rnnl.frontends.shared.usage import count
 
 _CELLS = tuple(getattr(keras.layers, name) for name in conventions.CELLS)
+_STEP_METHODS = (
+    "call",
+    "_compute_carry_and_output",
+    "_compute_carry_and_output_fused",
+    "get_dropout_mask",
+    "get_recurrent_dropout_mask",
+)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")  # of a PyTorch module
 
 
 def unlike_a_built_in(cell: Any) -> str | None:
     """How a cell's step may differ from those of rnnl's built-in cells, if it may."""
     if type(cell) not in _CELLS:
         return f"its cell is a {type(cell).__name__}"
-    if "call" in vars(cell) or not is_keras(cell.call):
-        return "its cell's call has been replaced"
+    for name in _STEP_METHODS:
+        if hasattr(cell, name) and (name in vars(cell) or not is_keras(getattr(cell, name))):
+            return f"its cell's {name} has been replaced"
     for argument in conventions.activation_arguments(str(conventions.kind_of(cell))).values():
         function = getattr(cell, argument)
         if not conventions.has_own_name(function) or not conventions.activation_named_as(function):
@@ -70,6 +79,8 @@ def _check_layer(layer: Any, mask: Any) -> None:
         raise Unimplemented("use_cudnn=True")
     if layer.unroll and mask is not None:  # each back end has rules of its own
         raise Unimplemented("unroll=True with a mask")
+    if any(getattr(cell, hooks, None) for hooks in _HOOKS):
+        raise Unimplemented("its cell has a hook")
     if not cell.built or cell.activity_regularizer is not None:
         raise Unimplemented("its cell has an activity_regularizer" if cell.built else "its cell is not built")
 
@@ -95,6 +106,8 @@ def _read(
         tensors[-1] = ops.cast(tensors[-1], "bool")
     if layer.stateful and keras.backend.backend() == "torch":  # Keras overwrites them before the backward pass
         tensors[1 : 1 + len(states)] = [state.clone() for state in tensors[1 : 1 + len(states)]]
+    # JAX's loop gives all the outputs in any case, and a subclass may read them.
+    has_outputs = bool(layer.return_sequences) or (keras.backend.backend() == "jax" and not is_keras(type(layer)))
     loop = Loop(
         type(cell),
         kind,
@@ -106,10 +119,10 @@ def _read(
         len(state_masks),
         bool(layer.go_backwards),
         masked=mask is not None,
-        repeats=bool(mask is not None and layer.return_sequences and not layer.zero_output_for_mask),
-        has_outputs=bool(layer.return_sequences),
+        repeats=bool(mask is not None and has_outputs and not layer.zero_output_for_mask),
+        has_outputs=has_outputs,
     )
-    if len(states) != loop.states or (kind == "vanilla_rnn" and (cell.bias is None) == loop.use_bias):
+    if len(states) != loop.states or (cell.bias is None) == loop.use_bias:
         raise Unimplemented("its states or its weights are not those of its cell")
     return loop, tensors
 

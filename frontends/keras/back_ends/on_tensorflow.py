@@ -102,9 +102,11 @@ class _Operation:
 
         def gradients(*seeds: Any) -> list[Any]:
             found: dict[str, Any] = {}
+            # A second derivative may use only tensors of the gradient's graph, which is not always that of the call.
+            given = [tf.identity(tensor) for tensor in (*tensors, *map(tf.convert_to_tensor, seeds))]
             for group in self._groups:
                 backward = partial(self._backward, group, ticket)
-                found |= zip(group, tf.custom_gradient(_named(backward))(*tensors, *map(tf.convert_to_tensor, seeds)))
+                found |= zip(group, tf.custom_gradient(_named(backward))(*given))
             return [found.get(name) for name in recurrence.arguments]
 
         return self._shaped(recurrence.results, results, tensors[0]), gradients
@@ -119,13 +121,16 @@ class _Operation:
         names = self._recurrence.arguments
         aliases = [tf.identity(tensor) for tensor in given]  # as one tensor may be given twice
         floats = [alias for alias in aliases if alias.dtype == FLOAT]
-        with tf.GradientTape() as outer:
+        # While a ForwardAccumulator is at work, a new tape records nothing unless that state is put aside.
+        with forwardprop_util.push_forwardprop_state(), tf.GradientTape() as outer:
             outer.watch(floats)
             with tf.GradientTape() as inner:
                 inner.watch(floats)
                 results = self._reference(*aliases[: len(names)])
             sources = [aliases[names.index(name)] for name in wanted]
-            first = inner.gradient(results, sources, aliases[len(names) :], unconnected_gradients="zero")
+            first = inner.gradient(results, sources, aliases[len(names) :])
+        if any(gradient is None for gradient in first):  # zeros would be wrong
+            raise Unimplemented('TensorFlow lets no tape record this derivative: take it after rnnl.disable("keras")')
         second = iter(outer.gradient(first, floats, list(seeds), unconnected_gradients="zero"))
         return [next(second) if alias.dtype == FLOAT else None for alias in aliases]
 

@@ -24,7 +24,19 @@ def declined_layers(keras):
         layer.cell.call = lambda inputs, states, training=False: (states[0] + inputs[:, :1], [states[0]])
         return layer
 
+    def with_other_gates():
+        layer = layers.RNN(layers.LSTMCell(H), unroll=True)
+        layer.cell._compute_carry_and_output_fused = lambda gates, c: (gates[0], gates[1])
+        return layer
+
+    def without_its_bias():
+        layer = seeded(layers.LSTM(H))
+        layer.cell.use_bias = False
+        return layer
+
     assert_agrees(lambda: seeded(layers.LSTM(H, activation="gelu"))(x), "activation=gelu")
+    assert_agrees(lambda: seeded(with_other_gates())(x), "")  # for any reason
+    assert_agrees(lambda: without_its_bias()(x), "weights")
     assert_agrees(lambda: seeded(layers.GRU(H, dtype="mixed_float16"))(x), "float16")
     assert_agrees(lambda: seeded(layers.GRU(H, unroll=True))(x, mask=mask), "unroll")
     assert_agrees(lambda: seeded(layers.RNN(apart()))(x, training=True), "implementation=1")
@@ -105,6 +117,9 @@ def on_torch(keras, folder):
     assert_agrees(lambda: torch.func.jvp(layer, (x,), (x,)), "torch.func")
     assert_agrees(lambda: torch.jit.trace(layer, x, check_trace=False)(-x), "torch.jit.trace")
     assert_agrees(lambda: torch.compiler.reset() or torch.compile(layer, backend="eager")(x), "torch.compile")
+    hooked = seeded(keras.layers.SimpleRNN(H))
+    hooked.cell.register_forward_hook(lambda cell, given, results: (2 * results[0], results[1]))
+    assert_agrees(lambda: hooked(x), "hook")
     with pytest.raises(rnnl.InvalidArguments, match=r'enable\("keras"\)'):
         rnnl.frontends.torch.convert(layer)
 
@@ -138,9 +153,16 @@ def on_tensorflow(keras, folder):
             y = function()(x, h)
         return y, tape.gradient(y, [x, h, *layer.trainable_variables])
 
-    def forward_mode():
+    def forward_mode(call=layer):
         with tf.autodiff.ForwardAccumulator(x, x) as accumulator:
-            return accumulator.jvp(layer(x))
+            return accumulator.jvp(call(x))
+
+    def forward_over_backward():
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x)
+        with tf.autodiff.ForwardAccumulator(seed := tf.ones_like(y), y) as accumulator:
+            return accumulator.jvp(tape.gradient(y, x, seed))
 
     def jacobian():
         with tf.GradientTape() as tape:
@@ -159,7 +181,9 @@ def on_tensorflow(keras, folder):
     assert_agrees(lambda: from_outside(x[:0], h[:0]))
     assert_agrees(lambda: function()(x, h[:1]))  # which Keras broadcasts
     assert_agrees(jacobian)
+    assert_agrees(forward_over_backward, None, "differentiated again")
     assert_agrees(forward_mode, "ForwardAccumulator")
+    assert_agrees(lambda: forward_mode(tf.function(lambda x: layer(x))), None, "differentiated again")
     assert_agrees(lambda: function(jit_compile=True)(x, h), "jit_compile")
     with rnnl.enable("keras"), pytest.raises(tf.errors.InvalidArgumentError, match="expected shape"):
         tf.function(lambda x, mask: layer(x, mask=mask), [any_size[0], tf.TensorSpec((N, None), tf.bool)])(

@@ -33,7 +33,7 @@ def compare(make, masked, states, label, training=True):
 
 
 def compare_layers():
-    from keras import layers
+    from keras import layers, ops
 
     for name, options, masked, states in CELLS:
         compare(lambda: getattr(layers, name)(H, **options), masked, states, (name, options))  # noqa: B023
@@ -44,6 +44,13 @@ def compare_layers():
     compare(lambda: layers.Bidirectional(layers.SimpleRNN(H), None), True, 2, "two ways, the last outputs")
 
     assert_agrees(lambda: with_gradients(seeded(layers.GRU(1, **DROPOUTS), (1, 1, 1)), X[:1, :1, :1], training=True))
+
+    class Averaging(layers.GRU):
+        def inner_loop(self, sequences, initial_state, mask, training=False):
+            last, outputs, states = super().inner_loop(sequences, initial_state, mask, training)
+            return last + ops.mean(outputs, 1), outputs, states
+
+    compare(lambda: Averaging(H, go_backwards=True), True, 1, "a subclass that reads the outputs")
 
     for flags in itertools.product((False, True), repeat=3):
         options = dict(zip(("return_sequences", "go_backwards", "zero_output_for_mask"), flags))
