@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import struct
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from rnnl.engines.cpu.abi.calls import Template
 from rnnl.engines.cpu.abi.images import new
 from rnnl.engines.cpu.target import jit
 from rnnl.engines.cpu.target.jit import Symbol
+from rnnl.engines.memory.buffers import HUGE_PAGE, Array, address_of
 from rnnl.hosts.records import Allocator, EmbeddedCall
 
 ADDRESSES = 8 * (len(Arguments.types) + 1)  # how far into the entry's arguments the tensors' addresses begin
@@ -43,6 +45,14 @@ def offset_of_address(call: EmbeddedCall, position: int) -> int:
 def allocator() -> Allocator:
     allocate, free = system.host.memory_functions()
     return new(Allocator, allocate=allocate, free=free, advise=system.host.page_advice())
+
+
+def trim(block: Array) -> None:
+    """``embedding.trim`` for a block from ``buffers.allocate``, once it is filled."""
+    advise = system.host.page_advice()
+    if advise and block.size >= HUGE_PAGE // 8:
+        function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(compiled("embedding", "trim").address)
+        function(advise, address_of(block), block.size)
 
 
 @functools.cache

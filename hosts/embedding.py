@@ -32,7 +32,7 @@ from rnnl.engines.memory.buffers import HUGE_PAGE
 from rnnl.hosts.records import Allocator, Buffer, EmbeddedCall, Workplace
 
 NO_MEMORY = -1  # a status, beside the entry's own
-_WANTS_HUGE_PAGES = 14  # MADV_HUGEPAGE
+_UNNEEDED, _WANTS_HUGE_PAGES, _WANTS_SMALL_PAGES = 4, 14, 15  # MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE
 
 _ARGUMENT_BYTES, _BUSY = ctypes.sizeof(Arguments), offset_of(Workplace.busy)
 _arguments_at, _call_at = record_at(Arguments), record_at(CallRecord)
@@ -69,11 +69,26 @@ def leave_workplace(address: int) -> None:
 
 
 @native
+def trim(advise: int, address: int, used: int) -> int:
+    """Gives back the rest of a block's last huge page, if that is much beside what is used. Returns the size left.
+
+    What stays is still contiguous in physical memory, and so spreads evenly over a core's L2.
+    """
+    used = (used + PAGE - 1) & -PAGE
+    size = (used + HUGE_PAGE - 1) & -HUGE_PAGE
+    if size - used < used // 4:
+        return size
+    call_c(advise, address + size - HUGE_PAGE, HUGE_PAGE, _WANTS_SMALL_PAGES)  # or Linux would fill it up again
+    call_c(advise, address + used, size - used, _UNNEEDED)
+    return used
+
+
+@native
 def grow(allocator: Allocator, buffer: Buffer, needed: int) -> int:
     """Makes a buffer at least so large, and loses what it held. Returns 0, or NO_MEMORY."""
-    size = max(needed, buffer.size * 5 // 4)
-    page = HUGE_PAGE if allocator.advise and size >= HUGE_PAGE // 8 else PAGE  # as in ``buffers.allocate``
-    size = (size + page - 1) & -page
+    used = max(needed, buffer.size * 5 // 4)
+    page = HUGE_PAGE if allocator.advise and used >= HUGE_PAGE // 8 else PAGE  # as in ``buffers.allocate``
+    size = (used + page - 1) & -page
     call_c(allocator.free, buffer.owned)
     buffer.owned = call_c(allocator.allocate, size + page)
     if not buffer.owned:
@@ -82,6 +97,8 @@ def grow(allocator: Allocator, buffer: Buffer, needed: int) -> int:
     buffer.address, buffer.size = (buffer.owned + page - 1) & -page, size
     if page == HUGE_PAGE:
         call_c(allocator.advise, buffer.address, size, _WANTS_HUGE_PAGES)
+        write(buffer.address + size - HUGE_PAGE, 0)  # which brings the whole of the last one
+        buffer.size = trim(allocator.advise, buffer.address, used)
     return 0
 
 

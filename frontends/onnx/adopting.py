@@ -18,7 +18,7 @@ def create(session: Any, stock: Callable[..., None], providers: Any, *others: An
     if isinstance(session, options.StockSession):  # so are rnnl's sessions, which come here from their own step
         stock(session, providers, *others, **keywords)
     elif type(session) in options.StockSession.__bases__:
-        session.__class__ = InferenceSession
+        session.__class__, session._is_adopted = InferenceSession, True
         session._create_inference_session(providers, *others, **keywords)
         _count(session._opening)
     else:

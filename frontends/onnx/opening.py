@@ -60,6 +60,12 @@ class Opening:
             for name, reason in self.left:
                 verbose.report("onnx:left", "onnxruntime", name, " ".join(reason.split()))
 
+    def is_named_by(self, session: Any) -> bool:
+        """Whether a session's attributes still name this model. A library may point them at another."""
+        if self.stored and self.stored.is_edited:
+            return True
+        return bool((session._model_path or session._model_bytes) == self.source)
+
     def model(self) -> StoredModel:
         self.stored = self.stored or StoredModel(self.source, self.settings)
         return self.stored
@@ -83,6 +89,8 @@ class Opening:
         if not any(node.op in OPERATORS for node in graph.nodes):
             return
         options.check_providers(self.settings, providers)
+        if any(map(stored.is_read_from, options.files_written(self.settings))):  # it would be left with rnnl's nodes
+            raise Unimplemented("optimized_model_filepath overwrites it")
         problems.operator()  # which says if this system cannot have one
         stored.check()
         replacer = Replacer(graph, options.engine_for(self.settings), stored.supplied, keeps_values=False)

@@ -46,6 +46,14 @@ def entry(options: Any, key: str) -> str:
         return ""
 
 
+def files_written(options: Any) -> list[Path]:
+    """Those of the optimized model."""
+    if not options.optimized_model_filepath:
+        return []
+    model = Path(options.optimized_model_filepath)
+    return [model, model.parent / entry(options, "session.optimized_model_external_initializers_file_name")]
+
+
 def check_providers(options: Any, providers: Any) -> None:
     """Refuse a provider that comes before the CPU's: it may have the nodes on its device, where they should stay."""
     if not providers and getattr(options, "has_providers", bool)():

@@ -36,7 +36,14 @@ class Pinned:
                 self.size = len(self._data)
             elif stays_open and hasattr(os, "pread"):
                 self._descriptor = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor).atexit = False
+                self._close = weakref.finalize(self, os.close, self._descriptor)
+                self._close.atexit = False
+
+    def close(self) -> None:
+        """It no longer stays open. No read may be under way."""
+        if self._descriptor is not None:
+            self._descriptor = None
+            self._close()
 
     def is_at(self, path: str | os.PathLike[str]) -> bool:
         """Whether this path leads to the file, and that is unchanged."""

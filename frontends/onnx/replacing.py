@@ -22,6 +22,7 @@ from rnnl.frontends.onnx.editing import Dims, Editor, overridable
 from rnnl.frontends.onnx.supplied import Supplied
 from rnnl.frontends.onnx.weights import TOLERANCE, SessionWeights, check_types
 from rnnl.frontends.shared.packed_stack import PackedStack, gathered
+from rnnl.hosts import calls
 from rnnl.hosts.onnxruntime import problems
 from rnnl.hosts.onnxruntime.problems import Problem, Tensor
 
@@ -75,6 +76,7 @@ class Replacer:
     def gather_weights(self) -> None:
         """Move the packed weights of the replacements into one block."""
         block, moves = gathered(packed for _, packed in self._packed.values())
+        calls.trim(block)
         for position, node in enumerate(self.replacements):
             weights = {name: moves[cast(int, address)] for name, address in node.problem.weights.items()}
             self.replacements[position] = node._replace(problem=node.problem._replace(weights=weights, owner=block))

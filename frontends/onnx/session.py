@@ -29,7 +29,8 @@ class InferenceSession(options.StockSession):
     """Made and run like ``onnxruntime.InferenceSession``, whose methods it has. ``model`` may be a ModelProto too."""
 
     _opening: Opening
-    _stored: StoredModel | None = None  # while the model is opened again, or was made by rnnl
+    _stored: StoredModel | None = None  # for the next opening only, which otherwise reads the path or the bytes
+    _is_adopted = False  # it was made as a stock session, under ``enable``
     _arguments: tuple[Any, ...]  # the providers, their options, and the optimizers that are turned off
     _has_stock_outputs = False
 
@@ -95,10 +96,14 @@ class InferenceSession(options.StockSession):
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Open the same model again with these. They decide whether its nodes are replaced."""
-        stored = self._stored = self._opening.stored
+        stored = None if self._is_adopted or not self._opening.is_named_by(self) else self._opening.stored
         if stored and not stored.is_in(self._opening.source):
             stored.check()  # before the session is given up
-        super().set_providers(providers, provider_options)
+        self._stored = stored
+        try:
+            super().set_providers(providers, provider_options)
+        finally:
+            del self._stored
 
     @property
     def _replacements(self) -> list[Replacement]:
@@ -121,6 +126,8 @@ class InferenceSession(options.StockSession):
             self, providers, functools.partial(super()._create_inference_session, providers, *others, **keywords)
         )
         self._opening, self._arguments, self._has_stock_outputs = opening, (providers, *others), False
+        if self._is_adopted and opening.stored and not opening.replacements:
+            opening.stored.close()  # a program may have more sessions than it may open files
 
     def _check_has_nodes(self, purpose: str) -> None:
         if not self._replacements:
@@ -142,7 +149,7 @@ class InferenceSession(options.StockSession):
         keywords = dict(zip(("providers", "provider_options", "disabled_optimizers"), self._arguments))
         keywords |= {"enable_fallback": self._enable_fallback, "read_config_from_model": self._read_config_from_model}
         InferenceSession.__init__(session, b"", self._sess_options_initial, **keywords)
-        del session._model_bytes
+        del session._model_bytes, session._stored
         return session
 
 

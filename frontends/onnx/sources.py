@@ -90,6 +90,14 @@ class StoredModel:
         is_same = isinstance(source, bytes) or self._file.is_at(source)
         return is_same and not self.is_edited and self._has_data_files()
 
+    def is_read_from(self, path: Path) -> bool:
+        return any(file.is_at(path) for file in (self._file, *self._data_files.values()))
+
+    def close(self) -> None:
+        """From now on, its files must stay where they are."""
+        for file in (self._file, *self._data_files.values()):
+            file.close()
+
     def check(self) -> None:
         """Raise an ``Error`` if some of its data is lost."""
         if self._problem:

@@ -72,6 +72,25 @@ def test_a_session_takes_about_the_memory_of_the_stock_one(kind):
     assert peak <= 2 * stock_peak
 
 
+def measure_small_sessions():
+    def kilobytes():
+        return int(Path("/proc/self/smaps_rollup").read_text().split("Rss:")[1].split()[0])
+
+    model, sessions = language_model(10, hidden=128), []
+    ctypes.CDLL(None).mallopt(-3, 2**17)  # a fixed M_MMAP_THRESHOLD, so that large blocks are never used again
+    for _ in range(2):  # the first loads what any session needs
+        start = kilobytes()
+        sessions.append(InferenceSession(model))
+        sessions[-1].run(None, feed_of(200, 1))
+    assert kilobytes() - start < 2048
+    assert_same_outputs(sessions[-1], stock(model), feed_of(900, 1))  # for which the scratchpad grows
+
+
+@needs_proc
+def test_small_weights_and_a_small_scratchpad_hold_no_whole_huge_page():
+    assert_passes_alone(measure_small_sessions)
+
+
 def saved(seed, external, words=2000):
     """Writes the files in place, and returns the one with the large tensors."""
     os.mkdir("draft")
