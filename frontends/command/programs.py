@@ -42,7 +42,7 @@ def run(script: str | None, module: str | None, arguments: Sequence[str], report
     enable()
     try:
         if script is not None:
-            return _run_path(os.getcwd() if script in ("", ".") else os.path.join(os.getcwd(), script), main)
+            return _run_path(_absolute(script), main)
         _lead_path_with(os.getcwd())
         _run_as_main(module)
     except SystemExit:
@@ -51,6 +51,13 @@ def run(script: str | None, module: str | None, arguments: Sequence[str], report
         _hide_our_frames(error.__traceback__)
         raise
     return 0
+
+
+def _absolute(script: str) -> str:
+    """As python spells it, which tidies a path on Windows alone."""
+    if os.name == "nt" or script in ("", "."):
+        return os.path.abspath(script)
+    return os.path.join(os.getcwd(), script)
 
 
 def _run_path(path: str, main: ModuleType) -> int:
