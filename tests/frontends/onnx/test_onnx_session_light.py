@@ -128,7 +128,8 @@ def test_a_session_keeps_its_model_when_the_file_is(change, external):
     np.testing.assert_allclose(got, wanted.run(["y"], feed_of())[0], atol=0.01)
 
 
-@pytest.mark.parametrize("external", [False, True])
+# Windows lets nobody overwrite a file that ONNX Runtime has mapped.
+@pytest.mark.parametrize("external", [False, pytest.param(True, marks=needs_posix)])
 @pytest.mark.parametrize("keeps_time", [False, pytest.param(True, marks=needs_posix)])
 def test_a_large_file_that_is_overwritten_is_refused_by_name(external, keeps_time):
     name = saved(0, external)

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 from helpers.models.graphs import C, H, N, T, X, concatenated, graph, recurrent, runtime, single
 from helpers.models.stacks import assert_close, assert_same_bits, distance, noise
-from helpers.processes import needs_replaced_nodes
+from helpers.processes import needs_proc, needs_replaced_nodes
 from onnx import TensorProto, helper, numpy_helper
 
 import rnnl
@@ -283,7 +283,7 @@ def test_the_attributes_that_libraries_read(tmp_path):
     assert distance(onnxruntime.InferenceSession(small._model_bytes).run(None, FEED), small.run(None, FEED)) < 0.05
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it counts threads as Linux lists them")
+@needs_proc
 def test_asking_the_options_leaves_no_thread():
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 4
