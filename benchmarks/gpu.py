@@ -11,6 +11,8 @@ have TF32 on both, as PyTorch has by default.
 
 --count needs no device. It runs race.py's shapes in bf16 on the interpreter, and prints what one call asks of a GPU,
 beside the least possible. Those are counts, and say nothing of speed.
+
+--host needs none either. It times the host's share of a module's call, with a driver that takes no time.
 """
 
 from __future__ import annotations
@@ -285,7 +287,12 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", default=[], help="names or groups of shapes.csv; by default all")
     parser.add_argument("--count", action="store_true", help="count on the interpreter, instead of all the parts")
     parser.add_argument("--steps", type=int, default=8, help="the most that --count runs of each shape")
+    parser.add_argument("--host", action="store_true", help="time the host's share, instead of all the parts")
     options = parser.parse_args()
+    if options.host:
+        from racing import idle_gpu
+
+        sys.exit(not idle_gpu.report())
     if options.count:
         install(pytest.MonkeyPatch(), InterpretedDevice((9, 0)))
         count(options)

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from rnnl.engines import system
 from rnnl.engines.cpu.abi import kernels
-from rnnl.engines.cpu.abi.call_records import Arguments, ArgumentWord
+from rnnl.engines.cpu.abi.call_records import Arguments
 from rnnl.engines.cpu.abi.calls import Template
+from rnnl.engines.cpu.abi.fields import Words
 from rnnl.engines.cpu.abi.images import new
 from rnnl.engines.cpu.target import jit
 from rnnl.engines.cpu.target.jit import Symbol
@@ -24,7 +25,7 @@ ADDRESSES = 8 * (len(Arguments.types) + 1)  # how far into the entry's arguments
 def embedded(template: Template, addresses: Sequence[int | Symbol]) -> EmbeddedCall:
     """Adds the entry's arguments to a template's image. The host may leave any of ``addresses`` as it is."""
     image = template.image
-    arguments = image.add([new(ArgumentWord, value=word) for word in (*[0] * (ADDRESSES // 8), *addresses)])
+    arguments = image.add(Words([*[0] * (ADDRESSES // 8), *addresses]))
     pointers = sorted(set(image.pointers))
     return new(
         EmbeddedCall,

@@ -1,6 +1,7 @@
 """The modules that do each kind of engine's work. They are imported on first use, as the GPU's import llvmlite."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rnnl.engines.memory.engine import Engine, Stream
@@ -28,6 +29,13 @@ def transfer_of(engine: Engine) -> Any:
 
 def cpu_reorders() -> Any:
     return forks.imported("rnnl.engines.cpu.reorder")
+
+
+def lending_stream(stream: Stream, lend: Callable[[int], Any]) -> Stream:
+    """A framework's GPU stream, on which each call takes its scratchpad from that framework's allocator."""
+    result = Stream.__new__(Stream)
+    vars(result).update(vars(stream), _lend=lend)
+    return result
 
 
 def guest_stream(engine: Engine, library: str) -> Stream:

@@ -35,6 +35,13 @@ _ON_ARRAYS: dict[int, Callable[..., ArrayLike]] = {
     LESS: lambda a, b: 1.0 * (a < b),
     CHOOSE: np.where,
 }
+_IN_PYTHON = {
+    **{op: f"{{}} {sign} {{}}" for op, sign in zip((ADD, SUBTRACT, MULTIPLY, DIVIDE, LESS), "+-*/<")},
+    DIVIDE_DOWN: "int({} / {})",
+    LEAST: "{0} if {0} < {1} else {1}",
+    MOST: "{1} if {0} < {1} else {0}",
+    CHOOSE: "{1} if {0} else {2}",
+}
 
 
 def _operator(op: int, swapped: bool = False) -> Callable[[Formula, Real], Size]:
@@ -169,6 +176,15 @@ class Code:
         contents: list[Real] = [table.steps, table.batch, *self.constants, *formulas]
         self.registers = {size: register for register, size in enumerate(contents)}
         self.instructions = [(formula.op or 0, *[self.registers[arg] for arg in formula.args]) for formula in formulas]
+
+    def function(self, size: Size) -> Callable[[int, int], int]:
+        """One of the wanted sizes as a function of Python's, which is quick for a single T and N."""
+        lines = [f"r{register} = {value!r}" for register, value in enumerate(self.constants, 2)]
+        for register, (op, *args) in enumerate(self.instructions, 2 + len(self.constants)):
+            lines.append(f"r{register} = " + _IN_PYTHON[op].format(*[f"r{arg}" for arg in args]))
+        scope: dict[str, Callable[[int, int], int]] = {}
+        exec("\n    ".join(["def size(r0, r1):", *lines, f"return r{self.registers[size]}"]), scope)
+        return scope["size"]
 
     def values(self, size: Size, steps: NDArray[np.float64], batch: NDArray[np.float64]) -> NDArray[np.float64]:
         """The values of one of the wanted sizes for arrays of T and N, exactly as the native entry evaluates them."""

@@ -1,4 +1,4 @@
-"""GpuEntry, which puts a call's launches on a stream.
+"""GpuEntry, which puts the launches of a plan, or of a chain of them, on a stream.
 
 With a fixed T and N, a call is one graph. Otherwise the few launches around the steps are made one by one, and the
 steps are replays of graphs that serve every T and N. Launches name only their jobs, so new addresses need no new graph.
@@ -6,29 +6,104 @@ steps are replays of graphs that serve every T and N. Launches name only their j
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import NamedTuple
-
-import numpy as np
+import ctypes
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple, cast
 
 from rnnl.base.errors import InvalidArguments
-from rnnl.descriptors.rnn_desc import extent_of
+from rnnl.base.lazy import lazy
+from rnnl.descriptors.memory_desc import RUNTIME_DIM
 from rnnl.descriptors.tensors import Extent
 from rnnl.engines.contract import contents
-from rnnl.engines.contract.plan import Addresses, Entry, Plan, Run, one_each
+from rnnl.engines.contract.formulas import FormulaTable, Size
+from rnnl.engines.contract.plan import Addresses, Entry, Run, Wiring, one_each
 from rnnl.engines.contract.strips import round_up
+from rnnl.engines.cpu.abi.fields import Relocation
+from rnnl.engines.cuda.host.program import Part, Program
+from rnnl.engines.cuda.host.records import GpuCall
 from rnnl.engines.cuda.kernels.schedule import BAD_LENGTH
-from rnnl.engines.cuda.plan.forward_pass import SCRATCHPAD, STATUS, WORKSPACE
-from rnnl.engines.cuda.plan.launches import CONSTANTS, JOBS, REPLAY_STEPS, Command, Launches, Loop, on_device
+from rnnl.engines.cuda.plan.forward_pass import SCRATCHPAD, WORKSPACE, ForwardPass
+from rnnl.engines.cuda.plan.launches import REPLAY_STEPS, Loop, on_device
+from rnnl.engines.memory.buffers import bytes_at
 from rnnl.engines.memory.device_buffers import ALIGNMENT, Allocation, Event, GrowingBuffer, release
-from rnnl.engines.memory.driver import Device, KernelLaunch
+from rnnl.engines.memory.device_queue import Queue
+from rnnl.engines.memory.driver import Device, KernelLaunch, check_launches
 from rnnl.engines.memory.engine import Stream, queue_of
 
+_KEPT_SHAPES = 64  # of the calls that no formulas serve
+_MEASURE = struct.Struct("4q").pack
 
-class PlannedCall(NamedTuple):
-    launches: Launches
-    scratch_bytes: int
+
+class GpuLink(NamedTuple):
+    lay_out: Callable[[Extent], ForwardPass]
+    extent: Extent  # with runtime dims where they are the chain's
+    args: Sequence[str]
+    has_checkpoints: bool  # so its launches are listed for each segment
+    checks_contents: bool
+
+
+class GpuEntry(Entry):
+    """All the links share one scratchpad, as they run one after the other."""
+
+    def __init__(self, device: Device, links: Sequence[GpuLink], wiring: Wiring) -> None:
+        self._device = device
+        self._links = links
+        self._wiring = wiring
+        self._has_formulas = not any(link.has_checkpoints for link in links)
+        self._idle: list[_Executor] = []
+        self._of_extent = lru_cache(_KEPT_SHAPES)(partial(_program, device, links, wiring, FormulaTable()))
+        self._explain = _explain if any(link.checks_contents for link in links) else None
+        named = [pair for link, ports in zip(links, wiring.ports(1, 1)) for pair in zip(link.args, ports)]
+        self._opaque = {port.slot for name, port in named if name in (SCRATCHPAD, WORKSPACE)}  # they may lie anywhere
+
+    def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
+        try:
+            executor = self._idle.pop()
+        except IndexError:
+            executor = _Executor(self._device)
+        self._run_with(executor, stream, steps, batch, addresses, owners)
+        self._idle.append(executor)
+
+    def bind(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
+        return one_each(
+            lambda: partial(self._run_with, _Executor(self._device), stream, steps, batch, addresses, owners)
+        )
+
+    def _run_with(
+        self, executor: _Executor, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object
+    ) -> None:
+        program = self._general if steps and batch and self._has_formulas else self._of_extent(steps, batch)
+        if program.is_empty:
+            return
+        for slot in self._opaque:
+            if addresses[slot] % ALIGNMENT:
+                addresses = [*addresses[:slot], round_up(addresses[slot], ALIGNMENT), *addresses[slot + 1 :]]
+        queue = queue_of(stream)
+        queue.begin()
+        if not executor.measure(program, queue, steps, batch):
+            self._of_extent(steps, batch)  # which says what is too large
+        executor.run(stream, queue, addresses, queue.status if self._explain else 0)
+        queue.note(owners, self._explain)
+
+    @lazy
+    def _general(self) -> Program:
+        """The program for any T and N but 0."""
+        formulas = FormulaTable()
+        return _program(self._device, self._links, self._wiring, formulas, formulas.steps, formulas.batch)
+
+
+def _program(
+    device: Device, links: Sequence[GpuLink], wiring: Wiring, formulas: FormulaTable, steps: Size, batch: Size
+) -> Program:
+    parts = []
+    for link, ports in zip(links, wiring.ports(steps, batch)):
+        own = [given if dim == RUNTIME_DIM else dim for dim, given in zip(link.extent, (steps, batch))]
+        laid_out = link.lay_out(cast(Extent, Extent._make([*own, *link.extent[2:]])))
+        arguments = {name: Relocation(str(slot), offset) for name, (slot, offset) in zip(link.args, ports, strict=True)}
+        parts.append(Part(laid_out.build(), 0 if SCRATCHPAD in arguments else laid_out.scratch.size, arguments))
+    return Program(device, parts, formulas, wiring.slots)
 
 
 class _Graph:
@@ -39,104 +114,71 @@ class _Graph:
 
 class _LoopGraphs:
     def __init__(self, device: Device, loop: Loop) -> None:
-        self.jobs = Allocation(device, "the jobs", loop.commands[-1].job + loop.commands[-1].size)
-        self.graphs = {
-            steps: _Graph(device, on_device(loop.unrolled(steps), device, self.jobs.address)) for steps in REPLAY_STEPS
-        }
-
-
-class GpuEntry(Entry):
-    def __init__(self, device: Device, planned: Callable[[Extent], PlannedCall], plan: Plan) -> None:
-        self._names = plan.args
-        self._described = extent_of(plan.desc)
-        self._new_executor = partial(_Executor, device, planned, plan.desc.prop_kind == "backward")
-        self._idle: list[_Executor] = []
-
-    def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
-        try:
-            executor = self._idle.pop()
-        except IndexError:
-            executor = self._new_executor()
-        executor.bind(stream, *self._named(steps, batch, addresses), owners)()
-        self._idle.append(executor)
-
-    def bind(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
-        return one_each(lambda: self._new_executor().bind(stream, *self._named(steps, batch, addresses), owners))
-
-    def _named(self, steps: int, batch: int, addresses: Addresses) -> tuple[Extent, dict[str, int]]:
-        return self._described._replace(steps=steps, batch=batch), dict(zip(self._names, addresses, strict=True))
+        self._jobs = jobs = Allocation(device, "the jobs", loop.commands[-1].job + loop.commands[-1].size)
+        self._graphs = [_Graph(device, on_device(loop.unrolled(steps), device, jobs.address)) for steps in REPLAY_STEPS]
+        self.handles = [jobs.address, *(graph.handle for graph in self._graphs)]
 
 
 class _Executor:
     """The working state of one call at a time."""
 
-    def __init__(self, device: Device, planned: Callable[[Extent], PlannedCall], is_backward: bool) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
-        self._planned = planned
-        self._is_backward = is_backward
         self._jobs = GrowingBuffer(device, "the jobs")
-        self._scratch = GrowingBuffer(device, SCRATCHPAD)
+        self._scratch = GrowingBuffer(device, SCRATCHPAD)  # unless the stream lends one
         self._loops: dict[Loop, _LoopGraphs] = {}
         self._done: Event | None = None  # of the queue that was used last
-        self._extent: Extent | None = None
-        self._addresses: dict[str, int] = {}
-        self._work: list[KernelLaunch | _Graph] = []
-        self._buffers: dict[str, int] = {}  # of the loops
+        self._program: Program | None = None
+        self._extent = (-1, -1)
+        self._uploaded = b""  # the arguments for which the device has the jobs
 
-    def bind(self, stream: Stream, extent: Extent, addresses: dict[str, int], owners: object) -> Run:
-        """A function that runs on these arguments, valid until the next ``bind``."""
-        device = self._device
-        queue = queue_of(stream)
-        launches, scratch_bytes = self._planned(extent)
-        if not launches.commands:
-            return lambda: None
-        if self._done and self._done is not queue.done:  # that stream may still be at work on the jobs and scratchpad
-            device.follow(self._done.handle, queue.handle)
-        self._done = queue.done
-        prepared, self._extent = self._extent, None  # in case what follows fails
-        if SCRATCHPAD not in addresses:
-            addresses[SCRATCHPAD] = self._scratch.address(scratch_bytes, queue.handle)
-        for name in addresses.keys() & (SCRATCHPAD, WORKSPACE):
-            addresses[name] = round_up(addresses[name], ALIGNMENT)
-        explain = _explain if "seq_lengths" in addresses or self._is_backward else None
-        constants = launches.constants
-        start = self._jobs.address(constants.size + launches.record_bytes, queue.handle)
-        addresses |= {CONSTANTS: start, JOBS: start + constants.size, STATUS: queue.status if explain else 0}
-        if extent != prepared:
-            self._addresses = {}
-            self._prepare(launches, addresses[JOBS])
-        if addresses != self._addresses:
-            records = launches.records(addresses | self._buffers).view(np.uint8)
-            device.upload(start, np.concatenate([constants, records]), queue.handle)
-            self._addresses = addresses
-        self._extent = extent
+    def measure(self, program: Program, queue: Queue, steps: int, batch: int) -> bool:
+        """Gets ready for a call. False if the kernels cannot count so far."""
+        if self._done is not queue.done:
+            if self._done:  # that stream may still be at work on the jobs and the scratchpad
+                self._device.follow(self._done.handle, queue.handle)
+            self._done = queue.done
+        if program is not self._program:
+            self._take(program, queue)
+        if (steps, batch) != self._extent:
+            self._fill(self._pointer, _MEASURE(steps, batch, 0, -1))
+            self._extent, self._needed = (steps, batch), self._call.scratchpad_needed
+        return not self._record.too_large
 
-        def run() -> None:
-            queue.begin()
-            for item in self._work:  # which also keeps the jobs and the scratchpad alive
-                if isinstance(item, KernelLaunch):
-                    device.launch(item, queue.handle)
-                else:
-                    device.replay(item.handle, queue.handle)
-            queue.note(owners, explain)
+    def run(self, stream: Stream, queue: Queue, addresses: Addresses, status: int) -> None:
+        if not self._needed:
+            scratch = 0
+        elif stream._lend:
+            borrowed = stream._lend(self._needed)  # its owner reuses it only in the order of this stream
+            scratch = borrowed.data_ptr()
+        else:
+            scratch = self._scratch.address(self._needed, queue.handle)
+        arguments = self._pack(*self._extent, 0, 0, scratch, *addresses, status, *self._own)
+        if arguments != self._uploaded:
+            self._uploaded = b""  # in case what follows fails
+            self._fill(self._pointer, arguments)
+            self._device.upload(self._own[0], self._image_of_jobs, queue.handle)
+            self._uploaded = arguments
+        check_launches(self._give(self._address, queue.handle))
 
-        return run
-
-    def _prepare(self, launches: Launches, jobs: int) -> None:
-        """Make the graphs and the launches for a new T and N, whose records lie at the address ``jobs``."""
-        device = self._device
-        if not launches.varies:
-            self._work = [_Graph(device, launches.on_device(device, jobs))]
-            return
-        loops = {}
-        for loop in launches.loops:
-            loops[loop.buffer] = self._loops[loop] = self._loops.get(loop) or _LoopGraphs(device, loop)
-        self._buffers = {name: graphs.jobs.address for name, graphs in loops.items()}
-        single = launches.on_device(device, jobs)
-        self._work = [
-            next(single) if isinstance(command, Command) else loops[command.loop.buffer].graphs[command.steps]
-            for command in launches.commands
-        ]
+    def _take(self, program: Program, queue: Queue) -> None:
+        """Makes a working copy of a program, and the graphs that it lacks."""
+        device, template = self._device, program.template
+        self._program, self._extent, self._uploaded = None, (-1, -1), b""
+        self._own = [self._jobs.address(program.job_bytes, queue.handle)]
+        for loop in program.loops:
+            self._loops[loop] = self._loops.get(loop) or _LoopGraphs(device, loop)
+            self._own += self._loops[loop].handles
+        if program.whole:
+            self._whole = _Graph(device, on_device(program.whole, device, self._own[0]))
+            self._own.append(self._whole.handle)
+        self._words = template.image.copy()
+        self._record = GpuCall.from_buffer(self._words.data)
+        self._call, self._pointer = self._record.call, ctypes.byref(self._record)
+        self._address = ctypes.addressof(self._record)
+        self._image_of_jobs = bytes_at(self._record.jobs, program.job_bytes)
+        self._fill, self._pack, self._give = template.enter, template.pack, program.give
+        self._program = program
 
 
 def _explain(code: int, detail: int, row: int, steps: int) -> InvalidArguments:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rnnl.base.errors import Error
+from rnnl.base.errors import Error, Unimplemented
 from rnnl.engines.memory.buffers import Array
 from rnnl.engines.memory.device_buffers import Allocation, Event, GrowingBuffer, order_of, release
 from rnnl.engines.memory.driver import Device
@@ -53,6 +53,8 @@ class Queue:
     def begin(self) -> None:
         """Wait for the imported arrays. This must come before any work on the caller's arrays."""
         if not self._owned:
+            if self.device.is_capturing(self.handle):  # a replay would upload whatever a pinned slot holds by then
+                raise Unimplemented("the stream is under CUDA graph capture, which rnnl's calls cannot be part of")
             self._imports = self._default_order.catch_up(self.handle, self._imports)
 
     def note(self, buffers: object, explain: Callable[..., Error] | None = None) -> None:

@@ -12,12 +12,12 @@ import importlib.util
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from rnnl.base.errors import Error, OutOfMemory
-from rnnl.engines.memory.buffers import Array
+from rnnl.engines.memory.buffers import Array, address_of
 from rnnl.engines.system import forks
 
 INSTALL_ADVICE = 'pip install ".[cuda13]" in a clone of rnnl, or ".[cuda12]" for a driver of CUDA 12'
@@ -25,16 +25,28 @@ LEGACY_STREAM = 1  # the default stream, as the driver, DLPack and __cuda_array_
 PER_THREAD_STREAM = 2
 
 _ATTRIBUTES = ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT", "MEMORY_POOLS_SUPPORTED")
+_LAUNCHER = ("cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernel", "cuGraphLaunch")
+_LAUNCHER_VERSION = 12000  # of CUDA, whose signatures those are called with
 _PARAMETERS = (ctypes.c_uint64, ctypes.c_uint32)
 _SLOTS, _SLOT_BYTES = 64, 1 << 18  # of pinned memory, for uploads
 
 
 class KernelLaunch(NamedTuple):
-    function: object
+    function: int
     grid: tuple[int, int, int]
     threads: int
     job: int  # the address of the kernel's records
     step: int
+
+
+class Launcher(NamedTuple):
+    """What native code needs to queue work: a context, and the addresses of the driver's functions."""
+
+    context: int
+    push_context: int
+    pop_context: int
+    launch: int
+    replay: int
 
 
 @functools.cache
@@ -64,7 +76,10 @@ class Device:
         )
         self.index = index
         self.capability = (major, minor)
-        self._context = _call("cuDevicePrimaryCtxRetain", handle)
+        context = _call("cuDevicePrimaryCtxRetain", handle)
+        functions = (int(_call("cuGetProcAddress", name.encode(), _LAUNCHER_VERSION, 0)) for name in _LAUNCHER)
+        self.launcher = Launcher(int(context), *functions)
+        self._current = _Current(self.launcher)
         self._slots: Iterator[tuple[int, Any]] | None = None
         self._uploading = threading.Lock()
 
@@ -102,12 +117,13 @@ class Device:
             if not self._slots:
                 pinned = int(self._do("cuMemHostAlloc", _SLOTS * _SLOT_BYTES, 0))
                 self._slots = itertools.cycle([(pinned + i * _SLOT_BYTES, self.new_event()) for i in range(_SLOTS)])
-            for start, (slot, copied) in zip(range(0, data.nbytes, _SLOT_BYTES), self._slots):
-                size = min(_SLOT_BYTES, data.nbytes - start)
-                self._do("cuEventSynchronize", copied)
-                ctypes.memmove(slot, data.ctypes.data + start, size)
-                self._do("cuMemcpyHtoDAsync", address + start, slot, size, stream)
-                self.record(copied, stream)
+            with self._current:
+                for start, (slot, copied) in zip(range(0, data.nbytes, _SLOT_BYTES), self._slots):
+                    size = min(_SLOT_BYTES, data.nbytes - start)
+                    _call("cuEventSynchronize", copied)
+                    ctypes.memmove(slot, address_of(data) + start, size)
+                    _call("cuMemcpyHtoDAsync", address + start, slot, size, stream)
+                    _call("cuEventRecord", copied, stream)
 
     def download(self, address: int, size: int, stream: int) -> Array:
         data = np.empty(size, np.uint8)
@@ -115,16 +131,16 @@ class Device:
         self.synchronize(stream)
         return data
 
-    def load(self, ptx: str, entry: str) -> object:
+    def load(self, ptx: str, entry: str) -> int:
         """The handle of a function, compiled from PTX by the driver."""
         image = np.frombuffer(ptx.encode() + b"\0", np.uint8)
-        return self._do("cuModuleGetFunction", self._do("cuModuleLoadData", image.ctypes.data), entry.encode())
+        return int(self._do("cuModuleGetFunction", self._do("cuModuleLoadData", image.ctypes.data), entry.encode()))
 
     def launch(self, launch: KernelLaunch, stream: int) -> None:
         function, grid, threads, *values = launch
         self._do("cuLaunchKernel", function, *grid, threads, 1, 1, 0, stream, (tuple(values), _PARAMETERS), 0)
 
-    def new_graph(self, launches: Sequence[KernelLaunch]) -> Any:
+    def new_graph(self, launches: Sequence[KernelLaunch]) -> int:
         """A graph of the launches in order. It is built node by node, as any thread could spoil a capture."""
         graph = self._do("cuGraphCreate", 0)
         try:
@@ -138,14 +154,11 @@ class Device:
                 pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
                 node.kernelParams = ctypes.addressof(pointers)
                 previous = [self._do("cuGraphAddKernelNode", graph, previous, len(previous), node)]
-            return self._do("cuGraphInstantiate", graph, 0)
+            return int(self._do("cuGraphInstantiate", graph, 0))
         finally:
             self._do("cuGraphDestroy", graph)
 
-    def replay(self, graph: Any, stream: int) -> None:
-        self._do("cuGraphLaunch", graph, stream)
-
-    def free_graph(self, graph: Any) -> None:
+    def free_graph(self, graph: int) -> None:
         self._do("cuGraphExecDestroy", graph)
 
     def new_stream(self) -> int:
@@ -154,6 +167,10 @@ class Device:
 
     def free_stream(self, stream: int) -> None:
         self._do("cuStreamDestroy", stream)
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether a stream's work now goes into somebody's graph."""
+        return bool(self._do("cuStreamIsCapturing", stream))
 
     def new_event(self) -> Any:
         return self._do("cuEventCreate", _api().CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
@@ -176,11 +193,24 @@ class Device:
             self._do("cuStreamSynchronize", stream)
 
     def _do(self, name: str, *arguments: object) -> Any:
-        _call("cuCtxPushCurrent", self._context)
-        try:
+        with self._current:
             return _call(name, *arguments)
-        finally:
-            _api().cuCtxPopCurrent()
+
+
+class _Current:
+    """Makes a device's context the thread's current one for a while. It is quicker than by the bindings."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+        self._push = functools.partial(signature(launcher.push_context), launcher.context)
+        self._pop = functools.partial(signature(launcher.pop_context), ctypes.pointer(ctypes.c_void_p()))
+
+    def __enter__(self) -> None:
+        if status := self._push():
+            _fail("cuCtxPushCurrent", _api().CUresult(status))
+
+    def __exit__(self, *_: object) -> None:
+        self._pop()
 
 
 @functools.cache
@@ -188,10 +218,20 @@ def _api() -> Any:
     return forks.imported("cuda.bindings.driver")
 
 
+def check_launches(status: int) -> None:
+    """Raises for what the driver has answered native code."""
+    if status:
+        _fail("a launch", _api().CUresult(status))
+
+
 def _call(name: str, *arguments: object) -> Any:
-    status, *results = getattr(_api(), name)(*arguments)
-    if status.value:
-        kind = OutOfMemory if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else Error
-        advice = "; the driver is too old for the kernels" if "PTX_VERSION" in status.name else ""
-        raise kind(f"the CUDA driver answered {name} with {status.name}{advice}")
-    return results[0] if results else None
+    answer = getattr(_api(), name)(*arguments)
+    if answer[0]:
+        _fail(name, answer[0])
+    return answer[1] if len(answer) > 1 else None
+
+
+def _fail(name: str, status: Any) -> NoReturn:
+    kind = OutOfMemory if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else Error
+    advice = "; the driver is too old for the kernels" if "PTX_VERSION" in status.name else ""
+    raise kind(f"the CUDA driver answered {name} with {status.name}{advice}")

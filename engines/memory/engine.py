@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -69,6 +69,7 @@ class Stream:
     _queue: Queue | HostQueue
     _owner: object
     _host = 0  # the address of another library's threads, on which a CPU stream runs instead of rnnl's own
+    _lend: ClassVar[Any] = None  # on a framework's GPU stream, gives a tensor of so many bytes as a call's scratchpad
 
     def __init__(self, engine: Engine, *, handle: object = None) -> None:
         queue = device_of(instance("engine", engine, Engine)).queue(handle)

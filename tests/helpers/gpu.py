@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
 import itertools
 import threading
@@ -14,6 +15,14 @@ from rnnl.base.errors import OutOfMemory
 from rnnl.engines.memory import driver
 
 DEFAULT_STREAMS = (0, 1)
+WORD = ctypes.c_uint64
+LAUNCH_TYPES = WORD, *[ctypes.c_uint] * 7, WORD, ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p  # of cuLaunchKernel
+
+
+def launch_of(function, shape, parameters, extra):
+    assert list(shape[4:]) == [1, 1, 0] and not extra
+    values = (kind.from_address(parameters[i]).value for i, kind in enumerate((WORD, ctypes.c_uint)))
+    return function, tuple(shape[:3]), shape[3], *values
 
 
 class InterpretedDevice:
@@ -28,6 +37,13 @@ class InterpretedDevice:
         self._given, self._done = collections.Counter(), collections.Counter()
         self._blocking, self._numbers = set(), itertools.count(0x1000, 0x10)
         self._lock, self._running, self._to_free = threading.RLock(), False, []
+        self.capturing, self._handles = set(), [None]
+        self._callbacks = [
+            ctypes.CFUNCTYPE(ctypes.c_int, *types)(lambda *arguments, call=call: call(*arguments) or 0)
+            for call, types in ((lambda _: 0, [WORD]), (self._launch_from_c, LAUNCH_TYPES), (self.replay, [WORD] * 2))
+        ]
+        nothing, *others = (ctypes.cast(callback, ctypes.c_void_p).value for callback in self._callbacks)
+        self.launcher = driver.Launcher(0, nothing, nothing, *others)
 
     def allocate(self, size, stream=None):
         assert size > 0
@@ -69,7 +85,7 @@ class InterpretedDevice:
 
     def load(self, text, entry):
         with self._busy():
-            return self.machine.load(text, entry)
+            return self._handle_of(self.machine.load(text, entry))
 
     def launch(self, launch, stream):
         self.counts["launch"] += 1
@@ -77,9 +93,10 @@ class InterpretedDevice:
 
     def new_graph(self, launches):
         self.counts["new_graph"] += 1
-        return list(launches)
+        return self._handle_of(list(launches))
 
     def replay(self, graph, stream):
+        graph = self._handles[graph]
         self.counts["replay"] += 1
         self.counts["nodes"] += len(graph)
         self._enqueue(stream, lambda: self._execute(graph))
@@ -91,6 +108,9 @@ class InterpretedDevice:
 
     def free_stream(self, stream):
         self._blocking = self._blocking - {stream}
+
+    def is_capturing(self, stream):
+        return stream in self.capturing
 
     def new_event(self):
         return {}
@@ -162,9 +182,18 @@ class InterpretedDevice:
             self._done[stream] += 1
             work()
 
+    def _handle_of(self, value):
+        with self._lock:
+            self._handles.append(value)
+            return len(self._handles) - 1
+
+    def _launch_from_c(self, function, *rest):
+        *shape, stream, parameters, extra = rest
+        self.launch(launch_of(function, shape, parameters, extra), stream)
+
     def _execute(self, launches):
         for function, grid, threads, *parameters in launches:
-            self.machine.launch(function, grid, (threads, 1, 1), 0, parameters)
+            self.machine.launch(self._handles[function], grid, (threads, 1, 1), 0, parameters)
 
 
 def install(patch, device):

@@ -86,13 +86,6 @@ WRITES_STAMP, COMPARES_STAMP = 1, 2
 
 
 @record
-class ArgumentWord(Record):
-    """A word of the Arguments of a link, or one of the addresses that follow them."""
-
-    value: AddressWord
-
-
-@record
 class LinkRecord(Record):
     """One call of a chain."""
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from rnnl.engines.contract.formulas import FormulaTable
 from rnnl.engines.contract.plan import Wiring
-from rnnl.engines.cpu.abi.call_records import ArgumentWord, CallRecord, LinkRecord
+from rnnl.engines.cpu.abi.call_records import CallRecord, LinkRecord
 from rnnl.engines.cpu.abi.calls import SCRATCHPAD, Template
-from rnnl.engines.cpu.abi.fields import Relocation, Target
+from rnnl.engines.cpu.abi.fields import Relocation, Words
 from rnnl.engines.cpu.abi.images import new
 from rnnl.engines.cpu.target.jit import Symbol
 
@@ -23,14 +23,7 @@ def chained(
     for own, template, ports in zip(extents, templates, wired):
         extent = own or (formulas.steps, formulas.batch)
         addresses = [Relocation(str(port.slot), port.offset) for port in ports]
-        words: list[Target] = [
-            *extent,
-            0,
-            0,
-            Relocation(SCRATCHPAD),
-            *addresses,
-        ]  # as in ``Arguments``; the entry fills in the zeros
-        arguments = [new(ArgumentWord, value=word) for word in words]
+        arguments = Words([*extent, 0, 0, Relocation(SCRATCHPAD), *addresses])  # the entry fills in the zeros
         records.append(new(LinkRecord, entry=template.entry, call=template.image, arguments=arguments))
     root = new(CallRecord, steps=-1, links=records)
     return Template(root, formulas, [str(slot) for slot in range(wiring.slots)], entry)

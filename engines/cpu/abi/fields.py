@@ -64,7 +64,13 @@ class Blank(NamedTuple):
     size: int
 
 
-Target: TypeAlias = Size | Relocation | Symbol | Blank | bytes | Record | Sequence[Record]
+class Words(NamedTuple):
+    """An array of words."""
+
+    values: Sequence[Size | Relocation | Symbol]
+
+
+Target: TypeAlias = Size | Relocation | Symbol | Blank | Words | bytes | Record | Sequence[Record]
 
 if TYPE_CHECKING:
     _Read = TypeVar("_Read")

@@ -9,13 +9,13 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from rnnl.engines.contract.formulas import Formula
 from rnnl.engines.cpu.abi.call_records import LINE_PAIR
-from rnnl.engines.cpu.abi.fields import Blank, Record, Relocation, Span, Target, offset_of
+from rnnl.engines.cpu.abi.fields import Blank, Record, Relocation, Span, Target, Words, offset_of
 from rnnl.engines.cpu.target.jit import Symbol
 from rnnl.engines.memory import buffers
 from rnnl.engines.memory.buffers import Array
@@ -68,7 +68,7 @@ class Image:
         self._offsets = {}
 
     def add(self, value: object) -> int:
-        """The offset of a symbolic record, a list of them, bytes or a Blank, stored once; or of an image's copy."""
+        """The offset of a record, a list of them, bytes, Words or a Blank, stored once; or of an image's copy."""
         if id(value) in self._offsets:
             return self._offsets[id(value)][0]
         if isinstance(value, Image):
@@ -79,6 +79,8 @@ class Image:
             content = value
         elif isinstance(value, Blank):
             content = bytes(value.size)
+        elif isinstance(value, Words):
+            content = bytes(8 * len(value.values))
         else:
             records = value if isinstance(value, list) else [value]
             size = ctypes.sizeof(_kind_of(records[0])) if records else 0
@@ -89,6 +91,8 @@ class Image:
         self._offsets |= {id(record): (start + position * size, record) for position, record in enumerate(records)}
         for position, record in enumerate(records):
             self._write(record, start + position * size)
+        for position, word in enumerate(value.values if isinstance(value, Words) else ()):
+            self._write_word(word, start + 8 * position)
         return start
 
     def point(self, offset: int, target: int) -> None:
@@ -136,18 +140,22 @@ class Image:
             elif issubclass(field, Record):
                 assert value._kind is field, f"{kind.__name__}.{name} must be a {field.__name__}"
                 self._write(value, offset)
-            elif type(value) is Formula:
-                self.sizes.append((offset, value))
-            elif isinstance(value, Relocation):
-                self.relocations.append((offset, value))
-            elif isinstance(value, Symbol):
-                self.symbols.append((offset, value))
-                struct.pack_into("q", self._bytes, offset, value.address)
-            elif isinstance(value, _SymbolicRecord):
-                self._waiting.append((offset, value))
-            elif isinstance(value, list | bytes | Blank | Image):
-                self.point(offset, self.add(value))
             elif field is ctypes.c_float:
                 struct.pack_into("f", self._bytes, offset, value)
             else:
-                struct.pack_into("q", self._bytes, offset, int(value))
+                self._write_word(value, offset)
+
+    def _write_word(self, value: Any, offset: int) -> None:
+        if type(value) is Formula:
+            self.sizes.append((offset, value))
+        elif isinstance(value, Relocation):
+            self.relocations.append((offset, value))
+        elif isinstance(value, Symbol):
+            self.symbols.append((offset, value))
+            struct.pack_into("q", self._bytes, offset, value.address)
+        elif isinstance(value, _SymbolicRecord):
+            self._waiting.append((offset, value))
+        elif isinstance(value, list | bytes | Blank | Words | Image):
+            self.point(offset, self.add(value))
+        else:
+            struct.pack_into("q", self._bytes, offset, int(value))

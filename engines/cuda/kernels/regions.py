@@ -1,4 +1,7 @@
-"""Region: strided elements at an offset into a named buffer, whose address is known only when a call is bound."""
+"""Region: strided elements at an offset into a named buffer, whose address is known only when a call is bound.
+
+Where a call is laid out for any T and N, the sizes, strides and offsets that depend on those are really formulas.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,17 @@ from dataclasses import dataclass, replace
 from rnnl.cells.windows import Window
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.memory_desc import MemoryDesc, byte_strides, type_of
+from rnnl.engines.contract.formulas import divide_up, is_same, least
 from rnnl.engines.contract.strips import dense_strides, round_up
 
 CHUNK = 64  # the bytes of a row that a product takes at a time: 16 for each of four lanes
+REGION_ALIGNMENT = 256
 TILE_ROWS = 8
 TILE = TILE_ROWS * CHUNK  # one 16-byte load for each lane of a warp
 
 
 def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+    return divide_up(count, size)
 
 
 def padded(count: int, data_type: DataType) -> int:
@@ -51,10 +56,12 @@ class Region:
         kept = []
         for item in key if isinstance(key, tuple) else (key,):
             size, stride = (1, 0) if item is None else axes.pop(0)
-            chosen = range(size)[slice(None) if item is None else item]
-            if isinstance(chosen, range):
-                kept.append((len(chosen), stride * chosen.step))
-            offset += stride * (chosen.start if isinstance(chosen, range) else chosen)
+            if item is None or isinstance(item, slice):
+                start, count, step = _chosen(item or slice(None), size)
+                kept.append((count, stride * step))
+            else:
+                start = range(size)[item] if isinstance(size, int) and isinstance(item, int) else item
+            offset += stride * start
         return self._with(kept + axes, offset)
 
     def through(self, window: Window) -> Region:
@@ -88,6 +95,18 @@ class Region:
         return Region(self.buffer, offset, self.type, shape, strides, self.by_tile)
 
 
+def _chosen(part: slice, size: int) -> tuple[int, int, int]:
+    """The start, the count and the step of a slice. With formulas, it must go forward by ones, or be all backward."""
+    if all(isinstance(number, int | None) for number in (size, part.start, part.stop)):
+        chosen = range(size)[part]
+        return chosen.start, len(chosen), chosen.step
+    if part.step == -1:
+        return size - 1, size, -1
+    start = 0 if part.start is None or is_same(part.start, 0) else least(part.start, size)
+    stop = size if part.stop is None or is_same(part.stop, size) else least(part.stop, size)
+    return start, stop - start, 1
+
+
 ABSENT = Region("", 0, DataType.f32, (), ())
 
 
@@ -100,7 +119,7 @@ class Space:
 
     def take(self, data_type: DataType, *shape: int) -> Region:
         tensor = Region.dense(self.buffer, self.size, data_type, shape)
-        self.size += round_up(math.prod(shape) * data_type.itemsize, 256)
+        self.size += round_up(math.prod(shape) * data_type.itemsize, REGION_ALIGNMENT)
         return tensor
 
     def take_tiles(self, data_type: DataType, *shape: int) -> Region:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from rnnl.engines.codegen.values import I8, I32, I64, Value, Variable
+from rnnl.engines.contract.contents import BY_BATCH, BY_STEP
 from rnnl.engines.cuda.kernels import records
 from rnnl.engines.cuda.kernels.regions import ABSENT, Region
 from rnnl.engines.cuda.kernels.trace import GpuFunction
@@ -74,7 +75,7 @@ class ScheduleJob(NamedTuple):
     cuts: Region  # likewise: whether a reset lies between a step and the next valid one, or the end
     uncut: Region  # (D, N): whether none precedes the first valid step
     stamp: Region  # the workspace's
-    expected: Region  # all its words but the last
+    expected: Region  # all its words but the last, before T and N are added
     status: Region
     kind: int
     has_resets: int
@@ -146,6 +147,8 @@ def schedule(k: GpuFunction) -> int:
             with k.when(job.stamping > IGNORE):
                 last = word == STAMP_WORDS - 1
                 expected = digest.value.cast("zext", I64) if last else k.load(job.expected[8 * word,], I64)
+                if word == 1:
+                    expected += job.steps.cast("zext", I64) * BY_STEP + job.batch.cast("zext", I64) * BY_BATCH
                 with k.when(job.stamping.equals(WRITE)):
                     k.store(job.stamp[8 * word,], expected)
                 with k.when(k.load(job.stamp[8 * word,], I64).differs(expected)):

@@ -11,12 +11,13 @@ from collections import defaultdict
 from rnnl.cells.compiler.program import OuterProduct, Ref, Stack
 from rnnl.cells.windows import Window
 from rnnl.descriptors.tensors import Extent, gradient_name
+from rnnl.engines.contract import formulas
 from rnnl.engines.cuda.kernels.copy import SOURCE, CopyJob
 from rnnl.engines.cuda.kernels.product import SIDES
 from rnnl.engines.cuda.kernels.regions import CHUNK, Region, ceil_div, padded
 from rnnl.engines.cuda.kernels.schedule import VALID
 from rnnl.engines.cuda.plan.forward_pass import F32, Decisions, ForwardPass
-from rnnl.engines.cuda.plan.launches import Launches, move
+from rnnl.engines.cuda.plan.launches import Launches, Steps, move
 from rnnl.engines.cuda.plan.packing import gradient_type
 from rnnl.engines.cuda.plan.phases import operand_kind
 
@@ -24,7 +25,7 @@ _CHUNKS_A_PART = 16  # at least, when the depth of a product is split to give ev
 
 
 class BackwardPass(ForwardPass):
-    """A backward pass for one T and N. Its base class finds the tape, and replays from checkpoints."""
+    """A backward pass. Its base class finds the tape, and replays from checkpoints."""
 
     def __init__(self, decisions: Decisions, extent: Extent) -> None:
         super().__init__(decisions, extent)
@@ -50,8 +51,8 @@ class BackwardPass(ForwardPass):
             rows = outer.weights.shape[1]
             columns = outer.weights.shape[2] * self._pitch(outer)
             blocks = directions * ceil_div(rows, SIDES[0]) * ceil_div(columns, SIDES[0])
-            most = depth * self._type.itemsize // CHUNK // _CHUNKS_A_PART
-            parts = max(1, min(2 * decisions.processors // blocks, most))
+            deep = depth * self._type.itemsize // CHUNK // _CHUNKS_A_PART
+            parts = formulas.most(1, formulas.least(2 * decisions.processors // blocks, deep))
             self._partials.append(self.scratch.take(F32, layers, directions, parts, rows, columns))
 
     def build(self) -> Launches:
@@ -118,14 +119,14 @@ class BackwardPass(ForwardPass):
     def _pitch(self, outer: OuterProduct) -> int:
         return padded(outer.weights.shape[3], self._type)
 
-    def _add_outers(self, layer: int, steps: range, adds: bool) -> None:
-        depth = padded(len(steps) * self.extent.batch, self._type)
+    def _add_outers(self, layer: int, steps: Steps, adds: bool) -> None:
+        depth = padded(steps.length * self.extent.batch, self._type)
         levels = self.levels[:, steps.start : steps.stop].merged(1)[:, None]
         least = VALID if self.validity else 0  # the values of a step that is not valid may be NaN
         columns = {buffer: region[:, :, :depth] for buffer, region in self._columns.items()}
-        sources = [self._rows(buffer, layer, len(steps)).permuted(0, 2, 1) for buffer in columns]
+        sources = [self._rows(buffer, layer, steps.length).permuted(0, 2, 1) for buffer in columns]
         jobs = [move(*pair, levels=levels, least=least) for pair in zip(columns.values(), sources)]
-        live = self.tables.selection(steps if self.extent.batch else range(0))
+        live = self.tables.selection(Steps(0, 0) if formulas.is_same(self.extent.batch, 0) else steps)
         self.launches.copy(*(job._replace(selection=live) for job in jobs))
         kind = operand_kind(self.operation, self._type, backward=True)
         for outer, partials in zip(self._frame.program.outers, self._partials):

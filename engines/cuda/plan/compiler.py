@@ -37,7 +37,7 @@ def architecture(capability: tuple[int, int]) -> int:
 
 
 @functools.cache
-def loaded(device: Device, recipe: Recipe) -> tuple[object, int]:
+def loaded(device: Device, recipe: Recipe) -> tuple[int, int]:
     """The device's function, and the threads of its block."""
     ptx, threads = compiled(recipe, architecture(device.capability))
     return device.load(ptx, ENTRY), threads

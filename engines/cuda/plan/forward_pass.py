@@ -1,4 +1,4 @@
-"""The launches of a forward pass, for one T and N.
+"""The launches of a forward pass. Without checkpoints, T and N may be formulas, and then stand for any but 0.
 
 Copies bring the arguments into a frame's buffers, in which each direction has its steps in its own order and the rows
 are ranked, and take the results out again. So the other kernels know of no strides, directions or conversions. With
@@ -12,21 +12,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnnl.base.errors import Unimplemented
 from rnnl.cells.compiler.program import Carry, Link, Program
 from rnnl.cells.compiler.variants import CUTS
 from rnnl.descriptors.enums import DataType
-from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc
+from rnnl.descriptors.memory_desc import RUNTIME_DIM, MemoryDesc, strides_for, type_of
 from rnnl.descriptors.tensors import Extent, gradient_name
 from rnnl.engines.contract import precision
 from rnnl.engines.contract.contents import STAMP_BYTES, stamp_of
+from rnnl.engines.contract.formulas import most
 from rnnl.engines.contract.operation import Operation
 from rnnl.engines.cuda.kernels import rows, schedule
 from rnnl.engines.cuda.kernels.copy import AS_IS, DEQUANTIZE, QUANTIZE, SOURCE, TARGET, CopyJob
 from rnnl.engines.cuda.kernels.regions import ABSENT, Region, Space, ceil_div
 from rnnl.engines.cuda.plan.compiler import Recipe
 from rnnl.engines.cuda.plan.frame import GpuFrame, tape_of
-from rnnl.engines.cuda.plan.launches import MAX_COUNT, Launches, move
+from rnnl.engines.cuda.plan.launches import MAX_COUNT, Launches, Steps, move
 from rnnl.engines.cuda.plan.packing import Fragments
 from rnnl.engines.cuda.plan.phases import Phases
 from rnnl.engines.cuda.plan.validity import ValidityTables
@@ -47,7 +47,7 @@ class Decisions(NamedTuple):
 
 
 class ForwardPass:
-    """A forward pass for one T and N. Making it lays out the buffers, and ``build`` lists the launches."""
+    """A forward pass. Making it lays out the buffers, and ``build`` lists the launches."""
 
     def __init__(self, decisions: Decisions, extent: Extent) -> None:
         self.operation = operation = decisions.operation
@@ -56,10 +56,10 @@ class ForwardPass:
         self.persistent = decisions.persistent
         self.launches = Launches(decisions.processors, varies=RUNTIME_DIM in operation.problem.extent)
         steps, batch, layers, directions = extent
-        self.span = min(operation.interval or steps, steps)
-        self.segment_count = ceil_div(steps, self.span) if self.span else 1
+        self.span = min(operation.interval, steps) if operation.interval else steps
+        self.segment_count = max(1, ceil_div(steps, operation.interval)) if operation.interval else 1
         self.args = {
-            name: Region.of(name, operation.tensors[name].layout_at(layout, extent))
+            name: _region_of(name, layout, operation.tensors[name].dims_at(extent))
             for name, layout in decisions.layouts.items()
             if layout.format_kind == "blocked"
         }
@@ -131,7 +131,7 @@ class ForwardPass:
                 self.phases.run(layer, steps, self.persistent)
             for link in frame.program.outputs:
                 self.repeat(frame, link, steps, backward=False)
-            finals = self.final_states(frame, len(steps)) if index == self.segment_count - 1 else []
+            finals = self.final_states(frame, steps.length) if index == self.segment_count - 1 else []
             self.deliver(frame, steps, self.extent.layers - 1, targets, sums, finals)
             staged = []
         merged = self._merged.items()
@@ -142,11 +142,11 @@ class ForwardPass:
         """The copies that pack the weights. The launch that checks the lengths and the stamp is listed first."""
         steps, batch, _, directions = self.extent
         args = self.args
-        if directions * max(steps, 1) * max(batch, 1) > MAX_COUNT:
-            raise Unimplemented(f"the GPU kernels take at most {MAX_COUNT} steps in all, over rows and directions")
+        complaint = f"the GPU kernels take at most {MAX_COUNT} steps in all, over rows and directions"
+        self.launches.limit(directions * most(steps, 1) * most(batch, 1), MAX_COUNT, complaint)
         stamping = {"forward_training": schedule.WRITE, "backward": schedule.COMPARE}.get(self.desc.prop_kind, 0)
         if self.validity or stamping or CUTS in args:
-            stamp = np.frombuffer(stamp_of(self.operation, TAPE_FORMAT, self.extent), np.uint8)
+            stamp = np.frombuffer(stamp_of(self.operation, TAPE_FORMAT, Extent(0, 0, *self.extent[2:])), np.uint8)
             job = schedule.ScheduleJob(
                 self.tables.ranking,
                 self.validity or ABSENT,
@@ -173,8 +173,9 @@ class ForwardPass:
             *map(move, self._carries.values()),
         ]
 
-    def segment(self, index: int) -> range:
-        return range(self.extent.steps)[index * self.span :][: self.span]
+    def segment(self, index: int) -> Steps:
+        start = index * self.span
+        return Steps(start, min(self.span, self.extent.steps - start) if index else self.span)
 
     def prepared(self, frame: GpuFrame) -> list[CopyJob]:
         """The copies that a frame needs once."""
@@ -214,24 +215,24 @@ class ForwardPass:
         whole = self.args[name] if self.operation.graph.stacks else self.args[name][None, None]
         return whole[:, :, :, start : start + like.shape[-1]]
 
-    def inputs(self, frame: GpuFrame, steps: range, layer: int) -> list[CopyJob]:
+    def inputs(self, frame: GpuFrame, steps: Steps, layer: int) -> list[CopyJob]:
         """The copies that bring a segment's inputs into the frame. ``layer`` is the one that runs first."""
         jobs = []
         stack = frame.program.stack
         for link in frame.program.inputs:
             if link.tensor == CUTS:
                 continue
-            buffer = frame.sequence(link.buffer, layer if stack and link.buffer == stack.input else 0, len(steps))
+            buffer = frame.sequence(link.buffer, layer if stack and link.buffer == stack.input else 0, steps.length)
             given = self.args.get(link.tensor)
             for direction in range(self.extent.directions):
                 source = given and self._channels(given, link, buffer.shape[-1], direction, steps)
                 jobs.append(self.tables.ranked(self._masked(buffer[direction], source, link, direction, steps), SOURCE))
         return jobs
 
-    def repeat(self, frame: GpuFrame, link: Link, steps: range, backward: bool) -> None:
+    def repeat(self, frame: GpuFrame, link: Link, steps: Steps, backward: bool) -> None:
         """List the launch for ``masked_output_repeat``, in the top layer's buffer of an output or its gradient."""
         if carry := self._carries.get((self._output_of.get(link.tensor, ""), link.start)):
-            values = frame.sequence(link.buffer, self.extent.layers - 1, len(steps))
+            values = frame.sequence(link.buffer, self.extent.layers - 1, steps.length)
             job = rows.RepeatJob(self.tables.timeline(steps), values, carry, values.shape[-1])
             grid = (self.extent.batch, self.extent.directions, 1)
             self.launches.launch(Recipe(rows.repeat, (values.type, backward)), grid, job)
@@ -239,7 +240,7 @@ class ForwardPass:
     def deliver(
         self,
         frame: GpuFrame,
-        steps: range,
+        steps: Steps,
         layer: int,
         targets: Mapping[str, Region],
         sums: bool,
@@ -249,7 +250,7 @@ class ForwardPass:
         wanted = [link for link in frame.program.outputs if link.tensor in targets]
         for direction in range(self.extent.directions):
             for link in wanted:
-                values, target = frame.sequence(link.buffer, layer, len(steps))[direction], targets[link.tensor]
+                values, target = frame.sequence(link.buffer, layer, steps.length)[direction], targets[link.tensor]
                 job = self._masked(
                     self._channels(target, link, values.shape[-1], direction, steps), values, link, direction, steps
                 )
@@ -261,14 +262,14 @@ class ForwardPass:
                 self.launches.copy(*others)
                 others = []
 
-    def _channels(self, whole: Region, link: Link, width: int, direction: int, steps: range) -> Region:
+    def _channels(self, whole: Region, link: Link, width: int, direction: int, steps: Steps) -> Region:
         """A link's part of a (T, N, C) tensor, for those steps as the direction counts them."""
         halves = self.desc.direction == "bidirectional_concat" and link.tensor in self._output_of
         first = link.start + (direction * whole.shape[-1] // 2 if halves else 0)
         backwards = direction or self.desc.direction == "right2left"
         return whole[:: -1 if backwards else 1][steps.start : steps.stop, :, first : first + width]
 
-    def _masked(self, dst: Region, src: Region | None, link: Link, direction: int, steps: range) -> CopyJob:
+    def _masked(self, dst: Region, src: Region | None, link: Link, direction: int, steps: Steps) -> CopyJob:
         """A copy that takes a real zero for each step that is not valid, or has no earlier output to repeat."""
         repeats = self.repeats and link.tensor in self._output_of
         least = (schedule.BETWEEN if repeats else schedule.VALID) if self.validity else 0
@@ -288,3 +289,11 @@ class ForwardPass:
         scale, shift = precision.data_qparams(self.operation.attr)
         decodes = operation.scheme == "static" and name in operation.graph.narrow and self.args[name].type == F32
         return DEQUANTIZE if decodes else AS_IS, scale, terms * shift
+
+
+def _region_of(name: str, layout: MemoryDesc, dims: tuple[int, ...]) -> Region:
+    """That of an argument, with these dims in place of any runtime ones."""
+    if RUNTIME_DIM not in layout.dims:
+        return Region.of(name, layout)
+    data_type = type_of(layout)
+    return Region(name, 0, data_type, dims, tuple(stride * data_type.itemsize for stride in strides_for(layout, dims)))

@@ -1,4 +1,4 @@
-"""GpuFrame: where the buffers of a Program lie, for one T and N.
+"""GpuFrame: where the buffers of a Program lie.
 
 Each is (copies, D, T, N, planes, units), with one segment's steps in each direction's own order. There is a copy for
 each layer if the buffer outlasts its layer's turn. What a product reads or writes is padded.
@@ -12,6 +12,7 @@ from rnnl.cells.compiler.program import Carry, Product, Program, Ref
 from rnnl.cells.compiler.variants import CUTS
 from rnnl.descriptors.enums import DataType
 from rnnl.descriptors.tensors import Extent
+from rnnl.engines.contract.formulas import least, most
 from rnnl.engines.cuda.kernels.copy import CopyJob
 from rnnl.engines.cuda.kernels.regions import ABSENT, Region, Space, padded
 from rnnl.engines.cuda.plan.launches import move
@@ -119,8 +120,8 @@ class GpuFrame:
         data_type = self._data_type if narrow or (stack and number == stack.below) else DataType.f32
         data_type = gradient_type(self._data_type) if gradient else data_type
         copies = layers if number in self._per_layer else min(layers, 2) if stack and number == stack.output else 1
-        ways = max(1, min(steps, WAYS)) if number in self._hoisted else 1
+        ways = most(1, least(steps, WAYS)) if number in self._hoisted else 1
         count = {"rows": 1, "vector": 1, "history": steps + 1, "total": ways}.get(kind, steps)
-        rows = {"vector": 1, "total": max(batch, 1)}.get(kind, batch)
+        rows = {"vector": 1, "total": most(batch, 1)}.get(kind, batch)
         pitch = padded(width, data_type) if number in self._operands | self._results else width
         return space.take(data_type, copies, directions, count, rows, planes, pitch)

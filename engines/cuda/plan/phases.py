@@ -12,6 +12,7 @@ from rnnl.cells.compiler.program import Instruction, Phase, Product, Ref, Stage
 from rnnl.cells.operations import Op
 from rnnl.descriptors.enums import DataType
 from rnnl.engines.contract import precision
+from rnnl.engines.contract.formulas import is_same, least
 from rnnl.engines.contract.operation import Operation
 from rnnl.engines.contract.strips import Section, seen_through
 from rnnl.engines.cuda.kernels import persistent, rows, step
@@ -30,7 +31,7 @@ from rnnl.engines.cuda.kernels.stage import (
 )
 from rnnl.engines.cuda.plan.compiler import Recipe
 from rnnl.engines.cuda.plan.frame import WAYS, GpuFrame
-from rnnl.engines.cuda.plan.launches import Command, Launches
+from rnnl.engines.cuda.plan.launches import Command, Launches, Steps
 from rnnl.engines.cuda.plan.packing import Packed
 from rnnl.engines.cuda.plan.residence import Residence, residence_of
 from rnnl.engines.cuda.plan.validity import ValidityTables
@@ -97,7 +98,7 @@ class Phases:
         self._backward = backward
         self._weights = {product: weights[Section(product.weights, backward)] for product in frame.program.products()}
         self._layer = 0
-        self._steps = range(0)
+        self._steps = Steps(0, 0)
         steps, batch, _, directions = frame.segment
         stepped = frame.program.products(frame.program.step)
         self._quantized = {}
@@ -107,8 +108,8 @@ class Phases:
                 integers = scratch.take(DataType.s8, *shape, packed.tiles.shape[-1])
                 self._quantized[product] = integers, scratch.take(DataType.f32, *shape)
 
-    def run(self, layer: int, steps: range, persists: bool = False) -> None:
-        if steps and self._frame.segment.batch:
+    def run(self, layer: int, steps: Steps, persists: bool = False) -> None:
+        if not is_same(steps.length * self._frame.segment.batch, 0):
             self._layer = layer
             self._steps = steps
             self._hoisted(self._program.before)
@@ -120,12 +121,12 @@ class Phases:
 
     def _hoisted(self, phases: Sequence[Phase]) -> None:
         """List the launches of phases that take all the steps at once."""
-        count = len(self._steps)
+        count = self._steps.length
         waiting = list[Stage]()
 
         def flush() -> None:
             adds_up = any(port.kind == "total" for stage in waiting if stage.kernel for port in stage.kernel.ports)
-            self._launches.repeat(self._by_rows(waiting, count, min(count, WAYS) if adds_up else count), range(1))
+            self._launches.add(self._by_rows(waiting, count, least(count, WAYS) if adds_up else count))
             waiting.clear()
 
         for phase in phases:
@@ -136,7 +137,7 @@ class Phases:
                 early: list[Command] = []
                 whole = self._frame.operand(product, self._layer)[:, :count].merged(1)[:, None]
                 operand, how = self._as_multiplied(product, whole, early)
-                self._launches.repeat(early, range(1))
+                self._launches.add(early)
                 result = self._frame.view(Ref(product.result), self._layer)[:, :count].merged(3).merged(1)[:, None]
                 live = self._tables.selection(self._steps)
                 kind, tiles = self._kind(product), self._tiles(product)
@@ -146,7 +147,7 @@ class Phases:
 
     def _stepped(self) -> None:
         """List the steps' launches. Stages without a product wait for the next that has one, and share a launch."""
-        order = range(len(self._steps))[:: -1 if self._backward else 1]
+        count, stride = self._steps.length, -1 if self._backward else 1
         commands = list[Command]()
         waiting = list[Stage]()
         for phase in self._program.step:
@@ -156,11 +157,11 @@ class Phases:
                 waiting = []
             waiting += [stage for stage in stages if not stage.products]
         if not commands:
-            self._launches.repeat(self._by_rows(waiting, len(order), stride=order.step), order[:1])
+            self._launches.add(self._by_rows(waiting, count, stride=stride), count - 1 if self._backward else 0)
             return
-        self._launches.loop([*commands, *self._by_rows(waiting, looped=True)], order)
+        self._launches.loop([*commands, *self._by_rows(waiting, looped=True)], count, stride)
         if self._backward:
-            self._launches.repeat(self._with_products(self._operation.closing_stages()), range(-1, 0))
+            self._launches.add(self._with_products(self._operation.closing_stages()), -1)
 
     def _by_rows(
         self, stages: Sequence[Stage], count: int = 1, ways: int = 1, stride: int = 1, looped: bool = False
@@ -184,7 +185,7 @@ class Phases:
             form, job = self._stage(stage, commands)
             alike[form, ceil_div(stage.units, UNITS)].append(job)
         for (form, blocks), jobs in alike.items():
-            tiles = 1 if batch <= COLUMNS and not self._launches.varies else step.TILES
+            tiles = 1 if not self._launches.varies and batch <= COLUMNS else step.TILES
             planes = directions * len(jobs)
             grid = (self._launches.blocks(ceil_div(batch, tiles * COLUMNS), blocks * planes), blocks, planes)
             records = [self._tables.timeline(self._steps), *(record for job in jobs for record in job.records())]

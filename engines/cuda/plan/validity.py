@@ -8,7 +8,7 @@ from rnnl.engines.cuda.kernels.copy import CopyJob
 from rnnl.engines.cuda.kernels.regions import Space
 from rnnl.engines.cuda.kernels.schedule import ALL, VALID, RowRanking, Selection
 from rnnl.engines.cuda.kernels.stage import Timeline
-from rnnl.engines.cuda.plan.launches import Launches
+from rnnl.engines.cuda.plan.launches import Launches, Steps
 
 
 class ValidityTables:
@@ -25,17 +25,17 @@ class ValidityTables:
         )
         shapes = [(batch,), (batch,), (directions, steps), (directions, steps * batch), (directions, steps + 1)]
         self.ranking = RowRanking(*(scratch.take(DataType.s32, *rest, last if ragged else 0) for *rest, last in shapes))
-        self._live = self.ranking.live if ragged else launches.uniform(batch, DataType.s32, directions, steps)
+        self._live = self.ranking.live if ragged else launches.uniform_count(batch, directions, steps)
 
-    def timeline(self, steps: range) -> Timeline:
+    def timeline(self, steps: Steps) -> Timeline:
         _, batch, _, directions = self._extent
-        return Timeline(self.levels[:, steps.start :], self._live[:, steps.start :], directions, len(steps), batch)
+        return Timeline(self.levels[:, steps.start :], self._live[:, steps.start :], directions, steps.length, batch)
 
-    def selection(self, steps: range) -> Selection:
+    def selection(self, steps: Steps) -> Selection:
         if not self._ragged:
             return ALL
         starts = self.ranking.starts[:, steps.start :]
-        return Selection(self.ranking.slots, starts, len(steps), steps.start * self._extent.batch)
+        return Selection(self.ranking.slots, starts, steps.length, steps.start * self._extent.batch)
 
     def ranked(self, job: CopyJob, callers: int) -> CopyJob:
         """The copy, with the rows of the argument (the side ``callers``) taken in the order of the ranking."""

@@ -6,10 +6,9 @@ All that does not change from call to call is worked out once, as a cell's step 
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
-from itertools import compress, starmap
+from itertools import accumulate, compress, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -129,7 +128,7 @@ class Launcher:
         results = form.result_shapes((*leading, form.input))
         states = results[self._first_state :]
         given = (*leading, form.input), *states[: self.setting.state_count]
-        new = tuple((shape, _dense_strides(shape), self.setting.dtype) for shape in results)
+        new = tuple([(shape, _dense_strides(shape), self.setting.dtype) for shape in results])
         spare = self.runner.spare_size(steps, batch) if self.runner.needs_spare else 0
         return Sizes(steps, batch, given, (results[0], *states), new, spare)
 
@@ -156,7 +155,7 @@ class Launcher:
             chain = self.runner.training
             memory = reserve
         arguments = *given, *written[self._first_state :], *others, 0 if memory is None else memory.data_ptr()
-        chain.run(self._stream or stream_for(self.runner.stack.engine), steps, batch, arguments)
+        chain.run(self._stream or stream_for(self.runner.stack.engine, x), steps, batch, arguments)
         return results
 
     def backward(
@@ -202,7 +201,8 @@ class Launcher:
         of_forward = *found, *weights, *validity, tape[0], 0 if spare is None else spare.data_ptr()
         of_gradients = new[0], dy, *new[1:count], *of_final, *of_weights
         chain = self.runner.backward(self._gradients(has, wanted, bool(sums), is_batch_first))
-        chain.run(self._stream or stream_for(self.runner.stack.engine), steps, batch, of_forward + of_gradients)
+        stream = self._stream or stream_for(self.runner.stack.engine, reserve)
+        chain.run(stream, steps, batch, of_forward + of_gradients)
 
         if tally and (sums or tally.is_awaited()):
             if not sums:
@@ -257,4 +257,4 @@ def _is_batch_first(dy: Tensor | None) -> bool:
 
 
 def _dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return (*accumulate(shape[:0:-1], operator.mul, initial=1),)[::-1]

@@ -90,7 +90,7 @@ class Launch:
             size = max(workspace.numel(), self.one_pass.workspace_size(steps, batch))
             workspace = tensors.as_described("workspace", workspace, (size,), torch.uint8, self._device)
             addresses.append(workspace.data_ptr())
-        stream = self._host_stream or tensors.stream_for(self._engine)
+        stream = self._host_stream or tensors.stream_for(self._engine, given[0])
         self.one_pass.chain.run(stream, steps, batch, self._in_order(addresses))
         return results
 

@@ -96,3 +96,8 @@ def hide_frames_from_dynamo(function: Callable[..., Any]) -> None:
     """Dynamo then never starts a graph in this function, but still reads it as part of a caller's."""
     if not hide_from_dynamo(function):
         eval_frame.skip_code(function.__code__)
+
+
+def current_cuda_stream(index: int) -> int:
+    """Its address. ``torch.cuda.current_stream`` would build an object for it, in Python, at every call."""
+    return torch._C._cuda_getCurrentRawStream(index)

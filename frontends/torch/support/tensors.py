@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,8 +15,8 @@ from rnnl.descriptors.enums import DataType
 from rnnl.engines.memory import buffers, loans
 from rnnl.engines.memory.buffers import CACHE_LINE
 from rnnl.engines.memory.engine import Engine, Stream
-from rnnl.frontends.torch.support.internals import LIBRARY_PATH, _has_storage, _neg_view
-from rnnl.primitives.back_ends import guest_stream
+from rnnl.frontends.torch.support.internals import LIBRARY_PATH, _has_storage, _neg_view, current_cuda_stream
+from rnnl.primitives.back_ends import guest_stream, lending_stream
 
 DATA_TYPES = {torch.float32: DataType.f32, torch.bfloat16: DataType.bf16, torch.float16: DataType.f16}
 TORCH_TYPES = {ours: theirs for theirs, ours in DATA_TYPES.items()}
@@ -117,11 +118,15 @@ def engine_for(device: torch.device, threads: int) -> Engine:
     return Engine("cpu", threads=threads) if device.type == "cpu" else Engine("gpu", device.index)
 
 
-def stream_for(engine: Engine) -> Stream:
-    """A stream on PyTorch's threads, or its current CUDA stream, which keeps its work in order with ours."""
+def stream_for(engine: Engine, like: Tensor | None = None) -> Stream:
+    """A stream on PyTorch's threads, or its current CUDA stream, which keeps its work in order with ours.
+
+    On a GPU, a call's scratchpad is then a tensor on the device of ``like``.
+    """
     if engine.kind == "cpu":
         return guest_stream(engine, LIBRARY_PATH)
-    return Stream(engine, handle=torch.cuda.current_stream(engine.index).cuda_stream)
+    stream = Stream(engine, handle=current_cuda_stream(engine.index))
+    return stream if like is None else lending_stream(stream, functools.partial(workspace, like=like))
 
 
 def workspace(size: int, like: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64
 from pathlib import Path
 
 import numpy as np
-from helpers.gpu import Foreign, InterpretedDevice
+from helpers.gpu import LAUNCH_TYPES, Foreign, InterpretedDevice, launch_of
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, UNKNOWN = 1, 2, 201, 999
 CONTEXT, MEMORY_POOLS = 0xC0, 115
@@ -47,12 +47,6 @@ def exported(*types, needs_context=True):
 def keep(out, value):
     out[0] = next(numbers)
     handles[out[0]] = value
-
-
-def launch_of(function, shape, parameters, extra):
-    assert list(shape[4:]) == [1, 1, 0] and not extra
-    values = (kind.from_address(parameters[i]).value for i, kind in enumerate((c_uint64, c_uint)))
-    return handles[function], tuple(shape[:3]), shape[3], *values
 
 
 @exported(c_uint, needs_context=False)
@@ -162,10 +156,10 @@ def cuModuleLoadData(out, image):
 
 @exported(Out, c_uint64, c_char_p)
 def cuModuleGetFunction(out, module, name):
-    keep(out, device.load(handles[module], name.decode()))
+    out[0] = device.load(handles[module], name.decode())
 
 
-@exported(c_uint64, *[c_uint] * 7, c_uint64, POINTER(c_void_p), c_void_p)
+@exported(*LAUNCH_TYPES)
 def cuLaunchKernel(function, *rest):
     *shape, stream, parameters, extra = rest
     device.launch(launch_of(function, shape, parameters, extra), stream)
@@ -224,6 +218,17 @@ def cuStreamWaitEvent(stream, event, flags):
     device.follow(handles[event], stream)
 
 
+@exported(c_uint64, POINTER(c_int))
+def cuStreamIsCapturing(stream, out):
+    out[0] = device.is_capturing(stream)
+
+
+@exported(c_char_p, POINTER(c_void_p), c_int, c_uint64, POINTER(c_int), needs_context=False)
+def cuGetProcAddress(name, out, version, flags, status):
+    assert (version, flags) == (12000, 0)
+    out[0], status[0] = ctypes.cast(functions[name], c_void_p), 0
+
+
 @exported(Out, c_uint)
 def cuEventCreate(out, flags):
     keep(out, device.new_event())
@@ -265,10 +270,14 @@ def shared_object(soname, symbol, address):
     )
 
 
-def main(folder):
+def load(folder):
     library, address = Path(folder, "libcuda.so.1"), ctypes.cast(get_proc_address, c_void_p).value
     library.write_bytes(shared_object(b"libcuda.so.1", b"cuGetProcAddress_v2", address))
     ctypes.CDLL(str(library))
+
+
+def main(folder):
+    load(folder)
     import pytest
     from helpers import harness, oracle
     from helpers.problems import make
@@ -283,6 +292,10 @@ def main(folder):
     for number, target in enumerate(targets):  # more uploads in flight than the driver module has slots
         rnnl.reorder(np.arange(*target.desc.dims) + number, target, stream=stream)
     stream.wait()
+    device.capturing.add(0)
+    with pytest.raises(rnnl.Unimplemented, match="capture"):
+        rnnl.reorder(np.zeros(3), targets[1], stream=stream)
+    device.capturing.clear()
     assert all((it.numpy() == np.arange(*it.desc.dims) + number).all() for number, it in enumerate(targets))
     run = harness.Pass(
         make("tanh"), "forward_inference", harness.Setup("steps", "gpu", runtime_dims=True, user_scratchpad=False)

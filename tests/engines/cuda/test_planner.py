@@ -13,7 +13,6 @@ from rnnl.descriptors.attr import Attributes
 from rnnl.descriptors.rnn_desc import extent_of
 from rnnl.engines.cuda.implementations import plan_for
 from rnnl.engines.cuda.kernels.trace import GpuFunction
-from rnnl.engines.cuda.plan.launches import Command
 from rnnl.engines.memory import driver
 
 with open(ROOT / "benchmarks/shapes.csv") as file:
@@ -69,7 +68,7 @@ def test_with_runtime_dims_one_step_names_the_kernels_of_every_t_and_n(prop):
     desc = harness.describe(make("gru", hidden=200), prop, harness.Setup("steps", runtime_dims=True))
     plan = plan_for(False, desc, Attributes(), 132)
     first, large = (plan.laid_out(extent_of(desc)._replace(steps=n, batch=n)).build() for n in (1, 300))
-    assert {it.recipe for it in large.commands if isinstance(it, Command)} <= set(first.recipes())
+    assert {it.recipe for it in large.singles()} <= {it.recipe for it in first.singles()}
 
 
 def test_checkpoints_save_memory():

@@ -11,15 +11,16 @@ from helpers.pytorch.twins import assert_close, call, passes, twins
 from torch import nn
 
 import rnnl
+from rnnl.engines.cuda.plan.forward_pass import ForwardPass
 from rnnl.engines.memory import driver
 from rnnl.frontends.shared.stacks import Gradients
-from rnnl.frontends.torch import GRU, GRUCell, Scan, convert
+from rnnl.frontends.torch import GRU, LSTM, GRUCell, Scan, convert
 from rnnl.frontends.torch.modules import eager
 from rnnl.frontends.torch.modules.launcher import live_launcher, setting_of
 from rnnl.frontends.torch.modules.weights import PackedWeights
 from rnnl.frontends.torch.scan import calls, launches
 from rnnl.frontends.torch.scan.program import Program
-from rnnl.frontends.torch.support import versions
+from rnnl.frontends.torch.support import tensors, versions
 
 
 class OnSecondGpu:
@@ -43,7 +44,7 @@ class OnSecondGpu:
         return SimpleNamespace(nbytes=lambda: self.nbytes, data_ptr=self.data_ptr)
 
     def new_empty(self, *shape, dtype=torch.float32):
-        return OnSecondGpu(torch.empty(*shape, dtype=dtype).fill_(math.nan))
+        return OnSecondGpu(torch.full(shape, math.nan))  # for bytes too, which then have room to spare
 
     def storage_offset(self):
         return 0
@@ -62,9 +63,9 @@ class OnSecondGpu:
 @pytest.fixture
 def streams(interpreter, monkeypatch):
     """The devices whose current stream was asked for."""
-    asked, stream = [], SimpleNamespace(cuda_stream=interpreter.new_stream(blocking=False))
+    asked, stream = [], interpreter.new_stream(blocking=False)
     monkeypatch.setattr(driver, "census", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: asked.append(index) or stream)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: asked.append(index) or stream, False)
     return asked
 
 
@@ -88,6 +89,54 @@ def test_a_cell_writes_its_new_state_once(streams, kind):
     packed.add(setting_of(form, there, 0, False, False), [*map(OnSecondGpu, cell.parameters())])
     found, expected = eager.attempt(form, there, (), packed), oracle(x)
     assert_close([result.cpu() for result in found], expected if kind is nn.LSTMCell else [expected])
+
+
+@pytest.fixture
+def lent(streams, interpreter, monkeypatch):
+    """Sends host tensors to a device that runs no kernel. Gives the sizes of the scratchpads that PyTorch lends."""
+    sizes, workspace = [], tensors.workspace
+    monkeypatch.setattr(tensors, "engine_for", lambda device, threads: rnnl.Engine("gpu"))
+    monkeypatch.setattr(tensors, "workspace", lambda size, like: sizes.append(size) or workspace(size, like))
+    monkeypatch.setattr(interpreter, "_execute", lambda launches: None)
+    live_launcher.cache_clear()
+    yield sizes
+    live_launcher.cache_clear()
+
+
+def train(module, steps, batch):
+    y = module(torch.zeros(steps, batch, module.input_size))[0]
+    y.backward(torch.zeros_like(y))
+
+
+def test_training_borrows_one_layers_scratch_and_allocates_only_tables(lent, interpreter):
+    before, peaks = sum(interpreter.sizes.values()), []
+    for layers in (2, 5):
+        lent.clear()
+        train(LSTM(256, 256, layers), 50, 32)
+        peaks.append(max(lent))
+    assert peaks[0] == peaks[1] > 1 << 22
+    assert sum(interpreter.sizes.values()) - before < 1 << 18
+
+
+@pytest.mark.parametrize("hidden", [8, 160])
+def test_a_new_t_or_n_is_not_planned_again(lent, interpreter, monkeypatch, hidden):
+    module = GRU(8, hidden, 2, bidirectional=True)
+    train(module, 3, 2)
+    monkeypatch.delattr(ForwardPass, "__init__")
+    for steps, batch in [(1, 1), (70, 3), (5, 600)]:
+        with interpreter.counting() as found:
+            train(module, steps, batch)
+        assert found["launch"] and not found["new_graph"]
+
+
+def test_a_stream_under_capture_is_refused_before_any_work(lent, interpreter):
+    module = GRU(8, 8)
+    train(module, 3, 2)
+    interpreter.capturing.add(tensors.stream_for(rnnl.Engine("gpu")).handle)
+    with interpreter.counting() as found, pytest.raises(rnnl.Unimplemented, match="graph capture"):
+        train(module, 3, 2)
+    interpreter.capturing.clear()
+    assert not found["launch"] + found["replay"]
 
 
 class CalledCuda(torch.Tensor):
