@@ -10,7 +10,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from rnnl.base.errors import InvalidArguments
 from rnnl.base.lazy import lazy
@@ -83,7 +83,7 @@ class GpuEntry(Entry):
         queue = queue_of(stream)
         queue.begin()
         if not executor.measure(program, queue, steps, batch):
-            self._of_extent(steps, batch)  # which says what is too large
+            executor.measure(self._of_extent(steps, batch), queue, steps, batch)  # which raises for what is too large
         executor.run(stream, queue, addresses, queue.status if self._explain else 0)
         queue.note(owners, self._explain)
 
@@ -100,7 +100,7 @@ def _program(
     parts = []
     for link, ports in zip(links, wiring.ports(steps, batch)):
         own = [given if dim == RUNTIME_DIM else dim for dim, given in zip(link.extent, (steps, batch))]
-        laid_out = link.lay_out(cast(Extent, Extent._make([*own, *link.extent[2:]])))
+        laid_out = link.lay_out(Extent._make([*own, *link.extent[2:]]))
         arguments = {name: Relocation(str(slot), offset) for name, (slot, offset) in zip(link.args, ports, strict=True)}
         parts.append(Part(laid_out.build(), 0 if SCRATCHPAD in arguments else laid_out.scratch.size, arguments))
     return Program(device, parts, formulas, wiring.slots)

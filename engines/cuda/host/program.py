@@ -9,13 +9,14 @@ import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from rnnl.engines.contract.formulas import FormulaTable, Size, most
 from rnnl.engines.contract.strips import round_up
 from rnnl.engines.cpu.abi import kernels
+from rnnl.engines.cpu.abi.call_records import CallRecord
 from rnnl.engines.cpu.abi.calls import Template
 from rnnl.engines.cpu.abi.fields import Relocation, Words
 from rnnl.engines.cpu.abi.images import new
@@ -65,7 +66,7 @@ class Program:
         root.call.steps, root.call.scratchpad_needed = -1, most(0, *[part.scratch_bytes for part in parts])
         of_loops = [self._name(loop, steps) for loop in self.loops for steps in (0, *REPLAY_STEPS)]
         names = [*map(str, range(slots)), STATUS, JOBS, *of_loops, *[_WHOLE] * bool(self.whole)]
-        self.template = Template(root, formulas, names, _native("fill"))
+        self.template = Template(cast(CallRecord, root), formulas, names, _native("fill"))  # which root begins with
         self.give: Callable[[object, int], int] = _GIVE(_native("give").address)
 
     def _add_jobs(self, part: Part) -> int:

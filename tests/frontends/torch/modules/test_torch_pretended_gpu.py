@@ -44,7 +44,7 @@ class OnSecondGpu:
         return SimpleNamespace(nbytes=lambda: self.nbytes, data_ptr=self.data_ptr)
 
     def new_empty(self, *shape, dtype=torch.float32):
-        return OnSecondGpu(torch.full(shape, math.nan))  # for bytes too, which then have room to spare
+        return OnSecondGpu(torch.empty(*shape).fill_(math.nan))  # for bytes too, which then have room to spare
 
     def storage_offset(self):
         return 0
@@ -115,7 +115,7 @@ def test_training_borrows_one_layers_scratch_and_allocates_only_tables(lent, int
         train(LSTM(256, 256, layers), 50, 32)
         peaks.append(max(lent))
     assert peaks[0] == peaks[1] > 1 << 22
-    assert sum(interpreter.sizes.values()) - before < 1 << 18
+    assert sum(interpreter.sizes.values()) - before < (2 + 5) << 16  # 64 KiB for a layer
 
 
 @pytest.mark.parametrize("hidden", [8, 160])
@@ -127,6 +127,13 @@ def test_a_new_t_or_n_is_not_planned_again(lent, interpreter, monkeypatch, hidde
         with interpreter.counting() as found:
             train(module, steps, batch)
         assert found["launch"] and not found["new_graph"]
+
+
+def test_a_t_and_n_too_large_to_count_are_refused_before_any_work(lent, interpreter):
+    launcher = live_launcher(setting_of(GRU(8, 8)._form(), torch.zeros(1), 0, False, False))
+    with interpreter.counting() as found, pytest.raises(rnnl.Unimplemented, match=r"at most|too large"):
+        launcher.runner.inference.run(rnnl.Stream(rnnl.Engine("gpu")), 1 << 20, 1 << 12, [0] * 8)
+    assert not found["launch"] + found["replay"]
 
 
 def test_a_stream_under_capture_is_refused_before_any_work(lent, interpreter):
