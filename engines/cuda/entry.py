@@ -67,12 +67,22 @@ class GpuEntry(Entry):
         self._idle.append(executor)
 
     def bind(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
-        return one_each(
-            lambda: partial(self._run_with, _Executor(self._device), stream, steps, batch, addresses, owners)
-        )
+        def bound() -> Run:
+            run = partial(self._run_with, _Executor(self._device), stream, steps, batch, addresses, owners)
+            run(launches=False)  # so that the first call builds and uploads nothing
+            return run
+
+        return one_each(bound)
 
     def _run_with(
-        self, executor: _Executor, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object
+        self,
+        executor: _Executor,
+        stream: Stream,
+        steps: int,
+        batch: int,
+        addresses: Addresses,
+        owners: object,
+        launches: bool = True,
     ) -> None:
         program = self._general if steps and batch and self._has_formulas else self._of_extent(steps, batch)
         if program.is_empty:
@@ -84,7 +94,7 @@ class GpuEntry(Entry):
         queue.begin()
         if not executor.measure(program, queue, steps, batch):
             executor.measure(self._of_extent(steps, batch), queue, steps, batch)  # which raises for what is too large
-        executor.run(stream, queue, addresses, queue.status if self._explain else 0)
+        executor.run(stream, queue, addresses, queue.status if self._explain else 0, launches)
         queue.note(owners, self._explain)
 
     @lazy
@@ -145,7 +155,7 @@ class _Executor:
             self._extent, self._needed = (steps, batch), self._call.scratchpad_needed
         return not self._record.too_large
 
-    def run(self, stream: Stream, queue: Queue, addresses: Addresses, status: int) -> None:
+    def run(self, stream: Stream, queue: Queue, addresses: Addresses, status: int, launches: bool) -> None:
         if not self._needed:
             scratch = 0
         elif stream._lend:
@@ -159,7 +169,8 @@ class _Executor:
             self._fill(self._pointer, arguments)
             self._device.upload(self._own[0], self._image_of_jobs, queue.handle)
             self._uploaded = arguments
-        check_launches(self._give(self._address, queue.handle))
+        if launches:
+            check_launches(self._give(self._address, queue.handle))
 
     def _take(self, program: Program, queue: Queue) -> None:
         """Makes a working copy of a program, and the graphs that it lacks."""
