@@ -42,7 +42,7 @@ def execute(arguments: Sequence[str], version: str) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains when it exits
         return PIPE_CLOSED
     except (Error, OSError, MemoryError) as error:
-        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {_cause(error)}"
         print(f"rnnl {options.command}: {_one_line(named or str(error) or 'out of memory')}", file=sys.stderr)
         return FAILED
     except KeyboardInterrupt:
@@ -50,6 +50,11 @@ def execute(arguments: Sequence[str], version: str) -> int:
     finally:
         warnings.formatwarning = usual
     return 0
+
+
+def _cause(error: OSError) -> str | None:
+    """In C's words, as Windows has words of its own for some calls, and not for others."""
+    return os.strerror(error.errno) if error.errno and getattr(error, "winerror", None) else error.strerror
 
 
 def _one_line(text: str) -> str:
