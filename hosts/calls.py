@@ -7,6 +7,9 @@ import functools
 import struct
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
+
+from numpy.lib.array_utils import byte_bounds
 
 from rnnl.engines import system
 from rnnl.engines.cpu.abi import kernels
@@ -52,8 +55,8 @@ def trim(block: Array) -> None:
     """``embedding.trim`` for a block from ``buffers.allocate``, once it is filled."""
     advise = system.host.page_advice()
     if advise and block.size >= HUGE_PAGE // 8:
-        function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(compiled("embedding", "trim").address)
-        function(advise, address_of(block), block.size)
+        function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(compiled("embedding", "trim").address)
+        function(advise, address_of(block), block.size, *byte_bounds(cast(Array, block.base)))
 
 
 @functools.cache

@@ -69,18 +69,27 @@ def leave_workplace(address: int) -> None:
 
 
 @native
-def trim(advise: int, address: int, used: int) -> int:
-    """Gives back the rest of a block's last huge page, if that is much beside what is used. Returns the size left.
+def _give_back(advise: int, start: int, end: int) -> None:
+    start, end = (start + PAGE - 1) & -PAGE, end & -PAGE
+    if start < end:
+        call_c(advise, start, end - start, _WANTS_SMALL_PAGES)  # or Linux would fill it up again
+        call_c(advise, start, end - start, _UNNEEDED)
 
-    What stays is still contiguous in physical memory, and so spreads evenly over a core's L2.
+
+@native
+def trim(advise: int, address: int, used: int, start: int, end: int) -> int:
+    """Gives back what is unused of the allocation from ``start`` to ``end``. Returns the size left at ``address``.
+
+    The slack that aligns it is resident if it came from the heap. The rest of its last huge page goes if it is much
+    beside what is used. What stays is still contiguous in physical memory, and so spreads evenly over a core's L2.
     """
     used = (used + PAGE - 1) & -PAGE
     size = (used + HUGE_PAGE - 1) & -HUGE_PAGE
-    if size - used < used // 4:
-        return size
-    call_c(advise, address + size - HUGE_PAGE, HUGE_PAGE, _WANTS_SMALL_PAGES)  # or Linux would fill it up again
-    call_c(advise, address + used, size - used, _UNNEEDED)
-    return used
+    if size - used >= used // 4:
+        size = used
+    _give_back(advise, start, address)
+    _give_back(advise, address + size, end)
+    return size
 
 
 @native
@@ -98,7 +107,7 @@ def grow(allocator: Allocator, buffer: Buffer, needed: int) -> int:
     if page == HUGE_PAGE:
         call_c(allocator.advise, buffer.address, size, _WANTS_HUGE_PAGES)
         write(buffer.address + size - HUGE_PAGE, 0)  # which brings the whole of the last one
-        buffer.size = trim(allocator.advise, buffer.address, used)
+        buffer.size = trim(allocator.advise, buffer.address, used, buffer.owned, buffer.owned + size + page)
     return 0
 
 

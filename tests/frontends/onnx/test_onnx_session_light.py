@@ -74,10 +74,11 @@ def test_a_session_takes_about_the_memory_of_the_stock_one(kind):
 
 def measure_small_sessions():
     def kilobytes():
+        ctypes.CDLL(None).malloc_trim(0)
         return int(Path("/proc/self/smaps_rollup").read_text().split("Rss:")[1].split()[0])
 
     model, sessions = language_model(10, hidden=128), []
-    ctypes.CDLL(None).mallopt(-3, 2**17)  # a fixed M_MMAP_THRESHOLD, so that large blocks are never used again
+    np.ones(30 << 20, np.uint8)  # once it is freed, glibc takes smaller blocks from the heap, as in any real program
     for _ in range(2):  # the first loads what any session needs
         start = kilobytes()
         sessions.append(InferenceSession(model))
