@@ -31,11 +31,11 @@ def cpu_reorders() -> Any:
     return forks.imported("rnnl.engines.cpu.reorder")
 
 
-def lending_stream(stream: Stream, lend: Callable[[int], Any]) -> Stream:
+def lending_stream(engine: Engine, handle: int, lend: Callable[[int], Any] | None) -> Stream:
     """A framework's GPU stream, on which each call takes its scratchpad from that framework's allocator."""
-    result = Stream.__new__(Stream)
-    vars(result).update(vars(stream), _lend=lend)
-    return result
+    stream = Stream(engine, handle=handle)
+    vars(stream)["_lend"] = lend
+    return stream
 
 
 def guest_stream(engine: Engine, library: str) -> Stream:

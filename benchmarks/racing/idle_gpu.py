@@ -74,8 +74,9 @@ def median(run: Callable[[Any], object], inputs: Iterator[Any]) -> float:
 
 
 def backward_of(module: torch.nn.Module, x: torch.Tensor) -> tuple[Any, ...]:
+    module.zero_grad()
     y = module(x)[0]
-    return y, [*module.parameters()], torch.empty_like(y)
+    return y, torch.empty_like(y)
 
 
 def report() -> bool:
@@ -93,7 +94,7 @@ def report() -> bool:
         is_met &= max(found) <= GOAL * layers
         for inputs in (same, varied):  # with autograd's own time
             passes = map(partial(backward_of, module), itertools.cycle(inputs))
-            found.append(median(lambda arguments: torch.autograd.grad(*arguments), passes))
+            found.append(median(lambda arguments: torch.autograd.backward(*arguments), passes))
         pairs = [f"{old / layers:.0f} / {new / layers:.0f}" for old, new in zip(found[::2], found[1::2])]
         print(f"{title:<36}" + "".join(f"{pair:>16}" for pair in pairs), flush=True)
     return is_met

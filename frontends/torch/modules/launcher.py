@@ -79,7 +79,7 @@ class Sizes(NamedTuple):
     batch: int
     given: tuple[Shape, ...]  # of x and the initial states
     written: tuple[Shape, ...]  # of y and the final states. A cell's y is its new h
-    results: tuple[tuple[Shape, Shape, torch.dtype], ...]  # the shape, strides and type of each new tensor
+    results: tuple[tuple[Shape, Shape, torch.dtype], ...]  # the shape, strides (CPU) and type of each new tensor
     spare: int  # bytes that inference needs between layers
 
 
@@ -128,7 +128,8 @@ class Launcher:
         results = form.result_shapes((*leading, form.input))
         states = results[self._first_state :]
         given = (*leading, form.input), *states[: self.setting.state_count]
-        new = tuple([(shape, _dense_strides(shape), self.setting.dtype) for shape in results])
+        dtype = self.setting.dtype
+        new = tuple([(shape, _dense_strides(shape) if self.on_cpu else (), dtype) for shape in results])
         spare = self.runner.spare_size(steps, batch) if self.runner.needs_spare else 0
         return Sizes(steps, batch, given, (results[0], *states), new, spare)
 

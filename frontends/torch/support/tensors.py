@@ -125,8 +125,8 @@ def stream_for(engine: Engine, like: Tensor | None = None) -> Stream:
     """
     if engine.kind == "cpu":
         return guest_stream(engine, LIBRARY_PATH)
-    stream = Stream(engine, handle=current_cuda_stream(engine.index))
-    return stream if like is None else lending_stream(stream, functools.partial(workspace, like=like))
+    lend = None if like is None else functools.partial(workspace, like=like)
+    return lending_stream(engine, current_cuda_stream(engine.index), lend)
 
 
 def workspace(size: int, like: Tensor) -> Tensor:
