@@ -59,6 +59,7 @@ class GpuEntry(Entry):
         self._opaque = {port.slot for name, port in named if name in (SCRATCHPAD, WORKSPACE)}  # they may lie anywhere
 
     def run(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object = None) -> None:
+        queue_of(stream).begin()  # first: an error drops the executor, and to free its memory would spoil a capture
         try:
             executor = self._idle.pop()
         except IndexError:
@@ -72,7 +73,15 @@ class GpuEntry(Entry):
             run(launches=False)  # so that the first call builds and uploads nothing
             return run
 
-        return one_each(bound)
+        queue = queue_of(stream)
+        queue.begin()
+        run_one = one_each(bound)
+
+        def begin_and_run() -> None:
+            queue.begin()
+            run_one()
+
+        return begin_and_run
 
     def _run_with(
         self,
@@ -91,7 +100,6 @@ class GpuEntry(Entry):
             if addresses[slot] % ALIGNMENT:
                 addresses = [*addresses[:slot], round_up(addresses[slot], ALIGNMENT), *addresses[slot + 1 :]]
         queue = queue_of(stream)
-        queue.begin()
         if not executor.measure(program, queue, steps, batch):
             executor.measure(self._of_extent(steps, batch), queue, steps, batch)  # which raises for what is too large
         executor.run(stream, queue, addresses, queue.status if self._explain else 0, launches)

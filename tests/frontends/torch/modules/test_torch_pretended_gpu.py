@@ -1,14 +1,16 @@
 """The way from CUDA tensors to the GPU engine, with stand-ins for the tensors and the interpreter for the device."""
 
 import copy
+import gc
 import math
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers.pytorch.twins import assert_close, call, passes, twins
+from helpers.pytorch.twins import assert_close, call, passes, random_states, twins, wavy_loss
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rnnl
 from rnnl.engines.cuda.plan.forward_pass import ForwardPass
@@ -16,7 +18,7 @@ from rnnl.engines.memory import driver
 from rnnl.frontends.shared.stacks import Gradients
 from rnnl.frontends.torch import GRU, LSTM, GRUCell, Scan, convert
 from rnnl.frontends.torch.modules import eager
-from rnnl.frontends.torch.modules.launcher import live_launcher, setting_of
+from rnnl.frontends.torch.modules.launcher import ForwardCall, live_launcher, setting_of
 from rnnl.frontends.torch.modules.weights import PackedWeights
 from rnnl.frontends.torch.scan import calls, launches
 from rnnl.frontends.torch.scan.program import Program
@@ -27,6 +29,7 @@ class OnSecondGpu:
     """As much of a dense tensor as a call uses. It has no DLPack, which exports only from the current device."""
 
     dtype, device, is_cpu, is_cuda = torch.float32, torch.device("cuda", 1), False, True
+    layout = torch.strided
     __torch_dispatch__ = torch.Tensor.__torch_dispatch__
 
     def __init__(self, values):
@@ -44,7 +47,12 @@ class OnSecondGpu:
         return SimpleNamespace(nbytes=lambda: self.nbytes, data_ptr=self.data_ptr)
 
     def new_empty(self, *shape, dtype=torch.float32):
-        return OnSecondGpu(torch.empty(*shape).fill_(math.nan))  # for bytes too, which then have room to spare
+        new = OnSecondGpu(torch.empty(*shape).fill_(math.nan))  # for bytes too, which then have room to spare
+        new.dtype = dtype
+        return new
+
+    def dim(self):
+        return len(self.shape)
 
     def storage_offset(self):
         return 0
@@ -57,6 +65,8 @@ class OnSecondGpu:
 
     @classmethod
     def __torch_function__(cls, function, types, arguments):
+        if function is torch.empty_like:
+            return arguments[0].new_empty(*arguments[0].shape)
         return cls(function([tensor.cpu() for tensor in arguments[0]]))
 
 
@@ -89,6 +99,39 @@ def test_a_cell_writes_its_new_state_once(streams, kind):
     packed.add(setting_of(form, there, 0, False, False), [*map(OnSecondGpu, cell.parameters())])
     found, expected = eager.attempt(form, there, (), packed), oracle(x)
     assert_close([result.cpu() for result in found], expected if kind is nn.LSTMCell else [expected])
+
+
+def check_training_with_lengths(module, oracle, steps, batch):
+    """One call forward and backward, in which every new tensor, the scratchpad too, starts as NaN."""
+    lengths = torch.randint(1, steps + 1, (batch,), dtype=torch.int32)
+    leaves = [torch.randn(steps, batch, module.input_size), *random_states(module, batch)]
+    x, *states = doubles = [leaf.double().requires_grad_() for leaf in leaves]
+    is_lstm = module.mode == "LSTM"
+    y, final = oracle(pack_padded_sequence(x, lengths, enforce_sorted=False), tuple(states) if is_lstm else states[0])
+    outputs = [pad_packed_sequence(y, total_length=steps)[0], *(final if is_lstm else [final])]
+    expected = torch.autograd.grad(wavy_loss(outputs), [*outputs, *doubles, *oracle.parameters()])
+    incoming = [OnSecondGpu(torch.arange(each.numel()).sin().view(each.shape).bfloat16().float()) for each in outputs]
+
+    saved = [*map(OnSecondGpu, (*leaves, *module.parameters()))]
+    addresses, lengths = [tensor.data_ptr() for tensor in saved], OnSecondGpu(lengths.view(torch.float32))
+    launcher = live_launcher(setting_of(module._form(), saved[0], len(states), True, False)._replace(variant=0))
+    sizes, weights = launcher.sizes(x.shape), launcher.weights_among(addresses)
+    reserve = saved[0].new_empty(launcher.reserve_size(steps, batch), dtype=torch.uint8)
+    found = launcher.forward(sizes, saved[0], addresses[: len(leaves)], (*weights, lengths.data_ptr()), reserve)
+    forward = ForwardCall(launcher, sizes, weights, lengths, None)
+    gradients = launcher.backward(forward, saved, reserve, incoming, (True,) * len(saved), None)
+    assert_close([tensor.cpu() for tensor in (*found, *gradients)], [*outputs, *expected[len(outputs) :]])
+
+
+@pytest.mark.parametrize(
+    ("kind", "hidden", "shapes"), [("lstm", 8, [(3, 9), (5, 1), (1, 33)]), ("gru", 160, [(5, 2), (1, 9)])]
+)
+def test_layers_train_in_one_borrowed_scratchpad_as_t_and_n_change(streams, kind, hidden, shapes):
+    torch.manual_seed(0)
+    live_launcher.cache_clear()
+    module, oracle = twins(kind, 5, hidden, num_layers=2, bidirectional=True)
+    for steps, batch in shapes:
+        check_training_with_lengths(module, oracle, steps, batch)
 
 
 @pytest.fixture
@@ -144,6 +187,23 @@ def test_a_stream_under_capture_is_refused_before_any_work(lent, interpreter):
         train(module, 3, 2)
     interpreter.capturing.clear()
     assert not found["launch"] + found["replay"]
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_refusal_frees_nothing_as_that_would_spoil_the_capture(lent, interpreter, is_bound):
+    runner = live_launcher(setting_of(GRU(8, 8)._form(), torch.zeros(1), 0, False, False)).runner
+    entry, stream = runner.descs()[0]._plan.entry(), tensors.stream_for(rnnl.Engine("gpu"))
+    arguments = stream, 3, 2, [0] * len(runner.descs()[0]._plan.args), None
+    run = entry.bind(*arguments) if is_bound else lambda: entry.run(*arguments)
+    run()
+    gc.collect()
+    interpreter.capturing.add(stream.handle)
+    with interpreter.counting() as found:
+        with pytest.raises(rnnl.Unimplemented, match="graph capture"):
+            run()
+        gc.collect()
+    interpreter.capturing.clear()
+    assert not found["device waits"]
 
 
 class CalledCuda(torch.Tensor):
