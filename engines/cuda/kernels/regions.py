@@ -61,6 +61,7 @@ class Region:
                 kept.append((count, stride * step))
             else:
                 start = range(size)[item] if isinstance(size, int) and isinstance(item, int) else item
+                assert _is_from_start(start)
             offset += stride * start
         return self._with(kept + axes, offset)
 
@@ -100,11 +101,16 @@ def _chosen(part: slice, size: int) -> tuple[int, int, int]:
     if all(isinstance(number, int | None) for number in (size, part.start, part.stop)):
         chosen = range(size)[part]
         return chosen.start, len(chosen), chosen.step
-    if part.step == -1:
+    if part.step == -1 and part.start is None and part.stop is None:
         return size - 1, size, -1
+    assert part.step in (None, 1) and _is_from_start(part.start) and _is_from_start(part.stop)
     start = 0 if part.start is None or is_same(part.start, 0) else least(part.start, size)
     stop = size if part.stop is None or is_same(part.stop, size) else least(part.stop, size)
     return start, stop - start, 1
+
+
+def _is_from_start(index: object) -> bool:
+    return not isinstance(index, int) or index >= 0
 
 
 ABSENT = Region("", 0, DataType.f32, (), ())
