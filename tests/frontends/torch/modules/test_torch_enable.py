@@ -386,6 +386,8 @@ def test_disable_leaves_nothing_behind(x):
         rnnl.enable("torch")
         with rnnl.enable():
             rnnl.disable("torch")
+            assert state()[:2] == before[:2]  # the import hook still waits for the other libraries
+            rnnl.disable("keras", "onnxruntime")
             assert state() == before
         y = stock("lstm")(x)[0]
     finally:
