@@ -29,6 +29,7 @@ def lower_loops_for_arm():
     """For a process of its own: a loop is lowered when it is imported."""
     assert "rnnl.engines.cpu.loops.intrinsics" not in sys.modules
     isa.X86 = False
+    kernels.lowered = functools.partial(kernels.lowered, x86=False)
     initialize()
 
 
