@@ -64,18 +64,13 @@ class GpuEntry(Entry):
             executor = self._idle.pop()
         except IndexError:
             executor = _Executor(self._device)
-        self._run_with(executor, stream, steps, batch, addresses, owners)
+        self._prepared(executor, stream, steps, batch, addresses, owners)()
         self._idle.append(executor)
 
     def bind(self, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object) -> Run:
-        def bound() -> Run:
-            run = partial(self._run_with, _Executor(self._device), stream, steps, batch, addresses, owners)
-            run(launches=False)  # so that the first call builds and uploads nothing
-            return run
-
         queue = queue_of(stream)
         queue.begin()
-        run_one = one_each(bound)
+        run_one = one_each(lambda: self._prepared(_Executor(self._device), stream, steps, batch, addresses, owners))
 
         def begin_and_run() -> None:
             queue.begin()
@@ -83,26 +78,25 @@ class GpuEntry(Entry):
 
         return begin_and_run
 
-    def _run_with(
-        self,
-        executor: _Executor,
-        stream: Stream,
-        steps: int,
-        batch: int,
-        addresses: Addresses,
-        owners: object,
-        launches: bool = True,
-    ) -> None:
+    def _prepared(
+        self, executor: _Executor, stream: Stream, steps: int, batch: int, addresses: Addresses, owners: object
+    ) -> Run:
+        """Builds and uploads all that a call needs. Its result only launches, for as long as it has the executor."""
         program = self._general if steps and batch and self._has_formulas else self._of_extent(steps, batch)
         if program.is_empty:
-            return
+            return lambda: None
         for slot in self._opaque:
             if addresses[slot] % ALIGNMENT:
                 addresses = [*addresses[:slot], round_up(addresses[slot], ALIGNMENT), *addresses[slot + 1 :]]
         queue = queue_of(stream)
         if not executor.measure(program, queue, steps, batch):
             executor.measure(self._of_extent(steps, batch), queue, steps, batch)  # which raises for what is too large
-        executor.run(stream, queue, addresses, queue.status if self._explain else 0, launches)
+        borrowed = executor.upload(stream, queue, addresses, queue.status if self._explain else 0)
+        return partial(self._launch, executor, queue, owners, borrowed)
+
+    def _launch(self, executor: _Executor, queue: Queue, owners: object, borrowed: object) -> None:
+        """``borrowed`` must live until the work is queued. Its owner then reuses it only in the stream's order."""
+        executor.launch(queue)
         queue.note(owners, self._explain)
 
     @lazy
@@ -163,11 +157,13 @@ class _Executor:
             self._extent, self._needed = (steps, batch), self._call.scratchpad_needed
         return not self._record.too_large
 
-    def run(self, stream: Stream, queue: Queue, addresses: Addresses, status: int, launches: bool) -> None:
+    def upload(self, stream: Stream, queue: Queue, addresses: Addresses, status: int) -> object:
+        """Gives the device the jobs for these addresses. Returns the scratchpad, if the stream has lent it."""
+        borrowed = None
         if not self._needed:
             scratch = 0
         elif stream._lend:
-            borrowed = stream._lend(self._needed)  # its owner reuses it only in the order of this stream
+            borrowed = stream._lend(self._needed)
             scratch = borrowed.data_ptr()
         else:
             scratch = self._scratch.address(self._needed, queue.handle)
@@ -177,8 +173,10 @@ class _Executor:
             self._fill(self._pointer, arguments)
             self._device.upload(self._own[0], self._image_of_jobs, queue.handle)
             self._uploaded = arguments
-        if launches:
-            check_launches(self._give(self._address, queue.handle))
+        return borrowed
+
+    def launch(self, queue: Queue) -> None:
+        check_launches(self._give(self._address, queue.handle))
 
     def _take(self, program: Program, queue: Queue) -> None:
         """Makes a working copy of a program, and the graphs that it lacks."""
