@@ -115,7 +115,7 @@ class Opening:
         ):
             create()
         weakref.finalize(session._sess, id, nodes).atexit = False  # a binding, or a run under way, may outlive it
-        if settings.optimized_model_filepath:  # the file now has nodes that only this session can run, so rewrite it
+        if settings.optimized_model_filepath:  # only this session could run the nodes that were written there
             self._write_optimized(session, create)
         if folder:
             session._sess_options = options.copy_of(self.settings)  # as these may serve for another model
